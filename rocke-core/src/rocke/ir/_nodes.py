@@ -1,0 +1,99 @@
+"""A kernel as plain data: values, ops, regions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from attrs import Factory, frozen
+
+from rocke.ir._types import Type
+
+Attribute = int | str | tuple[int, ...]
+
+MAX_DEPTH = 64
+"""How deeply loops and branches may nest."""
+
+
+class Location(NamedTuple):
+    """The line of the kernel's source that made an op."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@frozen(eq=False)
+class SSAValue:
+    """A value, defined once. It has no name: printing and lowering number values in order."""
+
+    type: Type
+
+
+@frozen(eq=False)
+class Op:
+    """One operation. What its name means is declared by an `OpDef`."""
+
+    name: str
+    operands: tuple[SSAValue, ...] = ()
+    results: tuple[SSAValue, ...] = ()
+    attributes: Mapping[str, Attribute] = Factory(dict)
+    regions: tuple[Region, ...] = ()
+    location: Location | None = None
+
+    def integer(self, attribute: str) -> int:
+        """An attribute that the op declares to be an integer."""
+        value = self.attributes[attribute]
+        assert isinstance(value, int)
+        return value
+
+
+@frozen(eq=False)
+class Region:
+    """The body of a loop, or an arm of a branch. Its last op is a `yield`."""
+
+    arguments: tuple[SSAValue, ...]
+    ops: tuple[Op, ...]
+
+    @property
+    def yielded(self) -> tuple[SSAValue, ...]:
+        return self.ops[-1].operands
+
+
+class Parameter(NamedTuple):
+    """A kernel's argument."""
+
+    name: str
+    value: SSAValue
+
+
+@frozen(eq=False)
+class KernelDef:
+    """A kernel: what each of a workgroup's `threads` threads does."""
+
+    name: str
+    threads: int
+    parameters: tuple[Parameter, ...]
+    ops: tuple[Op, ...]
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in program order, each before those nested in it."""
+        return walk(self.ops)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that a workgroup needs."""
+        total = 0
+        for op in self.walk():
+            if op.name == "shared_alloc":
+                total += -total % op.integer("align") + op.integer("bytes")
+        return total
+
+
+def walk(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for region in op.regions:
+            yield from walk(region.ops)

@@ -1,0 +1,185 @@
+"""How an op is declared, and how one use of it is checked against its declaration."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from attrs import Factory, frozen
+
+from rocke._errors import IRError
+from rocke.ir._nodes import Attribute, Op
+from rocke.ir._types import (
+    Pointer,
+    Scalar,
+    Token,
+    Type,
+    Vector,
+    element_of,
+    i1,
+    parse_type,
+    with_element,
+    wrap,
+)
+
+
+@frozen
+class OpDef:
+    """All that the builder, the verifier, the passes and the lowering know about an op.
+
+    Attributes:
+        operands, results: Names and type patterns. A pattern is a type (`f32x4`), a variable
+            (one capital letter), `element(T)`, or `mask(T)`: an `i1` for each element of `T`.
+        where: The class of each variable: `int`, `float`, `number`, `vector`, `pointer`,
+            `token`, or `data` (all but tokens; the default). Vectors of ints count as `int`.
+        attributes: For each, `"int"`, `"ints"`, or the words that it may be.
+        rules: Names of further checks, from `RULES`.
+        effect: `pure` ops are merged and removed; `read` ops are removed when unused;
+            `write` ops stay.
+        queue: The op adds one entry to this queue, and goes on before the entry completes.
+        llvm: The instructions, one a line, or None where each target supplies them.
+            `$a` is an operand, a result or an attribute; `${a.type}` and `${a.suffix}` are its
+            type, as LLVM spells and mangles it; `$tmp` is a fresh name; `$$` is a dollar sign.
+    """
+
+    name: str
+    operands: Mapping[str, str] = Factory(dict)
+    results: Mapping[str, str] = Factory(dict)
+    llvm: str | None = None
+    where: Mapping[str, str] = Factory(dict)
+    attributes: Mapping[str, str | tuple[str, ...]] = Factory(dict)
+    rules: tuple[str, ...] = ()
+    effect: Literal["pure", "read", "write"] = "pure"
+    queue: str | None = None
+
+    def result_types(self, operands: Sequence[Type], given: Type | None = None) -> list[Type]:
+        """Infer the results' types. `given` stands for a variable that no operand fixes."""
+        bound = self._match("operand", self.operands, operands, {})
+        types = [_expand(pattern, bound) or given for pattern in self.results.values()]
+        if None in types:
+            raise IRError(f"{self.name} needs the type of its result")
+        return [type for type in types if type is not None]
+
+    def check(self, op: Op) -> None:
+        """Raise an `IRError` unless `op` is a right use of this declaration."""
+        bound = self._match("operand", self.operands, [v.type for v in op.operands], {})
+        self._match("result", self.results, [v.type for v in op.results], bound)
+        if op.attributes.keys() != self.attributes.keys():
+            raise IRError(
+                f"{self.name} takes the attributes {sorted(self.attributes)}, "
+                f"not {sorted(op.attributes)}"
+            )
+        for name, kind in self.attributes.items():
+            if not _is_attribute(op.attributes[name], kind):
+                expected = kind if isinstance(kind, str) else "one of " + ", ".join(kind)
+                raise IRError(f"{self.name}: {name} is {op.attributes[name]!r}, not {expected}")
+        for rule in self.rules:
+            holds, demand = RULES[rule]
+            if not holds(op):
+                raise IRError(f"{self.name}: {demand}; found {_describe(op)}")
+
+    def _match(
+        self, role: str, patterns: Mapping[str, str], types: Sequence[Type], bound: dict[str, Type]
+    ) -> dict[str, Type]:
+        if len(types) != len(patterns):
+            raise IRError(f"{self.name} has {len(patterns)} {role}s, not {len(types)}")
+        for pattern, type in zip(patterns.values(), types, strict=True):
+            if len(pattern) == 1 and pattern not in bound:
+                bound[pattern] = type
+                kind = self.where.get(pattern, "data")
+                if not _CLASSES[kind](type):
+                    raise IRError(f"{self.name} needs a {role} of class {kind}, not {type}")
+        for (name, pattern), type in zip(patterns.items(), types, strict=True):
+            if (expected := _expand(pattern, bound)) != type:
+                raise IRError(f"{self.name}: {role} {name} is {type}, but must be {expected}")
+        return bound
+
+
+_concrete = functools.cache(parse_type)
+
+
+def _expand(pattern: str, bound: Mapping[str, Type]) -> Type | None:
+    if len(pattern) == 1:
+        return bound.get(pattern)
+    if not pattern.endswith(")"):
+        return _concrete(pattern)
+    type = bound[pattern[-2]]
+    return with_element(type, i1) if pattern.startswith("mask") else element_of(type)
+
+
+def _is_attribute(value: Attribute, kind: str | tuple[str, ...]) -> bool:
+    if kind == "int":
+        return type(value) is int
+    if kind == "ints":
+        return isinstance(value, tuple) and all(type(item) is int for item in value)
+    return not isinstance(kind, str) and value in kind
+
+
+def _describe(op: Op) -> str:
+    operands, results = ([value.type for value in side] for side in (op.operands, op.results))
+    return f"{operands} -> {results} with {dict(op.attributes)}"
+
+
+def _has_kind(kind: str) -> Callable[[Type], bool]:
+    return lambda type: (element := element_of(type)) is not None and element.kind == kind
+
+
+_CLASSES: Mapping[str, Callable[[Type], bool]] = {
+    "int": _has_kind("int"),
+    "float": _has_kind("float"),
+    "number": lambda type: isinstance(type, Scalar | Vector),
+    "vector": lambda type: isinstance(type, Vector),
+    "pointer": lambda type: isinstance(type, Pointer),
+    "token": lambda type: isinstance(type, Token),
+    "data": lambda type: not isinstance(type, Token),
+}
+
+
+def _bits(type: Type) -> int:
+    return type.bits if isinstance(type, Scalar | Vector) else 0
+
+
+def _length(type: Type) -> int:
+    return type.length if isinstance(type, Vector) else 0
+
+
+def _growth(op: Op) -> int:
+    return _bits(op.results[0].type) - _bits(op.operands[0].type)
+
+
+def _constant_fits(op: Op) -> bool:
+    element = element_of(op.results[0].type)
+    return element is not None and wrap(op.integer("value"), element) == op.integer("value")
+
+
+def _shuffle_fits(op: Op) -> bool:
+    source, indices = op.operands[0].type, op.attributes["indices"]
+    assert isinstance(source, Vector) and isinstance(indices, tuple)
+    return (
+        element_of(op.results[0].type) == source.element
+        and _length(op.results[0].type) == len(indices)
+        and all(0 <= index < 2 * source.length for index in indices)
+    )
+
+
+RULES: Mapping[str, tuple[Callable[[Op], bool], str]] = {
+    "same_bits": (lambda op: _growth(op) == 0, "the size must stay the same"),
+    "wider": (lambda op: _growth(op) > 0, "the result must be wider"),
+    "narrower": (lambda op: _growth(op) < 0, "the result must be narrower"),
+    "same_shape": (
+        lambda op: _length(op.operands[0].type) == _length(op.results[0].type),
+        "the number of elements must stay the same",
+    ),
+    "constant": (_constant_fits, "the value must fit the type"),
+    "shuffle": (_shuffle_fits, "each element of the result needs an index into the operands"),
+    "index": (
+        lambda op: 0 <= op.integer("index") < _length(op.operands[0].type),
+        "the index must lie in the vector",
+    ),
+    "align": (
+        lambda op: 0 < op.integer("align") <= 4096 and op.integer("align").bit_count() == 1,
+        "the alignment must be a power of two up to 4096",
+    ),
+    "size": (lambda op: 0 < op.integer("bytes") < 2**31, "the size must be 1 byte to 2 GiB"),
+}

@@ -1,0 +1,156 @@
+"""The portable ops. Those without a template are spelt by each target's `Dialect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from rocke.ir._opdef import OpDef
+
+BARRIER_QUEUE = "barrier"
+
+_UNARY = {"a": "T"}
+_BINARY = {"a": "T", "b": "T"}
+_SAME = {"out": "T"}
+_INT = {"T": "int"}
+_FLOAT = {"T": "float"}
+
+
+def _instruction(name: str, where: Mapping[str, str], llvm: str | None = None) -> OpDef:
+    return OpDef(name, _BINARY, _SAME, f"$out = {llvm or name} ${{a.type}} $a, $b", where)
+
+
+def _intrinsic(name: str, llvm: str, operands: Mapping[str, str], kind: str) -> OpDef:
+    arguments = ", ".join(f"${{out.type}} ${operand}" for operand in operands)
+    call = f"$out = call ${{out.type}} @llvm.{llvm}.${{out.suffix}}({arguments})"
+    return OpDef(name, operands, _SAME, call, {"T": kind})
+
+
+def _arithmetic() -> Iterator[OpDef]:
+    for name in ("add", "sub", "mul", "udiv", "urem", "and", "or", "xor", "shl", "lshr", "ashr"):
+        yield _instruction(name, _INT)
+    for name in ("fadd", "fsub", "fmul", "fdiv"):
+        yield _instruction(name, _FLOAT)
+    yield _instruction("truncdiv", _INT, "sdiv")
+    yield _intrinsic("min", "smin", _BINARY, "int")
+    yield _intrinsic("max", "smax", _BINARY, "int")
+    yield _intrinsic("fmin", "minnum", _BINARY, "float")
+    yield _intrinsic("fmax", "maxnum", _BINARY, "float")
+    yield _intrinsic("fma", "fma", {"a": "T", "b": "T", "c": "T"}, "float")
+    for name in ("fabs", "sqrt", "exp2", "log2"):
+        yield _intrinsic(name, name, _UNARY, "float")
+    yield OpDef("fneg", _UNARY, _SAME, "$out = fneg ${a.type} $a", _FLOAT)
+    for name, where, predicates in (
+        ("icmp", _INT, ("eq", "ne", "slt", "sle", "sgt", "sge")),
+        ("fcmp", _FLOAT, ("oeq", "une", "olt", "ole", "ogt", "oge")),
+    ):
+        llvm = f"$out = {name} $predicate ${{a.type}} $a, $b"
+        yield OpDef(name, _BINARY, {"out": "mask(T)"}, llvm, where, {"predicate": predicates})
+    yield OpDef(
+        "select",
+        {"condition": "mask(T)", "a": "T", "b": "T"},
+        _SAME,
+        "$out = select ${condition.type} $condition, ${a.type} $a, ${b.type} $b",
+    )
+
+
+def _conversions() -> Iterator[OpDef]:
+    for name, source, result, rules in (
+        ("sext", "int", "int", ("same_shape", "wider")),
+        ("zext", "int", "int", ("same_shape", "wider")),
+        ("trunc", "int", "int", ("same_shape", "narrower")),
+        ("fpext", "float", "float", ("same_shape", "wider")),
+        ("fptrunc", "float", "float", ("same_shape", "narrower")),
+        ("sitofp", "int", "float", ("same_shape",)),
+        ("fptosi", "float", "int", ("same_shape",)),
+        ("bitcast", "number", "number", ("same_bits",)),
+    ):
+        llvm = f"$out = {name} ${{a.type}} $a to ${{out.type}}"
+        yield OpDef(name, _UNARY, {"out": "U"}, llvm, {"T": source, "U": result}, rules=rules)
+
+
+def _vectors() -> Iterator[OpDef]:
+    vector = {"T": "vector"}
+    yield OpDef(
+        "extract",
+        _UNARY,
+        {"out": "element(T)"},
+        "$out = extractelement ${a.type} $a, i32 $index",
+        vector,
+        {"index": "int"},
+        ("index",),
+    )
+    yield OpDef(
+        "insert",
+        {"a": "T", "item": "element(T)"},
+        _SAME,
+        "$out = insertelement ${a.type} $a, ${item.type} $item, i32 $index",
+        vector,
+        {"index": "int"},
+        ("index",),
+    )
+    yield OpDef(
+        "shuffle",
+        _BINARY,
+        {"out": "U"},
+        "$out = shufflevector ${a.type} $a, ${b.type} $b, $indices",
+        {"T": "vector", "U": "vector"},
+        {"indices": "ints"},
+        ("shuffle",),
+    )
+
+
+def _memory() -> Iterator[OpDef]:
+    number, aligned = {"T": "number"}, {"align": "int"}
+    yield OpDef(
+        "shared_alloc",
+        results={"out": "ptr<shared>"},
+        attributes={"bytes": "int", "align": "int"},
+        rules=("size", "align"),
+        effect="read",
+    )
+    yield OpDef(
+        "offset",
+        {"base": "P", "bytes": "T"},
+        {"out": "P"},
+        "$out = getelementptr i8, ${base.type} $base, ${bytes.type} $bytes",
+        {"P": "pointer", "T": "int"},
+    )
+    load = "$out = load ${out.type}, ${address.type} $address, align $align"
+    store = "store ${value.type} $value, ${address.type} $address, align $align"
+    for space in ("global", "shared"):
+        address = {"address": f"ptr<{space}>"}
+        stored = {**address, "value": "T"}
+        yield OpDef(f"{space}_load", address, _SAME, load, number, aligned, ("align",), "read")
+        yield OpDef(f"{space}_store", stored, {}, store, number, aligned, ("align",), "write")
+
+    # A window is up to 2 GiB of global memory at an address that a whole wave shares. Where the
+    # window is not enabled or the mask is false, a load gives zeros and a store does nothing.
+    access = {"window": "ptr<window>", "offset": "i32", "mask": "i1"}
+    yield OpDef("window", {"base": "ptr<global>", "enabled": "i1"}, {"out": "ptr<window>"})
+    yield OpDef("window_load", access, _SAME, where=_INT, effect="read")
+    yield OpDef("window_store", {**access, "value": "T"}, where=_INT, effect="write")
+
+
+def _threads() -> Iterator[OpDef]:
+    index = {"out": "i32"}
+    yield OpDef("thread_id", results=index)
+    yield OpDef("block_id", results=index, attributes={"axis": ("x", "y", "z")})
+    yield OpDef("uniform", {"a": "i32"}, index)
+    yield OpDef("lane_read", {"a": "i32", "lane": "i32"}, index, effect="read")
+    yield OpDef("schedule_fence", effect="write")
+    yield OpDef("barrier", effect="write", queue=BARRIER_QUEUE)
+
+    # `derive_waits` replaces these. A `mark` is a point that every wave will pass, and a `wait`
+    # on it returns once they all have. A `settled` token has nothing to wait for.
+    yield OpDef("mark", results={"out": f"token<{BARRIER_QUEUE}>"}, llvm="", effect="read")
+    yield OpDef("settled", results=_SAME, llvm="", where={"T": "token"})
+    yield OpDef("wait", {"token": "T"}, where={"T": "token"}, effect="write")
+
+
+# A vector constant has the same value in every element; a float's value is its bit pattern.
+_CONST = OpDef("const", {}, _SAME, None, {"T": "number"}, {"value": "int"}, ("constant",))
+
+CORE_OPS: Mapping[str, OpDef] = {
+    op.name: op
+    for op in (_CONST, *_arithmetic(), *_conversions(), *_vectors(), *_memory(), *_threads())
+}

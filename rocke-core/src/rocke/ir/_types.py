@@ -1,0 +1,118 @@
+"""The types of IR values, and their text."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from attrs import field, frozen
+
+from rocke._errors import IRError, choices
+
+MAX_VECTOR_LENGTH = 1024
+
+
+@frozen(cache_hash=True, repr=False)
+class Scalar:
+    """An integer (signed, two's complement; `i1` is a truth value) or an IEEE-style float."""
+
+    name: str
+    kind: Literal["int", "float"] = field(eq=False)
+    bits: int = field(eq=False)
+    llvm: str = field(eq=False)
+
+    @property
+    def bytes(self) -> int:
+        return self.bits // 8
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@frozen(cache_hash=True, repr=False)
+class Vector:
+    """A short vector that one thread holds."""
+
+    element: Scalar
+    length: int
+
+    def __attrs_post_init__(self) -> None:
+        if not 1 <= self.length <= MAX_VECTOR_LENGTH:
+            raise IRError(f"a vector holds 1 to {MAX_VECTOR_LENGTH} elements, not {self.length}")
+
+    @property
+    def bits(self) -> int:
+        return self.element.bits * self.length
+
+    def __repr__(self) -> str:
+        return f"{self.element}x{self.length}"
+
+
+@frozen(repr=False)
+class Pointer:
+    """An address in one of the target's address spaces. Offsets count bytes."""
+
+    space: str
+
+    def __repr__(self) -> str:
+        return f"ptr<{self.space}>"
+
+
+@frozen(repr=False)
+class Token:
+    """A place in a queue of unfinished work. It exists at compile time only."""
+
+    queue: str
+
+    def __repr__(self) -> str:
+        return f"token<{self.queue}>"
+
+
+Type = Scalar | Vector | Pointer | Token
+
+i1 = Scalar("i1", "int", 1, "i1")
+i8 = Scalar("i8", "int", 8, "i8")
+i16 = Scalar("i16", "int", 16, "i16")
+i32 = Scalar("i32", "int", 32, "i32")
+i64 = Scalar("i64", "int", 64, "i64")
+f16 = Scalar("f16", "float", 16, "half")
+bf16 = Scalar("bf16", "float", 16, "bfloat")
+f32 = Scalar("f32", "float", 32, "float")
+f64 = Scalar("f64", "float", 64, "double")
+SCALARS = {scalar.name: scalar for scalar in (i1, i8, i16, i32, i64, f16, bf16, f32, f64)}
+
+global_ptr = Pointer("global")
+shared_ptr = Pointer("shared")
+
+_TYPE = re.compile(r"(ptr|token)<(\w+)>|([a-z]+\d+)(?:x(\d{1,9}))?", re.ASCII)
+
+
+def parse_type(text: str) -> Type:
+    """The type that prints as `text`."""
+    match = _TYPE.fullmatch(text)
+    if match and match[1]:
+        return Pointer(match[2]) if match[1] == "ptr" else Token(match[2])
+    if match and match[3] in SCALARS:
+        return Vector(SCALARS[match[3]], int(match[4])) if match[4] else SCALARS[match[3]]
+    known = [*SCALARS, "f32x4", "ptr<global>", "token<copy>"]
+    raise IRError(f"unknown type {text!r}; {choices(text, known)}")
+
+
+def element_of(type: Type) -> Scalar | None:
+    """A scalar itself, or a vector's element."""
+    if isinstance(type, Vector):
+        return type.element
+    return type if isinstance(type, Scalar) else None
+
+
+def with_element(type: Type, element: Scalar) -> Scalar | Vector:
+    """The type of the same shape with other elements."""
+    return Vector(element, type.length) if isinstance(type, Vector) else element
+
+
+def wrap(value: int, scalar: Scalar) -> int:
+    """`value` as a constant of `scalar` is stored: signed for integers, else a bit pattern."""
+    value &= (1 << scalar.bits) - 1
+    if scalar.kind == "int" and scalar.bits > 1 and value >> (scalar.bits - 1):
+        return value - (1 << scalar.bits)
+    return value

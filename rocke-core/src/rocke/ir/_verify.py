@@ -1,0 +1,143 @@
+"""The verifier: scopes, types and structure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from attrs import frozen
+
+from rocke._errors import IRError, choices
+from rocke.ir._nodes import MAX_DEPTH, KernelDef, Location, Op, SSAValue
+from rocke.ir._opdef import OpDef
+from rocke.ir._ops import CORE_OPS
+from rocke.ir._types import Scalar, Type, global_ptr, i1, i32, i64
+
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w{0,254}", re.ASCII)
+
+
+@frozen
+class Diagnostic:
+    """One fault. `index` counts ops in program order, and is None for the kernel's header."""
+
+    message: str
+    index: int | None = None
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        place = "header" if self.index is None else f"op {self.index}"
+        return f"{self.location or place}: {self.message}"
+
+
+def verify(kernel: KernelDef, ops: Mapping[str, OpDef] = CORE_OPS) -> list[Diagnostic]:
+    """Every fault in `kernel`. Pass `target.op_table` as `ops` if it uses a target's own."""
+    verifier = _Verifier(ops)
+    verifier.header(kernel)
+    verifier.block([value for _, value in kernel.parameters], kernel.ops, None, 0)
+    return verifier.found
+
+
+def require_valid(kernel: KernelDef, ops: Mapping[str, OpDef]) -> None:
+    if found := verify(kernel, ops):
+        shown = "".join(f"\n  {diagnostic}" for diagnostic in found[:10])
+        more = f"\n  and {len(found) - 10} more" if len(found) > 10 else ""
+        raise IRError(f"kernel {kernel.name!r} is ill-formed:{shown}{more}")
+
+
+def _types(values: Iterable[SSAValue]) -> list[Type]:
+    return [value.type for value in values]
+
+
+class _Verifier:
+    def __init__(self, ops: Mapping[str, OpDef]) -> None:
+        self.found: list[Diagnostic] = []
+        self._ops = ops
+        self._visible: set[SSAValue] = set()
+        self._defined: set[SSAValue] = set()
+        self._count = 0
+
+    def header(self, kernel: KernelDef) -> None:
+        names = [name for name, _ in kernel.parameters]
+        faults = [
+            f"{name!r} is not a name: use up to 255 letters, digits and underscores"
+            for name in (kernel.name, *names)
+            if not _IDENTIFIER.fullmatch(name)
+        ]
+        if len(set(names)) != len(names):
+            faults.append(f"parameter names repeat: {', '.join(names)}")
+        if kernel.threads < 1:
+            faults.append(f"a workgroup needs at least 1 thread, not {kernel.threads}")
+        faults += [
+            f"parameter {name} is {value.type}; pass a scalar or a {global_ptr}"
+            for name, value in kernel.parameters
+            if value.type == i1 or not (isinstance(value.type, Scalar) or value.type == global_ptr)
+        ]
+        self.found += map(Diagnostic, faults)
+
+    def block(
+        self, arguments: Sequence[SSAValue], ops: Sequence[Op], parent: Op | None, depth: int
+    ) -> None:
+        self._define(arguments, Diagnostic("an argument is defined twice", self._count))
+        for op in ops:
+            index = self._count
+            self._count += 1
+            try:
+                self._check(op, parent if op is ops[-1] else None, depth)
+            except IRError as error:
+                self.found.append(Diagnostic(str(error), index, op.location))
+            for region in op.regions if depth < MAX_DEPTH else ():
+                self.block(region.arguments, region.ops, op, depth + 1)
+            if op.results:
+                self._define(op.results, Diagnostic("a value is defined twice", index, op.location))
+        self._visible.difference_update(arguments, *(op.results for op in ops))
+
+    def _define(self, values: Iterable[SSAValue], if_repeated: Diagnostic) -> None:
+        for value in values:
+            if value in self._defined:
+                self.found.append(if_repeated)
+            self._defined.add(value)
+            self._visible.add(value)
+
+    def _check(self, op: Op, ends: Op | None, depth: int) -> None:
+        for position, operand in enumerate(op.operands):
+            if operand not in self._visible:
+                why = "in a region that has ended" if operand in self._defined else "nowhere above"
+                raise IRError(f"{op.name}: operand {position} is defined {why}")
+        if op.name == "yield":
+            _check_yield(op, ends)
+        elif op.name in ("for", "if"):
+            if depth >= MAX_DEPTH:
+                raise IRError(f"loops and branches nest more than {MAX_DEPTH} deep")
+            _check_control(op)
+        elif op.name not in self._ops:
+            raise IRError(f"unknown op {op.name!r}; {choices(op.name, sorted(self._ops))}")
+        elif op.regions:
+            raise IRError(f"{op.name} takes no region")
+        else:
+            self._ops[op.name].check(op)
+
+
+def _check_yield(op: Op, ends: Op | None) -> None:
+    if ends is None or op.results or op.regions or op.attributes:
+        raise IRError("a yield takes only operands, and stands only at the end of a region")
+    if _types(op.operands) != _types(ends.results):
+        raise IRError(
+            f"yield gives {_types(op.operands)}, but its {ends.name} has {_types(ends.results)}"
+        )
+
+
+def _check_control(op: Op) -> None:
+    operands, results = _types(op.operands), _types(op.results)
+    if op.name == "for":
+        counter = i64 if operands[:1] == [i64] else i32
+        expected, arguments = [counter, counter, counter, *results], [[counter, *results]]
+    else:
+        expected, arguments = [i1], [[], []]
+    if op.attributes:
+        raise IRError(f"{op.name} takes no attribute")
+    if operands != expected:
+        raise IRError(f"{op.name} has the operands {operands}, but needs {expected}")
+    if (found := [_types(region.arguments) for region in op.regions]) != arguments:
+        raise IRError(f"{op.name} has regions that take {found}, but needs {arguments}")
+    if not all(region.ops and region.ops[-1].name == "yield" for region in op.regions):
+        raise IRError(f"each region of {op.name} must end in a yield")

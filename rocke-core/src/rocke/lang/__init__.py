@@ -1,0 +1,34 @@
+"""The kernel language: a builder, values with operators, and control flow."""
+
+from rocke.lang._builder import KernelBuilder
+from rocke.lang._control import branch, loop, when
+from rocke.lang._functions import (
+    barrier,
+    block_id,
+    ceil_div,
+    current_target,
+    divmod_unsigned,
+    exp2,
+    fma,
+    lane_id,
+    load,
+    log2,
+    maximum,
+    minimum,
+    read_lane,
+    schedule_fence,
+    sqrt,
+    store,
+    thread_id,
+    vector,
+    wave_id,
+    where,
+)
+from rocke.lang._value import Value, compute, const, emit
+
+__all__ = [
+    "KernelBuilder", "Value", "barrier", "block_id", "branch", "ceil_div", "compute", "const",
+    "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load", "log2", "loop",
+    "maximum", "minimum", "read_lane", "schedule_fence", "sqrt", "store", "thread_id", "vector",
+    "wave_id", "when", "where",
+]  # fmt: skip

@@ -1,0 +1,54 @@
+"""Opens and closes a kernel."""
+
+from __future__ import annotations
+
+from rocke._errors import IRError
+from rocke.ir import KernelDef, Parameter, SSAValue, Type
+from rocke.ir._verify import require_valid
+from rocke.lang._tracer import ACTIVE, Tracer, fail
+from rocke.lang._value import Value
+from rocke.target import Target
+
+
+class KernelBuilder:
+    """Records what is done to values inside its `with` block, as one kernel.
+
+        with KernelBuilder("double", threads=64) as builder:
+            address = builder.parameter("x", global_ptr) + thread_id() * 4
+            store(address, load(address, f32) * 2)
+        kernel = builder.kernel
+
+    The tile helpers and a target's own ops need `target`.
+    """
+
+    def __init__(self, name: str, *, threads: int, target: Target | None = None) -> None:
+        if target and threads > target.max_threads:
+            fail(f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer")
+        self._name = name
+        self._tracer = Tracer(threads, target)
+        self._parameters: list[Parameter] = []
+        self._kernel: KernelDef | None = None
+
+    def parameter(self, name: str, type: Type) -> Value:
+        """Add an argument."""
+        self._parameters.append(Parameter(name, SSAValue(type)))
+        return Value(self._parameters[-1].value)
+
+    @property
+    def kernel(self) -> KernelDef:
+        """The verified kernel."""
+        if self._kernel is None:
+            raise IRError(f"kernel {self._name!r} is not finished; ask after its `with` block")
+        return self._kernel
+
+    def __enter__(self) -> KernelBuilder:
+        self._outer = ACTIVE.set(self._tracer)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        ACTIVE.reset(self._outer)
+        if error_type is None:
+            parameters, ops = tuple(self._parameters), tuple(self._tracer.blocks[0])
+            kernel = KernelDef(self._name, self._tracer.threads, parameters, ops)
+            require_valid(kernel, self._tracer.ops)
+            self._kernel = kernel

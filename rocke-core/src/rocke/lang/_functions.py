@@ -1,0 +1,123 @@
+"""What one thread can do beside arithmetic: find its place, choose, load and store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rocke.ir import Pointer, Scalar, Vector, i32
+from rocke.ir._types import with_element
+from rocke.lang._tracer import fail, tracer
+from rocke.lang._value import Value, arithmetic, as_value, compute, const, emit, unify
+from rocke.target import Target
+
+
+def current_target() -> Target:
+    """The target of the kernel being built."""
+    return tracer().target
+
+
+def thread_id() -> Value:
+    return compute("thread_id")
+
+
+def block_id(axis: str = "x") -> Value:
+    return compute("block_id", axis=axis)
+
+
+def lane_id() -> Value:
+    return thread_id() & current_target().wave_size - 1
+
+
+def wave_id() -> Value:
+    return compute("uniform", thread_id() // current_target().wave_size)
+
+
+def where(condition: Value, a: Value | float, b: Value | float) -> Value:
+    """`a if condition else b`, element by element. Both are computed."""
+    first, second = unify(a, b)
+    if isinstance(condition.type, Vector) and isinstance(first.type, Scalar):
+        spread = with_element(condition.type, first.type)
+        first, second = as_value(first, spread), as_value(second, spread)
+    mask = as_value(condition, with_element(first.type, condition.dtype))
+    return compute("select", mask, first, second)
+
+
+def minimum(a: Value | float, b: Value | float) -> Value:
+    """The smaller. Of a NaN and a number, the number."""
+    return arithmetic("min", "fmin", a, b)
+
+
+def maximum(a: Value | float, b: Value | float) -> Value:
+    """The larger. Of a NaN and a number, the number."""
+    return arithmetic("max", "fmax", a, b)
+
+
+def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:
+    """`a * b + c`, rounded once."""
+    return arithmetic(None, "fma", a, b, c)
+
+
+def exp2(a: Value) -> Value:
+    return compute("exp2", a)
+
+
+def log2(a: Value) -> Value:
+    return compute("log2", a)
+
+
+def sqrt(a: Value) -> Value:
+    return compute("sqrt", a)
+
+
+def ceil_div(a: Value, b: Value | int) -> Value:
+    return (a + (b - 1)) // b
+
+
+def divmod_unsigned(a: Value, b: Value | int) -> tuple[Value, Value]:
+    """`divmod` for operands that are not negative, which is cheaper."""
+    quotient = arithmetic("udiv", None, a, b)
+    return quotient, a - quotient * b
+
+
+def vector(items: Sequence[Value]) -> Value:
+    """A vector of these scalars."""
+    result = const(0, Vector(items[0].dtype, len(items)))
+    for index, item in enumerate(items):
+        result = compute("insert", result, item, index=index)
+    return result
+
+
+def read_lane(value: Value, lane: Value) -> Value:
+    """A scalar as another lane of the wave holds it. Every lane must take part."""
+    if (bits := value.dtype.bits) < 32:
+        pack = Vector(value.dtype, 32 // bits)
+        return read_lane(as_value(value, pack).bitcast(i32), lane).bitcast(pack)[0]
+    words = value.bitcast(Vector(i32, bits // 32))
+    return vector([compute("lane_read", word, lane) for word in words]).bitcast(value.type)
+
+
+def _space(address: Value) -> str:
+    if not isinstance(address.type, Pointer):
+        fail(f"an address is a pointer, not {address.type}")
+    return address.type.space
+
+
+def load(address: Value, type: Scalar | Vector, *, align: int | None = None) -> Value:
+    """Read global or shared memory. `align` is in bytes, and by default one element's size."""
+    align = align or (type.element if isinstance(type, Vector) else type).bytes
+    return compute(f"{_space(address)}_load", address, type=type, align=align)
+
+
+def store(address: Value, value: Value, *, align: int | None = None) -> None:
+    """Write global or shared memory."""
+    emit(f"{_space(address)}_store", address, value, align=align or value.dtype.bytes)
+
+
+def barrier() -> None:
+    """Wait for the whole workgroup, and for its loads and stores of shared memory."""
+    emit("barrier")
+
+
+def schedule_fence() -> None:
+    """Keep the compiler from moving instructions across this point."""
+    emit("schedule_fence")

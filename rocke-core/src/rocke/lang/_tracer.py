@@ -1,0 +1,123 @@
+"""The state of a kernel that is being built: its open regions and its unspent tokens."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import NoReturn
+
+from rocke._errors import IRError, choices
+from rocke.ir import CORE_OPS, Attribute, Location, Op, Region, SSAValue, Token, Type
+from rocke.ir._nodes import MAX_DEPTH
+from rocke.target import Target
+
+ACTIVE: ContextVar[Tracer | None] = ContextVar("rocke_tracer", default=None)
+
+
+def tracer() -> Tracer:
+    if active := ACTIVE.get():
+        return active
+    raise IRError("no kernel is being built; use this inside `with KernelBuilder(...)`")
+
+
+def here() -> Location | None:
+    """The innermost line outside the core.
+
+    The file is named from its package's root, so that a binary is the same wherever it is built.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        package = frame.f_globals.get("__package__") or ""
+        if package.partition(".")[0] != "rocke" and frame.f_globals["__name__"] != "contextlib":
+            file = frame.f_code.co_filename.replace("\\", "/").rpartition("/")[2]
+            return Location(f"{package.replace('.', '/')}/{file}".lstrip("/"), frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def fail(message: str) -> NoReturn:
+    """Report a mistake at the author's own line."""
+    raise IRError(f"{here()}: {message}") from None
+
+
+class Tracer:
+    def __init__(self, threads: int, target: Target | None) -> None:
+        self.threads = threads
+        self.ops = target.op_table if target else CORE_OPS
+        self.blocks: list[list[Op]] = [[]]
+        self.unspent: dict[SSAValue, int] = {}  # and the loop depth at which each was made
+        self.loop_depth = 0
+        self.shared_bytes = 0
+        self._target = target
+
+    @property
+    def target(self) -> Target:
+        if self._target is None:
+            fail("this needs to know the GPU; pass `target=` to KernelBuilder")
+        return self._target
+
+    def emit(
+        self,
+        name: str,
+        operands: Sequence[SSAValue],
+        given: Type | None,
+        attributes: Mapping[str, Attribute],
+    ) -> tuple[SSAValue, ...]:
+        if name not in self.ops:
+            where = f" on {self._target.name}" if self._target else ""
+            fail(f"no op {name!r}{where}; {choices(name, sorted(self.ops))}")
+        declared = self.ops[name]
+        try:
+            types = declared.result_types([operand.type for operand in operands], given)
+            op = Op(name, tuple(operands), self.define(types), attributes, (), here())
+            declared.check(op)
+        except IRError as error:
+            fail(str(error))
+        if name == "shared_alloc":
+            self._reserve(op.integer("bytes"), op.integer("align"))
+        self.blocks[-1].append(op)
+        return op.results
+
+    def _reserve(self, size: int, alignment: int) -> None:
+        self.shared_bytes += -self.shared_bytes % alignment + size
+        if self._target and self.shared_bytes > self._target.shared_bytes:
+            fail(
+                f"LDS budget {self.shared_bytes} > {self._target.shared_bytes} cap on "
+                f"{self._target.name}; use a smaller tile or fewer stages"
+            )
+
+    def define(self, types: Sequence[Type]) -> tuple[SSAValue, ...]:
+        values = tuple(map(SSAValue, types))
+        self.unspent.update((v, self.loop_depth) for v in values if isinstance(v.type, Token))
+        return values
+
+    def spend(self, token: SSAValue, what: str) -> None:
+        """Each token is used once, which is what keeps a stale handle on memory from use."""
+        if token not in self.unspent:
+            fail(f"this {what} is spent; use the handle that its last use returned")
+        if self.unspent.pop(token) != self.loop_depth:
+            fail(f"this {what} would be spent in every iteration; make it part of the loop's state")
+
+    @contextlib.contextmanager
+    def region(self) -> Iterator[list[Op]]:
+        if len(self.blocks) > MAX_DEPTH:
+            fail(f"loops and branches nest more than {MAX_DEPTH} deep")
+        self.blocks.append([])
+        try:
+            yield self.blocks[-1]
+        finally:
+            self.blocks.pop()
+
+    def close(
+        self, arguments: Sequence[SSAValue], ops: Sequence[Op], yielded: Sequence[SSAValue]
+    ) -> Region:
+        self.hand_over(yielded)
+        return Region(tuple(arguments), (*ops, Op("yield", tuple(yielded), location=here())))
+
+    def hand_over(self, values: Sequence[SSAValue]) -> None:
+        for value in dict.fromkeys(values):
+            if isinstance(value.type, Token):
+                self.spend(value, "shared memory")

@@ -1,0 +1,155 @@
+"""A target is data: its limits, its atoms, and how it spells LLVM IR."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+
+import attrs
+from attrs import Factory, frozen
+
+from rocke.ir import CORE_OPS, Dialect, OpDef, Queue, Scalar
+from rocke.layout import Layout
+
+__all__ = ["BankRule", "CopyAtom", "MmaAtom", "Target", "TransposeAtom"]
+
+_PACK_VERSION = 1
+
+
+@frozen(kw_only=True)
+class MmaAtom:
+    """One matrix instruction of a wave: `acc[m, n] += sum over k of a[m, k] * b[n, k]`.
+
+    `op` takes a, b and acc, and gives the new acc. Operands are bit-cast to the types it declares.
+    """
+
+    op: str
+    dtype: Scalar
+    acc_dtype: Scalar
+    a: Layout
+    b: Layout
+    acc: Layout
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.acc.shape["m"], self.acc.shape["n"], self.a.shape["k"]
+
+
+@frozen(kw_only=True)
+class CopyAtom:
+    """An asynchronous copy from global to shared memory.
+
+    `op(window, offset, mask, destination)` gives a token. Lane i's `bytes` land at
+    `destination + i * bytes`, and are zeros where a `window_load` would give zeros.
+    """
+
+    op: str
+    bytes: int
+
+
+@frozen(kw_only=True)
+class TransposeAtom:
+    """A read of shared memory whose lanes then exchange elements of `bits` bits.
+
+    `op(address)` reads consecutive elements. For each bit of the element and lane numbers *as
+    read*, `register` and `lane` name the bit that it becomes, such as `("lane", 2)`.
+    """
+
+    op: str
+    bits: int
+    register: tuple[tuple[str, int], ...]
+    lane: tuple[tuple[str, int], ...]
+
+
+@frozen(kw_only=True)
+class BankRule:
+    """Shared memory has `banks` banks of 4 bytes, and serves a wave in phases.
+
+    Lanes conflict only within a phase. By bytes a lane, `read` and `write` give the lane numbers
+    whose XORs make up the phase of lane 0; the other phases are its cosets.
+    """
+
+    banks: int
+    read: Mapping[int, tuple[int, ...]]
+    write: Mapping[int, tuple[int, ...]]
+
+
+@frozen(kw_only=True, eq=False)
+class Target:
+    """One GPU architecture.
+
+    Attributes:
+        backend: Which compilers serve it.
+        api: Which runtime launches on it.
+        is_default: `arch=None` means this target where there is no GPU.
+        max_threads: In a workgroup.
+        max_grid_threads: In all the workgroups of a launch.
+        registers: The 32-bit registers that a workgroup's threads share.
+        dies: Consecutive workgroups go to this many dies in turn, each with its own cache.
+    """
+
+    name: str
+    description: str
+    backend: str
+    api: str
+    is_default: bool = False
+    wave_size: int
+    max_threads: int
+    max_grid_threads: int
+    shared_bytes: int
+    registers: int
+    compute_units: int
+    dies: int = 1
+    banks: BankRule
+    mma_atoms: tuple[MmaAtom, ...] = ()
+    copy_atoms: tuple[CopyAtom, ...] = ()
+    transpose_atoms: tuple[TransposeAtom, ...] = ()
+    queues: Mapping[str, Queue] = Factory(dict)
+    ops: tuple[OpDef, ...] = ()
+    dialect: Dialect
+
+    @functools.cached_property
+    def op_table(self) -> Mapping[str, OpDef]:
+        """The portable ops and the target's own, by name."""
+        return {**CORE_OPS, **{op.name: op for op in self.ops}}
+
+    @functools.cached_property
+    def facts(self) -> Mapping[str, int]:
+        """What a selection rule may read, as `field("target.dies")` and so on."""
+        names = ("wave_size", "max_threads", "shared_bytes", "compute_units", "dies")
+        return {
+            **{f"target.{name}": getattr(self, name) for name in names},
+            "target.copy_bytes": max((atom.bytes for atom in self.copy_atoms), default=0),
+        }
+
+    def pack(self) -> str:
+        """The target as canonical JSON, with every op that a kernel for it may use."""
+        ops = [self.op_table[name] for name in sorted(self.op_table)]
+        data = {"format": "rocke.target", "version": _PACK_VERSION, **_plain(self), "ops": ops}
+        return json.dumps(data, default=_plain_value, separators=(",", ":"))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.pack().encode()).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"<Target {self.name}>"
+
+
+def _plain(record: attrs.AttrsInstance) -> dict[str, object]:
+    # Operands and axes are ordered; every other mapping is sorted.
+    ordered = ("operands", "results", "shape")
+    return {
+        name: dict(sorted(value.items()))
+        if isinstance(value, Mapping) and name not in ordered
+        else value
+        for name, value in attrs.asdict(record, recurse=False).items()
+    }
+
+
+def _plain_value(value: attrs.AttrsInstance | Mapping[str, int]) -> object:
+    if isinstance(value, Scalar):
+        return value.name
+    return dict(value) if isinstance(value, Mapping) else _plain(value)
