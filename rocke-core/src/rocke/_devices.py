@@ -1,0 +1,124 @@
+"""Finds the target that a name means, and a device or an emulator to run it on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from attrs import Factory, frozen
+
+from rocke._errors import ArgumentError, LaunchError, UnsupportedError
+from rocke._registry import registry
+from rocke.plugin import Device, Emulator
+from rocke.target import Target
+
+_log = logging.getLogger("rocke")
+
+
+def _base_name(arch: str) -> str:
+    """Without the features that drivers append, as in `name:sramecc+:xnack-`."""
+    return arch.partition(":")[0].strip().lower()
+
+
+def local_devices() -> tuple[list[Device], list[str]]:
+    """The machine's GPUs, and why each runtime that found none did not."""
+    devices, reasons = [], []
+    for runtime in registry().all("runtimes"):
+        try:
+            devices += runtime.devices(None)
+        except UnsupportedError as error:
+            reasons.append(f"{runtime.name}: {error}")
+    return devices, reasons
+
+
+def get_device_arch() -> str | None:
+    """The architecture of the local GPU, or None if there is none."""
+    devices, _ = local_devices()
+    return _base_name(devices[0].arch) if devices else None
+
+
+def get_target(arch: str | Target | None = None) -> Target:
+    """The target of that name. None means the local GPU's, or else the default one."""
+    if isinstance(arch, Target):
+        return arch
+    if arch is not None and not isinstance(arch, str):
+        raise ArgumentError(f"an arch is a name or None, not {arch!r}")
+    if arch is None and (arch := get_device_arch()) is None:
+        targets = registry().all("targets")
+        defaults = [target for target in targets if target.is_default] or targets
+        if len(defaults) != 1:
+            names = ", ".join(target.name for target in defaults)
+            remedy = f"pass one of {names}" if names else "install a rocke-arch-* distribution"
+            problems = "".join(f"\n{problem}" for problem in registry().problems)
+            raise ArgumentError(f"there is no GPU and no default arch; {remedy}{problems}")
+        arch = defaults[0].name
+    return registry().target(_base_name(arch))
+
+
+@frozen
+class Emulation:
+    """The settings of an `emulate` block, and what its kernels did."""
+
+    check: bool | None = None
+    copy: bool = False
+    counters: Counter[str] = Factory(Counter)
+
+
+_emulation: ContextVar[Emulation | None] = ContextVar("rocke_emulation", default=None)
+
+
+@contextlib.contextmanager
+def emulate(*, check: bool | None = None, copy: bool = False) -> Iterator[Emulation]:
+    """Run this thread's launches on an emulator, even where there is a GPU.
+
+    Args:
+        check: Look for races and missing waits. None leaves that to the emulator's default.
+        copy: Copy arrays to device memory and back, as for a GPU, and not use them in place.
+    """
+    emulation = Emulation(check, copy)
+    outer = _emulation.set(emulation)
+    try:
+        yield emulation
+    finally:
+        _emulation.reset(outer)
+
+
+@contextlib.contextmanager
+def device_for(target: Target) -> Iterator[tuple[Device, bool]]:
+    """An active device that runs `target`, and whether it uses host arrays in place."""
+    emulation = _emulation.get()
+    devices, reasons = ([], []) if emulation else local_devices()
+    for device in devices:
+        if _base_name(device.arch) == target.name:
+            with device.activate():
+                yield device, False
+            return
+
+    emulator = _emulator_for(target, [*reasons, *(f"found {d.arch}" for d in devices)])
+    if emulation is None:
+        _announce(emulator.name)
+        emulation = Emulation()
+    runtime = registry().get("runtimes", target.api, "runtime")
+    by_name = {_base_name(device.arch): device for device in runtime.devices(emulator.library())}
+    with emulator.observe(emulation.check, emulation.counters), by_name[target.name].activate():
+        yield by_name[target.name], not emulation.copy
+
+
+def _emulator_for(target: Target, reasons: list[str]) -> Emulator:
+    emulators: list[Emulator] = registry().all("emulators")
+    for emulator in emulators:
+        if emulator.api == target.api and target.name in emulator.targets:
+            return emulator
+    raise LaunchError(
+        f"nothing here runs {target.name}: use such a GPU, or install an emulator for it"
+        + "".join(f"\n  {reason}" for reason in (*reasons, *registry().problems))
+    )
+
+
+@functools.cache
+def _announce(emulator: str) -> None:
+    _log.warning("rocke: no matching GPU, so kernels are emulated on the CPU by %s", emulator)

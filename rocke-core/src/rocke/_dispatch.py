@@ -1,0 +1,230 @@
+"""Dispatch: from a request to the spec that serves it, with the reasons."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve, field, frozen
+
+from rocke._cache import cache_dir
+from rocke._compile import CompiledKernel, choose_flavor, compile_kernel, find_toolchain
+from rocke._devices import get_target
+from rocke._errors import ArgumentError, SpecError, UnsupportedError
+from rocke._plan import Plan, first_failure
+from rocke._registry import Registry, registry
+from rocke.expr import Facts, Term, evaluate
+from rocke.ir import KernelDef
+from rocke.plugin import Candidate, Family, Heuristic, Program, Request
+from rocke.target import Target
+
+
+@frozen
+class Verdict:
+    """How one candidate fared. It has a spec and a rank, or else a reason for declining."""
+
+    candidate: str
+    description: str
+    heuristics: tuple[str, ...] = ()
+    spec: Any = None
+    rank: int | None = None
+    reason: str | None = None
+
+
+@frozen(kw_only=True, eq=False)
+class Choice:
+    """What dispatch chose. `verdicts` has the winner first."""
+
+    request: Request
+    target: Target
+    verdicts: tuple[Verdict, ...] = field(repr=False)
+    _family: Family = field(repr=False)
+    _problems: tuple[str, ...] = field(repr=False)
+
+    @property
+    def candidate(self) -> str:
+        return self.verdicts[0].candidate
+
+    @property
+    def spec(self) -> Any:
+        return self.verdicts[0].spec
+
+    @property
+    def kernel_id(self) -> str:
+        """The same for all the requests that one set of compiled kernels serves."""
+        return f"{self.target.name}/{self._program.launches[0].name}"
+
+    @property
+    def explanation(self) -> str:
+        """What won, and why each other candidate lost."""
+        lines = [f"{self._family.name} on {self.target.name}: {self.kernel_id}"]
+        for verdict in self.verdicts:
+            if verdict is self.verdicts[0]:
+                outcome = f"chosen with rank {verdict.rank}"
+            elif verdict.reason:
+                outcome = f"declined: {verdict.reason}"
+            else:
+                outcome = f"lost with rank {verdict.rank}"
+            advice = f"; tuned by {', '.join(verdict.heuristics)}" if verdict.heuristics else ""
+            lines.append(f"  {verdict.candidate}: {outcome} ({verdict.description}{advice})")
+        return "\n".join([*lines, *(f"  warning: {problem}" for problem in self._problems)])
+
+    @property
+    def _program(self) -> Program:
+        return _program(self._family, self.spec, self.target)
+
+    def build(self) -> tuple[KernelDef, ...]:
+        """The IR of the kernels, in launch order."""
+        return tuple(launch.build() for launch in self._program.launches)
+
+    def compile(self, *, compiler: str | None = None) -> Plan:
+        """Compile the kernels, or find them in memory or in the cache on disk."""
+        toolchain = find_toolchain(self.target, compiler)
+        flavor = choose_flavor(self.target, None, toolchain)
+        setting = (registry(), toolchain.identity, flavor, cache_dir())
+        return Plan(
+            request=self.request,
+            spec=self.spec,
+            target=self.target,
+            kernels=_kernels(self._family, self.spec, self.target, compiler, setting),
+            family=self._family,
+            program=self._program,
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(family: Family, spec: Any, target: Target) -> Program:
+    return family.program(spec, target)
+
+
+@functools.lru_cache(maxsize=256)
+def _kernels(
+    family: Family,
+    spec: Any,
+    target: Target,
+    compiler: str | None,
+    setting: tuple[Registry, str, str, Path],
+) -> tuple[CompiledKernel, ...]:
+    """`setting` is all else that the result depends on."""
+    launches = _program(family, spec, target).launches
+    return tuple(compile_kernel(launch.build(), target, compiler=compiler) for launch in launches)
+
+
+def family_of(request: object) -> Family:
+    families: list[Family] = registry().all("families")
+    for family in families:
+        if isinstance(request, family.request):
+            return family
+    known = ", ".join(family.request.__name__ for family in families) or "none"
+    lines = [f"no installed family takes a {type(request).__name__}; the known requests: {known}"]
+    raise UnsupportedError("\n".join(lines + registry().problems))
+
+
+def dispatch(request: Request, *, candidate: str | None = None, spec: object = None) -> Choice:
+    """Choose the kernels for a request. This needs no GPU and compiles nothing.
+
+    Args:
+        candidate: Consider this one alone.
+        spec: A spec, or a mapping of its fields, to use in place of the candidates. With
+            `candidate`, fields to replace in that one's spec.
+
+    Raises:
+        UnsupportedError: Every candidate declined.
+        SpecError: `spec` is not legal on the target, or not for this request.
+    """
+    family, target = family_of(request), get_target(request.arch)
+    if candidate is None and spec is None:
+        return _best(registry(), family, request, target)
+
+    if candidate is None:
+        only = Candidate(name="given", family=family.name, description="yours", spec={}, rank=0)
+        heuristics = []
+    else:
+        only = registry().get("candidates", f"{family.name}.{candidate}", "candidate")
+        heuristics = _heuristics(registry(), only, target)
+    given = {} if spec is None else family.spec_fields(spec)
+    verdict = _judge(family, only, heuristics, request, target, given)
+    if verdict.reason and spec is not None:
+        raise SpecError(verdict.reason)
+    return _choose(registry(), family, request, target, [verdict])
+
+
+@functools.lru_cache(maxsize=4096)
+def _best(plugins: Registry, family: Family, request: Request, target: Target) -> Choice:
+    verdicts = [
+        _judge(family, candidate, _heuristics(plugins, candidate, target), request, target, {})
+        for candidate in plugins.all("candidates")
+        if candidate.family == family.name
+    ]
+    return _choose(plugins, family, request, target, verdicts)
+
+
+def _choose(
+    plugins: Registry, family: Family, request: Request, target: Target, verdicts: list[Verdict]
+) -> Choice:
+    verdicts.sort(key=lambda v: (v.rank is None, v.rank, v.candidate))
+    if not verdicts or verdicts[0].reason:
+        reasons = {verdict.candidate: verdict.reason or "" for verdict in verdicts}
+        lines = [f"no {family.name} candidate serves this request on {target.name}:"]
+        lines += [*(f"{name}: {reason}" for name, reason in reasons.items()), *plugins.problems]
+        raise UnsupportedError("\n  ".join(lines), reasons)
+    names = {c.name for c in plugins.all("candidates") if c.family == family.name}
+    strays = (
+        f"the heuristic {h.name} is for a candidate {h.candidate!r}, which {family.name} lacks"
+        for h in plugins.all("heuristics")
+        if h.family == family.name and h.candidate not in names
+    )
+    problems = (*plugins.problems, *strays)
+    return Choice(
+        request=request, target=target, verdicts=tuple(verdicts), family=family, problems=problems
+    )
+
+
+def _heuristics(plugins: Registry, candidate: Candidate, target: Target) -> list[Heuristic]:
+    return [
+        heuristic
+        for heuristic in sorted(plugins.all("heuristics"), key=lambda h: h.priority)
+        if (heuristic.family, heuristic.candidate) == (candidate.family, candidate.name)
+        and (heuristic.targets is None or target.name in heuristic.targets)
+    ]
+
+
+def _judge(
+    family: Family,
+    candidate: Candidate,
+    heuristics: Sequence[Heuristic],
+    request: Request,
+    target: Target,
+    given: Mapping[str, Any],
+) -> Verdict:
+    facts = {**request.facts(), **target.facts}
+    verdict = Verdict(candidate.name, candidate.description)
+    terms, rank = dict(candidate.spec), candidate.rank
+    try:
+        for heuristic in heuristics:
+            if evaluate(heuristic.when, facts):
+                verdict = evolve(verdict, heuristics=(*verdict.heuristics, heuristic.name))
+                advice = heuristic.spec
+                terms.update(advice(request, target) if callable(advice) else advice)
+                rank = rank if heuristic.rank is None else heuristic.rank
+        terms.update(given)
+        terms.update({name: term for name, term in family.inferred.items() if name not in terms})
+        fields = _evaluate_in_order(terms, facts)
+        spec = family.validate(fields, target)
+        facts |= {f"spec.{name}": value for name, value in family.spec_fields(spec).items()}
+        conditions = (*candidate.conditions, *_program(family, spec, target).conditions)
+        if reason := first_failure(conditions, facts):
+            return evolve(verdict, reason=reason)
+        return evolve(verdict, spec=spec, rank=evaluate(rank, facts))
+    except ArgumentError as error:
+        return evolve(verdict, reason=str(error))
+
+
+def _evaluate_in_order(terms: Mapping[str, Term], facts: Facts) -> dict[str, Any]:
+    """Each field may read those before it."""
+    known, fields = dict(facts), {}
+    for name, term in terms.items():
+        fields[name] = known[f"spec.{name}"] = evaluate(term, known)
+    return fields

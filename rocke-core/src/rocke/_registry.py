@@ -1,0 +1,143 @@
+"""Collects every plugin's declarations, once, in an order that installation does not affect."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import importlib_metadata
+import pluggy
+from attrs import Factory, evolve, frozen
+
+from rocke._errors import ArgumentError, PluginError, choices
+from rocke.ir import CORE_OPS
+from rocke.plugin._hooks import KINDS, PROJECT, Hooks
+from rocke.target import Target
+
+
+@frozen
+class Source:
+    """Where a plugin comes from."""
+
+    distribution: str
+    version: str
+    load: Callable[[], object]
+
+
+@frozen
+class Plugin:
+    """What a plugin declared, by kind and name, or why it could not."""
+
+    distribution: str
+    version: str
+    declared: Mapping[str, Mapping[str, Any]] = Factory(dict)
+    error: str | None = None
+
+
+def installed_sources() -> list[Source]:
+    return [
+        Source(*((e.dist.name, e.dist.version) if e.dist else (e.name, "")), e.load)
+        for e in sorted(importlib_metadata.entry_points(group=PROJECT), key=lambda e: e.name)
+    ]
+
+
+def _collect(source: Source) -> Plugin:
+    # A manager of its own for each plugin, so that every fault is laid at the right door.
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(Hooks)
+    declared: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    try:
+        manager.register(source.load(), source.distribution)
+        manager.check_pending()
+        for kind, expected in KINDS.items():
+            for item in (i for found in getattr(manager.hook, f"rocke_{kind}")() for i in found):
+                name = f"{item.family}.{item.name}" if kind == "candidates" else item.name
+                if not isinstance(item, expected):
+                    raise PluginError(f"rocke_{kind} gave {item!r}, not a {expected.__name__}")
+                if name in declared[kind] or (kind == "ops" and name in CORE_OPS):
+                    raise PluginError(f"rocke_{kind} gave the name {name!r}, which is taken")
+                declared[kind][name] = item
+    except Exception as error:  # a plugin may raise anything, and the others must keep working
+        return Plugin(source.distribution, source.version, {}, f"{type(error).__name__}: {error}")
+    return Plugin(source.distribution, source.version, dict(declared))
+
+
+class Registry:
+    """The declarations of some plugins. A name that two of them take belongs to neither."""
+
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self.plugins = [_collect(s) for s in sorted(sources, key=lambda s: s.distribution)]
+        self._items: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+        self._clashes: dict[tuple[str, str], str] = {}
+        owners: defaultdict[tuple[str, str], list[Plugin]] = defaultdict(list)
+        for plugin in self.plugins:
+            for kind, items in plugin.declared.items():
+                for name in items:
+                    owners[kind, name].append(plugin)
+        for (kind, name), plugins in sorted(owners.items()):
+            if len(plugins) == 1:
+                self._items[kind][name] = plugins[0].declared[kind][name]
+            else:
+                both = " and ".join(plugin.distribution for plugin in plugins)
+                self._clashes[kind, name] = f"{both} both declare {name!r} in {kind}; uninstall one"
+
+    @property
+    def problems(self) -> list[str]:
+        broken = [f"{p.distribution} is not in use: {p.error}" for p in self.plugins if p.error]
+        return broken + list(self._clashes.values())
+
+    def all(self, kind: str) -> list[Any]:
+        return list(self._items[kind].values())
+
+    def get(self, kind: str, name: str, noun: str) -> Any:
+        if (kind, name) in self._clashes:
+            raise PluginError(self._clashes[kind, name])
+        if name not in self._items[kind]:
+            known = self._items[kind]
+            remedy = choices(name, known) if known else "none is installed"
+            raise ArgumentError("\n".join([f"unknown {noun} {name!r}; {remedy}", *self.problems]))
+        return self._items[kind][name]
+
+    def target(self, name: str) -> Target:
+        self.get("targets", name, "arch")
+        return self._targets[name]
+
+    @functools.cached_property
+    def _targets(self) -> dict[str, Target]:
+        """With the plugins' ops in them, so that a target's pack is all that lowering needs."""
+        ops = self.all("ops")
+        return {t.name: evolve(t, ops=(*ops, *t.ops)) if ops else t for t in self.all("targets")}
+
+
+_lock = threading.RLock()
+_stack: list[Registry] = []
+_loading = False
+
+
+def registry() -> Registry:
+    global _loading
+    with _lock:
+        if not _stack:
+            if _loading:
+                raise PluginError("a plugin asked for the registry while it was being loaded")
+            _loading = True
+            try:
+                _stack.append(Registry(installed_sources()))
+            finally:
+                _loading = False
+        return _stack[-1]
+
+
+@contextlib.contextmanager
+def using(replacement: Registry) -> Iterator[None]:
+    with _lock:
+        _stack.append(replacement)
+    try:
+        yield
+    finally:
+        with _lock:
+            _stack.remove(replacement)

@@ -1,0 +1,35 @@
+"""What a plugin declares. A plugin is a module of hooks, named by a `rocke` entry point."""
+
+from rocke._dtypes import dtype_name, numpy_dtype, scalar_type
+from rocke._errors import choices
+from rocke.plugin._backend import (
+    Compiler,
+    Device,
+    Emulator,
+    Lowering,
+    Pass,
+    Resources,
+    Runtime,
+    Toolchain,
+)
+from rocke.plugin._family import (
+    Array,
+    Call,
+    Candidate,
+    Case,
+    Conformance,
+    Expected,
+    Family,
+    Heuristic,
+    Launch,
+    Program,
+    Request,
+)
+from rocke.plugin._hooks import hookimpl
+
+__all__ = [
+    "Array", "Call", "Candidate", "Case", "Compiler", "Conformance", "Device", "Emulator",
+    "Expected", "Family", "Heuristic", "Launch", "Lowering", "Pass", "Program", "Request",
+    "Resources", "Runtime", "Toolchain", "choices", "dtype_name", "hookimpl", "numpy_dtype",
+    "scalar_type",
+]  # fmt: skip

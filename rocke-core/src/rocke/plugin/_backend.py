@@ -1,0 +1,130 @@
+"""What a backend declares: passes, lowerings, compilers, runtimes and emulators."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from attrs import frozen
+
+from rocke.ir import KernelDef
+from rocke.target import Target
+
+
+@frozen(kw_only=True, eq=False)
+class Pass:
+    """Rewrites every kernel, before its waits are derived. Passes run by `order`, then by name."""
+
+    name: str
+    run: Callable[[KernelDef, Target], KernelDef]
+    order: int = 0
+
+
+@frozen(kw_only=True, eq=False)
+class Lowering:
+    """Prints a kernel, after all passes, as source text: `rocke compile --emit NAME`."""
+
+    name: str
+    lower: Callable[[KernelDef, Target], str]
+
+
+@frozen(kw_only=True)
+class Resources:
+    """What a compiled kernel takes. Registers count 32 bits; `scratch_bytes` is a thread's."""
+
+    vector_registers: int
+    scalar_registers: int
+    spills: int
+    scratch_bytes: int
+    lds_bytes: int
+
+
+class Toolchain(Protocol):
+    """A compiler, ready for one target. It raises `CompileError`, and is thread-safe."""
+
+    @property
+    def identity(self) -> str:
+        """Differs whenever the same LLVM IR could give another binary. Part of the cache key."""
+
+    @property
+    def flavor(self) -> str: ...
+
+    def compile(self, llvm_ir: str) -> bytes: ...
+
+    def assembly(self, llvm_ir: str) -> str: ...
+
+    def resources(self, binary: bytes) -> Resources: ...
+
+
+@frozen(kw_only=True, eq=False)
+class Compiler:
+    """Serves the targets of `backend`. The highest priority that can is used.
+
+    `open` raises `UnsupportedError` to let the next one try.
+    """
+
+    name: str
+    backend: str
+    priority: int = 0
+    open: Callable[[Target], Toolchain]
+
+
+class Device(Protocol):
+    """One GPU. Its methods raise `LaunchError`, and are called inside `activate()`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def arch(self) -> str: ...
+
+    def activate(self) -> AbstractContextManager[None]:
+        """Make this the calling thread's device, for a while."""
+
+    def load(self, binary: bytes, name: str) -> int:
+        """A kernel's handle. Asking again is cheap."""
+
+    def launch(
+        self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes], stream: int
+    ) -> None: ...
+
+    def synchronize(self, stream: int) -> None: ...
+
+    def allocate(self, size: int) -> AbstractContextManager[int]:
+        """The address of device memory, aligned to 256 bytes."""
+
+    def register(self, address: int, size: int, *, writable: bool) -> AbstractContextManager[int]:
+        """The address at which kernels reach this host memory."""
+
+    def upload(self, destination: int, source: int, size: int) -> None: ...
+
+    def download(self, destination: int, source: int, size: int) -> None: ...
+
+
+@frozen(kw_only=True, eq=False)
+class Runtime:
+    """Launches on the targets whose `api` is `name`.
+
+    `devices` lists those of the driver library at a path or, given None, the machine's own with
+    the calling thread's first. It raises `UnsupportedError` to say why the machine has none.
+    """
+
+    name: str
+    devices: Callable[[str | None], Sequence[Device]]
+
+
+@frozen(kw_only=True, eq=False)
+class Emulator:
+    """A library that stands in for the driver of `api`.
+
+    `observe(check, counters)` surrounds a thread's launches. It turns the checker on or off (None
+    leaves the default), adds to the counters, and raises a kernel's fault in full.
+    """
+
+    name: str
+    api: str
+    targets: tuple[str, ...]
+    library: Callable[[], str]
+    observe: Callable[[bool | None, Counter[str]], AbstractContextManager[None]]

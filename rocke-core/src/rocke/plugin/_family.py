@@ -1,0 +1,157 @@
+"""What a kernel family declares: its requests and specs, its candidates, and its cases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from attrs import Factory, frozen
+from numpy.typing import NDArray
+
+from rocke.expr import Condition, Facts, Term
+from rocke.ir import KernelDef
+from rocke.target import Target
+
+Array = NDArray[Any]
+
+
+class Request(Protocol):
+    """A problem to solve: a frozen attrs class. Its fields become command-line options."""
+
+    @property
+    def arch(self) -> str | None: ...
+
+    def facts(self) -> Facts:
+        """What selection rules may read, with every default filled in."""
+
+
+@frozen(kw_only=True)
+class Launch:
+    """One kernel of a program.
+
+    Attributes:
+        grid: Up to three counts of workgroups. With none, the kernel is not launched.
+        arguments: By parameter. A pointer's is the name of an array, or `"workspace"`.
+    """
+
+    name: str
+    build: Callable[[], KernelDef]
+    grid: tuple[Term, ...]
+    arguments: Mapping[str, Term]
+
+
+@frozen(kw_only=True)
+class Program:
+    """What one spec runs. It is right for every request that meets its conditions."""
+
+    launches: tuple[Launch, ...]
+    conditions: tuple[Condition, ...] = ()
+    workspace_bytes: Term = 0
+
+
+@frozen(kw_only=True)
+class Call:
+    """One way to run a user's arrays.
+
+    Attributes:
+        request: The problem that exactly these arrays pose.
+        outputs: The names of the arrays that are written.
+        finish: Runs after the kernels, and gives what the user gets.
+    """
+
+    request: Request
+    arrays: Mapping[str, Array]
+    outputs: frozenset[str]
+    finish: Callable[[], Any]
+
+
+@frozen(kw_only=True)
+class Case:
+    """A conformance case. `candidate` and `spec` go to `dispatch`; `inputs` to the plan."""
+
+    name: str
+    request: Request
+    candidate: str | None = None
+    spec: Mapping[str, object] | None = None
+    inputs: Callable[[np.random.Generator], Mapping[str, Any]] | None = None
+
+
+@frozen
+class Expected:
+    """A right result in float64, and how far each element may be from it."""
+
+    values: Array
+    tolerance: Array | float
+
+
+@frozen(kw_only=True)
+class Conformance:
+    """How a family is tested, on any target.
+
+    Attributes:
+        example: A small request. The command line takes its defaults from it.
+        inputs: Random keyword arguments for a plan, where the case has none of its own.
+        expect: What a plan should return for those arguments, one entry for each array.
+    """
+
+    example: Request
+    cases: Callable[[Target], Iterable[Case]]
+    inputs: Callable[[Any, np.random.Generator], Mapping[str, Any]]
+    expect: Callable[[Any, Mapping[str, Any]], Sequence[Expected]]
+
+
+@frozen(kw_only=True, eq=False)
+class Family:
+    """A kind of kernel.
+
+    Attributes:
+        spec_fields: The fields that are set in a spec, or in a mapping that stands for one.
+        inferred: Spec fields that follow from the request where they are not set, in order.
+        validate: The legality function. It gives the whole, hashable spec for some fields, or
+            raises `SpecError`. What it accepts is correct.
+        bind: From the planned request (or None) and a user's arguments, the ways to run them, best
+            first. It raises `ArgumentError` for arguments that make no sense.
+    """
+
+    name: str
+    description: str
+    request: type
+    spec_fields: Callable[[Any], dict[str, Any]]
+    inferred: Mapping[str, Term] = Factory(dict)
+    validate: Callable[[Mapping[str, Any], Target], Any]
+    program: Callable[[Any, Target], Program]
+    bind: Callable[..., Iterable[Call]]
+    conformance: Conformance
+
+
+@frozen(kw_only=True, eq=False)
+class Candidate:
+    """A spec that dispatch may choose. Of those whose conditions hold, the lowest rank wins."""
+
+    name: str
+    family: str
+    description: str
+    spec: Mapping[str, Term]
+    rank: Term
+    conditions: tuple[Condition, ...] = ()
+
+
+@frozen(kw_only=True, eq=False)
+class Heuristic:
+    """Advice that changes one candidate's spec or rank. It is inert without the family.
+
+    Attributes:
+        targets: The names of those that it is for. None means all.
+        spec: Fields to replace, or a function from the request and the target to them.
+        priority: Where heuristics disagree, the highest wins.
+    """
+
+    name: str
+    family: str
+    candidate: str
+    targets: tuple[str, ...] | None = None
+    when: Term = True
+    spec: Mapping[str, Term] | Callable[[Any, Target], Mapping[str, Term]] = Factory(dict)
+    rank: Term | None = None
+    priority: int = 0

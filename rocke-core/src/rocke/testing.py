@@ -1,0 +1,114 @@
+"""For the tests of plugins: run a family's conformance cases, and try plugins uninstalled."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from attrs import frozen
+
+from rocke._devices import get_target
+from rocke._dispatch import Choice, dispatch, family_of
+from rocke._registry import Registry, Source, installed_sources, registry, using
+from rocke.plugin import Array, Case, Expected
+
+__all__ = ["Outcome", "cases", "run_case", "use_plugins"]
+
+
+@frozen(kw_only=True)
+class Outcome:
+    """How a case went.
+
+    Attributes:
+        error: The largest difference from the float64 result.
+        worst: The largest difference as a share of that element's tolerance.
+        seconds: One call of the plan, with any copies to the device and back.
+        failure: What was wrong, if anything.
+    """
+
+    choice: Choice
+    error: float
+    worst: float
+    seconds: float
+    failure: str | None
+
+
+def cases(family: str, arch: str | None = None) -> list[Case]:
+    """An installed family's conformance cases for one target."""
+    return list(registry().get("families", family, "family").conformance.cases(get_target(arch)))
+
+
+def run_case(case: Case, *, seed: int = 0, compiler: str | None = None) -> Outcome:
+    """Dispatch, compile and run a case, and compare its results with the family's reference.
+
+    A change to the arrays' buffers anywhere outside the results is a failure too.
+    """
+    conformance, random = family_of(case.request).conformance, np.random.default_rng(seed)
+    choice = dispatch(case.request, candidate=case.candidate, spec=case.spec)
+    plan = choice.compile(compiler=compiler)
+    inputs = case.inputs(random) if case.inputs else conformance.inputs(case.request, random)
+    expected = conformance.expect(case.request, inputs)
+    buffers = {name: _buffer(v) for name, v in inputs.items() if isinstance(v, np.ndarray)}
+    before = {name: buffer.copy() for name, buffer in buffers.items()}
+
+    start = time.perf_counter()
+    returned = plan(**inputs)
+    seconds = time.perf_counter() - start
+
+    results = returned if isinstance(returned, tuple) else (returned,)
+    errors = [_compare(*pair) for pair in zip(results, expected, strict=True)]
+    error, worst = (max(column) for column in zip(*errors, strict=True))
+    failure = f"an error is {worst:.3g} times its tolerance" if worst > 1 else None
+    failure = failure or _stray_write(buffers, before, results)
+    return Outcome(choice=choice, error=error, worst=worst, seconds=seconds, failure=failure)
+
+
+def _compare(result: Array, expected: Expected) -> tuple[float, float]:
+    if result.shape != expected.values.shape:
+        return np.inf, np.inf
+    values = result.astype(np.float64)
+    same = (values == expected.values) | (np.isnan(values) & np.isnan(expected.values))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        error = np.where(same, 0, np.abs(values - expected.values))
+        share = np.where(same, 0, error / expected.tolerance)
+    error, share = (np.where(np.isnan(x), np.inf, x).max(initial=0) for x in (error, share))
+    return float(error), float(share)
+
+
+def _buffer(array: Array) -> Array:
+    """The bytes of the array that owns this one's memory."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array.ravel(order="K").view(np.uint8)
+
+
+def _stray_write(
+    buffers: Mapping[str, Array], before: Mapping[str, Array], results: Sequence[Array]
+) -> str | None:
+    for name, buffer in buffers.items():
+        for result in results:
+            if np.may_share_memory(result, buffer):
+                start = result.ctypes.data - buffer.ctypes.data
+                np.ndarray(result.shape, result.dtype, before[name], start, result.strides)[...] = (
+                    result
+                )
+        if not np.array_equal(buffer, before[name]):
+            return f"memory in or around {name} changed, outside the results"
+    return None
+
+
+@contextlib.contextmanager
+def use_plugins(plugins: Mapping[str, Any], *, installed: bool = True) -> Iterator[None]:
+    """Add plugins, by made-up distribution name, to the installed ones or in their place.
+
+    A plugin is a module or any other object with hooks. This affects every thread.
+    """
+
+    def source(name: str) -> Source:
+        return Source(name, "0", lambda: plugins[name])
+
+    with using(Registry([*(installed_sources() if installed else ()), *map(source, plugins)])):
+        yield

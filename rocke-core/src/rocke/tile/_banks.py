@@ -1,0 +1,92 @@
+"""Layouts for shared memory, and the search for a swizzle that avoids bank conflicts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from attrs import evolve
+
+from rocke.ir import Scalar
+from rocke.layout import Layout, Point, combine, rank, span, steps
+from rocke.target import Target, TransposeAtom
+from rocke.tile._addressing import MAX_ACCESS_BYTES, run_bits
+
+
+def dense(shape: Mapping[str, int], fastest: str, *, padding: int = 0) -> Layout:
+    """Rows along `fastest`, each followed by `padding` unused elements."""
+    axes = dict.fromkeys([fastest, *reversed(list(shape))])
+    offset = [basis for axis in axes for basis in steps(axis, 1, span(shape[axis]))]
+    return Layout(shape, offset=offset, padding=(span(shape[fastest]), padding))
+
+
+def plan_access(
+    shared: Layout, held: Layout, dtype: Scalar, atoms: Iterable[TransposeAtom] = ()
+) -> tuple[Layout, list[int], TransposeAtom | None]:
+    """The widest way to reach `shared`: the layout as addressed, its run bits, and the atom."""
+    interval, padding = shared.padding
+    limit = min(MAX_ACCESS_BYTES // dtype.bytes, *((interval, span(padding)) if padding else (16,)))
+    bits = run_bits(held, shared.offset_of, limit)
+    for atom in atoms:
+        count = len(atom.register)
+        if atom.bits == dtype.bits and len(bits) < count <= len(held.register):
+            register, lane = (
+                [getattr(held, dimension)[bit] for dimension, bit in sources]
+                for sources in (atom.register, atom.lane)
+            )
+            source = evolve(held, register=(*register, *held.register[count:]), lane=lane)
+            if run_bits(source, shared.offset_of, limit)[:count] == list(range(count)):
+                return source, list(range(count)), atom
+    return held, bits, None
+
+
+def swizzled(
+    shape: Mapping[str, int],
+    fastest: str,
+    dtype: Scalar,
+    target: Target,
+    *,
+    reads: Sequence[Layout] = (),
+    writes: Sequence[Layout] = (),
+) -> Layout:
+    """A dense layout, with its 16-byte groups permuted to spare these accesses bank conflicts.
+
+    Each offset bit above one row of banks may flip any of the bits that choose a group in the row.
+    Such a map is its own inverse, and keeps every vector whole. The flips are chosen in turn.
+    """
+    plain = dense(shape, fastest)
+    row = target.banks.banks * 4 // dtype.bytes
+    group = MAX_ACCESS_BYTES // dtype.bytes
+
+    phases = []
+    for layouts, rule, atoms in (
+        (reads, target.banks.read, target.transpose_atoms),
+        (writes, target.banks.write, ()),
+    ):
+        for layout in layouts:
+            addressed, bits, _ = plan_access(plain, layout, dtype, atoms)
+            size = max(4, dtype.bytes << len(bits))
+            lanes = list(map(plain.offset_of, addressed.lane))
+            phases.append(([combine(lanes, lane) for lane in rule[size]], size // dtype.bytes))
+
+    def conflicts(flips: Sequence[int]) -> int:
+        # A phase is a subspace. It takes 2^n turns, where n dimensions are lost to the banks.
+        total = 0
+        for offsets, unit in phases:
+            moved = [offset ^ combine(flips, offset // row) for offset in offsets]
+            total += 1 << rank(at // unit for at in moved) - rank(at % row // unit for at in moved)
+        return total
+
+    low_bits = row.bit_length() - 1
+    flips = [0] * max(0, len(plain.offset) - low_bits)
+    for bit in [*range(len(flips))] * 2:
+        options = ([*flips[:bit], flip, *flips[bit + 1 :]] for flip in range(0, row, group))
+        flips = min(options, key=conflicts)
+
+    def point(offset: int) -> Point:
+        result = Point()
+        for bit, basis in enumerate(plain.offset):
+            result ^= basis if offset >> bit & 1 else Point()
+        return result
+
+    high = (basis ^ point(flip) for basis, flip in zip(plain.offset[low_bits:], flips, strict=True))
+    return evolve(plain, offset=(*plain.offset[:low_bits], *high))

@@ -1,0 +1,96 @@
+"""Operations in which threads exchange elements: reductions, and changes of layout."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+
+from attrs import evolve
+
+from rocke.lang import Value, current_target, lane_id, read_lane, vector
+from rocke.lang._tracer import fail
+from rocke.layout import Layout, Point, steps
+from rocke.tile._banks import swizzled
+from rocke.tile._global import coalesced, store_tile
+from rocke.tile._shared import Slot, wait
+from rocke.tile._tile import Tile, require_axis
+from rocke.tile._view import TensorView
+
+Combine = Callable[[Value, Value], Value]
+
+
+def relayout(tile: Tile, layout: Layout, scratch: Slot) -> tuple[Tile, Slot]:
+    """The same tile in another layout, by way of shared memory that can hold it."""
+    bases = (*layout.register, *layout.lane, *layout.wave)
+    units = (axis for basis in bases for axis in basis if basis == Point(**{axis: 1}))
+    fastest = next(units, next(iter(layout.shape)))
+    shared = swizzled(
+        layout.shape, fastest, tile.dtype, current_target(), reads=[layout], writes=[tile.layout]
+    )
+    (stored,) = wait(scratch.fill(tile, shared))
+    return stored.read(layout), stored.release()
+
+
+def store_coalesced(view: TensorView, tile: Tile, scratch: Slot) -> Slot:
+    """`store_tile`, by way of shared memory so that each wave writes whole rows."""
+    tile, scratch = relayout(tile, coalesced(tile.layout.shape, view), scratch)
+    store_tile(view, tile)
+    return scratch
+
+
+def reduce(tile: Tile, combine: Combine, *, over: str) -> Tile:
+    """Combine the elements along an axis that each wave holds whole.
+
+    `combine` is commutative. Every thread that held a part gets the result, with the same bits.
+    """
+    if any(basis[over] for basis in tile.layout.wave):
+        fail(f"several waves share the axis {over!r}; use reduce_across_waves()")
+    reduced = _reduce_within_waves(tile, combine, over)
+    shape = {axis: extent for axis, extent in tile.layout.shape.items() if axis != over}
+    return Tile(evolve(reduced.layout, shape=shape), reduced.chunks)
+
+
+def reduce_across_waves(
+    tile: Tile, combine: Combine, scratch: Slot, *, over: str
+) -> tuple[Tile, Slot]:
+    """`reduce` for any axis. `scratch` holds the result once for each wave along it."""
+    partial = _reduce_within_waves(tile, combine, over)
+    layout = partial.layout
+    gathered = evolve(
+        layout,
+        register=(*layout.register, *steps(over, 1, layout.shape[over])),
+        wave=[basis.without(over) for basis in layout.wave],
+    )
+    partial, scratch = relayout(partial, gathered, scratch)
+    return reduce(partial, combine, over=over), scratch
+
+
+def _reduce_within_waves(tile: Tile, combine: Combine, over: str) -> Tile:
+    """Leaves `over` with one element for each wave along it."""
+    layout = tile.layout
+    require_axis(layout, over)
+    if any(b[over] and b.without(over) for b in layout.register + layout.lane + layout.wave):
+        fail(f"this layout mixes {over!r} with other axes; use relayout() first")
+    parts = 1 << sum(over in basis for basis in layout.wave)
+    part_bases = iter(steps(over, 1, parts))
+    result = Layout(
+        {**layout.shape, over: parts},
+        [basis for basis in layout.register if over not in basis],
+        [basis.without(over) for basis in layout.lane],
+        [next(part_bases) if over in basis else basis for basis in layout.wave],
+    )
+
+    terms: defaultdict[Point, list[int]] = defaultdict(list)
+    for element, register in {e: index for index, e in enumerate(layout.elements)}.items():
+        terms[element.without(over)].append(register)
+    width, chunks = min(tile.width, 1 << len(result.register)), []
+    for start in range(0, len(result.elements), width):
+        columns = zip(*(terms[e] for e in result.elements[start : start + width]), strict=True)
+        chunk = functools.reduce(combine, map(tile.registers, columns))
+        for bit, basis in enumerate(layout.lane):
+            if over in basis:
+                partner = lane_id() ^ 1 << bit
+                chunk = combine(chunk, vector([read_lane(item, partner) for item in chunk]))
+        chunks.append(chunk)
+    return Tile(result, tuple(chunks))

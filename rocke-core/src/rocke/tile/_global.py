@@ -1,0 +1,147 @@
+"""Moves tiles between global memory and registers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+
+from rocke.ir import Scalar, Vector, i1, i8, i16, i32
+from rocke.lang import (
+    Value,
+    branch,
+    compute,
+    const,
+    current_target,
+    emit,
+    load,
+    maximum,
+    minimum,
+    store,
+    when,
+)
+from rocke.lang._tracer import fail, tracer
+from rocke.layout import Layout, Point, span, steps
+from rocke.tile._addressing import (
+    MAX_ACCESS_BYTES,
+    PerThread,
+    along,
+    is_first_copy,
+    run_bits,
+    runs,
+)
+from rocke.tile._tile import Tile, assemble
+from rocke.tile._view import TensorView, wide
+
+
+def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = None) -> Layout:
+    """A layout in which neighbouring lanes touch neighbouring vectors of `view`.
+
+    With `then`, each thread also holds a run along that axis, so it can transpose in registers.
+    """
+    require_axes(view, shape)
+    lanes, threads = current_target().wave_size, tracer().threads
+    if threads < lanes or threads.bit_count() != 1:
+        fail(f"tiles need a power of two of waves of {lanes} lanes, not {threads} threads")
+    longest = MAX_ACCESS_BYTES // view.dtype.bytes
+    share = max(1, math.prod(map(span, shape.values())) // threads)
+    width = min(view.width, longest, span(shape[view.fastest]), share)
+    own = steps(view.fastest, 1, width)
+    if then and then != view.fastest:
+        own += steps(then, 1, min(longest, span(shape[then]), share // width))
+    axes = dict.fromkeys([view.fastest, *reversed(list(shape))])
+    rest = [b for axis in axes for b in steps(axis, 1, span(shape[axis])) if b not in own]
+    return dealt(shape, own, rest)
+
+
+def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -> Layout:
+    """Registers get the bases `own`; the `rest` go to lanes, to waves, and then to registers."""
+    lanes, threads = current_target().wave_size.bit_length() - 1, tracer().threads.bit_length() - 1
+    rest = rest + [Point()] * (threads - len(rest))
+    return Layout(shape, (*own, *rest[threads:]), rest[:lanes], rest[lanes:threads])
+
+
+def load_tile(view: TensorView, layout: Layout) -> Tile:
+    """The tile at the view's origin. It is zero where the view ends."""
+    access = Access(view, layout)
+    return assemble(layout, access.runs, [access.load(layout.elements[r[0]]) for r in access.runs])
+
+
+def store_tile(view: TensorView, tile: Tile) -> None:
+    """Write a tile at the view's origin, as far as the view reaches."""
+    if tile.dtype != view.dtype:
+        fail(f"cannot store {tile.dtype} in a tensor of {view.dtype}; convert it with .to()")
+    access = Access(view, tile.layout, only=is_first_copy(tile.layout))
+    for run in access.runs:
+        access.store(tile.layout.elements[run[0]], tile.registers(run))
+
+
+def require_axes(view: TensorView, shape: Mapping[str, int]) -> None:
+    if view.extents.keys() != shape.keys():
+        fail(f"the view has the axes {list(view.extents)}, but the tile has {list(shape)}")
+
+
+def _words(type: Vector) -> Scalar | Vector:
+    return {8: i8, 16: i16, 32: i32}.get(type.bits) or Vector(i32, type.bits // 32)
+
+
+class Access:
+    """The vector accesses with which the threads that hold `layout` cover a view."""
+
+    def __init__(
+        self, view: TensorView, layout: Layout, *, only: Value | None = None, limit: int = 0
+    ) -> None:
+        require_axes(view, layout.shape)
+        limit = min(view.width, (limit or MAX_ACCESS_BYTES) // view.dtype.bytes)
+        self.runs = runs(layout, run_bits(layout, along(layout, view.fastest), limit))
+        self._view, self._shape = view, layout.shape
+        self._type = Vector(view.dtype, len(self.runs[0]))
+        self._only = const(True, i1) if only is None else only
+        self._positions = {
+            axis: PerThread(layout, functools.partial(Point.__getitem__, axis=axis))
+            for axis in layout.shape
+        }
+        self._terms: dict[tuple[str, int], tuple[Value, Value, Value]] = {}
+        if view.near:
+            self._window = compute("window", view.base, view.enabled)
+
+    def load(self, element: Point) -> Value:
+        if self._view.near:
+            words = compute("window_load", *self.in_window(element), type=_words(self._type))
+            return words.bitcast(self._type)
+        address, valid = self._locate(element)
+        return branch(
+            valid,
+            lambda: load(address, self._type, align=self._type.bits // 8),
+            lambda: const(0, self._type),
+        )
+
+    def store(self, element: Point, value: Value) -> None:
+        if self._view.near:
+            emit("window_store", *self.in_window(element), value.bitcast(_words(self._type)))
+        else:
+            address, valid = self._locate(element)
+            when(valid & self._only, lambda: store(address, value, align=self._type.bits // 8))
+
+    def in_window(self, element: Point) -> tuple[Value, Value, Value]:
+        """The window, the offset and the mask of an access to a near view."""
+        own, common, mask = const(0, i32), const(0, i32), self._only
+        for axis in self._shape:
+            if (axis, element[axis]) not in self._terms:
+                self._terms[axis, element[axis]] = self._term(axis, element)
+            own_bytes, common_bytes, inside = self._terms[axis, element[axis]]
+            own, common, mask = own + own_bytes, common + common_bytes, mask & inside
+        return self._window, own + common, mask
+
+    def _term(self, axis: str, element: Point) -> tuple[Value, Value, Value]:
+        view = self._view
+        own, common = self._positions[axis].split(element)
+        stride = wide(view.strides[axis]).to(i32) * view.dtype.bytes
+        if (extent := view.extents[axis]) is None:
+            return own * stride, stride * common, const(True, i1)
+        reach = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32)
+        return own * stride, stride * common, own + common < reach
+
+    def _locate(self, element: Point) -> tuple[Value, Value]:
+        parts = {axis: position.split(element) for axis, position in self._positions.items()}
+        return self._view.locate({axis: own + common for axis, (own, common) in parts.items()})

@@ -1,0 +1,228 @@
+"""Software pipelines: walk tensors along an axis, and hand each step's tiles to the math.
+
+The steps run in a fixed order that begins with the last. It alone can be ragged, so a prefetching
+loop needs no mask along that axis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Generic
+
+from attrs import frozen
+
+from rocke._errors import SpecError
+from rocke.ir import i32
+from rocke.lang import Value, ceil_div, const, current_target, loop, maximum, schedule_fence, where
+from rocke.lang._state import State
+from rocke.lang._tracer import fail
+from rocke.layout import Layout
+from rocke.tile._banks import dense, swizzled
+from rocke.tile._global import coalesced, load_tile
+from rocke.tile._shared import Pending, SharedTile, Slot, wait
+from rocke.tile._tile import Tile
+from rocke.tile._view import TensorView, wide
+
+
+@frozen(kw_only=True)
+class Schedule:
+    """The order of a pipeline's stages.
+
+    Attributes:
+        buffers: How many steps' tiles shared memory holds.
+        prefetch: Later steps are fetched while this one is computed.
+        direct: Tiles are copied straight to shared memory, not staged in registers.
+        swizzle: Shared tiles are permuted to avoid bank conflicts.
+    """
+
+    buffers: int = 2
+    prefetch: bool = True
+    direct: bool = False
+    swizzle: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        most = 1 if not self.prefetch else 8 if self.direct else 2
+        if not 1 <= self.buffers <= most:
+            raise SpecError(
+                f"this schedule can use 1 to {most} buffers, not {self.buffers}; "
+                "a second needs prefetch, and a third needs direct copies"
+            )
+
+
+@frozen(eq=False)
+class Stream:
+    """A tensor to walk, and the layout in which the math reads one tile of it."""
+
+    view: TensorView
+    layout: Layout
+
+
+Consume = Callable[[State, Sequence[Tile | SharedTile]], State]
+
+
+def pipeline(
+    streams: Sequence[Stream],
+    consume: Consume[State],
+    state: State,
+    memory: Slot,
+    *,
+    over: str,
+    schedule: Schedule,
+) -> tuple[State, Slot]:
+    """`state = consume(state, tiles)` for each step along `over`. Gives the memory back.
+
+    The streams agree in their extent and their tile along `over`, and have under 2**31 steps.
+    `memory` holds `schedule.buffers` tiles of each.
+    """
+    feed = _Feed(streams, over, schedule)
+    sizes = [math.prod(s.layout.shape.values()) * s.view.dtype.bytes for s in streams]
+    loan, slots = memory.split(sizes * schedule.buffers)
+    buffers = [slots[at : at + len(streams)] for at in range(0, len(slots), len(streams))]
+    driver = _Driver(feed, consume)
+    if not schedule.prefetch:
+        state, slots = driver.serial(state, *buffers)
+    elif schedule.buffers == 1:
+        run = driver.refill_after_reading if schedule.direct else driver.wait_in_registers
+        state, slots = run(state, *buffers)
+    elif schedule.direct:
+        state, slots = driver.ring(state, buffers)
+    else:
+        state, slots = driver.double_buffer(state, *buffers)
+    return state, loan.reclaim(slots)
+
+
+class _Feed:
+    """Brings one step's tiles from global to shared memory."""
+
+    def __init__(self, streams: Sequence[Stream], over: str, schedule: Schedule) -> None:
+        extent = streams[0].view.extents.get(over)
+        depths = {stream.layout.shape.get(over) for stream in streams}
+        if extent is None or len(depths) != 1 or None in depths:
+            fail(f"the streams need an extent along {over!r}, and tiles that agree along it")
+        self.streams, self._over, self._direct = streams, over, schedule.direct
+        self._depth = streams[0].layout.shape[over]
+        self.steps = ceil_div(maximum(wide(extent), 0), self._depth).to(i32)
+
+        self._staged = [coalesced(s.layout.shape, s.view, then=over) for s in streams]
+        self._shared = []
+        for stream, staged in zip(streams, self._staged, strict=True):
+            # A direct copy keeps the tensor's order. Staging transposes to the order of the reads.
+            shape, view = stream.layout.shape, stream.view
+            fastest, writes = (view.fastest, []) if schedule.direct else (over, [staged])
+            self._shared.append(
+                swizzled(
+                    shape, fastest, view.dtype, current_target(), reads=[stream.layout], writes=writes
+                )
+                if schedule.swizzle
+                else dense(shape, fastest)
+            )
+
+    def first(self) -> list[TensorView]:
+        return self.checked(const(0, i32))
+
+    def checked(self, step: Value) -> list[TensorView]:
+        """The views of any step."""
+        index = where(step == 0, maximum(self.steps - 1, 0), step - 1)
+        return [s.view.at(**{self._over: wide(index) * self._depth}) for s in self.streams]
+
+    def later(self, step: Value) -> list[TensorView]:
+        """The views of a step after the first. Past the last step, they are empty."""
+        origin, exists = {self._over: wide(step - 1) * self._depth}, step < self.steps
+        return [s.view.unchecked(self._over).at(**origin).when(exists) for s in self.streams]
+
+    def load(self, views: Sequence[TensorView]) -> list[Tile]:
+        return list(map(load_tile, views, self._staged))
+
+    def fill(self, slots: Sequence[Slot], tiles: Sequence[Tile]) -> list[Pending]:
+        return list(map(Slot.fill, slots, tiles, self._shared))
+
+    def fetch(self, slots: Sequence[Slot], views: Sequence[TensorView]) -> list[Pending]:
+        if self._direct:
+            return list(map(Slot.copy, slots, views, self._shared))
+        return self.fill(slots, self.load(views))
+
+
+def _release(tiles: Sequence[SharedTile]) -> list[Slot]:
+    return [tile.release() for tile in tiles]
+
+
+_Slots = list[Slot]
+_Pendings = list[Pending]
+
+
+@frozen
+class _Driver(Generic[State]):
+    """The schedules. Each orders the same stages; none says a word about waits or barriers."""
+
+    feed: _Feed
+    consume: Consume[State]
+
+    def serial(self, state: State, slots: _Slots) -> tuple[State, _Slots]:
+        def step(index: Value, carried: tuple[State, _Slots]) -> tuple[State, _Slots]:
+            state, slots = carried
+            tiles = wait(*self.feed.fetch(slots, self.feed.checked(index)))
+            return self.consume(state, tiles), _release(tiles)
+
+        return loop(self.feed.steps, step, (state, slots))
+
+    def wait_in_registers(self, state: State, slots: _Slots) -> tuple[State, _Slots]:
+        def step(
+            index: Value, carried: tuple[State, _Slots, list[Tile]]
+        ) -> tuple[State, _Slots, list[Tile]]:
+            state, slots, staged = carried
+            pending = self.feed.fill(slots, staged)
+            staged = self.feed.load(self.feed.later(index + 1))
+            schedule_fence()
+            tiles = wait(*pending)
+            return self.consume(state, tiles), _release(tiles), staged
+
+        staged = self.feed.load(self.feed.first())
+        return loop(self.feed.steps, step, (state, slots, staged))[:2]
+
+    def refill_after_reading(self, state: State, slots: _Slots) -> tuple[State, _Slots]:
+        def step(index: Value, carried: tuple[State, _Pendings]) -> tuple[State, _Pendings]:
+            state, pending = carried
+            tiles = wait(*pending)
+            held = [tile.read(s.layout) for tile, s in zip(tiles, self.feed.streams, strict=True)]
+            pending = self.feed.fetch(_release(tiles), self.feed.later(index + 1))
+            schedule_fence()
+            return self.consume(state, held), pending
+
+        pending = self.feed.fetch(slots, self.feed.first())
+        state, pending = loop(self.feed.steps, step, (state, pending))
+        return state, _release(wait(*pending))
+
+    def double_buffer(self, state: State, first: _Slots, free: _Slots) -> tuple[State, _Slots]:
+        def step(
+            index: Value, carried: tuple[State, _Pendings, _Slots]
+        ) -> tuple[State, _Pendings, _Slots]:
+            state, pending, free = carried
+            staged = self.feed.load(self.feed.later(index + 1))
+            schedule_fence()
+            tiles = wait(*pending)
+            state = self.consume(state, tiles)
+            schedule_fence()
+            return state, self.feed.fill(free, staged), _release(tiles)
+
+        pending = self.feed.fetch(first, self.feed.first())
+        state, pending, free = loop(self.feed.steps, step, (state, pending, free))
+        return state, free + _release(wait(*pending))
+
+    def ring(self, state: State, buffers: list[_Slots]) -> tuple[State, _Slots]:
+        def step(
+            index: Value, carried: tuple[State, list[_Pendings], _Slots]
+        ) -> tuple[State, list[_Pendings], _Slots]:
+            state, in_flight, free = carried
+            tiles = wait(*in_flight[0])
+            newest = self.feed.fetch(free, self.feed.later(index + len(in_flight)))
+            schedule_fence()
+            return self.consume(state, tiles), [*in_flight[1:], newest], _release(tiles)
+
+        *ahead, free = buffers
+        in_flight = [
+            self.feed.fetch(slots, self.feed.later(const(at, i32)) if at else self.feed.first())
+            for at, slots in enumerate(ahead)
+        ]
+        state, in_flight, free = loop(self.feed.steps, step, (state, in_flight, free))
+        return state, free + _release(wait(*(tile for tiles in in_flight for tile in tiles)))

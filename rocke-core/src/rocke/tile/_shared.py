@@ -1,0 +1,239 @@
+"""Shared memory, as handles that make a race hard to write.
+
+    Slot --fill or copy--> Pending --wait--> SharedTile --release--> Slot
+
+Only a `SharedTile` can be read and only a `Slot` can be written, and each step spends the handle
+before it. The steps leave tokens in the IR, from which wait counts and barriers are derived.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from attrs import frozen
+
+from rocke.ir import Scalar, Token, Vector
+from rocke.ir._ops import BARRIER_QUEUE
+from rocke.lang import Value, compute, current_target, emit, load, store, wave_id
+from rocke.lang._tracer import fail, tracer
+from rocke.layout import Layout
+from rocke.target import CopyAtom, Target
+from rocke.tile._addressing import MAX_ACCESS_BYTES, PerThread, Run, linear, runs
+from rocke.tile._banks import plan_access
+from rocke.tile._global import Access, dealt
+from rocke.tile._tile import Tile, assemble, gather
+from rocke.tile._view import TensorView
+
+_BARRIER = Token(BARRIER_QUEUE)
+
+
+def shared_memory(size: int) -> Slot:
+    """Allocate `size` bytes for the whole kernel. Do so outside its loops."""
+    if tracer().loop_depth:
+        fail("allocate shared memory before the loop, and make it part of the loop's state")
+    return Slot(compute("shared_alloc", bytes=size, align=128), size, _settled())
+
+
+def copy_atom(target: Target, vector_bytes: int, tile_bytes: int) -> CopyAtom | None:
+    """The widest asynchronous copy for vectors, and tiles' repeats, of these sizes."""
+    limit = min(vector_bytes, tile_bytes // target.wave_size)
+    fitting = [atom for atom in target.copy_atoms if atom.bytes <= limit]
+    return max(fitting, key=lambda atom: atom.bytes, default=None)
+
+
+def _settled() -> Value:
+    return compute("settled", type=_BARRIER)
+
+
+@frozen(eq=False)
+class Slot:
+    """Shared memory that may be written."""
+
+    _base: Value
+    size: int
+    _token: Value
+
+    def fill(self, tile: Tile, layout: Layout) -> Pending:
+        """Write a tile from registers."""
+        _require_shape(layout, tile.layout)
+        self._take(layout.size * tile.dtype.bytes)
+        held, bits, _ = plan_access(layout, tile.layout, tile.dtype)
+        address = _addresses(self._base, layout, held, tile.dtype)
+        for run in runs(held, bits):
+            store(address(run), tile.registers(run), align=len(run) * tile.dtype.bytes)
+        return Pending(self._base, self.size, layout, tile.dtype, compute("mark"))
+
+    def copy(self, view: TensorView, layout: Layout) -> Pending:
+        """Start to copy the tile at the view's origin straight from global memory."""
+        size, target = view.dtype.bytes, current_target()
+        atom = copy_atom(target, view.width * size, layout.block_size * size)
+        if atom is None or not view.near:
+            fail(f"{target.name} cannot copy this view directly; use fill(load_tile(...))")
+        self._take(layout.size * size)
+
+        # A wave's copy lands as one piece, so lanes take the offsets in order, and the layout
+        # (its swizzle too) decides what each of them fetches.
+        width = atom.bytes // size
+        own = width.bit_length() - 1
+        held = dealt(layout.shape, layout.offset[:own], list(layout.offset[own:]))
+        access = Access(view, held, limit=atom.bytes)
+        interval, padding = layout.padding
+        if access.runs[0] != tuple(range(width)) or (
+            padding and (interval < width * target.wave_size or padding % width)
+        ):
+            fail(
+                f"a direct copy needs a layout with whole vectors along {view.fastest!r}, "
+                f"padded only after {width * target.wave_size} elements"
+            )
+        own_part = _padded(layout, linear(wave_id(), list(map(layout.offset_of, held.wave))))
+        for run in access.runs:
+            element = held.elements[run[0]]
+            to = self._base + own_part * size + layout.padded(layout.offset_of(element)) * size
+            token = compute(atom.op, *access.in_window(element), to)
+        return Pending(self._base, self.size, layout, view.dtype, token)
+
+    def split(self, sizes: Sequence[int]) -> tuple[Loan, list[Slot]]:
+        """Smaller slots, and the means to get this one back."""
+        starts = [0]
+        for size in sizes:
+            starts.append(starts[-1] + size + -size % MAX_ACCESS_BYTES)
+        self._take(starts[-1])
+        parts = [
+            Slot(self._base + start, size, _settled())
+            for start, size in zip(starts, sizes, strict=False)
+        ]
+        return Loan(self._base, self.size, tuple(sorted(sizes)), _settled()), parts
+
+    def _take(self, size: int) -> None:
+        if size > self.size:
+            fail(f"{size} bytes do not fit in a slot of {self.size}")
+        tracer().spend(self._token.ssa, "slot")
+        emit("wait", self._token)
+
+
+@frozen(eq=False)
+class Loan:
+    """A slot that was split."""
+
+    _base: Value
+    _size: int
+    _sizes: tuple[int, ...]
+    _token: Value
+
+    def reclaim(self, parts: Sequence[Slot]) -> Slot:
+        """The whole slot, for all of its parts."""
+        if (sizes := tuple(sorted(part.size for part in parts))) != self._sizes:
+            fail(f"the slot was split into {self._sizes} bytes, but {sizes} came back")
+        for token in (self._token, *(part._token for part in parts)):
+            tracer().spend(token.ssa, "slot")
+        return Slot(self._base, self._size, compute("mark"))
+
+
+@frozen(eq=False)
+class Pending:
+    """A tile on its way into shared memory. `wait` makes it readable."""
+
+    _base: Value
+    _size: int
+    layout: Layout
+    dtype: Scalar
+    _token: Value
+
+    def read(self, layout: Layout) -> NoReturn:
+        fail("this tile may not have arrived; read the tile that wait() returns")
+
+    reader = read
+
+
+def wait(*pending: Pending) -> tuple[SharedTile, ...]:
+    """The tiles, once every wave's part of them has arrived."""
+    for tile in pending:
+        tracer().spend(tile._token.ssa, "pending tile")
+    marks = [tile._token for tile in pending if tile._token.type == _BARRIER]
+    if copies := [tile._token for tile in pending if tile._token.type != _BARRIER]:
+        for token in copies:
+            emit("wait", token)
+        marks.append(compute("mark"))
+    for mark in marks:
+        emit("wait", mark)
+    return tuple(SharedTile(t._base, t._size, t.layout, t.dtype, _settled()) for t in pending)
+
+
+@frozen(eq=False)
+class SharedTile:
+    """A tile that may be read."""
+
+    _base: Value
+    _size: int
+    layout: Layout
+    dtype: Scalar
+    _token: Value
+
+    def read(self, layout: Layout) -> Tile:
+        """The tile, in registers."""
+        all_runs, read_run = self._reads(layout)
+        return assemble(layout, all_runs, [read_run(run) for run in all_runs])
+
+    def reader(self, layout: Layout) -> Callable[[Sequence[int]], Value]:
+        """Like `read(layout).registers`, but each part is read when it is first asked for.
+
+        Use it in one region only: it remembers what it has read.
+        """
+        all_runs, read_run = self._reads(layout)
+        place = {register: (run, at) for run in all_runs for at, register in enumerate(run)}
+        done: dict[Run, Value] = {}
+
+        def registers(indices: Sequence[int]) -> Value:
+            needed = list(dict.fromkeys(place[index][0] for index in indices))
+            done.update({run: read_run(run) for run in needed if run not in done})
+            starts = {run: number * len(run) for number, run in enumerate(needed)}
+            positions = [starts[place[index][0]] + place[index][1] for index in indices]
+            return gather([done[run] for run in needed], positions)
+
+        return registers
+
+    def release(self) -> Slot:
+        """Give the memory up. It is written again only after every wave has come this far."""
+        tracer().spend(self._token.ssa, "shared tile")
+        return Slot(self._base, self._size, compute("mark"))
+
+    def _reads(self, layout: Layout) -> tuple[list[Run], Callable[[Run], Value]]:
+        _require_shape(self.layout, layout)
+        atoms = current_target().transpose_atoms
+        addressed, bits, atom = plan_access(self.layout, layout, self.dtype, atoms)
+        address = _addresses(self._base, self.layout, addressed, self.dtype)
+        type = Vector(self.dtype, 1 << len(bits))
+
+        def read_run(run: Run) -> Value:
+            if self._token.ssa not in tracer().unspent:
+                fail("this shared tile was released, and may have been overwritten")
+            if atom:
+                return compute(atom.op, address(run)).bitcast(type)
+            return load(address(run), type, align=type.bits // 8)
+
+        return runs(addressed, bits), read_run
+
+
+def _require_shape(shared: Layout, held: Layout) -> None:
+    if dict(shared.shape) != dict(held.shape):
+        fail(f"the shared tile is {dict(shared.shape)}, but the layout is for {dict(held.shape)}")
+
+
+def _padded(layout: Layout, offset: Value) -> Value:
+    interval, padding = layout.padding
+    return offset + offset // interval * padding
+
+
+def _addresses(base: Value, shared: Layout, held: Layout, dtype: Scalar) -> Callable[[Run], Value]:
+    offsets = PerThread(held, shared.offset_of)
+    bases: dict[Value, Value] = {}
+
+    def address(run: Run) -> Value:
+        # Padding distributes over a sum of disjoint bits.
+        own, common = offsets.split(held.elements[run[0]])
+        if own not in bases:
+            bases[own] = base + _padded(shared, own) * dtype.bytes
+        return bases[own] + shared.padded(common) * dtype.bytes
+
+    return address

@@ -1,0 +1,195 @@
+"""Views of tensors in global memory, with named axes, and transforms of their coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from attrs import evolve, frozen
+
+from rocke.ir import Scalar, i1, i32, i64
+from rocke.lang import Value, branch, const, divmod_unsigned, load, minimum
+from rocke.lang._tracer import fail
+
+Size = Value | int
+Coordinates = dict[str, Value]
+
+_Transform = Callable[[Coordinates, Value], tuple[Coordinates, Value]]
+"""From a view's coordinates and whether they are in range, to those of the view under it."""
+
+
+def wide(size: Size) -> Value:
+    return size.to(i64) if isinstance(size, Value) else const(size, i64)
+
+
+@frozen(eq=False)
+class TensorView:
+    """Elements of `dtype` at `base + sum(coordinate * stride)`. Strides count elements.
+
+    Past an extent, loads give zeros and stores do nothing; an extent of None is not checked.
+
+    Attributes:
+        fastest: The axis along which memory is best walked. By default the last.
+        width: A promise that along `fastest` the stride is 1, and that groups of this many
+            elements are aligned and lie wholly inside or wholly outside the extent.
+        near: A promise that no stride is negative and that any one tile lies within 2 GiB of its
+            first element, and that the workgroup shares that element. Accesses then need no branch
+            and no 64-bit arithmetic, and can be asynchronous.
+    """
+
+    base: Value
+    dtype: Scalar
+    extents: Mapping[str, Size | None]
+    strides: Mapping[str, Size]
+    fastest: str = ""
+    width: int = 1
+    near: bool = False
+    _enabled: Value | None = None
+    _transforms: tuple[_Transform, ...] = ()
+
+    def __attrs_post_init__(self) -> None:
+        if not self._transforms and self.extents.keys() != self.strides.keys():
+            fail(f"extents {list(self.extents)} and strides {list(self.strides)} differ in axes")
+        if self.width.bit_count() != 1:
+            fail(f"a view's width is a power of two, not {self.width}")
+        if self.fastest not in self.extents:
+            object.__setattr__(self, "fastest", next(reversed(list(self.extents)), ""))
+            object.__setattr__(self, "width", 1)
+
+    @property
+    def enabled(self) -> Value:
+        return const(True, i1) if self._enabled is None else self._enabled
+
+    def at(self, **origin: Size) -> TensorView:
+        """The part from `origin` on. No origin is negative, and each keeps the width's promise."""
+        self._require(*origin)
+        starts = {axis: wide(start) for axis, start in origin.items()}
+        extents = {
+            axis: extent if extent is None or axis not in starts else wide(extent) - starts[axis]
+            for axis, extent in self.extents.items()
+        }
+        if not self._transforms:
+            return evolve(self, base=self.base + self._bytes(starts), extents=extents)
+
+        def shift(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
+            return at | {axis: at[axis] + start for axis, start in starts.items()}, valid
+
+        return evolve(self, extents=extents, transforms=(shift, *self._transforms))
+
+    def select(self, **index: Size) -> TensorView:
+        """One slice, which no longer has those axes. The index is trusted to be in range."""
+        moved = self.at(**index)
+        extents = {axis: size for axis, size in moved.extents.items() if axis not in index}
+        if not self._transforms:
+            return evolve(moved, extents=extents, strides={a: self.strides[a] for a in extents})
+
+        def fix(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
+            return at | dict.fromkeys(index, const(0, i64)), valid
+
+        return evolve(moved, extents=extents, transforms=(fix, *moved._transforms))
+
+    def limit(self, **sizes: Size) -> TensorView:
+        """At most the first `sizes` elements."""
+        self._require(*sizes)
+        extents = dict(self.extents)
+        for axis, size in sizes.items():
+            extent = extents[axis]
+            extents[axis] = size if extent is None else minimum(wide(extent), wide(size))
+        return evolve(self, extents=extents)
+
+    def unchecked(self, *axes: str) -> TensorView:
+        """For tiles that are known to lie inside the extents of `axes`."""
+        self._require(*axes)
+        return evolve(self, extents={**self.extents, **dict.fromkeys(axes)})
+
+    def when(self, condition: Value) -> TensorView:
+        """This view if `condition` holds, which the workgroup agrees on; else an empty one."""
+        return evolve(self, enabled=self.enabled & condition)
+
+    def pad(self, axis: str, before: Size = 0, after: Size = 0) -> TensorView:
+        """`axis` with zeros in front and behind."""
+        extent = self._extent(axis)
+
+        def unpad(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
+            inner = at[axis] - wide(before)
+            return at | {axis: inner}, valid & (inner >= 0) & (inner < extent)
+
+        return self._under((axis,), {axis: wide(before) + extent + wide(after)}, unpad)
+
+    def merge(self, *axes: str, into: str) -> TensorView:
+        """Several axes as one, in which the last of them counts fastest."""
+        extents = [self._extent(axis) for axis in axes]
+
+        def separate(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
+            at = dict(at)
+            rest = at.pop(into)
+            for axis, extent in zip(axes[:0:-1], extents[:0:-1], strict=True):
+                rest, at[axis] = divmod_unsigned(rest, extent + (extent == 0).to(i64))
+            return at | {axes[0]: rest}, valid
+
+        total = extents[0]
+        for extent in extents[1:]:
+            total *= extent
+        return self._under(axes, {into: total}, separate)
+
+    def unmerge(self, axis: str, /, **into: Size) -> TensorView:
+        """One axis as several, of which the last counts fastest."""
+        extent = self._extent(axis)
+
+        def join(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
+            at, joined = dict(at), const(0, i64)
+            for part, size in into.items():
+                joined = joined * wide(size) + at.pop(part)
+            return at | {axis: joined}, valid & (joined < extent)
+
+        return self._under((axis,), into, join)
+
+    def indirect(self, axis: str, table: Value, length: Size) -> TensorView:
+        """`axis` in the order of `length` i32 indices at `table`. One out of range gives zeros."""
+        extent = self._extent(axis)
+
+        def look_up(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
+            entry = branch(valid, lambda: load(table + at[axis] * 4, i32), lambda: const(0, i32))
+            index = wide(entry)
+            return at | {axis: index}, valid & (index >= 0) & (index < extent)
+
+        return self._under((axis,), {axis: length}, look_up)
+
+    def locate(self, coordinates: Mapping[str, Size]) -> tuple[Value, Value]:
+        """The address of one element, and whether it is there."""
+        at, valid = {axis: wide(coordinates[axis]) for axis in self.extents}, self.enabled
+        for axis, extent in self.extents.items():
+            if extent is not None:
+                valid &= at[axis] < wide(extent)
+        for transform in self._transforms:
+            at, valid = transform(at, valid)
+        return self.base + self._bytes(at), valid
+
+    def _bytes(self, at: Coordinates) -> Value:
+        elements = sum((at[axis] * wide(self.strides[axis]) for axis in at), const(0, i64))
+        return elements * self.dtype.bytes
+
+    def _under(
+        self, old: tuple[str, ...], new: Mapping[str, Size], transform: _Transform
+    ) -> TensorView:
+        kept = {axis: extent for axis, extent in self.extents.items() if axis not in old}
+        if taken := kept.keys() & new.keys():
+            fail(f"the view already has the axis {min(taken)!r}")
+        changed = self.fastest in old
+        return evolve(
+            self,
+            extents=kept | dict(new),
+            fastest=list(new)[-1] if changed else self.fastest,
+            width=1 if changed else self.width,
+            near=False,
+            transforms=(transform, *self._transforms),
+        )
+
+    def _extent(self, axis: str) -> Value:
+        self._require(axis)
+        extent = self.extents[axis]
+        return fail(f"the extent of {axis!r} is not known") if extent is None else wide(extent)
+
+    def _require(self, *axes: str) -> None:
+        for axis in axes:
+            if axis not in self.extents:
+                fail(f"the view has no axis {axis!r}; it has {', '.join(self.extents)}")
