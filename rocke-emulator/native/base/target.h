@@ -1,0 +1,36 @@
+// The GPUs that can be emulated.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "base/bits.h"
+
+namespace emu {
+
+class Minifloat;
+
+// Lanes that use the LDS in the same cycle, and so can conflict. The masks cover lanes 0 to 63.
+struct BankRule {
+  u32 banks;
+  std::span<const u64> phases;
+};
+
+struct Target {
+  std::string_view name;
+  u32 elf_machine;  // EF_AMDGPU_MACH
+  u32 major, minor;
+  u32 compute_units;
+  u32 lds_bytes;
+  u32 widest_load_to_lds;  // In bytes a lane.
+  const Minifloat* fp8;
+  const Minifloat* bf8;
+  BankRule lds_reads[4], lds_writes[4];  // By dwords a lane, less one.
+};
+
+inline constexpr u32 kMaxWorkgroupSize = 1024;
+
+// In the order of the HIP devices.
+std::span<const Target> targets();
+
+}  // namespace emu

@@ -1,0 +1,54 @@
+// Watches one workgroup run, and reports what could go wrong on the hardware although it went right
+// here: a missing wait, a race in the LDS, or a result that depends on uninitialised LDS.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "checker/lds_races.h"
+#include "checker/twin.h"
+
+namespace emu {
+
+class Checker {
+ public:
+  Checker(std::span<const Wave> waves, const Environment& environment);
+
+  void start();
+  // Checks the instruction, and runs it.
+  void execute(Wave& wave, const Instruction& in);
+  // Called by the running instruction, before it touches the LDS.
+  void observe(const Wave& wave, const Instruction& in, const LdsAccess& access,
+               u64 lanes_out_of_range);
+  void pass_barrier();
+  void finish() const;
+  // The fault to report in place of one that uninitialised LDS may have caused.
+  Fault root_cause(const Fault& fault) const;
+
+ private:
+  // The last load into a register.
+  struct Load {
+    u64 number = 0;
+    Queue queue = kVectorQueue;
+    const Instruction* instruction = nullptr;
+  };
+  using Scoreboard = std::array<Load, reg::end>;
+
+  void require_loaded(const Wave& wave, const Operand& operand, bool writing,
+                      Queue own_queue) const;
+  void issue(const Wave& wave, const Instruction& in);
+
+  std::span<const Wave> waves_;
+  const Environment& environment_;
+  std::vector<Clock> clocks_;
+  std::vector<Scoreboard> scoreboards_;
+  LdsShadow shadow_;
+  std::unique_ptr<Twin> twin_;
+  // Held back until the end, because a race may yet turn out to be why the LDS was unwritten.
+  std::optional<Fault> taint_;
+  // Of the instruction being executed.
+  Queue queue_ = kQueues;
+  bool read_unwritten_ = false;
+};
+
+}  // namespace emu

@@ -1,0 +1,202 @@
+// The initial state of a wave (section 3.12, and LLVM's AMDGPUUsage), and the interpreter's loop.
+#include "machine/workgroup.h"
+
+#include <algorithm>
+
+#include "loader/line_table.h"
+
+namespace emu {
+namespace {
+
+constexpr u32 kDynamicStackBytes = 16 << 10;
+// A wave gives way to the others at its first backward branch after this many instructions.
+constexpr u64 kSlice = 4096;
+constexpr u64 kFirstStallProbe = 1 << 16;
+constexpr u32 kProbeRounds = 16;
+
+}  // namespace
+
+Workgroup::Workgroup(const Launch& launch, const Dispatch& dispatch)
+    : launch_(launch),
+      dispatch_(dispatch),
+      waves_((launch.workgroup_size() + kLanes - 1) / kLanes),
+      lds_(launch.lds_bytes()),
+      global_(launch.memory),
+      environment_{&launch.object.target(), &launch.object, lds_, &global_, &counters_, nullptr} {
+  if (launch.checking) checker_ = std::make_unique<Checker>(waves_, environment_);
+  environment_.checker = checker_.get();
+}
+
+void Workgroup::start(u64 number) {
+  const Dimensions& grid = launch_.grid;
+  position_ = {u32(number % grid[0]), u32(number / grid[0] % grid[1]),
+               u32(number / grid[0] / grid[1])};
+  counters_ = {.workgroups = 1, .waves = waves_.size()};
+  executed_ = 0;
+  std::ranges::fill(lds_, kPoison);
+  for (Wave& wave : waves_) start_wave(wave);
+  if (checker_) checker_->start();
+}
+
+void Workgroup::start_wave(Wave& wave) {
+  const Descriptor& descriptor = launch_.kernel.descriptor;
+  const Program& program = launch_.object.program();
+  wave.index = &wave - waves_.data();
+  wave.env = &environment_;
+  wave.state = Wave::State::running;
+  wave.next = launch_.kernel.entry;
+  wave.scc = false;
+  wave.mode.bits = field(descriptor.rsrc1, 19, 12) | bit(descriptor.rsrc1, 21) << 8 |
+                   bit(descriptor.rsrc1, 23) << 9 | bit(descriptor.rsrc1, 26) << 23;
+  if (!wave.mode.rounds_to_nearest()) {
+    fail(FaultKind::unsupported_instruction, "kernel ", launch_.kernel.name,
+         " asks for a rounding mode other than nearest even, which the emulator lacks");
+  }
+  const u32 stack = descriptor.uses_dynamic_stack() ? kDynamicStackBytes : 0;
+  wave.scratch.assign(kLanes * (descriptor.scratch_bytes + stack), kPoison);
+  std::memset(&wave.row(reg::v0), kPoison, program.vgprs() * sizeof(Row));
+  std::memset(&wave.row(reg::a0), kPoison, program.agprs() * sizeof(Row));
+  load_scalar_registers(wave);
+
+  const Dimensions& block = launch_.block;
+  const u32 first = wave.index * kLanes, axes = field(descriptor.rsrc2, 12, 11) + 1;
+  for (u32 lane = 0; lane < kLanes; ++lane) {
+    const u32 item = first + lane, row = item / block[0];
+    const u32 packed = item % block[0] | row % block[1] << 10 | row / block[1] << 20;
+    wave.row(reg::v0)[lane] = packed & low_bits(10 * axes);
+  }
+  wave.set_pair(reg::exec, low_bits(launch_.workgroup_size() - first));
+}
+
+void Workgroup::load_scalar_registers(Wave& wave) const {
+  const Descriptor& descriptor = launch_.kernel.descriptor;
+  wave.scalars.fill(~0u);
+  u32 next = 0;
+  const auto give = [&](bool enabled, u32 dwords, u64 value) {
+    for (u32 i = 0; enabled && i < dwords; ++i, value >>= 32) wave.scalars[next++] = value;
+  };
+  const u32 wanted = descriptor.properties;
+  give(bit(wanted, 0), 4, 0);  // The private segment buffer, which CDNA3 no longer uses.
+  give(bit(wanted, 1), 2, reinterpret_cast<u64>(dispatch_.packet.data()));
+  give(bit(wanted, 2), 2, 0);  // The queue.
+  give(bit(wanted, 3), 2, reinterpret_cast<u64>(dispatch_.kernarg.data()));
+  give(bit(wanted, 4), 2, 0);  // The dispatch id.
+  give(bit(wanted, 5), 2, 0);  // Flat scratch, which the hardware sets up itself.
+  give(bit(wanted, 6), 1, descriptor.scratch_bytes);
+  for (u32 i = 0; i < descriptor.preload_dwords(); ++i) {
+    give(true, 1, load<u32>(&dispatch_.kernarg[descriptor.preload_offset() + 4 * i]));
+  }
+  next = descriptor.user_sgprs();
+  for (u32 axis = 0; axis < 3; ++axis) give(bit(descriptor.rsrc2, 7 + axis), 1, position_[axis]);
+  give(bit(descriptor.rsrc2, 10), 1, u32{wave.index == 0} << 31 | waves_.size());
+}
+
+bool Workgroup::run() try {
+  for (u64 interval = kFirstStallProbe; !run_until(executed_ + interval); interval *= 4) {
+    if (is_stalled()) return false;
+  }
+  if (checker_) checker_->finish();
+  return true;
+} catch (const Fault& fault) {
+  throw explain(checker_ ? checker_->root_cause(fault) : fault);
+}
+
+bool Workgroup::run_until(u64 instructions) {
+  while (executed_ < instructions) {
+    if (run_round(kSlice)) return true;
+  }
+  return false;
+}
+
+// Gives every wave a turn, and says whether all have ended. A barrier waits only for the waves
+// that are still alive (section 4.3).
+bool Workgroup::run_round(u64 slice) {
+  bool any_running = false, all_ended = true;
+  for (Wave& wave : waves_) {
+    checker_ ? run_wave<true>(wave, slice) : run_wave<false>(wave, slice);
+    any_running |= wave.state == Wave::State::running;
+    all_ended &= wave.state == Wave::State::ended;
+    if (executed_ > launch_.instruction_limit) {
+      fail(FaultKind::instruction_limit, "it has not ended after the limit of ",
+           launch_.instruction_limit,
+           " instructions; if it is only long, raise ROCKE_EMULATOR_INSTRUCTION_LIMIT");
+    }
+  }
+  if (any_running || all_ended) return all_ended;
+  for (Wave& wave : waves_) {
+    if (wave.state == Wave::State::at_barrier) wave.state = Wave::State::running;
+  }
+  if (checker_) checker_->pass_barrier();
+  return false;
+}
+
+template <bool Checking>
+void Workgroup::run_wave(Wave& wave, u64 slice) {
+  u64 count = 0;
+  while (wave.state == Wave::State::running) {
+    const Instruction& in = *wave.next++;
+    current_ = {wave.index, &in};
+    ++counters_.instructions[size_t(in.kind)];
+    Checking ? checker_->execute(wave, in) : in.run(wave, in);
+    if (++count >= slice && wave.next <= &in) break;
+  }
+  executed_ += count;
+}
+
+// Steps the waves one loop iteration at a time, and looks for a state that comes round again.
+bool Workgroup::is_stalled() {
+  const u64 changes = global_.changes();
+  std::vector<u64> seen;
+  while (seen.size() < kProbeRounds && !run_round(0) && global_.changes() == changes) {
+    const u64 state = fingerprint();
+    if (std::ranges::count(seen, state)) return true;
+    seen.push_back(state);
+  }
+  return false;
+}
+
+u64 Workgroup::fingerprint() const {
+  u64 hash = 0;
+  const auto mix = [&](u64 value) { hash = (std::rotl(hash, 23) ^ value) * 0x9e3779b97f4a7c15; };
+  const auto mix_bytes = [&](const void* data, size_t size) {
+    mix(std::hash<std::string_view>{}({static_cast<const char*>(data), size}));
+  };
+  const Program& program = launch_.object.program();
+  mix_bytes(lds_.data(), lds_.size());
+  for (const Wave& wave : waves_) {
+    mix(join(wave.next->address, u32(wave.state) << 1 | wave.scc));
+    mix_bytes(&wave.scalars, sizeof wave.scalars);
+    mix_bytes(&wave.row(reg::v0), program.vgprs() * sizeof(Row));
+    mix_bytes(&wave.row(reg::a0), program.agprs() * sizeof(Row));
+    mix_bytes(wave.scratch.data(), wave.scratch.size());
+  }
+  return hash;
+}
+
+void Workgroup::report_deadlock() const {
+  Fault fault{FaultKind::deadlock,
+              "deadlock: it loops with nothing changing, and no other workgroup can move it on"};
+  fault.culprit = current_;
+  for (const Wave& wave : waves_) {
+    if (wave.state == Wave::State::running) fault.culprit = {wave.index, wave.next};
+    if (wave.state == Wave::State::at_barrier) fault.earlier = {wave.index, wave.next - 1};
+  }
+  throw explain(fault);
+}
+
+std::string Workgroup::describe(Site site) const {
+  const Instruction& in = *site.instruction;
+  const std::string line = source_line(launch_.object.elf(), in.address);
+  return concat("\n  wave ", site.wave, ": ", in.mnemonic, " at ", Hex{in.address},
+                line.empty() ? "" : concat(" (", line, ")"));
+}
+
+Fault Workgroup::explain(Fault fault) const {
+  fault.message = concat("kernel ", launch_.kernel.name, ", workgroup (", position_[0], ", ",
+                         position_[1], ", ", position_[2], "): ", fault.message);
+  if (fault.earlier.instruction) fault.message += describe(fault.earlier);
+  fault.message += describe(fault.culprit.instruction ? fault.culprit : current_);
+  return fault;
+}
+
+}  // namespace emu

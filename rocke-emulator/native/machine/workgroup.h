@@ -1,0 +1,51 @@
+// Runs the waves of one workgroup, in turn, from barrier to barrier.
+#pragma once
+
+#include <memory>
+
+#include "checker/checker.h"
+#include "machine/launch.h"
+
+namespace emu {
+
+class Workgroup {
+ public:
+  Workgroup(const Launch& launch, const Dispatch& dispatch);
+  Workgroup(const Workgroup&) = delete;
+
+  // Makes this the grid's workgroup of that number, x running fastest.
+  void start(u64 number);
+  // Returns true at the end, and false on stalling: when it loops with nothing changing, so that
+  // only another workgroup's write could move it on. It can then be run again.
+  bool run();
+  [[noreturn]] void report_deadlock() const;
+
+  const Counters& counters() const { return counters_; }
+  u64 global_changes() const { return global_.changes(); }
+
+ private:
+  void start_wave(Wave& wave);
+  void load_scalar_registers(Wave& wave) const;
+  bool run_until(u64 instructions);
+  bool run_round(u64 slice);
+  template <bool Checking>
+  void run_wave(Wave& wave, u64 slice);
+  bool is_stalled();
+  u64 fingerprint() const;
+  std::string describe(Site site) const;
+  Fault explain(Fault fault) const;
+
+  const Launch& launch_;
+  const Dispatch& dispatch_;
+  std::vector<Wave> waves_;
+  std::vector<u8> lds_;
+  GlobalPort global_;
+  Counters counters_;
+  Environment environment_;
+  std::unique_ptr<Checker> checker_;
+  Dimensions position_ = {};
+  u64 executed_ = 0;
+  Site current_;
+};
+
+}  // namespace emu

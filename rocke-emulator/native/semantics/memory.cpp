@@ -1,0 +1,280 @@
+// Scalar loads, and the buffer, global, scratch and flat instructions (chapters 8 to 10).
+#include <atomic>
+#include <chrono>
+
+#include "base/fault.h"
+#include "machine/global_memory.h"
+#include "semantics/atomics.h"
+#include "semantics/table.h"
+#include "semantics/transfer.h"
+
+namespace emu {
+namespace {
+
+using Action = LdsAccess::Action;
+using Addresses = std::array<u64, kLanes>;
+
+// Section 9.1.8.
+struct Resource {
+  u64 base;
+  u32 stride, records;
+
+  Resource(const Wave& wave, const Operand& operand) {
+    const u64 low = wave.pair(operand.reg), high = wave.pair(operand.reg + 2);
+    base = low & low_bits(48);
+    stride = field(low, 61, 48);
+    records = high;
+    if (bit(low, 63) || bit(high, 55)) {
+      fail(FaultKind::unsupported_instruction,
+           "the emulator has no swizzled or per-lane (ADD_TID) buffers");
+    }
+  }
+};
+
+// One vector memory instruction: gathers its data, moves it lane by lane, and delivers the result.
+class Transfer {
+ public:
+  Transfer(Wave& wave, const Instruction& in)
+      : wave_(wave),
+        in_(in),
+        op_(*in.op),
+        action_(op_.update         ? Action::update
+                : op_.has(kStores) ? Action::write
+                                   : Action::read) {
+    if (op_.has(kStores)) gather(wave, in, in.src[kData], payload_);
+  }
+
+  void to_global(const Addresses& addresses, u64 lanes) {
+    GlobalPort& port = *wave_.env->global;
+    auto& data = payload_.lanes;
+    with_size(op_.bytes, [&]<u32 Size>() {
+      if (action_ == Action::read) {
+        for (const u32 lane : SetBits{lanes}) port.read<Size>(addresses[lane], data[lane]);
+      } else if (action_ == Action::write) {
+        for (const u32 lane : SetBits{lanes}) port.write<Size>(addresses[lane], data[lane]);
+      } else {
+        for (const u32 lane : SetBits{lanes}) update(addresses[lane], data[lane]);
+      }
+    });
+    count(std::popcount(lanes) * op_.bytes);
+  }
+
+  // For a lane of which only the first dwords are in range. The rest read as zero.
+  void to_global_in_part(u64 address, u32 lane, u32 dwords) {
+    u32(&data)[4] = payload_.lanes[lane];
+    if (action_ != Action::write) std::memset(data, 0, sizeof data);
+    if (action_ == Action::update) return;
+    GlobalPort& port = *wave_.env->global;
+    for (u32 i = 0; i < dwords; ++i) {
+      action_ == Action::read ? port.read<4>(address + 4 * i, &data[i])
+                              : port.write<4>(address + 4 * i, &data[i]);
+    }
+    count(4 * dwords);
+  }
+
+  void to_scratch(const Row& offsets, u64 lanes) {
+    const u64 size = wave_.scratch.size() / kLanes;
+    for (const u32 lane : SetBits{lanes}) {
+      if (u64{offsets[lane]} + op_.bytes > size) {
+        fail(FaultKind::scratch_out_of_bounds, "lane ", lane, " touches ", op_.bytes, " bytes at ",
+             offsets[lane], " of its ", size, " bytes of scratch");
+      }
+      u8* memory = &wave_.scratch[lane * size + offsets[lane]];
+      if (action_ == Action::read) std::memcpy(payload_.lanes[lane], memory, op_.bytes);
+      if (action_ == Action::write) std::memcpy(memory, payload_.lanes[lane], op_.bytes);
+      if (action_ == Action::update) update_in_place(op_, memory, payload_.lanes[lane]);
+    }
+  }
+
+  void to_lds(const Row& offsets, u64 lanes) {
+    if (lanes) access_lds(wave_, in_, {action_, offsets, lanes, op_.bytes, payload_});
+  }
+
+  void deliver() {
+    if (in_.dst.present()) scatter(wave_, in_, in_.dst.reg, payload_);
+    if (!in_.to_lds) return;
+    // Section 9.1.9. The immediate moves the LDS address as well as the global one.
+    extend(in_, payload_);
+    const u32 base = field(wave_.scalars[reg::m0], 17, 0) + in_.immediate;
+    Row offsets;
+    for (u32 lane = 0; lane < kLanes; ++lane)
+      offsets[lane] = base + lane * (op_.bytes > 4 ? 16 : 4);
+    access_lds(wave_, in_,
+               {Action::write, offsets, wave_.exec(), std::max(op_.bytes, 4u), payload_});
+  }
+
+ private:
+  void update(u64 address, u32 (&data)[4]) {
+    const auto value = [&](u32 index) {
+      return op_.bytes == 4 ? data[index] : load<u64>(&data[2 * index]);
+    };
+    const u64 second = op_.has(kTwoValues) ? value(1) : 0;
+    store(data, wave_.env->global->update(address, op_.bytes, op_.update, value(0), second));
+  }
+
+  void count(u64 bytes) {
+    if (action_ != Action::write) wave_.env->counters->global_bytes_read += bytes;
+    if (action_ != Action::read) wave_.env->counters->global_bytes_written += bytes;
+  }
+
+  Wave& wave_;
+  const Instruction& in_;
+  const Semantics& op_;
+  const Action action_;
+  Payload payload_;
+};
+
+// Section 9.1.5.1. The scalar offset is outside the range check, and offsets do not wrap.
+void run_buffer(Wave& wave, const Instruction& in) {
+  static constexpr Row kZeros = {};
+  const Resource resource(wave, in.src[kBase]);
+  const Row& indices = in.has_index ? wave.row(in.src[kAddress].reg) : kZeros;
+  const Row& offsets = in.has_offset ? wave.row(in.src[kAddress].reg + in.has_index) : kZeros;
+  const bool structured = in.has_index && resource.stride != 0;
+  const u64 base = resource.base + u32(wave.uniform(in.src[kScalarOffset]));
+
+  Transfer transfer(wave, in);
+  Addresses addresses;
+  u64 whole = wave.exec();
+  for (const u32 lane : SetBits{wave.exec()}) {
+    const u64 offset = u64{offsets[lane]} + in.immediate;
+    addresses[lane] = base + u64{indices[lane]} * resource.stride + offset;
+    if (structured ? indices[lane] < resource.records : offset + in.op->bytes <= resource.records)
+      continue;
+    whole &= ~(u64{1} << lane);
+    const u32 dwords =
+        structured || offset > resource.records ? 0 : (resource.records - offset) / 4;
+    transfer.to_global_in_part(addresses[lane], lane, dwords);
+  }
+  transfer.to_global(addresses, whole);
+  transfer.deliver();
+}
+
+Addresses flat_addresses(const Wave& wave, const Instruction& in) {
+  const Operand& vector = in.src[kAddress];
+  Addresses addresses;
+  addresses.fill(wave.uniform(in.src[kBase]) + in.immediate);
+  for (u32 i = 0; i < vector.dwords; ++i) {
+    const Row& row = wave.row(vector.reg + i);
+    for (u32 lane = 0; lane < kLanes; ++lane) addresses[lane] += u64{row[lane]} << 32 * i;
+  }
+  return addresses;
+}
+
+Row low_dwords(const Addresses& addresses) {
+  Row low;
+  for (u32 lane = 0; lane < kLanes; ++lane) low[lane] = addresses[lane];
+  return low;
+}
+
+void run_global(Wave& wave, const Instruction& in) {
+  Transfer transfer(wave, in);
+  transfer.to_global(flat_addresses(wave, in), wave.exec());
+  transfer.deliver();
+}
+
+void run_scratch(Wave& wave, const Instruction& in) {
+  Transfer transfer(wave, in);
+  transfer.to_scratch(low_dwords(flat_addresses(wave, in)), wave.exec());
+  transfer.deliver();
+}
+
+void run_flat(Wave& wave, const Instruction& in) {
+  const Addresses addresses = flat_addresses(wave, in);
+  u64 in_lds = 0, in_scratch = 0;
+  for (const u32 lane : SetBits{wave.exec()}) {
+    in_lds |= u64{addresses[lane] >> 32 == kLdsAperture} << lane;
+    in_scratch |= u64{addresses[lane] >> 32 == kScratchAperture} << lane;
+  }
+  const Row offsets = low_dwords(addresses);
+  Transfer transfer(wave, in);
+  transfer.to_lds(offsets, in_lds);
+  transfer.to_scratch(offsets, in_scratch);
+  transfer.to_global(addresses, wave.exec() & ~in_lds & ~in_scratch);
+  transfer.deliver();
+}
+
+void run_scalar_load(Wave& wave, const Instruction& in) {
+  const u64 offset = wave.uniform(in.src[kScalarOffset]) + in.immediate;
+  u64 base = wave.uniform(in.src[kBase]), size = ~u64{0};
+  if (in.op->has(kBuffer)) {
+    const Resource resource(wave, in.src[kBase]);
+    base = resource.base;
+    size = u64{resource.records} * std::max(resource.stride, 1u);
+  }
+  const u64 address = (base + offset) & ~u64{3};
+  for (u32 i = 0; i < in.dst.dwords; ++i) {
+    u32& value = wave.scalars[in.dst.reg + i] = 0;
+    if (offset + 4 * i < size) wave.env->global->read_scalar(address + 4 * i, value);
+  }
+  wave.env->counters->global_bytes_read += in.op->bytes;
+}
+
+// In ticks of 100 MHz, as the hardware's real-time counter is.
+void read_clock(Wave& wave, const Instruction& in) {
+  using Ticks = std::chrono::duration<u64, std::ratio<1, 100'000'000>>;
+  const auto now = std::chrono::steady_clock::now().time_since_epoch();
+  wave.set_uniform(in.dst, std::chrono::duration_cast<Ticks>(now).count());
+}
+
+// There are no caches to write back or invalidate, but the host's threads need the ordering.
+void fence(Wave&, const Instruction&) { std::atomic_thread_fence(std::memory_order_seq_cst); }
+
+void add_vector_memory(Table& table, std::string_view segment, Handler run) {
+  const auto add = [&](std::string_view name, u32 bytes, u32 traits) {
+    table.add(concat(segment, name),
+              {.run = run, .kind = Kind::vmem, .traits = traits, .bytes = bytes});
+  };
+  const auto add_load = [&](std::string_view type, u32 bytes, u32 traits = 0) {
+    add(concat("load_", type), bytes, kLoads | traits);
+    if (run != run_flat) add(concat("load_lds_", type), bytes, kLoads | kToLds | traits);
+  };
+  const auto add_half_load = [&](std::string_view type, u32 bytes, u32 traits = 0) {
+    add(concat("load_", type, "_d16"), bytes, kLoads | kKeepsHalf | traits);
+    add(concat("load_", type, "_d16_hi"), bytes, kLoads | kKeepsHalf | kHighHalf | traits);
+  };
+  for (const auto& [type, bytes] : {std::pair{"byte", 1u}, {"short", 2u}}) {
+    add_load(concat("u", type), bytes);
+    add_load(concat("s", type), bytes, kSigned);
+    add(concat("store_", type), bytes, kStores);
+    add(concat("store_", type, "_d16_hi"), bytes, kStores | kHighHalf);
+  }
+  add_half_load("ubyte", 1);
+  add_half_load("sbyte", 1, kSigned);
+  add_half_load("short", 2);
+  for (u32 dwords = 1; dwords <= 4; ++dwords) {
+    const std::string type = dwords == 1 ? "dword" : concat("dwordx", dwords);
+    add_load(type, 4 * dwords);
+    add("store_" + type, 4 * dwords, kStores);
+  }
+  for (const Atomic& atomic : atomics()) {
+    if (!atomic.global_name) continue;
+    table.add(concat(segment, "atomic_", atomic.global_name),
+              atomic.semantics(run, Kind::vmem).with(kLoads));
+  }
+}
+
+}  // namespace
+
+void add_memory(Table& table) {
+  add_vector_memory(table, "buffer_", run_buffer);
+  add_vector_memory(table, "global_", run_global);
+  add_vector_memory(table, "scratch_", run_scratch);
+  add_vector_memory(table, "flat_", run_flat);
+  for (const u32 dwords : {1, 2, 4, 8, 16}) {
+    const Semantics load{
+        .run = run_scalar_load, .kind = Kind::smem, .traits = kLoads, .bytes = 4 * dwords};
+    const std::string type = dwords == 1 ? "dword" : concat("dwordx", dwords);
+    table.add("s_load_" + type, load);
+    table.add("s_buffer_load_" + type, load.with(kBuffer));
+  }
+  for (const char* name : {"s_memtime", "s_memrealtime"}) {
+    table.add(name, {.run = read_clock, .kind = Kind::smem, .bytes = 8});
+  }
+  for (const char* name : {"buffer_wbl2", "buffer_inv"}) table.add(name, {fence, Kind::vmem});
+  for (const char* name : {"s_dcache_inv", "s_dcache_wb", "s_dcache_inv_vol", "s_dcache_wb_vol"}) {
+    table.add(name, {fence, Kind::smem});
+  }
+}
+
+}  // namespace emu
