@@ -86,7 +86,6 @@ class Target:
         is_default: `arch=None` means this target where there is no GPU.
         max_threads: In a workgroup.
         max_grid_threads: In all the workgroups of a launch.
-        registers: The 32-bit registers that a workgroup's threads share.
         dies: Consecutive workgroups go to this many dies in turn, each with its own cache.
     """
 
@@ -99,7 +98,6 @@ class Target:
     max_threads: int
     max_grid_threads: int
     shared_bytes: int
-    registers: int
     compute_units: int
     dies: int = 1
     banks: BankRule

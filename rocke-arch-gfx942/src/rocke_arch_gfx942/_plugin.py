@@ -1,0 +1,51 @@
+"""gfx942 (CDNA 3): its facts, its instructions, and what suits it."""
+
+from __future__ import annotations
+
+from rocke.ir import bf16, f16
+from rocke.plugin import Heuristic, hookimpl
+from rocke.target import BankRule, Target
+from rocke_backend_amdgpu import cdna_target, load_to_lds, mfma
+
+_TARGET = cdna_target(
+    "gfx942",
+    description="AMD Instinct MI300 series (CDNA 3)",
+    lds_bytes=65536,
+    compute_units=304,
+    dies=8,
+    banks=BankRule(
+        banks=32,
+        read={4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8), 16: (1, 2, 20)},
+        # Not documented. Assumed: as many consecutive lanes as fill the banks once.
+        write={4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8), 16: (1, 2, 4)},
+    ),
+    instructions=(
+        mfma(16, 16, f16, "f32.16x16x16f16"),
+        mfma(32, 8, f16, "f32.32x32x8f16"),
+        mfma(16, 16, bf16, "f32.16x16x16bf16.1k"),
+        mfma(32, 8, bf16, "f32.32x32x8bf16.1k"),
+        load_to_lds(4),
+    ),
+)
+
+# Direct copies move only 4 bytes a lane here, so tiles go through registers. One buffer of the
+# largest tile fills the LDS, and the next tile waits in those registers.
+_HEURISTICS = (
+    Heuristic(
+        name="gfx942.gemm.large",
+        family="gemm",
+        candidate="large",
+        targets=("gfx942",),
+        spec={"tile_m": 256, "tile_n": 256, "tile_k": 64, "warp_m": 2, "warp_n": 4},
+    ),
+)
+
+
+@hookimpl
+def rocke_targets() -> list[Target]:
+    return [_TARGET]
+
+
+@hookimpl
+def rocke_heuristics() -> tuple[Heuristic, ...]:
+    return _HEURISTICS

@@ -1,0 +1,1 @@
+"""The gfx950 target. It has no API of its own: use `rocke.get_target("gfx950")`."""

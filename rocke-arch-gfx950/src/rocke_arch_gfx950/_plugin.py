@@ -1,0 +1,66 @@
+"""gfx950 (CDNA 4): its facts, its instructions, and what suits it."""
+
+from __future__ import annotations
+
+from rocke.expr import Term
+from rocke.ir import bf16, f16
+from rocke.plugin import Heuristic, hookimpl
+from rocke.target import BankRule, Target
+from rocke_backend_amdgpu import cdna_target, load_to_lds, mfma, transposing_read
+
+_TARGET = cdna_target(
+    "gfx950",
+    description="AMD Instinct MI350 series (CDNA 4)",
+    is_default=True,
+    lds_bytes=163840,
+    compute_units=256,
+    dies=8,
+    banks=BankRule(
+        banks=64,
+        # Transposing reads are assumed to have the phases of other reads of 8 bytes.
+        read={4: (1, 2, 4, 8, 16, 32), 8: (1, 2, 4, 8, 16), 16: (1, 2, 12, 20)},
+        # Not documented. Assumed: as many consecutive lanes as fill 32 banks once.
+        write={4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8), 16: (1, 2, 4)},
+    ),
+    instructions=(
+        mfma(16, 16, f16, "f32.16x16x16f16"),
+        mfma(32, 8, f16, "f32.32x32x8f16"),
+        mfma(16, 32, f16, "f32.16x16x32.f16"),
+        mfma(32, 16, f16, "f32.32x32x16.f16"),
+        mfma(16, 16, bf16, "f32.16x16x16bf16.1k"),
+        mfma(32, 8, bf16, "f32.32x32x8bf16.1k"),
+        mfma(16, 32, bf16, "f32.16x16x32.bf16"),
+        mfma(32, 16, bf16, "f32.32x32x16.bf16"),
+        load_to_lds(4),
+        load_to_lds(16),
+        transposing_read(),
+    ),
+)
+
+
+def _direct(candidate: str, **spec: Term) -> Heuristic:
+    """Copies of 16 bytes a lane go straight to a ring of buffers, and spare the registers."""
+    return Heuristic(
+        name=f"gfx950.gemm.{candidate}",
+        family="gemm",
+        candidate=candidate,
+        targets=("gfx950",),
+        spec={"pipeline": "compv4", "direct_to_lds": True, **spec},
+    )
+
+
+_HEURISTICS = (
+    _direct("large", tile_m=256, tile_n=256, tile_k=64, warp_m=2, warp_n=4),
+    _direct("medium"),
+    _direct("skinny", stages=3),
+)
+
+
+@hookimpl
+def rocke_targets() -> list[Target]:
+    return [_TARGET]
+
+
+@hookimpl
+def rocke_heuristics() -> tuple[Heuristic, ...]:
+    return _HEURISTICS

@@ -1,0 +1,5 @@
+"""What AMD targets share. Arch plugins build their `Target` from the parts here."""
+
+from rocke_backend_amdgpu._cdna import cdna_target, load_to_lds, mfma, transposing_read
+
+__all__ = ["cdna_target", "load_to_lds", "mfma", "transposing_read"]

@@ -1,0 +1,95 @@
+"""How the portable ops are spelt for LLVM's AMDGPU target, in each flavor."""
+
+from __future__ import annotations
+
+from rocke.ir import Dialect, Flavor
+
+TRIPLE = "amdgcn-amd-amdhsa"
+
+# A window is a raw buffer of 2 GiB, or of nothing. The hardware drops accesses past its end, so a
+# mask is just an offset there. `soffset` stays 0: sources disagree on whether it is checked.
+MASKED_OFFSET = "$tmp = select i1 $mask, i32 $offset, i32 -2147483648\n"
+_RAW_BUFFER = 0x27000  # the descriptor's last word: 32-bit data, no swizzle
+
+# After a load to LDS, LLVM waits for all of them before any LDS read that it cannot tell apart
+# from them, which would undo the derived counts. Reads are ordered by barriers, not by aliasing.
+_COPIES = '!{!{!"copies", !{!"rocke"}}}'
+IS_COPY = f", !alias.scope {_COPIES}"
+IS_READ = f', !alias.scope !{{!{{!"reads", !{{!"rocke"}}}}}}, !noalias {_COPIES}'
+
+
+def waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
+    """The immediate of gfx9's `s_waitcnt`. A counter at its largest value is not waited for."""
+    return vm & 15 | 7 << 4 | lgkm << 8 | vm >> 4 << 14
+
+
+_TEMPLATES = {
+    "thread_id": "$out = call i32 @llvm.amdgcn.workitem.id.x()",
+    "block_id": "$out = call i32 @llvm.amdgcn.workgroup.id.${axis}()",
+    "uniform": "$out = call i32 @llvm.amdgcn.readfirstlane.i32(i32 $a)",
+    "lane_read": "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)",
+    "schedule_fence": "call void @llvm.amdgcn.sched.barrier(i32 0)",
+    # A workgroup fence would wait for the loads in flight too. These only hold the compiler back.
+    "barrier": (
+        'fence syncscope("wavefront") release\n'
+        f"call void @llvm.amdgcn.s.waitcnt(i32 {waitcnt(lgkm=0)})\n"
+        "call void @llvm.amdgcn.s.barrier()\n"
+        'fence syncscope("wavefront") acquire'
+    ),
+    "shared_load": "$out = load ${out.type}, ptr addrspace(3) $address, align $align" + IS_READ,
+    "window_load": (
+        MASKED_OFFSET + "$out = call ${out.type} @llvm.amdgcn.raw.ptr.buffer.load.${out.suffix}"
+        "(ptr addrspace(8) $window, i32 $tmp, i32 0, i32 0)"
+    ),
+    "window_store": (
+        MASKED_OFFSET + "call void @llvm.amdgcn.raw.ptr.buffer.store.${value.suffix}"
+        "(${value.type} $value, ptr addrspace(8) $window, i32 $tmp, i32 0, i32 0)"
+    ),
+}
+
+
+def _flavor(version: int) -> Flavor:
+    buffer, suffix, size = (
+        ("p8:128:128", "p1", "i32") if version < 22 else ("p8:128:128:128:48", "p8.p1", "i64")
+    )
+    spaces = "".join(f"-p{space}:32:32" for space in range(10, 16)) if version >= 23 else ""
+    # Without accumulation registers, LLVM cannot split the file and copy between the halves.
+    no_agprs = '"amdgpu-no-agpr"' if version < 22 else '"amdgpu-agpr-alloc"="0"'
+    return Flavor(
+        datalayout=(
+            f"e{'-m:e' if version >= 22 else ''}-p:64:64-p1:64:64-p2:32:32-p3:32:32-p4:64:64"
+            f"-p5:32:32-p6:32:32-p7:160:256:256:32-{buffer}-p9:192:256:256:32{spaces}-i64:64"
+            "-v16:16-v24:32-v32:32-v48:64-v96:128-v192:256-v256:256-v512:512-v1024:1024"
+            "-v2048:2048-n32:64-S32-A5-G1-ni:7:8:9"
+        ),
+        kernel_attributes=(
+            f'nounwind "amdgpu-flat-work-group-size"="$threads,$threads" {no_agprs} '
+            '"uniform-work-group-size"="true"'
+        ),
+        templates={
+            "window": (
+                f"$tmp = select i1 $enabled, {size} u0x80000000, {size} 0\n"
+                f"$out = call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.{suffix}"
+                f"(ptr addrspace(1) $base, i16 0, {size} $tmp, i32 {_RAW_BUFFER})"
+            )
+        },
+    )
+
+
+_VERSIONS = (20, 22, 23, 24)
+
+
+def flavor_of(llvm_major: int) -> str:
+    """The flavor that a version of LLVM reads."""
+    return f"llvm{max((v for v in _VERSIONS if v <= llvm_major), default=_VERSIONS[0])}"
+
+
+DIALECT = Dialect(
+    triple=TRIPLE,
+    calling_convention="amdgpu_kernel",
+    address_spaces={"global": 1, "shared": 3, "window": 8},
+    flavors={f"llvm{version}": _flavor(version) for version in _VERSIONS},
+    default_flavor="llvm22",
+    templates=_TEMPLATES,
+    module_flags=('!{i32 1, !"amdhsa_code_object_version", i32 500}',),
+)

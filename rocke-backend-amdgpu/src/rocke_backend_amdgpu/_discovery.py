@@ -1,0 +1,81 @@
+"""Finds ROCm's libraries. Nothing is loaded until a compiler or a device is asked for."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rocke import ArgumentError, UnsupportedError
+
+_OPT = Path("/opt")
+_MAPS = Path("/proc/self/maps")
+_ROOTS = ("ROCM_PATH", "ROCM_HOME")
+
+
+def find_library(stem: str, variable: str) -> str:
+    """The path or name of the first `lib<stem>.so` that loads. It stays loaded.
+
+    A library that `variable` names must load: nothing is tried in its place.
+    """
+    torch = getattr(sys.modules.get("torch"), "__file__", None)
+    roots = tuple(os.environ.get(name, "") for name in _ROOTS)
+    found, failures = _search(stem, os.environ.get(variable, ""), torch, roots)
+    if found:
+        return found
+    if os.environ.get(variable):
+        raise ArgumentError(f"{variable} names a library that does not load: {failures[0]}")
+    raise UnsupportedError("; ".join([f"no lib{stem}.so (set {variable} or ROCM_PATH)", *failures]))
+
+
+@functools.cache
+def _search(
+    stem: str, chosen: str, torch: str | None, roots: tuple[str, ...]
+) -> tuple[str | None, list[str]]:
+    failures = []
+    for candidate in [chosen] if chosen else _candidates(stem, torch, roots):
+        try:
+            ctypes.CDLL(candidate)
+        except OSError as error:
+            if chosen or "/" in candidate:
+                failures.append(str(error))
+        else:
+            is_bare = "/" not in candidate
+            return next(iter(_already_mapped(stem) if is_bare else ()), candidate), failures
+    return None, failures
+
+
+def _candidates(stem: str, torch: str | None, roots: tuple[str, ...]) -> Iterator[str]:
+    # Two HIP runtimes in one process do not know each other's memory, so the host's comes first.
+    if torch:
+        yield from _libraries(Path(torch).parent / "lib", stem)
+    yield from _already_mapped(stem)
+    for root in (*(Path(root) for root in roots if root), *_newest_first(_OPT, "rocm*")):
+        for folder in (*_newest_first(root, "core-*"), root):
+            yield from _libraries(folder / "lib", stem)
+    # The unversioned name comes with the development package only.
+    yield f"lib{stem}.so"
+    yield from (f"lib{stem}.so.{major}" for major in range(9, 1, -1))
+
+
+def _libraries(folder: Path, stem: str) -> list[str]:
+    return [str(path) for path in _newest_first(folder, f"lib{stem}.so*")]
+
+
+def _newest_first(folder: Path, pattern: str) -> list[Path]:
+    def version(path: Path) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", path.resolve().name)]
+
+    return sorted(sorted(folder.glob(pattern)), key=version, reverse=True)
+
+
+def _already_mapped(stem: str) -> list[str]:
+    try:
+        maps = _MAPS.read_text(errors="replace")
+    except OSError:
+        return []
+    return list(dict.fromkeys(re.findall(rf" (/.*/lib{stem}\.so[.\d]*)$", maps, re.MULTILINE)))

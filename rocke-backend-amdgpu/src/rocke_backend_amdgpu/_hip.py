@@ -1,0 +1,168 @@
+"""Launches through the HIP module API: ROCm's library, or an emulator's."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+from rocke import LaunchError, UnsupportedError
+from rocke_backend_amdgpu._discovery import find_library
+from rocke_backend_amdgpu._elf import require_whole
+
+SIGNATURES: dict[str, list[Any]] = {
+    "hipGetErrorString": [c_int],
+    "hipGetDeviceCount": [POINTER(c_int)],
+    "hipGetDevice": [POINTER(c_int)],
+    "hipSetDevice": [c_int],
+    "hipGetDevicePropertiesR0600": [c_void_p, c_int],
+    "hipModuleLoadData": [POINTER(c_void_p), c_char_p],
+    "hipModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
+    "hipModuleLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "hipStreamSynchronize": [c_void_p],
+    "hipMalloc": [POINTER(c_void_p), c_size_t],
+    "hipFree": [c_void_p],
+    "hipMemcpy": [c_void_p, c_void_p, c_size_t, c_int],
+    "hipHostRegister": [c_void_p, c_size_t, c_uint],
+    "hipHostGetDevicePointer": [POINTER(c_void_p), c_void_p, c_uint],
+    "hipHostUnregister": [c_void_p],
+}
+
+ERROR_NO_DEVICE = 100
+HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
+REGISTER_MAPPED, REGISTER_READ_ONLY = 0x2, 0x8
+
+
+class Properties(ctypes.Structure):
+    """The two fields of `hipDeviceProp_tR0600` that are used."""
+
+    _fields_ = (
+        ("name", ctypes.c_char * 256),
+        ("before", ctypes.c_uint64 * 113),
+        ("gcnArchName", ctypes.c_char * 256),
+        ("after", ctypes.c_uint64 * 7),
+    )
+
+
+class _Library:
+    def __init__(self, path: str) -> None:
+        self._path, self._dll = path, ctypes.CDLL(path)
+        try:
+            for name, arguments in SIGNATURES.items():
+                getattr(self._dll, name).argtypes = arguments
+        except AttributeError as error:
+            raise UnsupportedError(f"{path} is not HIP 6 or later: {error}") from None
+        self._dll.hipGetErrorString.restype = c_char_p
+        count = c_int()
+        self._status = self._dll.hipGetDeviceCount(byref(count))
+        self._devices = [HipDevice(self, n) for n in range(0 if self._status else count.value)]
+
+    def call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._dll, name)(*arguments):
+            raise LaunchError(f"{name} failed: {self._describe(status)}")
+
+    def pointer(self, name: str, *arguments: object) -> int:
+        """Call a function whose first parameter receives a pointer."""
+        result = c_void_p()
+        self.call(name, byref(result), *arguments)
+        return result.value or 0
+
+    def release(self, name: str, address: int) -> None:
+        """After a fault this fails too, and its error would hide the fault's."""
+        getattr(self._dll, name)(address)
+
+    def current(self) -> int:
+        ordinal = c_int()
+        self.call("hipGetDevice", byref(ordinal))
+        return ordinal.value
+
+    def devices(self) -> list[HipDevice]:
+        if self._status not in (0, ERROR_NO_DEVICE):
+            raise UnsupportedError(f"{self._path} does not start: {self._describe(self._status)}")
+        if not self._devices:
+            raise UnsupportedError(
+                f"{self._path} finds no AMD GPU; if there is one, check the amdgpu driver, your "
+                "access to /dev/kfd, and HIP_VISIBLE_DEVICES"
+            )
+        current = self._devices[self.current()]
+        return [current, *(device for device in self._devices if device is not current)]
+
+    def _describe(self, status: int) -> str:
+        return f"{self._dll.hipGetErrorString(status).decode()} (error {status})"
+
+
+_library = functools.cache(_Library)
+_opening = threading.Lock()
+
+
+def devices(path: str | None) -> list[HipDevice]:
+    with _opening:
+        library = _library(path or find_library("amdhip64", "ROCKE_HIP_LIB"))
+    return library.devices()
+
+
+class HipDevice:
+    def __init__(self, library: _Library, ordinal: int) -> None:
+        self._hip, self._ordinal = library, ordinal
+        self._kernels: dict[tuple[bytes, str], int] = {}
+        self._loading = threading.Lock()
+        properties = Properties()
+        library.call("hipGetDevicePropertiesR0600", byref(properties), ordinal)
+        self.name: str = properties.name.decode(errors="replace")
+        self.arch: str = properties.gcnArchName.decode()
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[None]:
+        previous = self._hip.current()
+        self._hip.call("hipSetDevice", self._ordinal)
+        try:
+            yield
+        finally:
+            self._hip.call("hipSetDevice", previous)
+
+    def load(self, binary: bytes, name: str) -> int:
+        with self._loading:
+            if (binary, name) not in self._kernels:
+                # HIP takes no length: it would read a truncated file's missing part from memory.
+                require_whole(binary)
+                module = self._hip.pointer("hipModuleLoadData", binary)
+                function = self._hip.pointer("hipModuleGetFunction", module, name.encode())
+                self._kernels[binary, name] = function
+            return self._kernels[binary, name]
+
+    def launch(
+        self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes], stream: int
+    ) -> None:
+        pointers = (c_char_p * len(arguments))(*arguments)
+        block = (threads, 1, 1)
+        self._hip.call("hipModuleLaunchKernel", kernel, *grid, *block, 0, stream, pointers, None)
+
+    def synchronize(self, stream: int) -> None:
+        self._hip.call("hipStreamSynchronize", stream)
+
+    @contextlib.contextmanager
+    def allocate(self, size: int) -> Iterator[int]:
+        address = self._hip.pointer("hipMalloc", size)
+        try:
+            yield address
+        finally:
+            self._hip.release("hipFree", address)
+
+    @contextlib.contextmanager
+    def register(self, address: int, size: int, *, writable: bool) -> Iterator[int]:
+        flags = REGISTER_MAPPED | (0 if writable else REGISTER_READ_ONLY)
+        self._hip.call("hipHostRegister", address, size, flags)
+        try:
+            yield self._hip.pointer("hipHostGetDevicePointer", address, 0)
+        finally:
+            self._hip.release("hipHostUnregister", address)
+
+    def upload(self, destination: int, source: int, size: int) -> None:
+        self._hip.call("hipMemcpy", destination, source, size, HOST_TO_DEVICE)
+
+    def download(self, destination: int, source: int, size: int) -> None:
+        self._hip.call("hipMemcpy", destination, source, size, DEVICE_TO_HOST)

@@ -1,0 +1,40 @@
+"""Registers the compilers and the runtime. Each is imported when it is first used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rocke.plugin import Compiler, Device, Runtime, Toolchain, hookimpl
+from rocke.target import Target
+
+
+def _comgr(target: Target) -> Toolchain:
+    from rocke_backend_amdgpu import _comgr, _discovery, _toolchain
+
+    path = _discovery.find_library("amd_comgr", "ROCKE_COMGR_LIB")
+    return _toolchain.Toolchain(_comgr.Comgr(path, target.name))
+
+
+def _llvmlite(target: Target) -> Toolchain:
+    from rocke_backend_amdgpu import _llvmlite, _toolchain
+
+    return _toolchain.Toolchain(_llvmlite.Embedded(target.name))
+
+
+def _devices(path: str | None) -> Sequence[Device]:
+    from rocke_backend_amdgpu import _hip
+
+    return _hip.devices(path)
+
+
+@hookimpl
+def rocke_compilers() -> list[Compiler]:
+    return [
+        Compiler(name="comgr", backend="amdgpu", priority=1, open=_comgr),
+        Compiler(name="llvmlite", backend="amdgpu", open=_llvmlite),
+    ]
+
+
+@hookimpl
+def rocke_runtimes() -> list[Runtime]:
+    return [Runtime(name="hip", devices=_devices)]

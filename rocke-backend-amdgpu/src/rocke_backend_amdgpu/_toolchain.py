@@ -1,0 +1,123 @@
+"""Makes either compiler safe to call.
+
+LLVM ends the process when it meets an intrinsic that the processor lacks. A module that uses only
+those known to be there is compiled in this process. Any other goes to a child process.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import re
+import subprocess
+import sys
+from typing import Protocol
+
+import msgpack
+from attrs import frozen
+
+from rocke import CompileError
+from rocke.plugin import Resources
+from rocke_backend_amdgpu._dialect import flavor_of
+from rocke_backend_amdgpu._elf import Elf
+
+_NT_AMDGPU_METADATA = 32
+
+_TO_LDS = r"amdgcn\.raw\.ptr\.buffer\.load\.lds\([^,]+, [^,]+, i32 "
+_CDNA3 = (
+    r"(smin|smax)\.(v\d+)?i(8|16|32|64)\(",
+    r"(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f(16|32)\(",
+    r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
+    r"amdgcn\.(sched\.barrier|s\.waitcnt|s\.barrier|make\.buffer\.rsrc(\.p8)?\.p1)\(",
+    r"amdgcn\.raw\.ptr\.buffer\.(load|store)\.(i8|i16|i32|v2i32|v4i32)\(",
+    r"amdgcn\.mfma\.f32\.(16x16x16|32x32x8)(f16|bf16\.1k)\(",
+    _TO_LDS + "4,",
+)
+_CDNA4 = (
+    *_CDNA3,
+    r"amdgcn\.mfma\.f32\.(16x16x32|32x32x16)\.b?f16\(",
+    r"amdgcn\.ds\.read\.tr16\.b64\.v4i16\(",
+    _TO_LDS + "16,",
+)
+_KNOWN = {"gfx942": _CDNA3, "gfx950": _CDNA4}
+
+
+@functools.cache
+def _unknown_call(processor: str) -> re.Pattern[str]:
+    known = "|".join(_KNOWN[processor])
+    return re.compile(rf"\bcall [^@\n]*+(?!@llvm\.(?:{known}))")
+
+
+class Engine(Protocol):
+    """A compiler. It can be pickled."""
+
+    @property
+    def processor(self) -> str: ...
+    @property
+    def llvm_major(self) -> int: ...
+    @property
+    def identity(self) -> str: ...
+    def translate(self, llvm_ir: str, assembly: bool) -> bytes: ...
+
+
+@frozen
+class Toolchain:
+    engine: Engine
+
+    @property
+    def identity(self) -> str:
+        return self.engine.identity
+
+    @property
+    def flavor(self) -> str:
+        return flavor_of(self.engine.llvm_major)
+
+    def compile(self, llvm_ir: str) -> bytes:
+        return self._translate(llvm_ir, assembly=False)
+
+    def assembly(self, llvm_ir: str) -> str:
+        return self._translate(llvm_ir, assembly=True).decode()
+
+    def resources(self, binary: bytes) -> Resources:
+        notes = dict(Elf(binary).notes())
+        (kernel,) = msgpack.unpackb(notes[_NT_AMDGPU_METADATA])["amdhsa.kernels"]
+        return Resources(
+            vector_registers=kernel[".vgpr_count"],
+            scalar_registers=kernel[".sgpr_count"],
+            spills=kernel[".vgpr_spill_count"] + kernel[".sgpr_spill_count"],
+            scratch_bytes=kernel[".private_segment_fixed_size"],
+            lds_bytes=kernel[".group_segment_fixed_size"],
+        )
+
+    def _translate(self, llvm_ir: str, *, assembly: bool) -> bytes:
+        processor = self.engine.processor
+        if processor in _KNOWN and not _unknown_call(processor).search(llvm_ir):
+            return self.engine.translate(llvm_ir, assembly)
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=pickle.dumps((self.engine, llvm_ir, assembly)),
+            capture_output=True,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            check=False,
+        )
+        said = child.stderr.decode(errors="replace").strip()
+        if child.returncode or "not a recognized processor" in said:
+            cause = "\n".join(list(dict.fromkeys(said.splitlines()))[:4])
+            raise CompileError(f"the kernel does not compile for {processor}: {cause}")
+        return child.stdout
+
+
+def _serve_parent() -> None:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    engine, llvm_ir, assembly = pickle.load(sys.stdin.buffer)
+    try:
+        sys.stdout.buffer.write(engine.translate(llvm_ir, assembly))
+    except CompileError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _serve_parent()

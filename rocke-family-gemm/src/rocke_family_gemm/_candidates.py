@@ -1,0 +1,77 @@
+"""The candidates. They suit any target with 64 KiB of LDS; a target's heuristics tune them."""
+
+from __future__ import annotations
+
+from rocke.expr import Condition, Expr, Term, field, where
+from rocke.plugin import Candidate
+from rocke_family_gemm._program import tiles
+
+_M, _N, _K = field("M"), field("N"), field("K")
+_UNITS = field("target.compute_units")
+_TILES = tiles(field("spec.tile_m"), field("spec.tile_n"))
+
+
+def _split(least_depth: int) -> Term:
+    """The most parts of K that idle compute units can take, none of them too shallow."""
+    split: Term = 1
+    for parts in (2, 4, 8, 16):
+        split = where((_TILES * parts <= _UNITS) & (_K >= parts * least_depth), parts, split)
+    return split
+
+
+def _aligned(elements: int) -> tuple[Condition, ...]:
+    def vectors(operand: str) -> Expr:
+        return field(f"spec.vector_{operand}") >= elements
+
+    return (
+        Condition(vectors("a"), f"the rows of A are not aligned to {elements} elements"),
+        Condition(vectors("b"), f"the rows of B are not aligned to {elements} elements"),
+        Condition(~field("spec.wide"), "a stride is negative or huge"),
+    )
+
+
+def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, int]) -> dict[str, Term]:
+    return {
+        "name": f"gemm_{name}",
+        **dict(zip(("tile_m", "tile_n", "tile_k"), tile, strict=True)),
+        **dict(zip(("warp_m", "warp_n"), warps, strict=True)),
+    }
+
+
+CANDIDATES = (
+    Candidate(
+        name="large",
+        family="gemm",
+        description="best when its tiles fill three quarters of the GPU",
+        spec={**_spec("large", (256, 128, 64), (4, 2)), "chiplet_swizzle": True},
+        rank=where((_M > 128) & (_N > 128) & (_TILES * 4 >= _UNITS * 3), 10, 50),
+        conditions=_aligned(8),
+    ),
+    Candidate(
+        name="skinny",
+        family="gemm",
+        description="best when M is at most 64",
+        spec={
+            **_spec("skinny", (where(_M <= 16, 16, where(_M <= 32, 32, 64)), 64, 128), (1, 4)),
+            "pipeline": "compv4",
+            "split_k": _split(512),
+        },
+        rank=where(_M <= 64, 20, 60),
+        conditions=_aligned(4),
+    ),
+    Candidate(
+        name="medium",
+        family="gemm",
+        description="for other aligned problems",
+        spec={**_spec("medium", (128, 128, 64), (2, 2)), "split_k": _split(1024)},
+        rank=30,
+        conditions=_aligned(4),
+    ),
+    Candidate(
+        name="general",
+        family="gemm",
+        description="takes any alignment and any strides",
+        spec={**_spec("general", (64, 64, 32), (2, 2)), "persistent": _TILES > 2**20},
+        rank=40,
+    ),
+)

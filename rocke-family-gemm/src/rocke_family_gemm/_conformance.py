@@ -1,0 +1,113 @@
+"""The cases that every target must pass, their inputs, and the float64 reference."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
+from rocke.target import Target
+from rocke_family_gemm._request import LAYOUTS, OPERANDS, VECTOR_BYTES, GemmRequest
+
+_GUARD = 64
+"""Elements of NaN on either side of each matrix."""
+
+
+def _allocate(request: GemmRequest, operand: str) -> Array:
+    """The operand with the request's strides and alignment, amid NaN."""
+    dtype = numpy_dtype(request.out_dtype or request.dtype if operand == "c" else request.dtype)
+    shape, strides = request.geometry(operand)
+    reaches = [stride * max(0, extent - 1) for extent, stride in zip(shape, strides, strict=True)]
+    before, after = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+    buffer = np.full(before + after + 3 * _GUARD, np.nan, dtype)
+
+    start = (_GUARD + before) * dtype.itemsize
+    alignment = math.gcd(getattr(request, f"align_{operand}"), VECTOR_BYTES)
+    start += (alignment - buffer.ctypes.data - start) % VECTOR_BYTES
+    steps = [stride * dtype.itemsize for stride in strides]
+    stack: Array = np.ndarray(shape, dtype, buffer.view(np.uint8), start, steps)
+    stack = stack if request.layout[OPERANDS.index(operand)] == "R" else stack.swapaxes(1, 2)
+    return stack[0] if request.batch == 1 else stack
+
+
+def _inputs(
+    request: GemmRequest, random: np.random.Generator, fill: float | None = None
+) -> dict[str, Array]:
+    a, b, out = (_allocate(request, operand) for operand in OPERANDS)
+    for array in (a, b):
+        array[...] = random.standard_normal(array.shape, np.float32) if fill is None else fill
+    return {"a": a, "b": b, "out": out}
+
+
+def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
+    """The tolerance is one rounding to C's type, after a sum in fp32 taken in any order.
+
+    The sum's rounding errors are each within 2^-24 of the sum of the terms' sizes, and add up like
+    a random walk.
+    """
+    a, b = (inputs[name].astype(np.float64) for name in "ab")
+    exact = a @ b
+    summing = (4 + math.sqrt(request.K)) * 2.0**-23 * (np.abs(a) @ np.abs(b))
+    limits = ml_dtypes.finfo(numpy_dtype(request.out_dtype or request.dtype))
+    binade = np.exp2(np.floor(np.log2(np.abs(exact) + summing + float(limits.smallest_normal))))
+    return [Expected(exact, summing + binade * float(limits.eps) / 2)]
+
+
+def _cases(target: Target) -> Iterator[Case]:
+    def case(
+        name: str,
+        shape: tuple[int, int, int],
+        candidate: str | None = None,
+        spec: Mapping[str, object] | None = None,
+        **fields: Any,
+    ) -> Case:
+        request = GemmRequest(*shape, **{"dtype": "bf16", **fields}, arch=target.name)
+        return Case(name=name, request=request, candidate=candidate, spec=spec)
+
+    yield case("large", (300, 264, 200), "large")
+    yield case("large-rrr-fp16", (257, 264, 136), "large", dtype="fp16", layout="RRR")
+    yield case("medium", (129, 136, 264), "medium")
+    yield case("medium-split", (70, 72, 2056), "medium", out_dtype="fp32")
+    for rows in (1, 17, 64):
+        yield case(f"skinny-m{rows}", (rows, 136, 1096))
+    for layout in LAYOUTS:
+        yield case(f"layout-{layout}", (72, 88, 104), "general", layout=layout)
+    for shape in (0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 1, 1), (67, 45, 133):
+        yield case("shape-{}x{}x{}".format(*shape), shape)
+    yield case("padded-rows", (70, 72, 80), lda=96, ldb=88, ldc=104)
+    yield case("unaligned", (33, 40, 48), lda=51, align_b=2, align_c=2)
+    yield case("strided-output", (33, 40, 48), ldc=130, incc=3)
+    yield case("reversed", (33, 40, 48), lda=-48, incb=-1, ldc=-40)
+    yield case("batched", (33, 72, 1032), batch=3, batch_stride_b=0, batch_stride_c=2400)
+    yield case("empty-batch", (8, 8, 8), batch=0)
+    for depth in (1, 7, 133):
+        request = GemmRequest(19, 21, depth, lda=depth + 3, ldb=depth + 5, ldc=24, arch=target.name)
+        ones = functools.partial(_inputs, request, fill=1)
+        yield Case(name=f"ones-k{depth}", request=request, inputs=ones)
+
+    small = {"tile_m": 64, "tile_n": 64, "tile_k": 32, "warp_m": 2, "warp_n": 2}
+    copies = (False, True) if target.copy_atoms else (False,)
+    for pipeline, direct in itertools.product(("mem", "compv3", "compv4"), copies):
+        spec = {**small, "pipeline": pipeline, "direct_to_lds": direct}
+        name = f"{pipeline}-direct" if direct else pipeline
+        yield case(name, (72, 88, 168), spec=spec, layout="RRR")
+    for atom in target.mma_atoms:
+        spec = small | dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True))
+        yield case(f"atom-{atom.op}", (72, 88, 72), spec=spec, dtype=dtype_name(atom.dtype))
+    yield case("cshuffle", (72, 88, 72), spec={**small, "epilogue": "cshuffle"})
+    yield case("warp-k", (72, 88, 200), spec={**small, "tile_k": 64, "warp_n": 1, "warp_k": 2})
+    yield case("odd-tile", (200, 104, 104), spec={**small, "tile_m": 192, "tile_n": 96})
+    tiny = {"tile_m": 32, "tile_n": 16, "tile_k": 32, "warp_m": 2, "warp_n": 1}
+    spec = {**tiny, "persistent": True, "chiplet_swizzle": True, "epilogue": "cshuffle"}
+    yield case("persistent", (7 * 32 - 5, 16 * (target.compute_units // 3), 40), spec=spec)
+
+
+CONFORMANCE = Conformance(
+    example=GemmRequest(512, 512, 512, "bf16"), cases=_cases, inputs=_inputs, expect=_expect
+)

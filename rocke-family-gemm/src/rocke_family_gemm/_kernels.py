@@ -1,0 +1,134 @@
+"""The kernels: the tiled product, and the sum over the parts of a split K."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+from rocke.ir import KernelDef, global_ptr, i32, i64
+from rocke.lang import KernelBuilder, Value, block_id, ceil_div, divmod_unsigned, loop, minimum
+from rocke.tile import (
+    SharedTile,
+    Slot,
+    Stream,
+    TensorView,
+    Tile,
+    coalesced,
+    load_tile,
+    pipeline,
+    reduce_across_waves,
+    shared_memory,
+    store_coalesced,
+    store_tile,
+)
+from rocke_family_gemm._design import Design, Operand
+
+_BAND = 4
+"""With `chiplet_swizzle`, consecutive workgroups walk C in bands of this many rows of tiles."""
+
+
+def build_product(design: Design) -> KernelDef:
+    """Each workgroup computes one tile of C, or that tile's sum over one part of K."""
+    spec, mma, target = design.spec, design.mma, design.target
+    with KernelBuilder(design.kernel_name, threads=mma.threads, target=target) as builder:
+        sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mnk"}
+        a, b, c = (_tensor(builder, design, x, sizes) for x in (design.a, design.b, design.product))
+        jobs = builder.parameter("jobs", i32)
+
+        def multiply(sums: Tile, tiles: Sequence[Tile | SharedTile]) -> Tile:
+            return mma.contract(*tiles, plus=sums)
+
+        def compute(job: Value, memory: Slot) -> Slot:
+            if spec.chiplet_swizzle:
+                job = _gather_by_die(job, jobs, target.dies)
+            plane, m, n = _place(job, sizes, mma.shape, banded=spec.chiplet_swizzle)
+            batch, part = divmod_unsigned(plane, spec.split_k)
+            depth = ceil_div(sizes["k"], spec.tile_k * spec.split_k) * spec.tile_k
+            rows, columns = a.select(plane=batch).at(m=m), b.select(plane=batch).at(n=n)
+            if spec.split_k > 1:
+                start = part.to(i64) * depth
+                rows, columns = (view.at(k=start).limit(k=depth) for view in (rows, columns))
+
+            streams = [Stream(rows, mma.operand("m")), Stream(columns, mma.operand("n"))]
+            sums, memory = pipeline(
+                streams, multiply, mma.zeros(), memory, over="k", schedule=design.schedule
+            )
+            if spec.warp_k > 1:
+                sums, memory = reduce_across_waves(sums, operator.add, memory, over="k")
+
+            destination = c.select(plane=plane).at(m=m, n=n)
+            if spec.epilogue == "cshuffle":
+                return store_coalesced(destination, sums.to(c.dtype), memory)
+            store_tile(destination, sums.to(c.dtype))
+            return memory
+
+        memory = shared_memory(design.lds_bytes)
+        if spec.persistent:
+            loop(jobs, compute, memory, start=block_id(), step=target.compute_units)
+        else:
+            compute(block_id(), memory)
+    return builder.kernel
+
+
+def sum_tile(design: Design) -> dict[str, int]:
+    """The tile of the kernel that adds the partial sums."""
+    outer, inner = design.c.outer, design.c.inner
+    return {outer: math.gcd(design.mma.shape[outer], 16), inner: min(design.mma.shape[inner], 64)}
+
+
+def sum_threads(design: Design) -> int:
+    return 4 * design.target.wave_size
+
+
+def build_sum(design: Design) -> KernelDef:
+    """Adds the partial sums in their own order, so every run gives the same bits."""
+    name, parts, tile = f"{design.kernel_name}_sum", design.spec.split_k, sum_tile(design)
+    with KernelBuilder(name, threads=sum_threads(design), target=design.target) as builder:
+        sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mn"}
+        partial, c = (_tensor(builder, design, x, sizes) for x in (design.product, design.c))
+        batch, m, n = _place(block_id(), sizes, tile, banded=False)
+        planes = [partial.select(plane=batch * parts + part).at(m=m, n=n) for part in range(parts)]
+        first, *others = (load_tile(plane, coalesced(tile, plane)) for plane in planes)
+        store_tile(c.select(plane=batch).at(m=m, n=n), sum(others, first).to(c.dtype))
+    return builder.kernel
+
+
+def _tensor(
+    builder: KernelBuilder, design: Design, operand: Operand, sizes: Mapping[str, Value]
+) -> TensorView:
+    """Declares one stack of matrices, with only the strides that the spec leaves open."""
+    name, outer, inner = operand.name, operand.outer, operand.inner
+    stacked = design.spec.batched or name == "partial"
+    base = builder.parameter(name, global_ptr)
+    strides = {
+        "plane": builder.parameter(f"batch_stride_{name}", i64) if stacked else 0,
+        outer: builder.parameter(f"ld{name}", i64),
+        inner: builder.parameter(f"inc{name}", i64) if operand.vector == 1 else 1,
+    }
+    extents = {"plane": None, outer: sizes[outer], inner: sizes[inner]}
+    return TensorView(
+        base, operand.dtype, extents, strides, inner, operand.vector, near=not design.spec.wide
+    )
+
+
+def _gather_by_die(job: Value, jobs: Value, dies: int) -> Value:
+    """Workgroups go to the dies in turn. This gives each die's a run of consecutive jobs."""
+    turn, die = divmod_unsigned(job, dies)
+    each, spare = divmod_unsigned(jobs, dies)
+    return die * each + minimum(die, spare) + turn
+
+
+def _place(
+    job: Value, sizes: Mapping[str, Value], tile: Mapping[str, int], *, banded: bool
+) -> tuple[Value, Value, Value]:
+    """A job's plane (its batch and part of K), and the origin of its tile."""
+    rows, columns = (ceil_div(sizes[axis], tile[axis]).to(i32) for axis in "mn")
+    plane, index = divmod_unsigned(job, rows * columns)
+    if banded:
+        band, index = divmod_unsigned(index, columns * _BAND)
+        column, row = divmod_unsigned(index, minimum(rows - band * _BAND, _BAND))
+        row += band * _BAND
+    else:
+        row, column = divmod_unsigned(index, columns)
+    return plane, row.to(i64) * tile["m"], column.to(i64) * tile["n"]

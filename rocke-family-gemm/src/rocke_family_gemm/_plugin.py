@@ -1,0 +1,34 @@
+"""Registers the family and its candidates."""
+
+from __future__ import annotations
+
+from rocke.plugin import Candidate, Family, hookimpl
+from rocke_family_gemm._arrays import bind
+from rocke_family_gemm._candidates import CANDIDATES
+from rocke_family_gemm._conformance import CONFORMANCE
+from rocke_family_gemm._design import design
+from rocke_family_gemm._program import INFERRED, program
+from rocke_family_gemm._request import GemmRequest
+from rocke_family_gemm._spec import spec_fields
+
+_FAMILY = Family(
+    name="gemm",
+    description="Matrix products of fp16 or bf16, summed in fp32",
+    request=GemmRequest,
+    spec_fields=spec_fields,
+    inferred=INFERRED,
+    validate=lambda fields, target: design(fields, target).spec,
+    program=program,
+    bind=bind,
+    conformance=CONFORMANCE,
+)
+
+
+@hookimpl
+def rocke_families() -> list[Family]:
+    return [_FAMILY]
+
+
+@hookimpl
+def rocke_candidates() -> tuple[Candidate, ...]:
+    return CANDIDATES

@@ -1,0 +1,110 @@
+"""What a spec launches, and for which requests it is right. All of it is data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+
+from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, minimum, where
+from rocke.plugin import Launch, Program
+from rocke.target import Target
+from rocke_family_gemm._design import Design, design
+from rocke_family_gemm._kernels import build_product, build_sum, sum_threads, sum_tile
+from rocke_family_gemm._request import OPERANDS, VECTOR_BYTES
+from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
+
+_MAX_JOBS = 2**28
+"""Kernels count their jobs in 32 bits, with room to spare."""
+
+
+def tiles(rows: Expr | int, columns: Expr | int) -> Expr:
+    """How many tiles of that size cover C."""
+    return field("batch") * ceil_div(field("M"), rows) * ceil_div(field("N"), columns)
+
+
+def _element_bytes(operand: str) -> Expr | int:
+    return where(field("out_dtype") == "fp32", 4, 2) if operand == "c" else 2
+
+
+def _longest_vector(operand: str) -> Expr:
+    aligned = gcd(field(f"align_{operand}"), VECTOR_BYTES) // _element_bytes(operand)
+    multiples = (field(prefix + operand) for prefix in ("inner_", "ld", "batch_stride_"))
+    return where(field(f"inc{operand}") == 1, gcd(aligned, *multiples), 1)
+
+
+def _is_near(operand: str) -> Expr:
+    """Whether any tile, even of C's partial sums in fp32, lies within 2 GiB of its start."""
+    lead, step = field(f"ld{operand}"), field(f"inc{operand}")
+    reach = (lead + step) * MAX_TILE * (4 if operand == "c" else 2)
+    near = (lead >= 0) & (step >= 0) & (reach <= 2**31)
+    return near & (field("inner_c") * MAX_TILE * 4 < 2**31) if operand == "c" else near
+
+
+_IS_NEAR = _is_near("a") & _is_near("b") & _is_near("c")
+
+INFERRED: Mapping[str, Term] = {
+    "name": "gemm",
+    "dtype_a": field("dtype"),
+    "dtype_b": field("dtype"),
+    "dtype_c": field("out_dtype"),
+    "layout": field("layout"),
+    "batched": field("batch") > 1,
+    "wide": ~_IS_NEAR,
+    **{f"vector_{operand}": _longest_vector(operand) for operand in OPERANDS},
+}
+
+
+def program(spec: UniversalGemmSpec, target: Target) -> Program:
+    plan = design(spec.to_dict(), target)
+    jobs = tiles(spec.tile_m, spec.tile_n) * spec.split_k
+    names = (prefix + x for x in OPERANDS for prefix in ("batch_stride_", "ld", "inc"))
+    arguments = {
+        **{name: field(name) for name in ("M", "N", "K", *names)},
+        **{operand: operand for operand in OPERANDS},
+        "partial": "workspace",
+        "batch_stride_partial": field("M") * field("N"),
+        "ldpartial": field("inner_c"),
+        "incpartial": 1,
+        "jobs": jobs,
+    }
+    product = Launch(
+        name=plan.kernel_name,
+        build=functools.partial(build_product, plan),
+        grid=(minimum(jobs, target.compute_units) if spec.persistent else jobs,),
+        arguments=arguments,
+    )
+    most = _MAX_JOBS if spec.persistent else _most_workgroups(plan.mma.threads, target)
+    conditions = (*_conditions(plan), Condition(jobs <= most, f"C has over {most} tiles"))
+    if spec.split_k == 1:
+        return Program(launches=(product,), conditions=conditions)
+
+    tile, most = sum_tile(plan), _most_workgroups(sum_threads(plan), target)
+    pieces = tiles(tile["m"], tile["n"])
+    build = functools.partial(build_sum, plan)
+    total = Launch(name=f"{plan.kernel_name}_sum", build=build, grid=(pieces,), arguments=arguments)
+    return Program(
+        launches=(product, total),
+        conditions=(*conditions, Condition(pieces <= most, "C is too large to split K")),
+        workspace_bytes=field("batch") * field("M") * field("N") * (spec.split_k * 4),
+    )
+
+
+def _most_workgroups(threads: int, target: Target) -> int:
+    return min(_MAX_JOBS, target.max_grid_threads // threads)
+
+
+def _conditions(plan: Design) -> Iterator[Condition]:
+    spec = plan.spec
+    for fact, value in ("dtype", spec.dtype_a), ("out_dtype", spec.dtype_c), ("layout", spec.layout):
+        yield Condition(field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}")
+    if not spec.batched:
+        yield Condition(field("batch") <= 1, "batch is {batch}, but the spec is not batched")
+    if not spec.wide:
+        yield Condition(_IS_NEAR, "a stride is negative or huge, but the spec is not wide")
+    for operand in (plan.a, plan.b, plan.c):
+        x = operand.name
+        yield Condition(
+            _longest_vector(x) >= operand.vector,
+            f"vector_{x}={operand.vector} must divide {operand.inner.upper()}={{inner_{x}}}, "
+            f"ld{x}={{ld{x}}}, the batch stride and the address of {x.upper()}, with inc{x}=1",
+        )

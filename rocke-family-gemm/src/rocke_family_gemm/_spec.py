@@ -1,0 +1,167 @@
+"""The fields of a universal GEMM kernel, and how they are read from a mapping."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+from attrs import field, frozen
+
+from rocke import ArgumentError, SpecError
+from rocke.plugin import choices
+from rocke_family_gemm._request import INPUT_DTYPES, LAYOUTS, OUTPUT_DTYPES, known_dtype
+
+MAX_TILE = 512
+MAX_SPLIT = 64
+
+_GROUPS = ("tile", "trait", "data")
+
+_Reader = Callable[[str, object], object]
+
+
+def _field(read: _Reader, default: object = attrs.NOTHING) -> Any:
+    return field(default=default, metadata={"read": read})
+
+
+def _count(most: int) -> _Reader:
+    def read(name: str, value: object) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise SpecError(f"{name} is {value!r}; pass an integer")
+        if not 1 <= int(value) <= most:
+            raise SpecError(f"{name} is {value}; it must be 1 to {most}")
+        return int(value)
+
+    return read
+
+
+def _one_of(*known: object) -> _Reader:
+    def read(name: str, value: object) -> object:
+        for option in known:
+            if str(option).lower() == str(value).strip().lower():
+                return option
+        raise SpecError(f"{name} {value!r} is not supported; {choices(value, known)}")
+
+    return read
+
+
+def _dtype(*known: str) -> _Reader:
+    def read(name: str, value: object) -> str:
+        try:
+            return known_dtype(name, value, known)
+        except ArgumentError as error:
+            raise SpecError(str(error)) from None
+
+    return read
+
+
+def _flag(name: str, value: object) -> bool:
+    if isinstance(value, str) or value not in (False, True):
+        raise SpecError(f"{name} is {value!r}; pass True or False")
+    return bool(value)
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not 1 <= len(value) <= 128:
+        raise SpecError(f"{name} is {value!r:.40}; pass 1 to 128 characters")
+    return value
+
+
+@frozen(init=False)
+class UniversalGemmSpec:
+    """How a GEMM kernel is built. Takes its fields flat, or grouped as `tile`, `trait` and `data`.
+
+    A field left None is filled in: from the request where there is one, else from the target or
+    with the value in brackets.
+
+    Attributes:
+        tile_m, tile_n, tile_k: What a workgroup computes in one step.
+        warp_m, warp_n, warp_k: Into how many parts its waves divide that.
+        warp_tile_m, warp_tile_n, warp_tile_k: The matrix instruction [the deepest small one].
+        pipeline: `mem` has one LDS buffer, `compv3` adds prefetch, `compv4` double-buffers.
+        stages: The buffers of `compv4` [2]. More need `direct_to_lds`.
+        epilogue: `default` stores from registers, `cshuffle` through LDS.
+        direct_to_lds: Copy from global memory to LDS without passing through registers.
+        lds_swizzle: Permute the tiles in LDS to avoid bank conflicts.
+        chiplet_swizzle: Give each die a compact block of C, for the sake of its cache.
+        persistent: Launch one workgroup for each compute unit, and loop over the tiles.
+        split_k: Divide K among this many workgroups. A second kernel adds their sums, in order.
+        dtype_a, dtype_b, dtype_c: [fp16, and then the same as `dtype_a`].
+        layout: [RCR].
+        vector_a, vector_b, vector_c: The elements in one access to global memory [16 bytes].
+        batched: [False].
+        wide: Address with 64 bits, for strides that are negative or huge [False].
+    """
+
+    name: str = _field(_text)
+    tile_m: int = _field(_count(MAX_TILE))
+    tile_n: int = _field(_count(MAX_TILE))
+    tile_k: int = _field(_count(MAX_TILE))
+    warp_m: int = _field(_count(MAX_TILE))
+    warp_n: int = _field(_count(MAX_TILE))
+    warp_k: int = _field(_count(MAX_TILE), 1)
+    warp_tile_m: int | None = _field(_count(MAX_TILE), None)
+    warp_tile_n: int | None = _field(_count(MAX_TILE), None)
+    warp_tile_k: int | None = _field(_count(MAX_TILE), None)
+    pipeline: str = _field(_one_of("mem", "compv3", "compv4"), "compv3")
+    stages: int | None = _field(_count(8), None)
+    epilogue: str = _field(_one_of("default", "cshuffle"), "default")
+    direct_to_lds: bool = _field(_flag, False)
+    lds_swizzle: bool = _field(_flag, True)
+    chiplet_swizzle: bool = _field(_flag, False)
+    persistent: bool = _field(_flag, False)
+    split_k: int = _field(_count(MAX_SPLIT), 1)
+    dtype_a: str | None = _field(_dtype(*INPUT_DTYPES), None)
+    dtype_b: str | None = _field(_dtype(*INPUT_DTYPES), None)
+    dtype_c: str | None = _field(_dtype(*OUTPUT_DTYPES), None)
+    dtype_acc: str = _field(_dtype("fp32"), "fp32")
+    layout: str | None = _field(_one_of(*LAYOUTS), None)
+    vector_a: int | None = _field(_one_of(1, 2, 4, 8), None)
+    vector_b: int | None = _field(_one_of(1, 2, 4, 8), None)
+    vector_c: int | None = _field(_one_of(1, 2, 4, 8), None)
+    batched: bool | None = _field(_flag, None)
+    wide: bool | None = _field(_flag, None)
+    wave_size: int | None = _field(_count(2**16), None)
+    block_size: int | None = _field(_count(2**16), None)
+
+    def __init__(self, **fields: object) -> None:
+        given = spec_fields(fields)
+        if missing := [name for name in _REQUIRED if name not in given]:
+            raise SpecError(f"the spec lacks {', '.join(missing)}; these have no default")
+        self.__attrs_init__(**given)  # type: ignore[attr-defined]
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, object]) -> UniversalGemmSpec:
+        return cls(**spec_fields(fields))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are set, flat."""
+        return attrs.asdict(self, filter=lambda _, value: value is not None)
+
+
+_READERS = {f.name: f.metadata["read"] for f in attrs.fields(UniversalGemmSpec)}
+_REQUIRED = [f.name for f in attrs.fields(UniversalGemmSpec) if f.default is attrs.NOTHING]
+
+
+def spec_fields(spec: object) -> dict[str, Any]:
+    """The checked, flat fields that a spec or a mapping sets."""
+    if isinstance(spec, UniversalGemmSpec):
+        return spec.to_dict()
+    if not isinstance(spec, Mapping):
+        raise SpecError(f"a spec is a UniversalGemmSpec or a mapping of its fields, not {spec!r:.60}")
+    pairs = [(name, value) for name, value in spec.items() if name not in _GROUPS]
+    for group in _GROUPS:
+        if not isinstance(nested := spec.get(group, {}), Mapping):
+            raise SpecError(f"{group} is {nested!r:.60}; pass a mapping of fields, such as tile_m")
+        pairs += nested.items()
+
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name not in _READERS:
+            raise SpecError(f"a GEMM spec has no field {name!r}; {choices(name, _READERS)}")
+        if value is not None:
+            value = _READERS[name](name, value)
+            if fields.setdefault(name, value) != value:
+                raise SpecError(f"{name} is given as both {fields[name]!r} and {value!r}")
+    return fields
