@@ -188,5 +188,7 @@ class Comgr:
 def _identity(path: str) -> str:
     """Releases of ROCm share a comgr version, so the file itself tells them apart."""
     library, file = _library(path), Path(path).resolve()
-    stamp = f", {file.stat().st_size} bytes of {int(file.stat().st_mtime)}" if file.is_file() else ""
+    stamp = (
+        f", {file.stat().st_size} bytes of {int(file.stat().st_mtime)}" if file.is_file() else ""
+    )
     return f"comgr {library.version}, LLVM {library.llvm_major}, {file}{stamp}"

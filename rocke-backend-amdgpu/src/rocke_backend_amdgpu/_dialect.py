@@ -27,7 +27,9 @@ _TEMPLATES = {
     "thread_id": "$out = call i32 @llvm.amdgcn.workitem.id.x()",
     "block_id": "$out = call i32 @llvm.amdgcn.workgroup.id.${axis}()",
     "uniform": "$out = call i32 @llvm.amdgcn.readfirstlane.i32(i32 $a)",
-    "lane_read": "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)",
+    "lane_read": (
+        "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)"
+    ),
     "schedule_fence": "call void @llvm.amdgcn.sched.barrier(i32 0)",
     # A workgroup fence would wait for the loads in flight too. These only hold the compiler back.
     "barrier": (

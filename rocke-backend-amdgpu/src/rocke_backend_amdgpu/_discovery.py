@@ -63,7 +63,8 @@ def _candidates(stem: str, torch: str | None, roots: tuple[str, ...]) -> Iterato
 
 
 def _libraries(folder: Path, stem: str) -> list[str]:
-    return [str(path) for path in _newest_first(folder, f"lib{stem}.so*")]
+    files = (path.resolve() for path in _newest_first(folder, f"lib{stem}.so*"))
+    return [str(file) for file in dict.fromkeys(files)]
 
 
 def _newest_first(folder: Path, pattern: str) -> list[Path]:

@@ -83,7 +83,9 @@ class Elf:
     def symbols(self) -> list[Symbol]:
         (table,) = (section for section in self.sections if section.type == SHT_SYMTAB)
         names = self.sections[table.link].data
-        return [Symbol(_string(names, name), *rest) for name, *rest in SYMBOL.iter_unpack(table.data)]
+        return [
+            Symbol(_string(names, name), *rest) for name, *rest in SYMBOL.iter_unpack(table.data)
+        ]
 
     def notes(self) -> Iterator[tuple[int, bytes]]:
         """Each note's type and contents."""

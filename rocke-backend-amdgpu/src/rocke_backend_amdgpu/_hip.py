@@ -6,8 +6,9 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from rocke import LaunchError, UnsupportedError
@@ -24,6 +25,11 @@ SIGNATURES: dict[str, list[Any]] = {
     "hipModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "hipModuleLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
     "hipStreamSynchronize": [c_void_p],
+    "hipEventCreate": [POINTER(c_void_p)],
+    "hipEventDestroy": [c_void_p],
+    "hipEventRecord": [c_void_p, c_void_p],
+    "hipEventSynchronize": [c_void_p],
+    "hipEventElapsedTime": [POINTER(c_float), c_void_p, c_void_p],
     "hipMalloc": [POINTER(c_void_p), c_size_t],
     "hipFree": [c_void_p],
     "hipMemcpy": [c_void_p, c_void_p, c_size_t, c_int],
@@ -70,6 +76,14 @@ class _Library:
         result = c_void_p()
         self.call(name, byref(result), *arguments)
         return result.value or 0
+
+    @contextlib.contextmanager
+    def owned(self, create: str, destroy: str, *arguments: object) -> Iterator[int]:
+        handle = self.pointer(create, *arguments)
+        try:
+            yield handle
+        finally:
+            self.release(destroy, handle)
 
     def release(self, name: str, address: int) -> None:
         """After a fault this fails too, and its error would hide the fault's."""
@@ -135,7 +149,12 @@ class HipDevice:
             return self._kernels[binary, name]
 
     def launch(
-        self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes], stream: int
+        self,
+        kernel: int,
+        grid: Sequence[int],
+        threads: int,
+        arguments: Sequence[bytes],
+        stream: int,
     ) -> None:
         pointers = (c_char_p * len(arguments))(*arguments)
         block = (threads, 1, 1)
@@ -144,13 +163,21 @@ class HipDevice:
     def synchronize(self, stream: int) -> None:
         self._hip.call("hipStreamSynchronize", stream)
 
-    @contextlib.contextmanager
-    def allocate(self, size: int) -> Iterator[int]:
-        address = self._hip.pointer("hipMalloc", size)
-        try:
-            yield address
-        finally:
-            self._hip.release("hipFree", address)
+    def time(self, launch: Callable[[], None], stream: int) -> float:
+        with self._event() as start, self._event() as end:
+            self._hip.call("hipEventRecord", start, stream)
+            launch()
+            self._hip.call("hipEventRecord", end, stream)
+            self._hip.call("hipEventSynchronize", end)
+            milliseconds = c_float()
+            self._hip.call("hipEventElapsedTime", byref(milliseconds), start, end)
+        return milliseconds.value / 1000
+
+    def _event(self) -> AbstractContextManager[int]:
+        return self._hip.owned("hipEventCreate", "hipEventDestroy")
+
+    def allocate(self, size: int) -> AbstractContextManager[int]:
+        return self._hip.owned("hipMalloc", "hipFree", size)
 
     @contextlib.contextmanager
     def register(self, address: int, size: int, *, writable: bool) -> Iterator[int]:

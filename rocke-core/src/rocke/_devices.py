@@ -41,6 +41,10 @@ def get_device_arch() -> str | None:
     return _base_name(devices[0].arch) if devices else None
 
 
+def matching_gpu(target: Target) -> Device | None:
+    return next((d for d in local_devices()[0] if _base_name(d.arch) == target.name), None)
+
+
 def get_target(arch: str | Target | None = None) -> Target:
     """The target of that name. None means the local GPU's, or else the default one."""
     if isinstance(arch, Target):
@@ -91,14 +95,12 @@ def emulate(*, check: bool | None = None, copy: bool = False) -> Iterator[Emulat
 def device_for(target: Target) -> Iterator[tuple[Device, bool]]:
     """An active device that runs `target`, and whether it uses host arrays in place."""
     emulation = _emulation.get()
-    devices, reasons = ([], []) if emulation else local_devices()
-    for device in devices:
-        if _base_name(device.arch) == target.name:
-            with device.activate():
-                yield device, False
-            return
+    if not emulation and (gpu := matching_gpu(target)):
+        with gpu.activate():
+            yield gpu, False
+        return
 
-    emulator = _emulator_for(target, [*reasons, *(f"found {d.arch}" for d in devices)])
+    emulator = _emulator_for(target)
     if emulation is None:
         _announce(emulator.name)
         emulation = Emulation()
@@ -108,11 +110,13 @@ def device_for(target: Target) -> Iterator[tuple[Device, bool]]:
         yield by_name[target.name], not emulation.copy
 
 
-def _emulator_for(target: Target, reasons: list[str]) -> Emulator:
+def _emulator_for(target: Target) -> Emulator:
     emulators: list[Emulator] = registry().all("emulators")
     for emulator in emulators:
         if emulator.api == target.api and target.name in emulator.targets:
             return emulator
+    devices, reasons = local_devices()
+    reasons += (f"found {device.arch}" for device in devices)
     raise LaunchError(
         f"nothing here runs {target.name}: use such a GPU, or install an emulator for it"
         + "".join(f"\n  {reason}" for reason in (*reasons, *registry().problems))

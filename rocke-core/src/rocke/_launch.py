@@ -46,7 +46,9 @@ def launch_on_arrays(kernel: Launchable, grid: Any, values: Sequence[Any], strea
     for (name, type), value in zip(kernel.parameters, values, strict=True):
         if not isinstance(type, Scalar):
             if not isinstance(value, np.ndarray) or value.dtype.hasobject:
-                raise ArgumentError(f"{name} is a pointer, so pass a NumPy array, not {value!r:.60}")
+                raise ArgumentError(
+                    f"{name} is a pointer, so pass a NumPy array, not {value!r:.60}"
+                )
             arrays[name], value = value, name
         arguments.append(value)
     outputs = [name for name, array in arrays.items() if array.flags.writeable]
@@ -55,26 +57,33 @@ def launch_on_arrays(kernel: Launchable, grid: Any, values: Sequence[Any], strea
 
 
 def run(
-    steps: Sequence[Step], arrays: Mapping[str, Array], outputs: Collection[str], stream: object
-) -> None:
-    """Check every step, then run them in order and wait."""
+    steps: Sequence[Step],
+    arrays: Mapping[str, Array],
+    outputs: Collection[str],
+    stream: object,
+    repeats: int = 0,
+) -> list[float]:
+    """Check every step, then run them in order and wait. Gives the seconds of each repeat."""
     handle = _stream_handle(stream)
     ready = [
         (kernel, _grid(kernel, grid), list(map(_encode, kernel.parameters, arguments)))
         for kernel, grid, arguments in steps
     ]
     if not (ready := [step for step in ready if all(step[1])]):
-        return
+        return [0.0] * repeats
     with device_for(ready[0][0].target) as (device, in_place):
         functions = [device.load(kernel.binary, kernel.name) for kernel, _, _ in ready]
         with (_registered if in_place else _copied)(device, arrays, outputs) as addresses:
-            for function, (kernel, grid, arguments) in zip(functions, ready, strict=True):
-                encoded = [
-                    addresses[value].to_bytes(8, "little") if isinstance(value, str) else value
-                    for value in arguments
-                ]
-                device.launch(function, grid, kernel.threads, encoded, handle)
+            pointers = {name: address.to_bytes(8, "little") for name, address in addresses.items()}
+
+            def launch() -> None:
+                for function, (kernel, grid, arguments) in zip(functions, ready, strict=True):
+                    encoded = [pointers[v] if isinstance(v, str) else v for v in arguments]
+                    device.launch(function, grid, kernel.threads, encoded, handle)
+
+            launch()
             device.synchronize(handle)
+            return [device.time(launch, handle) for _ in range(repeats)]
 
 
 def _stream_handle(stream: object) -> int:

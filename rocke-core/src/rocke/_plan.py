@@ -47,6 +47,17 @@ class Plan:
     ) -> Any:
         """Run, and wait for the result. Without `workspace`, scratch memory is allocated."""
         call, facts = self._accept(self._family.bind(self.request, *arrays, **options))
+        self._run(call, facts, workspace, stream)
+        return call.finish()
+
+    def time(self, *arrays: Any, repeats: int = 10, **options: Any) -> list[float]:
+        """The seconds of each of some runs after a first, by the device's clock, without copies."""
+        call, facts = self._accept(self._family.bind(self.request, *arrays, **options))
+        return self._run(call, facts, None, None, repeats)
+
+    def _run(
+        self, call: Call, facts: Facts, workspace: Array | None, stream: object, repeats: int = 0
+    ) -> list[float]:
         scratch = _workspace(workspace, evaluate(self._program.workspace_bytes, facts), call)
         steps = [
             (
@@ -56,8 +67,8 @@ class Plan:
             )
             for kernel, launch in zip(self.kernels, self._program.launches, strict=True)
         ]
-        run(steps, {**call.arrays, "workspace": scratch}, {*call.outputs, "workspace"}, stream)
-        return call.finish()
+        arrays, outputs = {**call.arrays, "workspace": scratch}, {*call.outputs, "workspace"}
+        return run(steps, arrays, outputs, stream, repeats)
 
     def _facts(self, request: Request) -> Facts:
         return {**request.facts(), **self.target.facts}

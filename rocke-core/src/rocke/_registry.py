@@ -40,7 +40,7 @@ class Plugin:
 
 def installed_sources() -> list[Source]:
     return [
-        Source(*((e.dist.name, e.dist.version) if e.dist else (e.name, "")), e.load)
+        Source(e.dist.name if e.dist else e.name, e.dist.version if e.dist else "", e.load)
         for e in sorted(importlib_metadata.entry_points(group=PROJECT), key=lambda e: e.name)
     ]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,15 +23,17 @@ class Outcome:
 
     Attributes:
         error: The largest difference from the float64 result.
+        scale: The largest finite value in the float64 result.
         worst: The largest difference as a share of that element's tolerance.
-        seconds: One call of the plan, with any copies to the device and back.
+        seconds: The kernels' time in each repeat.
         failure: What was wrong, if anything.
     """
 
     choice: Choice
     error: float
+    scale: float
     worst: float
-    seconds: float
+    seconds: tuple[float, ...]
     failure: str | None
 
 
@@ -41,10 +42,13 @@ def cases(family: str, arch: str | None = None) -> list[Case]:
     return list(registry().get("families", family, "family").conformance.cases(get_target(arch)))
 
 
-def run_case(case: Case, *, seed: int = 0, compiler: str | None = None) -> Outcome:
+def run_case(
+    case: Case, *, seed: int = 0, compiler: str | None = None, repeats: int = 0
+) -> Outcome:
     """Dispatch, compile and run a case, and compare its results with the family's reference.
 
-    A change to the arrays' buffers anywhere outside the results is a failure too.
+    A change to the arrays' buffers anywhere outside the results is a failure too. A right
+    kernel is then timed `repeats` times.
     """
     conformance, random = family_of(case.request).conformance, np.random.default_rng(seed)
     choice = dispatch(case.request, candidate=case.candidate, spec=case.spec)
@@ -54,16 +58,22 @@ def run_case(case: Case, *, seed: int = 0, compiler: str | None = None) -> Outco
     buffers = {name: _buffer(v) for name, v in inputs.items() if isinstance(v, np.ndarray)}
     before = {name: buffer.copy() for name, buffer in buffers.items()}
 
-    start = time.perf_counter()
     returned = plan(**inputs)
-    seconds = time.perf_counter() - start
-
     results = returned if isinstance(returned, tuple) else (returned,)
     errors = [_compare(*pair) for pair in zip(results, expected, strict=True)]
     error, worst = (max(column) for column in zip(*errors, strict=True))
     failure = f"an error is {worst:.3g} times its tolerance" if worst > 1 else None
     failure = failure or _stray_write(buffers, before, results)
-    return Outcome(choice=choice, error=error, worst=worst, seconds=seconds, failure=failure)
+    seconds = tuple(plan.time(**inputs, repeats=repeats)) if repeats and not failure else ()
+    scale = max(np.abs(e.values[np.isfinite(e.values)]).max(initial=0) for e in expected)
+    return Outcome(
+        choice=choice,
+        error=error,
+        scale=float(scale),
+        worst=worst,
+        seconds=seconds,
+        failure=failure,
+    )
 
 
 def _compare(result: Array, expected: Expected) -> tuple[float, float]:
@@ -92,9 +102,8 @@ def _stray_write(
         for result in results:
             if np.may_share_memory(result, buffer):
                 start = result.ctypes.data - buffer.ctypes.data
-                np.ndarray(result.shape, result.dtype, before[name], start, result.strides)[...] = (
-                    result
-                )
+                place = np.ndarray(result.shape, result.dtype, before[name], start, result.strides)
+                place[...] = result
         if not np.array_equal(buffer, before[name]):
             return f"memory in or around {name} changed, outside the results"
     return None

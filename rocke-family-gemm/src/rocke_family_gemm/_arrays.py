@@ -163,4 +163,6 @@ def _describe(
             fields[f"align_{operand}"] = math.gcd(stack.ctypes.data, VECTOR_BYTES)
     batch, m, k = stacks["a"].shape
     n = stacks["b"].shape[2]
-    return GemmRequest(m, n, k, dtype, out_dtype=out_dtype, layout=layout, batch=batch, arch=arch, **fields)
+    return GemmRequest(
+        m, n, k, dtype, out_dtype=out_dtype, layout=layout, batch=batch, arch=arch, **fields
+    )

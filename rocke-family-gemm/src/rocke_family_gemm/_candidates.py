@@ -15,7 +15,7 @@ def _split(least_depth: int) -> Term:
     """The most parts of K that idle compute units can take, none of them too shallow."""
     split: Term = 1
     for parts in (2, 4, 8, 16):
-        split = where((_TILES * parts <= _UNITS) & (_K >= parts * least_depth), parts, split)
+        split = where((_TILES * parts <= _UNITS) & (parts * least_depth <= _K), parts, split)
     return split
 
 

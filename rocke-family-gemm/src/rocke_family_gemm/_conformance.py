@@ -8,15 +8,18 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
 from rocke_family_gemm._request import LAYOUTS, OPERANDS, VECTOR_BYTES, GemmRequest
 
 _GUARD = 64
 """Elements of NaN on either side of each matrix."""
+
+_PRECISION = {"fp16": (11, -14), "bf16": (8, -126), "fp32": (24, -126)}
+"""The significant bits, and the exponent of the smallest normal number."""
 
 
 def _allocate(request: GemmRequest, operand: str) -> Array:
@@ -54,9 +57,9 @@ def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
     a, b = (inputs[name].astype(np.float64) for name in "ab")
     exact = a @ b
     summing = (4 + math.sqrt(request.K)) * 2.0**-23 * (np.abs(a) @ np.abs(b))
-    limits = ml_dtypes.finfo(numpy_dtype(request.out_dtype or request.dtype))
-    binade = np.exp2(np.floor(np.log2(np.abs(exact) + summing + float(limits.smallest_normal))))
-    return [Expected(exact, summing + binade * float(limits.eps) / 2)]
+    digits, least = _PRECISION[request.out_dtype or request.dtype]
+    exponent = np.floor(np.log2(np.abs(exact) + summing + 2.0**least))
+    return [Expected(exact, summing + np.exp2(exponent - digits))]
 
 
 def _cases(target: Target) -> Iterator[Case]:
@@ -98,7 +101,9 @@ def _cases(target: Target) -> Iterator[Case]:
         name = f"{pipeline}-direct" if direct else pipeline
         yield case(name, (72, 88, 168), spec=spec, layout="RRR")
     for atom in target.mma_atoms:
-        spec = small | dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True))
+        spec = small | dict(
+            zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)
+        )
         yield case(f"atom-{atom.op}", (72, 88, 72), spec=spec, dtype=dtype_name(atom.dtype))
     yield case("cshuffle", (72, 88, 72), spec={**small, "epilogue": "cshuffle"})
     yield case("warp-k", (72, 88, 200), spec={**small, "tile_k": 64, "warp_n": 1, "warp_k": 2})
@@ -109,5 +114,13 @@ def _cases(target: Target) -> Iterator[Case]:
 
 
 CONFORMANCE = Conformance(
-    example=GemmRequest(512, 512, 512, "bf16"), cases=_cases, inputs=_inputs, expect=_expect
+    example=GemmRequest(512, 512, 512, "bf16"),
+    cases=_cases,
+    inputs=_inputs,
+    expect=_expect,
+    timed=tuple(
+        GemmRequest(*shape, "bf16")
+        for shape in [(2048,) * 3, (4096,) * 3, (6043, 5120, 2880), (16, 8192, 8192)]
+    ),
+    flops=2 * field("batch") * field("M") * field("N") * field("K"),
 )

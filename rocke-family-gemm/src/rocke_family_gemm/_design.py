@@ -114,10 +114,10 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
 
     filled = {
         **dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)),
-        **{"dtype_a": dtype, "dtype_b": dtype, "dtype_c": out_dtype, "layout": layout},
+        "dtype_a": dtype, "dtype_b": dtype, "dtype_c": out_dtype, "layout": layout,
         **{f"vector_{operand.name}": operand.vector for operand in (a, b, c)},
-        **{"batched": False, "wide": False, "stages": schedule.buffers},
-        **{"wave_size": target.wave_size, "block_size": mma.threads},
+        "batched": False, "wide": False, "stages": schedule.buffers,
+        "wave_size": target.wave_size, "block_size": mma.threads,
     }
     spec = UniversalGemmSpec.from_dict(filled | given.to_dict())
     result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
@@ -176,7 +176,9 @@ def _check_threads(spec: UniversalGemmSpec, mma: Mma, target: Target) -> None:
 def _schedule(spec: UniversalGemmSpec) -> Schedule:
     stages = spec.stages or (2 if spec.pipeline == "compv4" else 1)
     if (stages > 1) != (spec.pipeline == "compv4"):
-        raise SpecError(f"{spec.pipeline} cannot have {stages} stages; compv4 has 2 or more, others 1")
+        raise SpecError(
+            f"{spec.pipeline} cannot have {stages} stages; compv4 has 2 or more, others 1"
+        )
     return Schedule(
         buffers=stages,
         prefetch=spec.pipeline != "mem",

@@ -37,7 +37,7 @@ def build_product(design: Design) -> KernelDef:
         jobs = builder.parameter("jobs", i32)
 
         def multiply(sums: Tile, tiles: Sequence[Tile | SharedTile]) -> Tile:
-            return mma.contract(*tiles, plus=sums)
+            return mma.contract(tiles[0], tiles[1], plus=sums)
 
         def compute(job: Value, memory: Slot) -> Slot:
             if spec.chiplet_swizzle:

@@ -58,7 +58,7 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
     plan = design(spec.to_dict(), target)
     jobs = tiles(spec.tile_m, spec.tile_n) * spec.split_k
     names = (prefix + x for x in OPERANDS for prefix in ("batch_stride_", "ld", "inc"))
-    arguments = {
+    arguments: dict[str, Term] = {
         **{name: field(name) for name in ("M", "N", "K", *names)},
         **{operand: operand for operand in OPERANDS},
         "partial": "workspace",
@@ -95,8 +95,14 @@ def _most_workgroups(threads: int, target: Target) -> int:
 
 def _conditions(plan: Design) -> Iterator[Condition]:
     spec = plan.spec
-    for fact, value in ("dtype", spec.dtype_a), ("out_dtype", spec.dtype_c), ("layout", spec.layout):
-        yield Condition(field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}")
+    for fact, value in (
+        ("dtype", spec.dtype_a),
+        ("out_dtype", spec.dtype_c),
+        ("layout", spec.layout),
+    ):
+        yield Condition(
+            field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}"
+        )
     if not spec.batched:
         yield Condition(field("batch") <= 1, "batch is {batch}, but the spec is not batched")
     if not spec.wide:

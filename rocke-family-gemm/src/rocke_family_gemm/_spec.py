@@ -129,7 +129,7 @@ class UniversalGemmSpec:
         given = spec_fields(fields)
         if missing := [name for name in _REQUIRED if name not in given]:
             raise SpecError(f"the spec lacks {', '.join(missing)}; these have no default")
-        self.__attrs_init__(**given)  # type: ignore[attr-defined]
+        self.__attrs_init__(**given)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, object]) -> UniversalGemmSpec:
@@ -149,7 +149,9 @@ def spec_fields(spec: object) -> dict[str, Any]:
     if isinstance(spec, UniversalGemmSpec):
         return spec.to_dict()
     if not isinstance(spec, Mapping):
-        raise SpecError(f"a spec is a UniversalGemmSpec or a mapping of its fields, not {spec!r:.60}")
+        raise SpecError(
+            f"a spec is a UniversalGemmSpec or a mapping of its fields, not {spec!r:.60}"
+        )
     pairs = [(name, value) for name, value in spec.items() if name not in _GROUPS]
     for group in _GROUPS:
         if not isinstance(nested := spec.get(group, {}), Mapping):

@@ -14,7 +14,7 @@ from rocke.ir._dce import eliminate_dead_code
 from rocke.ir._nodes import KernelDef, Op, Region, SSAValue
 from rocke.ir._opdef import OpDef
 from rocke.ir._ops import CORE_OPS
-from rocke.ir._types import Scalar, element_of, wrap
+from rocke.ir._types import element_of, wrap
 
 
 def optimize(kernel: KernelDef, ops: Mapping[str, OpDef] = CORE_OPS) -> KernelDef:
@@ -50,7 +50,7 @@ _ABSORBING = {"mul": 0, "and": 0, "or": -1}
 
 def _evaluate(name: str, a: int, b: int, bits: int) -> int | None:
     """`a name b` on signed integers, or None where LLVM leaves the result undefined."""
-    unsigned_a, unsigned_b = a % 2**bits, b % 2**bits
+    unsigned_a, unsigned_b = a % (1 << bits), b % (1 << bits)
     match name:
         case "shl" if unsigned_b < bits:
             return a << b
@@ -121,10 +121,10 @@ class _Simplifier:
         if op.name == "select":
             return None if known[0] is None else op.operands[1 if known[0] else 2]
         element = element_of(op.operands[-1].type)
-        bits = element.bits if isinstance(element, Scalar) else 0
+        bits = element.bits if element else 0
         match known:
             case [int(a)] if op.name in ("sext", "trunc", "zext"):
-                return a % 2**bits if op.name == "zext" else a
+                return a % (1 << bits) if op.name == "zext" else a
             case [int(a), int(b)]:
                 name = str(op.attributes["predicate"]) if op.name == "icmp" else op.name
                 return _evaluate(name, a, b, bits)

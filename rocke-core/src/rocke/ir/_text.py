@@ -1,13 +1,13 @@
 """The IR's text form. One syntax serves every op, so reading it needs no declarations.
 
-    rocke.ir 1
-    kernel "scale" threads 64 ("x" %0: ptr<global>, "n" %1: i32) {
-      %2: i32 = const[value = 0]() at "scale.py" 7
-      ...
-      %9: f32 = for(%2, %1, %3, %4) (%5: i32, %6: f32) {
-        yield(%8)
-      }
-    }
+rocke.ir 1
+kernel "scale" threads 64 ("x" %0: ptr<global>, "n" %1: i32) {
+  %2: i32 = const[value = 0]() at "scale.py" 7
+  ...
+  %9: f32 = for(%2, %1, %3, %4) (%5: i32, %6: f32) {
+    yield(%8)
+  }
+}
 """
 
 from __future__ import annotations

@@ -72,8 +72,8 @@ def derive_waits(
     return evolve(kernel, ops=tuple(rewrite(kernel.ops)))
 
 
-def _queue(value: SSAValue) -> str | None:
-    return value.type.queue if isinstance(value.type, Token) else None
+def _queue(value: SSAValue) -> str:
+    return value.type.queue if isinstance(value.type, Token) else ""
 
 
 def _handed(ages: _Ages, sources: Sequence[SSAValue], targets: Sequence[SSAValue]) -> _Ages:

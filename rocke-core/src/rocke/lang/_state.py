@@ -35,7 +35,9 @@ def values_of(state: object, like: object, path: str = "state") -> list[SSAValue
     if parts is not None and expected is not None and parts.keys() == expected.keys():
         if attrs.has(type(like)) and type(state) is not type(like):
             fail(f"{path} changes from a {type(like).__name__} to a {type(state).__name__}")
-        return [v for key in expected for v in values_of(parts[key], expected[key], f"{path}.{key}")]
+        return [
+            v for key in expected for v in values_of(parts[key], expected[key], f"{path}.{key}")
+        ]
     if isinstance(state, Value) or isinstance(like, Value) or parts or expected or state != like:
         fail(f"{path} changes from {like!r} to {state!r}; only traced values can, so use const()")
     return []

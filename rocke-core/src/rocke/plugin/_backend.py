@@ -87,10 +87,18 @@ class Device(Protocol):
         """A kernel's handle. Asking again is cheap."""
 
     def launch(
-        self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes], stream: int
+        self,
+        kernel: int,
+        grid: Sequence[int],
+        threads: int,
+        arguments: Sequence[bytes],
+        stream: int,
     ) -> None: ...
 
     def synchronize(self, stream: int) -> None: ...
+
+    def time(self, launch: Callable[[], None], stream: int) -> float:
+        """The seconds that the device spends on what `launch` puts on the stream."""
 
     def allocate(self, size: int) -> AbstractContextManager[int]:
         """The address of device memory, aligned to 256 bytes."""

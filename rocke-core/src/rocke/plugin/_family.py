@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from attrs import Factory, frozen
@@ -19,8 +19,12 @@ Array = NDArray[Any]
 class Request(Protocol):
     """A problem to solve: a frozen attrs class. Its fields become command-line options."""
 
+    __attrs_attrs__: ClassVar[Any]
+
     @property
     def arch(self) -> str | None: ...
+
+    def __hash__(self) -> int: ...
 
     def facts(self) -> Facts:
         """What selection rules may read, with every default filled in."""
@@ -93,12 +97,16 @@ class Conformance:
         example: A small request. The command line takes its defaults from it.
         inputs: Random keyword arguments for a plan, where the case has none of its own.
         expect: What a plan should return for those arguments, one entry for each array.
+        timed: Requests of realistic size, for timing a GPU.
+        flops: The floating-point operations that a request needs.
     """
 
     example: Request
     cases: Callable[[Target], Iterable[Case]]
     inputs: Callable[[Any, np.random.Generator], Mapping[str, Any]]
     expect: Callable[[Any, Mapping[str, Any]], Sequence[Expected]]
+    timed: tuple[Request, ...] = ()
+    flops: Term = 0
 
 
 @frozen(kw_only=True, eq=False)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import operator
 from collections.abc import Mapping
 
 from rocke.ir import Scalar, Vector, i1, i8, i16, i32
@@ -98,8 +98,7 @@ class Access:
         self._type = Vector(view.dtype, len(self.runs[0]))
         self._only = const(True, i1) if only is None else only
         self._positions = {
-            axis: PerThread(layout, functools.partial(Point.__getitem__, axis=axis))
-            for axis in layout.shape
+            axis: PerThread(layout, operator.itemgetter(axis)) for axis in layout.shape
         }
         self._terms: dict[tuple[str, int], tuple[Value, Value, Value]] = {}
         if view.near:

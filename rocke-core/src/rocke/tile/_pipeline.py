@@ -112,7 +112,12 @@ class _Feed:
             fastest, writes = (view.fastest, []) if schedule.direct else (over, [staged])
             self._shared.append(
                 swizzled(
-                    shape, fastest, view.dtype, current_target(), reads=[stream.layout], writes=writes
+                    shape,
+                    fastest,
+                    view.dtype,
+                    current_target(),
+                    reads=[stream.layout],
+                    writes=writes,
                 )
                 if schedule.swizzle
                 else dense(shape, fastest)

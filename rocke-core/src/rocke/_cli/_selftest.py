@@ -1,0 +1,120 @@
+"""`rocke selftest`: every family's cases and timings on one device, as a report to send back."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+
+import rocke
+from rocke._cli._families import NO_FAMILY
+from rocke._cli._kernels import compiler_option
+from rocke._cli._output import finite, to_json, write_file
+from rocke._cli._status import health_report, plugin_report
+from rocke._devices import device_for, emulate, get_target, matching_gpu
+from rocke._errors import ArgumentError, RockeError
+from rocke._registry import registry
+from rocke.expr import evaluate
+from rocke.plugin import Case, Family
+from rocke.target import Target
+from rocke.testing import run_case
+
+_REPORT_VERSION = 1
+_REPEATS = 20
+
+
+@click.command()
+@click.option("--arch", help="By default the local GPU's, or else the default target.")
+@click.option("--only", default="*", metavar="PATTERN", help="Cases such as 'gemm/skinny*'.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="rocke-selftest.json",
+    show_default=True,
+    help="The report.",
+)
+@compiler_option
+def selftest(arch: str | None, only: str, output: Path, compiler: str | None) -> None:
+    """Run every family's conformance cases and timings on this machine's GPU."""
+    target = get_target(arch)
+    emulated = matching_gpu(target) is None
+    if not registry().all("families"):
+        raise ArgumentError(NO_FAMILY)
+    work = [job for job in _work(target, emulated) if fnmatch.fnmatch(job[1].name, only)]
+    if not work:
+        raise ArgumentError(f"no case matches {only!r}; names have the form FAMILY/CASE")
+
+    # Copying makes the emulator go through the calls that a GPU would get.
+    with emulate(check=True, copy=True) if emulated else contextlib.nullcontext():
+        with device_for(target) as (device, _):
+            click.echo(f"{len(work)} cases on {device.name}")
+        results: list[dict[str, Any]] = []
+        report = {
+            "format": "rocke.selftest",
+            "version": _REPORT_VERSION,
+            "rocke": rocke.__version__,
+            "arch": target.name,
+            "device": device.name,
+            "emulated": emulated,
+            "machine": health_report(),
+            "plugins": plugin_report(),
+            "cases": results,
+        }
+        for family, case, repeats in work:
+            # A wrong kernel can take the process down with it. The report then names the case.
+            write_file(output, to_json({**report, "unfinished": case.name}).encode())
+            results.append(_result(family, case, compiler, repeats, emulated))
+            click.echo(_line(results[-1]))
+
+    failed = sum(bool(result["failure"]) for result in results)
+    write_file(output, to_json({**report, "failed": failed}).encode())
+    click.echo(f"{len(results) - failed} passed, {failed} failed. The report is {output}")
+    if failed:
+        sys.exit(1)
+
+
+def _work(target: Target, emulated: bool) -> Iterator[tuple[Family, Case, int]]:
+    for family in registry().all("families"):
+        conformance = family.conformance
+        for case in conformance.cases(target):
+            yield family, attrs.evolve(case, name=f"{family.name}/{case.name}"), 0
+        for index, request in enumerate([conformance.example] if emulated else conformance.timed):
+            request = attrs.evolve(request, arch=target.name)
+            case = Case(name=f"{family.name}/timing-{index}", request=request)
+            yield family, case, 1 if emulated else _REPEATS
+
+
+def _result(
+    family: Family, case: Case, compiler: str | None, repeats: int, emulated: bool
+) -> dict[str, Any]:
+    result: dict[str, Any] = {"name": case.name, "request": dict(case.request.facts())}
+    try:
+        outcome = run_case(case, compiler=compiler, repeats=repeats)
+    except RockeError as error:
+        return {**result, "failure": f"{type(error).__name__}: {error}"}
+    result |= {"kernel_id": outcome.choice.kernel_id, "failure": outcome.failure}
+    result["share_of_tolerance"] = finite(outcome.worst)
+    if outcome.seconds:
+        seconds = statistics.median(outcome.seconds)
+        result["emulated_seconds" if emulated else "seconds"] = seconds
+        if not emulated and seconds:
+            flops = evaluate(family.conformance.flops, case.request.facts())
+            result["tflops"] = flops / seconds / 1e12
+    return result
+
+
+def _line(result: dict[str, Any]) -> str:
+    if result["failure"]:
+        return f"FAILED  {result['name']}: {result['failure']}"
+    timing = (
+        f"{k} {result[k]:.4g}" for k in ("seconds", "emulated_seconds", "tflops") if k in result
+    )
+    return "  ".join(["passed", result["name"], *timing])

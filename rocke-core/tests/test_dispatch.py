@@ -1,0 +1,129 @@
+"""Dispatch, heuristics, and the registry behind them."""
+
+import types
+
+import attrs
+import numpy as np
+import pytest
+
+import rocke
+from rocke.expr import field
+from rocke.plugin import Heuristic, hookimpl
+from rocke.testing import use_plugins
+
+
+@pytest.fixture
+def adding(toy):
+    return lambda **plugins: use_plugins({**toy.plugins, **plugins}, installed=False)
+
+
+def advice(name="h", **fields):
+    return Heuristic(name=name, **{"family": "fill", "candidate": "narrow", **fields})
+
+
+def test_the_lowest_rank_wins_and_the_explanation_covers_the_rest(toy):
+    small, large, odd = (rocke.dispatch(toy.request(n)) for n in (64, 4096, 4097))
+    assert [choice.spec for choice in (small, large, odd)] == [32, 256, 32]
+    assert small.kernel_id == odd.kernel_id == "toy/fill32"
+    assert "wide: chosen with rank 1" in large.explanation
+    assert "narrow: lost with rank 2" in large.explanation
+    assert "wide: declined: n=4097 is odd" in odd.explanation
+    assert toy.toolchain.compiles == 0
+
+
+def test_with_no_candidate_the_error_has_each_reason(toy):
+    with pytest.raises(rocke.UnsupportedError, match="narrow: n=1000001 is too large") as caught:
+        rocke.dispatch(toy.request(10**6 + 1))
+    assert caught.value.reasons["wide"] == "n=1000001 is odd"
+    with pytest.raises(rocke.UnsupportedError, match="takes a str; the known requests: FillReq"):
+        rocke.dispatch("fill")
+
+
+def test_a_candidate_or_a_spec_can_be_forced(toy):
+    request = toy.request(64)
+    assert rocke.dispatch(request, candidate="wide").spec == 256
+    assert rocke.dispatch(request, spec={"threads": 128}).spec == 128
+    with pytest.raises(rocke.SpecError, match="512 threads are too many"):
+        rocke.dispatch(request, candidate="wide", spec={"threads": 512})
+    with pytest.raises(rocke.ArgumentError, match="did you mean 'fill.wide'"):
+        rocke.dispatch(request, candidate="wid")
+
+
+@pytest.mark.parametrize("arch", [None, "toy", " TOY:sramecc+:xnack- "])
+def test_arch_names_are_read_as_drivers_write_them(toy, arch):
+    assert rocke.dispatch(toy.request(1, arch=arch)).target.name == "toy"
+
+
+@pytest.mark.parametrize("arch", ["", "other"])
+def test_an_unknown_arch_names_those_that_are_there(toy, arch):
+    with pytest.raises(rocke.ArgumentError, match=f"unknown arch '{arch}'; choose from toy"):
+        rocke.dispatch(toy.request(1, arch=arch))
+
+
+def test_heuristics_apply_by_target_condition_and_priority(toy, hooks, adding):
+    heuristics = [
+        advice("a", spec={"threads": 128}, when=field("n") > 100, priority=1),
+        advice("b", spec=lambda request, target: {"threads": 2 * target.wave_size}, rank=0),
+        advice("c", spec={"threads": 1}, targets=("other",), priority=9),
+        advice("d", spec={"threads": 1}, family="absent"),
+    ]
+    with adding(tuner=hooks(heuristics=heuristics)):
+        assert rocke.dispatch(toy.request(64)).spec == 64
+        choice = rocke.dispatch(toy.request(4096))
+    assert choice.spec == 128
+    assert "tuned by b, a" in choice.explanation
+
+
+def test_bad_advice_is_refused_by_the_family_and_reported(toy, hooks, adding):
+    with adding(tuner=hooks(heuristics=[advice(spec={"treads": 1}), advice("s", candidate="x")])):
+        choice = rocke.dispatch(toy.request(64))
+    assert choice.candidate == "wide"
+    assert "declined: a fill spec has only threads" in choice.explanation
+    assert "heuristic s is for a candidate 'x'" in choice.explanation
+
+
+def test_the_order_of_installation_changes_nothing(toy, hooks):
+    plugins = {**toy.plugins}
+    plugins |= {f"p{n}": hooks(heuristics=[advice(f"h{n}", spec={"threads": n})]) for n in (64, 96)}
+    explanations = set()
+    for order in (plugins.items(), reversed(plugins.items())):
+        with use_plugins(dict(order), installed=False):
+            explanations.add(rocke.dispatch(toy.request(8)).explanation)
+    assert len(explanations) == 1
+
+
+def test_a_name_taken_twice_is_an_error_that_names_both(toy, hooks, adding, target):
+    with adding(rival=hooks(targets=[target])):
+        with pytest.raises(rocke.PluginError, match="rival and toy-arch both declare 'toy'"):
+            rocke.get_target("toy")
+
+
+def test_a_broken_plugin_is_reported_and_the_others_work(toy, hooks, adding, target):
+    misspelt = types.SimpleNamespace(rocke_tragets=hookimpl(list))
+    failing = types.SimpleNamespace(rocke_targets=hookimpl(lambda: 1 / 0))
+    with adding(a=misspelt, b=failing, c=hooks(families=[target])):
+        explanation = rocke.dispatch(toy.request(8)).explanation
+    assert "a is not in use: PluginValidationError: unknown hook 'rocke_tragets'" in explanation
+    assert "b is not in use: ZeroDivisionError" in explanation
+    assert "c is not in use: PluginError: rocke_families gave <Target toy>" in explanation
+
+
+def test_the_default_target_is_the_one_that_says_so(toy, hooks, adding, target):
+    with adding(more=hooks(targets=[attrs.evolve(target, name="z", is_default=True)])):
+        assert rocke.get_target().name == "z"
+    with adding(more=hooks(targets=[attrs.evolve(target, name="z")])):
+        with pytest.raises(rocke.ArgumentError, match="no default arch; pass one of toy, z"):
+            rocke.get_target()
+
+
+def test_one_compile_serves_many_sizes(toy):
+    first, second = (rocke.dispatch(toy.request(n)).compile() for n in (8, 100))
+    assert (first.workspace_bytes, second.workspace_bytes) == (16, 200)
+    assert first.kernels[0].binary == first.kernels[0].llvm_ir.upper().encode()
+    assert toy.toolchain.compiles == 1
+
+
+def test_without_a_device_the_error_says_what_to_install(toy):
+    kernel = rocke.dispatch(toy.request(8)).compile().kernels[0]
+    with pytest.raises(rocke.LaunchError, match="nothing here runs toy.*install an emulator"):
+        kernel.launch(1, np.zeros(8, "f4"), 8)
