@@ -1,6 +1,8 @@
 """Triton's kernels give NumPy's results, with the checker on and nothing reported."""
 
+import dataclasses
 import re
+import struct
 
 import ml_dtypes
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 import rocke_emulator
 from rocke_emulator import TARGETS
+from rocke_emulator._run import load_module
 
 pytest.importorskip("triton", reason="the kernels are compiled by Triton")
 
@@ -25,6 +28,7 @@ DTYPES = {
     "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
 }
 FP8_CASES = [(arch, fp8) for arch in TARGETS for fp8 in kernels.FP8_TYPES[arch]]
+S_NOP = struct.pack("<I", 0xBF800000)
 
 
 def launch(kernel, grid, *args):
@@ -142,3 +146,35 @@ def test_the_corpus_holds_the_matrix_copy_and_exchange_instructions(arch):
         wanted += ["v_permlane16_swap", "v_permlane32_swap", "v_mfma_scale_f32_16x16x128"]
     assembly = "".join(kernel.assembly for kernel in kernels.corpus(arch).values())
     assert [pattern for pattern in wanted if not re.search(pattern, assembly)] == []
+
+
+def main_loop_mutants(binary, driver):
+    """The code object with each barrier of its first loop removed, and each wait on vmcnt."""
+    with load_module(driver, binary) as module:
+        lines = driver.library.rocke_emulator_listing(module).decode().splitlines()
+    mnemonics = {int(line.split()[0]): line.split()[3] for line in lines}
+    (segments,) = struct.unpack_from("<Q", binary, 32)
+    headers = struct.iter_unpack("<IIQQ32x", binary[segments:][: 56 * binary[56]])
+    shift = next(offset - address for _, flags, offset, address in headers if flags & 1)
+
+    def immediate(address):
+        return struct.unpack_from("<h", binary, address + shift)[0]
+
+    end = next(at for at, name in mnemonics.items() if "cbranch" in name and immediate(at) < 0)
+    for at in range(end + 4 + 4 * immediate(end), end, 4):
+        waits_on_vmcnt = mnemonics.get(at) == "s_waitcnt" and immediate(at) & 0xC00F != 0xC00F
+        if waits_on_vmcnt or mnemonics.get(at) == "s_barrier":
+            yield hex(at), binary[: at + shift] + S_NOP + binary[at + shift + 4 :]
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_a_gemm_that_loses_a_barrier_or_a_wait_is_reported(arch, driver, rng):
+    kernel = kernels.Gemm("fp16", "RC", 16, direct_to_lds=False).compile(arch)
+    a, b = rng.standard_normal((2, 64, 256)).astype(np.float16)
+    arguments = [a, b, np.zeros((64, 64), np.float32), *np.int32([64, 64, 256])]
+    kinds = {}
+    for address, binary in main_loop_mutants(kernel.binary, driver):
+        with pytest.raises(rocke_emulator.KernelFault) as fault:
+            launch(dataclasses.replace(kernel, binary=binary), (1,), *arguments)
+        kinds[address] = fault.value.kind
+    assert set(kinds.values()) == {"lds_race", "missing_wait"}

@@ -59,7 +59,10 @@ Instruction Decoder::decode() {
 
 void Decoder::dispatch() {
   const u32 word = dword(0);
-  if (field(word, 31, 25) == 0x3f) return vop(320 + field(word, 16, 9), true);
+  if (field(word, 31, 25) == 0x3f) {
+    // VOP1 has room for opcodes that would land among those which only VOP3 has.
+    return bit(word, 16) ? reject("its opcode is unknown") : vop(320 + field(word, 15, 9), true);
+  }
   if (field(word, 31, 25) == 0x3e) return vop(field(word, 24, 17), false);
   if (!bit(word, 31)) return vop(256 + field(word, 30, 25), true);
   switch (field(word, 31, 23)) {

@@ -81,8 +81,11 @@ void Decoder::sdwa(bool is_compare) {
   if (field(word, 10, 8) > u32(Part::whole) || field(word, 12, 11) > u32(Rest::preserve)) {
     return reject("it selects a reserved part");
   }
-  in_.dst.part = Part(field(word, 10, 8));
-  in_.rest = Rest(field(word, 12, 11));
+  // A 16-bit result fills a dword as it does without SDWA.
+  if (const Part part = Part(field(word, 10, 8)); part != Part::whole) {
+    in_.dst.part = part;
+    in_.rest = Rest(field(word, 12, 11));
+  }
   in_.clamp = bit(word, 13);
   in_.omod = field(word, 15, 14);
 }

@@ -92,6 +92,7 @@ void Workgroup::load_scalar_registers(Wave& wave) const {
 }
 
 bool Workgroup::run() try {
+  if (executed_ != 0 && is_stalled()) return false;
   for (u64 interval = kFirstStallProbe; !run_until(executed_ + interval); interval *= 4) {
     if (is_stalled()) return false;
   }
