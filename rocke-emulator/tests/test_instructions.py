@@ -6,7 +6,7 @@ import pytest
 
 from rocke_emulator import KernelFault
 
-from .toolchain import LANES, on_registers
+from .toolchain import LANES, buffer_over_memory, on_registers
 
 LANE = LANES.astype(int)
 COLUMN = LANE % 16
@@ -155,11 +155,6 @@ def test_subnormals_are_flushed_when_the_mode_says_so():
     assert on_registers(body, x).view(np.float32)[1:, 0].tolist() == [2 * x[0, 0], 0]
 
 
-def resource(records):
-    """Makes s[8:11] a raw buffer over `memory`."""
-    return f"s_mov_b64 s[8:9], s[6:7]\ns_mov_b32 s10, {records}\ns_mov_b32 s11, 0x20000\n"
-
-
 def test_buffer_accesses_are_range_checked_dword_by_dword(v):
     memory = np.arange(1, 41, dtype=np.uint32)
     v[0] = 16 * LANES
@@ -168,7 +163,7 @@ def test_buffer_accesses_are_range_checked_dword_by_dword(v):
         buffer_load_dwordx4 v[4:7], v0, s[8:11], 0 offen
         buffer_store_dwordx2 v[2:3], v0, s[8:11], 0 offen offset:4
     """
-    got = on_registers(resource(4 * 10) + body, v, memory=memory)
+    got = on_registers(buffer_over_memory(4 * 10) + body, v, memory=memory)
     assert got[4:].T.tolist() == [[1, 2, 3, 4], [0] * 4, [9, 10, 0, 0], *[[0] * 4] * 61]
     assert memory.tolist() == [1, v[2, 0], v[3, 0], *range(4, 10), v[2, 2], *range(11, 41)]
 
@@ -190,7 +185,7 @@ def test_a_load_to_lds_moves_both_addresses_and_zeroes_what_is_out_of_range(
         s_waitcnt vmcnt(0)
         ds_read_b128 v[4:7], v1 offset:96
     """
-    got = on_registers(resource(1200) + body, v, memory=memory)
+    got = on_registers(buffer_over_memory(1200) + body, v, memory=memory)
     lds = v[4:].T.flatten()
     for lane in set(range(64)) - {9}:
         loaded = 0 if lane == 5 else memory[8 + 4 * (63 - lane) :][:dwords]

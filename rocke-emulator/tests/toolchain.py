@@ -116,3 +116,8 @@ def on_registers(body, registers, arch="gfx950", memory=None):
     program = "\n".join([load, settle, body, settle, store])
     rocke_emulator.run(assemble(program, arch), (1,), (64,), [rows, memory])
     return rows
+
+
+def buffer_over_memory(records):
+    """Instructions that make s[8:11] a raw buffer of that many bytes at s[6:7]."""
+    return f"s_mov_b64 s[8:9], s[6:7]\ns_mov_b32 s10, {records}\ns_mov_b32 s11, 0x20000\n"

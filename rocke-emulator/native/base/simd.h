@@ -20,6 +20,13 @@ inline Simd host_simd() {
 inline Simd host_simd() { return Simd::baseline; }
 #endif
 
+// Before a loop: no iteration reads what another writes. Clang finds that out at run time.
+#if defined(__clang__)
+#define EMU_LANES_ARE_INDEPENDENT
+#else
+#define EMU_LANES_ARE_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 // `Vectorised<f>::best()` is f, compiled once more for AVX2 if the host has it.
 template <auto Function>
 struct Vectorised;

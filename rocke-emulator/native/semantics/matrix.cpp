@@ -54,7 +54,7 @@ void unpack_with(const Row* rows, u32 items, Items<float>& out, Convert convert)
   for (u32 item = 0; item < items; ++item) {
     const Row& row = rows[item * Bits / 32];
     const u32 shift = item * Bits % 32;
-#pragma GCC ivdep
+    EMU_LANES_ARE_INDEPENDENT
     for (u32 lane = 0; lane < kLanes; ++lane) out.at[item][lane] = convert(row[lane] >> shift);
   }
 }

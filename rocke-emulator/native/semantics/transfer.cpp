@@ -1,6 +1,7 @@
 // Transposes between registers, which hold a dword of every lane, and each lane's bytes.
 #include "semantics/transfer.h"
 
+#include "base/simd.h"
 #include "checker/checker.h"
 #include "loader/code_object.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 template <u32 Dwords>
 void transpose_out(const Payload& payload, Row* rows) {
-#pragma GCC ivdep
+  EMU_LANES_ARE_INDEPENDENT
   for (u32 lane = 0; lane < kLanes; ++lane) {
 #pragma GCC unroll 4
     for (u32 i = 0; i < Dwords; ++i) rows[i][lane] = payload.lanes[lane][i];

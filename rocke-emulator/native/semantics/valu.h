@@ -92,7 +92,7 @@ template <auto Function, class Result, size_t... Index, class... Sources>
 struct Mapped<Function, Result, std::index_sequence<Index...>, Sources...> {
   static void kernel(LaneData& data) {
     Context context = data.context;
-#pragma GCC ivdep
+    EMU_LANES_ARE_INDEPENDENT
     for (u32 lane = 0; lane < kLanes; ++lane) {
       if constexpr (std::is_invocable_v<decltype(Function), Sources...>) {
         Output<Result>::put(data, lane, Function(get<Sources>(data.sources[Index], lane)...));

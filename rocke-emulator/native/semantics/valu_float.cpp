@@ -17,7 +17,7 @@ template <class T>
 T min_number(T a, T b) {
   using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
   const T tie = bit_cast<T>(Bits(bit_cast<Bits>(a) | bit_cast<Bits>(b)));
-  return a == b ? tie : (a < b) | (b != b) ? a : b;
+  return a == b ? tie : ((a < b) | (b != b)) ? a : b;
 }
 
 template <class T>
@@ -111,12 +111,13 @@ Flagged<T> divide_scale(T value, T denominator, T numerator) {
   return {scaled(1, biased_exponent(numerator) <= (sizeof(T) == 4 ? 23 : 53)), false};
 }
 
-// Undoes divide_scale, in the direction that the size of the quotient `c` shows, and rounds once.
+// Undoes divide_scale, in the direction that the size of the quotient `c` shows.
 template <class T>
 T divide_fma(T a, T b, T c, bool rescale) {
   if (!rescale) return std::fma(a, b, c);
-  const int scale = std::fabs(c) >= 2 ? kDivisionScale<T> : -kDivisionScale<T>;
-  return std::ldexp(std::fmal(a, b, c), scale);
+  const T scale = std::ldexp(T{1}, kDivisionScale<T>);
+  // A result that is scaled down may be subnormal, and must not have been rounded already.
+  return std::fabs(c) >= 2 ? std::fma(a, b, c) * scale : T(std::fmal(a, b, c) / scale);
 }
 
 template <class T>
