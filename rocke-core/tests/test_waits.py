@@ -1,4 +1,4 @@
-"""Wait counts and barriers follow from tokens. On the toy target, a wait's immediate is its count."""
+"""Wait counts and barriers follow from tokens. On the toy target, an immediate is the count."""
 
 import pytest
 

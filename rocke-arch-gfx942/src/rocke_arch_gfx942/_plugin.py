@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rocke.expr import field
 from rocke.ir import bf16, f16
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
@@ -28,14 +29,19 @@ _TARGET = cdna_target(
     ),
 )
 
+_LAYOUT = field("layout")
+_ROW_MAJOR_A = (_LAYOUT == "RCR") | (_LAYOUT == "RCC") | (_LAYOUT == "RRR") | (_LAYOUT == "RRC")
+
 # Direct copies move only 4 bytes a lane here, so tiles go through registers. One buffer of the
-# largest tile fills the LDS, and the next tile waits in those registers.
+# largest tile fills the LDS, and the next tile waits in those registers. Transposing A in them
+# as well makes LLVM 20 spill.
 _HEURISTICS = (
     Heuristic(
         name="gfx942.gemm.large",
         family="gemm",
         candidate="large",
         targets=("gfx942",),
+        when=_ROW_MAJOR_A,
         spec={"tile_m": 256, "tile_n": 256, "tile_k": 64, "warp_m": 2, "warp_n": 4},
     ),
 )

@@ -6,9 +6,10 @@ from rocke.ir import Dialect, Flavor
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
-# A window is a raw buffer of 2 GiB, or of nothing. The hardware drops accesses past its end, so a
+# A window is a raw buffer of nearly 2 GiB, or of nothing. The hardware drops accesses past its end, so a
 # mask is just an offset there. `soffset` stays 0: sources disagree on whether it is checked.
 MASKED_OFFSET = "$tmp = select i1 $mask, i32 $offset, i32 -2147483648\n"
+_WINDOW_BYTES = 2**31 - 16  # LLVM 20 selects a power of two in vector registers, at great cost
 _RAW_BUFFER = 0x27000  # the descriptor's last word: 32-bit data, no swizzle
 
 # After a load to LDS, LLVM waits for all of them before any LDS read that it cannot tell apart
@@ -70,7 +71,7 @@ def _flavor(version: int) -> Flavor:
         ),
         templates={
             "window": (
-                f"$tmp = select i1 $enabled, {size} u0x80000000, {size} 0\n"
+                f"$tmp = select i1 $enabled, {size} {_WINDOW_BYTES}, {size} 0\n"
                 f"$out = call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.{suffix}"
                 f"(ptr addrspace(1) $base, i16 0, {size} $tmp, i32 {_RAW_BUFFER})"
             )

@@ -100,6 +100,9 @@ def _cases(target: Target) -> Iterator[Case]:
         spec = {**small, "pipeline": pipeline, "direct_to_lds": direct}
         name = f"{pipeline}-direct" if direct else pipeline
         yield case(name, (72, 88, 168), spec=spec, layout="RRR")
+    for copy in target.copy_atoms:
+        spec = {**small, "direct_to_lds": True, "vector_a": copy.bytes // 2}
+        yield case(f"copy-{copy.op}", (72, 88, 72), spec=spec)
     for atom in target.mma_atoms:
         spec = small | dict(
             zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)

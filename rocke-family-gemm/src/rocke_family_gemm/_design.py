@@ -114,10 +114,16 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
 
     filled = {
         **dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)),
-        "dtype_a": dtype, "dtype_b": dtype, "dtype_c": out_dtype, "layout": layout,
+        "dtype_a": dtype,
+        "dtype_b": dtype,
+        "dtype_c": out_dtype,
+        "layout": layout,
         **{f"vector_{operand.name}": operand.vector for operand in (a, b, c)},
-        "batched": False, "wide": False, "stages": schedule.buffers,
-        "wave_size": target.wave_size, "block_size": mma.threads,
+        "batched": False,
+        "wide": False,
+        "stages": schedule.buffers,
+        "wave_size": target.wave_size,
+        "block_size": mma.threads,
     }
     spec = UniversalGemmSpec.from_dict(filled | given.to_dict())
     result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
@@ -155,7 +161,7 @@ def _atom(spec: UniversalGemmSpec, dtype: str, target: Target) -> MmaAtom:
 
     def preference(atom: MmaAtom) -> tuple[bool, int, int]:
         m, n, k = atom.shape
-        return spec.tile_k % (spec.warp_k * k) != 0, m * n, -k
+        return (True, m * n, k) if spec.tile_k % (spec.warp_k * k) else (False, m * n, -k)
 
     return min(matching, key=preference)
 

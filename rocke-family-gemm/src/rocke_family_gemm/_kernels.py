@@ -7,7 +7,16 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from rocke.ir import KernelDef, global_ptr, i32, i64
-from rocke.lang import KernelBuilder, Value, block_id, ceil_div, divmod_unsigned, loop, minimum
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    block_id,
+    ceil_div,
+    divmod_unsigned,
+    loop,
+    minimum,
+    uniform,
+)
 from rocke.tile import (
     SharedTile,
     Slot,
@@ -131,4 +140,4 @@ def _place(
         row += band * _BAND
     else:
         row, column = divmod_unsigned(index, columns)
-    return plane, row.to(i64) * tile["m"], column.to(i64) * tile["n"]
+    return uniform(plane), uniform(row).to(i64) * tile["m"], uniform(column).to(i64) * tile["n"]

@@ -123,8 +123,8 @@ def _memory() -> Iterator[OpDef]:
         yield OpDef(f"{space}_load", address, _SAME, load, number, aligned, ("align",), "read")
         yield OpDef(f"{space}_store", stored, {}, store, number, aligned, ("align",), "write")
 
-    # A window is up to 2 GiB of global memory at an address that a whole wave shares. Where the
-    # window is not enabled or the mask is false, a load gives zeros and a store does nothing.
+    # A window is 2**31 - 16 bytes of global memory at an address that a whole wave shares. Where
+    # the window is not enabled or the mask is false, a load gives zeros and a store does nothing.
     access = {"window": "ptr<window>", "offset": "i32", "mask": "i1"}
     yield OpDef("window", {"base": "ptr<global>", "enabled": "i1"}, {"out": "ptr<window>"})
     yield OpDef("window_load", access, _SAME, where=_INT, effect="read")

@@ -29,7 +29,12 @@ def lane_id() -> Value:
 
 
 def wave_id() -> Value:
-    return compute("uniform", thread_id() // current_target().wave_size)
+    return uniform(thread_id() // current_target().wave_size)
+
+
+def uniform(value: Value) -> Value:
+    """An i32 that all the lanes of a wave agree on, marked so that it is kept once for them."""
+    return compute("uniform", value)
 
 
 def where(condition: Value, a: Value | float, b: Value | float) -> Value:

@@ -14,7 +14,17 @@ from attrs import frozen
 
 from rocke._errors import SpecError
 from rocke.ir import i32
-from rocke.lang import Value, ceil_div, const, current_target, loop, maximum, schedule_fence, where
+from rocke.lang import (
+    Value,
+    ceil_div,
+    const,
+    current_target,
+    loop,
+    maximum,
+    schedule_fence,
+    uniform,
+    where,
+)
 from rocke.lang._state import State
 from rocke.lang._tracer import fail
 from rocke.layout import Layout
@@ -102,7 +112,7 @@ class _Feed:
             fail(f"the streams need an extent along {over!r}, and tiles that agree along it")
         self.streams, self._over, self._direct = streams, over, schedule.direct
         self._depth = streams[0].layout.shape[over]
-        self.steps = ceil_div(maximum(wide(extent), 0), self._depth).to(i32)
+        self.steps = uniform(ceil_div(maximum(wide(extent), 0), self._depth).to(i32))
 
         self._staged = [coalesced(s.layout.shape, s.view, then=over) for s in streams]
         self._shared = []

@@ -31,8 +31,8 @@ class TensorView:
         fastest: The axis along which memory is best walked. By default the last.
         width: A promise that along `fastest` the stride is 1, and that groups of this many
             elements are aligned and lie wholly inside or wholly outside the extent.
-        near: A promise that no stride is negative and that any one tile lies within 2 GiB of its
-            first element, and that the workgroup shares that element. Accesses then need no branch
+        near: A promise that no stride is negative and that any one tile lies within 2**31 - 16
+            bytes of its first element, which the workgroup shares. Accesses then need no branch
             and no 64-bit arithmetic, and can be asynchronous.
     """
 

@@ -1,0 +1,35 @@
+"""Tests that cross distributions. Every launch in them is emulated, with the checker on."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+import rocke
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    phases=[Phase.generate],  # shrinking would compile kernels for minutes
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROCKE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ROCKE_EMULATOR_CHECK", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def emulation():
+    with rocke.emulate(check=True) as emulation:
+        yield emulation
+
+
+@pytest.fixture(params=["gfx942", "gfx950"])
+def arch(request):
+    return request.param

@@ -1,0 +1,100 @@
+"""Random problems and random specs against float64. The reference here is not the family's."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import rocke
+from rocke_family_gemm import matmul, validate_spec
+
+BF16 = ml_dtypes.bfloat16
+INPUTS = st.sampled_from([np.float16, BF16])
+OUTPUTS = st.sampled_from([np.float16, BF16, np.float32])
+PLAIN = st.fixed_dictionaries({"transposed": st.booleans(), "pad": st.sampled_from([0, 8, 2])})
+ODD = st.fixed_dictionaries(
+    {
+        "transposed": st.booleans(),
+        "pad": st.integers(0, 9),
+        "skip": st.integers(0, 3),
+        "steps": st.tuples(*[st.sampled_from([1, 1, 1, 2, -1])] * 2),
+    }
+)
+
+
+def amid_nan(shape, dtype, transposed, pad, skip=0, steps=(1, 1)):
+    *batch, rows, columns = (*shape[:-2], *shape[:-3:-1]) if transposed else shape
+    height, width = rows * abs(steps[0]), columns * abs(steps[1])
+    buffer = np.full((*batch, height + 2, skip + width + pad), np.nan, dtype)
+    view = buffer[..., 1:-1, skip : skip + width][..., :: steps[0], :: steps[1]]
+    return buffer, view.swapaxes(-1, -2) if transposed else view
+
+
+def check(batch, m, n, k, dtype, out_dtype, places, **options):
+    """Small integers make every sum exact, so the result must be right to the last bit."""
+    shapes = (*batch, m, k), (*batch, k, n), (*batch, m, n)
+    (_, a), (_, b), (buffer, out) = (
+        amid_nan(shape, type, **place)
+        for shape, type, place in zip(shapes, (dtype, dtype, out_dtype), places, strict=True)
+    )
+    random = np.random.default_rng(m + n + k)
+    a[...], b[...] = (random.integers(-9, 10, x.shape) for x in (a, b))
+    assert matmul(a, b, out=out, **options) is out
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    np.testing.assert_array_equal(
+        out.astype(np.float64), exact.astype(out_dtype).astype(np.float64)
+    )
+    assert np.count_nonzero(~np.isnan(buffer.astype(np.float32))) == out.size
+
+
+SIZES = (
+    st.sampled_from([0, 1, 8, 64, 128])
+    | st.integers(1, 150)
+    | st.integers(1, 40).map(lambda n: 8 * n)
+)
+BATCHES = st.sampled_from([(), (), (3,), (2, 2)])
+
+
+@settings(max_examples=50)
+@given(BATCHES, SIZES, SIZES, SIZES, INPUTS, OUTPUTS, st.tuples(*[PLAIN | ODD] * 3))
+def test_any_shape_strides_and_types(arch, batch, m, n, k, dtype, out_dtype, places):
+    check(batch, m, n, k, dtype, out_dtype, places, arch=arch)
+
+
+@st.composite
+def specs(draw, arch):
+    size, _, depth = draw(st.sampled_from(rocke.get_target(arch).mma_atoms)).shape
+    spec = {"name": "random", "warp_tile_m": size, "warp_tile_k": depth}
+    for axis, atom, waves in ("m", size, [1, 2, 4]), ("n", size, [1, 2]), ("k", depth, [1, 1, 2]):
+        spec[f"warp_{axis}"] = draw(st.sampled_from(waves))
+        spec[f"tile_{axis}"] = spec[f"warp_{axis}"] * atom * draw(st.sampled_from([1, 2, 3]))
+    for flag in ("direct_to_lds", "lds_swizzle", "chiplet_swizzle", "persistent"):
+        spec[flag] = draw(st.booleans())
+    spec["pipeline"] = draw(st.sampled_from(["mem", "compv3", "compv4"]))
+    if spec["pipeline"] == "compv4" and spec["direct_to_lds"]:
+        spec["stages"] = draw(st.integers(2, 4))
+    spec["epilogue"] = draw(st.sampled_from(["default", "cshuffle"]))
+    spec["split_k"] = draw(st.sampled_from([1, 1, 2, 3]))
+    return spec
+
+
+@settings(max_examples=60)
+@given(st.data(), BATCHES, st.tuples(*[st.integers(1, 140)] * 3), INPUTS, OUTPUTS)
+def test_any_spec_that_is_accepted_is_right(arch, data, batch, halves, dtype, out_dtype):
+    spec = data.draw(specs(arch))
+    try:
+        validate_spec({**spec, "dtype_c": out_dtype}, arch)
+    except rocke.SpecError as error:
+        assume("LDS budget" not in str(error))
+        raise
+    places = data.draw(st.tuples(*[PLAIN if spec["direct_to_lds"] else PLAIN | ODD] * 3))
+    m, n, k = (size * 2 for size in halves)
+    check(batch, m, n, k, dtype, out_dtype, places, arch=arch, spec=spec)
+
+
+@pytest.mark.parametrize("layout", ["RC", "CR"])
+def test_a_problem_that_works_for_one_m_works_for_every_m(arch, layout):
+    places = [{"transposed": order == "C", "pad": 0} for order in (*layout, "R")]
+    for m in (*range(19), 63, 64, 65, 129, 257):
+        check((), m, 72, 136, BF16, np.float32, places, arch=arch)
