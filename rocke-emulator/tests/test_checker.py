@@ -45,6 +45,22 @@ TWINS = {
         s_waitcnt lgkmcnt(0) | s_waitcnt vmcnt(0)
         v_mfma_f32_16x16x4_f32 a[0:3], v0, v2, 0 ; 2
     """),
+    "a full vmcnt counter has let the oldest load go": ("missing_wait", r"vmcnt\(62\)", """
+        global_load_dword v2, v255, s[4:5] ; 1
+        .rept 63 | .rept 62
+        global_load_dword v3, v255, s[4:5]
+        .endr
+        s_waitcnt lgkmcnt(0)
+        v_mov_b32 v4, v2 ; 2
+    """),
+    "a full lgkmcnt counter has let the oldest read go": ("missing_wait", r"lgkmcnt\(14\)", """
+        ds_read_b32 v2, v255 ; 1
+        .rept 15 | .rept 14
+        ds_read_b32 v3, v255
+        .endr
+        s_waitcnt vmcnt(0)
+        v_mov_b32 v4, v2 ; 2
+    """),
     "scalar loads return in any order": ("missing_wait", "s10 is read", """
         s_load_dword s10, s[4:5], 0 ; 1
         s_load_dword s11, s[4:5], 4

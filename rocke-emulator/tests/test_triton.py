@@ -138,7 +138,7 @@ def test_fp8_rounds_to_nearest_even(arch, fp8):
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_the_corpus_holds_the_matrix_copy_and_exchange_instructions(arch):
-    atoms = {"gfx942": ["16x16x16", "32x32x8"], "gfx950": ["16x16x32", "32x32x16"]}[arch]
+    atoms = ["16x16x16", "32x32x8", *(["16x16x32", "32x32x16"] if arch == "gfx950" else [])]
     wanted = [f"v_mfma_f32_{atom}_{dtype}" for atom in atoms for dtype in ("f16", "bf16")]
     wanted += ["ds_bpermute_b32", r"buffer_load_dword .* lds"]
     if arch == "gfx950":

@@ -190,6 +190,10 @@ GEMMS = {
         *_SHARED_GEMMS,
         Gemm("fp16", "CR", 16, stages=4, direct_to_lds=True),
         Gemm("bf16", "RC", 16, tile=(32, 32, 16), direct_to_lds=True),
+        # A tile too shallow for the target's own atoms gets those of gfx942.
+        Gemm("fp16", "RC", 16, tile=(32, 32, 16)),
+        Gemm("fp16", "RC", 32, tile=(64, 64, 8)),
+        Gemm("bf16", "RC", 32, tile=(64, 64, 8)),
         Gemm("fp8e4nv", "RC", 16),
         Gemm("fp8e5", "RR", 32),
     ],

@@ -67,7 +67,7 @@ void Checker::require_loaded(const Wave& wave, const Operand& operand, bool writ
     throw Fault{FaultKind::missing_wait,
                 concat(register_name(number), writing ? " is written" : " is read",
                        " while its load may be in flight; it needs s_waitcnt ",
-                       is_vector ? "vmcnt(" : "lgkmcnt(", std::min<u64>(later, is_vector ? 62 : 14),
+                       is_vector ? "vmcnt(" : "lgkmcnt(", std::min<u64>(later, is_vector ? 63 : 15),
                        ") or lower"),
                 {wave.index, load.instruction}};
   }

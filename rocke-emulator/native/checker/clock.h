@@ -19,11 +19,11 @@ struct Clock {
   using Counts = std::array<u64, kQueues>;
   Counts issued = {}, completed = {}, published = {};
 
-  void wait(i32 vmcnt, i32 lgkmcnt) {
-    if (vmcnt != kNoWait) leave_outstanding(kVectorQueue, vmcnt);
+  void wait(u32 vmcnt, u32 lgkmcnt) {
+    leave_outstanding(kVectorQueue, vmcnt);
     // Scalar loads share this counter, but whichever of them are outstanding, no more than
     // `lgkmcnt` LDS operations are.
-    if (lgkmcnt != kNoWait) leave_outstanding(kLdsQueue, lgkmcnt);
+    leave_outstanding(kLdsQueue, lgkmcnt);
     if (lgkmcnt == 0) leave_outstanding(kScalarQueue, 0);
   }
 

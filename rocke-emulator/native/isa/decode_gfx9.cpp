@@ -197,9 +197,9 @@ void Decoder::sopp() {
   in_.immediate = i16(word);
   if (op_->src[0] == Type::mask) in_.src[0] = scalars(op_->variant, 2, Type::mask);
   if (op_->kind == Kind::wait) {
-    const i32 vmcnt = field(word, 3, 0) | field(word, 15, 14) << 4, lgkmcnt = field(word, 11, 8);
-    in_.immediate = vmcnt == 63 ? kNoWait : vmcnt;
-    in_.second_immediate = lgkmcnt == 15 ? kNoWait : lgkmcnt;
+    // A count at its maximum still proves something: a wave stalls before a counter overflows.
+    in_.immediate = field(word, 3, 0) | field(word, 15, 14) << 4;
+    in_.second_immediate = field(word, 11, 8);
   }
 }
 

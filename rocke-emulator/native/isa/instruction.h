@@ -164,7 +164,4 @@ struct Instruction {
   bool has_offset = false, has_index = false, to_lds = false;
 };
 
-// A wait's count for a counter that it does not wait on.
-inline constexpr i32 kNoWait = -1;
-
 }  // namespace emu
