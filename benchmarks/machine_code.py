@@ -45,7 +45,7 @@ def instructions(binary: bytes) -> list[Instruction]:
 
 
 def main_loop(binary: bytes, holding: str = "v_mfma") -> list[Instruction]:
-    """The shortest stretch that holds such an instruction, and ends in a branch to its own start."""
+    """The shortest loop that holds such an instruction."""
     code, loops = instructions(binary), []
     for branch in code:
         if re.match("s_c?branch", branch.mnemonic) and branch.word & 0x8000:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term
+from rocke.expr import Term, field
 from rocke.ir import bf16, f16
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
@@ -45,6 +45,7 @@ def _direct(candidate: str, **spec: Term) -> Heuristic:
         family="gemm",
         candidate=candidate,
         targets=("gfx950",),
+        when=(field("spec.vector_a") == 8) & (field("spec.vector_b") == 8),
         spec={"pipeline": "compv4", "direct_to_lds": True, **spec},
     )
 

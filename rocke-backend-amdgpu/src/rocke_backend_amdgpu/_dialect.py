@@ -6,8 +6,8 @@ from rocke.ir import Dialect, Flavor
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
-# A window is a raw buffer of nearly 2 GiB, or of nothing. The hardware drops accesses past its end, so a
-# mask is just an offset there. `soffset` stays 0: sources disagree on whether it is checked.
+# A window is a raw buffer of nearly 2 GiB, or of nothing. The hardware drops accesses past its end,
+# so a mask is just an offset there. `soffset` stays 0: sources disagree on whether it is checked.
 MASKED_OFFSET = "$tmp = select i1 $mask, i32 $offset, i32 -2147483648\n"
 _WINDOW_BYTES = 2**31 - 16  # LLVM 20 selects a power of two in vector registers, at great cost
 _RAW_BUFFER = 0x27000  # the descriptor's last word: 32-bit data, no swizzle

@@ -54,9 +54,10 @@ def _candidates(stem: str, torch: str | None, roots: tuple[str, ...]) -> Iterato
     if torch:
         yield from _libraries(Path(torch).parent / "lib", stem)
     yield from _already_mapped(stem)
-    folders = [f for root in roots if root for f in (*_newest_first(Path(root), "core-*"), root)]
+    chosen = [Path(root) for root in roots if root]
+    folders = [folder for root in chosen for folder in (*_newest_first(root, "core-*"), root)]
     for folder in (*folders, *_newest_first(_OPT, "rocm*/core-*"), *_newest_first(_OPT, "rocm*")):
-        yield from _libraries(Path(folder, "lib"), stem)
+        yield from _libraries(folder / "lib", stem)
     # The unversioned name comes with the development package only.
     yield f"lib{stem}.so"
     yield from (f"lib{stem}.so.{major}" for major in range(9, 1, -1))

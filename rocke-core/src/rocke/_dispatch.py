@@ -201,25 +201,28 @@ def _judge(
 ) -> Verdict:
     facts = {**request.facts(), **target.facts}
     verdict = Verdict(candidate.name, candidate.description)
-    terms, rank = dict(candidate.spec), candidate.rank
+    terms, rank = {**family.inferred, **candidate.spec}, candidate.rank
     try:
+        facts |= _as_facts({name: evaluate(term, facts) for name, term in family.inferred.items()})
+        facts |= _as_facts(given)
         for heuristic in heuristics:
             if evaluate(heuristic.when, facts):
                 verdict = evolve(verdict, heuristics=(*verdict.heuristics, heuristic.name))
                 advice = heuristic.spec
                 terms.update(advice(request, target) if callable(advice) else advice)
                 rank = rank if heuristic.rank is None else heuristic.rank
-        terms.update(given)
-        terms.update({name: term for name, term in family.inferred.items() if name not in terms})
-        fields = _evaluate_in_order(terms, facts)
-        spec = family.validate(fields, target)
-        facts |= {f"spec.{name}": value for name, value in family.spec_fields(spec).items()}
+        spec = family.validate(_evaluate_in_order({**terms, **given}, facts), target)
+        facts |= _as_facts(family.spec_fields(spec))
         conditions = (*candidate.conditions, *_program(family, spec, target).conditions)
         if reason := first_failure(conditions, facts):
             return evolve(verdict, reason=reason)
         return evolve(verdict, spec=spec, rank=evaluate(rank, facts))
     except ArgumentError as error:
         return evolve(verdict, reason=str(error))
+
+
+def _as_facts(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"spec.{name}": value for name, value in fields.items()}
 
 
 def _evaluate_in_order(terms: Mapping[str, Term], facts: Facts) -> dict[str, Any]:

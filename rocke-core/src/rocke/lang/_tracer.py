@@ -31,7 +31,7 @@ def here() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         package = frame.f_globals.get("__package__") or ""
-        if package.partition(".")[0] != "rocke" and frame.f_globals["__name__"] != "contextlib":
+        if package.partition(".")[0] != "rocke" and frame.f_globals.get("__name__") != "contextlib":
             file = frame.f_code.co_filename.replace("\\", "/").rpartition("/")[2]
             return Location(f"{package.replace('.', '/')}/{file}".lstrip("/"), frame.f_lineno)
         frame = frame.f_back

@@ -115,7 +115,7 @@ class Family:
 
     Attributes:
         spec_fields: The fields that are set in a spec, or in a mapping that stands for one.
-        inferred: Spec fields that follow from the request where they are not set, in order.
+        inferred: Spec fields that follow from the request where they are not set.
         validate: The legality function. It gives the whole, hashable spec for some fields, or
             raises `SpecError`. What it accepts is correct.
         bind: From the planned request (or None) and a user's arguments, the ways to run them, best
@@ -151,6 +151,7 @@ class Heuristic:
 
     Attributes:
         targets: The names of those that it is for. None means all.
+        when: It may read the request, the target, and the spec's inferred fields.
         spec: Fields to replace, or a function from the request and the target to them.
         priority: Where heuristics disagree, the highest wins.
     """
