@@ -99,7 +99,7 @@ def test_a_name_taken_twice_is_an_error_that_names_both(toy, hooks, adding, targ
 
 
 def test_a_broken_plugin_is_reported_and_the_others_work(toy, hooks, adding, target):
-    misspelt = types.SimpleNamespace(rocke_tragets=hookimpl(list))
+    misspelt = types.SimpleNamespace(rocke_tragets=hookimpl(lambda: [target]))
     failing = types.SimpleNamespace(rocke_targets=hookimpl(lambda: 1 / 0))
     with adding(a=misspelt, b=failing, c=hooks(families=[target])):
         explanation = rocke.dispatch(toy.request(8)).explanation
