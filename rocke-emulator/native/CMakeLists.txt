@@ -32,6 +32,7 @@ add_library(rocke_emulator SHARED
   machine/workgroup.cpp
   runtime/emulator_api.cpp
   runtime/hip_api.cpp
+  runtime/interrupt.cpp
   runtime/runtime.cpp
   semantics/atomics.cpp
   semantics/cross_lane.cpp

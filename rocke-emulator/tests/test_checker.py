@@ -138,6 +138,30 @@ TWINS = {
         s_barrier | s_nop 0
         ds_read_b32 v2, v1 ; 1
     """),
+    "a counter is cleared while others add to it": ("lds_race", "write after write", f"""
+        v_mov_b32 v1, 0
+        {only_wave(0)}
+        ds_write_b32 v1, v1 ; 1
+        1: s_waitcnt lgkmcnt(0)
+        s_barrier | s_nop 0
+        ds_add_u32 v1, v0 ; 2
+    """),
+    "the second wave's atomic is in flight at the barrier": ("lds_race", "wave 1 needs", f"""
+        v_mov_b32 v1, 0
+        ds_add_u32 v1, v0 ; 1
+        {only_wave(0)}
+        s_waitcnt lgkmcnt(0)
+        1: s_waitcnt lgkmcnt(0) | 1: s_nop 0
+        s_barrier
+        ds_read_b32 v2, v1 ; 2
+    """),
+    "a stale read is used and not compared": ("lds_race", "write after read", """
+        v_mov_b32 v1, 0
+        ds_add_u32 v1, v0 ; 2
+        ds_read_b32 v2, v1 ; 1
+        s_waitcnt lgkmcnt(0)
+        ds_cmpst_rtn_b32 v3, v1, v2, v0 | ds_add_rtn_u32 v3, v1, v2
+    """),
     "garbage is selected and not masked": ("uninitialised_lds", "a store", f"""
         ds_read_b32 v2, v255 ; 1
         s_waitcnt lgkmcnt(0)
@@ -280,6 +304,34 @@ def test_the_broken_twin_is_reported_with_its_instructions(name):
 )
 def test_without_checking_a_hazard_runs_to_the_end(name):
     assert launch(form(TWINS[name][2], broken=True), check=False).waves == 2
+
+
+@pytest.mark.parametrize("address", [0, 4])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "v_max_f32 v2, 1.0, v2",
+        "v_min_f32 v2, -1.0, v2",
+        "v_max_i32 v2, 5, v2",
+        "v_min_u32 v2, 5, v2",
+        *(
+            f"v_cmp_{test}, v2\nv_cndmask_b32 v2, 0, 1, vcc"
+            for test in ("eq_u32 vcc, 0", "lt_f32 vcc, 4.0", "gt_f16 vcc, -4.0", "gt_u32 vcc, 9")
+        ),
+        "v_mfma_f32_16x16x4_f32 v[2:5], v2, v2, 0\nv_max_f32 v2, 0, v2",
+        "v_mov_b32 v3, v2\nv_mov_b32 v2, 0\nv_swap_b32 v3, v2\n"
+        "v_mfma_f32_16x16x4_f32 v[2:5], v2, v2, 0",
+    ],
+)
+def test_one_word_of_garbage_is_followed_through_what_hides_most_values(use, address):
+    body = f"v_mov_b32 v1, {address}\nds_read_b32 v2, v1\ns_waitcnt lgkmcnt(0)\n{use}\n{OUTPUT}"
+    with pytest.raises(KernelFault, match="uninitialised LDS reaches a store"):
+        launch(body)
+
+
+def test_the_clock_is_not_garbage():
+    body = "ds_read_b32 v1, v255\ns_memtime s[10:11]\ns_waitcnt lgkmcnt(0)\nv_mov_b32 v2, s10"
+    assert launch(f"{body}\n{OUTPUT}").global_bytes_written == 512
 
 
 def test_a_barrier_does_not_wait_for_waves_that_have_ended():

@@ -135,6 +135,18 @@ def test_atomics_of_all_workgroups_add_up(launch, rng):
     assert (highest[0], total[0]) == (int(data.max()) - 1000, data.sum())
 
 
+def test_a_compare_and_swap_loop_in_the_lds_is_no_race(launch, rng):
+    data, counts = rng.integers(0, 20, 256, np.uint8), np.zeros(256, np.uint16)
+    launch("count_in_halves", (1,), (256,), data, counts)
+    np.testing.assert_array_equal(counts, np.bincount(data, minlength=256))
+
+
+def test_scalar_registers_can_be_indexed(launch):
+    values, out = np.arange(32, dtype=np.uint32), np.zeros(32, np.uint32)
+    launch("index_scalars", (1,), (1,), values, out, np.int32(21))
+    assert out.tolist() == [67 if n == 21 else 3 * n for n in range(32)]
+
+
 def test_a_flat_address_reaches_every_kind_of_memory(launch):
     values = np.arange(64, dtype=np.int32)
     launch("generic_pointers", (1,), (64,), values)

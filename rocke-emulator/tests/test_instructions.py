@@ -168,6 +168,14 @@ def test_buffer_accesses_are_range_checked_dword_by_dword(v):
     assert memory.tolist() == [1, v[2, 0], v[3, 0], *range(4, 10), v[2, 2], *range(11, 41)]
 
 
+def test_a_negative_buffer_offset_comes_back_in_range_with_the_immediate(v):
+    memory = np.arange(1, 65, dtype=np.uint32)
+    v[0] = 4 * LANES - 24
+    body = "buffer_load_dword v1, v0, s[8:11], 0 offen offset:20"
+    got = on_registers(buffer_over_memory(256) + body, v, memory=memory)
+    assert got[1].tolist() == list(range(64))
+
+
 @pytest.mark.parametrize(("suffix", "dwords", "pitch"), [("", 1, 1), ("x3", 3, 4), ("x4", 4, 4)])
 def test_a_load_to_lds_moves_both_addresses_and_zeroes_what_is_out_of_range(
     suffix, dwords, pitch, v

@@ -32,6 +32,7 @@ enum class FaultKind {
   uninitialised_lds,
   deadlock,
   instruction_limit,
+  interrupted,
   internal_error,
 };
 

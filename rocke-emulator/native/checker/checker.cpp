@@ -30,7 +30,7 @@ void Checker::start() {
   std::ranges::fill(clocks_, Clock{});
   for (Scoreboard& scoreboard : scoreboards_) scoreboard.fill({});
   shadow_.clear();
-  twin_.reset();
+  twins_.clear();
   taint_.reset();
 }
 
@@ -42,14 +42,20 @@ void Checker::execute(Wave& wave, const Instruction& in) {
   require_loaded(wave, in.dst, true, queue_);
   require_loaded(wave, in.flag, true, queue_);
 
-  if (twin_) environment_.global->record();
+  if (!twins_.empty()) environment_.global->record();
   in.run(wave, in);
-  if (twin_ && (taint_ = twin_->follow(wave, in, read_unwritten_))) twin_.reset();
+  if (!twins_.empty()) follow_with_twins(wave, in);
 
   Clock& clock = clocks_[wave.index];
   if (queue_ != kQueues) issue(wave, in);
   if (in.kind == Kind::wait) clock.wait(in.immediate, in.second_immediate);
   if (wave.state == Wave::State::ended) clock.wait(0, 0);
+}
+
+void Checker::follow_with_twins(const Wave& wave, const Instruction& in) {
+  for (Twin& twin : twins_) {
+    if ((taint_ = twin.follow(wave, in, read_unwritten_))) return twins_.clear();
+  }
 }
 
 void Checker::require_loaded(const Wave& wave, const Operand& operand, bool writing,
@@ -93,24 +99,29 @@ void Checker::observe(const Wave& wave, const Instruction& in, const LdsAccess& 
   }
   const Site site{wave.index, &in};
   read_unwritten_ |= shadow_.reads_unwritten(access);
-  if (read_unwritten_ && !twin_ && !taint_) {
-    twin_ = std::make_unique<Twin>(waves_, environment_, shadow_, site);
+  if (read_unwritten_ && twins_.empty() && !taint_) {
+    for (const Garbage garbage : {Garbage::zero, Garbage::large, Garbage::large_negated})
+      twins_.emplace_back(waves_, environment_, shadow_, site, garbage);
     environment_.global->record();
   }
   shadow_.record(site, queue_, access);
 }
 
 void Checker::pass_barrier() {
+  if (const Fault* race = shadow_.unexcused_race()) throw *race;
   for (Clock& clock : clocks_) clock.published = clock.completed;
 }
 
 void Checker::finish() const {
+  if (const Fault* race = shadow_.unexcused_race()) throw *race;
   if (taint_) throw *taint_;
 }
 
 Fault Checker::root_cause(const Fault& fault) const {
   const bool is_hazard = fault.kind == FaultKind::lds_race || fault.kind == FaultKind::missing_wait;
-  return taint_ && !is_hazard ? *taint_ : fault;
+  if (is_hazard || fault.kind == FaultKind::interrupted) return fault;
+  if (const Fault* race = shadow_.unexcused_race()) return *race;
+  return taint_.value_or(fault);
 }
 
 }  // namespace emu

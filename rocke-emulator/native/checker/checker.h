@@ -2,7 +2,7 @@
 // here: a missing wait, a race in the LDS, or a result that depends on uninitialised LDS.
 #pragma once
 
-#include <memory>
+#include <list>
 #include <optional>
 
 #include "checker/lds_races.h"
@@ -22,7 +22,7 @@ class Checker {
                u64 lanes_out_of_range);
   void pass_barrier();
   void finish() const;
-  // The fault to report in place of one that uninitialised LDS may have caused.
+  // The fault to report in place of one that a race or uninitialised LDS may have caused.
   Fault root_cause(const Fault& fault) const;
 
  private:
@@ -36,6 +36,7 @@ class Checker {
 
   void require_loaded(const Wave& wave, const Operand& operand, bool writing,
                       Queue own_queue) const;
+  void follow_with_twins(const Wave& wave, const Instruction& in);
   void issue(const Wave& wave, const Instruction& in);
 
   std::span<const Wave> waves_;
@@ -43,7 +44,7 @@ class Checker {
   std::vector<Clock> clocks_;
   std::vector<Scoreboard> scoreboards_;
   LdsShadow shadow_;
-  std::unique_ptr<Twin> twin_;
+  std::list<Twin> twins_;
   // Held back until the end, because a race may yet turn out to be why the LDS was unwritten.
   std::optional<Fault> taint_;
   // Of the instruction being executed.

@@ -1,8 +1,8 @@
 // Finds out whether uninitialised LDS reaches an output.
 //
 // Kernels often read LDS that they never wrote, and then mask it away, or feed it to rows of an
-// MFMA that they never store. So from the first such read on, a twin of the workgroup runs in lock
-// step, with other garbage in its LDS. A value is tainted if it differs in the twin. That is exact
+// MFMA that they never store. So from the first such read on, twins of the workgroup run in lock
+// step, with other garbage in their LDS. A value is tainted if it differs in a twin. That is exact
 // to the bit for every instruction, with no rule written for any.
 #pragma once
 
@@ -13,11 +13,15 @@
 
 namespace emu {
 
+// The real LDS holds NaN and -1. With these, every place also holds zero, and a large number of
+// each sign, so that a comparison with an ordinary number comes out both ways.
+enum class Garbage { zero, large, large_negated };
+
 class Twin {
  public:
   // Copies the workgroup as it is before `first_read` takes effect.
   Twin(std::span<const Wave> waves, const Environment& environment, const LdsShadow& shadow,
-       Site first_read);
+       Site first_read, Garbage garbage);
   Twin(const Twin&) = delete;
 
   // Runs the instruction that `wave` has just run, with the global port recording. Returns a report
@@ -27,6 +31,7 @@ class Twin {
  private:
   using Origins = std::array<Site, reg::end>;
 
+  void execute(const Wave& wave, const Instruction& in);
   bool is_tainted(const Wave& wave, u32 number) const;
   Site origin_of_sources(u32 wave, const Instruction& in) const;
 

@@ -31,9 +31,14 @@ const char* rocke_emulator_take_fault(const char** kind);
 void rocke_emulator_take_counters(rocke_emulator_counters* counters);
 
 /* Both return the previous setting. The defaults come from ROCKE_EMULATOR_CHECK and
- * ROCKE_EMULATOR_INSTRUCTION_LIMIT. The limit is on the instructions of one workgroup. */
+ * ROCKE_EMULATOR_INSTRUCTION_LIMIT. The limit is on the instructions that one workgroup executes
+ * without reaching new global memory. */
 int rocke_emulator_set_checking(int on);
 uint64_t rocke_emulator_set_instruction_limit(uint64_t limit);
+
+/* Makes SIGINT stop the launches of one thread, a pthread_t, and still reach the program's own
+ * handler. By default, and with 0, no launch is stopped. */
+void rocke_emulator_set_interruptible_thread(uint64_t thread);
 
 /* As hipModuleLoadData, but for an image of known size and for any emulated target. */
 int rocke_emulator_load(void** module, const void* image, size_t size);

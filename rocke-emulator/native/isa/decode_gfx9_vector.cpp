@@ -53,7 +53,10 @@ void Decoder::vop(u32 opcode, bool has_destination) {
   if (op_->has(kLiteralSecond)) std::swap(in_.src[1], in_.src[2]);
   in_.flag = scalar_result(reg::vcc, op_->flag);
   if (has_destination) vector_destination(field(word, 24, 17));
-  if (extended && !op_->kernel) reject("it takes neither SDWA nor DPP");
+  if (op_->has(kPacked)) {
+    for (Operand& operand : in_.src) operand.part = Part::low, operand.second_part = Part::high;
+  }
+  if (extended && (!op_->kernel || op_->has(kPacked))) reject("it takes neither SDWA nor DPP");
   if (first == kSdwa) sdwa(!has_destination);
   if (first == kDpp) dpp();
 }
@@ -108,7 +111,7 @@ void Decoder::vop3() {
   const u64 word = wide();
   allows_literal_ = false;
   if (!select(Space::vop3, field(word, 25, 16))) return;
-  if (op_->has(kLiteralSecond | kLiteralThird)) return reject("it has no VOP3 form");
+  if (op_->has(kLiteralSecond | kLiteralThird | kPacked)) return reject("it has no VOP3 form");
   for (u32 i = 0; i < 3; ++i) in_.src[i] = source(field(word, 40 + 9 * i, 32 + 9 * i), op_->src[i]);
   if (op_->src[3] == Type::mask) in_.src[3] = source(reg::vcc, Type::mask);
   vector_destination(field(word, 7, 0));

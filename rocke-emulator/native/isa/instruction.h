@@ -95,6 +95,7 @@ enum Trait : u32 {
   kBuffer = 1 << 19,    // A scalar load through a buffer resource.
   kNoAddress = 1 << 20,
   kSelectsSourceOnly = 1 << 21,  // Ignores what SDWA says of the destination.
+  kWritesSource = 1 << 22,
 };
 
 using Handler = void (*)(Wave&, const Instruction&);

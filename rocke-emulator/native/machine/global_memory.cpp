@@ -91,8 +91,7 @@ void GlobalPort::write_taped(u64 address, u32 size, const void* from) {
   if (tape_ == Tape::replaying) {
     play(transfer);
   } else {
-    std::memcpy(writable(address, size), from, size);
-    ++changes_;
+    overwrite(address, size, from);
     transfers_.push_back(transfer);
   }
 }

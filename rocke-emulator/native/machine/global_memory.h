@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "isa/instruction.h"
@@ -56,8 +57,7 @@ class GlobalPort {
   void write(u64 address, const void* from) {
     if (tape_ != Tape::off) [[unlikely]]
       return write_taped(address, Size, from);
-    std::memcpy(writable(address, Size), from, Size);
-    ++changes_;
+    overwrite(address, Size, from);
   }
 
   // The compiler widens a scalar load of an array's last bytes to their aligned dword, which on the
@@ -68,8 +68,11 @@ class GlobalPort {
   // Returns the old value.
   u64 update(u64 address, u32 size, AtomicUpdate function, u64 data, u64 second);
 
-  // Grows whenever memory may have changed.
+  // Grows whenever this port changes memory.
   u64 changes() const { return changes_; }
+
+  // The last address touched since the previous call; 0 if there is none.
+  u64 take_last_address() { return std::exchange(last_address_, 0); }
 
   void record();
   void replay();
@@ -87,13 +90,21 @@ class GlobalPort {
   const void* readable(u64 address, u32 size) {
     if (!last_read_.holds(address, size)) [[unlikely]]
       last_read_ = locate(address, size, false);
+    last_address_ = address;
     return reinterpret_cast<const void*>(address);
   }
 
   void* writable(u64 address, u32 size) {
     if (!last_written_.holds(address, size)) [[unlikely]]
       last_written_ = locate(address, size, true);
+    last_address_ = address;
     return reinterpret_cast<void*>(address);
+  }
+
+  void overwrite(u64 address, u32 size, const void* from) {
+    void* to = writable(address, size);
+    changes_ += std::memcmp(to, from, size) != 0;
+    std::memcpy(to, from, size);
   }
 
   Range locate(u64 address, u32 size, bool writing) const;
@@ -103,7 +114,7 @@ class GlobalPort {
 
   const AddressSpace& space_;
   Range last_read_, last_written_;
-  u64 changes_ = 0;
+  u64 changes_ = 0, last_address_ = 0;
   Tape tape_ = Tape::off;
   std::vector<Transfer> transfers_;
   size_t played_ = 0;

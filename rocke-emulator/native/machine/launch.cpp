@@ -116,7 +116,7 @@ class DefaultFloatingPoint {
   std::fenv_t saved_;
 };
 
-// Workgroups start in order, and each runs to its end, unless it stalls waiting for another. Then
+// Workgroups start in order, and each runs to its end, unless it seems to wait for another. Then
 // it is parked and later ones start, as if each compute unit held one.
 //
 // Threads live for one launch only, so that a forked process inherits nothing half-alive.
@@ -161,7 +161,7 @@ class Scheduler {
       try {
         if (!group) group = std::make_unique<Workgroup>(launch_, dispatch_);
         group->start(number);
-        const bool finished = group->run();
+        const bool finished = group->run() == Workgroup::Stop::ended;
         lock.lock();
         if (finished) counters_ += group->counters();
         if (!finished) parked_[number] = std::move(group);
@@ -172,25 +172,32 @@ class Scheduler {
     }
   }
 
-  // Nothing else runs meanwhile, so if none of them ends or changes memory, none ever will.
+  // Nothing else runs meanwhile, so if none of them ends or changes memory, the stalled ones never
+  // will. Those that poll may yet give up, and share one instruction limit.
   void resume_parked() {
     bool progress = parked_.empty();
+    const Workgroup* polling = nullptr;
     for (auto entry = parked_.begin(); entry != parked_.end();) {
       Workgroup& group = *entry->second;
-      const u64 changes = group.global_changes();
-      const bool finished = group.run();
+      const u64 changes = group.global_changes(), executed = group.executed();
+      const Workgroup::Stop stop = group.run();
+      const bool finished = stop == Workgroup::Stop::ended;
       progress |= finished || group.global_changes() != changes;
+      executed_in_vain_ += group.executed() - executed;
+      if (stop == Workgroup::Stop::polling && !polling) polling = &group;
       if (finished) counters_ += group.counters();
       entry = finished ? parked_.erase(entry) : std::next(entry);
     }
-    if (!progress) parked_.begin()->second->report_deadlock();
+    if (progress) executed_in_vain_ = 0;
+    if (!progress && !polling) parked_.begin()->second->report_deadlock();
+    if (executed_in_vain_ > launch_.instruction_limit) polling->report_endless();
   }
 
   const Launch& launch_;
   const Dispatch& dispatch_;
   const u64 total_;
   std::mutex mutex_;
-  u64 next_ = 0;
+  u64 next_ = 0, executed_in_vain_ = 0;
   std::map<u64, std::unique_ptr<Workgroup>> parked_;
   std::map<u64, std::exception_ptr> failures_;
   Counters counters_;

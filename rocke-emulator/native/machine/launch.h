@@ -1,6 +1,8 @@
 // Runs a grid of workgroups on the CPU's threads.
 #pragma once
 
+#include <atomic>
+
 #include "loader/code_object.h"
 #include "machine/global_memory.h"
 #include "machine/wave.h"
@@ -18,6 +20,7 @@ struct Launch {
   AddressSpace memory;
   bool checking;
   u64 instruction_limit;
+  const std::atomic<bool>& interrupted;
 
   u32 workgroup_size() const { return block[0] * block[1] * block[2]; }
   u32 lds_bytes() const { return kernel.descriptor.lds_bytes + dynamic_lds_bytes; }

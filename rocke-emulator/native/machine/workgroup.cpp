@@ -32,7 +32,8 @@ void Workgroup::start(u64 number) {
   position_ = {u32(number % grid[0]), u32(number / grid[0] % grid[1]),
                u32(number / grid[0] / grid[1])};
   counters_ = {.workgroups = 1, .waves = waves_.size()};
-  executed_ = 0;
+  executed_ = executed_at_advance_ = 0;
+  progress_.clear();
   std::ranges::fill(lds_, kPoison);
   for (Wave& wave : waves_) start_wave(wave);
   if (checker_) checker_->start();
@@ -91,13 +92,18 @@ void Workgroup::load_scalar_registers(Wave& wave) const {
   give(bit(descriptor.rsrc2, 10), 1, u32{wave.index == 0} << 31 | waves_.size());
 }
 
-bool Workgroup::run() try {
-  if (executed_ != 0 && is_stalled()) return false;
-  for (u64 interval = kFirstStallProbe; !run_until(executed_ + interval); interval *= 4) {
-    if (is_stalled()) return false;
+Workgroup::Stop Workgroup::run() try {
+  const bool resumed = executed_ != 0;
+  if (resumed && is_stalled()) return Stop::stalled;
+  for (u64 interval = resumed ? kSlice : kFirstStallProbe;; interval *= 4) {
+    const Progress::Tally before = progress_.tally();
+    if (run_until(executed_ + interval)) break;
+    if (is_stalled()) return Stop::stalled;
+    const Progress::Tally& after = progress_.tally();
+    if (after.repeats != before.repeats && after.moves == before.moves) return Stop::polling;
   }
   if (checker_) checker_->finish();
-  return true;
+  return Stop::ended;
 } catch (const Fault& fault) {
   throw explain(checker_ ? checker_->root_cause(fault) : fault);
 }
@@ -114,14 +120,13 @@ bool Workgroup::run_until(u64 instructions) {
 bool Workgroup::run_round(u64 slice) {
   bool any_running = false, all_ended = true;
   for (Wave& wave : waves_) {
+    const u64 advances = progress_.tally().advances;
     checker_ ? run_wave<true>(wave, slice) : run_wave<false>(wave, slice);
     any_running |= wave.state == Wave::State::running;
     all_ended &= wave.state == Wave::State::ended;
-    if (executed_ > launch_.instruction_limit) {
-      fail(FaultKind::instruction_limit, "it has not ended after the limit of ",
-           launch_.instruction_limit,
-           " instructions; if it is only long, raise ROCKE_EMULATOR_INSTRUCTION_LIMIT");
-    }
+    if (progress_.tally().advances != advances) executed_at_advance_ = executed_;
+    if (executed_ - executed_at_advance_ > launch_.instruction_limit) throw endless();
+    if (launch_.interrupted) fail(FaultKind::interrupted, "the launch was interrupted");
   }
   if (any_running || all_ended) return all_ended;
   for (Wave& wave : waves_) {
@@ -134,11 +139,16 @@ bool Workgroup::run_round(u64 slice) {
 template <bool Checking>
 void Workgroup::run_wave(Wave& wave, u64 slice) {
   u64 count = 0;
+  // Most workgroups end before their progress is in question.
+  const bool traced = executed_ >= std::min(kFirstStallProbe, launch_.instruction_limit) / 2;
+  global_.take_last_address();
   while (wave.state == Wave::State::running) {
     const Instruction& in = *wave.next++;
     current_ = {wave.index, &in};
     ++counters_.instructions[size_t(in.kind)];
     Checking ? checker_->execute(wave, in) : in.run(wave, in);
+    if (const u64 address = traced ? global_.take_last_address() : 0)
+      progress_.note(current_, address);
     if (++count >= slice && wave.next <= &in) break;
   }
   executed_ += count;
@@ -182,7 +192,18 @@ void Workgroup::report_deadlock() const {
     if (wave.state == Wave::State::running) fault.culprit = {wave.index, wave.next};
     if (wave.state == Wave::State::at_barrier) fault.earlier = {wave.index, wave.next - 1};
   }
-  throw explain(fault);
+  throw explain(checker_ ? checker_->root_cause(fault) : fault);
+}
+
+void Workgroup::report_endless() const {
+  throw explain(checker_ ? checker_->root_cause(endless()) : endless());
+}
+
+Fault Workgroup::endless() const {
+  return {FaultKind::instruction_limit,
+          concat("it has neither ended nor reached new global memory within the limit of ",
+                 launch_.instruction_limit,
+                 " instructions; if it is only long, raise ROCKE_EMULATOR_INSTRUCTION_LIMIT")};
 }
 
 std::string Workgroup::describe(Site site) const {

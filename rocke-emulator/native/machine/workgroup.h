@@ -5,21 +5,29 @@
 
 #include "checker/checker.h"
 #include "machine/launch.h"
+#include "machine/progress.h"
 
 namespace emu {
 
 class Workgroup {
  public:
+  // Why it stopped running. Unless it has ended, it can be run again.
+  enum class Stop {
+    ended,
+    stalled,  // It loops with nothing changing, so only another workgroup's write can move it on.
+    polling,  // It touches the same addresses again and again, so it may be waiting for one too.
+  };
+
   Workgroup(const Launch& launch, const Dispatch& dispatch);
   Workgroup(const Workgroup&) = delete;
 
   // Makes this the grid's workgroup of that number, x running fastest.
   void start(u64 number);
-  // Returns true at the end, and false on stalling: when it loops with nothing changing, so that
-  // only another workgroup's write could move it on. It can then be run again.
-  bool run();
+  Stop run();
   [[noreturn]] void report_deadlock() const;
+  [[noreturn]] void report_endless() const;
 
+  u64 executed() const { return executed_; }
   const Counters& counters() const { return counters_; }
   u64 global_changes() const { return global_.changes(); }
 
@@ -32,6 +40,7 @@ class Workgroup {
   void run_wave(Wave& wave, u64 slice);
   bool is_stalled();
   u64 fingerprint() const;
+  Fault endless() const;
   std::string describe(Site site) const;
   Fault explain(Fault fault) const;
 
@@ -44,7 +53,8 @@ class Workgroup {
   Environment environment_;
   std::unique_ptr<Checker> checker_;
   Dimensions position_ = {};
-  u64 executed_ = 0;
+  Progress progress_;
+  u64 executed_ = 0, executed_at_advance_ = 0;
   Site current_;
 };
 

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "rocke_emulator.h"
+#include "runtime/interrupt.h"
 #include "runtime/runtime.h"
 
 using namespace emu;
@@ -57,6 +58,8 @@ int rocke_emulator_set_checking(int on) { return std::exchange(this_thread().che
 uint64_t rocke_emulator_set_instruction_limit(uint64_t limit) {
   return std::exchange(this_thread().instruction_limit, limit);
 }
+
+void rocke_emulator_set_interruptible_thread(uint64_t thread) { set_interruptible_thread(thread); }
 
 int rocke_emulator_load(void** module, const void* image, size_t size) {
   return guarded([&] {

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "runtime/interrupt.h"
 #include "runtime/runtime.h"
 
 using namespace emu;
@@ -206,6 +207,7 @@ int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
     const auto [object, kernel] = Function(LockedRuntime()->functions.at(function));
     AddressSpace memory = LockedRuntime()->address_space();
     ThreadState& thread = this_thread();
+    const InterruptWatch watch;
     thread.counters += run({
         .object = *object,
         .kernel = *kernel,
@@ -217,6 +219,7 @@ int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
         .memory = std::move(memory),
         .checking = thread.checking,
         .instruction_limit = thread.instruction_limit,
+        .interrupted = watch.flag(),
     });
   });
 }

@@ -8,7 +8,7 @@
 namespace emu {
 namespace {
 
-constexpr u64 kDefaultInstructionLimit = u64{1} << 28;
+constexpr u64 kDefaultInstructionLimit = u64{1} << 25;
 
 std::mutex runtime_mutex;
 
@@ -56,6 +56,7 @@ Translation translate(FaultKind kind) {
     EMU_TRANSLATE(uninitialised_lds, hipErrorLaunchFailure);
     EMU_TRANSLATE(deadlock, hipErrorLaunchTimeOut);
     EMU_TRANSLATE(instruction_limit, hipErrorLaunchTimeOut);
+    EMU_TRANSLATE(interrupted, hipErrorLaunchFailure);
 #undef EMU_TRANSLATE
     case FaultKind::internal_error: break;
   }

@@ -134,7 +134,7 @@ void add_cross_lane(Table& table) {
             {.run = read_lane, .dst = b32, .src = {b32, b32}, .traits = kScalarResult});
   table.add("v_writelane_b32", {.run = write_lane, .dst = b32, .src = {b32, b32}});
   table.add("v_pk_mov_b32", {.run = move_pair, .dst = b32, .src = {b32, b32}, .traits = kPacked});
-  const Semantics swap{.run = swap_lanes, .dst = b32, .src = {b32}};
+  const Semantics swap{.run = swap_lanes, .dst = b32, .src = {b32}, .traits = kWritesSource};
   table.add("v_swap_b32", swap);
   table.add("v_permlane16_swap_b32", swap.as_variant(16));
   table.add("v_permlane32_swap_b32", swap.as_variant(32));

@@ -55,9 +55,9 @@ void run_atomic(Wave& wave, const Instruction& in) {
 
 // Section 11.4. Each 16 lanes read a matrix with rows of 16 elements, 64 bits a lane in row-major
 // order, and lane l of them receives column l.
-template <class Element>
+template <u32 Bits>
 void run_transposing_read(Wave& wave, const Instruction& in) {
-  constexpr u32 kItems = 8 / sizeof(Element), kLanesARow = 16 / kItems;
+  constexpr u32 kItems = 64 / Bits, kLanesARow = 16 / kItems;
   if (wave.exec() != kAllLanes) {
     fail(FaultKind::illegal_instruction, "a transposing read needs every lane active, but EXEC is ",
          Hex{wave.exec()});
@@ -65,13 +65,14 @@ void run_transposing_read(Wave& wave, const Instruction& in) {
   Payload rows, columns;
   access(wave, in, read, in.immediate, rows);
   for (u32 lane = 0; lane < kLanes; ++lane) {
-#pragma GCC unroll 8
+    u64 column = 0;
+#pragma GCC unroll 16
     for (u32 item = 0; item < kItems; ++item) {
       const u32 reader = (lane & ~15) + kLanesARow * item + lane % 16 / kItems;
-      std::memcpy(reinterpret_cast<u8*>(columns.lanes[lane]) + item * sizeof(Element),
-                  reinterpret_cast<u8*>(rows.lanes[reader]) + lane % kItems * sizeof(Element),
-                  sizeof(Element));
+      const u64 element = load<u64>(rows.lanes[reader]) >> lane % kItems * Bits & low_bits(Bits);
+      column |= element << item * Bits;
     }
+    store(columns.lanes[lane], column);
   }
   scatter(wave, in, in.dst.reg, columns);
 }
@@ -112,8 +113,9 @@ void add_lds(Table& table) {
   }
   table.add("ds_read_addtid_b32", reading(4).with(kNoAddress));
   table.add("ds_write_addtid_b32", writing(4).with(kNoAddress));
-  table.add("ds_read_b64_tr_b16", reading(8, run_transposing_read<u16>));
-  table.add("ds_read_b64_tr_b8", reading(8, run_transposing_read<u8>));
+  table.add("ds_read_b64_tr_b16", reading(8, run_transposing_read<16>));
+  table.add("ds_read_b64_tr_b8", reading(8, run_transposing_read<8>));
+  table.add("ds_read_b64_tr_b4", reading(8, run_transposing_read<4>));
   for (const Atomic& atomic : atomics()) {
     if (!atomic.lds_name) continue;
     const Semantics op = atomic.semantics(run_atomic, Kind::lds);

@@ -124,7 +124,8 @@ class Transfer {
   Payload payload_;
 };
 
-// Section 9.1.5.1. The scalar offset is outside the range check, and offsets do not wrap.
+// Section 9.1.5.1. The scalar offset is outside the range check. The other two add in 32 bits: LLVM
+// moves a constant into the immediate even when that leaves the vector offset negative.
 void run_buffer(Wave& wave, const Instruction& in) {
   static constexpr Row kZeros = {};
   const Resource resource(wave, in.src[kBase]);
@@ -137,7 +138,7 @@ void run_buffer(Wave& wave, const Instruction& in) {
   Addresses addresses;
   u64 whole = wave.exec();
   for (const u32 lane : SetBits{wave.exec()}) {
-    const u64 offset = u64{offsets[lane]} + in.immediate;
+    const u64 offset = u32(offsets[lane] + in.immediate);
     addresses[lane] = base + u64{indices[lane]} * resource.stride + offset;
     if (structured ? indices[lane] < resource.records : offset + in.op->bytes <= resource.records)
       continue;

@@ -70,6 +70,24 @@ void add_logic(Table& table, std::string_view name) {
   table.add(concat("s_", name, "_wrexec_b64"), save.as_variant(1));
 }
 
+// M0 is added to the number of the source register, or of the destination.
+template <bool ToIndexed>
+void move_relative(Wave& wave, const Instruction& in) {
+  Operand source = in.src[0], destination = in.dst, &indexed = ToIndexed ? destination : source;
+  const u32 index = wave.scalars[reg::m0];
+  if (u64{indexed.reg} + index + indexed.dwords > reg::vcc)
+    fail(FaultKind::illegal_instruction, "the register index ", index, " is out of range");
+  indexed.reg += index;
+  wave.set_uniform(destination, wave.uniform(source));
+}
+
+// Each group of `from` bits becomes a group of `to`, which are all set if any of the first is.
+u64 regroup(u64 value, u32 from, u32 to) {
+  u64 result = 0;
+  for (const u32 index : SetBits{value}) result |= low_bits(to) << index / from * to;
+  return result;
+}
+
 template <class T>
 void add_bit_operations(Table& table) {
   using Signed = std::make_signed_t<T>;
@@ -79,6 +97,13 @@ void add_bit_operations(Table& table) {
   };
   add("s_mov_b", salu<[](bool&, T a) { return a; }>());
   add("s_cmov_b", salu<[](bool& scc, T a, T old) { return scc ? a : old; }>().with(kTied));
+  Semantics relative = salu<[](bool&, T a) { return a; }>();
+  relative.run = move_relative<false>;
+  add("s_movrels_b", relative);
+  relative.run = move_relative<true>;
+  add("s_movreld_b", relative);
+  add("s_wqm_b", salu<[](bool& scc, T a) { return nonzero<T>(scc, regroup(a, 4, 4)); }>());
+  add("s_quadmask_b", salu<[](bool& scc, T a) { return nonzero<T>(scc, regroup(a, 4, 1)); }>());
   add("s_cselect_b", salu<[](bool& scc, T a, T b) { return scc ? a : b; }>());
   add("s_not_b", salu<[](bool& scc, T a) { return nonzero<T>(scc, ~a); }>());
   add("s_lshl_b", salu<[](bool& scc, T a, u32 n) { return nonzero<T>(scc, a << n % kBits); }>());
@@ -157,6 +182,7 @@ void add_arithmetic(Table& table) {
   table.add(
       "s_absdiff_i32",
       salu<[](bool& scc, u32 a, u32 b) { return nonzero<u32>(scc, std::abs(i64{i32(a - b)})); }>());
+  table.add("s_bitreplicate_b64_b32", salu<[](bool&, u32 a) { return regroup(a, 1, 2); }>());
   table.add("s_sext_i32_i8", salu<[](bool&, u32 a) { return i32{i8(a)}; }>());
   table.add("s_sext_i32_i16", salu<[](bool&, u32 a) { return i32{i16(a)}; }>());
   table.add("s_pack_ll_b32_b16",
@@ -192,9 +218,19 @@ void set_register(Wave& wave, const Instruction& in) {
 }
 
 // Section 6.6: M0 holds the index, and which operands it applies to.
-void start_indexing(Wave& wave, const Instruction& in) {
+void set_index(Wave& wave, const Instruction& in) {
   u32& m0 = wave.scalars[reg::m0];
-  m0 = (m0 & ~0xf0ff) | (wave.uniform(in.src[0]) & 0xff) | (in.immediate & 0xf) << 12;
+  m0 = (m0 & ~0xff) | (wave.uniform(in.src[0]) & 0xff);
+}
+
+void set_indexed_operands(Wave& wave, const Instruction& in) {
+  u32& m0 = wave.scalars[reg::m0];
+  m0 = (m0 & ~0xf000) | (in.immediate & 0xf) << 12;
+}
+
+void start_indexing(Wave& wave, const Instruction& in) {
+  set_index(wave, in);
+  set_indexed_operands(wave, in);
   wave.mode.bits |= 1 << 27;
 }
 
@@ -272,6 +308,8 @@ void add_control(Table& table) {
   table.add("s_setreg_b32", set);
   table.add("s_setreg_imm32_b32", set.with(kLiteralSecond));
   table.add("s_set_gpr_idx_on", {.run = start_indexing, .kind = Kind::salu, .src = {uint32}});
+  table.add("s_set_gpr_idx_idx", {.run = set_index, .kind = Kind::salu, .src = {uint32}});
+  table.add("s_set_gpr_idx_mode", {set_indexed_operands, Kind::salu});
   table.add("s_set_gpr_idx_off", {stop_indexing, Kind::salu});
   table.add("v_nop", {do_nothing, Kind::valu});
 }

@@ -29,6 +29,21 @@ u32 pack(float low, float high) {
   return Narrow(low) | Narrow(high) << 16;
 }
 
+// 1 becomes the type's largest value, and -1 its negative if there is one.
+template <class Integer>
+u32 to_normalised(float value) {
+  const double scaled = std::clamp<double>(value, -1, 1) * std::numeric_limits<Integer>::max();
+  return u16(to_integer<Integer>(std::nearbyint(scaled)));
+}
+
+template <class Integer>
+void add_normalising(Table& table, std::string_view type) {
+  const Semantics pair = valu<pack<to_normalised<Integer>>>();
+  table.add(concat("v_cvt_pknorm_", type, "_f32"), pair);
+  table.add(concat("v_cvt_pknorm_", type, "_f16"), typed(pair, uint32, {float16, float16}));
+  table.add(concat("v_cvt_norm_", type, "_f16"), half(valu<to_normalised<Integer>>()));
+}
+
 u32 insert(u32 word, u32 value, u32 width, u32 index) {
   const u32 mask = low_bits(width) << width * index;
   return (word & ~mask) | (value << width * index & mask);
@@ -156,6 +171,8 @@ void add_small(Table& table, std::string_view name, Small format) {
 void add_valu_convert(Table& table) {
   add_standard(table);
   add_16_bit(table);
+  add_normalising<i16>(table, "i16");
+  add_normalising<u16>(table, "u16");
   add_small(table, "fp8", fp8);
   add_small(table, "bf8", bf8);
   add_small(table, "fp4", fp4);

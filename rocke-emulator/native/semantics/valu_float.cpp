@@ -141,6 +141,24 @@ float sine(float turns, double phase) {
   return std::sin(2 * std::numbers::pi * (std::remainder(turns, 1.0) + phase));
 }
 
+// 53 bits of 2 / pi, from where they start to matter to the angle modulo a quarter turn.
+double two_over_pi_segment(double angle, u32 segment) {
+  static constexpr u64 kBits[] = {
+      0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041, 0xfe5163abdebbc561,
+      0xb7246e3a424dd2e0, 0x06492eea09d1921c, 0xfe1deb1cb129a73e, 0xe88235f52ebb4484,
+      0xe99c7026b45f7e41, 0x3991d639835339f4, 0x9c845f8bbdf9283b, 0x1ff897ffde05980f,
+      0xef2f118b5a0a6d1f, 0x6d367ecf27cb09b7, 0x4f463f669e5fea2d, 0x7527bac7ebe5f17b,
+      0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b0000};
+  const int exponent = biased_exponent(angle);
+  const int first = 53 * (segment % 32) + std::max(exponent - 1077, 0);
+  u64 bits = 0;
+  for (u32 at = first; at < first + 53u; ++at)
+    bits = bits << 1 | (at / 64 < std::size(kBits) && bit(kBits[at / 64], 63 - at % 64));
+  const int scale = -53 - first + (exponent >= 1968 ? 128 : 0);
+  // A subnormal result is truncated.
+  return std::ldexp(bits & ~low_bits(std::max(-1074 - scale, 0)), scale);
+}
+
 template <auto Widen>
 float dot2(u32 a, u32 b, float sum) {
   return double{Widen(a)} * Widen(b) + double{Widen(a >> 16)} * Widen(b >> 16) + sum;
@@ -189,6 +207,7 @@ void add_multiply_adds(Table& table) {
   table.add("v_fma_f16", fma16.with(kKeepsHalf));
   table.add("v_fma_legacy_f16", fma16);
   table.add("v_pk_fma_f16", packed(fma16));
+  table.add("v_pk_fmac_f16", packed(fma16).with(kTied));
   table.add("v_fma_mix_f32", fma.with(kMixed));
   const Semantics mix16 = typed(fma, float16, fma.src).with(kMixed | kKeepsHalf);
   table.add("v_fma_mixlo_f16", mix16);
@@ -220,6 +239,7 @@ void add_transcendentals(Table& table) {
   add_sizes(table, "log", valu<transcendental<[](float a) { return std::log2(a); }>>());
   add_sizes(table, "sin", valu<[](float a) { return sine(a, 0); }>());
   add_sizes(table, "cos", valu<[](float a) { return sine(a, 0.25); }>());
+  table.add("v_trig_preop_f64", valu<two_over_pi_segment>());
   table.add("v_rcp_f64", valu<[](double a) { return 1 / a; }>());
   table.add("v_sqrt_f64", valu<[](double a) { return std::sqrt(a); }>());
   table.add("v_rsq_f64", valu<[](double a) { return 1 / std::sqrt(a); }>());
@@ -227,9 +247,12 @@ void add_transcendentals(Table& table) {
 
 void add_class_tests(Table& table) {
   constexpr const char* kClass[] = {"class"};
-  // An f16 arrives widened, where a subnormal would pass for a normal number.
-  const Semantics test16 =
-      valu<[](float a, u32 classes) { return is_in_class<5, 10>(to_f16(a), classes); }>();
+  // An f16 arrives widened, where a subnormal would pass for a normal number. Narrowing quiets
+  // NaNs.
+  const Semantics test16 = valu<[](float a, u32 classes) {
+    return a != a ? is_in_class<8, 23>(bit_cast<u32>(a), classes)
+                  : is_in_class<5, 10>(to_f16(a), classes);
+  }>();
   const Semantics test32 = valu<is_in_class<8, 23, u32>>(),
                   test64 = valu<is_in_class<11, 52, u64>>();
   add_comparisons(table, "f16", typed(test16, none, {float16, uint32}), kClass);

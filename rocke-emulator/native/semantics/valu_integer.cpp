@@ -59,6 +59,20 @@ i64 sum_of_differences(u32 a, u32 b, u32 sum) {
   return exact;
 }
 
+// Leaves out the bytes at which `reference` is zero.
+i64 masked_sum_of_differences(u32 a, u32 reference, u32 sum) {
+  for (u32 byte = 0xff; byte; byte <<= 8) a &= reference & byte ? ~0u : ~byte;
+  return sum_of_differences<8>(a, reference, sum);
+}
+
+i64 high_sum_of_differences(u32 a, u32 b, u32 sum) {
+  return (sum_of_differences<8>(a, b, 0) << 16) + sum;
+}
+
+u32 average_bytes(u32 a, u32 b, u32 round_up) {
+  return (a & b) + ((a ^ b) >> 1 & 0x7f7f7f7f) + ((a ^ b) & round_up & 0x01010101);
+}
+
 // Each byte of the selector picks a byte of {high, low}, a sign, or a constant.
 u32 permute_bytes(u32 high, u32 low, u32 selector) {
   const u64 bytes = join(low, high);
@@ -272,6 +286,10 @@ void add_valu_integer(Table& table) {
   table.add("v_add3_u32", valu<[](u32 a, u32 b, u32 c) { return a + b + c; }>());
   table.add("v_xad_u32", valu<[](u32 a, u32 b, u32 c) { return (a ^ b) + c; }>());
   table.add("v_sad_u8", clampable<u32, sum_of_differences<8>, u32, u32, u32>());
+  table.add("v_sad_hi_u8", clampable<u32, high_sum_of_differences, u32, u32, u32>());
+  table.add("v_msad_u8", clampable<u32, masked_sum_of_differences, u32, u32, u32>());
+  table.add("v_lerp_u8", valu<average_bytes>());
+  table.add("v_prng_b32", valu<[](u32 a) { return a << 1 ^ (bit(a, 31) ? 197 : 0); }>());
   table.add("v_sad_u16", clampable<u32, sum_of_differences<16>, u32, u32, u32>());
   table.add("v_sad_u32", clampable<u32, sum_of_differences<32>, u32, u32, u32>());
 }

@@ -6,6 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import sys
+import threading
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "rocke_emulator_load": (c_int, [_HANDLE, c_char_p, c_size_t]),
     "rocke_emulator_set_checking": (c_int, [c_int]),
     "rocke_emulator_set_instruction_limit": (c_uint64, [c_uint64]),
+    "rocke_emulator_set_interruptible_thread": (None, [c_uint64]),
     "rocke_emulator_take_counters": (None, [c_void_p]),
     "rocke_emulator_take_fault": (c_char_p, [POINTER(c_char_p)]),
 }
@@ -53,6 +55,8 @@ def _load(path: Path) -> ctypes.CDLL:
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
+    # Python raises KeyboardInterrupt in that thread, but only once the launch has returned.
+    library.rocke_emulator_set_interruptible_thread(threading.main_thread().ident)
     return library
 
 

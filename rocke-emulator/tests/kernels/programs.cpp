@@ -107,3 +107,20 @@ KERNEL relay(unsigned* flags) {
 KERNEL reserve(const unsigned* sizes, unsigned* starts, unsigned* end) {
   if (item() % 5) starts[item()] = __atomic_fetch_add(end, sizes[item()], __ATOMIC_RELAXED);
 }
+
+// The LDS has no 16-bit atomics, so LLVM makes a plain read and a compare-and-swap loop of each.
+KERNEL count_in_halves(const unsigned char* bytes, unsigned short* counts) {
+  SHARED unsigned short bins[256];
+  bins[item()] = 0;
+  synchronise();
+  __atomic_fetch_add(&bins[bytes[item()]], 1, __ATOMIC_RELAXED);
+  synchronise();
+  counts[item()] = bins[item()];
+}
+
+KERNEL index_scalars(const unsigned* __restrict in, unsigned* __restrict out, int index) {
+  using Wide = unsigned __attribute__((ext_vector_type(32)));
+  Wide values = *reinterpret_cast<const Wide*>(in) * 3;
+  values[index] = values[index + 1] + 1;
+  *reinterpret_cast<Wide*>(out) = values;
+}
