@@ -38,6 +38,44 @@ def test_a_view_reaches_from_its_lowest_element_to_its_highest():
         copied(numbers[10:73])
 
 
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, :15], lambda x: x[::-1, 14::-1].T, lambda x: x.reshape(2, 4, 16)[:, :3]],
+)
+def test_a_store_may_touch_a_views_elements_and_not_its_gaps(view):
+    store = assemble("""
+        s_load_dword s8, s[4:5], 0
+        s_waitcnt lgkmcnt(0)
+        s_add_u32 s6, s6, s8
+        s_bfe_i32 s8, s8, 0x1001f
+        s_addc_u32 s7, s7, s8
+        global_store_dword v0, v0, s[6:7]
+    """)
+    whole, expected = np.ones((2, 8, 16), np.uint32)
+    view(expected)[:] = 0
+    for index in range(whole.size):
+        offset = np.int32([whole.ctypes.data + 4 * index - view(whole).ctypes.data])
+        with contextlib.suppress(KernelFault):
+            run(store, (1,), (1,), [offset, view(whole)])
+    np.testing.assert_array_equal(whole, expected)
+
+
+def test_a_hip_compilers_bundle_runs_as_it_is():
+    def bundle(*archs):
+        source = b"__attribute__((global)) void k(int* x) { *x = 7; }"
+        flags = ["-xhip", "--cuda-device-only", "-nogpulib", "-nogpuinc", "-O1"]
+        return output_of([tool("clang"), *flags, *(f"--offload-arch={a}" for a in archs)], source)
+
+    out, binary = np.zeros(1, np.int32), bundle("gfx90a", "gfx950:xnack-")
+    run(binary, (1,), (1,), [out])
+    assert out[0] == 7
+    with pytest.raises(KernelFault, match=r"gfx90a.*runs gfx942, gfx950"):
+        run(bundle("gfx90a"), (1,), (1,), [out])
+    for size in (30, 60, len(binary) - 500):
+        with pytest.raises(KernelFault, match="invalid code object"):
+            run(binary[:size], (1,), (1,), [out])
+
+
 def test_an_array_is_out_of_reach_once_its_launch_is_over():
     numbers = np.arange(64, dtype=np.uint32)
     copied(numbers)

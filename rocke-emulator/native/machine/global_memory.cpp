@@ -46,7 +46,8 @@ Range GlobalPort::locate(u64 address, u32 size, bool writing) const {
   const std::string access =
       concat("a ", size, "-byte ", writing ? "write" : "read", " at ", Hex{address});
   if (near.holds(address, size)) {
-    fail(FaultKind::global_out_of_bounds, access, " is to read-only memory");
+    fail(FaultKind::global_out_of_bounds, access,
+         " is to read-only memory, or between the elements of a strided array");
   }
   fail(FaultKind::global_out_of_bounds, access, " is outside every array: it is at offset ",
        i64(address - near.begin), " of the nearest, which has ", near.end - near.begin, " bytes");

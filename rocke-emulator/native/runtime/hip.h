@@ -45,6 +45,8 @@ enum HipAttribute : int {
   hipDeviceAttributeMaxSharedMemoryPerMultiprocessor = 10002,
 };
 
+enum HipPointerAttribute : int { HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9 };
+
 enum HipMemcpyKind : int {
   hipMemcpyHostToHost,
   hipMemcpyHostToDevice,

@@ -297,6 +297,20 @@ int hipHostGetDevicePointer(void** device_pointer, void* pointer, unsigned) {
   });
 }
 
+int hipPointerGetAttribute(void* value, HipPointerAttribute attribute, void* pointer) {
+  return guarded([&] {
+    if (attribute != HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+      fail(FaultKind::invalid_argument, "the emulator has no pointer attribute ", int{attribute});
+    const u64 address = reinterpret_cast<u64>(pointer);
+    const LockedRuntime runtime;
+    for (const auto& [begin, mapping] : runtime->mappings) {
+      if (Range{begin, begin + mapping.size}.holds(address, 1))
+        return store<int>(required(value, "data"), mapping.device);
+    }
+    fail(FaultKind::invalid_argument, Hex{address}, " is neither allocated nor registered");
+  });
+}
+
 int hipHostUnregister(void* pointer) {
   return guarded([&] {
     if (!remove_mapping(pointer, false)) {

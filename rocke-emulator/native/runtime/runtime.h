@@ -37,6 +37,7 @@ struct Mapping {
   u64 size;
   bool writable;
   std::shared_ptr<void> allocation;  // Null if it is the caller's own memory.
+  int device = this_thread().device;
 };
 
 using Time = std::chrono::steady_clock::time_point;

@@ -14,12 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocke import ArgumentError, LaunchError
+from rocke_emulator._bundle import unbundled
 from rocke_emulator._driver import Driver
 from rocke_emulator._results import Counters
 
 Argument: TypeAlias = NDArray[Any] | np.generic | bytes | None
 
 _READ_ONLY = 0x08  # hipHostRegisterReadOnly
+_MOST_RUNS = 2**16
 
 
 def run(
@@ -44,13 +46,13 @@ def run(
     geometry = [*_axes("grid", grid), *_axes("block", block), _count("lds_bytes", lds_bytes, 0)]
     driver = Driver()
     with ExitStack() as stack:
-        module = stack.enter_context(load_module(driver, code_object))
+        module = stack.enter_context(load_module(driver, unbundled(code_object)))
         name, function = _find_kernel(driver, module, kernel)
         values = [_by_value(index, arg) for index, arg in enumerate(args)]
         _match_signature(driver, name, function, values)
         for arg in args:
             if isinstance(arg, np.ndarray) and arg.nbytes:
-                stack.enter_context(_registered(driver, arg))
+                _register(driver, stack, arg, check)
         stack.callback(driver.set_checking, driver.set_checking(check))
 
         driver.take_counters()
@@ -140,15 +142,34 @@ def _match_signature(
             raise ArgumentError(f"args[{index}] has {len(value)} bytes; kernel {name} takes {size}")
 
 
-@contextmanager
-def _registered(driver: Driver, array: NDArray[Any]) -> Iterator[None]:
-    """Let kernels touch the bytes from the array's lowest element to its highest."""
+def _register(driver: Driver, stack: ExitStack, array: NDArray[Any], guard_gaps: bool) -> None:
+    """Let kernels read from the array's lowest element to its highest, and write its elements.
+
+    A wide load may well take in padding and discard it, but a store there destroys something.
+    """
+
+    def add(address: int, size: int, flags: int) -> None:
+        _require(driver, driver.library.hipHostRegister(address, size, flags))
+        stack.callback(driver.library.hipHostUnregister, address)
+
     spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     lowest = array.ctypes.data + sum(span for span in spans if span < 0)
     extent = sum(map(abs, spans)) + array.itemsize
-    flags = 0 if array.flags.writeable else _READ_ONLY
-    _require(driver, driver.library.hipHostRegister(lowest, extent, flags))
-    try:
-        yield
-    finally:
-        driver.library.hipHostUnregister(lowest)
+    add(lowest, extent, _READ_ONLY)
+    if array.flags.writeable:
+        starts, length = _runs(array) if guard_gaps else ([0], extent)
+        for start in starts:
+            add(lowest + start, length, 0)
+
+
+def _runs(array: NDArray[Any]) -> tuple[list[int], int]:
+    """The offsets and the length of an array's runs of bytes. Too many are joined, gaps and all."""
+    starts, length = [0], array.itemsize
+    remaining = array.size
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if len(starts) == 1 and (stride <= length or remaining > _MOST_RUNS):
+            length += (size - 1) * stride
+        else:
+            starts = [index * stride + start for index in range(size) for start in starts]
+        remaining //= size
+    return starts, length

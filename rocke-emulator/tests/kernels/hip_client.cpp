@@ -79,6 +79,12 @@ static void use_device_memory(hipFunction_t function) {
   void *in, *out;
   OK(hipMalloc(&in, kBytes));
   OK(hipMalloc(&out, kBytes));
+  int device, owner = -1;
+  const auto kOrdinal = HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+  OK(hipGetDevice(&device));
+  OK(hipPointerGetAttribute(&owner, kOrdinal, static_cast<char*>(out) + kBytes - 1));
+  EXPECT(owner == device);
+  EXPECT(hipPointerGetAttribute(&owner, kOrdinal, host.data()) == hipErrorInvalidValue);
   OK(hipMemcpy(host.data(), out, kBytes, hipMemcpyDeviceToHost));
   EXPECT(std::isnan(host[0]) && std::isnan(host[63]));
   std::iota(host.begin(), host.end(), 0);
