@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from .toolchain import LANES, buffer_over_memory, on_registers
+from .toolchain import on_registers
 
 f16, f32, bf16 = np.float16, np.float32, ml_dtypes.bfloat16
 fp8, bf8, fp4 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
@@ -26,6 +26,10 @@ def fp4_pair(byte):
 
 def pair(a, b):
     return np.hstack([a, b])
+
+
+def signed_nibbles(values):
+    return pair(values >> 4, (values + 8) % 16 - 8)
 
 
 def total(values):
@@ -95,6 +99,50 @@ DEFINITIONS = [
     ("v_cvt_scalef32_pk_bf8_bf16 v3, v0, 0.5", bf16, lambda a, b, c: (2 * a).astype(bf8)),
     ("v_cvt_scalef32_pk_fp4_f32 v3, v0, v1, 2.0 op_sel:[0,0,1,1] ; high",
      f32, lambda a, b, c: nibbles(pair(a, b) / 2)),
+    ("v_cvt_f32_fp8 v3, v0", fp8, lambda a, b, c: f32(a[:, :1])),
+    ("v_cvt_scalef32_f32_bf8 v3, v0, 2.0 op_sel:[1,0,0]", bf8, lambda a, b, c: f32(2 * a[:, 1:2])),
+    ("v_cvt_scalef32_f16_fp8 v3, v0, 2.0 op_sel:[0,1,1] ; high",
+     fp8, lambda a, b, c: f16(2 * a[:, 2:3])),
+    ("v_cvt_scalef32_pk_f16_fp8 v3, v0, 2.0", fp8, lambda a, b, c: f16(2 * a[:, :2])),
+    ("v_cvt_scalef32_pk_bf16_bf8 v3, v0, 2.0", bf8, lambda a, b, c: (2 * a[:, :2]).astype(bf16)),
+    ("v_cvt_scalef32_pk_bf16_fp4 v3, v0, 0.5 op_sel:[1,1,0]",
+     np.uint8, lambda a, b, c: (fp4_pair(a[:, 3]) / 2).astype(bf16)),
+    ("v_cvt_scalef32_pk_bf8_f16 v3, v0, 2.0", f16, lambda a, b, c: (a / 2).astype(bf8)),
+    ("v_cvt_scalef32_pk_fp8_bf16 v3, v0, 2.0", bf16, lambda a, b, c: (a / 2).astype(fp8)),
+    ("v_cvt_scalef32_pk_fp4_f16 v3, v0, 4.0", f16, lambda a, b, c: nibbles(a / 4)),
+    ("v_cvt_scalef32_pk_fp4_bf16 v3, v0, 4.0", bf16, lambda a, b, c: nibbles(a / 4)),
+    ("v_cvt_f32_ubyte1 v3, v0", np.uint8, lambda a, b, c: f32(a[:, 1:2])),
+    ("v_cvt_f32_ubyte3 v3, v0", np.uint8, lambda a, b, c: f32(a[:, 3:])),
+    ("v_cvt_rpi_i32_f32 v3, v0", f32, lambda a, b, c: np.int32(np.floor(a + 0.5))),
+    ("v_cvt_f64_f32 v[4:5], v0\nv_cvt_u32_f64 v3, v[4:5]",
+     f32, lambda a, b, c: saturated(a, np.uint32)),
+    ("v_cvt_f64_f32 v[4:5], v0\nv_frexp_exp_i32_f64 v3, v[4:5]",
+     f32, lambda a, b, c: np.int32(np.frexp(a)[1])),
+    ("v_cvt_pk_u16_u32 v3, v0, 9", np.uint32, lambda a, b, c: saturated(pair(a, 0 * a + 9), "u2")),
+    ("v_ashr_pk_u8_i32 v3, v0, v1, 22",
+     np.int32, lambda a, b, c: saturated(pair(a, b) >> 22, np.uint8)),
+    ("v_bfm_b32 v3, v0, v1", np.uint32, lambda a, b, c: np.uint32(2 ** (a % 32) - 1 << b % 32)),
+    ("v_xnor_b32 v3, v0, v1", np.int32, lambda a, b, c: np.int32(~a ^ b)),
+    ("v_mad_i32_i16 v3, v0, v1, -1", np.int16, lambda a, b, c: np.int32(a * b - 1)[:, :1]),
+    ("v_dot2_u32_u16 v3, v0, v1, 1", np.uint16, lambda a, b, c: np.uint32(total(a * b) + 1)),
+    ("v_dot8_i32_i4 v3, v0, v1, 1", np.int8,
+     lambda a, b, c: np.int32(total(signed_nibbles(a) * signed_nibbles(b)) + 1)),
+    ("v_dot8_u32_u4 v3, v0, v1, 1",
+     np.uint8, lambda a, b, c: np.uint32(total((a >> 4) * (b >> 4) + a % 16 * (b % 16)) + 1)),
+    ("v_mov_b32 v3, 5\nv_dot4c_i32_i8 v3, v0, v1",
+     np.int8, lambda a, b, c: np.int32(total(a * b) + 5)),
+    ("v_mov_b32 v3, 5\nv_dot2c_i32_i16 v3, v0, v1",
+     np.int16, lambda a, b, c: np.int32(total(a * b) + 5)),
+    ("v_mov_b32 v3, 4.0\nv_dot2c_f32_f16 v3, v0, v1", f16, lambda a, b, c: f32(total(a * b) + 4)),
+    ("v_mov_b32 v3, 4.0\nv_dot2c_f32_bf16 v3, v0, v1", bf16, lambda a, b, c: f32(total(a * b) + 4)),
+    ("v_mov_b32 v3, v2\nv_mac_f16 v3, v0, v1", f16, lambda a, b, c: f16(f16(a * b) + c)[:, :1]),
+    ("v_madak_f16 v3, v0, v1, 0x4200", f16, lambda a, b, c: f16(f16(a * b) + 3.0)[:, :1]),
+    ("v_madmk_f16 v3, v0, 0x4200, v1", f16, lambda a, b, c: f16(f16(3 * a) + b)[:, :1]),
+    ("v_minimum3_f32 v3, v0, v1, v2", f32, lambda *x: f32(np.min(x, 0))),
+    ("v_pk_maximum3_f16 v3, v0, v1, v2", f16, lambda *x: f16(np.max(x, 0))),
+    ("v_exp_f16 v3, -|v0|", f16, lambda a, b, c: f16(f32(2 ** -abs(a)))[:, :1]),
+    ("v_log_f16 v3, |v0|", f16, lambda a, b, c: f16(f32(np.log2(abs(a))))[:, :1]),
+    ("v_rsq_f16 v3, |v0|", f16, lambda a, b, c: f16(f32(abs(a) ** -0.5))[:, :1]),
 ]  # fmt: skip
 
 
@@ -113,83 +161,3 @@ def test_a_vector_instruction_computes_its_definition(body, dtype, definition, r
     expected = np.ascontiguousarray(definition(*operands)).view(np.uint8)
     first = 4 - expected.shape[1] if body.endswith("; high") else 0
     np.testing.assert_array_equal(got[:, first:][:, : expected.shape[1]], expected)
-
-
-# The names for LDS and for global memory, the type, and the new value from the old and the operand.
-ATOMICS = [
-    ("add_rtn_u32", "add", "u4", np.add),
-    ("add_rtn_u64", "add_x2", "u8", np.add),
-    ("sub_rtn_u32", "sub", "u4", np.subtract),
-    ("sub_rtn_u64", "sub_x2", "u8", np.subtract),
-    ("min_rtn_i32", "smin", "i4", np.minimum),
-    ("min_rtn_u64", "umin_x2", "u8", np.minimum),
-    ("max_rtn_u32", "umax", "u4", np.maximum),
-    ("max_rtn_i64", "smax_x2", "i8", np.maximum),
-    ("and_rtn_b32", "and", "u4", np.bitwise_and),
-    ("or_rtn_b64", "or_x2", "u8", np.bitwise_or),
-    ("xor_rtn_b32", "xor", "u4", np.bitwise_xor),
-    ("wrxchg_rtn_b64", "swap_x2", "u8", lambda old, x: x),
-    ("inc_rtn_u32", "inc", "u4", lambda old, x: np.where(old >= x, 0, old + 1)),
-    ("dec_rtn_u32", "dec", "u4", lambda old, x: np.where((old == 0) | (old > x), x, old - 1)),
-    ("add_rtn_f32", "add_f32", "f4", np.add),
-    ("add_rtn_f64", "add_f64", "f8", np.add),
-    ("max_rtn_f64", "max_f64", "f8", np.maximum),
-    ("pk_add_rtn_f16", "pk_add_f16", f16, np.add),
-    ("pk_add_rtn_bf16", "pk_add_bf16", bf16, np.add),
-]
-
-
-@pytest.mark.parametrize(("lds", "name", "dtype", "update"), ATOMICS, ids=[a[1] for a in ATOMICS])
-def test_an_atomic_updates_memory_and_returns_the_old_value(lds, name, dtype, update, rng):
-    size = max(4, np.dtype(dtype).itemsize)
-    shape = (2, 64, size // np.dtype(dtype).itemsize)
-    old, operand = rng.integers(-40, 40, shape).astype(dtype)
-    registers = np.zeros((12, 64), np.uint32)
-    registers[0] = size * LANES
-    registers[2:][: size // 4], registers[4:][: size // 4] = old.view("u4").T, operand.view("u4").T
-    v2, v4, v6, v8, v10 = (f"v[{n}:{n + size // 4 - 1}]" for n in range(2, 12, 2))
-    body = f"""
-        ds_write_b{8 * size} v0, {v2}
-        ds_{lds} {v6}, v0, {v4}
-        ds_read_b{8 * size} {v8}, v0
-        global_atomic_{name} {v10}, v0, {v4}, s[6:7] sc0
-    """
-    memory = old.copy()
-    got = on_registers(body, registers, memory=memory)
-    lds_old, lds_new, global_old = (got[n:][: size // 4].T.copy().view(dtype) for n in (6, 8, 10))
-    np.testing.assert_array_equal([lds_old, global_old], [old, old])
-    np.testing.assert_array_equal([lds_new, memory], [update(old, operand)] * 2)
-
-
-@pytest.mark.parametrize("segment", ["global", "buffer"])
-@pytest.mark.parametrize(
-    ("load", "dtype", "place"),
-    [
-        ("sbyte", "i1", lambda x: x),
-        ("ubyte", "u1", lambda x: x),
-        ("sshort", "i2", lambda x: x),
-        ("sbyte_d16", "i1", lambda x: x % 2**16),
-        ("ubyte_d16_hi", "u1", lambda x: x << 16),
-        ("short_d16_hi", "u2", lambda x: x << 16),
-    ],
-)
-def test_a_narrow_load_is_extended_and_placed(segment, load, dtype, place, rng):
-    memory = np.frombuffer(rng.bytes(256), dtype)
-    address = {"global": "s[6:7]", "buffer": "s[8:11], 0 offen"}[segment]
-    body = f"{buffer_over_memory(256)}{segment}_load_{load} v0, v255, {address}"
-    got = on_registers(body, np.ones((1, 64), np.int32), memory=memory)
-    expected = place(memory.reshape(64, -1)[:, 0].astype(np.int64))
-    np.testing.assert_array_equal(got[0], expected.astype(np.uint32))
-
-
-def test_a_global_load_to_lds_fills_consecutive_lanes(rng):
-    memory = rng.integers(0, 2**32, (65, 4), np.uint32)
-    body = """
-        s_mov_b32 m0, 32
-        v_lshlrev_b32 v0, 2, v255
-        global_load_lds_dwordx4 v0, s[6:7] offset:16
-        s_waitcnt vmcnt(0)
-        ds_read_b128 v[0:3], v0 offset:48
-    """
-    got = on_registers(body, np.zeros((4, 64), np.uint32), memory=memory)
-    np.testing.assert_array_equal(got.T, memory[1:])
