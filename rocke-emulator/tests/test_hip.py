@@ -47,6 +47,7 @@ def test_only_the_c_interface_is_exported():
     ("settings", "printed"),
     [
         ({"ROCKE_EMULATOR_CHECK": "0", "ROCKE_EMULATOR_INSTRUCTION_LIMIT": ""}, f"False {2**25}"),
+        ({"ROCKE_EMULATOR_CHECK": "true", "ROCKE_EMULATOR_INSTRUCTION_LIMIT": "9"}, "True 9"),
         ({"ROCKE_EMULATOR_CHECK": "1", "ROCKE_EMULATOR_INSTRUCTION_LIMIT": "99"}, "True 99"),
     ],
 )

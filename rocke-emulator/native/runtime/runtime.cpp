@@ -2,6 +2,7 @@
 #include "runtime/runtime.h"
 
 #include <pthread.h>
+#include <strings.h>
 
 #include <cstdlib>
 
@@ -26,6 +27,16 @@ Runtime& runtime() {
 u64 number_from_environment(const char* name) {
   const char* text = std::getenv(name);
   return text ? std::strtoull(text, nullptr, 10) : 0;
+}
+
+// On unless it plainly says otherwise, so that no spelling of "yes" leaves a kernel unchecked.
+bool flag_from_environment(const char* name) {
+  const char* text = std::getenv(name);
+  if (!text) return false;
+  for (const char* no : {"", "0", "false", "no", "off"}) {
+    if (strcasecmp(text, no) == 0) return false;
+  }
+  return true;
 }
 
 struct Translation {
@@ -66,7 +77,7 @@ Translation translate(FaultKind kind) {
 }  // namespace
 
 ThreadState::ThreadState()
-    : checking(number_from_environment("ROCKE_EMULATOR_CHECK") != 0),
+    : checking(flag_from_environment("ROCKE_EMULATOR_CHECK")),
       instruction_limit(number_from_environment("ROCKE_EMULATOR_INSTRUCTION_LIMIT")) {
   if (instruction_limit == 0) instruction_limit = kDefaultInstructionLimit;
 }
