@@ -1,4 +1,7 @@
-"""Tests that cross distributions. Every launch in them is emulated, with the checker on."""
+"""Tests that cross distributions.
+
+AMD launches are emulated, with the checker on. sm90's need the GPU, and skip without it.
+"""
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -11,7 +14,11 @@ settings.register_profile(
     phases=[Phase.generate],  # shrinking would compile kernels for minutes
     deadline=None,
     database=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    suppress_health_check=[
+        HealthCheck.function_scoped_fixture,
+        HealthCheck.too_slow,
+        HealthCheck.filter_too_much,
+    ],
 )
 settings.load_profile("seeded")
 
@@ -25,11 +32,21 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def emulation():
-    with rocke.emulate(check=True) as emulation:
-        yield emulation
+def emulation(request):
+    if "arch" in request.fixturenames and request.getfixturevalue("arch") == "sm90":
+        if rocke.get_device_arch() != "sm90":
+            pytest.skip("needs an sm90 GPU")
+        yield None
+    else:
+        with rocke.emulate(check=True) as emulation:
+            yield emulation
+
+
+@pytest.fixture(params=["gfx942", "gfx950", "sm90"])
+def arch(request):
+    return request.param
 
 
 @pytest.fixture(params=["gfx942", "gfx950"])
-def arch(request):
+def amd(request):
     return request.param

@@ -13,10 +13,10 @@ CALCULATED = Path(__file__).parents[2] / "shared" / "data" / "matrix_layouts.jso
 
 
 @pytest.mark.skipif(not CALCULATED.exists(), reason="needs the calculator's output")
-def test_atoms_agree_with_amds_calculator(arch):
+def test_atoms_agree_with_amds_calculator(amd):
     entries = json.loads(CALCULATED.read_text())["instructions"]
     entries = {entry["name"]: entry for entry in entries if entry["arch"] == "cdna3"}
-    atoms = {atom.op.replace("amdgpu.", "v_"): atom for atom in rocke.get_target(arch).mma_atoms}
+    atoms = {atom.op.replace("amdgpu.", "v_"): atom for atom in rocke.get_target(amd).mma_atoms}
     assert len(atoms.keys() & entries.keys()) == 4
     for name in atoms.keys() & entries.keys():
         layouts = {

@@ -23,9 +23,9 @@ def command(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def test_run_compares_with_float64_and_counts(arch):
+def test_run_compares_with_float64_and_counts(amd):
     options = ["--M", "128", "--N", "128", "--K", "256", "--profile", "--json"]
-    report = json.loads(command("run", "gemm", "--arch", arch, *options).stdout)
+    report = json.loads(command("run", "gemm", "--arch", amd, *options).stdout)
     assert report["passed"] and report["checked"] and 0 < report["error"] <= 0.25
     assert report["counters"]["global_bytes_written"] == 128 * 128 * 2
     assert report["counters"]["mfma"] * 16 * 16 * report["spec"]["warp_tile_k"] == 128 * 128 * 256
@@ -63,21 +63,21 @@ def test_a_wrong_result_fails_run_and_selftest(with_gemm_changed, tmp_path):
 def test_a_write_beside_the_result_fails_a_case(with_gemm_changed):
     bind = registry().get("families", "gemm", "family").bind
 
-    def scribbling(planned, a, b, out):
-        out.base[0] = 1
-        return bind(planned, a, b, out)
+    def scribbling(planned, arch, a, b, out):
+        out.storage.source.base[0] = 1
+        return bind(planned, arch, a, b, out)
 
     with with_gemm_changed(bind=scribbling):
         outcome = run_case(rocke.plugin.Case(name="x", request=GemmRequest(8, 8, 8)))
     assert outcome.failure == "memory in or around out changed, outside the results"
 
 
-def test_selftest_writes_a_report_and_claims_no_speed_for_the_emulator(arch, tmp_path, monkeypatch):
+def test_selftest_writes_a_report_and_claims_no_speed_for_the_emulator(amd, tmp_path, monkeypatch):
     monkeypatch.setattr("rocke._cli._selftest.matching_gpu", lambda target: None)
-    assert command("selftest", "--arch", arch, "-o", tmp_path / "report").exit_code == 0
+    assert command("selftest", "--arch", amd, "-o", tmp_path / "report").exit_code == 0
     report = json.loads((tmp_path / "report").read_text())
-    assert (report["arch"], report["emulated"], report["failed"]) == (arch, True, 0)
-    assert len(report["cases"]) == len(rocke.testing.cases("gemm", arch)) + 1
+    assert (report["arch"], report["emulated"], report["failed"]) == (amd, True, 0)
+    assert len(report["cases"]) == len(rocke.testing.cases("gemm", amd)) + 1
     assert report["cases"][-1]["emulated_seconds"] > 0
     assert "tflops" not in report["cases"][-1]
 
@@ -161,3 +161,10 @@ def test_processes_that_share_a_cache_all_get_the_same_binary(tmp_path):
     tmp_path.chmod(0o755)
     assert compile_at_once("live") == [digest]
     assert entry.read_bytes() == whole
+
+
+def test_bench_refuses_to_time_the_emulator(monkeypatch):
+    monkeypatch.setattr("rocke._benchmark.matching_gpu", lambda target: None)
+    assert "no gfx942 GPU here" in command("bench", "gemm", "--arch", "gfx942").stderr
+    assert "choose from large, skinny" in command("bench", "gemm", "--set", "huge").stderr
+    assert "its own requests" in command("bench", "gemm", "--set", "large", "--M", 1).stderr

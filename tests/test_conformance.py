@@ -1,4 +1,4 @@
-"""Every family's conformance cases on both AMD targets, with whichever compiler is in use."""
+"""Every family's conformance cases on every target, with whichever compiler is in use."""
 
 import pytest
 
@@ -6,14 +6,15 @@ import rocke
 from rocke.testing import cases, run_case
 
 CASES = [
-    pytest.param(case, id=f"{arch}-{case.name}")
-    for arch in ("gfx942", "gfx950")
+    pytest.param(arch, case, id=f"{arch}-{case.name}")
+    for arch in ("gfx942", "gfx950", "sm90")
     for case in cases("gemm", arch)
 ]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_case_passes_in_place_and_through_copies(case):
+@pytest.mark.parametrize(("arch", "case"), CASES)
+def test_a_case_passes(arch, case, emulation):
     assert run_case(case).failure is None
-    with rocke.emulate(check=True, copy=True):
-        assert run_case(case, seed=1).failure is None
+    if emulation:
+        with rocke.emulate(check=True, copy=True):
+            assert run_case(case, seed=1).failure is None

@@ -64,9 +64,9 @@ def test_any_shape_strides_and_types(arch, batch, m, n, k, dtype, out_dtype, pla
 
 @st.composite
 def specs(draw, arch):
-    size, _, depth = draw(st.sampled_from(rocke.get_target(arch).mma_atoms)).shape
-    spec = {"name": "random", "warp_tile_m": size, "warp_tile_k": depth}
-    for axis, atom, waves in ("m", size, [1, 2, 4]), ("n", size, [1, 2]), ("k", depth, [1, 1, 2]):
+    m, n, k = draw(st.sampled_from(rocke.get_target(arch).mma_atoms)).shape
+    spec = {"name": "random", "warp_tile_m": m, "warp_tile_k": k}
+    for axis, atom, waves in ("m", m, [1, 2, 4]), ("n", n, [1, 2]), ("k", k, [1, 1, 2]):
         spec[f"warp_{axis}"] = draw(st.sampled_from(waves))
         spec[f"tile_{axis}"] = spec[f"warp_{axis}"] * atom * draw(st.sampled_from([1, 2, 3]))
     for flag in ("direct_to_lds", "lds_swizzle", "chiplet_swizzle", "persistent"):
@@ -91,6 +91,40 @@ def test_any_spec_that_is_accepted_is_right(arch, data, batch, halves, dtype, ou
     places = data.draw(st.tuples(*[PLAIN if spec["direct_to_lds"] else PLAIN | ODD] * 3))
     m, n, k = (size * 2 for size in halves)
     check(batch, m, n, k, dtype, out_dtype, places, arch=arch, spec=spec)
+
+
+PRODUCERS = st.fixed_dictionaries(
+    {
+        "name": st.just("random"),
+        "pipeline": st.just("producer"),
+        **dict.fromkeys(("tile_m", "tile_n"), st.sampled_from([64, 128, 192, 256])),
+        "tile_k": st.sampled_from([64, 64, 128]),
+        "warp_m": st.sampled_from([1, 2, 4, 4, 8]),
+        **dict.fromkeys(("warp_n", "warp_k"), st.sampled_from([1, 1, 2])),
+        "stages": st.integers(2, 4),
+        "epilogue": st.sampled_from(["default", "cshuffle"]),
+        "split_k": st.sampled_from([1, 1, 3]),
+        **dict.fromkeys(("persistent", "chiplet_swizzle"), st.booleans()),
+    }
+)
+ALIGNED = st.fixed_dictionaries({"transposed": st.booleans(), "pad": st.sampled_from([0, 8])})
+
+
+@pytest.mark.parametrize("arch", ["sm90"])
+@settings(max_examples=60)
+@given(
+    PRODUCERS,
+    BATCHES,
+    st.tuples(*[st.integers(1, 90)] * 3),
+    OUTPUTS,
+    st.tuples(ALIGNED, ALIGNED, PLAIN),
+)
+def test_any_producer_that_is_accepted_is_right(arch, spec, batch, eighths, out_dtype, places):
+    try:
+        validate_spec({**spec, "dtype_c": "fp32"}, arch)
+    except rocke.SpecError:
+        assume(False)
+    check(batch, *(8 * size for size in eighths), BF16, out_dtype, places, arch=arch, spec=spec)
 
 
 @pytest.mark.parametrize("layout", ["RC", "CR"])

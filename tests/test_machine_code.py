@@ -30,14 +30,14 @@ def is_llvm20(arch):
     return find_toolchain(rocke.get_target(arch)).flavor == "llvm20"
 
 
-def test_the_large_kernels_main_loop_is_lean(arch):
-    assert others_per_mflop(main_loop(dispatched(arch).binary)) <= 110
+def test_the_large_kernels_main_loop_is_lean(amd):
+    assert others_per_mflop(main_loop(dispatched(amd).binary)) <= 110
 
 
 @pytest.mark.parametrize("candidate", ["large", "medium", "skinny", "general"])
-def test_prefetch_stays_in_flight_across_the_matrix_instructions(arch, candidate):
-    loop = main_loop(dispatched(arch, candidate=candidate).binary)
-    if is_llvm20(arch) and any(map(is_copy_to_lds, loop)):
+def test_prefetch_stays_in_flight_across_the_matrix_instructions(amd, candidate):
+    loop = main_loop(dispatched(amd, candidate=candidate).binary)
+    if is_llvm20(amd) and any(map(is_copy_to_lds, loop)):
         pytest.skip("LLVM 20 waits for every copy to LDS before it reads LDS")
     fetches, in_flight, overlapped = sum(map(is_fetch, loop)), 0, []
     for instruction in loop * 2:
@@ -52,21 +52,21 @@ def test_prefetch_stays_in_flight_across_the_matrix_instructions(arch, candidate
 @pytest.mark.parametrize(
     "shape", [(4096, 4096, 4096), (1024, 1028, 1028), (64, 8192, 8196), (1023, 1023, 1023)]
 )
-def test_dispatched_kernels_do_not_spill(arch, shape, layout):
-    resources = dispatched(arch, shape, layout=layout).resources
+def test_dispatched_kernels_do_not_spill(amd, shape, layout):
+    resources = dispatched(amd, shape, layout=layout).resources
     assert (resources.spills, resources.scratch_bytes) == (0, 0)
 
 
-def test_a_derived_partial_wait_survives_llvm_22_and_is_tightened_by_20(arch):
+def test_a_derived_partial_wait_survives_llvm_22_and_is_tightened_by_20(amd):
     spec = {"pipeline": "compv4", "direct_to_lds": True, "stages": 3}
-    loop = main_loop(dispatched(arch, candidate="general", spec=spec).binary)
-    expected = [sum(map(is_fetch, loop))] + [0] * is_llvm20(arch)
+    loop = main_loop(dispatched(amd, candidate="general", spec=spec).binary)
+    expected = [sum(map(is_fetch, loop))] + [0] * is_llvm20(amd)
     assert [i.counts["vm"] for i in loop if "vm" in i.counts] == expected
 
 
 @pytest.mark.parametrize(("swizzle", "conflicts"), [(True, False), (False, True)])
-def test_the_swizzle_removes_bank_conflicts(arch, emulation, swizzle, conflicts):
-    request, spec = GemmRequest(256, 256, 128, arch=arch), {"lds_swizzle": swizzle}
+def test_the_swizzle_removes_bank_conflicts(amd, emulation, swizzle, conflicts):
+    request, spec = GemmRequest(256, 256, 128, arch=amd), {"lds_swizzle": swizzle}
     case = rocke.plugin.Case(name="one tile", request=request, candidate="large", spec=spec)
     assert run_case(case).failure is None
     assert bool(emulation.counters["lds_bank_conflicts"]) == conflicts
@@ -85,16 +85,16 @@ def forms(binary):
             yield f"{instruction.mnemonic} lds"
 
 
-def test_every_form_that_we_emit_is_also_in_a_kernel_of_tritons(arch):
+def test_every_form_that_we_emit_is_also_in_a_kernel_of_tritons(amd):
     pytest.importorskip("triton", reason="the independent kernels are compiled by Triton")
     path = Path(__file__).parents[1] / "rocke-emulator" / "tests" / "triton_kernels.py"
-    corpus = runpy.run_path(str(path))["corpus"](arch)
+    corpus = runpy.run_path(str(path))["corpus"](amd)
     theirs = {form for kernel in corpus.values() for form in forms(kernel.binary)}
 
     ours = {"ds_bpermute_b32"}  # from read_lane(), which no family uses in a conformance case
-    for case in cases("gemm", arch):
+    for case in cases("gemm", amd):
         choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
         ours.update(form for kernel in choice.compile().kernels for form in forms(kernel.binary))
-    target = rocke.get_target(arch)
+    target = rocke.get_target(amd)
     assert len(ours) >= 1 + len(target.mma_atoms + target.copy_atoms + target.transpose_atoms)
-    assert ours - theirs == UNCOVERED.get(arch, set())
+    assert ours - theirs == UNCOVERED.get(amd, set())

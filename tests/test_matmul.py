@@ -123,7 +123,7 @@ A, B = integers(8, 16), integers(16, 24)
         ({"b": B[:15]}, "K is 16 in a, but 15 in b"),
         ({"a": A[0, 0, ...]}, "at least one axis"),
         ({"a": np.stack([A] * 2), "b": np.stack([B] * 3)}, "batch axes"),
-        ({"a": A.tolist()}, "a is a list; pass a NumPy array"),
+        ({"a": A.tolist()}, "a is a list; pass a NumPy array or a device tensor"),
         ({"a": A.astype(np.float32)}, "a's dtype 'fp32' is not supported.*fp16, bf16"),
         ({"a": A.astype(">f2")}, "a's dtype '>f2' is not supported"),
         ({"b": B.astype(BF16)}, "a is fp16 and b is bf16"),

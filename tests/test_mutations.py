@@ -47,6 +47,12 @@ def has_nothing_to_wait_for(code, wait, counter):
     return left <= wait.counts[counter]
 
 
+def is_stricter_than_needed(code, wait, counter):
+    """LLVM writes no count above 14, even for a read that 15 or more others have followed."""
+    reads = [i for i in code[: code.index(wait)] if i.mnemonic.startswith("ds_read")]
+    return counter == "lgkm" and wait.counts[counter] == 14 and len(reads) > 15
+
+
 @pytest.mark.parametrize(
     ("candidate", "spec"),
     [
@@ -58,8 +64,8 @@ def has_nothing_to_wait_for(code, wait, counter):
     ],
     ids=str,
 )
-def test_each_mutant_is_reported_or_provably_harmless(arch, candidate, spec):
-    request = GemmRequest(64, 256, 640, arch=arch)
+def test_each_mutant_is_reported_or_provably_harmless(amd, candidate, spec):
+    request = GemmRequest(64, 256, 640, arch=amd)
     plan = rocke.dispatch(request, candidate=candidate, spec=spec).compile()
     # Every tile is full and no two values are alike, so a race cannot hide behind equal data.
     a, b = np.random.default_rng(0).standard_normal((2, 256, 640)).astype(np.float16)
@@ -77,7 +83,8 @@ def test_each_mutant_is_reported_or_provably_harmless(arch, candidate, spec):
             reported.add(what)
         else:
             assert what != "barrier", instruction
-            assert has_nothing_to_wait_for(code, instruction, what), instruction
+            reasons = (has_nothing_to_wait_for, is_stricter_than_needed)
+            assert any(reason(code, instruction, what) for reason in reasons), instruction
     assert reported == {"barrier", "vm", "lgkm"}
 
 
@@ -119,7 +126,7 @@ def prefetching_kernel(arch, order):
     return rocke.compile_kernel(builder.kernel, arch)
 
 
-def test_a_count_written_for_another_order_of_prefetch_is_caught(arch):
+def test_a_count_written_for_another_order_of_prefetch_is_caught(amd):
     k, v = np.random.default_rng(0).integers(0, 99, (2, 4, 4, 64)).astype(np.float32)
     expected = sum(4 ** (2 - step) * (2 * k[step] + v[step]) for step in range(3))
 
@@ -131,7 +138,7 @@ def test_a_count_written_for_another_order_of_prefetch_is_caught(arch):
         kernel.launch(1, k, v, out, 3)
         np.testing.assert_array_equal(out, expected)
 
-    k_first, v_first = (prefetching_kernel(arch, order) for order in ("kv", "vk"))
+    k_first, v_first = (prefetching_kernel(amd, order) for order in ("kv", "vk"))
     assert [first_wait(kernel).counts["vm"] for kernel in (k_first, v_first)] == [4, 0]
     run(k_first)
     run(v_first)

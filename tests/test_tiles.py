@@ -1,6 +1,7 @@
 """The language and the tile helpers, in small kernels against NumPy."""
 
 import operator
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -29,8 +30,9 @@ from rocke.tile import (
 RANDOM = np.random.default_rng(0)
 
 
-def run(arch, body, *arrays, threads=128):
-    with KernelBuilder("test", threads=threads, target=rocke.get_target(arch)) as builder:
+def run(arch, body, *arrays, threads=None):
+    target = rocke.get_target(arch)
+    with KernelBuilder("test", threads=threads or 2 * target.wave_size, target=target) as builder:
         body(*(builder.parameter(f"p{index}", global_ptr) for index in range(len(arrays))))
     rocke.compile_kernel(builder.kernel, arch).launch(1, *arrays)
 
@@ -58,12 +60,19 @@ def integers(*shape, dtype=np.float32):
         (np.float32, lambda a, b: -a / b + abs(a) * 0.5, None),
         (np.float64, lambda a, b: a / b - 1, None),
         (np.float32, lambda a, b: lang.sqrt(b * b) + lang.exp2(a), lambda a, b: abs(b) + 2**a),
-        (np.float32, lambda a, b: lang.log2(lang.exp2(a)), lambda a, b: a),
         (np.float16, lambda a, b: lang.fma(a, b, maximum(a, 0)), lambda a, b: a * b + a * (a > 0)),
         (np.float32, lambda a, b: (a / b).to(i64).to(f64).to(f32), lambda a, b: np.trunc(a / b)),
         (np.float16, lambda a, b: a.to(bf16).to(f16) + (a > b).to(f16), lambda a, b: a + (a > b)),
-        (np.float16, lambda a, b: lang.read_lane(a, lang.lane_id() ^ 63), lambda a, b: a[::-1]),
-        (np.int64, lambda a, b: lang.read_lane(a, lang.const(5, i32)), lambda a, b: a[5] + 0 * a),
+        (
+            np.float16,
+            lambda a, b: lang.read_lane(a, lang.lane_id() ^ 31),
+            lambda a, b: a[np.arange(64) ^ 31],
+        ),
+        (
+            np.int64,
+            lambda a, b: lang.read_lane(a, lang.lane_id() | 5),
+            lambda a, b: a[np.arange(64) | 5],
+        ),
     ],
 )
 def test_operators_agree_with_numpy(arch, dtype, ours, numpys):
@@ -76,6 +85,19 @@ def test_operators_agree_with_numpy(arch, dtype, ours, numpys):
 
     run(arch, body, a, b, out, threads=64)
     np.testing.assert_array_equal(out, (numpys or ours)(a, b))
+
+
+@pytest.mark.parametrize("name", ["exp2", "log2"])
+def test_approximate_functions_are_good_to_22_bits(arch, name):
+    x = np.linspace(2, 60, 64, dtype=np.float32)
+    expected = getattr(np, name)(x.astype(np.float64))
+
+    def body(pointer):
+        address = pointer + thread_id() * 4
+        store(address, getattr(lang, name)(load(address, f32)))
+
+    run(arch, body, x, threads=64)
+    np.testing.assert_allclose(x, expected, rtol=2**-22)
 
 
 SOURCE = integers(6, 5, 8)
@@ -97,6 +119,7 @@ PAGED = np.concatenate([SOURCE[p] if 0 <= p < 6 else 0 * SOURCE[0] for p in PAGE
         (lambda v, _: v.select(a=0, r=3).unmerge("c", r=2, c=4), SOURCE[0, 3].reshape(2, 4)),
         (lambda v, _: v.unmerge("a", a=2, b=3).select(a=1, b=2), SOURCE[5]),
         (lambda v, table: v.indirect("a", table, 6).merge("a", "r", into="r"), PAGED),
+        (lambda v, _: v.at(a=8, r=8).merge("a", "r", into="r"), 0 * SOURCE[0]),
         (lambda v, _: v.select(a=0).when(lang.block_id() > 0), 0 * SOURCE[0]),
     ],
 )
@@ -104,7 +127,7 @@ def test_a_view_shows_what_numpy_would_and_zeros_beyond(arch, transform, expecte
     out = np.full((32, 16), np.nan, np.float32)
 
     def body(source, table, result):
-        seen = transform(view(source, SOURCE, "arc", fastest="c", width=4, near=True), table)
+        seen = transform(view(source, SOURCE, "arc", width=4, near=True), table)
         store_tile(view(result, out, "rc"), load_tile(seen, coalesced({"r": 32, "c": 16}, seen)))
 
     run(arch, body, SOURCE, PAGES, out)
@@ -154,11 +177,15 @@ def test_a_reduction_is_spread_back_over_its_axis(arch, axis, combine, numpys):
         else:
             reduced, _ = reduce_across_waves(tile, combine, shared_memory(1024), over=axis)
         position = Tile.coordinates(tile.layout, axis).to(f32)
-        store_tile(view(second, out, "rc"), 100 * (tile - reduced) + position)
+        store_tile(
+            view(second, out, "rc"), 100 * (tile - reduced) + position * (-tile != 3).to(f32)
+        )
 
     run(arch, body, source, out)
     index = "rc".index(axis)
-    expected = 100 * (source - numpys(source, index, keepdims=True)) + np.indices(out.shape)[index]
+    expected = 100 * (source - numpys(source, index, keepdims=True)) + np.indices(out.shape)[
+        index
+    ] * (source != -3)
     np.testing.assert_array_equal(out, expected)
 
 
@@ -182,6 +209,35 @@ def test_products_chain_over_named_axes(arch):
     run(arch, body, q, k, v, out)
     q, k, v = (x.astype(np.float64) for x in (q, k, v))
     np.testing.assert_array_equal(out, q @ k.T @ v)
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_launch_changes_only_what_its_kernel_writes(copy):
+    with KernelBuilder("row", threads=64) as builder:
+        rows, row = builder.parameter("rows", global_ptr), builder.parameter("row", i32)
+        store(rows + (row * 64 + thread_id()) * 4, row)
+    kernel, rows = rocke.compile_kernel(builder.kernel), np.zeros((400, 64), np.int32)
+
+    def write(row):
+        with rocke.emulate(check=True, copy=copy):
+            kernel.launch(1, rows, row)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(400)))
+    assert (np.arange(400) == rows.T).all()
+    rows[:], rows.flags.writeable = 0, False
+    with pytest.raises(rocke.LaunchError, match="read-only"):
+        write(1)
+
+
+def test_an_inner_emulation_keeps_the_checker_on_and_reports_outwards(emulation):
+    def body(pointer):
+        store(pointer, thread_id() * 0)
+
+    with rocke.emulate(check=False, copy=True) as inner:
+        run("gfx950", body, np.ones(1, np.int32))
+    assert inner.check
+    assert emulation.counters["workgroups"] == inner.counters["workgroups"] == 1
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_each_flavor_has_its_own_spellings(make_target, flavor, present, absent)
     with KernelBuilder("k", threads=64) as builder:
         yes, zero = const(True, i1), const(0, i32)
         window = compute("window", builder.parameter("p", global_ptr), yes)
-        emit("window_store", window, zero, yes, zero)
+        emit("window_store", window, zero, yes, zero, immediate=0)
     text = rocke.lower_kernel_to_llvm(builder.kernel, make_target(), flavor=flavor)
     assert all(spelling in text for spelling in present)
     assert absent not in text

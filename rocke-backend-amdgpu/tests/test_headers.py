@@ -53,6 +53,7 @@ def test_hip():
     triton = importlib.util.find_spec("triton") or pytest.skip("Triton's wheel has HIP's headers")
     facts = {
         "hipErrorNoDevice": _hip.ERROR_NO_DEVICE,
+        "HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL": _hip.POINTER_DEVICE_ORDINAL,
         "hipMemcpyHostToDevice": _hip.HOST_TO_DEVICE,
         "hipMemcpyDeviceToHost": _hip.DEVICE_TO_HOST,
         "hipHostRegisterMapped": _hip.REGISTER_MAPPED,

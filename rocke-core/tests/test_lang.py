@@ -5,7 +5,18 @@ import pytest
 
 import rocke
 from rocke.ir import Location, OpDef, Vector, bf16, f16, f32, global_ptr, i32, i64
-from rocke.lang import KernelBuilder, branch, compute, const, loop, store, thread_id, wave_id, when
+from rocke.lang import (
+    KernelBuilder,
+    branch,
+    compute,
+    const,
+    load,
+    loop,
+    store,
+    thread_id,
+    wave_id,
+    when,
+)
 
 
 def build(body, target=None):
@@ -40,12 +51,31 @@ def escape(p, n, x):
         (lambda p, n, x: compute("exp3", x), "did you mean 'exp2'"),
         (lambda p, n, x: store(n, x), "an address is a pointer"),
         (lambda p, n, x: wave_id(), "pass `target=`"),
+        (lambda p, n, x: n < 2**31, "does not fit in i32"),
+        (lambda p, n, x: loop(2**31, lambda i, s: None, None), "does not fit in i32"),
+        (lambda p, n, x: (n > 0) + (n > 1), "truth values have only"),
+        (lambda p, n, x: (n > 0) < (n > 1), "have no order"),
+        (lambda p, n, x: store(p, 0.0), "must be a traced value"),
+        (lambda p, n, x: n.to("fp32"), "not a scalar type"),
+        (lambda p, n, x: load(p, float), "not an IR type"),
+        (lambda p, n, x: compute("window", p, n > 0) + 16, "of class address"),
+        (lambda p, n, x: KernelBuilder("k", threads=256 / 4), "a positive int, not 64.0"),
+        (lambda p, n, x: KernelBuilder("k", threads=1, target="toy"), "get_target"),
         (escape, "in a region that has ended"),
     ],
 )
 def test_a_mistake_is_reported_at_the_authors_line(body, message):
     with pytest.raises(rocke.IRError, match=rf"test_lang\.py:\d+: .*{message}"):
         build(body)
+
+
+@pytest.mark.parametrize(
+    "undefined", [lambda n: n << 32, lambda n: n >> -1, lambda n: n // (n * 0)]
+)
+def test_arithmetic_that_is_certainly_undefined_is_refused(toy, undefined):
+    kernel = build(lambda p, n, x: store(p + undefined(n), n & 0xFFFF0000))
+    with pytest.raises(rocke.IRError, match=r"test_lang\.py:\d+: .* is undefined"):
+        rocke.lower_kernel_to_llvm(kernel)
 
 
 def test_values_need_a_builder():

@@ -125,7 +125,7 @@ def view(n, x):
 )
 def test_each_schedule_gets_the_least_that_it_needs(derived, schedule, in_loop):
     def body(n, x):
-        streams = [Stream(view(n, x), coalesced(SHAPE, view(n, x)))]
+        streams = [Stream(view(n, x), SHAPE, coalesced(SHAPE, view(n, x)))]
         pipeline(streams, lambda *_: None, None, shared_memory(4096), over="k", schedule=schedule)
 
     assert derived(body)[0] == in_loop
@@ -179,6 +179,7 @@ def overfill(slot, source, n):
         (refill_in_every_iteration, "part of the loop's state"),
         (reclaim_with_a_part_missing, r"split into \(512, 512\) bytes"),
         (overfill, "1024 bytes do not fit in a slot of 512"),
+        (lambda slot, *_: loop(1, lambda i, s: s, (slot, slot)), "is spent"),
         (lambda *_: shared_memory(8000), "LDS budget 9024 > 8192 cap on toy"),
     ],
 )

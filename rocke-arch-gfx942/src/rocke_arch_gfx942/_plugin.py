@@ -29,9 +29,6 @@ _TARGET = cdna_target(
     ),
 )
 
-_LAYOUT = field("layout")
-_ROW_MAJOR_A = (_LAYOUT == "RCR") | (_LAYOUT == "RCC") | (_LAYOUT == "RRR") | (_LAYOUT == "RRC")
-
 # Direct copies move only 4 bytes a lane here, so tiles go through registers. One buffer of the
 # largest tile fills the LDS, and the next tile waits in those registers. Transposing A in them
 # as well makes LLVM 20 spill.
@@ -41,7 +38,7 @@ _HEURISTICS = (
         family="gemm",
         candidate="large",
         targets=("gfx942",),
-        when=_ROW_MAJOR_A,
+        when=field("order_a") == "R",
         spec={"tile_m": 256, "tile_n": 256, "tile_k": 64, "warp_m": 2, "warp_n": 4},
     ),
 )

@@ -9,6 +9,9 @@ TRIPLE = "amdgcn-amd-amdhsa"
 # A window is a raw buffer of nearly 2 GiB, or of nothing. The hardware drops accesses past its end,
 # so a mask is just an offset there. `soffset` stays 0: sources disagree on whether it is checked.
 MASKED_OFFSET = "$tmp = select i1 $mask, i32 $offset, i32 -2147483648\n"
+_WITH_IMMEDIATE = "$tmp.sum = add i32 $offset, $immediate\n" + MASKED_OFFSET.replace(
+    "$offset", "$tmp.sum"
+)
 _WINDOW_BYTES = 2**31 - 16  # LLVM 20 selects a power of two in vector registers, at great cost
 _RAW_BUFFER = 0x27000  # the descriptor's last word: 32-bit data, no swizzle
 
@@ -41,11 +44,11 @@ _TEMPLATES = {
     ),
     "shared_load": "$out = load ${out.type}, ptr addrspace(3) $address, align $align" + IS_READ,
     "window_load": (
-        MASKED_OFFSET + "$out = call ${out.type} @llvm.amdgcn.raw.ptr.buffer.load.${out.suffix}"
+        _WITH_IMMEDIATE + "$out = call ${out.type} @llvm.amdgcn.raw.ptr.buffer.load.${out.suffix}"
         "(ptr addrspace(8) $window, i32 $tmp, i32 0, i32 0)"
     ),
     "window_store": (
-        MASKED_OFFSET + "call void @llvm.amdgcn.raw.ptr.buffer.store.${value.suffix}"
+        _WITH_IMMEDIATE + "call void @llvm.amdgcn.raw.ptr.buffer.store.${value.suffix}"
         "(${value.type} $value, ptr addrspace(8) $window, i32 $tmp, i32 0, i32 0)"
     ),
 }

@@ -31,6 +31,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "hipEventSynchronize": [c_void_p],
     "hipEventElapsedTime": [POINTER(c_float), c_void_p, c_void_p],
     "hipMalloc": [POINTER(c_void_p), c_size_t],
+    "hipPointerGetAttribute": [c_void_p, c_int, c_void_p],
     "hipFree": [c_void_p],
     "hipMemcpy": [c_void_p, c_void_p, c_size_t, c_int],
     "hipHostRegister": [c_void_p, c_size_t, c_uint],
@@ -39,6 +40,7 @@ SIGNATURES: dict[str, list[Any]] = {
 }
 
 ERROR_NO_DEVICE = 100
+POINTER_DEVICE_ORDINAL = 9
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 REGISTER_MAPPED, REGISTER_READ_ONLY = 0x2, 0x8
 
@@ -121,7 +123,7 @@ def devices(path: str | None) -> list[HipDevice]:
 
 class HipDevice:
     def __init__(self, library: _Library, ordinal: int) -> None:
-        self._hip, self._ordinal = library, ordinal
+        self._hip, self.ordinal = library, ordinal
         self._kernels: dict[tuple[bytes, str], int] = {}
         self._loading = threading.Lock()
         properties = Properties()
@@ -132,7 +134,7 @@ class HipDevice:
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
         previous = self._hip.current()
-        self._hip.call("hipSetDevice", self._ordinal)
+        self._hip.call("hipSetDevice", self.ordinal)
         try:
             yield
         finally:
@@ -148,17 +150,28 @@ class HipDevice:
                 self._kernels[binary, name] = function
             return self._kernels[binary, name]
 
-    def launch(
-        self,
-        kernel: int,
-        grid: Sequence[int],
-        threads: int,
-        arguments: Sequence[bytes],
-        stream: int,
-    ) -> None:
-        pointers = (c_char_p * len(arguments))(*arguments)
-        block = (threads, 1, 1)
-        self._hip.call("hipModuleLaunchKernel", kernel, *grid, *block, 0, stream, pointers, None)
+    def prepare(
+        self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
+    ) -> Callable[[int], None]:
+        hip, pointers = self._hip, (c_char_p * len(arguments))(*arguments)
+        leading = (kernel, *grid, threads, 1, 1, 0)
+
+        def launch(stream: int) -> None:
+            with contextlib.nullcontext() if hip.current() == self.ordinal else self.activate():
+                hip.call("hipModuleLaunchKernel", *leading, stream, pointers, None)
+
+        return launch
+
+    def tensor_map(self, *_: object) -> bytes:
+        raise LaunchError(f"{self.arch} has no copy engine")
+
+    def owns(self, address: int) -> bool:
+        ordinal = c_int(-1)
+        with contextlib.suppress(LaunchError):
+            self._hip.call(
+                "hipPointerGetAttribute", byref(ordinal), POINTER_DEVICE_ORDINAL, address
+            )
+        return ordinal.value == self.ordinal
 
     def synchronize(self, stream: int) -> None:
         self._hip.call("hipStreamSynchronize", stream)

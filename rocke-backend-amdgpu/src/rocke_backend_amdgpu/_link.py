@@ -15,6 +15,7 @@ from rocke_backend_amdgpu._elf import Elf, Section, Symbol
 
 _PAGE = 0x1000
 _ET_DYN = 3
+_EF_AMDGPU_MACH = 0xFF
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_PHDR = 1, 2, 4, 6
 _EXECUTE, _WRITE, _READ = 1, 2, 4
 _DT_NULL, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 0, 4, 5, 6, 10, 11
@@ -37,6 +38,8 @@ def link(relocatable: bytes) -> bytes:
     if undefined := [s.name for s in symbols if s.name and s.section == elf.SHN_UNDEF]:
         raise CompileError(f"the kernel uses {', '.join(undefined)}, which nothing defines")
     exported = [symbol for symbol in symbols if symbol.info >> 4]  # bound globally
+    if not source.flags & _EF_AMDGPU_MACH:
+        raise CompileError("LLVM does not know this processor; upgrade llvmlite")
     notes, constants, code, debug = _sort(source.sections)
 
     names, name_offsets = _strings([symbol.name for symbol in exported])

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from rocke.plugin import Compiler, Device, Runtime, Toolchain, hookimpl
 from rocke.target import Target
 
+_DLPACK_ROCM = 10
+
 
 def _comgr(target: Target) -> Toolchain:
     from rocke_backend_amdgpu import _comgr, _discovery, _toolchain
@@ -37,4 +39,4 @@ def rocke_compilers() -> list[Compiler]:
 
 @hookimpl
 def rocke_runtimes() -> list[Runtime]:
-    return [Runtime(name="hip", devices=_devices)]
+    return [Runtime(name="hip", dlpack_device=_DLPACK_ROCM, devices=_devices)]

@@ -7,18 +7,14 @@ those known to be there is compiled in this process. Any other goes to a child p
 from __future__ import annotations
 
 import functools
-import os
-import pickle
 import re
-import subprocess
-import sys
 from typing import Protocol
 
 import msgpack
 from attrs import frozen
 
 from rocke import CompileError
-from rocke.plugin import Resources
+from rocke.plugin import Resources, isolated
 from rocke_backend_amdgpu._dialect import flavor_of
 from rocke_backend_amdgpu._elf import Elf
 
@@ -94,30 +90,7 @@ class Toolchain:
         processor = self.engine.processor
         if processor in _KNOWN and not _unknown_call(processor).search(llvm_ir):
             return self.engine.translate(llvm_ir, assembly)
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            input=pickle.dumps((self.engine, llvm_ir, assembly)),
-            capture_output=True,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            check=False,
-        )
-        said = child.stderr.decode(errors="replace").strip()
-        if child.returncode or "not a recognized processor" in said:
-            cause = "\n".join(list(dict.fromkeys(said.splitlines()))[:4])
-            raise CompileError(f"the kernel does not compile for {processor}: {cause}")
-        return child.stdout
-
-
-def _serve_parent() -> None:
-    import resource
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    engine, llvm_ir, assembly = pickle.load(sys.stdin.buffer)
-    try:
-        sys.stdout.buffer.write(engine.translate(llvm_ir, assembly))
-    except CompileError as error:
-        sys.exit(str(error))
-
-
-if __name__ == "__main__":
-    _serve_parent()
+        try:
+            return isolated(self.engine.translate, llvm_ir, assembly)
+        except CompileError as error:
+            raise CompileError(f"the kernel does not compile for {processor}: {error}") from None

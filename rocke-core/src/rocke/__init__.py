@@ -8,7 +8,7 @@ import importlib_metadata as _metadata
 
 from rocke._compile import CompiledKernel, compile_kernel, lower_kernel_to_llvm
 from rocke._devices import Emulation, emulate, get_device_arch, get_target
-from rocke._dispatch import Choice, Verdict, dispatch
+from rocke._dispatch import Choice, Verdict, dispatch, run
 from rocke._errors import (
     ArgumentError,
     CompileError,
@@ -28,5 +28,5 @@ __all__ = [
     "ArgumentError", "Choice", "CompileError", "CompiledKernel", "Emulation", "IRError",
     "KernelDef", "LaunchError", "Plan", "PluginError", "RockeError", "SpecError",
     "UnsupportedError", "Verdict", "compile_kernel", "dispatch", "emulate", "get_device_arch",
-    "get_target", "lower_kernel_to_llvm",
+    "get_target", "lower_kernel_to_llvm", "run",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -71,6 +72,10 @@ def choose_flavor(target: Target, flavor: str | None, toolchain: Toolchain | Non
     return flavor
 
 
+def flavor_mismatch(flavor: str, toolchain: Toolchain) -> str:
+    return f"ROCKE_LLVM_FLAVOR is {flavor}, but the compiler reads {toolchain.flavor}; unset it"
+
+
 def lower_kernel_to_llvm(
     kernel: KernelDef, arch: str | Target | None = None, *, flavor: str | None = None
 ) -> str:
@@ -88,17 +93,20 @@ class CompiledKernel:
     target: Target
     threads: int
     parameters: tuple[tuple[str, Type], ...]
-    resources: Resources
     llvm_ir: str = field(repr=False)
     binary: bytes = field(repr=False)
     _toolchain: Toolchain = field(repr=False)
+
+    @functools.cached_property
+    def resources(self) -> Resources:
+        return self._toolchain.resources(self.binary)
 
     def assembly(self) -> str:
         """The compiler's listing. It compiles again."""
         return self._toolchain.assembly(self.llvm_ir)
 
     def launch(self, grid: int | Sequence[int], *arguments: object, stream: object = None) -> None:
-        """Run `grid` workgroups and wait for them. NumPy arrays go to pointer parameters."""
+        """Run `grid` workgroups. Arrays go to pointer parameters; NumPy's are waited for."""
         launch_on_arrays(self, grid, arguments, stream)
 
 
@@ -112,13 +120,17 @@ def compile_kernel(
     flavor = choose_flavor(target, None, toolchain)
     llvm_ir = lower(kernel, target.op_table, target.dialect, flavor, lines=True)
     key = f"{target.name}\n{toolchain.identity}\n{llvm_ir}"
-    binary = cached(key, lambda: toolchain.compile(llvm_ir))
+    try:
+        binary = cached(key, lambda: toolchain.compile(llvm_ir))
+    except CompileError as error:
+        if flavor == toolchain.flavor:
+            raise
+        raise CompileError(f"{flavor_mismatch(flavor, toolchain)}\n{error}") from None
     return CompiledKernel(
         name=kernel.name,
         target=target,
         threads=kernel.threads,
         parameters=tuple((name, value.type) for name, value in kernel.parameters),
-        resources=toolchain.resources(binary),
         llvm_ir=llvm_ir,
         binary=binary,
         toolchain=toolchain,

@@ -41,19 +41,26 @@ def get_device_arch() -> str | None:
     return _base_name(devices[0].arch) if devices else None
 
 
+def runs(device: Device, target: Target) -> bool:
+    return _base_name(device.arch) == target.name
+
+
 def matching_gpu(target: Target) -> Device | None:
-    return next((d for d in local_devices()[0] if _base_name(d.arch) == target.name), None)
+    return next((device for device in local_devices()[0] if runs(device, target)), None)
 
 
 def get_target(arch: str | Target | None = None) -> Target:
-    """The target of that name. None means the local GPU's, or else the default one."""
+    """The target of that name. None means a local GPU's, or else the default one."""
     if isinstance(arch, Target):
         return arch
     if arch is not None and not isinstance(arch, str):
         raise ArgumentError(f"an arch is a name or None, not {arch!r}")
-    if arch is None and (arch := get_device_arch()) is None:
+    if arch is None:
         targets = registry().all("targets")
-        defaults = [target for target in targets if target.is_default] or targets
+        local = [
+            target for device in local_devices()[0] for target in targets if runs(device, target)
+        ]
+        defaults = local[:1] or [target for target in targets if target.is_default] or targets
         if len(defaults) != 1:
             names = ", ".join(target.name for target in defaults)
             remedy = f"pass one of {names}" if names else "install a rocke-arch-* distribution"
@@ -79,16 +86,22 @@ _emulation: ContextVar[Emulation | None] = ContextVar("rocke_emulation", default
 def emulate(*, check: bool | None = None, copy: bool = False) -> Iterator[Emulation]:
     """Run this thread's launches on an emulator, even where there is a GPU.
 
+    An inner block cannot turn off what an outer one turned on, and its counts go to both.
+
     Args:
         check: Look for races and missing waits. None leaves that to the emulator's default.
         copy: Copy arrays to device memory and back, as for a GPU, and not use them in place.
     """
-    emulation = Emulation(check, copy)
-    outer = _emulation.set(emulation)
+    outer = _emulation.get() or Emulation()
+    emulation = Emulation(
+        outer.check or (outer.check if check is None else check), outer.copy or copy
+    )
+    previous = _emulation.set(emulation)
     try:
         yield emulation
     finally:
-        _emulation.reset(outer)
+        _emulation.reset(previous)
+        outer.counters.update(emulation.counters)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,10 @@ from rocke._cache import cache_dir
 from rocke._compile import CompiledKernel, choose_flavor, compile_kernel, find_toolchain
 from rocke._devices import get_target
 from rocke._errors import ArgumentError, SpecError, UnsupportedError
-from rocke._plan import Plan, first_failure
+from rocke._launch import require_device
+from rocke._plan import Arguments, Plan, first_failure
 from rocke._registry import Registry, registry
+from rocke._replay import Execution, Replayer
 from rocke.expr import Facts, Term, evaluate
 from rocke.ir import KernelDef
 from rocke.plugin import Candidate, Family, Heuristic, Program, Request
@@ -151,6 +153,38 @@ def dispatch(request: Request, *, candidate: str | None = None, spec: object = N
     return _choose(registry(), family, request, target, [verdict])
 
 
+_replayer = Replayer()
+
+
+def run(
+    family: str,
+    /,
+    *arrays: Any,
+    arch: str | None = None,
+    spec: object = None,
+    stream: object = None,
+    workspace: Any = None,
+    **options: Any,
+) -> Any:
+    """Dispatch for the problem that these arrays pose, compile, and run: what `matmul` does.
+
+    The arch is by default that of the arrays' device.
+    """
+    plugins = registry()
+
+    def run_anew() -> Execution:
+        chosen = plugins.get("families", family, "family")
+        arguments = Arguments.of(chosen, arrays, options, workspace, stream)
+        device = arguments.place.device
+        target = get_target(device.arch if arch is None and device else arch)
+        require_device(arguments.place, target)
+        call = next(iter(chosen.bind(None, target.name, **arguments.named)))
+        return dispatch(call.request, spec=spec).compile()._execute(call, arguments)
+
+    context = (plugins, family, arch, spec, *options)
+    return _replayer(context, (*arrays, *options.values(), workspace), stream, run_anew)
+
+
 @functools.lru_cache(maxsize=4096)
 def _best(plugins: Registry, family: Family, request: Request, target: Target) -> Choice:
     verdicts = [
@@ -203,10 +237,9 @@ def _judge(
     verdict = Verdict(candidate.name, candidate.description)
     terms, rank = {**family.inferred, **candidate.spec}, candidate.rank
     try:
-        facts |= _as_facts({name: evaluate(term, facts) for name, term in family.inferred.items()})
-        facts |= _as_facts(given)
         for heuristic in heuristics:
-            if evaluate(heuristic.when, facts):
+            so_far = _as_facts(_evaluate_in_order({**terms, **given}, facts))
+            if evaluate(heuristic.when, facts | so_far):
                 verdict = evolve(verdict, heuristics=(*verdict.heuristics, heuristic.name))
                 advice = heuristic.spec
                 terms.update(advice(request, target) if callable(advice) else advice)

@@ -1,21 +1,23 @@
-"""Runs compiled kernels on host arrays: in place on an emulator, and through copies on a GPU."""
+"""Runs compiled kernels on tensors. Host arrays are copied to a GPU; an emulator uses them."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import numbers
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
+from attrs import frozen
 
-from rocke._devices import device_for
+from rocke._devices import device_for, runs
 from rocke._dtypes import numpy_dtype
-from rocke._errors import ArgumentError
-from rocke.ir import Scalar, Type
-from rocke.plugin import Array, Device
+from rocke._errors import ArgumentError, LaunchError
+from rocke._interop import Place, convert, describe, over
+from rocke.ir import Scalar, Type, tensor_map_ptr
+from rocke.plugin import Device, Tensor
 from rocke.target import Target
 
 _ALIGNMENT = 256
@@ -34,63 +36,102 @@ class Launchable(Protocol):
     def binary(self) -> bytes: ...
 
 
-Step = tuple[Launchable, Sequence[int], Sequence[Any]]
-"""A kernel, its grid and its arguments. A pointer's argument is the name of an array."""
+@frozen
+class MapArgument:
+    """A `TensorMap` with its sizes known. Strides count bytes."""
+
+    array: str
+    itemsize: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+@frozen
+class Step:
+    """A checked launch. A pointer's argument is the name of a tensor."""
+
+    kernel: Launchable
+    grid: tuple[int, ...]
+    arguments: tuple[bytes | str | MapArgument, ...]
+
+    @classmethod
+    def of(cls, kernel: Launchable, grid: Sequence[int], values: Sequence[Any]) -> Step:
+        return cls(kernel, _grid(kernel, grid), tuple(map(_encode, kernel.parameters, values)))
+
+    def prepare(self, device: Device, addresses: Mapping[str, int]) -> Callable[[int], None]:
+        """A function that launches it on a stream."""
+
+        def resolve(value: bytes | str | MapArgument) -> bytes:
+            if isinstance(value, MapArgument):
+                form = value.itemsize, value.extents, value.strides, value.box
+                return device.tensor_map(addresses[value.array], *form)
+            return addresses[value].to_bytes(8, "little") if isinstance(value, str) else value
+
+        function = device.load(self.kernel.binary, self.kernel.name)
+        arguments = list(map(resolve, self.arguments))
+        return device.prepare(function, self.grid, self.kernel.threads, arguments)
 
 
 def launch_on_arrays(kernel: Launchable, grid: Any, values: Sequence[Any], stream: object) -> None:
     names = [name for name, _ in kernel.parameters]
     if len(values) != len(names):
         raise ArgumentError(f"{kernel.name} takes ({', '.join(names)}), not {len(values)} values")
-    arrays, arguments = {}, []
-    for (name, type), value in zip(kernel.parameters, values, strict=True):
+    given, place = convert(dict(zip(names, values, strict=True)), stream)
+    tensors = {}
+    for name, type in kernel.parameters:
+        if type == tensor_map_ptr:
+            raise ArgumentError(f"{name} is a tensor map, which only a family's plan can pass")
         if not isinstance(type, Scalar):
-            if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+            if not isinstance(given[name], Tensor):
                 raise ArgumentError(
-                    f"{name} is a pointer, so pass a NumPy array, not {value!r:.60}"
+                    f"{name} is a pointer, so pass an array, not {given[name]!r:.60}"
                 )
-            arrays[name], value = value, name
-        arguments.append(value)
-    outputs = [name for name, array in arrays.items() if array.flags.writeable]
+            tensors[name], given[name] = given[name], name
     grid = tuple(grid) if isinstance(grid, Iterable) else (grid,)
-    run([(kernel, grid, arguments)], arrays, outputs, stream)
+    require_device(place, kernel.target)
+    run([Step.of(kernel, grid, list(given.values()))], tensors, None, place)
+
+
+def require_device(place: Place, target: Target) -> None:
+    if place.device and not runs(place.device, target):
+        raise ArgumentError(
+            f"the tensors are on {describe(place.device)}, which is {place.device.arch}, but the "
+            f"kernel is for {target.name}; dispatch with that arch"
+        )
 
 
 def run(
     steps: Sequence[Step],
-    arrays: Mapping[str, Array],
-    outputs: Collection[str],
-    stream: object,
+    tensors: Mapping[str, Tensor],
+    outputs: Collection[str] | None,
+    place: Place,
     repeats: int = 0,
 ) -> list[float]:
-    """Check every step, then run them in order and wait. Gives the seconds of each repeat."""
-    handle = _stream_handle(stream)
-    ready = [
-        (kernel, _grid(kernel, grid), list(map(_encode, kernel.parameters, arguments)))
-        for kernel, grid, arguments in steps
-    ]
-    if not (ready := [step for step in ready if all(step[1])]):
+    """Run the steps in order. Gives the seconds of each repeat.
+
+    `outputs` names the tensors that are written whole. None means that any part of any may be.
+    """
+    if not (steps := [step for step in steps if all(step.grid)]):
         return [0.0] * repeats
-    with device_for(ready[0][0].target) as (device, in_place):
-        functions = [device.load(kernel.binary, kernel.name) for kernel, _, _ in ready]
-        with (_registered if in_place else _copied)(device, arrays, outputs) as addresses:
-            pointers = {name: address.to_bytes(8, "little") for name, address in addresses.items()}
+    with contextlib.ExitStack() as stack:
+        if device := place.device:
+            stack.enter_context(device.activate())
+            addresses = {name: tensor.address for name, tensor in tensors.items()}
+        else:
+            device, in_place = stack.enter_context(device_for(steps[0].kernel.target))
+            reach = _registered if in_place else _copied
+            addresses = stack.enter_context(reach(device, tensors, outputs))
+        launches = [step.prepare(device, addresses) for step in steps]
 
-            def launch() -> None:
-                for function, (kernel, grid, arguments) in zip(functions, ready, strict=True):
-                    encoded = [pointers[v] if isinstance(v, str) else v for v in arguments]
-                    device.launch(function, grid, kernel.threads, encoded, handle)
+        def launch_all() -> None:
+            for launch in launches:
+                launch(place.stream)
 
-            launch()
-            device.synchronize(handle)
-            return [device.time(launch, handle) for _ in range(repeats)]
-
-
-def _stream_handle(stream: object) -> int:
-    handle = getattr(stream, "cuda_stream", 0 if stream is None else stream)
-    if not isinstance(handle, int) or not 0 <= handle < 2**64:
-        raise ArgumentError(f"a stream is the driver's handle or a torch stream, not {stream!r}")
-    return handle
+        launch_all()
+        if place.wait:
+            device.synchronize(place.stream)
+        return [device.time(launch_all, place.stream) for _ in range(repeats)]
 
 
 def _grid(kernel: Launchable, grid: Sequence[int]) -> tuple[int, ...]:
@@ -102,10 +143,10 @@ def _grid(kernel: Launchable, grid: Sequence[int]) -> tuple[int, ...]:
     return (*counts, 1, 1)[:3]
 
 
-def _encode(parameter: tuple[str, Type], value: Any) -> bytes | str:
+def _encode(parameter: tuple[str, Type], value: Any) -> bytes | str | MapArgument:
     name, type = parameter
     if not isinstance(type, Scalar):
-        return str(value)
+        return value if isinstance(value, MapArgument) else str(value)
     if type.kind == "float" and isinstance(value, numbers.Real | np.generic):
         return np.array(value, numpy_dtype(type)).tobytes()
     if isinstance(value, numbers.Integral) and -(limit := 1 << type.bits - 1) <= int(value) < limit:
@@ -115,40 +156,50 @@ def _encode(parameter: tuple[str, Type], value: Any) -> bytes | str:
 
 @contextlib.contextmanager
 def _registered(
-    device: Device, arrays: Mapping[str, Array], outputs: Collection[str]
+    device: Device, tensors: Mapping[str, Tensor], outputs: Collection[str] | None
 ) -> Iterator[dict[str, int]]:
-    addresses = dict.fromkeys(arrays, 0)
+    addresses = dict.fromkeys(tensors, 0)
     with contextlib.ExitStack() as stack:
-        for name, array in arrays.items():
-            if array.size:
-                low, high = byte_bounds(array)
-                mapping = device.register(low, high - low, writable=name in outputs)
-                addresses[name] = stack.enter_context(mapping) + array.ctypes.data - low
+        for name, tensor in tensors.items():
+            if tensor.size:
+                low, high = tensor.bounds
+                writable = tensor.writable if outputs is None else name in outputs
+                mapping = device.register(low, high - low, writable=writable)
+                addresses[name] = stack.enter_context(mapping) + tensor.address - low
         yield addresses
 
 
 @contextlib.contextmanager
 def _copied(
-    device: Device, arrays: Mapping[str, Array], outputs: Collection[str]
+    device: Device, tensors: Mapping[str, Tensor], outputs: Collection[str] | None
 ) -> Iterator[dict[str, int]]:
     """Each array keeps its strides and its alignment, and arrays that overlap still do."""
-    bounds = {name: byte_bounds(array) for name, array in arrays.items() if array.size}
-    addresses = dict.fromkeys(arrays, 0)
+    bounds = {name: tensor.bounds for name, tensor in tensors.items() if tensor.size}
+    addresses, sent = dict.fromkeys(tensors, 0), {}
     with contextlib.ExitStack() as stack:
         for start, end in _merged(bounds.values()):
-            skew = start % _ALIGNMENT
-            copy = stack.enter_context(device.allocate(skew + end - start)) + skew
-            device.upload(copy, start, end - start)
-            for name, (low, _) in bounds.items():
+            skew, size = start % _ALIGNMENT, end - start
+            copy = stack.enter_context(device.allocate(skew + size)) + skew
+            data = np.frombuffer(memoryview((ctypes.c_char * size).from_address(start)), np.uint8)
+            data = data.copy() if outputs is None else data
+            device.upload(copy, data.ctypes.data, size)
+            for name, (low, high) in bounds.items():
                 if start <= low < end:
-                    addresses[name] = copy + arrays[name].ctypes.data - start
+                    addresses[name] = copy + tensors[name].address - start
+                    sent[name] = data[low - start : high - start]
         yield addresses
-        for name in bounds.keys() & outputs:
-            # Through a buffer, so that the gaps of a strided array are not written.
-            array, (low, high) = arrays[name], bounds[name]
-            buffer, first = np.empty(high - low, np.uint8), array.ctypes.data - low
-            device.download(buffer.ctypes.data, addresses[name] - first, buffer.size)
-            array[...] = np.ndarray(array.shape, array.dtype, buffer, first, array.strides)
+
+        # Neither the gaps of a strided array nor what the kernel left alone may be written back:
+        # another thread could be using them.
+        for name in bounds if outputs is None else bounds.keys() & outputs:
+            tensor, received = tensors[name], np.empty_like(sent[name])
+            source = addresses[name] + bounds[name][0] - tensor.address
+            device.download(received.ctypes.data, source, received.size)
+            changed = True if outputs else over(tensor, received) != over(tensor, sent[name])
+            if tensor.writable:
+                np.copyto(tensor.storage.native(tensor), over(tensor, received), where=changed)
+            elif np.any(changed):
+                raise LaunchError(f"the kernel wrote to {name}, which is read-only")
 
 
 def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -103,6 +103,7 @@ class Registry:
         return self._items[kind][name]
 
     def target(self, name: str) -> Target:
+        name = next((t.name for t in self.all("targets") if name in t.aliases), name)
         self.get("targets", name, "arch")
         return self._targets[name]
 

@@ -13,7 +13,9 @@ from attrs import Factory, frozen
 from rocke.ir import CORE_OPS, Dialect, OpDef, Queue, Scalar
 from rocke.layout import Layout
 
-__all__ = ["BankRule", "CopyAtom", "MmaAtom", "Target", "TransposeAtom"]
+__all__ = [
+    "BankRule", "CopyAtom", "MmaAtom", "SharedMmaAtom", "Target", "TensorCopyAtom", "TransposeAtom",
+]  # fmt: skip
 
 _PACK_VERSION = 1
 
@@ -35,6 +37,50 @@ class MmaAtom:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.acc.shape["m"], self.acc.shape["n"], self.a.shape["k"]
+
+
+@frozen(kw_only=True)
+class SharedMmaAtom:
+    """A matrix instruction of several waves, which reads its operands from shared memory.
+
+    They lie there as the target's `tensor_copy` leaves them. `op` takes the addresses of a and b
+    and then each register of acc, and gives each register anew. Its attributes `a_panel` and
+    `b_panel` are the bytes from one panel to the next, and `a_transposed` and `b_transposed` are 1
+    where the rows do not run along k. It is asynchronous: `begin` and `end` take and give the
+    registers before and after a run of them.
+    """
+
+    op: str
+    begin: str
+    end: str
+    dtype: Scalar
+    acc_dtype: Scalar
+    depth: int
+    acc: Layout
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.acc.shape["m"], self.acc.shape["n"], self.depth
+
+
+@frozen(kw_only=True)
+class TensorCopyAtom:
+    """An engine that copies boxes of a tensor to shared memory, with zeros past its edges.
+
+    A box is a *panel*: up to `max_rows` rows of `row_bytes`. Within shared memory, each pair in
+    `flips` is an address bit and another that it flips. The tensor's address and strides are
+    multiples of `alignment` bytes. Its strides are below 2**40, and its extents below 2**31.
+    """
+
+    row_bytes: int
+    max_rows: int
+    flips: tuple[tuple[int, int], ...]
+    alignment: int
+
+    @property
+    def period(self) -> int:
+        """The bytes after which the flips repeat. Panels are aligned to it."""
+        return 2 << max(source for source, _ in self.flips)
 
 
 @frozen(kw_only=True)
@@ -90,6 +136,7 @@ class Target:
     """
 
     name: str
+    aliases: tuple[str, ...] = ()
     description: str
     backend: str
     api: str
@@ -102,6 +149,8 @@ class Target:
     dies: int = 1
     banks: BankRule
     mma_atoms: tuple[MmaAtom, ...] = ()
+    shared_mma_atoms: tuple[SharedMmaAtom, ...] = ()
+    tensor_copy: TensorCopyAtom | None = None
     copy_atoms: tuple[CopyAtom, ...] = ()
     transpose_atoms: tuple[TransposeAtom, ...] = ()
     queues: Mapping[str, Queue] = Factory(dict)
@@ -119,6 +168,7 @@ class Target:
         names = ("wave_size", "max_threads", "shared_bytes", "compute_units", "dies")
         return {
             **{f"target.{name}": getattr(self, name) for name in names},
+            "target.tensor_copy": self.tensor_copy is not None,
             "target.copy_bytes": max((atom.bytes for atom in self.copy_atoms), default=0),
         }
 

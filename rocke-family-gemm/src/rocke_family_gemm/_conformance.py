@@ -108,22 +108,78 @@ def _cases(target: Target) -> Iterator[Case]:
             zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)
         )
         yield case(f"atom-{atom.op}", (72, 88, 72), spec=spec, dtype=dtype_name(atom.dtype))
+    if target.tensor_copy:
+        ring = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "pipeline": "producer", "stages": 3}
+        for layout in ("RCR", "RRC", "CCC", "CRR"):
+            yield case(
+                f"producer-{layout}",
+                (200, 264, 456),
+                spec={**ring, "warp_m": 4, "warp_n": 2},
+                layout=layout,
+            )
+        spec = {
+            **ring,
+            "tile_m": 192,
+            "tile_k": 128,
+            "warp_m": 4,
+            "warp_n": 1,
+            "warp_k": 1,
+            "tile_n": 64,
+            "stages": 2,
+        }
+        yield case("producer-odd-tile", (200, 136, 456), spec=spec, layout="CCR")
+        spec = {
+            **ring,
+            "tile_m": 64,
+            "warp_m": 4,
+            "warp_n": 1,
+            "warp_k": 2,
+            "split_k": 5,
+            "persistent": True,
+        }
+        yield case(
+            "producer-persistent", (333, 520, 328), spec={**spec, "epilogue": "cshuffle"}, batch=2
+        )
+        for shared in target.shared_mma_atoms:
+            spec = {
+                **ring,
+                "warp_m": 8,
+                "warp_n": 1,
+                **dict.fromkeys(("tile_n", "warp_tile_n"), shared.shape[1]),
+            }
+            yield case(
+                f"atom-{shared.op}", (136, 264, 200), spec=spec, dtype=dtype_name(shared.dtype)
+            )
     yield case("cshuffle", (72, 88, 72), spec={**small, "epilogue": "cshuffle"})
     yield case("warp-k", (72, 88, 200), spec={**small, "tile_k": 64, "warp_n": 1, "warp_k": 2})
-    yield case("odd-tile", (200, 104, 104), spec={**small, "tile_m": 192, "tile_n": 96})
+    yield case(
+        "odd-tile", (200, 104, 104), spec={**small, "tile_m": 192, "tile_n": 96, "warp_m": 4}
+    )
     tiny = {"tile_m": 32, "tile_n": 16, "tile_k": 32, "warp_m": 2, "warp_n": 1}
     spec = {**tiny, "persistent": True, "chiplet_swizzle": True, "epilogue": "cshuffle"}
     yield case("persistent", (7 * 32 - 5, 16 * (target.compute_units // 3), 40), spec=spec)
 
+
+_SHAPES = {
+    "large": [
+        *((size, size, size) for size in (2048, 4096, 8192)),
+        *[(4096, 14336, 4096), (8192, 1280, 8192), (6043, 5120, 2880)],
+    ],
+    "skinny": [
+        (m, n, k) for n, k in [(8192, 8192), (28672, 4096), (384, 7168)] for m in (1, 16, 64, 256)
+    ],
+}
 
 CONFORMANCE = Conformance(
     example=GemmRequest(512, 512, 512, "bf16"),
     cases=_cases,
     inputs=_inputs,
     expect=_expect,
-    timed=tuple(
-        GemmRequest(*shape, "bf16")
-        for shape in [(2048,) * 3, (4096,) * 3, (6043, 5120, 2880), (16, 8192, 8192)]
-    ),
+    benchmarks={
+        name: [GemmRequest(*shape, "bf16") for shape in shapes] for name, shapes in _SHAPES.items()
+    },
+    peers=lambda torch, arguments: {
+        "torch": lambda: torch.matmul(arguments["a"], arguments["b"], out=arguments["out"])
+    },
     flops=2 * field("batch") * field("M") * field("N") * field("K"),
 )

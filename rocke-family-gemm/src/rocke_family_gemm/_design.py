@@ -13,8 +13,8 @@ from rocke import SpecError
 from rocke.ir import Scalar, f32
 from rocke.layout import span
 from rocke.plugin import scalar_type
-from rocke.target import MmaAtom, Target
-from rocke.tile import Mma, Schedule, copy_atom
+from rocke.target import MmaAtom, SharedMmaAtom, Target
+from rocke.tile import Mma, Schedule, Workgroup, copy_atom, panels
 from rocke_family_gemm._request import VECTOR_BYTES, axes
 from rocke_family_gemm._spec import UniversalGemmSpec
 
@@ -54,16 +54,21 @@ class Design:
         return Operand("partial", f32, self.c.outer, self.c.inner, vector)
 
     @property
-    def lds_bytes(self) -> int:
-        """The epilogue reuses the pipeline's memory."""
-        spec = self.spec
-        staged = (spec.tile_m + spec.tile_n) * spec.tile_k * self.a.dtype.bytes
-        tile = spec.tile_m * spec.tile_n
-        return max(
-            staged * self.schedule.buffers,
-            tile * spec.warp_k * f32.bytes if spec.warp_k > 1 else 0,
-            tile * self.product.dtype.bytes if spec.epilogue == "cshuffle" else 0,
+    def workgroup(self) -> Workgroup:
+        spec, tile = self.spec, self.spec.tile_m * self.spec.tile_n
+        return Workgroup(
+            target=self.target,
+            schedule=self.schedule,
+            consumers=self.mma.threads,
+            step_bytes=(spec.tile_m + spec.tile_n) * spec.tile_k * self.a.dtype.bytes,
+            scratch_bytes=max(
+                tile * spec.warp_k * f32.bytes if spec.warp_k > 1 else 0,
+                tile * self.product.dtype.bytes if spec.epilogue == "cshuffle" else 0,
+            ),
         )
+
+    def tile_of(self, operand: Operand) -> dict[str, int]:
+        return {axis: self.mma.shape[axis] for axis in (operand.outer, operand.inner)}
 
     @property
     def kernel_name(self) -> str:
@@ -103,17 +108,10 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     b = _operand("b", dtype, layout, given.vector_b)
     c = _operand("c", out_dtype, layout, given.vector_c)
 
-    atom = _atom(given, dtype, target)
-    shape = {"m": given.tile_m, "n": given.tile_n, "k": given.tile_k}
-    waves = {"m": given.warp_m, "n": given.warp_n, "k": given.warp_k}
-    mma = Mma(atom, shape, waves, over="k", along=c.inner)
-    _check_threads(given, mma, target)
-    schedule = _schedule(given)
-    if schedule.direct:
-        _check_direct_copies(given, (a, b), shape, target)
-
+    mma, schedule = _mma(given, dtype, c, target), _schedule(given)
+    atom = mma.atom.shape
     filled = {
-        **dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)),
+        **dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom, strict=True)),
         "dtype_a": dtype,
         "dtype_b": dtype,
         "dtype_c": out_dtype,
@@ -127,9 +125,12 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     }
     spec = UniversalGemmSpec.from_dict(filled | given.to_dict())
     result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
-    if result.lds_bytes > target.shared_bytes:
+    _check_threads(result)
+    if schedule.direct:
+        _check_direct_copies(result)
+    if (needed := result.workgroup.shared_bytes) > target.shared_bytes:
         raise SpecError(
-            f"LDS budget {result.lds_bytes} > {target.shared_bytes} cap on {target.name}; "
+            f"LDS budget {needed} > {target.shared_bytes} cap on {target.name}; "
             "use a smaller tile or fewer stages"
         )
     return result
@@ -143,66 +144,85 @@ def _operand(name: str, dtype: str, layout: str, vector: int | None) -> Operand:
     return Operand(name, scalar, *axes(name, layout), vector or longest)
 
 
-def _atom(spec: UniversalGemmSpec, dtype: str, target: Target) -> MmaAtom:
-    wanted = (spec.warp_tile_m, spec.warp_tile_n, spec.warp_tile_k)
-    atoms = [atom for atom in target.mma_atoms if atom.dtype == scalar_type(dtype)]
-    matching = [
-        atom
-        for atom in atoms
-        if all(want in (None, have) for want, have in zip(wanted, atom.shape, strict=True))
+def _mma(spec: UniversalGemmSpec, dtype: str, c: Operand, target: Target) -> Mma:
+    """With the best atom that matches the spec and divides its tile."""
+    from_shared = target.shared_mma_atoms if spec.pipeline == "producer" else ()
+    atoms: list[MmaAtom | SharedMmaAtom] = [
+        *sorted(from_shared, key=lambda atom: -math.prod(atom.shape)),
+        *sorted(target.mma_atoms, key=lambda atom: (atom.shape[0] * atom.shape[1], -atom.shape[2])),
     ]
-    if not matching:
-        shapes = (wanted, *(atom.shape for atom in atoms))
-        asked, *known = (f"({','.join(str(n or '_') for n in shape)})" for shape in shapes)
-        raise SpecError(
-            f"unsupported {dtype} warp_tile {asked} on {target.name}; "
-            f"choose from {', '.join(known) or '(none)'}"
-        )
+    atoms = [atom for atom in atoms if atom.dtype == scalar_type(dtype)]
+    wanted = (spec.warp_tile_m, spec.warp_tile_n, spec.warp_tile_k)
+    shape = {"m": spec.tile_m, "n": spec.tile_n, "k": spec.tile_k}
+    waves = {"m": spec.warp_m, "n": spec.warp_n, "k": spec.warp_k}
 
-    def preference(atom: MmaAtom) -> tuple[bool, int, int]:
-        m, n, k = atom.shape
-        return (True, m * n, k) if spec.tile_k % (spec.warp_k * k) else (False, m * n, -k)
-
-    return min(matching, key=preference)
-
-
-def _check_threads(spec: UniversalGemmSpec, mma: Mma, target: Target) -> None:
-    if spec.wave_size not in (None, target.wave_size):
-        raise SpecError(f"wave_size is {spec.wave_size}, but {target.name} has {target.wave_size}")
-    if spec.block_size not in (None, mma.threads):
-        raise SpecError(f"block_size is {spec.block_size}, but these warps make {mma.threads}")
-    if mma.threads > target.max_threads:
-        raise SpecError(
-            f"{mma.threads} threads > {target.max_threads} cap on {target.name}; use fewer warps"
-        )
-    if (sums := spec.tile_m * spec.tile_n * spec.warp_k // mma.threads) > _MAX_SUMS:
-        raise SpecError(f"{sums} sums a thread > {_MAX_SUMS} cap; use more warps or a smaller tile")
-
-
-def _schedule(spec: UniversalGemmSpec) -> Schedule:
-    stages = spec.stages or (2 if spec.pipeline == "compv4" else 1)
-    if (stages > 1) != (spec.pipeline == "compv4"):
-        raise SpecError(
-            f"{spec.pipeline} cannot have {stages} stages; compv4 has 2 or more, others 1"
-        )
-    return Schedule(
-        buffers=stages,
-        prefetch=spec.pipeline != "mem",
-        direct=spec.direct_to_lds,
-        swizzle=spec.lds_swizzle,
+    refusals = []
+    for atom in atoms:
+        if all(want in (None, have) for want, have in zip(wanted, atom.shape, strict=True)):
+            # A square atom can be turned so that a thread's sums are neighbours in C.
+            is_square, (natural,) = atom.shape[0] == atom.shape[1], atom.acc.register[0]
+            try:
+                return Mma(atom, shape, waves, over="k", along=c.inner if is_square else natural)
+            except SpecError as error:
+                refusals.append((atom.shape, error))
+    if refusals:
+        raise min(refusals, key=lambda refusal: refusal[0])[1]
+    shapes = (wanted, *sorted(atom.shape for atom in atoms))
+    asked, *known = (f"({','.join(str(n or '_') for n in shape)})" for shape in shapes)
+    raise SpecError(
+        f"unsupported {dtype} warp_tile {asked} on {target.name}; "
+        f"choose from {', '.join(known) or '(none)'}"
     )
 
 
-def _check_direct_copies(
-    spec: UniversalGemmSpec, operands: tuple[Operand, ...], shape: Mapping[str, int], target: Target
-) -> None:
-    if spec.wide:
-        raise SpecError("direct_to_lds cannot reach across negative or huge strides; turn it off")
-    for operand in operands:
-        size = operand.dtype.bytes
-        block = math.prod(span(shape[axis]) for axis in (operand.outer, operand.inner))
-        if not copy_atom(target, operand.vector * size, block * size):
+def _schedule(spec: UniversalGemmSpec) -> Schedule:
+    is_ring, has_producer = spec.pipeline in ("compv4", "producer"), spec.pipeline == "producer"
+    stages = spec.stages or (2 if is_ring else 1)
+    if (stages > 1) != is_ring:
+        remedy = "use 2 or more" if is_ring else "use compv4"
+        raise SpecError(f"{spec.pipeline} cannot have {stages} stages; {remedy}")
+    if has_producer and spec.direct_to_lds:
+        raise SpecError("a producer has copies of its own; leave direct_to_lds off")
+    return Schedule(
+        buffers=stages,
+        prefetch=spec.pipeline != "mem",
+        direct=spec.direct_to_lds or has_producer,
+        swizzle=spec.lds_swizzle,
+        producer=has_producer,
+    )
+
+
+def _check_threads(design: Design) -> None:
+    spec, target, consumers = design.spec, design.target, design.mma.threads
+    if spec.wave_size != target.wave_size:
+        raise SpecError(f"wave_size is {spec.wave_size}, but {target.name} has {target.wave_size}")
+    if spec.block_size != consumers:
+        raise SpecError(f"block_size is {spec.block_size}, but these warps make {consumers}")
+    if (threads := design.workgroup.threads) > target.max_threads:
+        raise SpecError(
+            f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer warps"
+        )
+    if (sums := len(design.mma.sums.elements)) > _MAX_SUMS:
+        raise SpecError(f"{sums} sums a thread > {_MAX_SUMS} cap; use more warps or a smaller tile")
+
+
+def _check_direct_copies(design: Design) -> None:
+    target, engine = design.target, design.target.tensor_copy
+    what = "pipeline producer" if design.schedule.producer else "direct_to_lds"
+    if design.spec.wide:
+        raise SpecError(f"{what} cannot reach across negative or huge strides; do without it")
+    for operand in (design.a, design.b):
+        tile, size = design.tile_of(operand), operand.dtype.bytes
+        vector, block = operand.vector * size, math.prod(map(span, tile.values())) * size
+        if not design.schedule.producer:
+            possible = copy_atom(target, vector, block) is not None
+        elif engine is None:
+            raise SpecError(f"{target.name} has no copy engine for a producer; use compv4")
+        else:
+            panels(tile, operand.inner, operand.dtype, engine)
+            possible = vector >= engine.alignment
+        if not possible:
             raise SpecError(
-                f"{target.name} has no direct_to_lds copy for {operand.name.upper()}'s vectors of "
-                f"{operand.vector * size} bytes; turn it off, or align the rows"
+                f"{target.name} has no {what} copy for {operand.name.upper()}'s vectors of "
+                f"{vector} bytes; do without it, or align the rows"
             )

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import rocke
-from rocke.plugin import Array
-from rocke_family_gemm._arrays import bind
 from rocke_family_gemm._design import design
 from rocke_family_gemm._kernels import build_product
 from rocke_family_gemm._spec import UniversalGemmSpec, spec_fields
@@ -15,30 +14,36 @@ _Spec = UniversalGemmSpec | Mapping[str, object]
 
 
 def matmul(
-    a: Array,
-    b: Array,
+    a: Any,
+    b: Any,
     *,
-    out: Array | None = None,
+    out: Any = None,
     out_dtype: object = None,
     arch: str | None = None,
     spec: _Spec | None = None,
     stream: object = None,
-    workspace: Array | None = None,
-) -> Array:
+    workspace: Any = None,
+) -> Any:
     """`a @ b`, for fp16 or bf16 arrays of any strides. Sums are fp32, rounded once at the end.
 
     Args:
         out: Receives the result, and is returned.
         out_dtype: fp16, bf16 or fp32. By default that of `out`, or else that of the operands.
-        arch: By default the local GPU's, or else the default target, which is then emulated.
+        arch: By default that of the tensors' GPU. For NumPy arrays, the local GPU's, or else the
+            default target, which is then emulated.
         spec: Build this kernel, and not the one that dispatch would choose.
     """
-    call = next(bind(None, a, b, out, out_dtype=out_dtype, arch=arch))
-    plan = rocke.dispatch(call.request, spec=spec).compile()
-    arrays = call.arrays
-    plan(arrays["a"], arrays["b"], out=arrays["c"], stream=stream, workspace=workspace)
-    result: Array = call.finish()
-    return result
+    return rocke.run(
+        "gemm",
+        a,
+        b,
+        out,
+        out_dtype=out_dtype,
+        arch=arch,
+        spec=spec,
+        stream=stream,
+        workspace=workspace,
+    )
 
 
 def validate_spec(spec: _Spec, arch: str | None = None) -> UniversalGemmSpec:

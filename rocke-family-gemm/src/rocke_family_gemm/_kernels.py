@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
 
-from rocke.ir import KernelDef, global_ptr, i32, i64
+from rocke.ir import KernelDef, global_ptr, i32, i64, tensor_map_ptr
 from rocke.lang import (
     KernelBuilder,
     Value,
     block_id,
     ceil_div,
     divmod_unsigned,
-    loop,
     minimum,
     uniform,
 )
 from rocke.tile import (
+    Job,
+    Mapped,
     SharedTile,
     Slot,
-    Stream,
     TensorView,
     Tile,
     coalesced,
     load_tile,
-    pipeline,
     reduce_across_waves,
-    shared_memory,
+    run_jobs,
     store_coalesced,
     store_tile,
 )
@@ -38,9 +38,9 @@ _BAND = 4
 
 
 def build_product(design: Design) -> KernelDef:
-    """Each workgroup computes one tile of C, or that tile's sum over one part of K."""
-    spec, mma, target = design.spec, design.mma, design.target
-    with KernelBuilder(design.kernel_name, threads=mma.threads, target=target) as builder:
+    """Each job is one tile of C, or that tile's sum over one part of K."""
+    spec, mma, target, workgroup = design.spec, design.mma, design.target, design.workgroup
+    with KernelBuilder(design.kernel_name, threads=workgroup.threads, target=target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mnk"}
         a, b, c = (_tensor(builder, design, x, sizes) for x in (design.a, design.b, design.product))
         jobs = builder.parameter("jobs", i32)
@@ -48,35 +48,33 @@ def build_product(design: Design) -> KernelDef:
         def multiply(sums: Tile, tiles: Sequence[Tile | SharedTile]) -> Tile:
             return mma.contract(tiles[0], tiles[1], plus=sums)
 
-        def compute(job: Value, memory: Slot) -> Slot:
-            if spec.chiplet_swizzle:
-                job = _gather_by_die(job, jobs, target.dies)
-            plane, m, n = _place(job, sizes, mma.shape, banded=spec.chiplet_swizzle)
-            batch, part = divmod_unsigned(plane, spec.split_k)
-            depth = ceil_div(sizes["k"], spec.tile_k * spec.split_k) * spec.tile_k
-            rows, columns = a.select(plane=batch).at(m=m), b.select(plane=batch).at(n=n)
-            if spec.split_k > 1:
-                start = part.to(i64) * depth
-                rows, columns = (view.at(k=start).limit(k=depth) for view in (rows, columns))
-
-            streams = [Stream(rows, mma.operand("m")), Stream(columns, mma.operand("n"))]
-            sums, memory = pipeline(
-                streams, multiply, mma.zeros(), memory, over="k", schedule=design.schedule
-            )
+        def write(destination: TensorView, sums: Tile, scratch: Slot) -> Slot:
             if spec.warp_k > 1:
-                sums, memory = reduce_across_waves(sums, operator.add, memory, over="k")
-
-            destination = c.select(plane=plane).at(m=m, n=n)
+                sums, scratch = reduce_across_waves(sums, operator.add, scratch, over="k")
             if spec.epilogue == "cshuffle":
-                return store_coalesced(destination, sums.to(c.dtype), memory)
+                return store_coalesced(destination, sums.to(c.dtype), scratch)
             store_tile(destination, sums.to(c.dtype))
-            return memory
+            return scratch
 
-        memory = shared_memory(design.lds_bytes)
-        if spec.persistent:
-            loop(jobs, compute, memory, start=block_id(), step=target.compute_units)
-        else:
-            compute(block_id(), memory)
+        def job(index: Value) -> Job[Tile]:
+            if spec.chiplet_swizzle:
+                index = _gather_by_die(index, jobs, target.dies)
+            plane, m, n = _place(index, sizes, mma.shape, banded=spec.chiplet_swizzle)
+            batch, part = divmod_unsigned(plane, spec.split_k)
+            operands = [a.select(plane=batch).at(m=m), b.select(plane=batch).at(n=n)]
+            if spec.split_k > 1:
+                depth = ceil_div(sizes["k"], spec.tile_k * spec.split_k) * spec.tile_k
+                operands = [x.at(k=part.to(i64) * depth).limit(k=depth) for x in operands]
+            return Job(
+                streams=[mma.stream(operand) for operand in operands],
+                over="k",
+                state=mma.zeros(),
+                consume=multiply,
+                finish=functools.partial(write, c.select(plane=plane).at(m=m, n=n)),
+            )
+
+        stride = target.compute_units if spec.persistent else None
+        run_jobs(job, workgroup, count=jobs, stride=stride)
     return builder.kernel
 
 
@@ -116,9 +114,12 @@ def _tensor(
         inner: builder.parameter(f"inc{name}", i64) if operand.vector == 1 else 1,
     }
     extents = {"plane": None, outer: sizes[outer], inner: sizes[inner]}
-    return TensorView(
-        base, operand.dtype, extents, strides, inner, operand.vector, near=not design.spec.wide
-    )
+    mapped = None
+    if design.schedule.producer and operand in (design.a, design.b):
+        origin = dict.fromkeys((inner, outer, "plane"), 0)
+        mapped = Mapped(builder.parameter(f"map_{name}", tensor_map_ptr), origin)
+    near = not design.spec.wide
+    return TensorView(base, operand.dtype, extents, strides, inner, operand.vector, near, mapped)
 
 
 def _gather_by_die(job: Value, jobs: Value, dies: int) -> Value:

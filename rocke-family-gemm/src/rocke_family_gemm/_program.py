@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 
-from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, minimum, where
-from rocke.plugin import Launch, Program
+from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, maximum, minimum, where
+from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
+from rocke.tile import panel_box
 from rocke_family_gemm._design import Design, design
 from rocke_family_gemm._kernels import build_product, build_sum, sum_threads, sum_tile
 from rocke_family_gemm._request import OPERANDS, VECTOR_BYTES
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
-_MAX_JOBS = 2**28
-"""Kernels count their jobs in 32 bits, with room to spare."""
+_MAX_JOBS, _MAX_K = 2**28, 2**33
+"""Kernels count their jobs and their steps in 32 bits, with room to spare."""
 
 
 def tiles(rows: Expr | int, columns: Expr | int) -> Expr:
@@ -42,6 +43,20 @@ def _is_near(operand: str) -> Expr:
 
 _IS_NEAR = _is_near("a") & _is_near("b") & _is_near("c")
 
+
+def _is_mappable(operand: str) -> Expr:
+    stride = field(f"batch_stride_{operand}")
+    return (stride >= 0) & (stride < 2**38) & (field(f"outer_{operand}") < 2**30)
+
+
+IS_MAPPABLE = (
+    _is_mappable("a")
+    & _is_mappable("b")
+    & (field("K") > 0)
+    & (maximum(field("inner_a"), field("inner_b")) < 2**30)
+)
+"""Whether a copy engine can be told about A and B, if they are aligned and near."""
+
 INFERRED: Mapping[str, Term] = {
     "name": "gemm",
     "dtype_a": field("dtype"),
@@ -58,7 +73,8 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
     plan = design(spec.to_dict(), target)
     jobs = tiles(spec.tile_m, spec.tile_n) * spec.split_k
     names = (prefix + x for x in OPERANDS for prefix in ("batch_stride_", "ld", "inc"))
-    arguments: dict[str, Term] = {
+    arguments: dict[str, Term | TensorMap] = {
+        **dict(_tensor_maps(plan)),
         **{name: field(name) for name in ("M", "N", "K", *names)},
         **{operand: operand for operand in OPERANDS},
         "partial": "workspace",
@@ -73,7 +89,7 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         grid=(minimum(jobs, target.compute_units) if spec.persistent else jobs,),
         arguments=arguments,
     )
-    most = _MAX_JOBS if spec.persistent else _most_workgroups(plan.mma.threads, target)
+    most = _MAX_JOBS if spec.persistent else _most_workgroups(plan.workgroup.threads, target)
     conditions = (*_conditions(plan), Condition(jobs <= most, f"C has over {most} tiles"))
     if spec.split_k == 1:
         return Program(launches=(product,), conditions=conditions)
@@ -87,6 +103,24 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         conditions=(*conditions, Condition(pieces <= most, "C is too large to split K")),
         workspace_bytes=field("batch") * field("M") * field("N") * (spec.split_k * 4),
     )
+
+
+def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:
+    if plan.schedule.producer and (engine := plan.target.tensor_copy):
+        for operand in (plan.a, plan.b):
+            x, box = (
+                operand.name,
+                panel_box(plan.tile_of(operand), operand.inner, operand.dtype, engine),
+            )
+            yield (
+                f"map_{x}",
+                TensorMap(
+                    array=x,
+                    extents=(field(f"inner_{x}"), field(f"outer_{x}"), field("batch")),
+                    strides=(field(f"ld{x}"), field(f"batch_stride_{x}")),
+                    box=(*box.values(), 1),
+                ),
+            )
 
 
 def _most_workgroups(threads: int, target: Target) -> int:
@@ -103,10 +137,15 @@ def _conditions(plan: Design) -> Iterator[Condition]:
         yield Condition(
             field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}"
         )
+    yield Condition(field("K") <= _MAX_K, f"K is {{K}}; the limit is {_MAX_K}")
     if not spec.batched:
         yield Condition(field("batch") <= 1, "batch is {batch}, but the spec is not batched")
     if not spec.wide:
         yield Condition(_IS_NEAR, "a stride is negative or huge, but the spec is not wide")
+    if plan.schedule.producer:
+        yield Condition(
+            IS_MAPPABLE, "K is 0, or a size or a batch stride is beyond the copy engine"
+        )
     for operand in (plan.a, plan.b, plan.c):
         x = operand.name
         yield Condition(

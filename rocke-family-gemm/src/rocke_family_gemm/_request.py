@@ -140,9 +140,10 @@ class GemmRequest:
         facts |= {"dtype": self.dtype, "out_dtype": self.out_dtype or self.dtype}
         facts["layout"] = self.layout
         for operand in OPERANDS:
-            (_, _, inner), strides = self.geometry(operand)
+            (_, outer, inner), strides = self.geometry(operand)
             names = (f"batch_stride_{operand}", f"ld{operand}", f"inc{operand}")
             facts |= dict(zip(names, strides, strict=True))
-            facts[f"inner_{operand}"] = inner
+            facts |= {f"outer_{operand}": outer, f"inner_{operand}": inner}
+            facts[f"order_{operand}"] = self.layout[OPERANDS.index(operand)]
             facts[f"align_{operand}"] = getattr(self, f"align_{operand}")
         return facts

@@ -63,8 +63,8 @@ def _flag(name: str, value: object) -> bool:
 
 
 def _text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not 1 <= len(value) <= 128:
-        raise SpecError(f"{name} is {value!r:.40}; pass 1 to 128 characters")
+    if not isinstance(value, str) or not 1 <= len(value) <= 64:
+        raise SpecError(f"{name} is {value!r:.40}; pass 1 to 64 characters")
     return value
 
 
@@ -78,9 +78,10 @@ class UniversalGemmSpec:
     Attributes:
         tile_m, tile_n, tile_k: What a workgroup computes in one step.
         warp_m, warp_n, warp_k: Into how many parts its waves divide that.
-        warp_tile_m, warp_tile_n, warp_tile_k: The matrix instruction [the deepest small one].
+        warp_tile_m, warp_tile_n, warp_tile_k: The matrix instruction [the best that fits].
         pipeline: `mem` has one LDS buffer, `compv3` adds prefetch, `compv4` double-buffers.
-        stages: The buffers of `compv4` [2]. More need `direct_to_lds`.
+            With `producer`, one more wave feeds a ring of buffers through the copy engine.
+        stages: The buffers of `compv4` or `producer` [2]. For `compv4`, more need `direct_to_lds`.
         epilogue: `default` stores from registers, `cshuffle` through LDS.
         direct_to_lds: Copy from global memory to LDS without passing through registers.
         lds_swizzle: Permute the tiles in LDS to avoid bank conflicts.
@@ -104,7 +105,7 @@ class UniversalGemmSpec:
     warp_tile_m: int | None = _field(_count(MAX_TILE), None)
     warp_tile_n: int | None = _field(_count(MAX_TILE), None)
     warp_tile_k: int | None = _field(_count(MAX_TILE), None)
-    pipeline: str = _field(_one_of("mem", "compv3", "compv4"), "compv3")
+    pipeline: str = _field(_one_of("mem", "compv3", "compv4", "producer"), "compv3")
     stages: int | None = _field(_count(8), None)
     epilogue: str = _field(_one_of("default", "cshuffle"), "default")
     direct_to_lds: bool = _field(_flag, False)

@@ -84,13 +84,17 @@ def _request_options(family: Family) -> Iterator[tuple[str, click.Option]]:
 
 
 def _spec(texts: Sequence[str]) -> Mapping[str, object] | None:
-    fields: dict[str, object] = {}
+    fields: dict[str, Any] = {}
     for text in map(str.strip, texts):
         if text.startswith("{"):
             try:
-                fields |= json.loads(text)
+                given = json.loads(text)
             except (ValueError, RecursionError) as error:
                 raise click.BadParameter(f"bad JSON: {error}", param_hint="--spec") from None
+            for name, value in given.items():
+                earlier = fields.get(name)
+                are_groups = isinstance(earlier, dict) and isinstance(value, dict)
+                fields[name] = earlier | value if are_groups else value
             continue
         for pair in filter(str.strip, text.split(",")):
             name, equals, value = map(str.strip, pair.partition("="))

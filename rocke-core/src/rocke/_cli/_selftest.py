@@ -86,7 +86,8 @@ def _work(target: Target, emulated: bool) -> Iterator[tuple[Family, Case, int]]:
         conformance = family.conformance
         for case in conformance.cases(target):
             yield family, attrs.evolve(case, name=f"{family.name}/{case.name}"), 0
-        for index, request in enumerate([conformance.example] if emulated else conformance.timed):
+        timed = [request for requests in conformance.benchmarks.values() for request in requests]
+        for index, request in enumerate([conformance.example] if emulated else timed):
             request = attrs.evolve(request, arch=target.name)
             case = Case(name=f"{family.name}/timing-{index}", request=request)
             yield family, case, 1 if emulated else _REPEATS

@@ -13,7 +13,7 @@ import click
 from rocke._cache import cache_dir
 from rocke._cli._families import NO_FAMILY
 from rocke._cli._output import json_option, table, to_json
-from rocke._compile import choose_flavor, find_toolchain
+from rocke._compile import choose_flavor, find_toolchain, flavor_mismatch
 from rocke._devices import device_for, emulate, local_devices
 from rocke._errors import RockeError
 from rocke._registry import registry
@@ -83,6 +83,8 @@ def _target_report(target: Target, problems: list[str]) -> dict[str, str]:
         toolchain = find_toolchain(target)
         report["compiler"] = toolchain.identity
         report["flavor"] = choose_flavor(target, None, toolchain)
+        if report["flavor"] != toolchain.flavor:
+            problems.append(flavor_mismatch(report["flavor"], toolchain))
         if any(target.name in emulator.targets for emulator in registry().all("emulators")):
             with emulate(), device_for(target) as (device, _):
                 report["emulator"] = device.name

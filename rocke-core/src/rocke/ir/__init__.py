@@ -24,6 +24,7 @@ from rocke.ir._types import (
     i32,
     i64,
     shared_ptr,
+    tensor_map_ptr,
 )
 from rocke.ir._verify import Diagnostic, verify
 from rocke.ir._waits import Queue, derive_waits
@@ -32,5 +33,6 @@ __all__ = [
     "CORE_OPS", "Attribute", "Diagnostic", "Dialect", "Flavor", "KernelDef", "Location", "Op",
     "OpDef", "Parameter", "Pointer", "Queue", "Region", "SSAValue", "Scalar", "Token", "Type",
     "Vector", "bf16", "derive_waits", "eliminate_dead_code", "f16", "f32", "f64", "global_ptr",
-    "i1", "i8", "i16", "i32", "i64", "optimize", "parse", "serialize", "shared_ptr", "verify",
+    "i1", "i8", "i16", "i32", "i64", "optimize", "parse", "serialize", "shared_ptr",
+    "tensor_map_ptr", "verify",
 ]  # fmt: skip

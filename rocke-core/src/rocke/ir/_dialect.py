@@ -19,7 +19,11 @@ class Flavor:
 
 @frozen(kw_only=True)
 class Dialect:
-    """How a target spells LLVM IR. Its templates win over the ops' own."""
+    """How a target spells LLVM IR. Its templates win over the ops' own.
+
+    A template's key is an op's name, or `name.type` for the uses whose last result (with none,
+    whose last operand) has that type. `parameter_attributes` go by a pointer's address space.
+    """
 
     triple: str
     calling_convention: str
@@ -27,4 +31,6 @@ class Dialect:
     flavors: Mapping[str, Flavor]
     default_flavor: str
     templates: Mapping[str, str] = Factory(dict)
+    parameter_attributes: Mapping[str, str] = Factory(dict)
+    line_tables: str = "LineTablesOnly"
     module_flags: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ from rocke.ir._nodes import KernelDef, Op, Region, SSAValue
 from rocke.ir._opdef import OpDef
 from rocke.ir._types import Pointer, Scalar, Token, Type, Vector, element_of
 
-_PLACEHOLDER = re.compile(r"\$(?:(\$|[a-z_]+)|\{([a-z_]+)(?:\.(type|suffix))?\})")
+_PLACEHOLDER = re.compile(r"\$(?:(\$|[a-z]\w*)|\{([a-z]\w*)(?:\.(type|suffix))?\})", re.ASCII)
 
 
 def lower(
@@ -24,7 +24,7 @@ def lower(
 ) -> str:
     """The LLVM module of `kernel`, with a table of source `lines` if asked."""
     spelling = dialect.flavors[flavor]
-    metadata = Metadata(kernel.name, dialect.module_flags, lines=lines)
+    metadata = Metadata(kernel.name, dialect.module_flags, dialect.line_tables if lines else None)
     function = _Function(ops, dialect, {**dialect.templates, **spelling.templates}, metadata)
     parameters = ", ".join(function.parameter(*parameter) for parameter in kernel.parameters)
     function.label("entry")
@@ -80,6 +80,7 @@ class _Function:
         self.body: list[str] = []
         self._ops = ops
         self._spaces = dialect.address_spaces
+        self._parameter_attributes = dialect.parameter_attributes
         self._templates = templates
         self._metadata = metadata
         self._names: dict[SSAValue, str] = {}
@@ -88,7 +89,9 @@ class _Function:
 
     def parameter(self, name: str, value: SSAValue) -> str:
         self._names[value] = f"%arg.{name}"
-        return f"{self._type(value.type)} %arg.{name}"
+        space = value.type.space if isinstance(value.type, Pointer) else ""
+        words = self._type(value.type), self._parameter_attributes.get(space), f"%arg.{name}"
+        return " ".join(filter(None, words))
 
     def label(self, name: str) -> None:
         self.body.append(f"{name}:")
@@ -142,6 +145,8 @@ class _Function:
     def _expand(self, op: Op) -> None:
         declared = self._ops[op.name]
         template = self._templates.get(op.name, declared.llvm)
+        for last in (op.results or op.operands)[-1:]:
+            template = self._templates.get(f"{op.name}.{last.type}", template)
         if template is None:
             raise IRError(f"{op.location or 'kernel'}: this target has no lowering for {op.name}")
         self._define(op.results)

@@ -16,22 +16,22 @@ def _quote(text: str) -> str:
 class Metadata:
     """Numbers nodes in the order of their first use."""
 
-    def __init__(self, kernel_name: str, flags: Iterable[str], *, lines: bool) -> None:
+    def __init__(self, kernel_name: str, flags: Iterable[str], line_tables: str | None) -> None:
         self._nodes: list[str] = []
         self._names: dict[str, str] = {}
         self._flags = [self._shared(flag) for flag in flags]
         self._unit = self._function = ""
         self._attachments: dict[Location | None, str] = {}
-        if lines:
-            self._describe(_quote(kernel_name))
+        if line_tables:
+            self._describe(_quote(kernel_name), line_tables)
 
-    def _describe(self, name: str) -> None:
+    def _describe(self, name: str, kind: str) -> None:
         self._flags.append(self._shared('!{i32 2, !"Debug Info Version", i32 3}'))
         self._flags.append(self._shared('!{i32 7, !"Dwarf Version", i32 4}'))
         file = self._shared(f'!DIFile(filename: {name}, directory: "")')
         self._unit = self._shared(
             f"distinct !DICompileUnit(language: DW_LANG_Python, file: {file}, "
-            "isOptimized: true, emissionKind: LineTablesOnly)"
+            f"isOptimized: true, emissionKind: {kind})"
         )
         self._function = self._shared(
             f"distinct !DISubprogram(name: {name}, file: {file}, unit: {self._unit}, "

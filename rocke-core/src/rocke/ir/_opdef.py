@@ -11,14 +11,19 @@ from attrs import Factory, frozen
 from rocke._errors import IRError
 from rocke.ir._nodes import Attribute, Op
 from rocke.ir._types import (
-    Pointer,
     Scalar,
     Token,
     Type,
     Vector,
     element_of,
+    global_ptr,
     i1,
+    i8,
+    i16,
+    i32,
+    i64,
     parse_type,
+    shared_ptr,
     with_element,
     wrap,
 )
@@ -31,8 +36,9 @@ class OpDef:
     Attributes:
         operands, results: Names and type patterns. A pattern is a type (`f32x4`), a variable
             (one capital letter), `element(T)`, or `mask(T)`: an `i1` for each element of `T`.
-        where: The class of each variable: `int`, `float`, `number`, `vector`, `pointer`,
-            `token`, or `data` (all but tokens; the default). Vectors of ints count as `int`.
+        where: The class of each variable: `int`, `float`, `number`, `vector`, `token`,
+            `address` (a global or shared pointer), `index` (i32 or i64), `words` (what one access
+            moves), or `data` (all but tokens; the default). Vectors of ints count as `int`.
         attributes: For each, `"int"`, `"ints"`, or the words that it may be.
         rules: Names of further checks, from `RULES`.
         effect: `pure` ops are merged and removed; `read` ops are removed when unused;
@@ -130,7 +136,9 @@ _CLASSES: Mapping[str, Callable[[Type], bool]] = {
     "float": _has_kind("float"),
     "number": lambda type: isinstance(type, Scalar | Vector),
     "vector": lambda type: isinstance(type, Vector),
-    "pointer": lambda type: isinstance(type, Pointer),
+    "address": lambda type: type in (global_ptr, shared_ptr),
+    "index": lambda type: type in (i32, i64),
+    "words": lambda type: type in (i8, i16, i32, Vector(i32, 2), Vector(i32, 4)),
     "token": lambda type: isinstance(type, Token),
     "data": lambda type: not isinstance(type, Token),
 }

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from attrs import evolve
+
 from rocke.ir._opdef import OpDef
 
 BARRIER_QUEUE = "barrier"
@@ -113,7 +115,7 @@ def _memory() -> Iterator[OpDef]:
         {"base": "P", "bytes": "T"},
         {"out": "P"},
         "$out = getelementptr i8, ${base.type} $base, ${bytes.type} $bytes",
-        {"P": "pointer", "T": "int"},
+        {"P": "address", "T": "index"},
     )
     load = "$out = load ${out.type}, ${address.type} $address, align $align"
     store = "store ${value.type} $value, ${address.type} $address, align $align"
@@ -127,8 +129,9 @@ def _memory() -> Iterator[OpDef]:
     # the window is not enabled or the mask is false, a load gives zeros and a store does nothing.
     access = {"window": "ptr<window>", "offset": "i32", "mask": "i1"}
     yield OpDef("window", {"base": "ptr<global>", "enabled": "i1"}, {"out": "ptr<window>"})
-    yield OpDef("window_load", access, _SAME, where=_INT, effect="read")
-    yield OpDef("window_store", {**access, "value": "T"}, where=_INT, effect="write")
+    words, plus = {"T": "words"}, {"immediate": "int"}  # added to the offset; neither is negative
+    yield OpDef("window_load", access, _SAME, None, words, plus, effect="read")
+    yield OpDef("window_store", {**access, "value": "T"}, {}, None, words, plus, effect="write")
 
 
 def _threads() -> Iterator[OpDef]:
@@ -144,7 +147,32 @@ def _threads() -> Iterator[OpDef]:
     # on it returns once they all have. A `settled` token has nothing to wait for.
     yield OpDef("mark", results={"out": f"token<{BARRIER_QUEUE}>"}, llvm="", effect="read")
     yield OpDef("settled", results=_SAME, llvm="", where={"T": "token"})
-    yield OpDef("wait", {"token": "T"}, where={"T": "token"}, effect="write")
+    wait = OpDef("wait", {"token": "T"}, where={"T": "token"}, effect="write")
+    yield wait
+
+    # The same, among the workgroup's first `threads` threads while the others go their own way.
+    team = {"threads": "int"}
+    yield OpDef("team_barrier", attributes=team, effect="write", queue=BARRIER_QUEUE)
+    yield evolve(wait, name="team_wait", attributes=team)
+
+
+def _signals() -> Iterator[OpDef]:
+    """A signal is 8 bytes of shared memory that go through phases.
+
+    A phase ends once `count` waves have arrived and all the bytes that they announced have been
+    copied. `signal_wait` returns when the last phase of that parity has ended; at first, parity 1
+    has. A whole wave executes each op, and it takes effect once.
+    """
+    signal = {"signal": "ptr<shared>"}
+    yield OpDef("signal_init", signal, attributes={"count": "int"}, effect="write")
+    yield OpDef("signal_arrive", signal, effect="write")
+    yield OpDef("signal_announce", signal, attributes={"bytes": "int"}, effect="write")
+    yield OpDef("signal_wait", {**signal, "parity": "i32"}, effect="write")
+    # A signal does not order a thread's own accesses to shared memory against the copy engine's.
+    yield OpDef("tensor_copy_fence", effect="write")
+    origin = dict.fromkeys("xyz", "i32")
+    operands = {"destination": "ptr<shared>", "map": "ptr<tensor_map>", **origin, **signal}
+    yield OpDef("tensor_copy", operands, effect="write")
 
 
 # A vector constant has the same value in every element; a float's value is its bit pattern.
@@ -152,5 +180,14 @@ _CONST = OpDef("const", {}, _SAME, None, {"T": "number"}, {"value": "int"}, ("co
 
 CORE_OPS: Mapping[str, OpDef] = {
     op.name: op
-    for op in (_CONST, *_arithmetic(), *_conversions(), *_vectors(), *_memory(), *_threads())
+    for group in (
+        [_CONST],
+        _arithmetic(),
+        _conversions(),
+        _vectors(),
+        _memory(),
+        _threads(),
+        _signals(),
+    )
+    for op in group
 }

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from attrs import evolve
 
+from rocke._errors import IRError
 from rocke.ir._dce import eliminate_dead_code
 from rocke.ir._nodes import KernelDef, Op, Region, SSAValue
 from rocke.ir._opdef import OpDef
@@ -48,21 +49,27 @@ _NEUTRAL = {"mul": 1, "udiv": 1, "truncdiv": 1, "and": -1} | dict.fromkeys(
 _ABSORBING = {"mul": 0, "and": 0, "or": -1}
 
 
+def _is_undefined(name: str, by: int, bits: int) -> bool:
+    if name in ("shl", "lshr", "ashr"):
+        return not 0 <= by < bits
+    return by == 0 and name in ("udiv", "urem", "truncdiv")
+
+
 def _evaluate(name: str, a: int, b: int, bits: int) -> int | None:
-    """`a name b` on signed integers, or None where LLVM leaves the result undefined."""
+    """`a name b` on signed integers, or None for an op that is not folded."""
     unsigned_a, unsigned_b = a % (1 << bits), b % (1 << bits)
     match name:
-        case "shl" if unsigned_b < bits:
+        case "shl":
             return a << b
-        case "ashr" if unsigned_b < bits:
+        case "ashr":
             return a >> b
-        case "lshr" if unsigned_b < bits:
+        case "lshr":
             return unsigned_a >> b
-        case "udiv" if b:
+        case "udiv":
             return unsigned_a // unsigned_b
-        case "urem" if b:
+        case "urem":
             return unsigned_a % unsigned_b
-        case "truncdiv" if b:
+        case "truncdiv":
             return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
     return int(_SIGNED[name](a, b)) if name in _SIGNED else None
 
@@ -122,6 +129,11 @@ class _Simplifier:
             return None if known[0] is None else op.operands[1 if known[0] else 2]
         element = element_of(op.operands[-1].type)
         bits = element.bits if element else 0
+        if (last := known[-1]) is not None and _is_undefined(op.name, last, bits):
+            # LLVM would drop all that depends on it, down to the kernel's last instruction.
+            raise IRError(
+                f"{op.location or 'kernel'}: {op.name} of {element} by {last} is undefined"
+            )
         match known:
             case [int(a)] if op.name in ("sext", "trunc", "zext"):
                 return a % (1 << bits) if op.name == "zext" else a

@@ -83,6 +83,7 @@ SCALARS = {scalar.name: scalar for scalar in (i1, i8, i16, i32, i64, f16, bf16, 
 
 global_ptr = Pointer("global")
 shared_ptr = Pointer("shared")
+tensor_map_ptr = Pointer("tensor_map")
 
 _TYPE = re.compile(r"(ptr|token)<(\w+)>|([a-z]+\d+)(?:x(\d{1,9}))?", re.ASCII)
 

@@ -11,7 +11,7 @@ from rocke._errors import IRError, choices
 from rocke.ir._nodes import MAX_DEPTH, KernelDef, Location, Op, SSAValue
 from rocke.ir._opdef import OpDef
 from rocke.ir._ops import CORE_OPS
-from rocke.ir._types import Scalar, Type, global_ptr, i1, i32, i64
+from rocke.ir._types import Scalar, Type, global_ptr, i1, i32, i64, tensor_map_ptr
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w{0,254}", re.ASCII)
 
@@ -61,16 +61,17 @@ class _Verifier:
         faults = [
             f"{name!r} is not a name: use up to 255 letters, digits and underscores"
             for name in (kernel.name, *names)
-            if not _IDENTIFIER.fullmatch(name)
+            if not (isinstance(name, str) and _IDENTIFIER.fullmatch(name))
         ]
         if len(set(names)) != len(names):
             faults.append(f"parameter names repeat: {', '.join(names)}")
-        if kernel.threads < 1:
-            faults.append(f"a workgroup needs at least 1 thread, not {kernel.threads}")
+        if type(kernel.threads) is not int or kernel.threads < 1:
+            faults.append(f"a workgroup's threads are a positive int, not {kernel.threads!r}")
         faults += [
             f"parameter {name} is {value.type}; pass a scalar or a {global_ptr}"
             for name, value in kernel.parameters
-            if value.type == i1 or not (isinstance(value.type, Scalar) or value.type == global_ptr)
+            if value.type not in (global_ptr, tensor_map_ptr)
+            and (value.type == i1 or not isinstance(value.type, Scalar))
         ]
         self.found += map(Diagnostic, faults)
 

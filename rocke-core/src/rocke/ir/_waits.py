@@ -22,6 +22,8 @@ from rocke.ir._types import Token
 
 _SETTLED = 1 << 30
 
+_BARRIER_FOR = {"wait": "barrier", "team_wait": "team_barrier"}
+
 _Ages = dict[SSAValue, int]
 
 
@@ -38,7 +40,7 @@ def derive_waits(
 ) -> KernelDef:
     """Replace every `wait` by a counted wait, a barrier, or nothing."""
     analysis = _Analysis(ops)
-    waits = [op for op in kernel.walk() if op.name == "wait"]
+    waits = [op for op in kernel.walk() if op.name in _BARRIER_FOR]
     if not waits:
         return kernel
     skeleton = analysis.skeleton(kernel.ops)
@@ -52,7 +54,7 @@ def derive_waits(
     def counted(wait: Op) -> Iterable[Op]:
         name, age = _queue(wait.operands[0]), analysis.age[wait]
         if wait in analysis.barriers:
-            yield Op("barrier", location=wait.location)
+            yield Op(_BARRIER_FOR[wait.name], (), (), wait.attributes, (), wait.location)
         elif name != BARRIER_QUEUE and age < _SETTLED:
             if name not in queues:
                 raise IRError(f"{wait.location}: no queue {name!r} here; {choices(name, queues)}")
@@ -61,7 +63,7 @@ def derive_waits(
 
     def rewrite(block: Iterable[Op]) -> Iterable[Op]:
         for op in block:
-            if op.name == "wait":
+            if op.name in _BARRIER_FOR:
                 yield from counted(op)
             elif op.regions:
                 regions = (Region(r.arguments, tuple(rewrite(r.ops))) for r in op.regions)
@@ -114,7 +116,7 @@ class _Analysis:
         return ages
 
     def _step(self, op: Op, ages: _Ages) -> None:
-        if op.name == "wait":
+        if op.name in _BARRIER_FOR:
             self.age[op] = ages[op.operands[0]]
         if queue := BARRIER_QUEUE if op in self.barriers else self._issues.get(op.name):
             for token, age in ages.items():

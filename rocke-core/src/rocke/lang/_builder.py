@@ -6,7 +6,7 @@ from rocke._errors import IRError
 from rocke.ir import KernelDef, Parameter, SSAValue, Type
 from rocke.ir._verify import require_valid
 from rocke.lang._tracer import ACTIVE, Tracer, fail
-from rocke.lang._value import Value
+from rocke.lang._value import Value, require_type
 from rocke.target import Target
 
 
@@ -22,6 +22,10 @@ class KernelBuilder:
     """
 
     def __init__(self, name: str, *, threads: int, target: Target | None = None) -> None:
+        if not isinstance(target, Target | None):
+            fail(f"target is {target!r}; pass rocke.get_target({target!r})")
+        if type(threads) is not int or threads < 1:
+            fail(f"a workgroup's threads are a positive int, not {threads!r}")
         if target and threads > target.max_threads:
             fail(f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer")
         self._name = name
@@ -31,7 +35,7 @@ class KernelBuilder:
 
     def parameter(self, name: str, type: Type) -> Value:
         """Add an argument."""
-        self._parameters.append(Parameter(name, SSAValue(type)))
+        self._parameters.append(Parameter(name, SSAValue(require_type(type))))
         return Value(self._parameters[-1].value)
 
     @property

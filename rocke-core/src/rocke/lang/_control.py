@@ -7,7 +7,7 @@ from collections.abc import Callable
 from rocke.ir import Op, i1, i32, i64
 from rocke.lang._state import State, rebuild, values_of
 from rocke.lang._tracer import fail, here, tracer
-from rocke.lang._value import Value, as_value, const, unify
+from rocke.lang._value import Value, const, unify
 
 
 def loop(
@@ -26,7 +26,7 @@ def loop(
     if isinstance(step, int) and step <= 0:
         fail(f"a loop's step must be positive, not {step}")
     if not any(isinstance(bound, Value) for bound in (start, stop, step)):
-        stop = as_value(stop, i32)
+        stop = unify(stop, const(0, i32))[0]
     bounds = unify(start, stop, step)
     if bounds[0].type not in (i32, i64):
         fail(f"a loop counts in i32 or i64, not {bounds[0].type}")

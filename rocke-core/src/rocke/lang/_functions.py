@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocke.ir import Pointer, Scalar, Vector, i32
-from rocke.ir._types import with_element
+from rocke.ir import Pointer, Scalar, Vector, i1, i32
+from rocke.ir._types import element_of, with_element
 from rocke.lang._tracer import fail, tracer
-from rocke.lang._value import Value, arithmetic, as_value, compute, const, emit, unify
+from rocke.lang._value import (
+    Value,
+    arithmetic,
+    as_value,
+    compute,
+    const,
+    emit,
+    require_type,
+    traced,
+    unify,
+)
 from rocke.target import Target
 
 
@@ -37,9 +47,10 @@ def uniform(value: Value) -> Value:
     return compute("uniform", value)
 
 
-def where(condition: Value, a: Value | float, b: Value | float) -> Value:
+def where(condition: Value | bool, a: Value | float, b: Value | float) -> Value:
     """`a if condition else b`, element by element. Both are computed."""
     first, second = unify(a, b)
+    condition = as_value(condition, i1)
     if isinstance(condition.type, Vector) and isinstance(first.type, Scalar):
         spread = with_element(condition.type, first.type)
         first, second = as_value(first, spread), as_value(second, spread)
@@ -63,10 +74,12 @@ def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:
 
 
 def exp2(a: Value) -> Value:
+    """By the hardware's approximation, which is good to about 22 bits."""
     return compute("exp2", a)
 
 
 def log2(a: Value) -> Value:
+    """By the hardware's approximation, which is good to about 22 bits."""
     return compute("log2", a)
 
 
@@ -86,7 +99,7 @@ def divmod_unsigned(a: Value, b: Value | int) -> tuple[Value, Value]:
 
 def vector(items: Sequence[Value]) -> Value:
     """A vector of these scalars."""
-    result = const(0, Vector(items[0].dtype, len(items)))
+    result = const(0, Vector(traced(items[0], "an element").dtype, len(items)))
     for index, item in enumerate(items):
         result = compute("insert", result, item, index=index)
     return result
@@ -102,25 +115,30 @@ def read_lane(value: Value, lane: Value) -> Value:
 
 
 def _space(address: Value) -> str:
-    if not isinstance(address.type, Pointer):
-        fail(f"an address is a pointer, not {address.type}")
-    return address.type.space
+    type = traced(address, "an address").type
+    return type.space if isinstance(type, Pointer) else fail(f"an address is a pointer, not {type}")
 
 
 def load(address: Value, type: Scalar | Vector, *, align: int | None = None) -> Value:
     """Read global or shared memory. `align` is in bytes, and by default one element's size."""
-    align = align or (type.element if isinstance(type, Vector) else type).bytes
+    element = element_of(require_type(type)) or fail(f"cannot load a {type}; load an i64")
+    align = align or element.bytes
     return compute(f"{_space(address)}_load", address, type=type, align=align)
 
 
 def store(address: Value, value: Value, *, align: int | None = None) -> None:
     """Write global or shared memory."""
-    emit(f"{_space(address)}_store", address, value, align=align or value.dtype.bytes)
+    emit(
+        f"{_space(address)}_store",
+        address,
+        value,
+        align=align or traced(value, "what is stored").dtype.bytes,
+    )
 
 
 def barrier() -> None:
     """Wait for the whole workgroup, and for its loads and stores of shared memory."""
-    emit("barrier")
+    tracer().together("barrier")
 
 
 def schedule_fence() -> None:

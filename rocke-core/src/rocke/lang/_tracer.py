@@ -46,6 +46,7 @@ def fail(message: str) -> NoReturn:
 class Tracer:
     def __init__(self, threads: int, target: Target | None) -> None:
         self.threads = threads
+        self.team = threads  # those that hold tiles and meet at barriers: the first so many
         self.ops = target.op_table if target else CORE_OPS
         self.blocks: list[list[Op]] = [[]]
         self.unspent: dict[SSAValue, int] = {}  # and the loop depth at which each was made
@@ -117,7 +118,14 @@ class Tracer:
         self.hand_over(yielded)
         return Region(tuple(arguments), (*ops, Op("yield", tuple(yielded), location=here())))
 
+    def together(self, name: str, *operands: SSAValue) -> None:
+        """Emit a barrier or a wait, for the team."""
+        if self.team == self.threads:
+            self.emit(name, operands, None, {})
+        else:
+            self.emit(f"team_{name}", operands, None, {"threads": self.team})
+
     def hand_over(self, values: Sequence[SSAValue]) -> None:
-        for value in dict.fromkeys(values):
+        for value in values:
             if isinstance(value.type, Token):
                 self.spend(value, "shared memory")

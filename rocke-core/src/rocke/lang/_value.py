@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from rocke._dtypes import numpy_dtype
-from rocke.ir import Attribute, Pointer, Scalar, SSAValue, Type, Vector, f32, i1, i32, i64
+from rocke.ir import Attribute, Pointer, Scalar, SSAValue, Type, Vector, f32, i1, i8, i16, i32, i64
 from rocke.ir._types import element_of, with_element, wrap
 from rocke.lang._tracer import fail, tracer
+
+_Type = TypeVar("_Type", bound=Type)
 
 
 def emit(
@@ -19,9 +21,9 @@ def emit(
 ) -> tuple[Value, ...]:
     """Add any declared op. `type` is the result's, where the operands do not fix it."""
     for operand in operands:
-        if not isinstance(operand, Value):
-            fail(f"{name} takes traced values, not {operand!r}; make one with const()")
-    results = tracer().emit(name, [operand.ssa for operand in operands], type, attributes)
+        traced(operand, f"an operand of {name}")
+    given = None if type is None else require_type(type)
+    results = tracer().emit(name, [operand.ssa for operand in operands], given, attributes)
     return tuple(map(Value, results))
 
 
@@ -33,9 +35,15 @@ def compute(
     return result
 
 
+def require_type(type: _Type) -> _Type:
+    if not isinstance(type, Type):
+        fail(f"{type!r} is not an IR type; use one from rocke.ir, such as f32")
+    return type
+
+
 def const(number: float, type: Type) -> Value:
-    """A constant. A vector has it in every element."""
-    element = element_of(type)
+    """A constant. A vector has it in every element. An integer may be given by its bits."""
+    element = element_of(require_type(type))
     if element is None or not isinstance(number, numbers.Real | np.generic):
         fail(f"{number!r} cannot be a constant of type {type}")
     if element.kind == "float":
@@ -48,6 +56,12 @@ def const(number: float, type: Type) -> Value:
     return compute("const", type=type, value=wrap(pattern, element))
 
 
+def traced(operand: object, what: str) -> Value:
+    if not isinstance(operand, Value):
+        fail(f"{what} must be a traced value, not {operand!r}; make one with const()")
+    return operand
+
+
 def as_value(operand: Value | float, type: Type) -> Value:
     """A number as a constant of `type`, and a scalar spread over a vector `type`."""
     if not isinstance(operand, Value):
@@ -57,13 +71,17 @@ def as_value(operand: Value | float, type: Type) -> Value:
     return operand
 
 
-def unify(*operands: Value | float) -> list[Value]:
+def unify(*operands: Value | float, as_bits: bool = False) -> list[Value]:
     """The operands as values of one type. Nothing is converted silently."""
     types = [operand.type for operand in operands if isinstance(operand, Value)]
     if not types:
         fail(f"the type of {operands} is unknown; make one of them with const()")
     type = next((type for type in types if isinstance(type, Vector)), types[0])
     values = [as_value(operand, type) for operand in operands]
+    if not as_bits and (element := element_of(type)) and element.kind == "int" and element != i1:
+        for number in operands:
+            if not isinstance(number, Value) and number >= 1 << element.bits - 1:
+                fail(f"{number} does not fit in {element}; convert the other operand with .to(i64)")
     for value in values:
         if value.type != type:
             fail(f"cannot mix {type} and {value.type}; convert one with .to()")
@@ -71,7 +89,10 @@ def unify(*operands: Value | float) -> list[Value]:
 
 
 def arithmetic(for_ints: str | None, for_floats: str | None, *operands: Value | float) -> Value:
-    values = unify(*operands)
+    is_bitwise = for_ints in ("and", "or", "xor")
+    values = unify(*operands, as_bits=is_bitwise)
+    if values[0].dtype == i1 and not is_bitwise:
+        fail("truth values have only & | ^ ~ == and !=; convert them with .to(i32)")
     name = for_floats if values[0].dtype.kind == "float" else for_ints
     if name is None:
         hint = "; use // or convert with .to(f32)" if for_floats == "fdiv" else ""
@@ -97,7 +118,9 @@ def _operators(for_ints: str | None, for_floats: str | None = None) -> tuple[_Op
 
 
 def _byte_count(count: Value | float) -> Value:
-    return count if isinstance(count, Value) else const(count, i32 if abs(count) < 2**31 else i64)
+    if not isinstance(count, Value):
+        return const(count, i32 if abs(count) < 2**31 else i64)
+    return count.to(i32) if count.type in (i1, i8, i16) else count
 
 
 def _comparison(for_ints: str, for_floats: str) -> Any:
@@ -106,6 +129,8 @@ def _comparison(for_ints: str, for_floats: str) -> Any:
             return NotImplemented  # type: ignore[no-any-return]
         if self.dtype.kind == "float":
             return compute("fcmp", *unify(self, other), predicate=for_floats)
+        if self.dtype == i1 and for_ints not in ("eq", "ne"):
+            fail("truth values have no order; convert them with .to(i32)")
         return compute("icmp", *unify(self, other), predicate=for_ints)
 
     return compare
@@ -196,6 +221,8 @@ class Value:
     def to(self, dtype: Scalar) -> Value:
         """Convert. Floats round to nearest even, or towards zero to integers. True is 1."""
         source = self.dtype
+        if not isinstance(dtype, Scalar):
+            fail(f"{dtype!r} is not a scalar type; use one from rocke.ir, such as f32")
         if source == dtype:
             return self
         if dtype == i1:

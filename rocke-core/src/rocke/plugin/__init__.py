@@ -24,12 +24,15 @@ from rocke.plugin._family import (
     Launch,
     Program,
     Request,
+    TensorMap,
 )
 from rocke.plugin._hooks import hookimpl
+from rocke.plugin._isolation import isolated
+from rocke.plugin._tensor import Storage, Tensor
 
 __all__ = [
     "Array", "Call", "Candidate", "Case", "Compiler", "Conformance", "Device", "Emulator",
     "Expected", "Family", "Heuristic", "Launch", "Lowering", "Pass", "Program", "Request",
-    "Resources", "Runtime", "Toolchain", "choices", "dtype_name", "hookimpl", "numpy_dtype",
-    "scalar_type",
+    "Resources", "Runtime", "Storage", "Tensor", "TensorMap", "Toolchain", "choices",
+    "dtype_name", "hookimpl", "isolated", "numpy_dtype", "scalar_type",
 ]  # fmt: skip

@@ -32,12 +32,15 @@ class Lowering:
 
 @frozen(kw_only=True)
 class Resources:
-    """What a compiled kernel takes. Registers count 32 bits; `scratch_bytes` is a thread's."""
+    """What a compiled kernel takes. Registers count 32 bits; `scratch_bytes` is a thread's.
 
-    vector_registers: int
-    scalar_registers: int
-    spills: int
-    scratch_bytes: int
+    None is for what the target does not have, or what only its driver will decide.
+    """
+
+    vector_registers: int | None = None
+    scalar_registers: int | None = None
+    spills: int | None = None
+    scratch_bytes: int | None = None
     lds_bytes: int
 
 
@@ -80,20 +83,32 @@ class Device(Protocol):
     @property
     def arch(self) -> str: ...
 
+    @property
+    def ordinal(self) -> int: ...
+
     def activate(self) -> AbstractContextManager[None]:
         """Make this the calling thread's device, for a while."""
 
     def load(self, binary: bytes, name: str) -> int:
         """A kernel's handle. Asking again is cheap."""
 
-    def launch(
+    def prepare(
+        self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
+    ) -> Callable[[int], None]:
+        """A function that queues this launch on a stream. Any thread may call it, at any time."""
+
+    def tensor_map(
         self,
-        kernel: int,
-        grid: Sequence[int],
-        threads: int,
-        arguments: Sequence[bytes],
-        stream: int,
-    ) -> None: ...
+        address: int,
+        itemsize: int,
+        extents: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+    ) -> bytes:
+        """The argument that describes a tensor to the copy engine. Strides count bytes."""
+
+    def owns(self, address: int) -> bool:
+        """Whether that is this device's memory. It needs no `activate()`."""
 
     def synchronize(self, stream: int) -> None: ...
 
@@ -120,6 +135,8 @@ class Runtime:
     """
 
     name: str
+    dlpack_device: int
+    """DLPack's number for this kind of device."""
     devices: Callable[[str | None], Sequence[Device]]
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rocke.expr import Condition, Facts, Term
 from rocke.ir import KernelDef
+from rocke.plugin._tensor import Tensor
 from rocke.target import Target
 
 Array = NDArray[Any]
@@ -31,6 +32,21 @@ class Request(Protocol):
 
 
 @frozen(kw_only=True)
+class TensorMap:
+    """Tells the target's copy engine about an array. Axes are listed with the fastest first.
+
+    Attributes:
+        strides: In elements, of each axis but the first.
+        box: What one copy moves.
+    """
+
+    array: str
+    extents: tuple[Term, ...]
+    strides: tuple[Term, ...]
+    box: tuple[int, ...]
+
+
+@frozen(kw_only=True)
 class Launch:
     """One kernel of a program.
 
@@ -42,7 +58,7 @@ class Launch:
     name: str
     build: Callable[[], KernelDef]
     grid: tuple[Term, ...]
-    arguments: Mapping[str, Term]
+    arguments: Mapping[str, Term | TensorMap]
 
 
 @frozen(kw_only=True)
@@ -59,15 +75,18 @@ class Call:
     """One way to run a user's arrays.
 
     Attributes:
-        request: The problem that exactly these arrays pose.
-        outputs: The names of the arrays that are written.
-        finish: Runs after the kernels, and gives what the user gets.
+        request: The problem that exactly these tensors pose.
+        outputs: The names of the tensors that are written.
+        result: The user gets the arrays that these are, or are views of.
+        before, after: Copies to make round the kernels, each a destination and a source.
     """
 
     request: Request
-    arrays: Mapping[str, Array]
+    tensors: Mapping[str, Tensor]
     outputs: frozenset[str]
-    finish: Callable[[], Any]
+    result: Tensor | tuple[Tensor, ...]
+    before: Sequence[tuple[Tensor, Tensor]] = ()
+    after: Sequence[tuple[Tensor, Tensor]] = ()
 
 
 @frozen(kw_only=True)
@@ -97,7 +116,8 @@ class Conformance:
         example: A small request. The command line takes its defaults from it.
         inputs: Random keyword arguments for a plan, where the case has none of its own.
         expect: What a plan should return for those arguments, one entry for each array.
-        timed: Requests of realistic size, for timing a GPU.
+        benchmarks: Named sets of requests of realistic size, for timing a GPU.
+        peers: From the torch module and a plan's arguments on the GPU, other ways to the result.
         flops: The floating-point operations that a request needs.
     """
 
@@ -105,7 +125,8 @@ class Conformance:
     cases: Callable[[Target], Iterable[Case]]
     inputs: Callable[[Any, np.random.Generator], Mapping[str, Any]]
     expect: Callable[[Any, Mapping[str, Any]], Sequence[Expected]]
-    timed: tuple[Request, ...] = ()
+    benchmarks: Mapping[str, Sequence[Request]] = Factory(dict)
+    peers: Callable[[Any, Mapping[str, Any]], Mapping[str, Callable[[], Any]]] | None = None
     flops: Term = 0
 
 
@@ -118,8 +139,9 @@ class Family:
         inferred: Spec fields that follow from the request where they are not set.
         validate: The legality function. It gives the whole, hashable spec for some fields, or
             raises `SpecError`. What it accepts is correct.
-        bind: From the planned request (or None) and a user's arguments, the ways to run them, best
-            first. It raises `ArgumentError` for arguments that make no sense.
+        bind: From the planned request (or None), the arch, and a user's arguments with arrays as
+            `Tensor`s, the ways to run them, best first. It raises `ArgumentError` for arguments
+            that make no sense.
     """
 
     name: str
@@ -151,7 +173,7 @@ class Heuristic:
 
     Attributes:
         targets: The names of those that it is for. None means all.
-        when: It may read the request, the target, and the spec's inferred fields.
+        when: It may read the request, the target, and the fields that the spec has so far.
         spec: Fields to replace, or a function from the request and the target to them.
         priority: Where heuristics disagree, the highest wins.
     """

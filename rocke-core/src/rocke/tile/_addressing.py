@@ -35,7 +35,7 @@ def linear(index: Value, bases: Sequence[int]) -> Value:
 
 
 def require_workgroup(layout: Layout) -> None:
-    lanes, threads = current_target().wave_size, tracer().threads
+    lanes, threads = current_target().wave_size, tracer().team
     if 1 << len(layout.lane) != lanes or lanes << len(layout.wave) != threads:
         fail(
             f"this layout is for {1 << len(layout.wave)} waves of {1 << len(layout.lane)} lanes, "

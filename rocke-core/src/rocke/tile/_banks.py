@@ -6,17 +6,46 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import evolve
 
+from rocke._errors import SpecError
 from rocke.ir import Scalar
 from rocke.layout import Layout, Point, combine, rank, span, steps
-from rocke.target import Target, TransposeAtom
+from rocke.target import Target, TensorCopyAtom, TransposeAtom
 from rocke.tile._addressing import MAX_ACCESS_BYTES, run_bits
 
 
 def dense(shape: Mapping[str, int], fastest: str, *, padding: int = 0) -> Layout:
-    """Rows along `fastest`, each followed by `padding` unused elements."""
+    """Rows along `fastest`, each followed by `padding` unused elements.
+
+    An extent such as 96 is stored as repeats of its span, so there a row is 32 long.
+    """
     axes = dict.fromkeys([fastest, *reversed(list(shape))])
     offset = [basis for axis in axes for basis in steps(axis, 1, span(shape[axis]))]
     return Layout(shape, offset=offset, padding=(span(shape[fastest]), padding))
+
+
+def panels(shape: Mapping[str, int], fastest: str, dtype: Scalar, atom: TensorCopyAtom) -> Layout:
+    """A tile of two axes as the copy engine leaves it. Raises `SpecError` if it cannot."""
+    (other,), width = shape.keys() - {fastest}, atom.row_bytes // dtype.bytes
+    least_rows = atom.period // atom.row_bytes
+    if shape[fastest] % width or shape[other] % least_rows:
+        raise SpecError(
+            f"the copy engine needs a tile that is a multiple of {width} along {fastest} and of "
+            f"{least_rows} along {other}, not {shape[fastest]} and {shape[other]}"
+        )
+    rows = steps(other, 1, span(shape[other]))
+    offset = [*steps(fastest, 1, width), *rows, *steps(fastest, width, span(shape[fastest]))]
+    shift = dtype.bytes.bit_length() - 1
+    for source, flipped in atom.flips:
+        offset[source - shift] ^= offset[flipped - shift]
+    return Layout(shape, offset=offset)
+
+
+def panel_box(
+    shape: Mapping[str, int], fastest: str, dtype: Scalar, atom: TensorCopyAtom
+) -> dict[str, int]:
+    """What one copy of such a tile moves, the fastest axis first."""
+    (other,) = shape.keys() - {fastest}
+    return {fastest: atom.row_bytes // dtype.bytes, other: min(span(shape[other]), atom.max_rows)}
 
 
 def plan_access(

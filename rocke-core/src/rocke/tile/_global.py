@@ -40,7 +40,7 @@ def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = 
     With `then`, each thread also holds a run along that axis, so it can transpose in registers.
     """
     require_axes(view, shape)
-    lanes, threads = current_target().wave_size, tracer().threads
+    lanes, threads = current_target().wave_size, tracer().team
     if threads < lanes or threads.bit_count() != 1:
         fail(f"tiles need a power of two of waves of {lanes} lanes, not {threads} threads")
     longest = MAX_ACCESS_BYTES // view.dtype.bytes
@@ -56,7 +56,7 @@ def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = 
 
 def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -> Layout:
     """Registers get the bases `own`; the `rest` go to lanes, to waves, and then to registers."""
-    lanes, threads = current_target().wave_size.bit_length() - 1, tracer().threads.bit_length() - 1
+    lanes, threads = current_target().wave_size.bit_length() - 1, tracer().team.bit_length() - 1
     rest = rest + [Point()] * (threads - len(rest))
     return Layout(shape, (*own, *rest[threads:]), rest[:lanes], rest[lanes:threads])
 
@@ -100,13 +100,15 @@ class Access:
         self._positions = {
             axis: PerThread(layout, operator.itemgetter(axis)) for axis in layout.shape
         }
-        self._terms: dict[tuple[str, int], tuple[Value, Value, Value]] = {}
+        self._terms: dict[tuple[str, int], tuple[Value, Value, int]] = {}
         if view.near:
             self._window = compute("window", view.base, view.enabled)
 
     def load(self, element: Point) -> Value:
         if self._view.near:
-            words = compute("window_load", *self.in_window(element), type=_words(self._type))
+            window, offset, mask, plus = self.in_window(element)
+            type = _words(self._type)
+            words = compute("window_load", window, offset, mask, type=type, immediate=plus)
             return words.bitcast(self._type)
         address, valid = self._locate(element)
         return branch(
@@ -117,29 +119,34 @@ class Access:
 
     def store(self, element: Point, value: Value) -> None:
         if self._view.near:
-            emit("window_store", *self.in_window(element), value.bitcast(_words(self._type)))
+            window, offset, mask, plus = self.in_window(element)
+            words = value.bitcast(_words(self._type))
+            emit("window_store", window, offset, mask, words, immediate=plus)
         else:
             address, valid = self._locate(element)
             when(valid & self._only, lambda: store(address, value, align=self._type.bits // 8))
 
-    def in_window(self, element: Point) -> tuple[Value, Value, Value]:
-        """The window, the offset and the mask of an access to a near view."""
-        own, common, mask = const(0, i32), const(0, i32), self._only
+    def in_window(self, element: Point) -> tuple[Value, Value, Value, int]:
+        """Of an access to a near view: the window, the offset, the mask, and a constant to add."""
+        offset, mask, immediate = const(0, i32), self._only, 0
         for axis in self._shape:
             if (axis, element[axis]) not in self._terms:
                 self._terms[axis, element[axis]] = self._term(axis, element)
-            own_bytes, common_bytes, inside = self._terms[axis, element[axis]]
-            own, common, mask = own + own_bytes, common + common_bytes, mask & inside
-        return self._window, own + common, mask
+            variable, inside, constant = self._terms[axis, element[axis]]
+            offset, mask, immediate = offset + variable, mask & inside, immediate + constant
+        return self._window, offset, mask, immediate % 2**31
 
-    def _term(self, axis: str, element: Point) -> tuple[Value, Value, Value]:
-        view = self._view
-        own, common = self._positions[axis].split(element)
-        stride = wide(view.strides[axis]).to(i32) * view.dtype.bytes
-        if (extent := view.extents[axis]) is None:
-            return own * stride, stride * common, const(True, i1)
-        reach = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32)
-        return own * stride, stride * common, own + common < reach
+    def _term(self, axis: str, element: Point) -> tuple[Value, Value, int]:
+        view, (own, common) = self._view, self._positions[axis].split(element)
+        stride, extent, inside = view.strides[axis], view.extents[axis], const(True, i1)
+        if extent is not None:
+            # With the constant alone on one side, no register holds it for each access.
+            reach = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32)
+            inside = reach - own > common
+        step = wide(stride).to(i32) * view.dtype.bytes
+        if isinstance(stride, int):
+            return own * step, inside, common * stride * view.dtype.bytes
+        return own * step + step * common, inside, 0
 
     def _locate(self, element: Point) -> tuple[Value, Value]:
         parts = {axis: position.split(element) for axis, position in self._positions.items()}

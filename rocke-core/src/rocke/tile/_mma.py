@@ -11,13 +11,18 @@ from attrs import frozen
 
 from rocke._errors import SpecError
 from rocke.ir._types import parse_type
-from rocke.lang import Value, compute
+from rocke.lang import Value, compute, current_target, emit, vector, wave_id
 from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout, Point, span, steps
-from rocke.target import MmaAtom
-from rocke.tile._addressing import MAX_ACCESS_BYTES, require_workgroup
+from rocke.target import MmaAtom, SharedMmaAtom
+from rocke.tile._addressing import MAX_ACCESS_BYTES, linear, require_workgroup
+from rocke.tile._banks import panels
+from rocke.tile._pipeline import Stream
 from rocke.tile._shared import SharedTile
 from rocke.tile._tile import Tile
+from rocke.tile._view import TensorView
+
+_Operand = Tile | SharedTile
 
 
 @frozen
@@ -32,7 +37,7 @@ class Mma:
         along: The axis along which a thread's sums are neighbours.
     """
 
-    atom: MmaAtom
+    atom: MmaAtom | SharedMmaAtom
     shape: Mapping[str, int]
     waves: Mapping[str, int]
     over: str
@@ -48,10 +53,12 @@ class Mma:
             waves = self.waves.get(axis, 1)
             if waves < 1 or waves.bit_count() != 1:
                 raise SpecError(f"{waves} waves along {axis} is not a power of two")
-            if self.shape[axis] < 1 or self.shape[axis] % (waves * extent):
+            if not (teams := self._teams(axis)):
+                raise SpecError(f"{self.atom.op} takes more than {waves} waves along {axis}")
+            if self.shape[axis] < 1 or self.shape[axis] % (teams * extent):
                 raise SpecError(
-                    f"a tile of {self.shape[axis]} along {axis} is not a multiple of "
-                    f"{waves} waves x an atom of {extent}; use a multiple of {waves * extent}"
+                    f"a tile of {self.shape[axis]} along {axis} does not divide among {waves} "
+                    f"waves in atoms of {extent}; use a multiple of {teams * extent}"
                 )
 
     @property
@@ -66,29 +73,49 @@ class Mma:
         names = self._names
         return {names[axis]: extent for axis, extent in zip("mnk", self.atom.shape, strict=True)}
 
-    def _part(self, axis: str) -> int:
-        """The span that one wave covers."""
-        return span(self.shape[axis]) // self.waves.get(axis, 1)
+    def _teams(self, axis: str) -> int:
+        """A team is the waves that execute one instruction together: often just one."""
+        own = [basis for basis in self.atom.acc.wave for name in basis if self._names[name] == axis]
+        return self.waves.get(axis, 1) >> len(own)
 
-    def _wave_bases(self) -> list[Point]:
+    def _part(self, axis: str) -> int:
+        """The span that one team covers."""
+        return span(self.shape[axis]) // self._teams(axis)
+
+    def _team_bases(self, *keep: str) -> list[Point]:
         axes = reversed(list(self.shape))
-        return [b for axis in axes for b in steps(axis, self._part(axis), span(self.shape[axis]))]
+        bases = (b for axis in axes for b in steps(axis, self._part(axis), span(self.shape[axis])))
+        return [Point(**{axis: basis[axis] for axis in keep}) for basis in bases]
+
+    def _operand_shape(self, axis: str) -> dict[str, int]:
+        if axis == self.over or axis not in self.shape:
+            raise SpecError(f"no operand has the free axis {axis!r}")
+        return {axis: self.shape[axis], self.over: self.shape[self.over]}
+
+    def stream(self, view: TensorView) -> Stream:
+        """For a pipeline to bring this operand, which has the summed axis and one other."""
+        axis = next((axis for axis in view.extents if axis != self.over), self.over)
+        reader = self.operand(axis) if isinstance(self.atom, MmaAtom) else None
+        return Stream(view, self._operand_shape(axis), reader)
 
     def operand(self, axis: str) -> Layout:
-        """The layout of the operand that has `axis` and the summed axis."""
-        names, over, depth = self._names, self.over, self.atom.shape[2]
-        if axis not in (names["m"], names["n"]):
-            raise SpecError(f"no operand has the free axis {axis!r}")
-        atom = (self.atom.a if axis == names["m"] else self.atom.b).renamed(names)
+        """The layout in registers of the operand that has `axis` and the summed axis."""
+        shape, over, depth = self._operand_shape(axis), self.over, self.atom.shape[2]
+        if not isinstance(self.atom, MmaAtom):
+            raise SpecError(f"{self.atom.op} reads its operands from shared memory")
+        atom = (self.atom.a if axis == self._names["m"] else self.atom.b).renamed(self._names)
 
         # The order of a sum is free, as long as both operands agree. So several atoms take their
         # terms in turn, and a thread's terms for all of them are neighbours: one wide read.
-        held = 1 << len(atom.register)
-        longest = MAX_ACCESS_BYTES // self.atom.dtype.bytes
+        in_registers = sorted(basis[over] for basis in atom.register if over in basis)
+        in_lanes = sorted(basis[over] for basis in atom.lane if over in basis)
+        held, longest = 1 << len(in_registers), MAX_ACCESS_BYTES // self.atom.dtype.bytes
         group = max(1, min(longest // held, self._part(over) // depth))
+        places = {0: 0} | {at: 1 << bit for bit, at in enumerate(in_registers)}
+        places |= {at: held * group << bit for bit, at in enumerate(in_lanes)}
 
         def moved(basis: Point) -> Point:
-            return Point(**{**basis, over: basis[over] * (group if basis[over] >= held else 1)})
+            return Point(**{**basis, over: places[basis[over]]})
 
         register = (
             *map(moved, atom.register),
@@ -96,9 +123,7 @@ class Mma:
             *steps(over, depth * group, self._part(over)),
             *steps(axis, self._atom_shape[axis], self._part(axis)),
         )
-        waves = [Point(**{axis: b[axis], over: b[over]}) for b in self._wave_bases()]
-        shape = {axis: self.shape[axis], over: self.shape[over]}
-        return Layout(shape, register, map(moved, atom.lane), waves)
+        return Layout(shape, register, map(moved, atom.lane), self._team_bases(axis, over))
 
     @property
     def sums(self) -> Layout:
@@ -108,47 +133,58 @@ class Mma:
         register = list(atom.register)
         for axis in sorted(shape, key=lambda axis: axis != self.along):
             register += steps(axis, self._atom_shape[axis], self._part(axis))
-        waves = [Point(**{**b, over: b[over] // self._part(over)}) for b in self._wave_bases()]
+        teams = self._team_bases(*self.shape)
+        teams = [Point(**{**basis, over: basis[over] // self._part(over)}) for basis in teams]
         if self.waves.get(over, 1) > 1:
             shape = {over: self.waves[over], **shape}
-        return Layout(shape, register, atom.lane, waves)
+        return Layout(shape, register, atom.lane, (*atom.wave, *teams))
 
     @property
     def threads(self) -> int:
         return math.prod(self.waves.values()) << len(self.atom.acc.lane)
 
     def zeros(self) -> Tile:
-        return Tile.full(self.sums, 0, self.atom.acc_dtype, len(self.atom.acc.elements))
+        width = len(self.atom.acc.elements) if isinstance(self.atom, MmaAtom) else 1
+        return Tile.full(self.sums, 0, self.atom.acc_dtype, width)
 
-    def contract(self, a: Tile | SharedTile, b: Tile | SharedTile, plus: Tile) -> Tile:
+    def contract(self, a: _Operand, b: _Operand, plus: Tile) -> Tile:
         """`plus` and the sum over `over` of `a * b`. A shared operand is read as it is needed."""
-        names, layout = self._names, self.sums
+        layout = self.sums
         require_workgroup(layout)
         if plus.layout != layout or plus.dtype != self.atom.acc_dtype:
             fail("the sum is not in this product's layout and type; start from its zeros()")
-        if names["m"] not in a.layout.shape:
+        if a.dtype != self.atom.dtype or b.dtype != self.atom.dtype:
+            fail(f"{self.atom.op} multiplies {self.atom.dtype}, not {a.dtype} and {b.dtype}")
+        if self._names["m"] not in a.layout.shape:
             a, b = b, a
-        first, second = self._fragments(a, names["m"]), self._fragments(b, names["n"])
-        declared = tracer().ops.get(self.atom.op) or fail(f"this target lacks {self.atom.op}")
-        types = [parse_type(pattern) for pattern in declared.operands.values()]
-
         width = len(self.atom.acc.elements)
         starts = range(0, len(layout.elements), width)
-        sums = {layout.elements[at]: plus.registers(range(at, at + width)) for at in starts}
+        registers = {layout.elements[at]: range(at, at + width) for at in starts}
+        if isinstance(self.atom, MmaAtom):
+            return Tile(layout, self._in_registers(self.atom, a, b, plus, registers))
+        return Tile(layout, self._in_shared_memory(self.atom, a, b, plus, registers))
+
+    def _in_registers(
+        self, atom: MmaAtom, a: _Operand, b: _Operand, plus: Tile, registers: Mapping[Point, range]
+    ) -> tuple[Value, ...]:
+        m, n = self._names["m"], self._names["n"]
+        first, second = self._fragments(a, m, atom.a), self._fragments(b, n, atom.b)
+        declared = tracer().ops.get(atom.op) or fail(f"this target lacks {atom.op}")
+        types = [parse_type(pattern) for pattern in declared.operands.values()]
+        sums = {origin: plus.registers(indices) for origin, indices in registers.items()}
         for depth in first:
             for origin, total in sums.items():
-                operands = first[depth][origin[names["m"]]](), second[depth][origin[names["n"]]]()
-                cast = map(Value.bitcast, (*operands, total), types)
-                sums[origin] = compute(self.atom.op, *cast).bitcast(total.type)
-        return Tile(layout, tuple(sums.values()))
+                operands = first[depth][origin[m]](), second[depth][origin[n]](), total
+                sums[origin] = compute(atom.op, *map(Value.bitcast, operands, types)).bitcast(
+                    total.type
+                )
+        return tuple(sums.values())
 
     def _fragments(
-        self, tile: Tile | SharedTile, axis: str
+        self, tile: _Operand, axis: str, fragment: Layout
     ) -> dict[int, dict[int, Callable[[], Value]]]:
         """What one instruction takes, by its origin along the summed axis and along `axis`."""
         layout = self.operand(axis)
-        if tile.dtype != self.atom.dtype:
-            fail(f"{self.atom.op} multiplies {self.atom.dtype}, not {tile.dtype}; use .to()")
         registers: Callable[[Sequence[int]], Value]
         if not isinstance(tile, Tile):
             registers = tile.reader(layout)
@@ -157,10 +193,54 @@ class Mma:
         else:
             fail(f"this operand is not in the layout operand({axis!r}); use relayout()")
 
-        width = len(self.atom.a.elements)
+        width = len(fragment.elements)
         fragments: dict[int, dict[int, Callable[[], Value]]] = defaultdict(dict)
         for start in range(0, len(layout.elements), width):
             origin = layout.elements[start]
             fetch = functools.partial(registers, range(start, start + width))
             fragments[origin[self.over]][origin[axis]] = functools.cache(fetch)
         return fragments
+
+    def _in_shared_memory(
+        self,
+        atom: SharedMmaAtom,
+        a: _Operand,
+        b: _Operand,
+        plus: Tile,
+        registers: Mapping[Point, range],
+    ) -> tuple[Value, ...]:
+        first, of_first = self._panels(a, self._names["m"], "a")
+        second, of_second = self._panels(b, self._names["n"], "b")
+        sums = {
+            origin: emit(atom.begin, *(plus.registers([index])[0] for index in indices))
+            for origin, indices in registers.items()
+        }
+        extent, part = self.shape[self.over], self._part(self.over)
+        for depth in (at for at in range(0, extent, atom.depth) if at % span(extent) < part):
+            for origin, total in sums.items():
+                corner = Point(**{**origin, self.over: depth})
+                addresses = first(corner), second(corner)
+                sums[origin] = emit(atom.op, *addresses, *total, type=None, **of_first, **of_second)
+        return tuple(vector([item]) for total in sums.values() for item in emit(atom.end, *total))
+
+    def _panels(
+        self, tile: _Operand, axis: str, name: str
+    ) -> tuple[Callable[[Point], Value], dict[str, int]]:
+        """The address of this team's fragment at a corner, and the attributes that describe it."""
+        engine, shape = current_target().tensor_copy, self._operand_shape(axis)
+        fastest = next(iter(tile.layout.offset[0]), "") if tile.layout.offset else ""
+        if not (
+            isinstance(tile, SharedTile)
+            and engine
+            and tile.layout == panels(shape, fastest, tile.dtype, engine)
+        ):
+            fail(f"{self.atom.op} reads only shared tiles that a producer has brought")
+        layout, size = tile.layout, tile.dtype.bytes
+        teams = [Point()] * len(self.atom.acc.wave) + self._team_bases(axis, self.over)
+        base = tile.address + linear(wave_id(), list(map(layout.offset_of, teams))) * size
+        (other,) = shape.keys() - {fastest}
+        attributes = {
+            f"{name}_panel": span(shape[other]) * engine.row_bytes,
+            f"{name}_transposed": int(fastest != self.over),
+        }
+        return lambda corner: base + layout.offset_of(corner) * size, attributes

@@ -7,7 +7,7 @@ loop needs no mask along that axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic
 
 from attrs import frozen
@@ -44,14 +44,19 @@ class Schedule:
         prefetch: Later steps are fetched while this one is computed.
         direct: Tiles are copied straight to shared memory, not staged in registers.
         swizzle: Shared tiles are permuted to avoid bank conflicts.
+        producer: One more wave does nothing but drive the target's copy engine, and runs ahead
+            from one job into the next. It needs `run_jobs`.
     """
 
     buffers: int = 2
     prefetch: bool = True
     direct: bool = False
     swizzle: bool = True
+    producer: bool = False
 
     def __attrs_post_init__(self) -> None:
+        if self.producer and not (self.prefetch and self.direct and self.swizzle):
+            raise SpecError("a producer always prefetches, copies directly and swizzles")
         most = 1 if not self.prefetch else 8 if self.direct else 2
         if not 1 <= self.buffers <= most:
             raise SpecError(
@@ -62,10 +67,29 @@ class Schedule:
 
 @frozen(eq=False)
 class Stream:
-    """A tensor to walk, and the layout in which the math reads one tile of it."""
+    """A tensor to walk, the shape of its tiles, and the layout in which the math reads them.
+
+    Only a producer's streams can do without `reader`.
+    """
 
     view: TensorView
-    layout: Layout
+    shape: Mapping[str, int]
+    reader: Layout | None = None
+
+    @property
+    def tile_bytes(self) -> int:
+        return math.prod(self.shape.values()) * self.view.dtype.bytes
+
+
+def count_steps(streams: Sequence[Stream], over: str) -> Value:
+    extent = streams[0].view.extents.get(over)
+    depths = {stream.shape.get(over) for stream in streams}
+    if extent is None or len(depths) != 1 or None in depths:
+        fail(f"the streams need an extent along {over!r}, and tiles that agree along it")
+    known = {size for s in streams if isinstance(size := s.view.extents.get(over), int)}
+    if len(known) > 1:
+        fail(f"the streams' extents along {over!r} differ: {sorted(known)}")
+    return uniform(ceil_div(maximum(wide(extent), 0), streams[0].shape[over]).to(i32))
 
 
 Consume = Callable[[State, Sequence[Tile | SharedTile]], State]
@@ -82,11 +106,16 @@ def pipeline(
 ) -> tuple[State, Slot]:
     """`state = consume(state, tiles)` for each step along `over`. Gives the memory back.
 
+    The steps come in a fixed order, but the last comes first. `tile.read(reader)` gives a tile's
+    registers under every schedule.
+
     The streams agree in their extent and their tile along `over`, and have under 2**31 steps.
     `memory` holds `schedule.buffers` tiles of each.
     """
+    if schedule.producer:
+        fail("a producer outlives one walk; use run_jobs()")
     feed = _Feed(streams, over, schedule)
-    sizes = [math.prod(s.layout.shape.values()) * s.view.dtype.bytes for s in streams]
+    sizes = [stream.tile_bytes for stream in streams]
     loan, slots = memory.split(sizes * schedule.buffers)
     buffers = [slots[at : at + len(streams)] for at in range(0, len(slots), len(streams))]
     driver = _Driver(feed, consume)
@@ -106,32 +135,22 @@ class _Feed:
     """Brings one step's tiles from global to shared memory."""
 
     def __init__(self, streams: Sequence[Stream], over: str, schedule: Schedule) -> None:
-        extent = streams[0].view.extents.get(over)
-        depths = {stream.layout.shape.get(over) for stream in streams}
-        if extent is None or len(depths) != 1 or None in depths:
-            fail(f"the streams need an extent along {over!r}, and tiles that agree along it")
         self.streams, self._over, self._direct = streams, over, schedule.direct
-        self._depth = streams[0].layout.shape[over]
-        self.steps = uniform(ceil_div(maximum(wide(extent), 0), self._depth).to(i32))
+        self.steps, self._depth = count_steps(streams, over), streams[0].shape[over]
+        self.readers = [
+            s.reader or fail("this schedule needs each stream's reader") for s in streams
+        ]
+        self._staged = [coalesced(s.shape, s.view, then=over) for s in streams]
 
-        self._staged = [coalesced(s.layout.shape, s.view, then=over) for s in streams]
-        self._shared = []
-        for stream, staged in zip(streams, self._staged, strict=True):
+        def shared(stream: Stream, reader: Layout, staged: Layout) -> Layout:
             # A direct copy keeps the tensor's order. Staging transposes to the order of the reads.
-            shape, view = stream.layout.shape, stream.view
-            fastest, writes = (view.fastest, []) if schedule.direct else (over, [staged])
-            self._shared.append(
-                swizzled(
-                    shape,
-                    fastest,
-                    view.dtype,
-                    current_target(),
-                    reads=[stream.layout],
-                    writes=writes,
-                )
-                if schedule.swizzle
-                else dense(shape, fastest)
-            )
+            fastest, writes = (stream.view.fastest, []) if schedule.direct else (over, [staged])
+            if not schedule.swizzle:
+                return dense(stream.shape, fastest)
+            dtype, target = stream.view.dtype, current_target()
+            return swizzled(stream.shape, fastest, dtype, target, reads=[reader], writes=writes)
+
+        self._shared = list(map(shared, streams, self.readers, self._staged))
 
     def first(self) -> list[TensorView]:
         return self.checked(const(0, i32))
@@ -199,7 +218,7 @@ class _Driver(Generic[State]):
         def step(index: Value, carried: tuple[State, _Pendings]) -> tuple[State, _Pendings]:
             state, pending = carried
             tiles = wait(*pending)
-            held = [tile.read(s.layout) for tile, s in zip(tiles, self.feed.streams, strict=True)]
+            held = list(map(SharedTile.read, tiles, self.feed.readers))
             pending = self.feed.fetch(_release(tiles), self.feed.later(index + 1))
             schedule_fence()
             return self.consume(state, held), pending

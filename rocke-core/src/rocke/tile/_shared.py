@@ -15,7 +15,7 @@ from attrs import frozen
 
 from rocke.ir import Scalar, Token, Vector
 from rocke.ir._ops import BARRIER_QUEUE
-from rocke.lang import Value, compute, current_target, emit, load, store, wave_id
+from rocke.lang import Value, compute, current_target, load, store, wave_id
 from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout
 from rocke.target import CopyAtom, Target
@@ -32,7 +32,7 @@ def shared_memory(size: int) -> Slot:
     """Allocate `size` bytes for the whole kernel. Do so outside its loops."""
     if tracer().loop_depth:
         fail("allocate shared memory before the loop, and make it part of the loop's state")
-    return Slot(compute("shared_alloc", bytes=size, align=128), size, _settled())
+    return Slot(compute("shared_alloc", bytes=size, align=128), size, settled())
 
 
 def copy_atom(target: Target, vector_bytes: int, tile_bytes: int) -> CopyAtom | None:
@@ -42,7 +42,7 @@ def copy_atom(target: Target, vector_bytes: int, tile_bytes: int) -> CopyAtom | 
     return max(fitting, key=lambda atom: atom.bytes, default=None)
 
 
-def _settled() -> Value:
+def settled() -> Value:
     return compute("settled", type=_BARRIER)
 
 
@@ -90,7 +90,8 @@ class Slot:
         for run in access.runs:
             element = held.elements[run[0]]
             to = self._base + own_part * size + layout.padded(layout.offset_of(element)) * size
-            token = compute(atom.op, *access.in_window(element), to)
+            window, offset, mask, plus = access.in_window(element)
+            token = compute(atom.op, window, offset + plus, mask, to)
         return Pending(self._base, self.size, layout, view.dtype, token)
 
     def split(self, sizes: Sequence[int]) -> tuple[Loan, list[Slot]]:
@@ -100,16 +101,16 @@ class Slot:
             starts.append(starts[-1] + size + -size % MAX_ACCESS_BYTES)
         self._take(starts[-1])
         parts = [
-            Slot(self._base + start, size, _settled())
+            Slot(self._base + start, size, settled())
             for start, size in zip(starts, sizes, strict=False)
         ]
-        return Loan(self._base, self.size, tuple(sorted(sizes)), _settled()), parts
+        return Loan(self._base, self.size, tuple(sorted(sizes)), settled()), parts
 
     def _take(self, size: int) -> None:
         if size > self.size:
             fail(f"{size} bytes do not fit in a slot of {self.size}")
         tracer().spend(self._token.ssa, "slot")
-        emit("wait", self._token)
+        tracer().together("wait", self._token.ssa)
 
 
 @frozen(eq=False)
@@ -153,11 +154,11 @@ def wait(*pending: Pending) -> tuple[SharedTile, ...]:
     marks = [tile._token for tile in pending if tile._token.type == _BARRIER]
     if copies := [tile._token for tile in pending if tile._token.type != _BARRIER]:
         for token in copies:
-            emit("wait", token)
+            tracer().together("wait", token.ssa)
         marks.append(compute("mark"))
     for mark in marks:
-        emit("wait", mark)
-    return tuple(SharedTile(t._base, t._size, t.layout, t.dtype, _settled()) for t in pending)
+        tracer().together("wait", mark.ssa)
+    return tuple(SharedTile(t._base, t._size, t.layout, t.dtype, settled()) for t in pending)
 
 
 @frozen(eq=False)
@@ -193,6 +194,16 @@ class SharedTile:
 
         return registers
 
+    @property
+    def address(self) -> Value:
+        """For instructions that read the tile themselves."""
+        self._require_held()
+        return self._base
+
+    def _require_held(self) -> None:
+        if self._token.ssa not in tracer().unspent:
+            fail("this shared tile was released, and may have been overwritten")
+
     def release(self) -> Slot:
         """Give the memory up. It is written again only after every wave has come this far."""
         tracer().spend(self._token.ssa, "shared tile")
@@ -206,8 +217,7 @@ class SharedTile:
         type = Vector(self.dtype, 1 << len(bits))
 
         def read_run(run: Run) -> Value:
-            if self._token.ssa not in tracer().unspent:
-                fail("this shared tile was released, and may have been overwritten")
+            self._require_held()
             if atom:
                 return compute(atom.op, address(run)).bitcast(type)
             return load(address(run), type, align=type.bits // 8)

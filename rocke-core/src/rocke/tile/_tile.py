@@ -62,6 +62,12 @@ class Tile:
         """A vector of some of the thread's registers: 1, 2, 4 or another power of two of them."""
         return gather(self.chunks, indices)
 
+    def read(self, layout: Layout) -> Tile:
+        """Itself, so that a pipeline's math need not know whether its tiles are still shared."""
+        if layout != self.layout:
+            fail("this tile is already in registers, in another layout; use relayout()")
+        return self
+
     def map(self, function: Callable[..., Value], *others: Tile | Value | float) -> Tile:
         """Apply an element-wise function of vectors to this tile and `others`."""
         columns = [
@@ -96,6 +102,26 @@ class Tile:
     __sub__, __rsub__ = _operators(operator.sub)
     __mul__, __rmul__ = _operators(operator.mul)
     __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __and__, __rand__ = _operators(operator.and_)
+    __or__, __ror__ = _operators(operator.or_)
+    __lt__, __gt__ = _operators(lambda a, b: a < b)
+    __le__, __ge__ = _operators(lambda a, b: a <= b)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Tile | Value | float) -> Tile:  # type: ignore[override]
+        return self.map(operator.eq, other)
+
+    def __ne__(self, other: Tile | Value | float) -> Tile:  # type: ignore[override]
+        return self.map(operator.ne, other)
+
+    def __neg__(self) -> Tile:
+        return self.map(operator.neg)
+
+    def __invert__(self) -> Tile:
+        return self.map(operator.invert)
+
+    def __bool__(self) -> bool:
+        fail("a tile has no truth in Python; choose with condition.map(where, a, b)")
 
 
 def require_axis(layout: Layout, axis: str) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 
 from attrs import evolve, frozen
 
 from rocke.ir import Scalar, i1, i32, i64
-from rocke.lang import Value, branch, const, divmod_unsigned, load, minimum
+from rocke.lang import Value, branch, const, divmod_unsigned, load, maximum, minimum
 from rocke.lang._tracer import fail
 
 Size = Value | int
@@ -19,6 +20,25 @@ _Transform = Callable[[Coordinates, Value], tuple[Coordinates, Value]]
 
 def wide(size: Size) -> Value:
     return size.to(i64) if isinstance(size, Value) else const(size, i64)
+
+
+@frozen(eq=False)
+class Mapped:
+    """A tensor as the copy engine knows it, and where in it a view begins.
+
+    The engine stops at the tensor's own edges, so a view of it may be limited only to whole tiles.
+
+    Attributes:
+        map: A `tensor_map_ptr` parameter.
+        origin: Along each of the map's three axes, the fastest first.
+    """
+
+    map: Value
+    origin: Mapping[str, Size]
+
+    def moved(self, by: Coordinates) -> Mapped:
+        origin = {axis: wide(at) + by.get(axis, 0) for axis, at in self.origin.items()}
+        return Mapped(self.map, origin)
 
 
 @frozen(eq=False)
@@ -34,6 +54,7 @@ class TensorView:
         near: A promise that no stride is negative and that any one tile lies within 2**31 - 16
             bytes of its first element, which the workgroup shares. Accesses then need no branch
             and no 64-bit arithmetic, and can be asynchronous.
+        mapped: Lets a producer's copy engine read the tensor.
     """
 
     base: Value
@@ -43,6 +64,7 @@ class TensorView:
     fastest: str = ""
     width: int = 1
     near: bool = False
+    mapped: Mapped | None = None
     _enabled: Value | None = None
     _transforms: tuple[_Transform, ...] = ()
 
@@ -51,9 +73,10 @@ class TensorView:
             fail(f"extents {list(self.extents)} and strides {list(self.strides)} differ in axes")
         if self.width.bit_count() != 1:
             fail(f"a view's width is a power of two, not {self.width}")
-        if self.fastest not in self.extents:
+        if self.fastest:
+            self._require(self.fastest)
+        else:
             object.__setattr__(self, "fastest", next(reversed(list(self.extents)), ""))
-            object.__setattr__(self, "width", 1)
 
     @property
     def enabled(self) -> Value:
@@ -68,7 +91,11 @@ class TensorView:
             for axis, extent in self.extents.items()
         }
         if not self._transforms:
-            return evolve(self, base=self.base + self._bytes(starts), extents=extents)
+            base, mapped = (
+                self.base + self._bytes(starts),
+                self.mapped and self.mapped.moved(starts),
+            )
+            return evolve(self, base=base, extents=extents, mapped=mapped)
 
         def shift(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
             return at | {axis: at[axis] + start for axis, start in starts.items()}, valid
@@ -79,13 +106,15 @@ class TensorView:
         """One slice, which no longer has those axes. The index is trusted to be in range."""
         moved = self.at(**index)
         extents = {axis: size for axis, size in moved.extents.items() if axis not in index}
+        fastest, width = ("", 1) if self.fastest in index else (self.fastest, self.width)
+        sliced = functools.partial(evolve, moved, extents=extents, fastest=fastest, width=width)
         if not self._transforms:
-            return evolve(moved, extents=extents, strides={a: self.strides[a] for a in extents})
+            return sliced(strides={axis: self.strides[axis] for axis in extents})
 
         def fix(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
             return at | dict.fromkeys(index, const(0, i64)), valid
 
-        return evolve(moved, extents=extents, transforms=(fix, *moved._transforms))
+        return sliced(transforms=(fix, *moved._transforms))
 
     def limit(self, **sizes: Size) -> TensorView:
         """At most the first `sizes` elements."""
@@ -103,7 +132,7 @@ class TensorView:
 
     def when(self, condition: Value) -> TensorView:
         """This view if `condition` holds, which the workgroup agrees on; else an empty one."""
-        return evolve(self, enabled=self.enabled & condition)
+        return evolve(self, enabled=self.enabled & condition, mapped=None)
 
     def pad(self, axis: str, before: Size = 0, after: Size = 0) -> TensorView:
         """`axis` with zeros in front and behind."""
@@ -181,13 +210,18 @@ class TensorView:
             fastest=list(new)[-1] if changed else self.fastest,
             width=1 if changed else self.width,
             near=False,
+            mapped=None,
             transforms=(transform, *self._transforms),
         )
 
     def _extent(self, axis: str) -> Value:
         self._require(axis)
         extent = self.extents[axis]
-        return fail(f"the extent of {axis!r} is not known") if extent is None else wide(extent)
+        return (
+            fail(f"the extent of {axis!r} is not known")
+            if extent is None
+            else maximum(wide(extent), 0)
+        )
 
     def _require(self, *axes: str) -> None:
         for axis in axes:

@@ -1,0 +1,148 @@
+"""How the portable ops are spelt for LLVM's NVPTX target, much of it as inline PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rocke.ir import Dialect, Flavor
+
+TRIPLE = "nvptx64-nvidia-cuda"
+
+
+def asm(result: str, text: str, constraints: str, *arguments: str) -> str:
+    """A call of inline PTX that keeps its place among memory accesses. `#0` is an operand."""
+    clobbers = ",".join(filter(None, (constraints, "~{memory}")))
+    body = text.replace("#", "$$")
+    return f'call {result} asm sideeffect "{body}", "{clobbers}"({", ".join(arguments)}) convergent'
+
+
+def shared_address(name: str) -> str:
+    """Defines `$tmp.NAME`, the 32 bits by which PTX addresses shared memory."""
+    return f"$tmp.{name} = ptrtoint ptr addrspace(3) ${name} to i32\n"
+
+
+# A window is its base address, or null where it is not enabled.
+WINDOW_ACCESS = (
+    "$tmp.enabled = icmp ne ptr addrspace(1) $window, null\n"
+    "$tmp.on = and i1 $tmp.enabled, $mask\n"
+    "$tmp.bytes = zext i32 $offset to i64\n"
+    "$tmp.at = getelementptr i8, ptr addrspace(1) $window, i64 $tmp.bytes\n"
+)
+_AT, _ON = "ptr addrspace(1) $tmp.at", "i1 $tmp.on"
+
+
+def _window_templates() -> Iterator[tuple[str, str]]:
+    """LLVM has no predicated load or store, and a branch round each would serialise them."""
+    for type, width, register in ("i8", "b8", "h"), ("i16", "b16", "h"), ("i32", "b32", "r"):
+        held = "i32" if register == "r" else "i16"
+        text = f"@#2 ld.global.{width} #0, [#1+$immediate];"
+        load = asm(held, text, f"={register},l,b,0", _AT, _ON, f"{held} 0")
+        narrow = f"{'trunc' if type == 'i8' else 'bitcast'} {held} $tmp to {type}"
+        yield f"window_load.{type}", f"{WINDOW_ACCESS}$tmp = {load}\n$out = {narrow}"
+        widen = f"{'zext' if type == 'i8' else 'bitcast'} {type} $value to {held}"
+        text = f"@#1 st.global.{width} [#0+$immediate], #2;"
+        store = asm("void", text, f"l,b,{register}", _AT, _ON, f"{held} $tmp")
+        yield f"window_store.{type}", f"{WINDOW_ACCESS}$tmp = {widen}\n{store}"
+    for count in (2, 4):
+        words = range(count)
+        text = f"@#{count + 1} ld.global.v{count}.b32 {listed(0, count)}, [#{count}+$immediate];"
+        constraints = ",".join([*["=r"] * count, "l", "b", *map(str, words)])
+        load = asm(struct("i32", count), text, constraints, _AT, _ON, *["i32 0"] * count)
+        yield f"window_load.i32x{count}", f"{WINDOW_ACCESS}$tmp = {load}\n{packed('i32', count)}"
+        text = f"@#1 st.global.v{count}.b32 [#0+$immediate], {listed(2, count)};"
+        store = asm(
+            "void", text, "l,b" + ",r" * count, _AT, _ON, *(f"i32 $tmp.value{n}" for n in words)
+        )
+        yield f"window_store.i32x{count}", f"{WINDOW_ACCESS}{unpacked('value', count)}{store}"
+
+
+def listed(first: int, count: int) -> str:
+    return "{" + ", ".join(f"#{first + index}" for index in range(count)) + "}"
+
+
+def struct(type: str, count: int) -> str:
+    return "{" + ", ".join([type] * count) + "}"
+
+
+def unpacked(name: str, count: int) -> str:
+    """Defines `$tmp.NAME0` and so on, the elements of a vector operand."""
+    lines = (
+        f"$tmp.{name}{n} = extractelement ${{{name}.type}} ${name}, i32 {n}\n" for n in range(count)
+    )
+    return "".join(lines)
+
+
+def packed(type: str, count: int) -> str:
+    """Defines the vector `$out` from the struct `$tmp`."""
+    names = ["poison", *(f"$tmp.first{n}" for n in range(1, count)), "$out"]
+    return "\n".join(
+        f"$tmp.{n} = extractvalue {struct(type, count)} $tmp, {n}\n"
+        f"{names[n + 1]} = insertelement ${{out.type}} {names[n]}, {type} $tmp.{n}, i32 {n}"
+        for n in range(count)
+    )
+
+
+def _once(instruction: str) -> str:
+    """For one lane of the wave, once they are all here."""
+    return f"{{ .reg .pred one; elect.sync _|one, -1; @one {instruction}; }}"
+
+
+def _on_signal(text: str, constraints: str = "", *arguments: str) -> str:
+    return shared_address("signal") + asm(
+        "void", text, "r" + constraints, "i32 $tmp.signal", *arguments
+    )
+
+
+_SHUFFLE = "$out = call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 $a, i32 {}, i32 31)"
+
+_TEMPLATES = {
+    "thread_id": "$out = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()",
+    "block_id": "$out = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.${axis}()",
+    "uniform": _SHUFFLE.format(0),
+    "lane_read": _SHUFFLE.format("$lane"),
+    "schedule_fence": "",  # ptxas does the scheduling, and takes no such hint
+    "barrier": asm("void", "bar.sync 0;", ""),
+    "team_barrier": asm("void", "bar.sync 1, $threads;", ""),
+    "window": "$out = select i1 $enabled, ptr addrspace(1) $base, ptr addrspace(1) null",
+    **dict(_window_templates()),
+    "tensor_copy_fence": asm("void", "fence.proxy.async.shared::cta;", ""),
+    "signal_init": _on_signal(_once("mbarrier.init.shared::cta.b64 [#0], $count")),
+    "signal_arrive": _on_signal(
+        "bar.warp.sync -1; " + _once("mbarrier.arrive.shared::cta.b64 _, [#0]")
+    ),
+    "signal_announce": _on_signal(
+        _once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [#0], $bytes")
+    ),
+    "signal_wait": _on_signal(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [#0], #1; "
+        "@!done bra again; }",
+        ",r",
+        "i32 $parity",
+    ),
+    "tensor_copy": shared_address("destination")
+    + _on_signal(
+        _once(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+            "[#1], [#2, {#3, #4, #5}], [#0]"
+        ),
+        ",r,l,r,r,r",
+        *("i32 $tmp.destination", "ptr $map", "i32 $x", "i32 $y", "i32 $z"),
+    ),
+}
+
+_FLAVOR = Flavor(
+    datalayout="e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64",
+    kernel_attributes='nounwind "nvvm.reqntid"="$threads" "nvvm.minctasm"="1"',
+)
+
+DIALECT = Dialect(
+    triple=TRIPLE,
+    calling_convention="ptx_kernel",
+    address_spaces={"tensor_map": 0, "global": 1, "window": 1, "shared": 3},
+    # LLVM 20 spells a kernel's attributes as metadata, which a dialect cannot.
+    flavors=dict.fromkeys(("llvm22", "llvm23", "llvm24"), _FLAVOR),
+    line_tables="DebugDirectivesOnly",  # whole tables would mark the PTX as a debug build
+    default_flavor="llvm22",
+    templates=_TEMPLATES,
+    parameter_attributes={"tensor_map": 'byval([128 x i8]) align 64 "nvvm.grid_constant"'},
+)

@@ -1,0 +1,161 @@
+"""Makes repeated calls on torch tensors cheap.
+
+What a call does depends on its tensors' shapes, strides, types, devices and alignments, so a
+first call is recorded under those. What it passes to the driver depends also on their addresses,
+and is kept for each recent set of them; torch's allocator hands the same few out again and again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from attrs import Factory, frozen
+
+from rocke._interop import Torch, stream_handle
+from rocke._launch import Step
+from rocke.plugin import Call, Device, Tensor
+
+_MAX_FORMS = 1024
+_MAX_ADDRESSES = 512
+_ALIGNMENT = 16
+
+
+@frozen(kw_only=True)
+class Execution:
+    """A call that has run. `arguments` are the user's, converted, in the order given."""
+
+    result: Any
+    arguments: Sequence[Any]
+    call: Call
+    tensors: Mapping[str, Tensor]
+    steps: Sequence[Step]
+    seconds: list[float]
+
+
+@frozen(kw_only=True)
+class _Recording:
+    """Tensors are numbered: first the arguments, then the allocations."""
+
+    device: Device
+    current_stream: Callable[[int], int]
+    allocations: list[tuple[Any, Any, dict[str, Any]]]
+    numbers: dict[str, int]
+    apart: list[tuple[int, int, int, int]]
+    """Two tensors and the bytes that each spans. One is written, so they must not overlap."""
+    result: int | tuple[int, ...]
+    steps: list[Step]
+    prepared: dict[tuple[int, ...], list[Callable[[int], None]]] = Factory(dict)
+
+    def prepare(self, addresses: tuple[int, ...]) -> list[Callable[[int], None]] | None:
+        for first, second, first_size, second_size in self.apart:
+            if -first_size < addresses[first] - addresses[second] < second_size:
+                return None
+        if len(self.prepared) >= _MAX_ADDRESSES:
+            self.prepared.clear()
+        named = {name: addresses[number] for name, number in self.numbers.items()}
+        with self.device.activate():
+            launches = [step.prepare(self.device, named) for step in self.steps]
+        return self.prepared.setdefault(addresses, launches)
+
+
+class Replayer:
+    def __init__(self) -> None:
+        self._recordings: dict[Hashable, _Recording] = {}
+
+    def __call__(
+        self, context: Any, values: tuple[Any, ...], stream: object, run: Callable[[], Execution]
+    ) -> Any:
+        """`run().result`. Apart from `values`, it may depend only on `context`."""
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(values[0], tensor_type := torch.Tensor):
+            return run().result
+        if stream is not None and values[0].is_cuda:
+            # As the current stream, so that allocations and copies are ordered on it as well.
+            handle, device = stream_handle(stream), values[0].device
+            if handle != torch.cuda.current_stream(device).cuda_stream:
+                with torch.cuda.stream(torch.cuda.ExternalStream(handle, device)):
+                    return self(context, values, None, run)
+
+        form, addresses, tensors = [context], [], []
+        try:
+            for value in values:
+                if isinstance(value, tensor_type):
+                    addresses.append(address := value.data_ptr())
+                    tensors.append(value)
+                    skew = address % _ALIGNMENT
+                    value = (
+                        value.shape,
+                        value.stride(),
+                        value.dtype,
+                        value.get_device(),
+                        value.is_neg(),
+                        skew,
+                    )
+                form.append(value)
+            recording = self._recordings.get(key := tuple(form))
+        except (TypeError, RuntimeError):  # a value with no hash, or a tensor with no memory
+            return run().result
+        if recording is None:
+            return self._record(key, run())
+
+        empty_strided = tensor_type.new_empty_strided
+        for shape, strides, options in recording.allocations:
+            tensors.append(fresh := empty_strided(values[0], shape, strides, **options))
+            addresses.append(fresh.data_ptr())
+        launches = recording.prepared.get(where := tuple(addresses)) or recording.prepare(where)
+        if launches is None:
+            return run().result
+        handle = recording.current_stream(recording.device.ordinal)
+        for launch in launches:
+            launch(handle)
+        result = recording.result
+        return tensors[result] if isinstance(result, int) else tuple(tensors[n] for n in result)
+
+    def _record(self, key: Hashable, execution: Execution) -> Any:
+        call, given = execution.call, [v for v in execution.arguments if isinstance(v, Tensor)]
+        results = call.result if isinstance(call.result, tuple) else (call.result,)
+        storages = list(
+            dict.fromkeys(t.storage for t in (*given, *results, *execution.tensors.values()))
+        )
+        if call.before or call.after or not all(isinstance(s, Torch) for s in storages):
+            return execution.result
+
+        numbers = {name: storages.index(t.storage) for name, t in execution.tensors.items()}
+        sizes = {name: t.bounds[1] - t.address for name, t in execution.tensors.items() if t.size}
+        written = {*call.outputs, "workspace"}
+        result = tuple(storages.index(tensor.storage) for tensor in results)
+        sources = [storage.source for storage in storages[len(given) :]]
+        assert storages[0].device
+        if len(self._recordings) >= _MAX_FORMS:
+            self._recordings.clear()
+        self._recordings[key] = _Recording(
+            device=storages[0].device,
+            current_stream=_current_stream(),
+            allocations=[
+                (
+                    s.shape,
+                    s.stride(),
+                    {} if s.dtype == storages[0].source.dtype else {"dtype": s.dtype},
+                )
+                for s in sources
+            ],
+            numbers=numbers,
+            apart=[
+                (numbers[first], numbers[second], sizes[first], sizes[second])
+                for first, second in itertools.combinations(sizes, 2)
+                if {first, second} & written and numbers[first] != numbers[second]
+            ],
+            result=result if isinstance(call.result, tuple) else result[0],
+            steps=[step for step in execution.steps if all(step.grid)],
+        )
+        return execution.result
+
+
+def _current_stream() -> Callable[[int], int]:
+    """torch's own compiler uses the private function, which makes no stream object."""
+    torch = sys.modules["torch"]
+    fastest = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return fastest or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)

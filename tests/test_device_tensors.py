@@ -1,0 +1,207 @@
+"""Device tensors, streams and graphs, on whichever GPU torch has. They skip without one."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import rocke
+from rocke._cli.main import main
+from rocke.ir import f32, global_ptr
+from rocke.lang import KernelBuilder, load, store, thread_id
+from rocke_family_gemm import GemmRequest, matmul
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+SPLIT = (16, 384, 7168)
+
+
+@pytest.fixture
+def emulation():
+    """These tests are not emulated."""
+
+
+def integers(*shape, dtype=torch.bfloat16):
+    return torch.randint(-3, 4, shape, device="cuda").to(dtype)
+
+
+def operands(m, n, k):
+    return integers(m, k), integers(n, k).T
+
+
+def assert_product(result, a, b):
+    assert torch.equal(result, (a.double() @ b.double()).to(result.dtype))
+
+
+def plan_for(*shape):
+    return rocke.dispatch(GemmRequest(*shape, "bf16")).compile()
+
+
+def keep_busy():
+    torch.cuda._sleep(50_000_000)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: operands(2200, 2304, 328),
+        lambda: (integers(328, 2200).T, integers(328, 2304)),
+        lambda: (integers(3, 200, 136), integers(136, 72)),
+        lambda: (integers(2, 70, 3, 64).transpose(1, 2), integers(2, 1, 64, 48)),
+        lambda: (integers(70, 132)[:, 1:], integers(131, 50)[:, ::2]),
+        lambda: (integers(1, 64).expand(200, 64), integers(64, 200)),
+        lambda: (integers(64), integers(64, 8)),
+        lambda: operands(200, 200, 0),
+        lambda: operands(0, 8, 8),
+        lambda: operands(*SPLIT),
+    ],
+)
+def test_matmul_takes_torch_tensors_and_so_does_its_replay(make):
+    kept = [make() for _ in range(3)]
+    for (a, b), result in zip(kept, [matmul(a, b) for a, b in kept], strict=True):
+        assert_product(result, a, b)
+
+
+def test_a_replay_notices_an_output_that_is_an_input_or_is_less_aligned():
+    plan, (a, b) = plan_for(256, 256, 256), operands(256, 256, 256)
+    spare = torch.zeros(256 * 256 + 1, dtype=a.dtype, device="cuda")
+    for out in (spare[:-1].view(256, 256), spare[1:].view(256, 256), a):
+        before = a.clone()
+        assert plan(a, b, out=out) is out
+        assert_product(out, before, b)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 8192, 8192), (64, 28672, 4096), (1024, 1024, 8192), (4096, 4096, 4096)]
+)
+def test_a_long_walk_on_a_full_gpu_is_right_every_time(shape):
+    """A race between a buffer's readers and its next copy shows only under such load."""
+    a, b = operands(*shape)
+    expected = (a.double() @ b.double()).bfloat16()
+    assert sum(not torch.equal(matmul(a, b), expected) for _ in range(300)) == 0
+
+
+def test_an_output_over_2_gib():
+    a, b = operands(33000, 33000, 8)
+    result = matmul(a, b)
+    for rows in (slice(0, 300), slice(-300, None)):
+        assert_product(result[rows], a[rows], b)
+
+
+@pytest.mark.parametrize("how", ["current", "given", "handle"])
+def test_a_launch_follows_a_side_stream_that_fills_a_late(how):
+    (late, b), side = operands(256, 256, 256), torch.cuda.Stream()
+    for _ in range(2):
+        a = torch.zeros_like(late)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            keep_busy()
+            a.copy_(late)
+            result = matmul(a, b) if how == "current" else None
+        if how != "current":
+            result = matmul(a, b, stream=side if how == "given" else side.cuda_stream)
+        side.synchronize()
+        assert_product(result, late, b)
+
+
+def test_split_k_runs_on_two_streams_at_once():
+    plan, streams = plan_for(*SPLIT), [torch.cuda.Stream() for _ in range(2)]
+    problems = [operands(*SPLIT) for _ in range(20)]
+    assert plan.workspace_bytes
+    plan(*problems[0])
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            keep_busy()
+    results = [plan(a, b, stream=streams[n % 2]) for n, (a, b) in enumerate(problems)]
+    torch.cuda.synchronize()
+    for result, (a, b) in zip(results, problems, strict=True):
+        assert_product(result, a, b)
+
+
+@pytest.mark.parametrize("shape", [SPLIT, (2048, 2048, 512), (65, 33, 17)])
+def test_a_graph_replays_with_new_inputs_and_a_dirty_workspace(shape):
+    plan, (a, b) = plan_for(*shape), operands(*shape)
+    out = torch.empty(shape[:2], dtype=a.dtype, device="cuda")
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+        plan(a, b, out=out, workspace=workspace)
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+        allocated = plan(a, b)
+    for _ in range(2):
+        a.copy_(integers(*a.shape))
+        workspace.fill_(0xFF)
+        graph.replay()
+        assert_product(out, a, b)
+        assert_product(allocated, a, b)
+
+
+def test_a_thread_that_has_never_used_the_gpu_can_launch():
+    plan, (a, b) = plan_for(64, 64, 64), operands(64, 64, 64)
+    outs = [torch.zeros_like(a) for _ in range(8)]
+    for out in outs:
+        plan(a, b, out=out).zero_()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda out: plan(a, b, out=out), outs))
+    for out in outs:
+        assert_product(out, a, b)
+
+
+class OnlyDLPack:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+class OnlyInterface:
+    def __init__(self, tensor):
+        self.__cuda_array_interface__ = tensor.__cuda_array_interface__
+
+
+@pytest.mark.parametrize("wrap", [OnlyDLPack, OnlyInterface])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_either_protocol_is_enough(wrap, dtype):
+    a, b = integers(200, 80, dtype=dtype)[8:, :72], integers(96, 72, dtype=dtype).T
+    out = torch.zeros(192, 96, device="cuda")
+    matmul(wrap(a), wrap(b), out=wrap(out))
+    assert_product(out, a, b)
+    with pytest.raises(rocke.ArgumentError, match="pass out="):
+        matmul(wrap(a), wrap(b))
+
+
+def test_cupy_arrays_give_a_cupy_array_on_their_stream():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        a, b = (cupy.ones(shape, cupy.float16) for shape in (SPLIT[::2], SPLIT[:0:-1]))
+        assert (matmul(a, b, out_dtype="fp32").get() == SPLIT[2]).all()
+
+
+def test_a_tensor_in_the_wrong_place_is_named():
+    a, b = operands(8, 8, 8)
+    with pytest.raises(rocke.ArgumentError, match="b is on cpu; move it to the GPU"):
+        matmul(a, b.cpu())
+    with pytest.raises(rocke.ArgumentError, match="b is on GPU 0.*but out is on the host"):
+        matmul(a, b, out=np.zeros((8, 8), np.float32))
+    other = "gfx942" if rocke.get_device_arch() == "gfx950" else "gfx950"
+    with pytest.raises(rocke.ArgumentError, match=f"the kernel is for {other}"):
+        matmul(a, b, arch=other)
+
+
+def test_a_kernel_of_ones_own_takes_them_too():
+    with KernelBuilder("double", threads=64) as builder:
+        address = builder.parameter("x", global_ptr) + thread_id() * 4
+        store(address, load(address, f32) * 2)
+    x = torch.arange(64.0, device="cuda")
+    rocke.compile_kernel(builder.kernel).launch(1, x)
+    assert x.tolist() == list(range(0, 128, 2))
+
+
+def test_bench_reports_a_ratio_to_torch_and_draws_it(tmp_path):
+    pytest.importorskip("matplotlib")
+    arguments = ["bench", "gemm", "--rounds", "3", "--json", "--plot", str(tmp_path / "plot.svg")]
+    (case,) = json.loads(CliRunner().invoke(main, arguments).stdout)["cases"]
+    assert case["ratios"]["torch"] == case["seconds"]["torch"] / case["seconds"]["rocKE"]
+    assert "M=512 N=512 K=512" in (tmp_path / "plot.svg").read_text()

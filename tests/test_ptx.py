@@ -1,0 +1,56 @@
+"""The sm90 kernels, assembled by ptxas. This needs no GPU."""
+
+import pytest
+
+import rocke
+from rocke.plugin import Case
+from rocke.testing import cases
+from rocke_arch_sm90._toolchain import assemble, find_ptxas
+from rocke_family_gemm import GemmRequest
+
+pytestmark = pytest.mark.skipif(not find_ptxas(), reason="needs ptxas, from nvidia-cuda-nvcc")
+
+SHAPES = [
+    (4096, 4096, 4096),
+    (4096, 4096, 0),
+    (1024, 1024, 4096),
+    (1028, 1028, 1028),
+    (64, 8192, 8192),
+]
+REQUESTS = [
+    Case(name=f"{shape}-{layout}", request=GemmRequest(*shape, "bf16", layout=layout, arch="sm90"))
+    for shape in SHAPES
+    for layout in ("RCR", "CRC")
+]
+
+
+@pytest.mark.parametrize("case", cases("gemm", "sm90") + REQUESTS, ids=lambda case: case.name)
+def test_a_kernel_has_no_spills_and_no_serialised_wgmma(case):
+    choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
+    for kernel in choice.compile().kernels:
+        report = assemble(kernel.binary, find_ptxas())
+        assert " 0 bytes stack frame, 0 bytes spill stores" in report
+        assert "wgmma" not in report.replace(kernel.name, ""), report
+
+
+@pytest.mark.parametrize(("rows", "fences"), [(1, 2), (4096, 1)])
+def test_threads_that_read_a_buffer_themselves_fence_before_they_free_it(rows, fences):
+    plan = rocke.dispatch(GemmRequest(rows, 8192, 8192, arch="sm90")).compile()
+    assert plan.kernels[0].binary.count(b"fence.proxy.async") == fences  # one is for the start
+
+
+@pytest.mark.parametrize(
+    ("fields", "present", "absent"),
+    [
+        ({}, [b"wgmma.mma_async", b"cp.async.bulk.tensor", b"mbarrier.try_wait"], b"mma.sync"),
+        ({"lda": 4100}, [b"mma.sync", b"cp.async.ca"], b"bulk"),
+        ({"lda": 4097}, [b"mma.sync"], b"cp.async"),
+        ({"ldb": -4096}, [b"mma.sync"], b"cp.async"),
+        ({"batch": 2, "batch_stride_a": -(2**24)}, [b"mma.sync", b"cp.async.cg"], b"bulk"),
+    ],
+)
+def test_what_the_copy_engine_cannot_take_gets_a_slower_kernel(fields, present, absent):
+    request = GemmRequest(4096, 4096, 4096, **fields, arch="sm_90a")
+    ptx = rocke.dispatch(request).compile().kernels[0].binary
+    assert all(instruction in ptx for instruction in present)
+    assert absent not in ptx
