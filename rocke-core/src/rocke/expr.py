@@ -4,7 +4,8 @@
     rows.evaluate({"M": 300})     # 3
     rows.to_data()                # nested lists, ready for JSON
 
-Values are integers, truth values and strings. Use `&`, `|` and `~` for and, or and not.
+Values are integers, truth values and strings, and a fact that goes straight to a kernel may be a
+float. Use `&`, `|` and `~` for and, or and not.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ __all__ = [
     "maximum", "minimum", "to_data", "where",
 ]  # fmt: skip
 
-Facts = Mapping[str, int | str]
+Facts = Mapping[str, int | float | str]
 
 _MAX_DEPTH = 100
 _BINARY: Mapping[str, Callable[[Any, Any], Any]] = {

@@ -45,7 +45,7 @@ def build_product(design: Design) -> KernelDef:
         a, b, c = (_tensor(builder, design, x, sizes) for x in (design.a, design.b, design.product))
         jobs = builder.parameter("jobs", i32)
 
-        def multiply(sums: Tile, tiles: Sequence[Tile | SharedTile]) -> Tile:
+        def multiply(sums: Tile, tiles: Sequence[Tile | SharedTile], _: Value) -> Tile:
             return mma.contract(tiles[0], tiles[1], plus=sums)
 
         def write(destination: TensorView, sums: Tile, scratch: Slot) -> Slot:

@@ -68,6 +68,8 @@ _SELECTION = (
 def _request_options(family: Family) -> Iterator[tuple[str, click.Option]]:
     hints = typing.get_type_hints(family.request)
     for field in attrs.fields(family.request):
+        if not field.metadata.get("option", True):
+            continue
         hint = hints[field.name]
         kind = next((k for k in (bool, int, float) if k in (hint, *typing.get_args(hint))), str)
         flag = "--" + field.alias.replace("_", "-")

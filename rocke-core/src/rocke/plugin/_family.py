@@ -18,7 +18,10 @@ Array = NDArray[Any]
 
 
 class Request(Protocol):
-    """A problem to solve: a frozen attrs class. Its fields become command-line options."""
+    """A problem to solve: a frozen attrs class. Its fields become command-line options.
+
+    A field's metadata may have its `help`, or `option=False`.
+    """
 
     __attrs_attrs__: ClassVar[Any]
 

@@ -45,7 +45,7 @@ _Carried = TypeVar("_Carried")
 
 @frozen(kw_only=True, eq=False)
 class Job(Generic[State]):
-    """`state = consume(state, tiles)` at each step along `over`, and then `finish`.
+    """`state = consume(state, tiles, start)` at each step along `over`, and then `finish`.
 
     `finish` takes the last state and the scratch memory, and gives that memory back.
     """
@@ -183,14 +183,14 @@ class _Ring:
         return loop(count_steps(job.streams, job.over), step, cursor)
 
     def consume(self, job: Job[State], carried: tuple[_Cursor, Slot]) -> tuple[_Cursor, Slot]:
-        def step(_: Value, carried: tuple[State, _Cursor]) -> tuple[State, _Cursor]:
+        def step(index: Value, carried: tuple[State, _Cursor]) -> tuple[State, _Cursor]:
             state, cursor = carried
             emit("signal_wait", self._full + cursor.buffer * _SIGNAL_BYTES, cursor.parity)
             tiles = [
                 SharedTile(address, stream.tile_bytes, layout, stream.view.dtype, settled())
                 for stream, address, layout in self._places(job, cursor)
             ]
-            state = job.consume(state, tiles)
+            state = job.consume(state, tiles, wide(index) * job.streams[0].shape[job.over])
             for tile in tiles:
                 tile.release()
             # Without this, the next copy can overtake a read that the thread has only issued.

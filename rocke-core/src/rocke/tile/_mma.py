@@ -35,6 +35,8 @@ class Mma:
             keeps that axis, with one partial sum for each part.
         over: The axis that is summed over.
         along: The axis along which a thread's sums are neighbours.
+        terms: The layout of an operand that is already in registers, such as another product's
+            sums. The terms are then taken in an order that lets it stay there.
     """
 
     atom: MmaAtom | SharedMmaAtom
@@ -42,6 +44,7 @@ class Mma:
     waves: Mapping[str, int]
     over: str
     along: str
+    terms: Layout | None = None
 
     def __attrs_post_init__(self) -> None:
         if len(self.shape) != 3 or len({self.over, self.along} & self.shape.keys()) != 2:
@@ -100,7 +103,7 @@ class Mma:
 
     def operand(self, axis: str) -> Layout:
         """The layout in registers of the operand that has `axis` and the summed axis."""
-        shape, over, depth = self._operand_shape(axis), self.over, self.atom.shape[2]
+        shape, over = self._operand_shape(axis), self.over
         if not isinstance(self.atom, MmaAtom):
             raise SpecError(f"{self.atom.op} reads its operands from shared memory")
         atom = (self.atom.a if axis == self._names["m"] else self.atom.b).renamed(self._names)
@@ -109,18 +112,26 @@ class Mma:
         # terms in turn, and a thread's terms for all of them are neighbours: one wide read.
         in_registers = sorted(basis[over] for basis in atom.register if over in basis)
         in_lanes = sorted(basis[over] for basis in atom.lane if over in basis)
-        held, longest = 1 << len(in_registers), MAX_ACCESS_BYTES // self.atom.dtype.bytes
-        group = max(1, min(longest // held, self._part(over) // depth))
-        places = {0: 0} | {at: 1 << bit for bit, at in enumerate(in_registers)}
-        places |= {at: held * group << bit for bit, at in enumerate(in_lanes)}
+        bits = [basis[over] for basis in steps(over, 1, self._part(over))]
+        if self.terms:
+            for_lanes = sorted(basis[over] for basis in self.terms.lane if over in basis)
+        else:
+            longest = (MAX_ACCESS_BYTES // self.atom.dtype.bytes).bit_length() - 1
+            first = max(len(in_registers), min(longest, len(bits) - len(in_lanes)))
+            for_lanes = bits[first : first + len(in_lanes)]
+        if len(for_lanes) != len(in_lanes):
+            raise SpecError(f"the lanes of {self.atom.op} cannot take the terms as they are held")
+        for_registers = [bit for bit in bits if bit not in for_lanes]
+        places = dict(
+            zip([0, *in_lanes, *in_registers], [0, *for_lanes, *for_registers], strict=False)
+        )
 
         def moved(basis: Point) -> Point:
             return Point(**{**basis, over: places[basis[over]]})
 
         register = (
             *map(moved, atom.register),
-            *steps(over, held, held * group),
-            *steps(over, depth * group, self._part(over)),
+            *(Point(**{over: bit}) for bit in for_registers[len(in_registers) :]),
             *steps(axis, self._atom_shape[axis], self._part(axis)),
         )
         return Layout(shape, register, map(moved, atom.lane), self._team_bases(axis, over))
@@ -188,10 +199,8 @@ class Mma:
         registers: Callable[[Sequence[int]], Value]
         if not isinstance(tile, Tile):
             registers = tile.reader(layout)
-        elif tile.layout == layout:
-            registers = tile.registers
         else:
-            fail(f"this operand is not in the layout operand({axis!r}); use relayout()")
+            registers = tile.read(layout).registers
 
         width = len(fragment.elements)
         fragments: dict[int, dict[int, Callable[[], Value]]] = defaultdict(dict)

@@ -92,7 +92,8 @@ def count_steps(streams: Sequence[Stream], over: str) -> Value:
     return uniform(ceil_div(maximum(wide(extent), 0), streams[0].shape[over]).to(i32))
 
 
-Consume = Callable[[State, Sequence[Tile | SharedTile]], State]
+Consume = Callable[[State, Sequence[Tile | SharedTile], Value], State]
+"""From the state, a step's tiles, and the i64 at which they start along the walk: the new state."""
 
 
 def pipeline(
@@ -104,7 +105,7 @@ def pipeline(
     over: str,
     schedule: Schedule,
 ) -> tuple[State, Slot]:
-    """`state = consume(state, tiles)` for each step along `over`. Gives the memory back.
+    """`state = consume(state, tiles, start)` for each step along `over`. Gives the memory back.
 
     The steps come in a fixed order, but the last comes first. `tile.read(reader)` gives a tile's
     registers under every schedule.
@@ -140,11 +141,15 @@ class _Feed:
         self.readers = [
             s.reader or fail("this schedule needs each stream's reader") for s in streams
         ]
-        self._staged = [coalesced(s.shape, s.view, then=over) for s in streams]
+        orders = [_order_of(reader, over) for reader in self.readers]
+        self._staged = [
+            coalesced(s.shape, s.view, then=o) for s, o in zip(streams, orders, strict=True)
+        ]
 
         def shared(stream: Stream, reader: Layout, staged: Layout) -> Layout:
             # A direct copy keeps the tensor's order. Staging transposes to the order of the reads.
-            fastest, writes = (stream.view.fastest, []) if schedule.direct else (over, [staged])
+            order = _order_of(reader, over)
+            fastest, writes = (stream.view.fastest, []) if schedule.direct else (order, [staged])
             if not schedule.swizzle:
                 return dense(stream.shape, fastest)
             dtype, target = stream.view.dtype, current_target()
@@ -157,8 +162,10 @@ class _Feed:
 
     def checked(self, step: Value) -> list[TensorView]:
         """The views of any step."""
-        index = where(step == 0, maximum(self.steps - 1, 0), step - 1)
-        return [s.view.at(**{self._over: wide(index) * self._depth}) for s in self.streams]
+        return [s.view.at(**{self._over: self.start(step)}) for s in self.streams]
+
+    def start(self, step: Value) -> Value:
+        return wide(where(step == 0, maximum(self.steps - 1, 0), step - 1)) * self._depth
 
     def later(self, step: Value) -> list[TensorView]:
         """The views of a step after the first. Past the last step, they are empty."""
@@ -177,6 +184,11 @@ class _Feed:
         return self.fill(slots, self.load(views))
 
 
+def _order_of(reader: Layout, default: str) -> str:
+    """The axis along which a thread's first registers are neighbours."""
+    return next((axis for basis in reader.register[:1] for axis in basis), default)
+
+
 def _release(tiles: Sequence[SharedTile]) -> list[Slot]:
     return [tile.release() for tile in tiles]
 
@@ -192,11 +204,14 @@ class _Driver(Generic[State]):
     feed: _Feed
     consume: Consume[State]
 
+    def _math(self, index: Value, state: State, tiles: Sequence[Tile | SharedTile]) -> State:
+        return self.consume(state, tiles, self.feed.start(index))
+
     def serial(self, state: State, slots: _Slots) -> tuple[State, _Slots]:
         def step(index: Value, carried: tuple[State, _Slots]) -> tuple[State, _Slots]:
             state, slots = carried
             tiles = wait(*self.feed.fetch(slots, self.feed.checked(index)))
-            return self.consume(state, tiles), _release(tiles)
+            return self._math(index, state, tiles), _release(tiles)
 
         return loop(self.feed.steps, step, (state, slots))
 
@@ -209,7 +224,7 @@ class _Driver(Generic[State]):
             staged = self.feed.load(self.feed.later(index + 1))
             schedule_fence()
             tiles = wait(*pending)
-            return self.consume(state, tiles), _release(tiles), staged
+            return self._math(index, state, tiles), _release(tiles), staged
 
         staged = self.feed.load(self.feed.first())
         return loop(self.feed.steps, step, (state, slots, staged))[:2]
@@ -221,7 +236,7 @@ class _Driver(Generic[State]):
             held = list(map(SharedTile.read, tiles, self.feed.readers))
             pending = self.feed.fetch(_release(tiles), self.feed.later(index + 1))
             schedule_fence()
-            return self.consume(state, held), pending
+            return self._math(index, state, held), pending
 
         pending = self.feed.fetch(slots, self.feed.first())
         state, pending = loop(self.feed.steps, step, (state, pending))
@@ -235,7 +250,7 @@ class _Driver(Generic[State]):
             staged = self.feed.load(self.feed.later(index + 1))
             schedule_fence()
             tiles = wait(*pending)
-            state = self.consume(state, tiles)
+            state = self._math(index, state, tiles)
             schedule_fence()
             return state, self.feed.fill(free, staged), _release(tiles)
 
@@ -251,7 +266,7 @@ class _Driver(Generic[State]):
             tiles = wait(*in_flight[0])
             newest = self.feed.fetch(free, self.feed.later(index + len(in_flight)))
             schedule_fence()
-            return self.consume(state, tiles), [*in_flight[1:], newest], _release(tiles)
+            return self._math(index, state, tiles), [*in_flight[1:], newest], _release(tiles)
 
         *ahead, free = buffers
         in_flight = [

@@ -63,15 +63,23 @@ class Tile:
         return gather(self.chunks, indices)
 
     def read(self, layout: Layout) -> Tile:
-        """Itself, so that a pipeline's math need not know whether its tiles are still shared."""
-        if layout != self.layout:
-            fail("this tile is already in registers, in another layout; use relayout()")
-        return self
+        """In a layout that gives each thread elements that it has, as `SharedTile.read` would."""
+        if layout == self.layout:
+            return self
+        return Tile(layout, tuple(self._spread(layout, min(self.width, 1 << len(layout.register)))))
+
+    def each(self, function: Callable[..., Value], *others: Tile) -> Tile:
+        """`map` for a function of scalars, such as one that loads."""
+        columns = [tile._spread(self.layout, 1) for tile in (self, *others)]
+        results = (function(*(item[0] for item in row)) for row in zip(*columns, strict=True))
+        return Tile(self.layout, tuple(vector([result]) for result in results))
 
     def map(self, function: Callable[..., Value], *others: Tile | Value | float) -> Tile:
         """Apply an element-wise function of vectors to this tile and `others`."""
-        columns = [
-            other._spread(self) if isinstance(other, Tile) else [other] * len(self.chunks)
+        columns: list[Sequence[Value | float]] = [
+            other._spread(self.layout, self.width)
+            if isinstance(other, Tile)
+            else [other] * len(self.chunks)
             for other in others
         ]
         return Tile(self.layout, tuple(map(function, self.chunks, *columns)))
@@ -79,11 +87,11 @@ class Tile:
     def to(self, dtype: Scalar) -> Tile:
         return self.map(lambda chunk: chunk.to(dtype))
 
-    def _spread(self, like: Tile) -> list[Value | float]:
+    def _spread(self, theirs: Layout, width: int) -> list[Value]:
         def project(point: Point) -> Point:
             return Point(**{axis: point[axis] for axis in self.layout.shape})
 
-        mine, theirs = self.layout, like.layout
+        mine = self.layout
         register = {element: index for index, element in enumerate(mine.elements)}
         wanted = list(map(project, theirs.elements))
         if not (
@@ -95,7 +103,7 @@ class Tile:
                 f"tiles of {dict(theirs.shape)} and {dict(mine.shape)} are not held by the same "
                 "threads; put the larger first, or use relayout()"
             )
-        indices, width = [register[element] for element in wanted], like.width
+        indices = [register[element] for element in wanted]
         return [self.registers(indices[at : at + width]) for at in range(0, len(indices), width)]
 
     __add__, __radd__ = _operators(operator.add)
