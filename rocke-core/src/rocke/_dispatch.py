@@ -56,7 +56,8 @@ class Choice:
     @property
     def kernel_id(self) -> str:
         """The same for all the requests that one set of compiled kernels serves."""
-        return f"{self.target.name}/{self._program.launches[0].name}"
+        names = [launch.name for launch in self._program.launches]
+        return f"{self.target.name}/{min(names, key=len)}"
 
     @property
     def explanation(self) -> str:

@@ -35,10 +35,11 @@ def read_capsule(capsule: object) -> dict[str, Any]:
     itemsize = max(1, tensor.bits * tensor.lanes // 8)
     lanes = f"x{tensor.lanes}" if tensor.lanes > 1 else ""
     strides = tensor.strides[: tensor.ndim] if tensor.strides else None
+    # CuPy gives a negative stride as an unsigned quotient, which is right again in 64-bit bytes.
     return {
         "address": (tensor.data or 0) + tensor.byte_offset,
         "dtype": f"{_KINDS.get(tensor.code, f'kind{tensor.code}_')}{tensor.bits}{lanes}",
         "itemsize": itemsize,
         "shape": tuple(tensor.shape[: tensor.ndim]),
-        "strides": strides and tuple(stride * itemsize for stride in strides),
+        "strides": strides and tuple(c_int64(stride * itemsize).value for stride in strides),
     }

@@ -7,11 +7,11 @@ import ctypes
 import itertools
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from rocke._devices import local_devices
 from rocke._dlpack import read_capsule
@@ -21,6 +21,7 @@ from rocke._registry import registry
 from rocke.plugin import Device, Storage, Tensor
 
 _DLPACK_CPU = 1
+_LEGACY_STREAM = 1  # another name for the default stream
 
 
 @frozen
@@ -29,38 +30,45 @@ class Place:
 
     Attributes:
         wait: Nothing else orders the caller's later work after the kernels, so wait for them.
+        keeps_scratch: Memory that is freed after the call is not reused before its kernels end.
     """
 
     device: Device | None
     stream: int
     wait: bool
+    keeps_scratch: bool
 
 
 def stream_handle(stream: object) -> int | None:
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    names = ("cuda_stream", "native_handle", "ptr")
+    handle = next((getattr(stream, name) for name in names if hasattr(stream, name)), stream)
     if handle is not None and (not isinstance(handle, int) or not 0 <= handle < 2**64):
         raise ArgumentError(
             f"a stream is the driver's handle or a library's stream, not {stream!r}"
         )
-    return handle
+    return 0 if handle == _LEGACY_STREAM else handle
 
 
 def convert(values: Mapping[str, Any], stream: object) -> tuple[dict[str, Any], Place]:
     """The values with each array as a `Tensor`, and the one place where they all are."""
     torch = sys.modules.get("torch")
-    converted, handle, wait = dict(values), stream_handle(stream), False
+    converted, handle, foreign = dict(values), stream_handle(stream), {}
     for name, value in values.items():
-        if isinstance(value, np.ndarray):
-            converted[name], wait = _from_numpy(name, value), True
-        elif torch and isinstance(value, torch.Tensor):
-            converted[name] = _from_torch(name, value)
-            if handle is None:
-                handle = torch.cuda.current_stream(value.device).cuda_stream
-        elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
-            if handle is None:
-                handle = _interface(value).get("stream")
-                wait = handle is None
-            converted[name] = _from_foreign(name, value, handle)
+        with _blaming(name, value):
+            if isinstance(value, np.ndarray):
+                converted[name] = _from_numpy(name, value)
+            elif torch and isinstance(value, torch.Tensor):
+                converted[name] = _from_torch(name, value)
+                if handle is None:
+                    handle = torch.cuda.current_stream(value.device).cuda_stream
+            elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+                foreign[name] = stream_handle(_interface(value).get("stream"))
+
+    # torch's stream comes first: the others can be told which stream to be ready for.
+    handle = next((known for known in (handle, *foreign.values()) if known is not None), 0)
+    for name in foreign:
+        with _blaming(name, values[name]):
+            converted[name] = _from_foreign(name, values[name], handle)
 
     devices = {n: v.storage.device for n, v in converted.items() if isinstance(v, Tensor)}
     for first, second in itertools.pairwise(devices):
@@ -69,7 +77,23 @@ def convert(values: Mapping[str, Any], stream: object) -> tuple[dict[str, Any], 
                 f"{first} is on {describe(devices[first])}, but {second} is on "
                 f"{describe(devices[second])}; move them to one device"
             )
-    return converted, Place(next(iter(devices.values()), None), handle or 0, wait or not devices)
+    device, is_own = next(iter(devices.values()), None), set(foreign.values()) <= {handle}
+    return converted, Place(
+        device, handle, device is None or (stream is None and not is_own), is_own
+    )
+
+
+@contextlib.contextmanager
+def _blaming(name: str, array: object) -> Iterator[None]:
+    """Libraries raise all sorts of errors for arrays that are traced, deleted or ragged."""
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, AttributeError, BufferError) as error:
+        if isinstance(error, ArgumentError):
+            raise
+        raise ArgumentError(
+            f"{name} is a {type(array).__name__} with no plain memory: {error}"
+        ) from error
 
 
 def describe(device: Device | None) -> str:
@@ -134,7 +158,15 @@ class Torch:
 
     def native(self, tensor: Tensor) -> Any:
         strides = [stride // tensor.itemsize for stride in tensor.strides]
-        return self.source.detach().as_strided(tensor.shape, strides)
+        plain = self.source.new_empty(0)  # free of autograd's and inference mode's rules
+        storage, start = self.source.untyped_storage(), self.source.storage_offset()
+        return plain.set_(storage, start, tensor.shape, strides)
+
+
+def note_writes(tensors: Iterable[Tensor]) -> None:
+    """Lets autograd notice if it had saved one of them."""
+    if sources := [t.storage.source for t in tensors if isinstance(t.storage, Torch)]:
+        sys.modules["torch"].autograd.graph.increment_version(sources)
 
 
 def _from_torch(name: str, tensor: Any) -> Tensor:
@@ -144,6 +176,8 @@ def _from_torch(name: str, tensor: Any) -> Tensor:
         )
     if tensor.layout != sys.modules["torch"].strided or tensor.is_neg():
         raise ArgumentError(f"{name} is sparse or lazily negated; pass a plain, strided tensor")
+    if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
+        raise ArgumentError(f"{name} has no memory of its own: it is fake, freed or a wrapper")
     return Tensor(
         address=tensor.data_ptr(),
         dtype=_name(tensor.dtype),
@@ -173,7 +207,7 @@ class _Foreign:
         tensor = _from_foreign("the result", array, self._stream)
         if tensor.storage.device is not self.device:
             raise ArgumentError(f"a new {self._kind} is on another GPU; pass out= and workspace=")
-        return tensor
+        return evolve(tensor, writable=True)
 
     def native(self, tensor: Tensor) -> Any:
         raise ArgumentError(
@@ -203,14 +237,18 @@ def _from_foreign(name: str, array: Any, stream: int | None) -> Tensor:
     else:
         fields = _read_interface(name, interface)
         device = _owning_device(name, fields["address"])
-        if interface.get("stream") not in (None, stream):
+        if stream_handle(interface.get("stream")) not in (None, stream):
             with device.activate():
                 device.synchronize(interface["stream"])
     steps = itertools.accumulate(fields["shape"][:0:-1], operator.mul, initial=fields["itemsize"])
     dense = tuple(steps)[::-1][: len(fields["shape"])]
     storage: Storage = _Foreign(array, device, capsule, stream)
     fields.update(dtype=_name(fields["dtype"]), strides=tuple(fields["strides"] or dense))
-    return Tensor(**fields, writable=not interface.get("data", (0, False))[1], storage=storage)
+    # A library that has the interface, and withholds it for this dtype, may be an immutable one.
+    is_withheld = hasattr(type(array), "__cuda_array_interface__")
+    return Tensor(
+        **fields, writable=not interface.get("data", (0, is_withheld))[1], storage=storage
+    )
 
 
 def _read_interface(name: str, interface: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from attrs import evolve, field, frozen
 
 from rocke._compile import CompiledKernel
 from rocke._errors import ArgumentError
-from rocke._interop import Place, convert
+from rocke._interop import Place, convert, note_writes
 from rocke._launch import MapArgument, Step, require_device, run
 from rocke._replay import Execution, Replayer
 from rocke.expr import Condition, Facts, Term, evaluate
@@ -109,15 +109,21 @@ class Plan:
             [(to.storage.native(to), source.storage.native(source)) for to, source in copies]
             for copies in (call.before, call.after)
         )
+        place, made = arguments.place, call.result
+        results = made if isinstance(made, tuple) else (made,)
+        given = [*arguments.named.values(), arguments.workspace]
+        kept = {value.storage for value in (*given, *results) if isinstance(value, Tensor)}
+        if not place.keeps_scratch and any(t.storage not in kept for t in tensors.values()):
+            place = evolve(place, wait=True)
+
         _assign(before)
-        seconds = run(steps, tensors, {*call.outputs, "workspace"}, arguments.place, repeats)
+        seconds = run(steps, tensors, {*call.outputs, "workspace"}, place, repeats)
         _assign(after)
-        made = call.result
+        note_writes([*results, *(tensors[name] for name in call.outputs)])
+        sources = tuple(result.storage.source for result in results)
         return Execution(
-            result=tuple(t.storage.source for t in made)
-            if isinstance(made, tuple)
-            else made.storage.source,
-            arguments=[*arguments.named.values(), arguments.workspace],
+            result=sources if isinstance(made, tuple) else sources[0],
+            arguments=given,
             call=call,
             tensors=tensors,
             steps=steps,
@@ -125,16 +131,19 @@ class Plan:
         )
 
     def _steps(self, facts: Facts, tensors: Mapping[str, Tensor]) -> Iterator[Step]:
-        def value(term: Term | TensorMap) -> Any:
-            if not isinstance(term, TensorMap):
-                return evaluate(term, facts)
-            size = tensors[term.array].itemsize
-            strides = tuple(value(stride) * size for stride in term.strides)
-            return MapArgument(term.array, size, tuple(map(value, term.extents)), strides, term.box)
-
         for kernel, launch in zip(self.kernels, self._program.launches, strict=True):
-            values = [value(launch.arguments[name]) for name, _ in kernel.parameters]
-            yield Step.of(kernel, list(map(value, launch.grid)), values)
+            terms = (launch.arguments[name] for name, _ in kernel.parameters)
+            grid = [evaluate(count, facts) for count in launch.grid]
+            yield Step.of(kernel, grid, [_argument(term, facts, tensors) for term in terms])
+
+
+def _argument(term: Term | TensorMap, facts: Facts, tensors: Mapping[str, Tensor]) -> Any:
+    if not isinstance(term, TensorMap):
+        return evaluate(term, facts)
+    size = tensors[term.array].itemsize
+    extents = tuple(evaluate(extent, facts) for extent in term.extents)
+    strides = tuple(evaluate(stride, facts) * size for stride in term.strides)
+    return MapArgument(term.array, size, extents, strides, term.box)
 
 
 def _assign(copies: Iterable[tuple[Any, Any]]) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from attrs import Factory, frozen
 
+from rocke._errors import ArgumentError
 from rocke._interop import Torch, stream_handle
 from rocke._launch import Step
 from rocke.plugin import Call, Device, Tensor
@@ -21,6 +22,7 @@ from rocke.plugin import Call, Device, Tensor
 _MAX_FORMS = 1024
 _MAX_ADDRESSES = 512
 _ALIGNMENT = 16
+_PER_THREAD_STREAM = 2
 
 
 @frozen(kw_only=True)
@@ -43,6 +45,11 @@ class _Recording:
     current_stream: Callable[[int], int]
     allocations: list[tuple[Any, Any, dict[str, Any]]]
     numbers: dict[str, int]
+    filled: list[int]
+    """Those that have elements, and so must have an address."""
+    written: list[int]
+    """The arguments that are written."""
+    note_writes: Callable[[list[Any]], None]
     apart: list[tuple[int, int, int, int]]
     """Two tensors and the bytes that each spans. One is written, so they must not overlap."""
     result: int | tuple[int, ...]
@@ -50,6 +57,8 @@ class _Recording:
     prepared: dict[tuple[int, ...], list[Callable[[int], None]]] = Factory(dict)
 
     def prepare(self, addresses: tuple[int, ...]) -> list[Callable[[int], None]] | None:
+        if not all(addresses[number] for number in self.filled):
+            return None
         for first, second, first_size, second_size in self.apart:
             if -first_size < addresses[first] - addresses[second] < second_size:
                 return None
@@ -76,7 +85,7 @@ class Replayer:
             # As the current stream, so that allocations and copies are ordered on it as well.
             handle, device = stream_handle(stream), values[0].device
             if handle != torch.cuda.current_stream(device).cuda_stream:
-                with torch.cuda.stream(torch.cuda.ExternalStream(handle, device)):
+                with torch.cuda.stream(_torch_stream(torch, handle, device)):
                     return self(context, values, None, run)
 
         form, addresses, tensors = [context], [], []
@@ -111,6 +120,8 @@ class Replayer:
         handle = recording.current_stream(recording.device.ordinal)
         for launch in launches:
             launch(handle)
+        if recording.written:
+            recording.note_writes([tensors[number] for number in recording.written])
         result = recording.result
         return tensors[result] if isinstance(result, int) else tuple(tensors[n] for n in result)
 
@@ -143,6 +154,9 @@ class Replayer:
                 for s in sources
             ],
             numbers=numbers,
+            filled=[numbers[name] for name in sizes],
+            written=[numbers[name] for name in call.outputs if numbers[name] < len(given)],
+            note_writes=sys.modules["torch"].autograd.graph.increment_version,
             apart=[
                 (numbers[first], numbers[second], sizes[first], sizes[second])
                 for first, second in itertools.combinations(sizes, 2)
@@ -152,6 +166,14 @@ class Replayer:
             steps=[step for step in execution.steps if all(step.grid)],
         )
         return execution.result
+
+
+def _torch_stream(torch: Any, handle: int | None, device: Any) -> Any:
+    if handle == _PER_THREAD_STREAM:
+        raise ArgumentError("torch cannot use the per-thread default stream; pass another")
+    return (
+        torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+    )
 
 
 def _current_stream() -> Callable[[int], int]:

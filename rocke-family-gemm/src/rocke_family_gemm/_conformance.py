@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -160,6 +160,12 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("persistent", (7 * 32 - 5, 16 * (target.compute_units // 3), 40), spec=spec)
 
 
+def _peers(torch: Any, inputs: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
+    """`torch.matmul` writes only its operands' type."""
+    a, b, out = (inputs[name] for name in ("a", "b", "out"))
+    return {"torch": lambda: torch.matmul(a, b, out=out)} if out.dtype == a.dtype else {}
+
+
 _SHAPES = {
     "large": [
         *((size, size, size) for size in (2048, 4096, 8192)),
@@ -178,8 +184,6 @@ CONFORMANCE = Conformance(
     benchmarks={
         name: [GemmRequest(*shape, "bf16") for shape in shapes] for name, shapes in _SHAPES.items()
     },
-    peers=lambda torch, arguments: {
-        "torch": lambda: torch.matmul(arguments["a"], arguments["b"], out=arguments["out"])
-    },
+    peers=_peers,
     flops=2 * field("batch") * field("M") * field("N") * field("K"),
 )

@@ -150,6 +150,7 @@ def _conditions(plan: Design) -> Iterator[Condition]:
         x = operand.name
         yield Condition(
             _longest_vector(x) >= operand.vector,
+            f"the layout must be {spec.layout}, and "
             f"vector_{x}={operand.vector} must divide {operand.inner.upper()}={{inner_{x}}}, "
             f"ld{x}={{ld{x}}}, the batch stride and the address of {x.upper()}, with inc{x}=1",
         )
