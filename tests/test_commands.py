@@ -74,7 +74,10 @@ def test_a_write_beside_the_result_fails_a_case(with_gemm_changed):
 
 def test_selftest_writes_a_report_and_claims_no_speed_for_the_emulator(amd, tmp_path, monkeypatch):
     monkeypatch.setattr("rocke._cli._selftest.matching_gpu", lambda target: None)
-    assert command("selftest", "--arch", amd, "-o", tmp_path / "report").exit_code == 0
+    assert (
+        command("selftest", "--arch", amd, "--only", "gemm/*", "-o", tmp_path / "report").exit_code
+        == 0
+    )
     report = json.loads((tmp_path / "report").read_text())
     assert (report["arch"], report["emulated"], report["failed"]) == (amd, True, 0)
     assert len(report["cases"]) == len(rocke.testing.cases("gemm", amd)) + 1

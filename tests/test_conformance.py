@@ -6,9 +6,10 @@ import rocke
 from rocke.testing import cases, run_case
 
 CASES = [
-    pytest.param(arch, case, id=f"{arch}-{case.name}")
+    pytest.param(arch, case, id=f"{arch}-{family}-{case.name}")
     for arch in ("gfx942", "gfx950", "sm90")
-    for case in cases("gemm", arch)
+    for family in ("gemm", "attention")
+    for case in cases(family, arch)
 ]
 
 

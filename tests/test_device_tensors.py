@@ -1,5 +1,6 @@
 """Device tensors, streams and graphs, on whichever GPU torch has. They skip without one."""
 
+import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import rocke
 from rocke._cli.main import main
 from rocke.ir import f32, global_ptr
 from rocke.lang import KernelBuilder, load, store, thread_id
+from rocke_family_attention import AttentionRequest
 from rocke_family_gemm import GemmRequest, matmul
 
 torch = pytest.importorskip("torch")
@@ -107,6 +109,58 @@ def test_a_launch_follows_a_side_stream_that_fills_a_late(how):
         assert_product(result, late, b)
 
 
+@pytest.mark.parametrize("default", [0, 1, "object"])
+def test_the_default_stream_can_be_given_while_another_is_current(default):
+    plan, (late, b) = plan_for(256, 256, 256), operands(256, 256, 256)
+    stream = torch.cuda.default_stream() if default == "object" else default
+    for _ in range(3):
+        a, out = torch.zeros_like(late), torch.zeros_like(late)
+        keep_busy()
+        a.copy_(late)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            plan(a, b, out=out, stream=stream)
+        torch.cuda.synchronize()
+        assert_product(out, late, b)
+
+
+def test_a_call_keeps_no_tensor_alive():
+    plan, a, b = plan_for(256, 256, 256), integers(256, 256), integers(256, 256)
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.cuda.memory_allocated()
+        plan(a, b)
+        assert torch.cuda.memory_allocated() == before
+    finally:
+        gc.enable()
+
+
+def test_a_tensor_with_no_memory_is_refused_even_by_a_replay():
+    a, b = operands(64, 64, 64)
+    matmul(a, b)
+    b.untyped_storage().resize_(0)
+    with pytest.raises(rocke.ArgumentError, match="b has no memory"):
+        matmul(a, b)
+    with pytest.raises(rocke.ArgumentError, match="no plain memory"):
+        torch.vmap(lambda row: matmul(row, a))(a)
+
+
+def test_autograd_notices_an_overwritten_tensor():
+    (a, b), weight = operands(64, 64, 64), integers(64, 64).requires_grad_()
+    for out in (integers(64, 64), integers(64, 64)):
+        loss = (weight * out).sum()
+        matmul(a, b, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_an_inference_tensor_can_receive_a_copy():
+    with torch.inference_mode():
+        out = integers(64, 64).T
+    a, b = operands(64, 64, 64)
+    assert_product(plan_for(64, 64, 64)(a, b, out=out), a, b)
+
+
 def test_split_k_runs_on_two_streams_at_once():
     plan, streams = plan_for(*SPLIT), [torch.cuda.Stream() for _ in range(2)]
     problems = [operands(*SPLIT) for _ in range(20)]
@@ -138,6 +192,22 @@ def test_a_graph_replays_with_new_inputs_and_a_dirty_workspace(shape):
         graph.replay()
         assert_product(out, a, b)
         assert_product(allocated, a, b)
+
+
+def test_a_captured_decode_reads_its_length_on_the_device():
+    q, k = (torch.zeros(shape, device="cuda").half() for shape in ((1, 1, 1, 32), (64, 16, 1, 32)))
+    v = k + torch.arange(1, 1025, device="cuda").half().view(64, 16, 1, 1)
+    table, lengths = torch.arange(64, device="cuda").int()[None], torch.ones(1, device="cuda").int()
+    sizes = {"batch": 1, "nhead_q": 1, "nhead_k": 1, "seqlen_q": 1, "seqlen_k": 1024, "hdim_q": 32}
+    request = AttentionRequest(**sizes, page_size=16, inputs="block_table,seqused_k")
+    plan, out = rocke.dispatch(request).compile(), torch.empty_like(q)
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan(q, k, v, out, block_table=table, seqused_k=lengths, workspace=workspace)
+    assert workspace.fill_(0xFF).numel()
+    lengths.fill_(100)
+    graph.replay()
+    assert (out == 50.5).all()
 
 
 def test_a_thread_that_has_never_used_the_gpu_can_launch():
@@ -177,6 +247,31 @@ def test_cupy_arrays_give_a_cupy_array_on_their_stream():
     with cupy.cuda.Stream(non_blocking=True):
         a, b = (cupy.ones(shape, cupy.float16) for shape in (SPLIT[::2], SPLIT[:0:-1]))
         assert (matmul(a, b, out_dtype="fp32").get() == SPLIT[2]).all()
+
+
+def test_cupy_scratch_outlives_kernels_on_another_stream():
+    cupy, side = pytest.importorskip("cupy"), torch.cuda.Stream()
+    a, b = (cupy.ones(shape, cupy.float16) for shape in (SPLIT[::2], SPLIT[:0:-1]))
+    out = matmul(a[::-1], b, out_dtype="fp32")
+    with torch.cuda.stream(side):
+        keep_busy()
+    matmul(a, b, out=out, stream=side)
+    fresh = [cupy.full(2**power, 7, "u1") for power in range(12, 20) for _ in range(2)]
+    side.synchronize()
+    assert all((array == 7).all() for array in fresh)
+    assert (out == SPLIT[2]).all()
+
+
+def test_with_two_libraries_the_kernel_follows_both():
+    cupy, (a, late) = pytest.importorskip("cupy"), [x.half() for x in operands(64, 64, 64)]
+    theirs, b = cupy.asarray(a), torch.zeros_like(late)
+    matmul(theirs, b)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_busy()
+        b.copy_(late)
+        result = matmul(theirs, b)
+    assert_product(torch.as_tensor(result, device="cuda"), a, late)
 
 
 def test_a_tensor_in_the_wrong_place_is_named():

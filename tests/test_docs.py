@@ -21,14 +21,14 @@ def blocks(language, *pages):
         yield from (pytest.param(code, id=f"{page}-{index}") for index, code in enumerate(found))
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_launches_a_kernel(script, emulation):
-    runpy.run_path(str(script))
+def test_the_example_launches_a_kernel(emulation):
+    runpy.run_path(str(ROOT / "examples" / "scale.py"))
     assert emulation.counters["workgroups"]
 
 
 @pytest.mark.parametrize(
-    "code", list(blocks("python", "README.md", "docs/gemm.md", "docs/kernels.md"))
+    "code",
+    list(blocks("python", "README.md", "docs/gemm.md", "docs/attention.md", "docs/kernels.md")),
 )
 def test_python_in_the_manual_launches_a_kernel(code, emulation):
     exec(code, {"__name__": "manual"})

@@ -72,10 +72,6 @@ def test_the_swizzle_removes_bank_conflicts(amd, emulation, swizzle, conflicts):
     assert bool(emulation.counters["lds_bank_conflicts"]) == conflicts
 
 
-# Forms that none of Triton's kernels here uses. docs/verification.md has the same list.
-UNCOVERED = {}
-
-
 def forms(binary):
     """Its matrix instructions, transposing reads, lane exchanges and copies to LDS."""
     for instruction in instructions(binary):
@@ -91,10 +87,10 @@ def test_every_form_that_we_emit_is_also_in_a_kernel_of_tritons(amd):
     corpus = runpy.run_path(str(path))["corpus"](amd)
     theirs = {form for kernel in corpus.values() for form in forms(kernel.binary)}
 
-    ours = {"ds_bpermute_b32"}  # from read_lane(), which no family uses in a conformance case
-    for case in cases("gemm", amd):
+    ours = set()
+    for case in cases("gemm", amd) + cases("attention", amd):
         choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
         ours.update(form for kernel in choice.compile().kernels for form in forms(kernel.binary))
     target = rocke.get_target(amd)
     assert len(ours) >= 1 + len(target.mma_atoms + target.copy_atoms + target.transpose_atoms)
-    assert ours - theirs == UNCOVERED.get(amd, set())
+    assert ours - theirs == set()

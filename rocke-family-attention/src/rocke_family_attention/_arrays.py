@@ -1,0 +1,338 @@
+"""From a user's arrays to the request that they pose."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rocke import ArgumentError
+from rocke.plugin import Call, Tensor, choices
+from rocke_family_attention._request import AttentionRequest, Geometry, count, number
+from rocke_family_attention._tensors import FORMS, FP8, MAIN, OPTIONAL, known_dtype
+
+_SETTINGS = ("layout", "causal", "window_left", "window_right", "scale", "softcap")
+_OPTIONS = (
+    "max_seqlen_q",
+    "max_seqlen_k",
+    "return_lse",
+    "rotary_interleaved",
+    "num_splits",
+    "enable_gqa",
+)
+_GIVEN = [name for name in OPTIONAL if name not in ("lse", "q_unrotated")]
+_PAIRS = (("k_new", "v_new"), ("rotary_cos", "rotary_sin"))
+
+
+def bind(
+    planned: AttentionRequest | None,
+    arch: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Iterator[Call]:
+    """The options are `_SETTINGS` (by default the plan's), `_OPTIONS` and the optional tensors."""
+    for name in options:
+        if name not in (known := (*_SETTINGS, *_OPTIONS, *_GIVEN)):
+            raise ArgumentError(f"attention has no option {name!r}; {choices(name, known)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    settings = {name: getattr(planned, name) for name in _SETTINGS} if planned else {}
+    settings |= {name: given.pop(name) for name in _SETTINGS if name in given}
+    binding = _Binding(settings, given | {"q": q, "k": k, "v": v})
+    results = binding.add_results(out, planned)
+    yield Call(
+        request=binding.request(arch),
+        tensors=binding.tensors,
+        outputs=frozenset(binding.written),
+        result=results if len(results) > 1 else results[0],
+        before=binding.before,
+    )
+
+
+class _Binding:
+    """Gives each tensor the axes of its `Form`, and checks it against the others."""
+
+    def __init__(self, settings: dict[str, Any], given: dict[str, Any]) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.before: list[tuple[Tensor, Tensor]] = []
+        self.written = {"out"}
+        self._settings, self._given = settings, given
+        self._details: dict[str, int | float] = {
+            "splits": count("num_splits", given.get("num_splits", 0))
+        }
+        self._is_bhsd = str(settings.get("layout", "BHSD")).strip().upper() == "BHSD"
+        for first, second in _PAIRS:
+            if (first in given) != (second in given):
+                raise ArgumentError(f"{first} and {second} go together; pass both or neither")
+        self._add_main()
+        self._add_lengths()
+        self._add_biases()
+        if "k_new" in given:
+            self._add_new()
+        elif "rotary_cos" in given:
+            raise ArgumentError("rotary_cos rotates new keys; pass those too, or leave it out")
+
+    def _tensor(self, name: str) -> Tensor:
+        if not isinstance(tensor := self._given[name], Tensor):
+            kind = type(tensor).__name__
+            raise ArgumentError(f"{name} is a {kind}; pass a NumPy array or a device tensor")
+        known_dtype(f"{name}'s dtype", tensor.dtype, FORMS[name].dtypes)
+        if any(offset % tensor.itemsize for offset in (tensor.address, *tensor.strides)):
+            raise ArgumentError(f"{name} does not lie on whole elements; pass a copy of it")
+        return tensor
+
+    def _exactly(self, name: str, *shape: int | None) -> Tensor:
+        """Adds a tensor of that shape. None is any size."""
+        tensor = self.tensors[name] = self._tensor(name)
+        sizes = zip(shape, tensor.shape, strict=False)
+        if len(shape) != len(tensor.shape) or any(want not in (None, has) for want, has in sizes):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ArgumentError(f"{name} has the shape {tensor.shape}, but needs ({wanted})")
+        return tensor
+
+    def _spread(self, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """Broadcast, by NumPy's rules."""
+        pairs = list(zip(tensor.shape[::-1], shape[::-1], strict=False))
+        if len(tensor.shape) > len(shape) or any(has not in (1, want) for has, want in pairs):
+            raise ArgumentError(
+                f"{name} of shape {tensor.shape} does not broadcast to {tuple(shape)}"
+            )
+        own = [
+            stride * (size > 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True)
+        ]
+        return tensor.view(shape, [0] * (len(shape) - len(own)) + own)
+
+    def _one_batch_axis(self, tensor: Tensor) -> Tensor:
+        """Of one with three more axes. It is copied if its batch axes cannot be merged."""
+        batch = [
+            axis for axis in zip(tensor.shape[:-3], tensor.strides, strict=False) if axis[0] > 1
+        ]
+        if tensor.size and any(a[1] != n * step for a, (n, step) in itertools.pairwise(batch)):
+            self.before.append((copy := tensor.empty(tensor.shape, tensor.dtype), tensor))
+            return self._one_batch_axis(copy)
+        shape = (math.prod(tensor.shape[:-3]), *tensor.shape[-3:])
+        return tensor.view(shape, (batch[-1][1] if batch else 0, *tensor.strides[-3:]))
+
+    def _as_bshd(self, name: str, tensor: Tensor, is_packed: bool) -> Tensor:
+        if is_packed:
+            if len(tensor.shape) != 3:
+                raise ArgumentError(
+                    f"{name} has the shape {tensor.shape}, but needs (total, heads, features)"
+                )
+            return tensor.view((1, *tensor.shape), (0, *tensor.strides))
+        if not self._is_bhsd:
+            if len(tensor.shape) != 4:
+                raise ArgumentError(f"{name} has the shape {tensor.shape}, but needs 4 axes")
+            return tensor
+        missing = max(0, 3 - len(tensor.shape))
+        tensor = self._one_batch_axis(
+            tensor.view((1,) * missing + tensor.shape, (0,) * missing + tensor.strides)
+        )
+        return tensor.view(
+            *([axes[n] for n in (0, 2, 1, 3)] for axes in (tensor.shape, tensor.strides))
+        )
+
+    def _add_main(self) -> None:
+        given, tensors = self._given, {name: self._tensor(name) for name in "qkv"}
+        shapes = "q, k and v have the shapes {}, {} and {}".format(
+            *(t.shape for t in tensors.values())
+        )
+        self._is_packed, is_paged = "cu_seqlens_q" in given, "block_table" in given
+        self._is_bhsd &= not (self._is_packed or is_paged)
+        if min(len(tensor.shape) for tensor in tensors.values()) < 2:
+            raise ArgumentError(f"{shapes}; each needs positions and features")
+        if self._is_bhsd:
+            tensors = self._broadcast(tensors, shapes)
+        self._q_shape = tensors["q"].shape
+        are_packed = {"q": self._is_packed} | dict.fromkeys(
+            "kv", "cu_seqlens_k" in given and not is_paged
+        )
+        q, k, v = (self._as_bshd(name, tensors[name], are_packed[name]) for name in "qkv")
+        self.tensors |= {"q": q, "k": k, "v": v}
+        if q.shape[3] != k.shape[3] or k.shape[:3] != v.shape[:3]:
+            raise ArgumentError(
+                f"{shapes}; q and k must agree in features, and k and v in the rest"
+            )
+        if k.dtype != v.dtype or not (q.dtype == k.dtype or k.dtype in FP8):
+            raise ArgumentError(
+                f"q is {q.dtype}, k is {k.dtype} and v is {v.dtype}; "
+                "use one type, or one fp8 for k and v"
+            )
+
+        self._batch = q.shape[0]
+        if self._is_packed:
+            self._batch = self._exactly("cu_seqlens_q", None).shape[0] - 1
+            count("the length of cu_seqlens_q, less 1,", self._batch)
+        if (
+            not (is_paged or are_packed["k"] or "cache_batch_idx" in given)
+            and k.shape[0] != self._batch
+        ):
+            raise ArgumentError(f"{shapes}; k must have q's {self._batch} sequences")
+
+    def _broadcast(self, tensors: dict[str, Tensor], shapes: str) -> dict[str, Tensor]:
+        """All the axes before the positions; but with grouped heads, k and v keep theirs."""
+        kept = 3 if self._given.get("enable_gqa", True) else 2
+        try:
+            lead = np.broadcast_shapes(*(tensor.shape[:-kept] for tensor in tensors.values()))
+        except ValueError:
+            hint = "" if kept == 3 else ", or pass enable_gqa=True"
+            raise ArgumentError(f"{shapes}; make their leading axes equal{hint}") from None
+        return {
+            name: self._spread(
+                name, t, (*lead, *(1,) * (kept - len(t.shape)) * bool(lead), *t.shape[-kept:])
+            )
+            for name, t in tensors.items()
+        }
+
+    def _add_lengths(self) -> None:
+        given, batch, (q, k) = self._given, self._batch, (self.tensors[name] for name in "qk")
+        if "cu_seqlens_k" in given:
+            self._exactly("cu_seqlens_k", batch + 1)
+        for name in ("cache_batch_idx", "cache_leftpad"):
+            if name in given:
+                self._exactly(name, batch)
+        self._page_size, self._capacity = 0, k.shape[1]
+        if "block_table" in given:
+            table = self._exactly(
+                "block_table", None if "cache_batch_idx" in given else batch, None
+            )
+            if table.shape[1] > 1 and table.strides[1] != table.itemsize:
+                raise ArgumentError("the rows of block_table must be contiguous")
+            self._page_size = count("the page size", k.shape[1], 1)
+            self._capacity *= table.shape[1]
+
+        self._appended = (
+            self._exactly("k_new", batch, None, *k.shape[2:]).shape[1] if "k_new" in given else 0
+        )
+        self._details["appended"] = self._appended
+        self._seqlen_k = min(
+            self._capacity, count("max_seqlen_k", given.get("max_seqlen_k", self._capacity))
+        )
+        if isinstance(used := given.get("seqused_k"), Tensor):
+            self._exactly("seqused_k", batch)
+        elif used is not None:
+            self._seqlen_k = count("the cache's length", used) + self._appended
+            if self._seqlen_k > self._capacity:
+                raise ArgumentError(
+                    f"{self._seqlen_k} keys do not fit in a cache of {self._capacity}"
+                )
+        elif self._appended:
+            raise ArgumentError("new keys need the cache's lengths, to know where they go")
+        self._seqlen_q = min(
+            q.shape[1], count("max_seqlen_q", given.get("max_seqlen_q", q.shape[1]))
+        )
+
+    def _add_biases(self) -> None:
+        given, batch, (q, k) = self._given, self._batch, (self.tensors[name] for name in "qk")
+        shapes = {"alibi_slopes": (batch, q.shape[2]), "output_scale": ()}
+        shapes |= {f"{x}_descale": (batch, k.shape[2]) for x in "qkv"}
+        factors = dict.fromkeys(shapes, 1.0)
+        for name, shape in shapes.items():
+            if name != "alibi_slopes" and not isinstance(given.get(name), Tensor):
+                factors[name] = number(name, given.get(name, 1.0))
+            elif name in given:
+                tensor = self._tensor(name)
+                tensor = tensor.view((), ()) if tensor.size == 1 else tensor
+                self.tensors[name] = self._spread(name, tensor, shape)
+        if not factors["output_scale"]:
+            raise ArgumentError("output_scale is 0; the result is divided by it")
+        self._details["gain"] = factors["v_descale"] / factors["output_scale"]
+        self._score_factor = factors["q_descale"] * factors["k_descale"]
+
+        if "sinks" in given:
+            self._exactly("sinks", q.shape[2])
+        if "qq_bias" in given:
+            self._exactly("qq_bias", None, None)
+        if "mask" in given:
+            if self._is_packed or self._seqlen_k != self._capacity:
+                raise ArgumentError("a mask needs unpacked queries, and a column for every key")
+            lead = self._q_shape[:-3] if self._is_bhsd else (batch,)
+            whole = (*lead, q.shape[2], q.shape[1], self._capacity)
+            self.tensors["mask"] = self._one_batch_axis(
+                self._spread("mask", self._tensor("mask"), whole)
+            )
+
+    def _add_new(self) -> None:
+        q, k, v = (self.tensors[name] for name in "qkv")
+        if self._is_bhsd or self._is_packed or "cu_seqlens_k" in self._given:
+            raise ArgumentError("new keys need unpacked tensors in the layout BSHD")
+        new = (
+            self.tensors["k_new"],
+            self._exactly("v_new", self._batch, self._appended, *v.shape[2:]),
+        )
+        if any(tensor.dtype != k.dtype for tensor in new) or not (k.writable and v.writable):
+            raise ArgumentError("new keys and values need a writable cache of their own dtype")
+        self.written |= {"k", "v"}
+        if "rotary_cos" in self._given:
+            table = self._exactly("rotary_cos", None, None).shape
+            self._exactly("rotary_sin", *table)
+            if 2 * table[1] > q.shape[3] or table[0] < self._seqlen_k:
+                raise ArgumentError(
+                    f"rotary_cos has the shape {table}, but needs at least {self._seqlen_k} "
+                    f"positions and at most {q.shape[3] // 2} pairs"
+                )
+            self.tensors |= {"q_unrotated": q, "q": q.empty(q.shape, q.dtype)}
+            self.written.add("q")
+            self._details["is_interleaved"] = bool(self._given.get("rotary_interleaved", True))
+
+    def add_results(
+        self, out: Tensor | None, planned: AttentionRequest | None
+    ) -> tuple[Tensor, ...]:
+        q, v = self.tensors["q"], self.tensors["v"]
+        shape = (*self._q_shape[:-1], v.shape[3])
+        dtype = planned.out_dtype or q.dtype if planned else q.dtype
+        if out is None and dtype in FP8:
+            raise ArgumentError("an fp8 result cannot be allocated; pass out")
+        self._given["out"] = q.empty(shape, dtype) if out is None else out
+        out, copies = self._exactly("out", *shape), len(self.before)
+        self.tensors["out"] = self._as_bshd("out", out, self._is_packed)
+        repeats = any(n > 1 and not stride for n, stride in zip(shape, out.strides, strict=True))
+        if not out.writable or (repeats and out.size) or len(self.before) > copies:
+            raise ArgumentError("out is read-only, or its strides repeat or interleave its batches")
+        for name, tensor in self.tensors.items():
+            if name != "out" and out.may_overlap(tensor):
+                raise ArgumentError(f"out overlaps {name}; give it memory of its own")
+        if not self._given.get("return_lse"):
+            return (out,)
+        lead = () if self._is_packed else (self._batch,)
+        lse = q.empty((*lead, q.shape[2], q.shape[1]), "fp32")
+        self.tensors["lse"] = self._spread("lse", lse, (self._batch, *lse.shape[-2:]))
+        self.written.add("lse")
+        return out, lse
+
+    def request(self, arch: str) -> AttentionRequest:
+        q, k, v, out = (self.tensors[name] for name in MAIN)
+
+        def strides(tensor: Tensor) -> tuple[int, ...]:
+            axes = zip(tensor.shape, tensor.strides, strict=True)
+            return tuple(
+                stride // tensor.itemsize * (size > 1 < tensor.size) for size, stride in axes
+            )
+
+        addresses = (self.tensors[name].address for name in MAIN if self.tensors[name].size)
+        request = AttentionRequest(
+            batch=self._batch,
+            nhead_q=q.shape[2],
+            nhead_k=k.shape[2],
+            seqlen_q=self._seqlen_q,
+            seqlen_k=self._seqlen_k,
+            page_size=self._page_size,
+            **{"hdim_q": q.shape[3], "hdim_v": v.shape[3], "arch": arch, **self._settings},
+            dtype=q.dtype,
+            kv_dtype=k.dtype,
+            out_dtype=out.dtype,
+            inputs=",".join(f"{n}:{t.dtype}" for n, t in self.tensors.items() if n in OPTIONAL),
+            geometry=Geometry(
+                shapes=tuple((name, tensor.shape) for name, tensor in self.tensors.items()),
+                strides=tuple((name, strides(tensor)) for name, tensor in self.tensors.items()),
+                alignment=math.gcd(16, *addresses),
+            ),
+        )
+        scale = float(request.facts()["scale"]) * self._score_factor
+        return attrs.evolve(request, details=(*self._details.items(), ("scale", scale)))

@@ -1,0 +1,132 @@
+"""The cases that every target must pass, and their inputs. Unused memory holds NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rocke import ArgumentError
+from rocke.expr import field
+from rocke.plugin import Array, Case, Conformance
+from rocke.target import Target
+from rocke_family_attention._reference import array_dtype, expect
+from rocke_family_attention._request import AttentionRequest
+from rocke_family_attention._tensors import read_inputs
+
+
+def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str, Any]:
+    names, facts, batch = read_inputs(request.inputs), request.facts(), request.batch
+    heads, kv_heads = request.nhead_q, request.nhead_k
+
+    def normal(dtype: object, *shape: int) -> Array:
+        return random.standard_normal(shape, np.float32).astype(array_dtype(str(dtype)))
+
+    def lengths(most: int, varies: bool) -> Array:
+        """The first is the longest, and the second is empty."""
+        drawn = random.integers(0, most + 1, batch) if varies else np.full(batch, most)
+        drawn[:2] = ([most, 0] if varies else [most, most])[:batch]
+        return drawn.astype(np.int32)
+
+    queries = lengths(request.seqlen_q, "cu_seqlens_q" in names)
+    keys = lengths(request.seqlen_k, bool(names.keys() & {"cu_seqlens_k", "seqused_k"}))
+    keys[1:] = keys[:0:-1].copy()
+    q_rows = (queries.sum(),) if "cu_seqlens_q" in names else (batch, request.seqlen_q)
+    inputs: dict[str, Any] = {"q": normal(request.dtype, *q_rows, heads, request.hdim_q)}
+
+    page = request.page_size
+    pages = -(-request.seqlen_k // max(1, page))
+    table = random.permutation(batch * pages).reshape(batch, pages).astype(np.int32)
+    for name, features in ("k", request.hdim_q), ("v", int(facts["hdim_v"])):
+        data = normal(facts["kv_dtype"], batch, pages * (page or 1), kv_heads, features)
+        used = np.arange(data.shape[1]) < keys[:, None]
+        data[~used] = np.nan
+        if page:
+            data = data.reshape(-1, page, kv_heads, features)[np.argsort(table.ravel())]
+        inputs[name] = data[used] if "cu_seqlens_k" in names and not page else data
+    if request.layout == "BHSD" and not page and "cu_seqlens_q" not in names:
+        inputs = {
+            name: array.swapaxes(1, 2) if array.ndim == 4 else array
+            for name, array in inputs.items()
+        }
+    inputs["out"] = np.full(
+        (*inputs["q"].shape[:-1], int(facts["hdim_v"])),
+        np.nan,
+        array_dtype(str(facts["out_dtype"])),
+    )
+
+    mask_shape = (batch, 1, request.seqlen_q, pages * (page or 1))
+    makers: dict[str, Callable[[str], Array]] = {
+        "cu_seqlens_q": lambda _: np.cumsum([0, *queries], dtype=np.int32),
+        "cu_seqlens_k": lambda _: np.cumsum([0, *keys], dtype=np.int32),
+        "seqused_k": lambda _: keys,
+        "block_table": lambda _: table,
+        "mask": lambda t: (
+            random.random(mask_shape) < 0.7 if t == "bool" else normal(t, *mask_shape)
+        ),
+        "alibi_slopes": lambda t: (random.random((batch, heads)) / 8).astype(array_dtype(t)),
+        "sinks": lambda t: normal(t, heads),
+        "qq_bias": lambda t: normal(t, request.seqlen_q, request.seqlen_q),
+        "output_scale": lambda _: np.array([0.5], np.float32),
+        **{
+            f"{x}_descale": lambda _: 0.5 + random.random((batch, kv_heads), np.float32)
+            for x in "qkv"
+        },
+    }
+    if unknown := names.keys() - {*makers, "lse"}:
+        raise ArgumentError(f"there are no random inputs for {', '.join(sorted(unknown))}")
+    inputs |= {name: makers[name](dtype) for name, dtype in names.items() if name != "lse"}
+    return inputs | {"return_lse": "lse" in names, "max_seqlen_q": request.seqlen_q}
+
+
+def _cases(target: Target) -> Iterator[Case]:
+    def case(name: str, candidate: str | None = None, spec: Any = None, **fields: Any) -> Case:
+        sizes = {
+            "batch": 3,
+            "nhead_q": 6,
+            "nhead_k": 2,
+            "seqlen_q": 70,
+            "seqlen_k": 150,
+            "hdim_q": 64,
+        }
+        request = AttentionRequest(**{**sizes, "dtype": "bf16", **fields}, arch=target.name)
+        return Case(name=name, request=request, candidate=candidate, spec=spec)
+
+    paged = "cu_seqlens_q,seqused_k,block_table,lse"
+    everything: dict[str, Any] = {
+        "causal": "bottom_right",
+        "window_left": 90,
+        "softcap": 3.0,
+        "page_size": 7,
+        "inputs": f"{paged},sinks,alibi_slopes,qq_bias,k_descale,v_descale",
+        "kv_dtype": "float8_e4m3fn",
+        "dtype": "fp16",
+    }
+    yield case("causal-d128", hdim_q=128, causal="top_left")
+    yield case("band-d192-v128", hdim_q=192, hdim_v=128, window_left=20, window_right=9)
+    yield case("masked-d40", hdim_q=40, inputs="mask,lse")
+    yield case("odd-head", hdim_q=9, hdim_v=5, inputs="mask:fp32", layout="BSHD")
+    yield case("packed", inputs="cu_seqlens_q,cu_seqlens_k,lse", causal="bottom_right")
+    yield case("paged-decode", seqlen_q=1, seqlen_k=1100, page_size=16, inputs=paged)
+    yield case("double-buffer", "tiled", {"buffers": 2, "tile_k": 32})
+    yield case("direct-ring", "tiled", {"buffers": 3, "tile_k": 32, "direct": True})
+    yield case("everything-tiled", "tiled", **everything)
+    yield case("everything-split", "split", {"splits": 3}, **everything)
+    yield case("everything-scalar", "scalar", seqlen_q=5, seqlen_k=99, hdim_q=8, **everything)
+
+
+CONFORMANCE = Conformance(
+    example=AttentionRequest(
+        batch=1, nhead_q=8, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64, dtype="bf16"
+    ),
+    cases=_cases,
+    inputs=_inputs,
+    expect=expect,
+    flops=2
+    * field("batch")
+    * field("nhead_q")
+    * field("seqlen_q")
+    * field("seqlen_k")
+    * (field("hdim_q") + field("hdim_v")),
+)

@@ -1,0 +1,166 @@
+"""The kernels with one thread for each element that they write.
+
+They are the scalar fallback, the merge of a split, and the appending of keys and values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from attrs import evolve
+
+from rocke.ir import KernelDef, f32, i32, i64
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    block_id,
+    const,
+    divmod_unsigned,
+    load,
+    loop,
+    store,
+    thread_id,
+    when,
+    where,
+)
+from rocke.target import Target
+from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._partials import Partials
+from rocke_family_attention._sequence import Sequence
+from rocke_family_attention._softmax import Softmax
+from rocke_family_attention._spec import AttentionSpec
+
+THREADS = 256
+
+OVER_RESULTS = ("batch", "seqlen_q", "nhead_q", "hdim_v")
+OVER_NEW = {
+    "q": ("batch", "seqlen_q", "nhead_q", "hdim_q"),
+    "k": ("batch", "appended", "nhead_k", "hdim_q"),
+    "v": ("batch", "appended", "nhead_k", "hdim_v"),
+}
+"""The facts that give a kernel's sequences, positions, heads and features."""
+
+_Body = Callable[[Parameters, Value, Value, Value, Value], None]
+
+
+def _build(
+    name: str, spec: AttentionSpec, target: Target, over: tuple[str, ...], body: _Body
+) -> KernelDef:
+    with KernelBuilder(name, threads=THREADS, target=target) as builder:
+        parameters, indices = Parameters(builder, spec), []
+        rest = block_id().to(i64) * THREADS + thread_id().to(i64)
+        for fact in reversed(over):
+            rest, index = divmod_unsigned(rest, parameters.fact(fact).to(i64))
+            indices.append(index.to(i32))
+        feature, head, position, batch = indices
+        when(rest == 0, lambda: body(parameters, batch, position, head, feature))
+    return builder.kernel
+
+
+def _fold(state: Softmax[Value], score: Value, value: Value) -> Softmax[Value]:
+    weight, state = state.weigh(score, lambda own, _: own)
+    return evolve(state, output=state.output + weight * value)
+
+
+def _build_results(
+    name: str,
+    spec: AttentionSpec,
+    target: Target,
+    compute: Callable[[Sequence, Value, Value, Value], Softmax[Value]],
+) -> KernelDef:
+    def body(parameters: Parameters, batch: Value, i: Value, head: Value, feature: Value) -> None:
+        sequence = Sequence(parameters, batch, head // spec.group)
+        at = {"b": batch, "q": sequence.first_query + i, "h": head, "d": feature}
+
+        def write() -> None:
+            state = compute(sequence, i, head, feature)
+            parameters.write("out", state.result(sequence.gain), **at)
+            if "lse" in parameters:
+                when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
+
+        when(i < sequence.queries, write)
+
+    return _build(name, spec, target, OVER_RESULTS, body)
+
+
+def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
+    def attend(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
+        parameters, slope = sequence.parameters, sequence.slope(head)
+        keys, values = sequence.cache("k"), sequence.cache("v")
+        row = {"b": sequence.batch, "q": sequence.first_query + i, "h": head}
+
+        def step(j: Value, state: Softmax[Value]) -> Softmax[Value]:
+            def term(d: Value, total: Value) -> Value:
+                key = parameters.fetch("k", *keys.locate({"k": j, "d": d}))
+                return total + parameters.read("q", None, **row, d=d) * key
+
+            product = loop(parameters.fact("hdim_q"), term, const(0, f32))
+            value = parameters.fetch("v", *values.locate({"k": j, "d": feature}))
+            return _fold(state, sequence.score(product, i, j, head, slope), value)
+
+        start, end = sequence.span(i, i)
+        return loop(end, step, Softmax.of_sink(sequence.sink(head), const(0, f32)), start=start)
+
+    return _build_results(spec.name, spec, target, attend)
+
+
+def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
+    """Each part is one more key, with its log-sum-exp for a score. Their order is fixed."""
+
+    def merge(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
+        partials = Partials(sequence)
+
+        def step(split: Value, state: Softmax[Value]) -> Softmax[Value]:
+            at = {"q": i, "h": head, "split": split, "dv": feature}
+            lse, value = (
+                load(view.locate(at)[0], f32) for view in (partials.lses, partials.outputs)
+            )
+            return _fold(state, lse, value)
+
+        return loop(spec.splits, step, Softmax.of_sink(const(-math.inf, f32), const(0, f32)))
+
+    return _build_results(f"{spec.name}_merge", spec, target, merge)
+
+
+def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
+    """Writes the new keys or values into their cache, or the queries into `q`, with rotation."""
+    source = "q_unrotated" if tensor == "q" else f"{tensor}_new"
+
+    def body(parameters: Parameters, batch: Value, i: Value, head: Value, feature: Value) -> None:
+        sequence = Sequence(parameters, batch, head // spec.group if tensor == "q" else head)
+        cached = sequence.keys - parameters.fact("appended")
+        at = {"b": batch, **dict.fromkeys("qk", i), **dict.fromkeys("hg", head)}
+        value = parameters.read(source, None, **at, d=feature)
+        if tensor != "v" and "rotary_cos" in parameters:
+            # Queries that see every key all take the first new position.
+            advance = i * parameters.fact("is_banded") if tensor == "q" else i
+            position = sequence.first_key + cached + advance
+            value = _rotated(parameters, source, at, feature, position, value)
+        if tensor == "q":
+            parameters.write("q", value, **at, d=feature)
+        else:
+            address, exists = sequence.cache(tensor).locate({"k": cached + i, "d": feature})
+            when(exists, lambda: store(address, parameters.stored(tensor, value)))
+
+    return _build(f"{spec.name}_append_{tensor}", spec, target, OVER_NEW[tensor], body)
+
+
+def _rotated(
+    parameters: Parameters,
+    source: str,
+    at: dict[str, Value],
+    feature: Value,
+    position: Value,
+    value: Value,
+) -> Value:
+    """(x, y) becomes (x cos - y sin, y cos + x sin). Features past the table's stay as they are."""
+    positions, half = (parameters.size("rotary_cos", axis).to(i32) for axis in "kd")
+    is_interleaved = parameters.fact("is_interleaved") != 0
+    is_second = where(is_interleaved, feature & 1 == 1, feature >= half)
+    apart = where(is_interleaved, 1, half)
+    pair = where(is_interleaved, feature >> 1, where(is_second, feature - half, feature))
+    turns = (feature < 2 * half) & (position < positions)
+    other = parameters.read(source, turns, **at, d=feature + where(is_second, -apart, apart))
+    cos, sin = (parameters.read(f"rotary_{x}", turns, k=position, d=pair) for x in ("cos", "sin"))
+    return where(turns, value * cos + where(is_second, other, -other) * sin, value)

@@ -1,0 +1,175 @@
+"""The calling conventions of PyTorch, FlashAttention 2 and vLLM, with one more keyword, `arch`.
+
+In all of them a row that sees no key gives 0, and a log-sum-exp of minus infinity.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import rocke
+
+_Window = tuple[int, int]
+
+
+def _attend(
+    *arrays: Any, dropout_p: float = 0.0, window_size: _Window = (-1, -1), **options: Any
+) -> Any:
+    if dropout_p != 0:
+        raise rocke.ArgumentError(
+            f"dropout_p is {dropout_p}, but dropout is not implemented; pass 0"
+        )
+    try:
+        left, right = window_size
+    except (TypeError, ValueError):
+        raise rocke.ArgumentError(f"window_size is {window_size!r}; pass (left, right)") from None
+    return rocke.run("attention", *arrays, window_left=left, window_right=right, **options)
+
+
+def _flash(*arrays: Any, causal: bool, **options: Any) -> Any:
+    return _attend(*arrays, layout="BSHD", causal="bottom_right" if causal else None, **options)
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    arch: str | None = None,
+) -> Any:
+    """Shapes are `[..., heads, positions, features]`, and causal is top-left.
+
+    The mask broadcasts. True means attend, and a float is added to the score.
+    """
+    return _attend(
+        query, key, value, mask=attn_mask, dropout_p=dropout_p, scale=scale, arch=arch,
+        causal="top_left" if is_causal else None, enable_gqa=bool(enable_gqa),
+    )  # fmt: skip
+
+
+def flash_attn_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    arch: str | None = None,
+) -> Any:
+    """Shapes are `[batch, positions, heads, features]`, and causal is bottom-right.
+
+    `return_attn_probs` gives `(out, lse, None)`. Every run is deterministic.
+    """
+    result = _flash(
+        q, k, v, dropout_p=dropout_p, scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, alibi_slopes=alibi_slopes, return_lse=bool(return_attn_probs), arch=arch,
+    )  # fmt: skip
+    return (*result, None) if return_attn_probs else result
+
+
+def flash_attn_varlen_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Any = None,
+    *,
+    arch: str | None = None,
+) -> Any:
+    """`flash_attn_func` on packed sequences: `[total, heads, features]`."""
+    result = _flash(
+        q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k, dropout_p=dropout_p, scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
+        return_lse=bool(return_attn_probs), block_table=block_table, arch=arch,
+    )  # fmt: skip
+    return (*result, None) if return_attn_probs else result
+
+
+def flash_attn_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    k: Any = None,
+    v: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    cache_seqlens: Any = None,
+    cache_batch_idx: Any = None,
+    cache_leftpad: Any = None,
+    block_table: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Any = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    arch: str | None = None,
+) -> Any:
+    """Attend to a cache, after writing `k` and `v` into it at `cache_seqlens`."""
+    return _flash(
+        q, k_cache, v_cache, k_new=k, v_new=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin,
+        seqused_k=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad,
+        block_table=block_table, scale=softmax_scale, causal=causal, window_size=window_size,
+        softcap=softcap, rotary_interleaved=bool(rotary_interleaved), alibi_slopes=alibi_slopes,
+        num_splits=num_splits, return_lse=bool(return_softmax_lse), arch=arch,
+    )  # fmt: skip
+
+
+def unified_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    cu_seqlens_q: Any,
+    max_seqlen_q: int,
+    seqused_k: Any,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool,
+    window_size: _Window,
+    block_table: Any,
+    softcap: float,
+    q_descale: Any,
+    k_descale: Any,
+    v_descale: Any,
+    alibi_slopes: Any = None,
+    output_scale: Any = None,
+    qq_bias: Any = None,
+    sinks: Any = None,
+    *,
+    arch: str | None = None,
+) -> Any:
+    """Packed queries against a paged cache that already holds this step's keys. Writes `out`."""
+    return _flash(
+        q, k, v, out, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=seqused_k,
+        max_seqlen_k=max_seqlen_k, scale=softmax_scale, causal=causal, window_size=window_size,
+        block_table=block_table, softcap=softcap, q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale, alibi_slopes=alibi_slopes, output_scale=output_scale, qq_bias=qq_bias,
+        sinks=sinks, arch=arch,
+    )  # fmt: skip

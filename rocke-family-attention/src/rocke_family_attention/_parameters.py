@@ -1,0 +1,86 @@
+"""A kernel's parameters, declared as it first asks for them. Each is named after a fact."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rocke.ir import Scalar, f32, global_ptr, i32, i64
+from rocke.lang import KernelBuilder, Value, branch, const, load, store
+from rocke.tile import TensorView
+from rocke_family_attention import _fp8
+from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._tensors import FORMS, FP8, stored_type
+
+Index = Value | int
+
+
+class Parameters:
+    def __init__(self, builder: KernelBuilder, spec: AttentionSpec) -> None:
+        self.spec, self.dtypes = spec, spec.dtypes
+        self._builder = builder
+        self._declared: dict[str, Value] = {}
+
+    def __contains__(self, tensor: str) -> bool:
+        return tensor in self.dtypes
+
+    def fact(self, name: str, type: Scalar = i32) -> Value:
+        if name not in self._declared:
+            self._declared[name] = self._builder.parameter(name, type)
+        return self._declared[name]
+
+    def pointer(self, name: str) -> Value:
+        if name not in self._declared:
+            self._declared[name] = self._builder.parameter(name, global_ptr)
+        return self._declared[name]
+
+    def size(self, tensor: str, axis: str) -> Value:
+        return self.fact(f"{tensor}_size_{axis}", i64)
+
+    def stride(self, tensor: str, axis: str) -> Value:
+        return self.fact(f"{tensor}_stride_{axis}", i64)
+
+    def view(self, tensor: str, features: str = "d") -> TensorView:
+        """Of q, k, v or out, with its last axis called `features`."""
+        axes, vector = FORMS[tensor].axes[:-1], self.spec.vector
+        extents: dict[str, Index | None] = {axis: self.size(tensor, axis) for axis in axes}
+        strides: dict[str, Index] = {axis: self.stride(tensor, axis) for axis in axes}
+        extents[features] = self.size(tensor, "d")
+        strides[features] = 1 if vector > 1 else self.stride(tensor, "d")
+        dtype, near = stored_type(self.dtypes[tensor]), self.spec.near and tensor in "kv"
+        if tensor in "kv" and self.spec.page_size:
+            extents["k"] = self.spec.page_size
+        return TensorView(self.pointer(tensor), dtype, extents, strides, features, vector, near)
+
+    def address(self, tensor: str, at: Mapping[str, Index]) -> Value:
+        offset = const(0, i64)
+        for axis in FORMS[tensor].axes:
+            index = at[axis]
+            offset += self.stride(tensor, axis) * (
+                index.to(i64) if isinstance(index, Value) else index
+            )
+        return self.pointer(tensor) + offset * stored_type(self.dtypes[tensor]).bytes
+
+    def read(self, tensor: str, valid: Value | None = None, **at: Index) -> Value:
+        """One element, as an i32 or an fp32. It is 0 unless `valid`."""
+        return self.fetch(tensor, self.address(tensor, at), valid)
+
+    def fetch(self, tensor: str, address: Value, valid: Value | None) -> Value:
+        dtype = self.dtypes[tensor]
+        type = stored_type(dtype)
+        if valid is None:
+            stored = load(address, type)
+        else:
+            stored = branch(valid, lambda: load(address, type), lambda: const(0, type))
+        return stored.to(i32) if dtype in ("int32", "bool") else _fp8.decode(stored, dtype)
+
+    def write(self, tensor: str, value: Value, **at: Index) -> None:
+        store(self.address(tensor, at), self.stored(tensor, value))
+
+    def stored(self, tensor: str, value: Value) -> Value:
+        """An fp32, as that tensor holds it."""
+        dtype = self.dtypes[tensor]
+        return _fp8.encode(value, dtype) if dtype in FP8 else value.to(stored_type(dtype))
+
+    def factor(self, tensor: str, **at: Index) -> Value:
+        """An optional scale."""
+        return self.read(tensor, None, **at) if tensor in self else const(1, f32)

@@ -1,0 +1,36 @@
+"""The workspace of a split: each part's normalised result, and then each part's log-sum-exp."""
+
+from __future__ import annotations
+
+from rocke.expr import Expr, field
+from rocke.ir import f32, i64
+from rocke.lang import Value, minimum
+from rocke.tile import TensorView
+from rocke_family_attention._sequence import Sequence
+
+
+def workspace_bytes(splits: int) -> Expr:
+    rows = field("batch") * field("seqlen_q") * field("nhead_q") * splits
+    return rows * (field("hdim_v") + 1) * f32.bytes
+
+
+class Partials:
+    """Views of one sequence's, over its queries, all the heads and the splits."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        parameters, splits = sequence.parameters, sequence.parameters.spec.splits
+        names = ("batch", "seqlen_q", "nhead_q", "hdim_v")
+        batch, queries, heads, features = (parameters.fact(name).to(i64) for name in names)
+        rows, base = queries * heads * splits, parameters.pointer("workspace")
+        first = sequence.batch.to(i64) * rows
+        extents = {"q": minimum(sequence.queries.to(i64), queries), "h": None, "split": None}
+        strides: dict[str, Value | int] = {"q": heads * splits, "h": splits, "split": 1}
+        self.outputs = TensorView(
+            base + first * features * f32.bytes,
+            f32,
+            {**extents, "dv": features},
+            {**{axis: features * stride for axis, stride in strides.items()}, "dv": 1},
+        )
+        self.lses = TensorView(
+            base + (batch * rows * features + first) * f32.bytes, f32, extents, strides
+        )

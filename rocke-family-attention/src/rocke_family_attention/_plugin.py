@@ -1,0 +1,32 @@
+"""Registers the family and its candidates."""
+
+from __future__ import annotations
+
+from rocke.plugin import Candidate, Family, hookimpl
+from rocke_family_attention._arrays import bind
+from rocke_family_attention._conformance import CONFORMANCE
+from rocke_family_attention._program import CANDIDATES, INFERRED, program
+from rocke_family_attention._request import AttentionRequest
+from rocke_family_attention._spec import spec_fields, validate
+
+_FAMILY = Family(
+    name="attention",
+    description="Forward attention",
+    request=AttentionRequest,
+    spec_fields=spec_fields,
+    inferred=INFERRED,
+    validate=validate,
+    program=program,
+    bind=bind,
+    conformance=CONFORMANCE,
+)
+
+
+@hookimpl
+def rocke_families() -> list[Family]:
+    return [_FAMILY]
+
+
+@hookimpl
+def rocke_candidates() -> tuple[Candidate, ...]:
+    return CANDIDATES

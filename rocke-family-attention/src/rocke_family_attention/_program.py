@@ -1,0 +1,162 @@
+"""What a spec launches, for which requests it is right, and the candidates. All of it is data."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+
+from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum, where
+from rocke.ir import KernelDef
+from rocke.plugin import Candidate, Launch, Program
+from rocke.target import Target
+from rocke_family_attention._elementwise import (
+    OVER_NEW,
+    OVER_RESULTS,
+    THREADS,
+    build_append,
+    build_merge,
+    build_scalar,
+)
+from rocke_family_attention._partials import workspace_bytes
+from rocke_family_attention._request import MAX_SIZE
+from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._tensors import FORMS
+from rocke_family_attention._tiled import build_tiled
+
+_GROUP = field("nhead_q") // field("nhead_k")
+_ROWS = field("seqlen_q") * _GROUP
+
+_EXACT: Mapping[str, Term] = {
+    **{name: field(name) for name in ("dtype", "kv_dtype", "out_dtype", "page_size", "inputs")},
+    "group": _GROUP,
+    "capped": field("is_capped"),
+}
+INFERRED: Mapping[str, Term] = {
+    **_EXACT,
+    "tile_d": ceil_div(field("hdim_q"), 32) * 32,
+    "tile_dv": ceil_div(field("hdim_v"), 32) * 32,
+    "vector": field("vector"),
+    "near": field("is_near") & (field("page_size") == 0),
+}
+
+_FACTS = (
+    *("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q", "hdim_v", "appended"),
+    *(
+        "left",
+        "right",
+        "is_bottom_right",
+        "is_banded",
+        "is_interleaved",
+        "scale",
+        "softcap",
+        "gain",
+    ),
+    *(
+        f"{t}_{x}_{axis}"
+        for t, form in FORMS.items()
+        for axis in form.axes
+        for x in ("size", "stride")
+    ),
+)
+_ARGUMENTS = {name: field(name) for name in _FACTS} | {t: t for t in (*FORMS, "workspace")}
+
+
+def _blocks(tile_q: Expr | int) -> Expr:
+    return field("batch") * field("nhead_k") * ceil_div(_ROWS, tile_q)
+
+
+def program(spec: AttentionSpec, target: Target) -> Program:
+    def launch(suffix: str, build: Callable[[], KernelDef], grid: Expr) -> Launch:
+        return Launch(name=spec.name + suffix, build=build, grid=(grid,), arguments=_ARGUMENTS)
+
+    def threads(facts: tuple[str, ...]) -> Expr:
+        return ceil_div(functools.reduce(operator.mul, map(field, facts)), THREADS)
+
+    launches = [
+        launch(
+            f"_append_{x}", functools.partial(build_append, spec, target, x), threads(OVER_NEW[x])
+        )
+        for x, source in (("q", "q_unrotated"), ("k", "k_new"), ("v", "v_new"))
+        if source in spec.dtypes
+    ]
+    if spec.kernel == "scalar":
+        launches.append(
+            launch("", functools.partial(build_scalar, spec, target), threads(OVER_RESULTS))
+        )
+    else:
+        grid = _blocks(spec.tile_q) * spec.splits
+        launches.append(launch("", functools.partial(build_tiled, spec, target), grid))
+    if spec.splits > 1:
+        launches.append(
+            launch("_merge", functools.partial(build_merge, spec, target), threads(OVER_RESULTS))
+        )
+
+    most = min(2**31 - 1, target.max_grid_threads // max(THREADS, spec.waves * target.wave_size))
+    fits = (
+        Condition(maximum(x.grid[0], 0) <= most, f"it needs over {most} workgroups")
+        for x in launches
+    )
+    return Program(
+        launches=tuple(launches),
+        conditions=(*_conditions(spec), *fits),
+        workspace_bytes=workspace_bytes(spec.splits) if spec.splits > 1 else 0,
+    )
+
+
+def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
+    for name, term in _EXACT.items():
+        value = getattr(spec, name)
+        yield Condition(
+            operator.eq(term, value), f"the request's {name} is not the spec's {value!r}"
+        )
+    yield Condition(field("vector") >= spec.vector, f"the rows are not aligned to {spec.vector}")
+    yield Condition(field("is_near") | (not spec.near), "a stride of k or v is negative or huge")
+    wanted = (field("splits") == 0) | (field("splits") == spec.splits)
+    yield Condition(wanted, f"num_splits is {{splits}}, but the spec has {spec.splits}")
+    if spec.kernel == "tiled":
+        fits = (field("hdim_q") <= spec.tile_d) & (field("hdim_v") <= spec.tile_dv)
+        yield Condition(fits, f"the heads exceed the spec's {spec.tile_d} and {spec.tile_dv}")
+        yield Condition(_ROWS <= MAX_SIZE, f"a KV head has over {MAX_SIZE} queries")
+
+
+def _splits() -> Term:
+    """As many as idle compute units can take, twice over, with at least 256 keys each."""
+    seen = minimum(field("seqlen_k"), field("left") + field("right") + field("seqlen_q"))
+    splits: Term = 1
+    for parts in (2, 4, 8, 16, 32, 64):
+        is_idle = _blocks(field("spec.tile_q")) * parts <= field("target.compute_units") * 2
+        splits = where(is_idle & (seen >= parts * 256), parts, splits)
+    return where(field("splits") == 0, splits, field("splits"))
+
+
+_IS_WIDE = field("spec.tile_d") + field("spec.tile_dv") > 256
+
+CANDIDATES = (
+    Candidate(
+        name="tiled",
+        family="attention",
+        description="for prefill and mixed batches",
+        spec={
+            "tile_q": 128,
+            "tile_k": where(_IS_WIDE, 32, 64),
+            "waves": 8,
+            "splits": maximum(field("splits"), 1),
+        },
+        rank=20,
+    ),
+    Candidate(
+        name="split",
+        family="attention",
+        description="best when a KV head has at most 64 queries",
+        spec={"tile_q": 64, "tile_k": 32, "waves": 4, "splits": _splits()},
+        rank=where(_ROWS <= 64, 10, 30),
+    ),
+    Candidate(
+        name="scalar",
+        family="attention",
+        description="slow, but takes fp32 and any head size",
+        spec={"kernel": "scalar"},
+        rank=90,
+    ),
+)

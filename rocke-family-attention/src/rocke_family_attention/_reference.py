@@ -1,0 +1,101 @@
+"""The float64 reference, and the error of a plain implementation in low precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from rocke.plugin import Array, Expected, numpy_dtype
+from rocke_family_attention._request import AttentionRequest
+from rocke_family_attention._tensors import FP8
+
+
+def array_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name)) if name in FP8 else numpy_dtype(name)
+
+
+def expect(request: AttentionRequest, inputs: Mapping[str, Any]) -> list[Expected]:
+    """The tolerance is twice the plain implementation's largest error, or one rounding if more."""
+    working = array_dtype("bf16" if request.dtype in FP8 else request.dtype)
+    exact, lse = _attention(request, inputs, lambda x: x)
+    plain, _ = _attention(request, inputs, lambda x: x.astype(working).astype(np.float64))
+    result = inputs["out"].dtype
+    limits = ml_dtypes.finfo(result)  # type: ignore[no-untyped-call]
+    exact, plain = (np.clip(x, float(limits.min), float(limits.max)) for x in (exact, plain))
+    error = np.abs(plain.astype(result).astype(np.float64) - exact).max(initial=0)
+    rounding = np.abs(exact).max(initial=0) * max(float(limits.eps) / 2, 2.0**-20)
+    expected = [
+        Expected(exact, max(2 * error, rounding)),
+        Expected(lse, 2.0**-16 * (1 + np.abs(lse)).clip(max=2**120)),
+    ]
+    return expected[: 1 + bool(inputs.get("return_lse"))]
+
+
+def _attention(
+    request: AttentionRequest, inputs: Mapping[str, Any], rounded: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    x = {
+        k: v.astype(np.float64) if v.dtype.kind in "fV" else v
+        for k, v in inputs.items()
+        if isinstance(v, np.ndarray)
+    }
+    is_packed, facts = "cu_seqlens_q" in x, request.facts()
+    out = np.zeros(x["out"].shape)
+    if request.layout == "BHSD" and not request.page_size and not is_packed:
+        x |= {name: x[name].swapaxes(1, 2) for name in "qkv" if x[name].ndim == 4}
+        rows = out.swapaxes(1, 2)
+    else:
+        rows = out
+    lse = np.zeros(rows.shape[:-1])
+    kv_head = np.arange(request.nhead_q) // (request.nhead_q // request.nhead_k)
+
+    for b in range(request.batch):
+        mine = slice(*x["cu_seqlens_q"][b : b + 2]) if is_packed else b
+        q, k, v = x["q"][mine], _cache(x, "k", b)[:, kv_head], _cache(x, "v", b)[:, kv_head]
+        q, k, v = (
+            data * x[f"{name}_descale"][b, kv_head, None] if f"{name}_descale" in x else data
+            for name, data in zip("qkv", (q, k, v), strict=True)
+        )
+        scores = rounded(q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * float(facts["scale"]))
+        scores = _adjusted(request, x, b, scores)
+        sink = x.get("sinks", np.full(request.nhead_q, -np.inf))[:, None]
+        total = np.logaddexp(np.logaddexp.reduce(scores, axis=2, initial=-np.inf), sink)
+        weights = rounded(np.exp(scores - np.where(total == -np.inf, 0, total)[..., None]))
+        rows[mine], lse[mine] = (weights @ v.swapaxes(0, 1)).swapaxes(0, 1), total.T
+    return out / x.get("output_scale", 1), lse.swapaxes(-1, -2)
+
+
+def _cache(x: Mapping[str, Array], name: str, b: int) -> Array:
+    start, end = x["cu_seqlens_k"][b : b + 2] if "cu_seqlens_k" in x else (0, None)
+    data: Array
+    if "block_table" in x:
+        data = x[name][x["block_table"][b]].reshape(-1, *x[name].shape[2:])
+        data = data[: end and end - start]
+    else:
+        data = x[name][start:end] if "cu_seqlens_k" in x else x[name][b]
+    return data[: x["seqused_k"][b]] if "seqused_k" in x else data
+
+
+def _adjusted(request: AttentionRequest, x: Mapping[str, Array], b: int, scores: Array) -> Array:
+    _, queries, keys = scores.shape
+    i, j = np.ogrid[:queries, :keys]
+    p = i + keys - queries
+    if request.softcap:
+        scores = request.softcap * np.tanh(scores / request.softcap)
+    if "alibi_slopes" in x:
+        scores = scores - x["alibi_slopes"][b, :, None, None] * np.abs(p - j)
+    if "qq_bias" in x:
+        own = j - (keys - queries)
+        scores = scores + np.where(own >= 0, x["qq_bias"][i, own.clip(0)], 0) if queries else scores
+    if "mask" in x:
+        mask = x["mask"][b, ..., :keys]
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    distance = j - (i if request.causal == "top_left" else p)
+    right = 0 if request.causal else request.window_right
+    hidden = (distance > right) & (right >= 0) | (distance < -request.window_left) & (
+        request.window_left >= 0
+    )
+    return np.where(hidden, -np.inf, scores)

@@ -1,0 +1,106 @@
+"""One sequence of the batch under one KV head: where it lies, what it sees, and its scores."""
+
+from __future__ import annotations
+
+import math
+
+from rocke.ir import f32, i32
+from rocke.lang import Value, const, exp2, maximum, minimum, where
+from rocke.tile import TensorView
+from rocke_family_attention._parameters import Parameters
+
+LOG2_E = math.log2(math.e)
+
+
+class Sequence:
+    """Query i of head h sees key j if `i + offset - left <= j <= i + offset + right`."""
+
+    def __init__(self, parameters: Parameters, batch: Value, kv_head: Value) -> None:
+        self.parameters, self.batch, self.kv_head = parameters, batch, kv_head
+        self.first_query, self.queries = self._packed("cu_seqlens_q", "seqlen_q")
+        self.first_key, self.keys = self._packed("cu_seqlens_k", "seqlen_k")
+        if "seqused_k" in parameters:
+            self.keys = parameters.read("seqused_k", b=batch) + parameters.fact("appended")
+        if "cache_leftpad" in parameters:
+            self.first_key = parameters.read("cache_leftpad", b=batch)
+            self.keys -= self.first_key
+        self.context = self.keys - self.queries
+        self._offset = self.context * parameters.fact("is_bottom_right")
+        self._left, self._right = parameters.fact("left"), parameters.fact("right")
+
+        q, k, v = (parameters.factor(f"{x}_descale", b=batch, g=kv_head) for x in "qkv")
+        self._scale = parameters.fact("scale", f32) * q * k
+        self.gain = parameters.fact("gain", f32) * v / parameters.factor("output_scale")
+
+    def _packed(self, starts: str, length: str) -> tuple[Value, Value]:
+        if starts not in self.parameters:
+            return const(0, i32), self.parameters.fact(length)
+        first, end = (self.parameters.read(starts, b=self.batch + step) for step in (0, 1))
+        return first, end - first
+
+    def cache(self, tensor: str, features: str = "d") -> TensorView:
+        """Its keys or its values, over k and the features. Nothing beyond them is ever read."""
+        parameters, entry = self.parameters, self.batch
+        if "cache_batch_idx" in parameters:
+            entry = parameters.read("cache_batch_idx", b=entry)
+        view = parameters.view(tensor, features).select(g=self.kv_head)
+        if "block_table" in parameters:
+            table = parameters.address("block_table", {"b": entry, "k": 0})
+            view = view.indirect("b", table, parameters.size("block_table", "k"))
+            view = view.merge("b", "k", into="k")
+        else:
+            view = view.select(b=entry)
+        return view.at(k=self.first_key).limit(k=self.keys)
+
+    def span(self, first: Value, last: Value) -> tuple[Value, Value]:
+        """The keys that any of the queries from `first` to `last` sees, as a half-open range."""
+        start = maximum(first + self._offset - self._left, 0)
+        return start, maximum(minimum(last + self._offset + self._right + 1, self.keys), start)
+
+    def sees(self, i: Value, j: Value) -> Value:
+        distance = j - (i + self._offset)
+        return (distance >= -self._left) & (distance <= self._right)
+
+    def slope(self, head: Value) -> Value:
+        if "alibi_slopes" not in self.parameters:
+            return const(0, f32)
+        return self.parameters.read("alibi_slopes", b=self.batch, h=head)
+
+    def score(self, product: Value, i: Value, j: Value, head: Value, slope: Value) -> Value:
+        """Scaled, then capped, then biased and masked; all but the band."""
+        parameters, score = self.parameters, product * self._scale
+        if parameters.spec.capped:
+            cap = parameters.fact("softcap", f32)
+            score = cap * _tanh(score / cap)
+        if "alibi_slopes" in parameters:
+            score -= slope * abs(i + self.context - j).to(f32)
+        if "qq_bias" in parameters:
+            rows, columns = (parameters.size("qq_bias", axis).to(i32) for axis in "qk")
+            own = j - self.context
+            score += parameters.read(
+                "qq_bias", (i < rows) & (own >= 0) & (own < columns), q=i, k=own
+            )
+        if "mask" in parameters:
+            exists = (i < self.queries) & (j < self.keys)
+            mask = parameters.read("mask", exists, b=self.batch, h=head, q=i, k=j)
+            score = where(mask != 0, score, -math.inf) if mask.type == i32 else score + mask
+        return score
+
+    def sink(self, head: Value) -> Value:
+        """The logit that has no value."""
+        has_sink = "sinks" in self.parameters
+        return self.parameters.read("sinks", h=head) if has_sink else const(-math.inf, f32)
+
+    def lse(self) -> TensorView:
+        """Over its queries and all the heads."""
+        parameters = self.parameters
+        base = parameters.address("lse", {"b": self.batch, "h": 0, "q": self.first_query})
+        strides = {axis: parameters.stride("lse", axis) for axis in "qh"}
+        return TensorView(base, f32, {"q": self.queries, "h": None}, strides)
+
+
+def _tanh(x: Value) -> Value:
+    """Near 0 the quotient loses its digits, and the series has them."""
+    square = x * x
+    series = x * (1 + square * (square * (2 / 15) - 1 / 3))
+    return where(abs(x) < 0.1, series, 1 - 2 / (exp2(x * (2 * LOG2_E)) + 1))

@@ -1,0 +1,56 @@
+"""The running softmax, for a tile of rows or for one thread's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from attrs import frozen
+
+from rocke.lang import Value, exp2, log2, maximum, where
+from rocke.tile import Tile
+from rocke_family_attention._sequence import LOG2_E
+
+Rows = TypeVar("Rows", Tile, Value)
+
+
+def _apply(function: Callable[..., Value], first: Rows, *others: Any) -> Rows:
+    return first.map(function, *others) if isinstance(first, Tile) else function(first, *others)
+
+
+def _exp_below(x: Value, peak: Value) -> Value:
+    """`exp(x - peak)`, and 0 where nothing is visible yet.
+
+    The difference comes first: a mask may add the lowest float, which cannot be scaled.
+    """
+    return exp2((x - where(peak == -math.inf, 0, peak)) * LOG2_E)
+
+
+@frozen(eq=False)
+class Softmax(Generic[Rows]):
+    """The result so far is `output / total`, and its log-sum-exp is `peak + log(total)`."""
+
+    peak: Rows
+    total: Rows
+    output: Rows
+
+    def weigh(
+        self, scores: Rows, over_keys: Callable[[Rows, Callable[[Value, Value], Value]], Rows]
+    ) -> tuple[Rows, Softmax[Rows]]:
+        """The weights of more keys, and the state to add their weighted values to."""
+        peak = _apply(maximum, over_keys(scores, maximum), self.peak)
+        weights, decay = _apply(_exp_below, scores, peak), _apply(_exp_below, self.peak, peak)
+        total = self.total * decay + over_keys(weights, Value.__add__)
+        return weights, Softmax(peak, total, self.output * decay)
+
+    def result(self, gain: Value | float) -> Rows:
+        """A row that saw no key gives 0."""
+        return self.output * _apply(lambda t: where(t == 0, 0, gain / t), self.total)
+
+    def log_sum_exp(self) -> Rows:
+        return self.peak + _apply(log2, self.total) / LOG2_E
+
+    @staticmethod
+    def of_sink(sink: Rows, zeros: Rows) -> Softmax[Rows]:
+        return Softmax(sink, _apply(lambda s: (s != -math.inf).to(s.dtype), sink), zeros)

@@ -1,0 +1,71 @@
+"""Requests, and what dispatch chooses for them on gfx950."""
+
+import pytest
+
+import rocke
+from rocke_family_attention import AttentionRequest
+
+SIZES = {"batch": 4, "nhead_q": 32, "nhead_k": 8, "seqlen_q": 4096, "seqlen_k": 4096, "hdim_q": 128}
+
+
+def request(**fields):
+    return AttentionRequest(**{**SIZES, "dtype": "bf16", "arch": "gfx950", **fields})
+
+
+@pytest.mark.parametrize(
+    ("fields", "candidate", "kernels"),
+    [
+        ({"causal": "bottom_right"}, "tiled", 1),
+        ({"seqlen_q": 1, "page_size": 16, "inputs": "block_table,seqused_k"}, "split", 2),
+        ({"seqlen_q": 1, "window_left": 128, "causal": "bottom_right"}, "split", 1),
+        ({"hdim_q": 512}, "scalar", 1),
+        ({"dtype": "fp32"}, "scalar", 1),
+    ],
+)
+def test_each_kind_of_problem_gets_a_kernel_with_no_spills(
+    fields, candidate, kernels, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ROCKE_CACHE_DIR", str(tmp_path))
+    choice = rocke.dispatch(request(**fields))
+    plan = choice.compile()
+    assert (choice.candidate, len(plan.kernels)) == (candidate, kernels)
+    assert bool(plan.workspace_bytes) == (kernels == 2)
+    assert all(kernel.resources.scratch_bytes == 0 for kernel in plan.kernels)
+
+
+def test_sizes_and_the_band_are_run_time_arguments():
+    other = request(batch=1, seqlen_k=999, causal="top_left", window_left=5, scale=2)
+    assert rocke.dispatch(other).kernel_id == rocke.dispatch(request()).kernel_id
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"nhead_k": 5}, "32 query heads cannot share 5"),
+        ({"causal": True}, "choose from top_left, bottom_right"),
+        ({"hdim_q": 0}, "hdim_q is 0"),
+        ({"scale": float("nan")}, "pass a finite number"),
+        ({"inputs": "sink"}, "did you mean 'sinks'"),
+        ({"inputs": "mask:int8"}, "mask's dtype 'int8'"),
+        ({"page_size": 16}, "needs both a page_size and the input block_table"),
+    ],
+)
+def test_a_bad_request_names_the_value_and_the_remedy(fields, message):
+    with pytest.raises(rocke.ArgumentError, match=message):
+        request(**fields)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"tile_k": 256, "buffers": 2}, "LDS budget 262144 > 163840"),
+        ({"tile_q": 48}, "use a multiple of 128"),
+        ({"atom": 8}, "no bf16 atom of 8 rows"),
+        ({"group": 2}, "the request's group"),
+        ({"tile_d": 64}, "the heads exceed"),
+        ({"waves": "8"}, "type int"),
+    ],
+)
+def test_an_illegal_spec_is_refused_with_the_reason(spec, message):
+    with pytest.raises(rocke.SpecError, match=message):
+        rocke.dispatch(request(), candidate="tiled", spec=spec)
