@@ -1,6 +1,6 @@
 """Inputs that have broken other attention libraries, with results worked out by hand.
 
-In a *ramp*, Q is 0 and V's row j is j + 1, so the result is the mean of j + 1 over the visible keys.
+In a *ramp*, Q is 0 and V's row j is j + 1, so the result is its mean over the visible keys.
 """
 
 import mmap

@@ -1,4 +1,4 @@
-"""Random mixes of attention's features against float64, and the adapters against their originals."""
+"""Random mixes of attention's features against float64, and the drop-in functions."""
 
 import numpy as np
 import pytest
@@ -26,11 +26,17 @@ def problems(draw, arch):
     inputs = [storage, draw(st.sampled_from(masks)), *draw(st.sets(st.sampled_from(EXTRAS)))]
     sizes, windows = st.sampled_from([8, 20, 64, 72, 128]), st.sampled_from([-1, -1, 0, 5, 70])
     request = AttentionRequest(
-        batch=draw(st.integers(1, 3)), nhead_k=kv_heads, arch=arch,
-        nhead_q=kv_heads * draw(st.integers(1, 5)), inputs=",".join(inputs),
-        seqlen_q=draw(st.integers(1, 90)), seqlen_k=draw(st.integers(1, 300)),
-        hdim_q=draw(sizes), hdim_v=draw(sizes),
-        window_left=draw(windows), window_right=draw(windows),
+        batch=draw(st.integers(1, 3)),
+        nhead_k=kv_heads,
+        arch=arch,
+        nhead_q=kv_heads * draw(st.integers(1, 5)),
+        inputs=",".join(inputs),
+        seqlen_q=draw(st.integers(1, 90)),
+        seqlen_k=draw(st.integers(1, 300)),
+        hdim_q=draw(sizes),
+        hdim_v=draw(sizes),
+        window_left=draw(windows),
+        window_right=draw(windows),
         dtype=draw(st.sampled_from(["fp16", "bf16"])),
         kv_dtype=draw(st.sampled_from([None, None, "float8_e4m3fn", "float8_e4m3fnuz"])),
         causal=draw(st.sampled_from([None, "top_left", "bottom_right"])),

@@ -165,12 +165,8 @@ def _workspace(given: Any, size: int, call: Call) -> dict[str, Tensor]:
     if size and low % _WORKSPACE_ALIGNMENT:
         raise ArgumentError(f"the workspace must be aligned to {_WORKSPACE_ALIGNMENT} bytes")
     used = evolve(given, itemsize=1, shape=(size,), strides=(1,))
-    copied = {
-        f"a copied {name}": t
-        for copy in (*call.before, *call.after)
-        for name, t in zip(("output", "input"), copy, strict=True)
-    }
-    for name, tensor in {**call.tensors, **copied}.items():
+    copied = (("an array", tensor) for copy in (*call.before, *call.after) for tensor in copy)
+    for name, tensor in (*call.tensors.items(), *copied):
         if used.may_overlap(tensor):
             raise ArgumentError(f"the workspace overlaps {name}; give it memory of its own")
     return {"workspace": used}

@@ -85,7 +85,9 @@ def _print(timings: Sequence[Timing], means: dict[str, float]) -> None:
             row += [f"{seconds * 1e6:.1f}", f"{timing.flops / seconds / 1e12:.0f}"]
         rows.append(row + [f"{ratio:.3f}" for ratio in timing.ratios.values()])
     blanks = [""] * (2 * len(sides))
-    table([*rows, ["geometric mean", *blanks, *(f"{mean:.3f}" for mean in means.values())]])
+    if means:
+        rows.append(["geometric mean", *blanks, *(f"{mean:.3f}" for mean in means.values())])
+    table(rows)
 
 
 def _figure(path: Path) -> Any:
