@@ -71,6 +71,18 @@ def test_fully_masked_rows(arch, dtype, hidden):
     assert_rows(sdpa(*by_heads(*ramp(8, 8)), mask, arch=arch), [2.5] * 4 + [hidden] * 4)
 
 
+def test_a_fully_masked_row_weighs_uneven_splits_by_their_keys(arch):
+    mask = np.full((1, 520), np.finfo(np.float32).min)
+    assert_rows(sdpa(*by_heads(*ramp(1, 520)), mask, arch=arch), [260.5])
+
+
+def test_new_keys_are_rounded_into_an_fp8_cache(arch):
+    q, k, v = ramp(1, 4)
+    k, v = (array.astype(ml_dtypes.float8_e4m3fn) for array in (k, v))
+    result = flash_attn_with_kvcache(q, k, v, q, q + HALF(17.5), cache_seqlens=3, arch=arch)
+    assert_rows(result, [(1 + 2 + 3 + 18) / 4])
+
+
 @pytest.mark.parametrize(
     "sizes", [(d, d) for d in (8, 32, 40, 72, 80, 96, 120, 256)] + [(192, 128), (320, 8)]
 )
@@ -171,6 +183,10 @@ TABLE = np.int32([[0]])
         (lambda: flash_attn_func(Q, K[..., :16], V), "q and k must agree in features"),
         (lambda: flash_attn_func(Q, K, V[:, :4]), "k and v in the rest"),
         (lambda: flash_attn_func(Q, K, V.astype(np.float32)), "use one type"),
+        (lambda: flash_attn_func(Q, K, V, softmax_scale=1e39), "in fp32's range"),
+        (lambda: flash_attn_func(Q, K, V, causal=np.ones(2)), "pass True or False"),
+        (lambda: rocke.run("attention", Q, K, V, layout="BSHD", max_seqlen_k=4), "there are none"),
+        (lambda: rocke.run("attention", Q, K, V, layout="BSHD", max_seqlen_q=1), "not packed"),
         (lambda: flash_attn_func(Q[0], K, V), "needs 4 axes"),
         (lambda: flash_attn_func(Q.astype(np.float64), K, V), "q's dtype 'fp64'"),
         (lambda: flash_attn_func(Q, K, V, window_size=3), "pass \\(left, right\\)"),

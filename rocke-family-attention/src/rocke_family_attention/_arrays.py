@@ -43,7 +43,7 @@ def bind(
             raise ArgumentError(f"attention has no option {name!r}; {choices(name, known)}")
     given = {name: value for name, value in options.items() if value is not None}
     settings = {name: getattr(planned, name) for name in _SETTINGS} if planned else {}
-    settings |= {name: given.pop(name) for name in _SETTINGS if name in given}
+    settings |= {name: options[name] for name in _SETTINGS if name in options}
     binding = _Binding(settings, given | {"q": q, "k": k, "v": v})
     results = binding.add_results(out, planned)
     yield Call(
@@ -108,14 +108,17 @@ class _Binding:
         ]
         return tensor.view(shape, [0] * (len(shape) - len(own)) + own)
 
+    def _copy(self, tensor: Tensor) -> Tensor:
+        self.before.append((copy := tensor.empty(tensor.shape, tensor.dtype), tensor))
+        return copy
+
     def _one_batch_axis(self, tensor: Tensor) -> Tensor:
         """Of one with three more axes. It is copied if its batch axes cannot be merged."""
         batch = [
             axis for axis in zip(tensor.shape[:-3], tensor.strides, strict=False) if axis[0] > 1
         ]
         if tensor.size and any(a[1] != n * step for a, (n, step) in itertools.pairwise(batch)):
-            self.before.append((copy := tensor.empty(tensor.shape, tensor.dtype), tensor))
-            return self._one_batch_axis(copy)
+            return self._one_batch_axis(self._copy(tensor))
         shape = (math.prod(tensor.shape[:-3]), *tensor.shape[-3:])
         return tensor.view(shape, (batch[-1][1] if batch else 0, *tensor.strides[-3:]))
 
@@ -147,7 +150,7 @@ class _Binding:
         self._is_bhsd &= not (self._is_packed or is_paged)
         if min(len(tensor.shape) for tensor in tensors.values()) < 2:
             raise ArgumentError(f"{shapes}; each needs positions and features")
-        if self._is_bhsd:
+        if self._is_bhsd and "cache_batch_idx" not in given:
             tensors = self._broadcast(tensors, shapes)
         self._q_shape = tensors["q"].shape
         are_packed = {"q": self._is_packed} | dict.fromkeys(
@@ -203,7 +206,7 @@ class _Binding:
                 "block_table", None if "cache_batch_idx" in given else batch, None
             )
             if table.shape[1] > 1 and table.strides[1] != table.itemsize:
-                raise ArgumentError("the rows of block_table must be contiguous")
+                self.tensors["block_table"] = self._copy(table)
             self._page_size = count("the page size", k.shape[1], 1)
             self._capacity *= table.shape[1]
 
@@ -211,9 +214,15 @@ class _Binding:
             self._exactly("k_new", batch, None, *k.shape[2:]).shape[1] if "k_new" in given else 0
         )
         self._details["appended"] = self._appended
-        self._seqlen_k = min(
-            self._capacity, count("max_seqlen_k", given.get("max_seqlen_k", self._capacity))
-        )
+        self._seqlen_k, self._seqlen_q = self._capacity, q.shape[1]
+        if "max_seqlen_k" in given:
+            if not ("cu_seqlens_k" in given or isinstance(given.get("seqused_k"), Tensor)):
+                raise ArgumentError("max_seqlen_k bounds lengths on the device, but there are none")
+            self._seqlen_k = min(self._capacity, count("max_seqlen_k", given["max_seqlen_k"]))
+        if "max_seqlen_q" in given:
+            if not self._is_packed:
+                raise ArgumentError("max_seqlen_q bounds packed queries, but these are not packed")
+            self._seqlen_q = min(q.shape[1], count("max_seqlen_q", given["max_seqlen_q"]))
         if isinstance(used := given.get("seqused_k"), Tensor):
             self._exactly("seqused_k", batch)
         elif used is not None:
@@ -224,9 +233,6 @@ class _Binding:
                 )
         elif self._appended:
             raise ArgumentError("new keys need the cache's lengths, to know where they go")
-        self._seqlen_q = min(
-            q.shape[1], count("max_seqlen_q", given.get("max_seqlen_q", q.shape[1]))
-        )
 
     def _add_biases(self) -> None:
         given, batch, (q, k) = self._given, self._batch, (self.tensors[name] for name in "qk")
@@ -266,8 +272,10 @@ class _Binding:
             self.tensors["k_new"],
             self._exactly("v_new", self._batch, self._appended, *v.shape[2:]),
         )
-        if any(tensor.dtype != k.dtype for tensor in new) or not (k.writable and v.writable):
-            raise ArgumentError("new keys and values need a writable cache of their own dtype")
+        if any(tensor.dtype not in (q.dtype, k.dtype) for tensor in new):
+            raise ArgumentError(f"new keys and values must be {k.dtype}, or of q's type")
+        if not (k.writable and v.writable) or self._given.keys() & {"k_descale", "v_descale"}:
+            raise ArgumentError("new keys and values need a writable cache that has no descales")
         self.written |= {"k", "v"}
         if "rotary_cos" in self._given:
             table = self._exactly("rotary_cos", None, None).shape
@@ -287,8 +295,7 @@ class _Binding:
         q, v = self.tensors["q"], self.tensors["v"]
         shape = (*self._q_shape[:-1], v.shape[3])
         dtype = planned.out_dtype or q.dtype if planned else q.dtype
-        if out is None and dtype in FP8:
-            raise ArgumentError("an fp8 result cannot be allocated; pass out")
+        dtype = "bf16" if dtype in FP8 else dtype  # only a given `out` can be fp8
         self._given["out"] = q.empty(shape, dtype) if out is None else out
         out, copies = self._exactly("out", *shape), len(self.before)
         self.tensors["out"] = self._as_bshd("out", out, self._is_packed)

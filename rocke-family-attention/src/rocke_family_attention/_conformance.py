@@ -77,7 +77,8 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
     if unknown := names.keys() - {*makers, "lse"}:
         raise ArgumentError(f"there are no random inputs for {', '.join(sorted(unknown))}")
     inputs |= {name: makers[name](dtype) for name, dtype in names.items() if name != "lse"}
-    return inputs | {"return_lse": "lse" in names, "max_seqlen_q": request.seqlen_q}
+    longest = request.seqlen_q if "cu_seqlens_q" in names else None
+    return inputs | {"return_lse": "lse" in names, "max_seqlen_q": longest}
 
 
 def _cases(target: Target) -> Iterator[Case]:
@@ -108,6 +109,7 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("masked-d40", hdim_q=40, inputs="mask,lse")
     yield case("odd-head", hdim_q=9, hdim_v=5, inputs="mask:fp32", layout="BSHD")
     yield case("packed", inputs="cu_seqlens_q,cu_seqlens_k,lse", causal="bottom_right")
+    yield case("packed-paged", inputs="cu_seqlens_q,cu_seqlens_k,block_table", page_size=32)
     yield case("paged-decode", seqlen_q=1, seqlen_k=1100, page_size=16, inputs=paged)
     yield case("double-buffer", "tiled", {"buffers": 2, "tile_k": 32})
     yield case("direct-ring", "tiled", {"buffers": 3, "tile_k": 32, "direct": True})

@@ -8,8 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from attrs import evolve
-
 from rocke.ir import KernelDef, f32, i32, i64
 from rocke.lang import (
     KernelBuilder,
@@ -26,7 +24,7 @@ from rocke.lang import (
 )
 from rocke.target import Target
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._partials import Partials
+from rocke_family_attention._partials import partials
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._softmax import Softmax
 from rocke_family_attention._spec import AttentionSpec
@@ -56,11 +54,6 @@ def _build(
         feature, head, position, batch = indices
         when(rest == 0, lambda: body(parameters, batch, position, head, feature))
     return builder.kernel
-
-
-def _fold(state: Softmax[Value], score: Value, value: Value) -> Softmax[Value]:
-    weight, state = state.weigh(score, lambda own, _: own)
-    return evolve(state, output=state.output + weight * value)
 
 
 def _build_results(
@@ -97,7 +90,8 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
 
             product = loop(parameters.fact("hdim_q"), term, const(0, f32))
             value = parameters.fetch("v", *values.locate({"k": j, "d": feature}))
-            return _fold(state, sequence.score(product, i, j, head, slope), value)
+            score = sequence.score(product, i, j, head, slope)
+            return state.merge(Softmax(score, const(1, f32), value))
 
         start, end = sequence.span(i, i)
         return loop(end, step, Softmax.of_sink(sequence.sink(head), const(0, f32)), start=start)
@@ -106,17 +100,14 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
 
 
 def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
-    """Each part is one more key, with its log-sum-exp for a score. Their order is fixed."""
+    """The parts are merged in their own order, so every run gives the same bits."""
 
     def merge(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
-        partials = Partials(sequence)
+        views = partials(sequence)
 
         def step(split: Value, state: Softmax[Value]) -> Softmax[Value]:
             at = {"q": i, "h": head, "split": split, "dv": feature}
-            lse, value = (
-                load(view.locate(at)[0], f32) for view in (partials.lses, partials.outputs)
-            )
-            return _fold(state, lse, value)
+            return state.merge(Softmax(*(load(view.locate(at)[0], f32) for view in views)))
 
         return loop(spec.splits, step, Softmax.of_sink(const(-math.inf, f32), const(0, f32)))
 

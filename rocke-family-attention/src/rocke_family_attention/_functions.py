@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import rocke
+from rocke_family_attention._request import number
 
 _Window = tuple[int, int]
 
@@ -15,7 +16,7 @@ _Window = tuple[int, int]
 def _attend(
     *arrays: Any, dropout_p: float = 0.0, window_size: _Window = (-1, -1), **options: Any
 ) -> Any:
-    if dropout_p != 0:
+    if number("dropout_p", dropout_p):
         raise rocke.ArgumentError(
             f"dropout_p is {dropout_p}, but dropout is not implemented; pass 0"
         )
@@ -26,8 +27,14 @@ def _attend(
     return rocke.run("attention", *arrays, window_left=left, window_right=right, **options)
 
 
+def _alignment(causal: Any, alignment: str) -> str | None:
+    if getattr(causal, "shape", ()) != () or causal not in (False, True):
+        raise rocke.ArgumentError(f"causal is {causal!r:.40}; pass True or False")
+    return alignment if causal else None
+
+
 def _flash(*arrays: Any, causal: bool, **options: Any) -> Any:
-    return _attend(*arrays, layout="BSHD", causal="bottom_right" if causal else None, **options)
+    return _attend(*arrays, layout="BSHD", causal=_alignment(causal, "bottom_right"), **options)
 
 
 def scaled_dot_product_attention(
@@ -48,7 +55,7 @@ def scaled_dot_product_attention(
     """
     return _attend(
         query, key, value, mask=attn_mask, dropout_p=dropout_p, scale=scale, arch=arch,
-        causal="top_left" if is_causal else None, enable_gqa=bool(enable_gqa),
+        causal=_alignment(is_causal, "top_left"), enable_gqa=bool(enable_gqa),
     )  # fmt: skip
 
 

@@ -54,9 +54,12 @@ def _dtype(help: str, default: str | None = None) -> Any:
 
 
 def number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ArgumentError(f"{name} is {value!r}; pass a finite number")
-    return float(value)
+    """Kernels hold it as an fp32."""
+    if isinstance(value, numbers.Real) and (
+        value == 0 or 2.0**-126 <= abs(float(value)) < 2.0**127
+    ):
+        return float(value)
+    raise ArgumentError(f"{name} is {value!r}; pass a finite number in fp32's range")
 
 
 def _one_of(*known: str) -> Any:

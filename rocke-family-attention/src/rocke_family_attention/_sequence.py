@@ -19,11 +19,13 @@ class Sequence:
         self.parameters, self.batch, self.kv_head = parameters, batch, kv_head
         self.first_query, self.queries = self._packed("cu_seqlens_q", "seqlen_q")
         self.first_key, self.keys = self._packed("cu_seqlens_k", "seqlen_k")
+        if "block_table" in parameters:
+            self.first_key = const(0, i32)  # its pages are its own
         if "seqused_k" in parameters:
             self.keys = parameters.read("seqused_k", b=batch) + parameters.fact("appended")
         if "cache_leftpad" in parameters:
-            self.first_key = parameters.read("cache_leftpad", b=batch)
-            self.keys -= self.first_key
+            padding = parameters.read("cache_leftpad", b=batch)
+            self.first_key, self.keys = self.first_key + padding, self.keys - padding
         self.context = self.keys - self.queries
         self._offset = self.context * parameters.fact("is_bottom_right")
         self._left, self._right = parameters.fact("left"), parameters.fact("right")

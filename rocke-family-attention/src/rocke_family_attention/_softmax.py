@@ -44,7 +44,14 @@ class Softmax(Generic[Rows]):
         total = self.total * decay + over_keys(weights, Value.__add__)
         return weights, Softmax(peak, total, self.output * decay)
 
-    def result(self, gain: Value | float) -> Rows:
+    def merge(self, other: Softmax[Rows]) -> Softmax[Rows]:
+        """The state after the keys of both."""
+        peak = _apply(maximum, self.peak, other.peak)
+        mine, theirs = (_apply(_exp_below, part.peak, peak) for part in (self, other))
+        total = self.total * mine + other.total * theirs
+        return Softmax(peak, total, self.output * mine + other.output * theirs)
+
+    def result(self, gain: Value) -> Rows:
         """A row that saw no key gives 0."""
         return self.output * _apply(lambda t: where(t == 0, 0, gain / t), self.total)
 

@@ -40,7 +40,7 @@ OPTIONAL = {
     **dict.fromkeys(("q_descale", "k_descale", "v_descale"), Form("bg", ("fp32",))),
     "output_scale": Form("", ("fp32",)),
     "lse": Form("bhq", ("fp32",)),
-    **dict.fromkeys(("k_new", "v_new"), Form("bkgd", FLOATS)),
+    **dict.fromkeys(("k_new", "v_new"), Form("bkgd", DATA)),
     **dict.fromkeys(("rotary_cos", "rotary_sin"), Form("kd", FLOATS)),
     "q_unrotated": Form("bqhd", FLOATS),
 }

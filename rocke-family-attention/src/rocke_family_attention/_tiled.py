@@ -37,7 +37,7 @@ from rocke.tile import (
 )
 from rocke_family_attention import _fp8
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._partials import Partials
+from rocke_family_attention._partials import partials
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._softmax import Softmax
 from rocke_family_attention._spec import AttentionSpec, products
@@ -142,13 +142,13 @@ class _Block:
         return self._head.each(lambda h: where(self._split == 0, self.sequence.sink(h), -math.inf))
 
     def write(self, state: Softmax[Tile]) -> None:
-        parameters, sequence, lse = self._parameters, self.sequence, state.log_sum_exp()
-        if self._spec.splits == 1:
-            result = state.result(sequence.gain).map(lambda x: parameters.stored("out", x))
-            store_tile(self.rows_of(self.queries("out", "dv")), result)
-            if "lse" in parameters:
-                store_tile(self.rows_of(sequence.lse()), lse)
-        else:
-            partials = Partials(sequence)
-            store_tile(self.rows_of(partials.outputs.select(split=self._split)), state.result(1.0))
-            store_tile(self.rows_of(partials.lses.select(split=self._split)), lse)
+        parameters, sequence = self._parameters, self.sequence
+        if self._spec.splits > 1:
+            tiles = state.peak, state.total, state.output
+            for view, tile in zip(partials(sequence), tiles, strict=True):
+                store_tile(self.rows_of(view.select(split=self._split)), tile)
+            return
+        result = state.result(sequence.gain).map(lambda x: parameters.stored("out", x))
+        store_tile(self.rows_of(self.queries("out", "dv")), result)
+        if "lse" in parameters:
+            store_tile(self.rows_of(sequence.lse()), state.log_sum_exp())
