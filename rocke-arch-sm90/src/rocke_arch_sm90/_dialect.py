@@ -100,7 +100,10 @@ _TEMPLATES = {
     "block_id": "$out = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.${axis}()",
     "uniform": _SHUFFLE.format(0),
     "lane_read": _SHUFFLE.format("$lane"),
-    "schedule_fence": "",  # ptxas does the scheduling, and takes no such hint
+    "exp2.f32": "$out = call float @llvm.nvvm.ex2.approx.ftz.f32(float $a)",
+    # ptxas does the scheduling, and takes no hints.
+    "schedule_fence": "",
+    "schedule_turn": "",
     "barrier": asm("void", "bar.sync 0;", ""),
     "team_barrier": asm("void", "bar.sync 1, $threads;", ""),
     "window": "$out = select i1 $enabled, ptr addrspace(1) $base, ptr addrspace(1) null",

@@ -20,6 +20,15 @@ from rocke_arch_sm90._dialect import (
 _TMA = TensorCopyAtom(row_bytes=128, max_rows=256, flips=((7, 4), (8, 5), (9, 6)), alignment=16)
 
 _WGMMA_COLUMNS = (64, 128, 256)
+_A_REGISTERS = (Point(k=1), Point(m=8), Point(k=8))
+
+_COMMIT = OpDef(
+    "sm90.wgmma_commit",
+    results={"token": "token<wgmma>"},
+    llvm=asm("void", "wgmma.commit_group.sync.aligned;", ""),
+    effect="write",
+    queue="wgmma",
+)
 
 
 def _lanes(row: str, column: str) -> tuple[Point, ...]:
@@ -49,27 +58,38 @@ def _mma(dtype: Scalar) -> tuple[MmaAtom, OpDef]:
         op=op.name,
         dtype=dtype,
         acc_dtype=f32,
-        a=Layout({"m": 16, "k": 16}, [Point(k=1), Point(m=8), Point(k=8)], _lanes("m", "k")),
+        a=Layout({"m": 16, "k": 16}, _A_REGISTERS, _lanes("m", "k")),
         b=Layout({"n": 8, "k": 16}, [Point(k=1), Point(k=8)], _lanes("n", "k")),
         acc=Layout({"m": 16, "n": 8}, [Point(n=1), Point(m=8)], _lanes("m", "n")),
     )
     return atom, op
 
 
-def _on_sums(name: str, count: int, text: str, descriptors: str = "") -> OpDef:
-    """An op that updates a warpgroup's sums in place. To LLVM they are tied results."""
-    each = range(count)
-    constraints = [*["=f"] * count, *["l"] * len(descriptors), *map(str, each)]
-    arguments = [*(f"i64 $tmp.{x}.whole" for x in descriptors), *(f"float $in{n}" for n in each)]
+def _on_sums(name: str, count: int, text: str, shared: str = "") -> OpDef:
+    """An op that updates a warpgroup's sums in place. To LLVM they are tied results.
+
+    `shared` names the operands that it reads from shared memory. With only b, a is in registers.
+    """
+    each, words = range(count), 4 * (shared == "b")
+    constraints = [*["=f"] * count, *["r"] * words, *["l"] * len(shared), *map(str, each)]
+    arguments = [
+        *(f"i32 $tmp.a{n}" for n in range(words)),
+        *(f"i64 $tmp.{x}.whole" for x in shared),
+        *(f"float $in{n}" for n in each),
+    ]
     call = asm(sums := struct("float", count), text, ",".join(constraints), *arguments)
+    attributes = [f"{x}_{what}" for x in shared for what in ("offset", "panel", "transposed")]
     return OpDef(
         name,
-        dict.fromkeys(descriptors, "ptr<shared>") | {f"in{n}": "f32" for n in each},
+        ({"a": f"i32x{words}"} if words else {})
+        | dict.fromkeys(shared, "ptr<shared>")
+        | {f"in{n}": "f32" for n in each},
         {f"out{n}": "f32" for n in each},
-        "".join(map(_descriptor, descriptors))
+        unpacked("a", words)
+        + "".join(map(_descriptor, shared))
         + f"$tmp = {call}\n"
         + "\n".join(f"$out{n} = extractvalue {sums} $tmp, {n}" for n in each),
-        attributes={f"{x}_{what}": "int" for x in descriptors for what in ("panel", "transposed")},
+        attributes=dict.fromkeys([*attributes, "accumulate"] if shared else [], "int"),
         effect="write",
     )
 
@@ -80,32 +100,34 @@ def _descriptor(operand: str) -> str:
     return (
         f"{shared_address(operand)}"
         f"{name}.units = lshr i32 {name}, 4\n"
-        f"{name}.start = and i32 {name}.units, 16383\n"
+        f"{name}.base = and i32 {name}.units, 16383\n"
+        f"{name}.offset = lshr i32 ${operand}_offset, 4\n"
         f"{name}.panel = shl i32 ${operand}_panel, 12\n"
-        f"{name}.both = or i32 {name}.start, {name}.panel\n"
+        f"{name}.constant = or i32 {name}.offset, {name}.panel\n"
+        f"{name}.both = add i32 {name}.base, {name}.constant\n"
         f"{name}.low = zext i32 {name}.both to i64\n"
         f"{name}.whole = or i64 {name}.low, {fixed}\n"
     )
 
 
-def _wgmma(columns: int, dtype: Scalar) -> tuple[SharedMmaAtom, OpDef]:
-    count = columns // 2
-    text = (
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} "
-        f"{listed(0, count)}, #{count}, #{count + 1}, 1, 1, 1, $a_transposed, $b_transposed;"
-    )
-    op = _on_sums(f"sm90.wgmma_64x{columns}x16_{dtype}", count, text, "ab")
-    register = (Point(n=1), Point(m=8), *steps("n", 8, columns))
+def _wgmma(columns: int, dtype: Scalar) -> tuple[SharedMmaAtom, OpDef, OpDef]:
+    count, name = columns // 2, f"sm90.wgmma_64x{columns}x16_{dtype}"
+    start = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} {listed(0, count)}"
+    shared = f"{start}, #{count}, #{count + 1}, $accumulate, 1, 1, $a_transposed, $b_transposed;"
+    held = f"{start}, {listed(count, 4)}, #{count + 4}, $accumulate, 1, 1, $b_transposed;"
+    register, waves = (Point(n=1), Point(m=8), *steps("n", 8, columns)), steps("m", 16, 64)
     atom = SharedMmaAtom(
-        op=op.name,
+        op=name,
+        op_from_registers=f"{name}_held",
         begin=f"sm90.wgmma_begin_{columns}",
+        commit=_COMMIT.name,
         end=f"sm90.wgmma_end_{columns}",
         dtype=dtype,
         acc_dtype=f32,
-        depth=16,
-        acc=Layout({"m": 64, "n": columns}, register, _lanes("m", "n"), steps("m", 16, 64)),
+        a=Layout({"m": 64, "k": 16}, _A_REGISTERS, _lanes("m", "k"), waves),
+        acc=Layout({"m": 64, "n": columns}, register, _lanes("m", "n"), waves),
     )
-    return atom, op
+    return atom, _on_sums(name, count, shared, "ab"), _on_sums(f"{name}_held", count, held, "b")
 
 
 def _cp_async(size: int) -> tuple[CopyAtom, OpDef]:
@@ -131,16 +153,19 @@ def _cp_async(size: int) -> tuple[CopyAtom, OpDef]:
 _MMAS = [_mma(dtype) for dtype in (f16, bf16)]
 _WGMMAS = [_wgmma(columns, dtype) for dtype in (f16, bf16) for columns in _WGMMA_COLUMNS]
 _COPIES = [_cp_async(size) for size in (4, 8, 16)]
-_BRACKETS = {
-    "begin": "wgmma.fence.sync.aligned;",
-    "end": "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
+_BRACKETS = {"begin": "wgmma.fence.sync.aligned;", "end": ""}
+_WAITS = {
+    queue: OpDef(
+        f"sm90.{queue}_wait",
+        llvm=asm("void", f"{instruction} $immediate;", ""),
+        attributes={"immediate": "int"},
+        effect="write",
+    )
+    for queue, instruction in (
+        ("cp_async", "cp.async.wait_group"),
+        ("wgmma", "wgmma.wait_group.sync.aligned"),
+    )
 }
-_WAIT = OpDef(
-    "sm90.cp_async_wait",
-    llvm=asm("void", "cp.async.wait_group $immediate;", ""),
-    attributes={"immediate": "int"},
-    effect="write",
-)
 _PHASES = {4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8), 16: (1, 2, 4)}
 
 TARGET = Target(
@@ -156,13 +181,18 @@ TARGET = Target(
     compute_units=132,
     banks=BankRule(banks=32, read=_PHASES, write=_PHASES),
     mma_atoms=tuple(atom for atom, _ in _MMAS),
-    shared_mma_atoms=tuple(atom for atom, _ in _WGMMAS),
+    shared_mma_atoms=tuple(atom for atom, *_ in _WGMMAS),
     tensor_copy=_TMA,
     copy_atoms=tuple(atom for atom, _ in _COPIES),
-    queues={"cp_async": Queue(_WAIT.name, tuple(range(63)))},
+    queues={
+        "cp_async": Queue(_WAITS["cp_async"].name, tuple(range(63))),
+        "wgmma": Queue(_WAITS["wgmma"].name, tuple(range(8))),
+    },
     ops=(
-        _WAIT,
-        *(op for _, op in (*_MMAS, *_WGMMAS, *_COPIES)),
+        _COMMIT,
+        *_WAITS.values(),
+        *(op for _, op in (*_MMAS, *_COPIES)),
+        *(op for _, *ops in _WGMMAS for op in ops),
         *(
             _on_sums(f"sm90.wgmma_{side}_{columns}", columns // 2, text)
             for side, text in _BRACKETS.items()

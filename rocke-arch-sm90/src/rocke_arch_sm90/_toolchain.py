@@ -24,7 +24,7 @@ _REVISION = 1
 # LLVM ends the process on an intrinsic that the target lacks, so any but these go to a child.
 _UNKNOWN_CALL = re.compile(
     r"@llvm\.(?!(smin|smax)\.|(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f32\("
-    r"|nvvm\.(read\.ptx\.sreg\.(tid\.x|ctaid\.[xyz]|laneid)|shfl\.sync\.idx\.i32)\()"
+    r"|nvvm\.(read\.ptx\.sreg\.(tid\.x|ctaid\.[xyz]|laneid)|ex2\.approx\.ftz\.f32|shfl\.sync\.idx\.i32)\()"
 )
 
 

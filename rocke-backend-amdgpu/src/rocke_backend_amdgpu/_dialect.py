@@ -27,6 +27,8 @@ def waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
     return vm & 15 | 7 << 4 | lgkm << 8 | vm >> 4 << 14
 
 
+_MFMA, _LDS_READ, _VALU = 0x8, 0x100, 0x402  # the scheduler's kinds; the last with transcendentals
+
 _TEMPLATES = {
     "thread_id": "$out = call i32 @llvm.amdgcn.workitem.id.x()",
     "block_id": "$out = call i32 @llvm.amdgcn.workgroup.id.${axis}()",
@@ -35,6 +37,11 @@ _TEMPLATES = {
         "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)"
     ),
     "schedule_fence": "call void @llvm.amdgcn.sched.barrier(i32 0)",
+    "schedule_turn": "\n".join(
+        f"call void @llvm.amdgcn.sched.group.barrier(i32 {kinds}, i32 {count}, i32 0)"
+        for kinds, count in ((_MFMA, 1), (_LDS_READ, "$reads"), (_VALU, "$others"))
+    ),
+    "exp2.f32": "$out = call float @llvm.amdgcn.exp2.f32(float $a)",
     # A workgroup fence would wait for the loads in flight too. These only hold the compiler back.
     "barrier": (
         'fence syncscope("wavefront") release\n'

@@ -41,26 +41,31 @@ class MmaAtom:
 
 @frozen(kw_only=True)
 class SharedMmaAtom:
-    """A matrix instruction of several waves, which reads its operands from shared memory.
+    """An asynchronous matrix instruction of several waves, which reads b from shared memory.
 
-    They lie there as the target's `tensor_copy` leaves them. `op` takes the addresses of a and b
-    and then each register of acc, and gives each register anew. Its attributes `a_panel` and
-    `b_panel` are the bytes from one panel to the next, and `a_transposed` and `b_transposed` are 1
-    where the rows do not run along k. It is asynchronous: `begin` and `end` take and give the
-    registers before and after a run of them.
+    Operands lie there as the target's `tensor_copy` leaves them. `op` takes the addresses of a and
+    b and then each register of acc, and gives each register anew. `op_from_registers` takes a as
+    an i32 vector in the layout `a`. For an operand x in shared memory, the attribute `x_offset`
+    adds bytes to its address, `x_panel` is the bytes from one panel to the next, and
+    `x_transposed` is 1 where the rows do not run along k. With `accumulate` 0, acc is ignored.
+
+    `begin` takes and gives the registers before a run of them. `commit` gives the run's token, and
+    `end` takes and gives the registers after a wait on that.
     """
 
     op: str
+    op_from_registers: str
     begin: str
+    commit: str
     end: str
     dtype: Scalar
     acc_dtype: Scalar
-    depth: int
+    a: Layout
     acc: Layout
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.acc.shape["m"], self.acc.shape["n"], self.depth
+        return self.acc.shape["m"], self.acc.shape["n"], self.a.shape["k"]
 
 
 @frozen(kw_only=True)

@@ -8,9 +8,11 @@ from rocke_family_attention._functions import (
     unified_attention,
 )
 from rocke_family_attention._request import AttentionRequest
+from rocke_family_attention._spec import AttentionSpec
 
 __all__ = [
     "AttentionRequest",
+    "AttentionSpec",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",

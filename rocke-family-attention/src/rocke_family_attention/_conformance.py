@@ -111,8 +111,10 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("packed", inputs="cu_seqlens_q,cu_seqlens_k,lse", causal="bottom_right")
     yield case("packed-paged", inputs="cu_seqlens_q,cu_seqlens_k,block_table", page_size=32)
     yield case("paged-decode", seqlen_q=1, seqlen_k=1100, page_size=16, inputs=paged)
-    yield case("double-buffer", "tiled", {"buffers": 2, "tile_k": 32})
-    yield case("direct-ring", "tiled", {"buffers": 3, "tile_k": 32, "direct": True})
+    yield case("double-buffer", "tiled", {"k_buffers": 2, "v_buffers": 2, "tile_k": 32})
+    yield case(
+        "direct-ring", "tiled", {"k_buffers": 3, "v_buffers": 3, "tile_k": 32, "direct": True}
+    )
     yield case("everything-tiled", "tiled", **everything)
     yield case("everything-split", "split", {"splits": 3}, **everything)
     yield case("everything-scalar", "scalar", seqlen_q=5, seqlen_k=99, hdim_q=8, **everything)

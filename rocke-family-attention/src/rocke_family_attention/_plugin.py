@@ -5,9 +5,10 @@ from __future__ import annotations
 from rocke.plugin import Candidate, Family, hookimpl
 from rocke_family_attention._arrays import bind
 from rocke_family_attention._conformance import CONFORMANCE
+from rocke_family_attention._design import validate
 from rocke_family_attention._program import CANDIDATES, INFERRED, program
 from rocke_family_attention._request import AttentionRequest
-from rocke_family_attention._spec import spec_fields, validate
+from rocke_family_attention._spec import spec_fields
 
 _FAMILY = Family(
     name="attention",

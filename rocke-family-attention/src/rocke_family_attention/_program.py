@@ -36,6 +36,7 @@ INFERRED: Mapping[str, Term] = {
     **_EXACT,
     "tile_d": ceil_div(field("hdim_q"), 32) * 32,
     "tile_dv": ceil_div(field("hdim_v"), 32) * 32,
+    "plain": field("is_plain"),
     "vector": field("vector"),
     "near": field("is_near") & (field("page_size") == 0),
 }
@@ -112,6 +113,7 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
         )
     yield Condition(field("vector") >= spec.vector, f"the rows are not aligned to {spec.vector}")
     yield Condition(field("is_near") | (not spec.near), "a stride of k or v is negative or huge")
+    yield Condition(field("is_plain") | (not spec.plain), "the scores are not just scaled")
     wanted = (field("splits") == 0) | (field("splits") == spec.splits)
     yield Condition(wanted, f"num_splits is {{splits}}, but the spec has {spec.splits}")
     if spec.kernel == "tiled":
@@ -149,7 +151,7 @@ CANDIDATES = (
         name="split",
         family="attention",
         description="best when a KV head has at most 64 queries",
-        spec={"tile_q": 64, "tile_k": 32, "waves": 4, "splits": _splits()},
+        spec={"tile_q": 64, "tile_k": 32, "waves": 4, "mask_free": False, "splits": _splits()},
         rank=where(_ROWS <= 64, 10, 30),
     ),
     Candidate(

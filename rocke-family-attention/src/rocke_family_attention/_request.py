@@ -27,6 +27,7 @@ MAX_SIZE = 2**29
 """Kernels count positions in 32 bits, and add a window to them."""
 
 _VECTOR_BYTES = 16
+_ADJUSTING = {"mask", "alibi_slopes", "qq_bias", "q_descale", "k_descale"}
 
 
 def count(name: str, value: object, least: int = 0) -> int:
@@ -149,6 +150,8 @@ class AttentionRequest:
             "appended": 0,
             **dict(self._details),
         }
+        is_adjusted = facts["is_capped"] or read_inputs(self.inputs).keys() & _ADJUSTING
+        facts["is_plain"] = 2.0**-100 < facts["scale"] < 2.0**100 and not is_adjusted
         return facts | self._placement(facts)
 
     def _placement(self, facts: Mapping[str, Any]) -> dict[str, int]:

@@ -31,7 +31,7 @@ class Sequence:
         self._left, self._right = parameters.fact("left"), parameters.fact("right")
 
         q, k, v = (parameters.factor(f"{x}_descale", b=batch, g=kv_head) for x in "qkv")
-        self._scale = parameters.fact("scale", f32) * q * k
+        self.scale = parameters.fact("scale", f32) * q * k
         self.gain = parameters.fact("gain", f32) * v / parameters.factor("output_scale")
 
     def _packed(self, starts: str, length: str) -> tuple[Value, Value]:
@@ -59,10 +59,6 @@ class Sequence:
         start = maximum(first + self._offset - self._left, 0)
         return start, maximum(minimum(last + self._offset + self._right + 1, self.keys), start)
 
-    def sees(self, i: Value, j: Value) -> Value:
-        distance = j - (i + self._offset)
-        return (distance >= -self._left) & (distance <= self._right)
-
     def slope(self, head: Value) -> Value:
         if "alibi_slopes" not in self.parameters:
             return const(0, f32)
@@ -70,7 +66,7 @@ class Sequence:
 
     def score(self, product: Value, i: Value, j: Value, head: Value, slope: Value) -> Value:
         """Scaled, then capped, then biased and masked; all but the band."""
-        parameters, score = self.parameters, product * self._scale
+        parameters, score = self.parameters, product * self.scale
         if parameters.spec.capped:
             cap = parameters.fact("softcap", f32)
             score = cap * _tanh(score / cap)

@@ -19,12 +19,13 @@ def _apply(function: Callable[..., Value], first: Rows, *others: Any) -> Rows:
     return first.map(function, *others) if isinstance(first, Tile) else function(first, *others)
 
 
-def _exp_below(x: Value, peak: Value) -> Value:
-    """`exp(x - peak)`, and 0 where nothing is visible yet.
+def _exp_below(x: Rows, peak: Rows, unit: Value | float = 1) -> Rows:
+    """`exp((x - peak) * unit)`, and 0 where nothing is visible yet.
 
     The difference comes first: a mask may add the lowest float, which cannot be scaled.
     """
-    return exp2((x - where(peak == -math.inf, 0, peak)) * LOG2_E)
+    floor = _apply(lambda peak: where(peak == -math.inf, 0, peak), peak)
+    return _apply(exp2, (x - floor) * (unit * LOG2_E))
 
 
 @frozen(eq=False)
@@ -36,18 +37,24 @@ class Softmax(Generic[Rows]):
     output: Rows
 
     def weigh(
-        self, scores: Rows, over_keys: Callable[[Rows, Callable[[Value, Value], Value]], Rows]
-    ) -> tuple[Rows, Softmax[Rows]]:
-        """The weights of more keys, and the state to add their weighted values to."""
+        self,
+        scores: Rows,
+        over_keys: Callable[[Rows, Callable[[Value, Value], Value]], Rows],
+        unit: Value,
+    ) -> tuple[Rows, Rows, Softmax[Rows]]:
+        """The weights of more keys, the factor by which the output decays, and the new state.
+
+        Its output is left as it was. The scores and the peak count in a positive `unit`.
+        """
         peak = _apply(maximum, over_keys(scores, maximum), self.peak)
-        weights, decay = _apply(_exp_below, scores, peak), _apply(_exp_below, self.peak, peak)
+        weights, decay = (_exp_below(x, peak, unit) for x in (scores, self.peak))
         total = self.total * decay + over_keys(weights, Value.__add__)
-        return weights, Softmax(peak, total, self.output * decay)
+        return weights, decay, Softmax(peak, total, self.output)
 
     def merge(self, other: Softmax[Rows]) -> Softmax[Rows]:
         """The state after the keys of both."""
         peak = _apply(maximum, self.peak, other.peak)
-        mine, theirs = (_apply(_exp_below, part.peak, peak) for part in (self, other))
+        mine, theirs = (_exp_below(part.peak, peak) for part in (self, other))
         total = self.total * mine + other.total * theirs
         return Softmax(peak, total, self.output * mine + other.output * theirs)
 

@@ -17,6 +17,7 @@ from rocke.lang._functions import (
     minimum,
     read_lane,
     schedule_fence,
+    schedule_interleaved,
     sqrt,
     store,
     thread_id,
@@ -30,6 +31,6 @@ from rocke.lang._value import Value, compute, const, emit
 __all__ = [
     "KernelBuilder", "Value", "barrier", "block_id", "branch", "ceil_div", "compute", "const",
     "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load", "log2", "loop",
-    "maximum", "minimum", "read_lane", "schedule_fence", "sqrt", "store", "thread_id",
-    "uniform", "vector", "wave_id", "when", "where",
+    "maximum", "minimum", "read_lane", "schedule_fence", "schedule_interleaved", "sqrt", "store",
+    "thread_id", "uniform", "vector", "wave_id", "when", "where",
 ]  # fmt: skip

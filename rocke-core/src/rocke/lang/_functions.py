@@ -74,7 +74,9 @@ def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:
 
 
 def exp2(a: Value) -> Value:
-    """By the hardware's approximation, which is good to about 22 bits."""
+    """By the hardware's approximation, which is good to about 22 bits. Subnormals become 0."""
+    if isinstance(traced(a, "an exponent").type, Vector):
+        return vector([exp2(item) for item in a])
     return compute("exp2", a)
 
 
@@ -144,3 +146,12 @@ def barrier() -> None:
 def schedule_fence() -> None:
     """Keep the compiler from moving instructions across this point."""
     emit("schedule_fence")
+
+
+def schedule_interleaved(matrix: int, *, reads: int, others: int) -> None:
+    """Ask the compiler to order the code since the last fence in `matrix` turns.
+
+    Each has one matrix instruction, `reads` reads of shared memory, and `others` of arithmetic.
+    """
+    for _ in range(matrix):
+        emit("schedule_turn", reads=reads, others=others)

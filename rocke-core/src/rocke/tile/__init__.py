@@ -4,15 +4,17 @@ from rocke.tile._banks import dense, panel_box, panels, swizzled
 from rocke.tile._exchange import reduce, reduce_across_waves, relayout, store_coalesced
 from rocke.tile._global import coalesced, load_tile, store_tile
 from rocke.tile._jobs import Job, Workgroup, run_jobs
-from rocke.tile._mma import Mma
+from rocke.tile._mma import Mma, Product
 from rocke.tile._pipeline import Schedule, Stream, pipeline
+from rocke.tile._ring import Ring, take
+from rocke.tile._route import Route
 from rocke.tile._shared import Loan, Pending, SharedTile, Slot, copy_atom, shared_memory, wait
 from rocke.tile._tile import Tile
 from rocke.tile._view import Mapped, TensorView
 
 __all__ = [
-    "Job", "Loan", "Mapped", "Mma", "Pending", "Schedule", "SharedTile", "Slot", "Stream",
-    "TensorView", "Tile", "Workgroup", "coalesced", "copy_atom", "dense", "load_tile", "panel_box",
-    "panels", "pipeline", "reduce", "reduce_across_waves", "relayout", "run_jobs", "shared_memory",
-    "store_coalesced", "store_tile", "swizzled", "wait",
+    "Job", "Loan", "Mapped", "Mma", "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile",
+    "Slot", "Stream", "TensorView", "Tile", "Workgroup", "coalesced", "copy_atom", "dense",
+    "load_tile", "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves", "relayout",
+    "run_jobs", "shared_memory", "store_coalesced", "store_tile", "swizzled", "take", "wait",
 ]  # fmt: skip

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
@@ -66,6 +67,15 @@ def reduce_across_waves(
     return reduce(partial, combine, over=over), scratch
 
 
+def _fold(tile: Tile, combine: Combine, columns: Sequence[tuple[int, ...]]) -> Value:
+    """In two chains side by side, which can be packed, or hide each other's latency."""
+    if len(columns) % 2:
+        return functools.reduce(combine, map(tile.registers, columns))
+    pairs = map(operator.add, columns[::2], columns[1::2])
+    both, width = functools.reduce(combine, map(tile.registers, pairs)), len(columns[0])
+    return combine(both.pick(range(width)), both.pick(range(width, 2 * width)))
+
+
 def _reduce_within_waves(tile: Tile, combine: Combine, over: str) -> Tile:
     """Leaves `over` with one element for each wave along it."""
     layout = tile.layout
@@ -86,8 +96,8 @@ def _reduce_within_waves(tile: Tile, combine: Combine, over: str) -> Tile:
         terms[element.without(over)].append(register)
     width, chunks = min(tile.width, 1 << len(result.register)), []
     for start in range(0, len(result.elements), width):
-        columns = zip(*(terms[e] for e in result.elements[start : start + width]), strict=True)
-        chunk = functools.reduce(combine, map(tile.registers, columns))
+        rows = [terms[element] for element in result.elements[start : start + width]]
+        chunk = _fold(tile, combine, list(zip(*rows, strict=True)))
         for bit, basis in enumerate(layout.lane):
             if over in basis:
                 partner = lane_id() ^ 1 << bit

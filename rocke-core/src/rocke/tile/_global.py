@@ -40,16 +40,22 @@ def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = 
     With `then`, each thread also holds a run along that axis, so it can transpose in registers.
     """
     require_axes(view, shape)
+    return in_vectors(shape, view.dtype, view.fastest, view.width, then=then)
+
+
+def in_vectors(
+    shape: Mapping[str, int], dtype: Scalar, fastest: str, width: int, *, then: str | None
+) -> Layout:
     lanes, threads = current_target().wave_size, tracer().team
     if threads < lanes or threads.bit_count() != 1:
         fail(f"tiles need a power of two of waves of {lanes} lanes, not {threads} threads")
-    longest = MAX_ACCESS_BYTES // view.dtype.bytes
+    longest = MAX_ACCESS_BYTES // dtype.bytes
     share = max(1, math.prod(map(span, shape.values())) // threads)
-    width = min(view.width, longest, span(shape[view.fastest]), share)
-    own = steps(view.fastest, 1, width)
-    if then and then != view.fastest:
+    width = min(width, longest, span(shape[fastest]), share)
+    own = steps(fastest, 1, width)
+    if then and then != fastest:
         own += steps(then, 1, min(longest, span(shape[then]), share // width))
-    axes = dict.fromkeys([view.fastest, *reversed(list(shape))])
+    axes = dict.fromkeys([fastest, *reversed(list(shape))])
     rest = [b for axis in axes for b in steps(axis, 1, span(shape[axis])) if b not in own]
     return dealt(shape, own, rest)
 

@@ -187,7 +187,7 @@ class _Ring:
             state, cursor = carried
             emit("signal_wait", self._full + cursor.buffer * _SIGNAL_BYTES, cursor.parity)
             tiles = [
-                SharedTile(address, stream.tile_bytes, layout, stream.view.dtype, settled())
+                SharedTile(address, stream.tile_bytes, layout, stream.view.dtype, True, settled())
                 for stream, address, layout in self._places(job, cursor)
             ]
             state = job.consume(state, tiles, wide(index) * job.streams[0].shape[job.over])

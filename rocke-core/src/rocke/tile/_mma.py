@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from attrs import frozen
 
 from rocke._errors import SpecError
+from rocke.ir import Vector, i32
 from rocke.ir._types import parse_type
 from rocke.lang import Value, compute, current_target, emit, vector, wave_id
 from rocke.lang._tracer import fail, tracer
@@ -24,6 +25,16 @@ from rocke.tile._view import TensorView
 
 _Operand = Tile | SharedTile
 
+_Fragment = Callable[[Point], tuple[Value, dict[str, int]]]
+"""For the instruction at a corner of this team's work, an operand and its attributes."""
+
+
+@frozen(eq=False)
+class Product:
+    """Sums that are under way. Ask once for the `result()`, in the region that started them."""
+
+    result: Callable[[], Tile]
+
 
 @frozen
 class Mma:
@@ -37,6 +48,8 @@ class Mma:
         along: The axis along which a thread's sums are neighbours.
         terms: The layout of an operand that is already in registers, such as another product's
             sums. The terms are then taken in an order that lets it stay there.
+        in_turn: Up to this many atoms take the elements along `along` in turn. A thread then holds
+            as many neighbours of that operand, and can load them from a tensor as one vector.
     """
 
     atom: MmaAtom | SharedMmaAtom
@@ -45,6 +58,7 @@ class Mma:
     over: str
     along: str
     terms: Layout | None = None
+    in_turn: int = 1
 
     def __attrs_post_init__(self) -> None:
         if len(self.shape) != 3 or len({self.over, self.along} & self.shape.keys()) != 2:
@@ -52,6 +66,10 @@ class Mma:
                 f"a product has three axes, {self.over!r} and {self.along!r} among them; "
                 f"found {list(self.shape)}"
             )
+        if self.in_turn.bit_count() != 1 or (
+            self.in_turn > 1 and not isinstance(self.atom, MmaAtom)
+        ):
+            raise SpecError(f"{self.atom.op} cannot take elements in turns of {self.in_turn}")
         for axis, extent in self._atom_shape.items():
             waves = self.waves.get(axis, 1)
             if waves < 1 or waves.bit_count() != 1:
@@ -98,22 +116,30 @@ class Mma:
     def stream(self, view: TensorView) -> Stream:
         """For a pipeline to bring this operand, which has the summed axis and one other."""
         axis = next((axis for axis in view.extents if axis != self.over), self.over)
-        reader = self.operand(axis) if isinstance(self.atom, MmaAtom) else None
-        return Stream(view, self._operand_shape(axis), reader)
+        return Stream(view, self._operand_shape(axis), self.reader(axis))
+
+    def reader(self, axis: str) -> Layout | None:
+        """`operand(axis)`, or None where the instruction reads shared memory itself."""
+        return self.operand(axis) if isinstance(self.atom, MmaAtom) else None
 
     def operand(self, axis: str) -> Layout:
         """The layout in registers of the operand that has `axis` and the summed axis."""
         shape, over = self._operand_shape(axis), self.over
-        if not isinstance(self.atom, MmaAtom):
-            raise SpecError(f"{self.atom.op} reads its operands from shared memory")
-        atom = (self.atom.a if axis == self._names["m"] else self.atom.b).renamed(self._names)
+        if axis == self._names["m"]:
+            atom = self.atom.a.renamed(self._names)
+        elif isinstance(self.atom, MmaAtom):
+            atom = self.atom.b.renamed(self._names)
+        else:
+            raise SpecError(f"{self.atom.op} reads the operand with {axis!r} from shared memory")
 
         # The order of a sum is free, as long as both operands agree. So several atoms take their
         # terms in turn, and a thread's terms for all of them are neighbours: one wide read.
         in_registers = sorted(basis[over] for basis in atom.register if over in basis)
         in_lanes = sorted(basis[over] for basis in atom.lane if over in basis)
         bits = [basis[over] for basis in steps(over, 1, self._part(over))]
-        if self.terms:
+        if not isinstance(self.atom, MmaAtom):
+            for_lanes = in_lanes
+        elif self.terms:
             for_lanes = sorted(basis[over] for basis in self.terms.lane if over in basis)
         else:
             longest = (MAX_ACCESS_BYTES // self.atom.dtype.bytes).bit_length() - 1
@@ -134,7 +160,22 @@ class Mma:
             *(Point(**{over: bit}) for bit in for_registers[len(in_registers) :]),
             *steps(axis, self._atom_shape[axis], self._part(axis)),
         )
-        return Layout(shape, register, map(moved, atom.lane), self._team_bases(axis, over))
+        waves = (*atom.wave, *self._team_bases(axis, over))
+        return self._dealt(shape, register, map(moved, atom.lane), waves)
+
+    def _dealt(self, shape: Mapping[str, int], *dimensions: Iterable[Point]) -> Layout:
+        """The layout of these bases, once the atoms along `along` take their elements in turn."""
+        along = self.along
+        extent = self._atom_shape[along]
+        turns = min(self.in_turn, self._part(along) // extent)
+
+        def moved(basis: Point) -> Point:
+            group, within = divmod(basis[along], extent * turns)
+            turn, own = divmod(within, extent)
+            return Point(**{**basis, along: (group * extent + own) * turns + turn})
+
+        register, lane, wave = (tuple(map(moved, bases)) for bases in dimensions)
+        return Layout(shape, register, lane, wave)
 
     @property
     def sums(self) -> Layout:
@@ -148,7 +189,7 @@ class Mma:
         teams = [Point(**{**basis, over: basis[over] // self._part(over)}) for basis in teams]
         if self.waves.get(over, 1) > 1:
             shape = {over: self.waves[over], **shape}
-        return Layout(shape, register, atom.lane, (*atom.wave, *teams))
+        return self._dealt(shape, register, atom.lane, (*atom.wave, *teams))
 
     @property
     def threads(self) -> int:
@@ -158,11 +199,15 @@ class Mma:
         width = len(self.atom.acc.elements) if isinstance(self.atom, MmaAtom) else 1
         return Tile.full(self.sums, 0, self.atom.acc_dtype, width)
 
-    def contract(self, a: _Operand, b: _Operand, plus: Tile) -> Tile:
+    def contract(self, a: _Operand, b: _Operand, plus: Tile | None = None) -> Tile:
         """`plus` and the sum over `over` of `a * b`. A shared operand is read as it is needed."""
-        layout = self.sums
+        return self.start(a, b, plus).result()
+
+    def start(self, a: _Operand, b: _Operand, plus: Tile | None = None) -> Product:
+        """`contract`, for other work to overlap. Shared operands stay held until its result."""
+        layout, sums = self.sums, self.zeros() if plus is None else plus
         require_workgroup(layout)
-        if plus.layout != layout or plus.dtype != self.atom.acc_dtype:
+        if sums.layout != layout or sums.dtype != self.atom.acc_dtype:
             fail("the sum is not in this product's layout and type; start from its zeros()")
         if a.dtype != self.atom.dtype or b.dtype != self.atom.dtype:
             fail(f"{self.atom.op} multiplies {self.atom.dtype}, not {a.dtype} and {b.dtype}")
@@ -172,8 +217,15 @@ class Mma:
         starts = range(0, len(layout.elements), width)
         registers = {layout.elements[at]: range(at, at + width) for at in starts}
         if isinstance(self.atom, MmaAtom):
-            return Tile(layout, self._in_registers(self.atom, a, b, plus, registers))
-        return Tile(layout, self._in_shared_memory(self.atom, a, b, plus, registers))
+            result = Tile(layout, self._in_registers(self.atom, a, b, sums, registers))
+            return Product(lambda: result)
+        return self._in_shared_memory(self.atom, a, b, sums, registers, adds=plus is not None)
+
+    @property
+    def instructions(self) -> int:
+        """How many a wave executes for one product."""
+        extents = self._atom_shape.items()
+        return math.prod(self.shape[axis] // self._teams(axis) // size for axis, size in extents)
 
     def _in_registers(
         self, atom: MmaAtom, a: _Operand, b: _Operand, plus: Tile, registers: Mapping[Point, range]
@@ -217,33 +269,59 @@ class Mma:
         b: _Operand,
         plus: Tile,
         registers: Mapping[Point, range],
-    ) -> tuple[Value, ...]:
-        first, of_first = self._panels(a, self._names["m"], "a")
-        second, of_second = self._panels(b, self._names["n"], "b")
+        adds: bool,
+    ) -> Product:
+        m, n = self._names["m"], self._names["n"]
+        extent, part = self.shape[self.over], self._part(self.over)
+        depths = [at for at in range(0, extent, atom.shape[2]) if at % span(extent) < part]
+        second = self._panels(b, n, "b")
+        first: _Fragment
+        if isinstance(a, SharedTile) and a.for_atoms:
+            op, first = atom.op, self._panels(a, m, "a")
+        else:
+            # These are all in registers before the first instruction starts.
+            words = Vector(i32, len(atom.a.elements) * atom.dtype.bits // 32)
+            held = {
+                (depth, row): fragment().bitcast(words)
+                for depth, rows in self._fragments(a, m, atom.a).items()
+                for row, fragment in rows.items()
+            }
+            op, first = atom.op_from_registers, lambda at: (held[at[self.over], at[m]], {})
+
         sums = {
             origin: emit(atom.begin, *(plus.registers([index])[0] for index in indices))
             for origin, indices in registers.items()
         }
-        extent, part = self.shape[self.over], self._part(self.over)
-        for depth in (at for at in range(0, extent, atom.depth) if at % span(extent) < part):
+        for depth in depths:
             for origin, total in sums.items():
                 corner = Point(**{**origin, self.over: depth})
-                addresses = first(corner), second(corner)
-                sums[origin] = emit(atom.op, *addresses, *total, type=None, **of_first, **of_second)
-        return tuple(vector([item]) for total in sums.values() for item in emit(atom.end, *total))
+                (x, of_x), (y, of_y) = first(corner), second(corner)
+                attributes = {**of_x, **of_y, "accumulate": int(adds or depth > 0)}
+                sums[origin] = emit(op, x, y, *total, type=None, **attributes)
+        token = compute(atom.commit)
 
-    def _panels(
-        self, tile: _Operand, axis: str, name: str
-    ) -> tuple[Callable[[Point], Value], dict[str, int]]:
-        """The address of this team's fragment at a corner, and the attributes that describe it."""
+        def finish() -> Tile:
+            for operand in (a, b):
+                if isinstance(operand, SharedTile):
+                    operand.require_held()
+            tracer().spend(token.ssa, "product")
+            emit("wait", token)
+            items = (item for total in sums.values() for item in emit(atom.end, *total))
+            return Tile(plus.layout, tuple(vector([item]) for item in items))
+
+        return Product(finish)
+
+    def _panels(self, tile: _Operand, axis: str, name: str) -> _Fragment:
         engine, shape = current_target().tensor_copy, self._operand_shape(axis)
         fastest = next(iter(tile.layout.offset[0]), "") if tile.layout.offset else ""
         if not (
             isinstance(tile, SharedTile)
+            and tile.for_atoms
             and engine
-            and tile.layout == panels(shape, fastest, tile.dtype, engine)
+            and tile.layout.shape == shape
+            and tile.layout == panels(tile.layout.shape, fastest, tile.dtype, engine)
         ):
-            fail(f"{self.atom.op} reads only shared tiles that a producer has brought")
+            fail(f"{self.atom.op} reads only shared tiles that were brought for it")
         layout, size = tile.layout, tile.dtype.bytes
         teams = [Point()] * len(self.atom.acc.wave) + self._team_bases(axis, self.over)
         base = tile.address + linear(wave_id(), list(map(layout.offset_of, teams))) * size
@@ -252,4 +330,4 @@ class Mma:
             f"{name}_panel": span(shape[other]) * engine.row_bytes,
             f"{name}_transposed": int(fastest != self.over),
         }
-        return lambda corner: base + layout.offset_of(corner) * size, attributes
+        return lambda at: (base, {**attributes, f"{name}_offset": layout.offset_of(at) * size})

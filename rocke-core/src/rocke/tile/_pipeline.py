@@ -28,8 +28,7 @@ from rocke.lang import (
 from rocke.lang._state import State
 from rocke.lang._tracer import fail
 from rocke.layout import Layout
-from rocke.tile._banks import dense, swizzled
-from rocke.tile._global import coalesced, load_tile
+from rocke.tile._route import Route
 from rocke.tile._shared import Pending, SharedTile, Slot, wait
 from rocke.tile._tile import Tile
 from rocke.tile._view import TensorView, wide
@@ -136,26 +135,24 @@ class _Feed:
     """Brings one step's tiles from global to shared memory."""
 
     def __init__(self, streams: Sequence[Stream], over: str, schedule: Schedule) -> None:
-        self.streams, self._over, self._direct = streams, over, schedule.direct
+        self.streams, self._over = streams, over
         self.steps, self._depth = count_steps(streams, over), streams[0].shape[over]
         self.readers = [
             s.reader or fail("this schedule needs each stream's reader") for s in streams
         ]
-        orders = [_order_of(reader, over) for reader in self.readers]
-        self._staged = [
-            coalesced(s.shape, s.view, then=o) for s, o in zip(streams, orders, strict=True)
+        self._routes = [
+            Route(
+                current_target(),
+                stream.shape,
+                stream.view.dtype,
+                fastest=stream.view.fastest,
+                width=stream.view.width,
+                reader=stream.reader,
+                direct=schedule.direct,
+                banks="swizzled" if schedule.swizzle else "plain",
+            )
+            for stream in streams
         ]
-
-        def shared(stream: Stream, reader: Layout, staged: Layout) -> Layout:
-            # A direct copy keeps the tensor's order. Staging transposes to the order of the reads.
-            order = _order_of(reader, over)
-            fastest, writes = (stream.view.fastest, []) if schedule.direct else (order, [staged])
-            if not schedule.swizzle:
-                return dense(stream.shape, fastest)
-            dtype, target = stream.view.dtype, current_target()
-            return swizzled(stream.shape, fastest, dtype, target, reads=[reader], writes=writes)
-
-        self._shared = list(map(shared, streams, self.readers, self._staged))
 
     def first(self) -> list[TensorView]:
         return self.checked(const(0, i32))
@@ -173,20 +170,15 @@ class _Feed:
         return [s.view.unchecked(self._over).at(**origin).when(exists) for s in self.streams]
 
     def load(self, views: Sequence[TensorView]) -> list[Tile]:
-        return list(map(load_tile, views, self._staged))
+        return list(map(Route.load, self._routes, views))
 
     def fill(self, slots: Sequence[Slot], tiles: Sequence[Tile]) -> list[Pending]:
-        return list(map(Slot.fill, slots, tiles, self._shared))
+        return list(map(Route.fill, self._routes, slots, tiles))
 
     def fetch(self, slots: Sequence[Slot], views: Sequence[TensorView]) -> list[Pending]:
-        if self._direct:
-            return list(map(Slot.copy, slots, views, self._shared))
+        if self._routes[0].direct:
+            return list(map(Route.fetch, self._routes, slots, views))
         return self.fill(slots, self.load(views))
-
-
-def _order_of(reader: Layout, default: str) -> str:
-    """The axis along which a thread's first registers are neighbours."""
-    return next((axis for basis in reader.register[:1] for axis in basis), default)
 
 
 def _release(tiles: Sequence[SharedTile]) -> list[Slot]:

@@ -15,7 +15,7 @@ from attrs import frozen
 
 from rocke.ir import Scalar, Token, Vector
 from rocke.ir._ops import BARRIER_QUEUE
-from rocke.lang import Value, compute, current_target, load, store, wave_id
+from rocke.lang import Value, compute, current_target, emit, load, store, wave_id
 from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout
 from rocke.target import CopyAtom, Target
@@ -32,7 +32,9 @@ def shared_memory(size: int) -> Slot:
     """Allocate `size` bytes for the whole kernel. Do so outside its loops."""
     if tracer().loop_depth:
         fail("allocate shared memory before the loop, and make it part of the loop's state")
-    return Slot(compute("shared_alloc", bytes=size, align=128), size, settled())
+    engine = current_target().tensor_copy
+    align = engine.period if engine else 128
+    return Slot(compute("shared_alloc", bytes=size, align=align), size, settled())
 
 
 def copy_atom(target: Target, vector_bytes: int, tile_bytes: int) -> CopyAtom | None:
@@ -54,17 +56,20 @@ class Slot:
     size: int
     _token: Value
 
-    def fill(self, tile: Tile, layout: Layout) -> Pending:
-        """Write a tile from registers."""
+    def fill(self, tile: Tile, layout: Layout, *, for_atoms: bool = False) -> Pending:
+        """Write a tile from registers.
+
+        With `for_atoms`, a `SharedMmaAtom` may read it. The slot must then start on a panel.
+        """
         _require_shape(layout, tile.layout)
         self._take(layout.size * tile.dtype.bytes)
         held, bits, _ = plan_access(layout, tile.layout, tile.dtype)
         address = _addresses(self._base, layout, held, tile.dtype)
         for run in runs(held, bits):
             store(address(run), tile.registers(run), align=len(run) * tile.dtype.bytes)
-        return Pending(self._base, self.size, layout, tile.dtype, compute("mark"))
+        return Pending(self._base, self.size, layout, tile.dtype, for_atoms, compute("mark"))
 
-    def copy(self, view: TensorView, layout: Layout) -> Pending:
+    def copy(self, view: TensorView, layout: Layout, *, for_atoms: bool = False) -> Pending:
         """Start to copy the tile at the view's origin straight from global memory."""
         size, target = view.dtype.bytes, current_target()
         atom = copy_atom(target, view.width * size, layout.block_size * size)
@@ -92,10 +97,10 @@ class Slot:
             to = self._base + own_part * size + layout.padded(layout.offset_of(element)) * size
             window, offset, mask, plus = access.in_window(element)
             token = compute(atom.op, window, offset + plus, mask, to)
-        return Pending(self._base, self.size, layout, view.dtype, token)
+        return Pending(self._base, self.size, layout, view.dtype, for_atoms, token)
 
     def split(self, sizes: Sequence[int]) -> tuple[Loan, list[Slot]]:
-        """Smaller slots, and the means to get this one back."""
+        """Smaller slots, one after the other, and the means to get this one back."""
         starts = [0]
         for size in sizes:
             starts.append(starts[-1] + size + -size % MAX_ACCESS_BYTES)
@@ -139,6 +144,7 @@ class Pending:
     _size: int
     layout: Layout
     dtype: Scalar
+    _for_atoms: bool
     _token: Value
 
     def read(self, layout: Layout) -> NoReturn:
@@ -152,13 +158,18 @@ def wait(*pending: Pending) -> tuple[SharedTile, ...]:
     for tile in pending:
         tracer().spend(tile._token.ssa, "pending tile")
     marks = [tile._token for tile in pending if tile._token.type == _BARRIER]
-    if copies := [tile._token for tile in pending if tile._token.type != _BARRIER]:
-        for token in copies:
-            tracer().together("wait", token.ssa)
+    copies = [tile._token for tile in pending if tile._token.type != _BARRIER]
+    for token in copies:
+        tracer().together("wait", token.ssa)
+    if needs_fence := any(tile._for_atoms for tile in pending):
+        emit("tensor_copy_fence")
+    if copies or needs_fence:
         marks.append(compute("mark"))
     for mark in marks:
         tracer().together("wait", mark.ssa)
-    return tuple(SharedTile(t._base, t._size, t.layout, t.dtype, settled()) for t in pending)
+    return tuple(
+        SharedTile(t._base, t._size, t.layout, t.dtype, t._for_atoms, settled()) for t in pending
+    )
 
 
 @frozen(eq=False)
@@ -169,6 +180,7 @@ class SharedTile:
     _size: int
     layout: Layout
     dtype: Scalar
+    for_atoms: bool
     _token: Value
 
     def read(self, layout: Layout) -> Tile:
@@ -197,10 +209,10 @@ class SharedTile:
     @property
     def address(self) -> Value:
         """For instructions that read the tile themselves."""
-        self._require_held()
+        self.require_held()
         return self._base
 
-    def _require_held(self) -> None:
+    def require_held(self) -> None:
         if self._token.ssa not in tracer().unspent:
             fail("this shared tile was released, and may have been overwritten")
 
@@ -217,7 +229,7 @@ class SharedTile:
         type = Vector(self.dtype, 1 << len(bits))
 
         def read_run(run: Run) -> Value:
-            self._require_held()
+            self.require_held()
             if atom:
                 return compute(atom.op, address(run)).bitcast(type)
             return load(address(run), type, align=type.bits // 8)

@@ -68,6 +68,10 @@ class Tile:
             return self
         return Tile(layout, tuple(self._spread(layout, min(self.width, 1 << len(layout.register)))))
 
+    def in_chunks(self, width: int) -> Tile:
+        """The same registers as vectors of that length, which a loop then carries packed."""
+        return Tile(self.layout, tuple(self._spread(self.layout, width)))
+
     def each(self, function: Callable[..., Value], *others: Tile) -> Tile:
         """`map` for a function of scalars, such as one that loads."""
         columns = [tile._spread(self.layout, 1) for tile in (self, *others)]

@@ -1,0 +1,97 @@
+"""The way that a tensor's tiles take from global memory to the math."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Literal
+
+from rocke._errors import SpecError
+from rocke.ir import Scalar
+from rocke.layout import Layout, span
+from rocke.target import Target
+from rocke.tile._addressing import MAX_ACCESS_BYTES
+from rocke.tile._banks import dense, panels, swizzled
+from rocke.tile._global import in_vectors, load_tile
+from rocke.tile._shared import Pending, Slot, copy_atom
+from rocke.tile._tile import Tile
+from rocke.tile._view import TensorView
+
+Banks = Literal["swizzled", "padded", "plain"]
+
+
+class Route:
+    """How tiles get into shared memory, and how they lie there. Raises `SpecError` if they cannot.
+
+    Args:
+        fastest, width: Those of the views.
+        reader: The layout in which threads read a tile, or None if a matrix instruction does.
+        direct: Tiles are copied straight to shared memory, not staged in registers.
+        banks: What is done about bank conflicts.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        shape: Mapping[str, int],
+        dtype: Scalar,
+        *,
+        fastest: str,
+        width: int,
+        reader: Layout | None,
+        direct: bool,
+        banks: Banks = "swizzled",
+    ) -> None:
+        self.shape, self.dtype, self.reader, self.direct = shape, dtype, reader, direct
+        self._target, self._fastest, self._width, self._banks = target, fastest, width, banks
+        # A direct copy keeps the tensor's order. Staging transposes to the order of the reads.
+        reads = reader.register[:1] if reader and not direct else ()
+        self._order = next((axis for basis in reads for axis in basis), fastest)
+        self._unswizzled = self._lay_out()
+
+    def _lay_out(self) -> Layout:
+        target, size = self._target, self.dtype.bytes
+        plain = dense(self.shape, self._order)
+        atom = copy_atom(target, self._width * size, plain.block_size * size)
+        if self.direct and not atom:
+            raise SpecError(f"{target.name} cannot copy {self._width * size} bytes directly")
+        if not self.reader:
+            if not target.tensor_copy or self._banks != "swizzled":
+                raise SpecError(f"the matrix instruction cannot read a {self._banks} tile")
+            return panels(self.shape, self._fastest, self.dtype, target.tensor_copy)
+        if self._banks != "padded":
+            return plain
+        # What a wave copies directly lands in one piece.
+        piece = atom.bytes * target.wave_size // size if atom and self.direct else 1
+        interval = max(piece, span(self.shape[self._order]))
+        return Layout(self.shape, offset=plain.offset, padding=(interval, MAX_ACCESS_BYTES // size))
+
+    @property
+    def tile_bytes(self) -> int:
+        return self._unswizzled.size * self.dtype.bytes
+
+    @functools.cached_property
+    def _staged(self) -> Layout:
+        return in_vectors(self.shape, self.dtype, self._fastest, self._width, then=self._order)
+
+    @functools.cached_property
+    def _shared(self) -> Layout:
+        if not self.reader or self._banks != "swizzled":
+            return self._unswizzled
+        writes = [] if self.direct else [self._staged]
+        return swizzled(
+            self.shape, self._order, self.dtype, self._target, reads=[self.reader], writes=writes
+        )
+
+    def load(self, view: TensorView) -> Tile:
+        """The first half of a staged fetch."""
+        return load_tile(view, self._staged)
+
+    def fill(self, slot: Slot, staged: Tile) -> Pending:
+        """The second half."""
+        return slot.fill(staged, self._shared, for_atoms=not self.reader)
+
+    def fetch(self, slot: Slot, view: TensorView) -> Pending:
+        if self.direct:
+            return slot.copy(view, self._shared, for_atoms=not self.reader)
+        return self.fill(slot, self.load(view))

@@ -1,0 +1,115 @@
+"""One workgroup's part of the problem: a tile of rows, and the tiles of keys that they see.
+
+Rows are the queries of all the heads that share one KV head.
+"""
+
+from __future__ import annotations
+
+import math
+
+from rocke.ir import f32, i32, i64
+from rocke.lang import (
+    Value,
+    block_id,
+    ceil_div,
+    const,
+    divmod_unsigned,
+    maximum,
+    minimum,
+    uniform,
+    where,
+)
+from rocke.tile import TensorView, Tile, reduce
+from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._sequence import Sequence
+
+
+class Block:
+    """The walk takes the tiles at the band's right edge, last first, and then the others in order.
+
+    So only its first step can be ragged, and only its first `masked_steps` meet an edge.
+    """
+
+    def __init__(self, parameters: Parameters, scores: Tile) -> None:
+        self.parameters, self._spec = parameters, (spec := parameters.spec)
+        tiles = ceil_div(parameters.fact("seqlen_q") * spec.group, spec.tile_q)
+        rest, self.split = divmod_unsigned(block_id(), spec.splits)
+        rest, tile = divmod_unsigned(rest, tiles)
+        batch, kv_head = map(uniform, divmod_unsigned(rest, parameters.fact("nhead_k")))
+        self.sequence = sequence = Sequence(parameters, batch, kv_head)
+        self._caches = {"k": sequence.cache("k"), "v": sequence.cache("v", "dv")}
+
+        # Under a causal mask the last rows have the most keys, so they start first.
+        self._first_row = uniform(tiles - 1 - tile) * spec.tile_q
+        first, last = ((self._first_row + row) // spec.group for row in (0, spec.tile_q - 1))
+        self._plan_walk(first, minimum(last, sequence.queries - 1))
+
+        rows = reduce(scores, Value.__add__, over="k").layout
+        row = Tile.coordinates(rows, "q") + self._first_row
+        self._i = row.each(lambda row: row // spec.group)
+        self._head = row.each(lambda row: kv_head * spec.group + row % spec.group)
+        self._slope = self._head.each(sequence.slope)
+        self._key = Tile.coordinates(scores.layout, "k")
+
+    def _plan_walk(self, first: Value, last: Value) -> None:
+        sequence, spec, depth = self.sequence, self._spec, self._spec.tile_k
+        start, end = sequence.span(first, last)
+        held = self._caches["k"].extents["k"]
+        assert isinstance(held, Value)
+        end = where(first <= last, maximum(minimum(end, held.to(i32)), start), start)
+        share = ceil_div(end - start, depth * spec.splits) * depth
+        self._start = uniform(start + self.split * share)
+        self._end = uniform(maximum(minimum(self._start + share, end), self._start))
+        self.steps = ceil_div(self._end - self._start, depth)
+
+        # Every row sees the keys from the last one's start to the first one's end.
+        low, high = (
+            minimum(maximum(key, self._start), self._end) - self._start
+            for key in sequence.span(last, first)
+        )
+        self._right_steps = uniform(self.steps - high // depth)
+        self.masked_steps = uniform(minimum(self._right_steps + ceil_div(low, depth), self.steps))
+
+    def _origin(self, step: Value) -> Value:
+        """Of a step's keys, from the first of the walk."""
+        is_right = step < self._right_steps
+        return where(is_right, self.steps - 1 - step, step - self._right_steps) * self._spec.tile_k
+
+    def keys_at(self, tensor: str, step: Value, *, is_whole: bool) -> TensorView:
+        """A step's keys or values. `is_whole` promises that it is not the first."""
+        view = self._caches[tensor].limit(k=self._end)
+        view = view.unchecked("k") if is_whole else view
+        return view.at(k=(self._start + self._origin(step)).to(i64)).when(step < self.steps)
+
+    def queries(self, tensor: str, features: str) -> TensorView:
+        sequence = self.sequence
+        view = self.parameters.view(tensor, features).select(b=sequence.batch)
+        return self.rows_of(view.at(q=sequence.first_query).limit(q=sequence.queries))
+
+    def rows_of(self, view: TensorView) -> TensorView:
+        """From one over queries, heads and features."""
+        group = self._spec.group
+        heads = view.at(h=self.sequence.kv_head * group).unchecked("h").limit(h=group)
+        return heads.merge("q", "h", into="q").at(q=self._first_row)
+
+    @property
+    def unit(self) -> Value:
+        """What `scores` has left to multiply them by."""
+        return self.sequence.scale if self._spec.plain else const(1, f32)
+
+    def scores(self, products: Tile, step: Value, *, masked: bool) -> Tile:
+        sequence, j = self.sequence, self._key + (self._start + self._origin(step))
+        if not self._spec.plain:
+            products = products.each(sequence.score, self._i, j, self._head, self._slope)
+        if not masked:
+            return products
+
+        def in_band(score: Value, i: Value, j: Value) -> Value:
+            start, end = sequence.span(i, i)
+            return where((j >= start) & (j < minimum(end, self._end)), score, -math.inf)
+
+        return products.each(in_band, self._i, j)
+
+    def sinks(self) -> Tile:
+        """A sink counts once, so only the first split has it."""
+        return self._head.each(lambda h: where(self.split == 0, self.sequence.sink(h), -math.inf))

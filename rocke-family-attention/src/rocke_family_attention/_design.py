@@ -1,0 +1,141 @@
+"""What a spec means on one target: its products, its routes and its LDS. The legality function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from rocke import SpecError
+from rocke.ir import Scalar, bf16, f16
+from rocke.layout import Layout
+from rocke.target import MmaAtom, SharedMmaAtom, Target
+from rocke.tile import Mma, Route
+from rocke_family_attention._spec import AttentionSpec, spec_fields
+from rocke_family_attention._tensors import stored_type
+
+MAX_HEAD = 256
+"""Of the tiled kernel."""
+
+_MAX_SUMS = 256
+
+
+def validate(fields: Mapping[str, Any], target: Target) -> AttentionSpec:
+    """Raises `SpecError` unless the kernels for these fields are correct on `target`."""
+    spec = AttentionSpec(**spec_fields(fields))
+    if spec.kernel == "tiled":
+        Design(spec, target)
+    elif spec.splits > 1:
+        raise SpecError("the scalar kernel does not split its keys")
+    return spec
+
+
+class Design:
+    """Of the tiled kernel.
+
+    Attributes:
+        of_scores: The product of one slice of the queries and the keys.
+        of_values: That of the weights and the values. The weights go to it in place.
+    """
+
+    def __init__(self, spec: AttentionSpec, target: Target) -> None:
+        self.spec, self.target = spec, target
+        self.dtype: Scalar = f16 if spec.dtype == "fp16" else bf16
+        self._check_fields()
+
+        tile, waves = {"q": spec.tile_q, "k": spec.tile_k}, {"q": spec.waves}
+        self.slice = spec.tile_d // spec.k_slices
+        self.of_scores = Mma(
+            self._atom(spec.tile_k), {**tile, "d": self.slice}, waves, over="d", along="k"
+        )
+        self.of_values = Mma(
+            self._atom(spec.tile_dv),
+            {**tile, "dv": spec.tile_dv},
+            waves,
+            over="k",
+            along="dv",
+            terms=self.of_scores.sums,
+            in_turn=1 if spec.v_buffers or not self.of_scores.reader("k") else spec.vector,
+        )
+        self.of_values.operand("q")
+
+        stays = spec.queries == "lds" and stored_type(spec.dtype) == self.dtype
+        reader = self.of_scores.reader("q") if stays else self.of_scores.operand("q")
+        self.q = self._route("q", {"q": spec.tile_q, "d": self.slice}, reader)
+        self.k = self._route("k", {"k": spec.tile_k, "d": self.slice}, self.of_scores.reader("k"))
+        self.v = self._route(
+            "v", {"k": spec.tile_k, "dv": spec.tile_dv}, self.of_values.reader("dv")
+        )
+        self._check_resources()
+
+    @property
+    def q_sizes(self) -> list[int]:
+        """Of the slots that Q passes through or stays in."""
+        return [self.q.tile_bytes] * self.spec.k_slices * (self.spec.queries != "direct")
+
+    @property
+    def ring_sizes(self) -> list[int]:
+        spec = self.spec
+        return [self.k.tile_bytes] * spec.k_buffers + [self.v.tile_bytes] * spec.v_buffers
+
+    @property
+    def lds_bytes(self) -> int:
+        parts = sum(self.q_sizes), sum(self.ring_sizes)
+        return sum(parts) if self.spec.queries == "lds" else max(parts)
+
+    def _atom(self, columns: int) -> MmaAtom | SharedMmaAtom:
+        """The deepest of the spec's size, and the widest that divides the `columns`."""
+        spec, target = self.spec, self.target
+        every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
+        atoms = [a for a in every if a.dtype == self.dtype and spec.atom in (0, a.shape[0])]
+        if not atoms:
+            sizes = sorted({atom.shape[0] for atom in every})
+            raise SpecError(
+                f"{target.name} has no {self.dtype} atom of {spec.atom} rows, only {sizes}"
+            )
+        return min(
+            atoms, key=lambda a: (a.shape[0], -a.shape[2], columns % a.shape[1], -a.shape[1])
+        )
+
+    def _route(self, tensor: str, shape: dict[str, int], reader: Layout | None) -> Route:
+        spec = self.spec
+        buffers = {"q": 0, "k": spec.k_buffers, "v": spec.v_buffers}[tensor]
+        dtype = stored_type(spec.dtypes[tensor])
+        if tensor != "q" and not reader and not (buffers and dtype == self.dtype):
+            raise SpecError(f"an atom of {spec.atom} rows reads K and V from LDS, in Q's type")
+        banks: Literal["padded", "swizzled"] = "padded" if spec.banks == "padded" else "swizzled"
+        return Route(
+            self.target,
+            shape,
+            dtype,
+            fastest=list(shape)[-1],
+            width=spec.vector,
+            reader=reader,
+            direct=spec.direct and buffers > 0,
+            banks=banks,
+        )
+
+    def _check_fields(self) -> None:
+        spec = self.spec
+        if "fp32" in (spec.dtype, spec.kv_dtype):
+            raise SpecError("the matrix units take 16-bit and 8-bit floats, not fp32")
+        if max(spec.tile_d, spec.tile_dv) > MAX_HEAD:
+            raise SpecError(
+                f"a head of more than {MAX_HEAD} features does not fit in the registers"
+            )
+        if spec.tile_d % spec.k_slices:
+            raise SpecError(f"{spec.k_slices} slices do not divide a head of {spec.tile_d}")
+        if spec.direct and (spec.page_size or not spec.near):
+            raise SpecError("direct copies need K and V that are near and not paged")
+
+    def _check_resources(self) -> None:
+        target, threads = self.target, self.of_scores.threads
+        if threads > target.max_threads:
+            raise SpecError(f"{threads} threads > {target.max_threads} cap on {target.name}")
+        sums = max(len(mma.sums.elements) for mma in (self.of_scores, self.of_values))
+        if sums > _MAX_SUMS:
+            raise SpecError(f"{sums} sums a thread > {_MAX_SUMS} cap; use more waves or fewer rows")
+        if self.lds_bytes > target.shared_bytes:
+            raise SpecError(
+                f"LDS budget {self.lds_bytes} > {target.shared_bytes} cap on {target.name}; "
+                "use a smaller tile_k or fewer buffers"
+            )

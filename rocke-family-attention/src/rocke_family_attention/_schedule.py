@@ -1,0 +1,197 @@
+"""When the tiled kernel fetches, waits and computes. No count or barrier is written here.
+
+A step has these stages, and `_Step` tops each ring up at the first point where that can pay:
+
+    take K | scores | softmax | take V | values            plain
+    take K | scores | take V | last values, softmax        interleaved
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+from attrs import evolve, frozen
+
+from rocke.ir import i32
+from rocke.lang import Value, const, loop, maximum, schedule_fence, schedule_interleaved
+from rocke.tile import Product, Ring, SharedTile, Slot, TensorView, Tile, load_tile, take, wait
+from rocke_family_attention._block import Block
+from rocke_family_attention._design import Design
+from rocke_family_attention._softmax import Softmax
+
+Operand = Tile | SharedTile
+
+_SOFTMAX_INSTRUCTIONS = 4
+"""For each score, about."""
+
+
+class Math(Protocol):
+    def nothing(self) -> Softmax[Tile]: ...
+    def queries(self, stored: Operand) -> Operand: ...
+    def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product: ...
+    def weigh(
+        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool
+    ) -> tuple[Tile, Tile, Softmax[Tile]]: ...
+    def add(self, weights: Tile, values: Operand, output: Tile) -> Product: ...
+
+
+@frozen(eq=False)
+class _Carried:
+    """From one step to the next. When interleaved, `weights` still await their values."""
+
+    softmax: Softmax[Tile]
+    weights: Tile | None
+    rings: dict[str, Ring]
+
+
+def walk(design: Design, block: Block, math: Math, memory: Slot) -> tuple[Softmax[Tile], Slot]:
+    """The softmax over all of the block's keys. Gives the memory back."""
+    spec, slices = design.spec, design.spec.k_slices
+    views = [block.queries("q", "d").at(d=part * design.slice) for part in range(slices)]
+    queries: Sequence[Operand] = []
+    if spec.queries == "registers":
+        loan, slots = memory.split(design.q_sizes)
+        shared = wait(*map(design.q.fetch, slots, views))
+        queries = [math.queries(tile.read(design.of_scores.operand("q"))) for tile in shared]
+        memory = loan.reclaim([tile.release() for tile in shared])
+
+    loan, slots = memory.split(design.ring_sizes + design.q_sizes * (spec.queries == "lds"))
+    feed = _Feed.start(design, block, slots)
+    if spec.queries == "lds":
+        queries = wait(*map(design.q.fetch, slots[-slices:], views))
+    elif spec.queries == "direct":
+        queries = [math.queries(load_tile(view, design.of_scores.operand("q"))) for view in views]
+
+    def step(index: Value, carried: _Carried, *, masked: bool) -> _Carried:
+        step = _Step(design, math, queries, _Feed(design, block, carried.rings))
+        return (step.interleaved if spec.interleave else step.plain)(index, carried, masked)
+
+    carried, first = _Carried(math.nothing(), None, feed.rings), const(int(spec.interleave), i32)
+    if spec.interleave:
+        carried = step(const(0, i32), carried, masked=True)
+    middle = maximum(block.masked_steps if spec.mask_free else block.steps, first)
+    carried = loop(middle, functools.partial(step, masked=True), carried, start=first)
+    if spec.mask_free:
+        carried = loop(block.steps, functools.partial(step, masked=False), carried, start=middle)
+
+    state, feed = carried.softmax, _Feed(design, block, carried.rings)
+    if carried.weights is not None:
+        (values,) = feed.take("v")
+        state = evolve(state, output=math.add(carried.weights, values, state.output).result())
+        feed.put_back("v", values)
+    slots = [slot for ring in feed.rings.values() for slot in ring.close()]
+    slots += [tile.release() for tile in queries if isinstance(tile, SharedTile)]
+    return state, loan.reclaim(slots)
+
+
+class _Feed:
+    """The rings of K and V, as one stretch of code changes them."""
+
+    def __init__(self, design: Design, block: Block, rings: dict[str, Ring]) -> None:
+        self.rings, self._design, self._block = dict(rings), design, block
+        spec = design.spec
+        # How many tiles are on their way between steps. One buffer is in use until then, unless it
+        # is the only one. A staggered V can even be fetched in the step that needs it.
+        self.ahead = {
+            "k": max(spec.k_buffers - 1, 1),
+            "v": max(spec.v_buffers - 1, int(not spec.staggered)),
+        }
+
+    @classmethod
+    def start(cls, design: Design, block: Block, slots: Sequence[Slot]) -> _Feed:
+        feed, spec = cls(design, block, {}), design.spec
+        first = 0
+        for tensor, route, count, parts in (
+            ("k", design.k, spec.k_buffers, spec.k_slices),
+            ("v", design.v, spec.v_buffers, 1),
+        ):
+            source = functools.partial(feed._view, tensor, 0)
+            ring = Ring.start(route, slots[first : first + count], source, parts)
+            feed.rings[tensor], first = ring.top_up(feed.ahead[tensor], source), first + count
+        return feed
+
+    def _view(self, tensor: str, begun: int, step: Value, part: int) -> TensorView:
+        """So many parts of the first step, which alone can be ragged, have been fetched before."""
+        view = self._block.keys_at(tensor, step, is_whole=part < begun)
+        return view.at(d=part * self._design.slice) if part else view
+
+    def top_up(self, tensor: str, count: int | None = None) -> None:
+        count = self.ahead[tensor] if count is None else count
+        ring = self.rings[tensor]
+        source = functools.partial(self._view, tensor, self.ahead[tensor] + ring.is_staged)
+        self.rings[tensor] = ring.top_up(count, source)
+
+    def take(self, tensors: str) -> list[Operand]:
+        for tensor in tensors:
+            self.top_up(tensor, 1)
+        tiles, rings = take(*(self.rings[tensor] for tensor in tensors))
+        self.rings.update(zip(tensors, rings, strict=True))
+        return tiles
+
+    def put_back(self, tensor: str, tile: Operand) -> None:
+        self.rings[tensor] = self.rings[tensor].put_back(tile)
+
+
+@frozen(eq=False)
+class _Step:
+    _design: Design
+    _math: Math
+    _queries: Sequence[Operand]
+    _feed: _Feed
+
+    def plain(self, index: Value, carried: _Carried, masked: bool) -> _Carried:
+        math, feed = self._math, self._feed
+        scores, keys, values = self._start_scores(needs_values=True)
+        products = scores.result()
+        feed.put_back("k", keys)
+        weights, decay, state = math.weigh(carried.softmax, products, index, masked=masked)
+        output = state.output * decay
+
+        values = values or feed.take("v")
+        feed.top_up("k")
+        schedule_fence()
+        output = math.add(weights, values[0], output).result()
+        feed.put_back("v", values[0])
+        feed.top_up("v")
+        return _Carried(evolve(state, output=output), None, feed.rings)
+
+    def interleaved(self, index: Value, carried: _Carried, masked: bool) -> _Carried:
+        math, feed, state = self._math, self._feed, carried.softmax
+        scores, keys, values = self._start_scores(needs_values=carried.weights is not None)
+        if carried.weights is not None:
+            values = values or feed.take("v")
+            schedule_fence()
+            last = math.add(carried.weights, values[0], state.output)
+        products = scores.result()
+        feed.put_back("k", keys)
+        weights, decay, state = math.weigh(state, products, index, masked=masked)
+
+        if carried.weights is not None:
+            state = evolve(state, output=last.result() * decay)
+            turns = self._design.of_values.instructions
+            others = -(-len(products.layout.elements) * _SOFTMAX_INSTRUCTIONS // turns)
+            schedule_interleaved(turns, reads=2, others=others)
+            feed.put_back("v", values[0])
+        for tensor in "kv":
+            feed.top_up(tensor)
+        return _Carried(state, weights, feed.rings)
+
+    def _start_scores(self, *, needs_values: bool) -> tuple[Product, Operand, list[Operand]]:
+        """The product, the last slice of K that it holds, and V if that was waited for too."""
+        feed, spec, sums = self._feed, self._design.spec, None
+        v_count = feed.ahead["v"] + (spec.staggered and needs_values)
+        keys, *values = feed.take("kv" if needs_values and not spec.staggered else "k")
+        if spec.early_v:
+            feed.top_up("v", v_count)
+        for part, queries in enumerate(self._queries, 1):
+            feed.top_up("k")
+            schedule_fence()
+            product = self._math.multiply(queries, keys, sums)
+            if part < spec.k_slices:
+                sums = product.result()
+                feed.put_back("k", keys)
+                (keys,) = feed.take("k")
+        feed.top_up("v", v_count)
+        return product, keys, values
