@@ -69,7 +69,23 @@ def decode(batch: int, length: int) -> float:
     return compare(f"decode {batch}x{length}", ours, q.transpose(1, 2), k, v, causal=False)
 
 
+def spare_bytes(length: int) -> int:
+    """The most that a causal prefill holds on the GPU beside its inputs and its result."""
+    q, k, v = (normal(1, heads, length, 128) for heads in (HEADS, KV_HEADS, KV_HEADS))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    result = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    outside_torch = total - free - torch.cuda.memory_reserved()
+    spare = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return int(outside_torch + spare)
+
+
 if __name__ == "__main__":
     print(torch.cuda.get_device_name())
     for run, shapes in (prefill, PREFILL), (decode, DECODE):
         print(f"geometric mean {statistics.geometric_mean([run(*shape) for shape in shapes]):.2f}")
+    shortest, *longer = map(spare_bytes, (1024, 16384, 131072))
+    print("growth of other memory from 1024 to 16384 and 131072:", [n - shortest for n in longer])

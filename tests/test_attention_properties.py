@@ -5,6 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rocke
+from attention_schedules import schedule_fields
 from rocke.plugin import Case
 from rocke.testing import run_case
 from rocke_family_attention import (
@@ -44,13 +46,13 @@ def problems(draw, arch):
         layout=draw(st.sampled_from(["BHSD", "BSHD"])),
         page_size=draw(st.sampled_from([1, 5, 16, 256])) * ("block_table" in storage),
     )
-    buffers, prefetch = draw(st.sampled_from([(1, False), (1, True), (2, True)]))
-    spec = {"buffers": buffers, "prefetch": prefetch, "swizzle": draw(st.booleans())}
-    spec |= {"splits": draw(st.sampled_from([1, 1, 3])), "tile_k": 32, "tile_q": 128, "waves": 4}
-    spec["atom"] = draw(st.sampled_from([0] if arch == "sm90" else [16, 32]))
-    return Case(
-        name="random", request=request, candidate="tiled", spec=draw(st.sampled_from([None, spec]))
-    )
+    spec = {name: draw(st.sampled_from(values)) for name, values in schedule_fields(arch).items()}
+    spec |= {"tile_k": 32, "tile_q": 128, "direct": spec["direct"] and not request.page_size}
+    try:
+        rocke.dispatch(request, spec=spec)
+    except rocke.SpecError:
+        spec = None
+    return Case(name="random", request=request, spec=draw(st.sampled_from([None, spec, spec])))
 
 
 @settings(max_examples=16)

@@ -18,6 +18,7 @@ def request(**fields):
         ({"causal": "bottom_right"}, "tiled", 1),
         ({"seqlen_q": 1, "page_size": 16, "inputs": "block_table,seqused_k"}, "split", 2),
         ({"seqlen_q": 1, "window_left": 128, "causal": "bottom_right"}, "split", 1),
+        ({"hdim_q": 256}, "wide", 1),
         ({"hdim_q": 512}, "scalar", 1),
         ({"dtype": "fp32"}, "scalar", 1),
     ],
@@ -58,11 +59,14 @@ def test_a_bad_request_names_the_value_and_the_remedy(fields, message):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"tile_k": 256, "buffers": 2}, "LDS budget 262144 > 163840"),
-        ({"tile_q": 48}, "use a multiple of 128"),
+        ({"tile_k": 256, "k_buffers": 2, "v_buffers": 2}, "LDS budget 262144 > 163840"),
+        ({"tile_q": 48}, "use a multiple of 256"),
         ({"atom": 8}, "no bf16 atom of 8 rows"),
         ({"group": 2}, "the request's group"),
         ({"tile_d": 64}, "the heads exceed"),
+        ({"k_buffers": 4}, "k_buffers is 4; it must be 0 to 3"),
+        ({"k_slices": 3}, "3 slices do not divide a head of 128"),
+        ({"queries": "register"}, "did you mean 'registers'"),
         ({"waves": "8"}, "type int"),
     ],
 )

@@ -41,6 +41,23 @@ _HEURISTICS = (
         when=field("order_a") == "R",
         spec={"tile_m": 256, "tile_n": 256, "tile_k": 64, "warp_m": 2, "warp_n": 4},
     ),
+    # Two workgroups of four waves share a compute unit. Half of K waits in half the registers.
+    Heuristic(
+        name="gfx942.attention.tiled",
+        family="attention",
+        candidate="tiled",
+        targets=("gfx942",),
+        when=field("spec.tile_d") + field("spec.tile_dv") <= 256,
+        spec={"atom": 32, "waves": 4, "k_slices": 2, "k_buffers": 2},
+    ),
+    Heuristic(
+        name="gfx942.attention.wide",
+        family="attention",
+        candidate="wide",
+        targets=("gfx942",),
+        when=field("kv_dtype") == field("dtype"),
+        spec={"tile_k": 64, "k_slices": 2, "k_buffers": 2},
+    ),
 )
 
 

@@ -50,7 +50,35 @@ def _direct(candidate: str, **spec: Term) -> Heuristic:
     )
 
 
+def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
+    return Heuristic(
+        name=f"gfx950.attention.{name}",
+        family="attention",
+        candidate=name.partition(".")[0],
+        targets=("gfx950",),
+        when=when,
+        spec=spec,
+    )
+
+
+_CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & (field("kv_dtype") == field("dtype"))
+_IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
+_IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
+_TWO_BUFFERS: dict[str, Term] = {"k_buffers": 2, "v_buffers": 2, "staggered": False}
+
 _HEURISTICS = (
+    # A wave's 32 rows share each read of LDS, and a long tile of keys shares the rescaling.
+    _attention("tiled.32x32", _IS_NARROW, atom=32, waves=4),
+    _attention("tiled.direct", _CAN_COPY, direct=True, **_TWO_BUFFERS),
+    _attention(
+        "tiled.long",
+        _CAN_COPY & _IS_NARROW & _IS_LONG & field("spec.plain"),
+        tile_q=256,
+        tile_k=128,
+        waves=8,
+    ),
+    # The output takes half of the registers, so Q stays in LDS.
+    _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, direct=True, queries="lds"),
     _direct("large", tile_m=256, tile_n=256, tile_k=64, warp_m=2, warp_n=4),
     _direct("medium"),
     _direct("skinny", stages=3),

@@ -24,6 +24,12 @@ from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
 
 
+def _is_between(x: Value, start: Value, end: Value) -> Value:
+    """With one comparison: counted from the lowest integer, what lies before `start` wraps."""
+    lowest = -(2**31)
+    return x + (lowest - start) < maximum(end - start, 0) + lowest
+
+
 class Block:
     """The walk takes the tiles at the band's right edge, last first, and then the others in order.
 
@@ -45,11 +51,10 @@ class Block:
         self._plan_walk(first, minimum(last, sequence.queries - 1))
 
         rows = reduce(scores, Value.__add__, over="k").layout
-        row = Tile.coordinates(rows, "q") + self._first_row
+        row = Tile.coordinates(rows, "q", self._first_row)
         self._i = row.each(lambda row: row // spec.group)
         self._head = row.each(lambda row: kv_head * spec.group + row % spec.group)
         self._slope = self._head.each(sequence.slope)
-        self._key = Tile.coordinates(scores.layout, "k")
 
     def _plan_walk(self, first: Value, last: Value) -> None:
         sequence, spec, depth = self.sequence, self._spec, self._spec.tile_k
@@ -98,7 +103,8 @@ class Block:
         return self.sequence.scale if self._spec.plain else const(1, f32)
 
     def scores(self, products: Tile, step: Value, *, masked: bool) -> Tile:
-        sequence, j = self.sequence, self._key + (self._start + self._origin(step))
+        sequence = self.sequence
+        j = Tile.coordinates(products.layout, "k", self._start + self._origin(step))
         if not self._spec.plain:
             products = products.each(sequence.score, self._i, j, self._head, self._slope)
         if not masked:
@@ -106,7 +112,7 @@ class Block:
 
         def in_band(score: Value, i: Value, j: Value) -> Value:
             start, end = sequence.span(i, i)
-            return where((j >= start) & (j < minimum(end, self._end)), score, -math.inf)
+            return where(_is_between(j, start, minimum(end, self._end)), score, -math.inf)
 
         return products.each(in_band, self._i, j)
 

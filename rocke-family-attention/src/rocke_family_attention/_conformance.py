@@ -111,10 +111,11 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("packed", inputs="cu_seqlens_q,cu_seqlens_k,lse", causal="bottom_right")
     yield case("packed-paged", inputs="cu_seqlens_q,cu_seqlens_k,block_table", page_size=32)
     yield case("paged-decode", seqlen_q=1, seqlen_k=1100, page_size=16, inputs=paged)
-    yield case("double-buffer", "tiled", {"k_buffers": 2, "v_buffers": 2, "tile_k": 32})
-    yield case(
-        "direct-ring", "tiled", {"k_buffers": 3, "v_buffers": 3, "tile_k": 32, "direct": True}
-    )
+    yield case("long-causal", batch=1, seqlen_q=350, seqlen_k=400, causal="bottom_right")
+    yield case("causal-d256", batch=1, hdim_q=256, causal="bottom_right")
+    ring = {"k_buffers": 3, "v_buffers": 3, "direct": True, "interleave": True}
+    yield case("direct-ring", spec=ring, seqlen_k=330)
+    yield case("no-lds", spec={"k_buffers": 0, "v_buffers": 0})
     yield case("everything-tiled", "tiled", **everything)
     yield case("everything-split", "split", {"splits": 3}, **everything)
     yield case("everything-scalar", "scalar", seqlen_q=5, seqlen_k=99, hdim_q=8, **everything)

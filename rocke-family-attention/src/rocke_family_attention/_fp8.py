@@ -32,15 +32,15 @@ def decode(value: Value, dtype: str) -> Value:
     """Anything stored, as fp32."""
     if not (form := _FORMATS.get(dtype)):
         return value.to(f32)
-    byte = value.to(i32) & 0xFF
+    byte, shift = value.to(i32), 23 - form.fraction_bits
     floats = Vector(f32, value.length) if isinstance(value.type, Vector) else f32
-    moved = ((byte & 0x7F) << 23 - form.fraction_bits).bitcast(floats)
-    size = moved * 2.0 ** (127 - form.bias)
+    number = (byte << shift & (1 << 31 | 0x7F << shift)).bitcast(floats) * 2.0 ** (127 - form.bias)
+    if form.nan == 0x80:
+        return where(byte == -0x80, math.nan, number)
+    is_special = abs(number) > form.largest
     if dtype == "float8_e5m2":
-        size = where(size > form.largest, where(byte & 3 == 0, math.inf, size * math.nan), size)
-    else:
-        size = where(byte & (0xFF if form.nan == 0x80 else 0x7F) == form.nan, math.nan, size)
-    return where(byte >= 0x80, -size, size)
+        return where(is_special, where(byte & 3 == 0, number * math.inf, math.nan), number)
+    return where(is_special, math.nan, number)
 
 
 def encode(value: Value, dtype: str) -> Value:

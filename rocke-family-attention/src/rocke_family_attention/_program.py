@@ -132,7 +132,8 @@ def _splits() -> Term:
     return where(field("splits") == 0, splits, field("splits"))
 
 
-_IS_WIDE = field("spec.tile_d") + field("spec.tile_dv") > 256
+_PREFILL: Mapping[str, Term] = {"tile_q": 128, "waves": 8, "splits": maximum(field("splits"), 1)}
+_IS_WIDE = maximum(field("hdim_q"), field("hdim_v")) > 128
 
 CANDIDATES = (
     Candidate(
@@ -140,12 +141,18 @@ CANDIDATES = (
         family="attention",
         description="for prefill and mixed batches",
         spec={
-            "tile_q": 128,
-            "tile_k": where(_IS_WIDE, 32, 64),
-            "waves": 8,
-            "splits": maximum(field("splits"), 1),
+            **_PREFILL,
+            "tile_k": where(_IS_WIDE | (field("kv_dtype") != field("dtype")), 32, 64),
         },
         rank=20,
+    ),
+    Candidate(
+        name="wide",
+        family="attention",
+        description="for prefill with heads of up to 256 features",
+        spec={**_PREFILL, "tile_k": 32},
+        rank=15,
+        conditions=(Condition(_IS_WIDE, "the heads have at most 128 features"),),
     ),
     Candidate(
         name="split",

@@ -23,9 +23,6 @@ from rocke_family_attention._softmax import Softmax
 
 Operand = Tile | SharedTile
 
-_SOFTMAX_INSTRUCTIONS = 4
-"""For each score, about."""
-
 
 class Math(Protocol):
     def nothing(self) -> Softmax[Tile]: ...
@@ -34,6 +31,7 @@ class Math(Protocol):
     def weigh(
         self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool
     ) -> tuple[Tile, Tile, Softmax[Tile]]: ...
+    def rounded(self, weights: Tile) -> Tile: ...
     def add(self, weights: Tile, values: Operand, output: Tile) -> Product: ...
 
 
@@ -102,14 +100,18 @@ class _Feed:
     @classmethod
     def start(cls, design: Design, block: Block, slots: Sequence[Slot]) -> _Feed:
         feed, spec = cls(design, block, {}), design.spec
-        first = 0
+        first, sources = 0, {x: functools.partial(feed._view, x, 0) for x in "kv"}
         for tensor, route, count, parts in (
             ("k", design.k, spec.k_buffers, spec.k_slices),
             ("v", design.v, spec.v_buffers, 1),
         ):
-            source = functools.partial(feed._view, tensor, 0)
-            ring = Ring.start(route, slots[first : first + count], source, parts)
-            feed.rings[tensor], first = ring.top_up(feed.ahead[tensor], source), first + count
+            own, first = slots[first : first + count], first + count
+            feed.rings[tensor] = Ring.start(route, own, sources[tensor], parts)
+        # In the order of the later steps, or the waits would have to suit the worse of the two.
+        for count in range(1, max(feed.ahead.values()) + 1):
+            for tensor in "vk" if spec.early_v else "kv":
+                ring = feed.rings[tensor]
+                feed.rings[tensor] = ring.top_up(min(count, feed.ahead[tensor]), sources[tensor])
         return feed
 
     def _view(self, tensor: str, begun: int, step: Value, part: int) -> TensorView:
@@ -147,7 +149,7 @@ class _Step:
         products = scores.result()
         feed.put_back("k", keys)
         weights, decay, state = math.weigh(carried.softmax, products, index, masked=masked)
-        output = state.output * decay
+        weights, output = math.rounded(weights), state.output * decay
 
         values = values or feed.take("v")
         feed.top_up("k")
@@ -171,12 +173,13 @@ class _Step:
         if carried.weights is not None:
             state = evolve(state, output=last.result() * decay)
             turns = self._design.of_values.instructions
-            others = -(-len(products.layout.elements) * _SOFTMAX_INSTRUCTIONS // turns)
-            schedule_interleaved(turns, reads=2, others=others)
+            exponentials = -(-len(products.layout.elements) // turns)
+            schedule_interleaved(turns, reads=2, exponentials=exponentials)
             feed.put_back("v", values[0])
         for tensor in "kv":
             feed.top_up(tensor)
-        return _Carried(state, weights, feed.rings)
+        # Only now are the registers of the last weights free.
+        return _Carried(state, math.rounded(weights), feed.rings)
 
     def _start_scores(self, *, needs_values: bool) -> tuple[Product, Operand, list[Operand]]:
         """The product, the last slice of K that it holds, and V if that was waited for too."""

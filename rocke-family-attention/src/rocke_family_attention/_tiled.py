@@ -9,7 +9,6 @@ from attrs import evolve
 
 from rocke.ir import KernelDef, f32
 from rocke.lang import KernelBuilder, Value
-from rocke.layout import Layout
 from rocke.target import Target
 from rocke.tile import (
     Product,
@@ -41,7 +40,7 @@ def build_tiled(spec: AttentionSpec, target: Target) -> KernelDef:
 
 
 def _over_keys(tile: Tile, combine: Callable[[Value, Value], Value]) -> Tile:
-    return reduce(tile, combine, over="k")
+    return reduce(tile, combine, over="k").in_chunks(1)
 
 
 class _Math:
@@ -54,30 +53,31 @@ class _Math:
         return Softmax.of_sink(lowest, self._design.of_values.zeros())
 
     def queries(self, stored: Operand) -> Operand:
-        return self._decoded(stored, self._spec.dtype, self._design.q.reader)
+        """In the atom's type."""
+        if stored.dtype == self._design.dtype:
+            return stored
+        held = stored.read(self._design.of_scores.operand("q"))
+        return held.map(lambda chunk: _fp8.decode(chunk, self._spec.dtype).to(self._design.dtype))
 
     def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product:
-        keys = self._decoded(keys, self._spec.kv_dtype, self._design.k.reader)
-        return self._design.of_scores.start(self.queries(queries), keys, plus)
+        return self._design.of_scores.start(self.queries(queries), keys, plus, decode=self._decode)
 
     def weigh(
         self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool
     ) -> tuple[Tile, Tile, Softmax[Tile]]:
         scores = self._block.scores(products, step, masked=masked)
-        weights, decay, state = state.weigh(scores, _over_keys, self._block.unit)
+        return state.weigh(scores, _over_keys, self._block.unit)
+
+    def rounded(self, weights: Tile) -> Tile:
         fragment = len(self._design.of_values.atom.a.elements)
-        return weights.in_chunks(fragment).to(self._design.dtype), decay, state
+        return weights.in_chunks(fragment).to(self._design.dtype)
 
     def add(self, weights: Tile, values: Operand, output: Tile) -> Product:
-        values = self._decoded(values, self._spec.kv_dtype, self._design.v.reader)
-        return self._design.of_values.start(weights, values, output)
+        return self._design.of_values.start(weights, values, output, decode=self._decode)
 
-    def _decoded(self, tile: Operand, stored: str, layout: Layout | None) -> Operand:
+    def _decode(self, stored: Value) -> Value:
         """fp8 stays as it is until it is in registers."""
-        dtype = self._design.dtype
-        if tile.dtype == dtype or not layout:
-            return tile
-        return tile.read(layout).map(lambda chunk: _fp8.decode(chunk, stored).to(dtype))
+        return _fp8.decode(stored, self._spec.kv_dtype).to(self._design.dtype)
 
     def write(self, state: Softmax[Tile], scratch: Slot) -> None:
         block, parameters, sequence = self._block, self._block.parameters, self._block.sequence

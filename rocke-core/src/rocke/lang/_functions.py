@@ -148,10 +148,11 @@ def schedule_fence() -> None:
     emit("schedule_fence")
 
 
-def schedule_interleaved(matrix: int, *, reads: int, others: int) -> None:
+def schedule_interleaved(matrix: int, *, reads: int, exponentials: int) -> None:
     """Ask the compiler to order the code since the last fence in `matrix` turns.
 
-    Each has one matrix instruction, `reads` reads of shared memory, and `others` of arithmetic.
+    Each has `reads` of shared memory, one matrix instruction, and `exponentials`. Other arithmetic
+    goes with the exponentials that need it.
     """
     for _ in range(matrix):
-        emit("schedule_turn", reads=reads, others=others)
+        emit("schedule_turn", reads=reads, exponentials=exponentials)

@@ -1,7 +1,8 @@
-"""Layouts for shared memory, and the search for a swizzle that avoids bank conflicts."""
+"""Layouts for shared memory, and the searches for a swizzle or a padding that avoids bank conflicts."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import evolve
@@ -66,6 +67,21 @@ def plan_access(
             if run_bits(source, shared.offset_of, limit)[:count] == list(range(count)):
                 return source, list(range(count)), atom
     return held, bits, None
+
+
+def padded(plain: Layout, interval: int, dtype: Scalar, target: Target, reader: Layout) -> Layout:
+    """`plain`, with the least padding after each `interval` that gives the fewest conflicts."""
+    addressed, bits, _ = plan_access(plain, reader, dtype, target.transpose_atoms)
+    size, row = max(4, dtype.bytes << len(bits)), target.banks.banks * 4
+    lanes, rule = list(map(plain.offset_of, addressed.lane)), target.banks.read[size]
+    phase = [combine(lanes, combine(rule, member)) for member in range(1 << len(rule))]
+
+    def turns(layout: Layout) -> int:
+        places = {layout.padded(offset) * dtype.bytes // size for offset in phase}
+        return max(Counter(place % (row // size) for place in places).values())
+
+    paddings = (groups * MAX_ACCESS_BYTES // dtype.bytes for groups in (1, 2, 4))
+    return min((evolve(plain, padding=(interval, padding)) for padding in paddings), key=turns)
 
 
 def swizzled(

@@ -24,6 +24,7 @@ from rocke.tile._tile import Tile
 from rocke.tile._view import TensorView
 
 _Operand = Tile | SharedTile
+_Decode = Callable[[Value], Value]
 
 _Fragment = Callable[[Point], tuple[Value, dict[str, int]]]
 """For the instruction at a corner of this team's work, an operand and its attributes."""
@@ -203,13 +204,20 @@ class Mma:
         """`plus` and the sum over `over` of `a * b`. A shared operand is read as it is needed."""
         return self.start(a, b, plus).result()
 
-    def start(self, a: _Operand, b: _Operand, plus: Tile | None = None) -> Product:
-        """`contract`, for other work to overlap. Shared operands stay held until its result."""
+    def start(
+        self, a: _Operand, b: _Operand, plus: Tile | None = None, *, decode: _Decode | None = None
+    ) -> Product:
+        """`contract`, for other work to overlap. Shared operands stay held until its result.
+
+        `decode` takes vectors of a `b` that is stored in another type to the atom's, as they are
+        needed.
+        """
         layout, sums = self.sums, self.zeros() if plus is None else plus
         require_workgroup(layout)
         if sums.layout != layout or sums.dtype != self.atom.acc_dtype:
             fail("the sum is not in this product's layout and type; start from its zeros()")
-        if a.dtype != self.atom.dtype or b.dtype != self.atom.dtype:
+        can_decode = decode and isinstance(self.atom, MmaAtom)
+        if a.dtype != self.atom.dtype or (b.dtype != self.atom.dtype and not can_decode):
             fail(f"{self.atom.op} multiplies {self.atom.dtype}, not {a.dtype} and {b.dtype}")
         if self._names["m"] not in a.layout.shape:
             a, b = b, a
@@ -217,7 +225,7 @@ class Mma:
         starts = range(0, len(layout.elements), width)
         registers = {layout.elements[at]: range(at, at + width) for at in starts}
         if isinstance(self.atom, MmaAtom):
-            result = Tile(layout, self._in_registers(self.atom, a, b, sums, registers))
+            result = Tile(layout, self._in_registers(self.atom, a, b, sums, registers, decode))
             return Product(lambda: result)
         return self._in_shared_memory(self.atom, a, b, sums, registers, adds=plus is not None)
 
@@ -228,10 +236,16 @@ class Mma:
         return math.prod(self.shape[axis] // self._teams(axis) // size for axis, size in extents)
 
     def _in_registers(
-        self, atom: MmaAtom, a: _Operand, b: _Operand, plus: Tile, registers: Mapping[Point, range]
+        self,
+        atom: MmaAtom,
+        a: _Operand,
+        b: _Operand,
+        plus: Tile,
+        registers: Mapping[Point, range],
+        decode: _Decode | None,
     ) -> tuple[Value, ...]:
         m, n = self._names["m"], self._names["n"]
-        first, second = self._fragments(a, m, atom.a), self._fragments(b, n, atom.b)
+        first, second = self._fragments(a, m, atom.a, decode), self._fragments(b, n, atom.b, decode)
         declared = tracer().ops.get(atom.op) or fail(f"this target lacks {atom.op}")
         types = [parse_type(pattern) for pattern in declared.operands.values()]
         sums = {origin: plus.registers(indices) for origin, indices in registers.items()}
@@ -244,7 +258,7 @@ class Mma:
         return tuple(sums.values())
 
     def _fragments(
-        self, tile: _Operand, axis: str, fragment: Layout
+        self, tile: _Operand, axis: str, fragment: Layout, decode: _Decode | None = None
     ) -> dict[int, dict[int, Callable[[], Value]]]:
         """What one instruction takes, by its origin along the summed axis and along `axis`."""
         layout = self.operand(axis)
@@ -254,11 +268,15 @@ class Mma:
         else:
             registers = tile.read(layout).registers
 
+        def decoded(indices: range) -> Value:
+            stored = registers(indices)
+            return decode(stored) if decode and tile.dtype != self.atom.dtype else stored
+
         width = len(fragment.elements)
         fragments: dict[int, dict[int, Callable[[], Value]]] = defaultdict(dict)
         for start in range(0, len(layout.elements), width):
             origin = layout.elements[start]
-            fetch = functools.partial(registers, range(start, start + width))
+            fetch = functools.partial(decoded, range(start, start + width))
             fragments[origin[self.over]][origin[axis]] = functools.cache(fetch)
         return fragments
 

@@ -10,8 +10,7 @@ from rocke._errors import SpecError
 from rocke.ir import Scalar
 from rocke.layout import Layout, span
 from rocke.target import Target
-from rocke.tile._addressing import MAX_ACCESS_BYTES
-from rocke.tile._banks import dense, panels, swizzled
+from rocke.tile._banks import dense, padded, panels, swizzled
 from rocke.tile._global import in_vectors, load_tile
 from rocke.tile._shared import Pending, Slot, copy_atom
 from rocke.tile._tile import Tile
@@ -64,7 +63,7 @@ class Route:
         # What a wave copies directly lands in one piece.
         piece = atom.bytes * target.wave_size // size if atom and self.direct else 1
         interval = max(piece, span(self.shape[self._order]))
-        return Layout(self.shape, offset=plain.offset, padding=(interval, MAX_ACCESS_BYTES // size))
+        return padded(plain, interval, self.dtype, target, self.reader)
 
     @property
     def tile_bytes(self) -> int:

@@ -43,12 +43,12 @@ class Tile:
         return cls(layout, (chunk,) * (len(layout.elements) // width))
 
     @classmethod
-    def coordinates(cls, layout: Layout, axis: str) -> Tile:
-        """Each element's own coordinate along `axis`, as i32."""
+    def coordinates(cls, layout: Layout, axis: str, start: Value | int = 0) -> Tile:
+        """`start` and each element's own coordinate along `axis`, as i32."""
         require_axis(layout, axis)
         position = PerThread(layout, lambda point: point[axis])
         parts = map(position.split, layout.elements)
-        return cls(layout, tuple(vector([value + constant]) for value, constant in parts))
+        return cls(layout, tuple(vector([value + start + constant]) for value, constant in parts))
 
     @property
     def dtype(self) -> Scalar:

@@ -1,0 +1,69 @@
+"""The values of attention's schedule fields, and a few specs that have every pair of them."""
+
+import functools
+import itertools
+import random
+
+import rocke
+from rocke_family_attention import AttentionRequest
+
+
+def schedule_fields(arch):
+    return {
+        "atom": [16, 64] if arch == "sm90" else [16, 32],
+        "waves": [2, 4] if arch != "sm90" else [4, 8],
+        "splits": [1, 2],
+        "k_buffers": [0, 1, 2, 3],
+        "v_buffers": [0, 1, 2, 3],
+        "k_slices": [1, 2] if arch == "sm90" else [1, 2, 4],
+        "queries": ["direct", "registers", "lds"],
+        "banks": ["swizzled", "padded"],
+        **{
+            name: [False, True]
+            for name in ("direct", "early_v", "staggered", "interleave", "mask_free")
+        },
+    }
+
+
+def banded(arch):
+    """Each walk has both edges of the band, whole tiles between them, and a ragged end."""
+    sizes = {"batch": 1, "nhead_q": 3, "nhead_k": 1, "seqlen_q": 50, "seqlen_k": 431, "hdim_q": 128}
+    band = {"window_left": 330, "window_right": 7}
+    return AttentionRequest(**sizes, **band, hdim_v=64, dtype="bf16", inputs="lse", arch=arch)
+
+
+def whole(arch, schedule):
+    return {**schedule, "tile_q": 128 if arch == "sm90" else 32 * schedule["waves"], "tile_k": 64}
+
+
+@functools.cache
+def covering(arch):
+    """Legal specs, and the pairs of values for which none was found."""
+    fields, choose = schedule_fields(arch), random.Random(0)
+    settings = [(name, value) for name, values in fields.items() for value in values]
+    missing = {pair for pair in itertools.combinations(settings, 2) if pair[0][0] != pair[1][0]}
+
+    def pairs(schedule):
+        return set(itertools.combinations(schedule.items(), 2))
+
+    def is_legal(schedule):
+        try:
+            return bool(rocke.dispatch(banded(arch), spec=whole(arch, schedule)))
+        except rocke.SpecError:
+            return False
+
+    specs, refused = [], set()
+    while missing:
+        pair = min(missing, key=repr)
+        drawn = [
+            {name: choose.choice(values) for name, values in fields.items()} | dict(pair)
+            for _ in range(100)
+        ]
+        drawn.sort(key=lambda schedule: -len(pairs(schedule) & missing))
+        if best := next(filter(is_legal, drawn), None):
+            specs.append(whole(arch, best))
+            missing -= pairs(best)
+        else:
+            refused.add(pair)
+            missing.remove(pair)
+    return specs, refused
