@@ -60,7 +60,7 @@ def main() -> None:
         report(f"{arch} GEMM", *gemms, triton["benchmark_gemm"](arch).binary)
         for features in (64, 128, 256):
             requests = prefill(arch, features, 4, 4096), prefill(arch, features, 1, 300)
-            peer = triton["attention"](arch).binary if features == 128 else None
+            peer = triton["attention"](arch, features).binary if features == 128 else None
             report(f"{arch} causal prefill, D{features}", *requests, peer)
 
 

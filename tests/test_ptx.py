@@ -6,6 +6,7 @@ import rocke
 from rocke.plugin import Case
 from rocke.testing import cases
 from rocke_arch_sm90._toolchain import assemble, find_ptxas
+from rocke_family_attention import AttentionRequest
 from rocke_family_gemm import GemmRequest
 
 pytestmark = pytest.mark.skipif(not find_ptxas(), reason="needs ptxas, from nvidia-cuda-nvcc")
@@ -22,6 +23,11 @@ REQUESTS = [
     for shape in SHAPES
     for layout in ("RCR", "CRC")
 ]
+SIZES = {"batch": 4, "nhead_q": 32, "nhead_k": 8, "seqlen_q": 4096, "seqlen_k": 4096}
+REQUESTS += [
+    Case(name=f"prefill-d{size}", request=AttentionRequest(**SIZES, hdim_q=size, arch="sm90"))
+    for size in (64, 128, 256)
+]
 
 
 @pytest.mark.parametrize("case", cases("gemm", "sm90") + REQUESTS, ids=lambda case: case.name)
@@ -31,6 +37,11 @@ def test_a_kernel_has_no_spills_and_no_serialised_wgmma(case):
         report = assemble(kernel.binary, find_ptxas())
         assert " 0 bytes stack frame, 0 bytes spill stores" in report
         assert "wgmma" not in report.replace(kernel.name, ""), report
+
+
+def test_interleaved_prefill_waits_for_the_scores_while_the_values_are_multiplied():
+    plan = rocke.dispatch(AttentionRequest(**SIZES, hdim_q=128, arch="sm90")).compile()
+    assert b"wgmma.wait_group.sync.aligned 1;" in plan.kernels[0].binary
 
 
 @pytest.mark.parametrize(("rows", "fences"), [(1, 2), (4096, 1)])

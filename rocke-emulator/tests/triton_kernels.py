@@ -220,8 +220,8 @@ def scaled_gemm(a_format, b_format, atom):
 
 
 @functools.cache
-def attention(arch):
-    constants = {"BLOCK_Q": ATTENTION_BLOCK, "BLOCK_KV": 64, "D": ATTENTION_FEATURES}
+def attention(arch, features=ATTENTION_FEATURES):
+    constants = {"BLOCK_Q": ATTENTION_BLOCK, "BLOCK_KV": 64, "D": features}
     return _compile(attention_kernel, arch, [*["*bf16"] * 4, "fp32", "i32"], constants, num_warps=4)
 
 

@@ -34,6 +34,13 @@ def test_each_kind_of_problem_gets_a_kernel_with_no_spills(
     assert all(kernel.resources.scratch_bytes == 0 for kernel in plan.kernels)
 
 
+@pytest.mark.parametrize("queries", [1, 4096])
+def test_the_workspace_stops_growing_with_the_keys(queries, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCKE_CACHE_DIR", str(tmp_path))
+    choices = (rocke.dispatch(request(seqlen_q=queries, seqlen_k=2**n)) for n in (16, 28))
+    assert len({choice.compile().workspace_bytes for choice in choices}) == 1
+
+
 def test_sizes_and_the_band_are_run_time_arguments():
     other = request(batch=1, seqlen_k=999, causal="top_left", window_left=5, scale=2)
     assert rocke.dispatch(other).kernel_id == rocke.dispatch(request()).kernel_id

@@ -27,7 +27,7 @@ def waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
     return vm & 15 | 7 << 4 | lgkm << 8 | vm >> 4 << 14
 
 
-_MFMA, _LDS_READ, _TRANSCENDENTAL = 0x8, 0x100, 0x400  # the scheduler's kinds of instruction
+_MFMA, _TRANSCENDENTAL = 0x8, 0x400  # the scheduler's kinds of instruction
 
 _TEMPLATES = {
     "thread_id": "$out = call i32 @llvm.amdgcn.workitem.id.x()",
@@ -39,7 +39,7 @@ _TEMPLATES = {
     "schedule_fence": "call void @llvm.amdgcn.sched.barrier(i32 0)",
     "schedule_turn": "\n".join(
         f"call void @llvm.amdgcn.sched.group.barrier(i32 {kinds}, i32 {count}, i32 0)"
-        for kinds, count in ((_LDS_READ, "$reads"), (_MFMA, 1), (_TRANSCENDENTAL, "$exponentials"))
+        for kinds, count in ((_MFMA, 1), (_TRANSCENDENTAL, "$exponentials"))
     ),
     "exp2.f32": "$out = call float @llvm.amdgcn.exp2.f32(float $a)",
     # A workgroup fence would wait for the loads in flight too. These only hold the compiler back.

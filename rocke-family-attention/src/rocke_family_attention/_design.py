@@ -45,10 +45,14 @@ class Design:
         tile, waves = {"q": spec.tile_q, "k": spec.tile_k}, {"q": spec.waves}
         self.slice = spec.tile_d // spec.k_slices
         self.of_scores = Mma(
-            self._atom(spec.tile_k), {**tile, "d": self.slice}, waves, over="d", along="k"
+            self._atom(spec.tile_k, self.slice),
+            {**tile, "d": self.slice},
+            waves,
+            over="d",
+            along="k",
         )
         self.of_values = Mma(
-            self._atom(spec.tile_dv),
+            self._atom(spec.tile_dv, spec.tile_k),
             {**tile, "dv": spec.tile_dv},
             waves,
             over="k",
@@ -82,8 +86,8 @@ class Design:
         parts = sum(self.q_sizes), sum(self.ring_sizes)
         return sum(parts) if self.spec.queries == "lds" else max(parts)
 
-    def _atom(self, columns: int) -> MmaAtom | SharedMmaAtom:
-        """The deepest of the spec's size, and the widest that divides the `columns`."""
+    def _atom(self, columns: int, terms: int) -> MmaAtom | SharedMmaAtom:
+        """Of the spec's size, the deepest and widest that divides the product."""
         spec, target = self.spec, self.target
         every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
         atoms = [a for a in every if a.dtype == self.dtype and spec.atom in (0, a.shape[0])]
@@ -92,9 +96,12 @@ class Design:
             raise SpecError(
                 f"{target.name} has no {self.dtype} atom of {spec.atom} rows, only {sizes}"
             )
-        return min(
-            atoms, key=lambda a: (a.shape[0], -a.shape[2], columns % a.shape[1], -a.shape[1])
-        )
+
+        def misfit(atom: MmaAtom | SharedMmaAtom) -> tuple[int, ...]:
+            m, n, k = atom.shape
+            return m, terms % k > 0, -k, columns % n > 0, -n
+
+        return min(atoms, key=misfit)
 
     def _route(self, tensor: str, shape: dict[str, int], reader: Layout | None) -> Route:
         spec = self.spec

@@ -123,17 +123,20 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
 
 
 def _splits() -> Term:
-    """As many as idle compute units can take, twice over, with at least 256 keys each."""
+    """As many as give each compute unit eight waves, with at least 256 keys each."""
     seen = minimum(field("seqlen_k"), field("left") + field("right") + field("seqlen_q"))
+    waves = _blocks(field("spec.tile_q")) * field("spec.waves")
     splits: Term = 1
-    for parts in (2, 4, 8, 16, 32, 64):
-        is_idle = _blocks(field("spec.tile_q")) * parts <= field("target.compute_units") * 2
+    for parts in (2, 4, 8, 16, 32, 64, 128):
+        is_idle = waves * parts <= field("target.compute_units") * 8
         splits = where(is_idle & (seen >= parts * 256), parts, splits)
     return where(field("splits") == 0, splits, field("splits"))
 
 
 _PREFILL: Mapping[str, Term] = {"tile_q": 128, "waves": 8, "splits": maximum(field("splits"), 1)}
 _IS_WIDE = maximum(field("hdim_q"), field("hdim_v")) > 128
+_IS_ALONE = field("spec.waves") == 1
+"""One wave has nobody to share K with."""
 
 CANDIDATES = (
     Candidate(
@@ -158,7 +161,14 @@ CANDIDATES = (
         name="split",
         family="attention",
         description="best when a KV head has at most 64 queries",
-        spec={"tile_q": 64, "tile_k": 32, "waves": 4, "mask_free": False, "splits": _splits()},
+        spec={
+            "waves": where(_IS_WIDE | (_ROWS > 32), 4, where(_ROWS > 16, 2, 1)),
+            "tile_q": field("spec.waves") * 16,
+            "tile_k": where(_IS_ALONE, 16, 32),
+            "k_buffers": where(_IS_ALONE, 0, 1),
+            "mask_free": False,
+            "splits": _splits(),
+        },
         rank=where(_ROWS <= 64, 10, 30),
     ),
     Candidate(

@@ -9,7 +9,7 @@ A step has these stages, and `_Step` tops each ring up at the first point where 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from attrs import evolve, frozen
@@ -28,8 +28,11 @@ class Math(Protocol):
     def nothing(self) -> Softmax[Tile]: ...
     def queries(self, stored: Operand) -> Operand: ...
     def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product: ...
-    def weigh(
+    def score(
         self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool
+    ) -> tuple[Tile, Tile]: ...
+    def weigh(
+        self, state: Softmax[Tile], scores: Tile, peak: Tile
     ) -> tuple[Tile, Tile, Softmax[Tile]]: ...
     def rounded(self, weights: Tile) -> Tile: ...
     def add(self, weights: Tile, values: Operand, output: Tile) -> Product: ...
@@ -63,8 +66,8 @@ def walk(design: Design, block: Block, math: Math, memory: Slot) -> tuple[Softma
         queries = [math.queries(load_tile(view, design.of_scores.operand("q"))) for view in views]
 
     def step(index: Value, carried: _Carried, *, masked: bool) -> _Carried:
-        step = _Step(design, math, queries, _Feed(design, block, carried.rings))
-        return (step.interleaved if spec.interleave else step.plain)(index, carried, masked)
+        step = _Step(design, math, queries, _Feed(design, block, carried.rings), carried)
+        return (step.interleaved if spec.interleave else step.plain)(index, masked)
 
     carried, first = _Carried(math.nothing(), None, feed.rings), const(int(spec.interleave), i32)
     if spec.interleave:
@@ -136,56 +139,64 @@ class _Feed:
         self.rings[tensor] = self.rings[tensor].put_back(tile)
 
 
-@frozen(eq=False)
 class _Step:
-    _design: Design
-    _math: Math
-    _queries: Sequence[Operand]
-    _feed: _Feed
+    """One step, in either order. It spends what it is given."""
 
-    def plain(self, index: Value, carried: _Carried, masked: bool) -> _Carried:
+    def __init__(
+        self, design: Design, math: Math, queries: Sequence[Operand], feed: _Feed, carried: _Carried
+    ) -> None:
+        self._design, self._math, self._queries, self._feed = design, math, queries, feed
+        self._state, self._last_weights = carried.softmax, carried.weights
+        self._values: list[Operand] = []
+
+    def plain(self, index: Value, masked: bool) -> _Carried:
         math, feed = self._math, self._feed
-        scores, keys, values = self._start_scores(needs_values=True)
-        products = scores.result()
-        feed.put_back("k", keys)
-        weights, decay, state = math.weigh(carried.softmax, products, index, masked=masked)
+        scores = self._start_scores(index, masked, needs_values=True)
+        weights, decay, state = math.weigh(self._state, *scores())
         weights, output = math.rounded(weights), state.output * decay
 
-        values = values or feed.take("v")
+        values = self._take_values()
         feed.top_up("k")
         schedule_fence()
-        output = math.add(weights, values[0], output).result()
-        feed.put_back("v", values[0])
+        output = math.add(weights, values, output).result()
+        feed.put_back("v", values)
         feed.top_up("v")
         return _Carried(evolve(state, output=output), None, feed.rings)
 
-    def interleaved(self, index: Value, carried: _Carried, masked: bool) -> _Carried:
-        math, feed, state = self._math, self._feed, carried.softmax
-        scores, keys, values = self._start_scores(needs_values=carried.weights is not None)
-        if carried.weights is not None:
-            values = values or feed.take("v")
+    def interleaved(self, index: Value, masked: bool) -> _Carried:
+        math, feed = self._math, self._feed
+        scores = self._start_scores(index, masked, needs_values=self._last_weights is not None)
+        if self._last_weights is None:
+            weights, _, state = math.weigh(self._state, *scores())
+        else:
+            # Lanes exchange their peaks through LDS, which would have to follow all reads of V.
+            if self._design.v.reader:
+                scores()
+            values = self._take_values()
             schedule_fence()
-            last = math.add(carried.weights, values[0], state.output)
-        products = scores.result()
-        feed.put_back("k", keys)
-        weights, decay, state = math.weigh(state, products, index, masked=masked)
-
-        if carried.weights is not None:
-            state = evolve(state, output=last.result() * decay)
+            output = math.add(self._last_weights, values, self._state.output)
+            weights, decay, state = math.weigh(self._state, *scores())
+            state = evolve(state, output=output.result() * decay)
             turns = self._design.of_values.instructions
-            exponentials = -(-len(products.layout.elements) // turns)
-            schedule_interleaved(turns, reads=2, exponentials=exponentials)
-            feed.put_back("v", values[0])
+            exponentials = -(-len(weights.layout.elements) // turns)
+            schedule_interleaved(turns, exponentials=exponentials)
+            schedule_fence()
+            feed.put_back("v", values)
         for tensor in "kv":
             feed.top_up(tensor)
         # Only now are the registers of the last weights free.
         return _Carried(state, math.rounded(weights), feed.rings)
 
-    def _start_scores(self, *, needs_values: bool) -> tuple[Product, Operand, list[Operand]]:
-        """The product, the last slice of K that it holds, and V if that was waited for too."""
+    def _take_values(self) -> Operand:
+        return (self._values or self._feed.take("v"))[0]
+
+    def _start_scores(
+        self, index: Value, masked: bool, *, needs_values: bool
+    ) -> Callable[[], tuple[Tile, Tile]]:
+        """Gives the means to wait for the scores and their peak."""
         feed, spec, sums = self._feed, self._design.spec, None
         v_count = feed.ahead["v"] + (spec.staggered and needs_values)
-        keys, *values = feed.take("kv" if needs_values and not spec.staggered else "k")
+        keys, *self._values = feed.take("kv" if needs_values and not spec.staggered else "k")
         if spec.early_v:
             feed.top_up("v", v_count)
         for part, queries in enumerate(self._queries, 1):
@@ -197,4 +208,11 @@ class _Step:
                 feed.put_back("k", keys)
                 (keys,) = feed.take("k")
         feed.top_up("v", v_count)
-        return product, keys, values
+
+        @functools.cache
+        def finish() -> tuple[Tile, Tile]:
+            products = product.result()
+            feed.put_back("k", keys)
+            return self._math.score(self._state, products, index, masked=masked)
+
+        return finish

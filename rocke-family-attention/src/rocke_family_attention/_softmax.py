@@ -13,6 +13,7 @@ from rocke.tile import Tile
 from rocke_family_attention._sequence import LOG2_E
 
 Rows = TypeVar("Rows", Tile, Value)
+_Reduce = Callable[[Rows, Callable[[Value, Value], Value]], Rows]
 
 
 def _apply(function: Callable[..., Value], first: Rows, *others: Any) -> Rows:
@@ -36,17 +37,16 @@ class Softmax(Generic[Rows]):
     total: Rows
     output: Rows
 
+    def peak_with(self, scores: Rows, over_keys: _Reduce[Rows]) -> Rows:
+        return _apply(maximum, over_keys(scores, maximum), self.peak)
+
     def weigh(
-        self,
-        scores: Rows,
-        over_keys: Callable[[Rows, Callable[[Value, Value], Value]], Rows],
-        unit: Value,
+        self, scores: Rows, peak: Rows, over_keys: _Reduce[Rows], unit: Value
     ) -> tuple[Rows, Rows, Softmax[Rows]]:
         """The weights of more keys, the factor by which the output decays, and the new state.
 
-        Its output is left as it was. The scores and the peak count in a positive `unit`.
+        Its output is left as it was. The scores and the peaks count in a positive `unit`.
         """
-        peak = _apply(maximum, over_keys(scores, maximum), self.peak)
         weights, decay = (_exp_below(x, peak, unit) for x in (scores, self.peak))
         total = self.total * decay + over_keys(weights, Value.__add__)
         return weights, decay, Softmax(peak, total, self.output)

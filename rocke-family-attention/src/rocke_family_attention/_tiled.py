@@ -62,11 +62,17 @@ class _Math:
     def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product:
         return self._design.of_scores.start(self.queries(queries), keys, plus, decode=self._decode)
 
-    def weigh(
+    def score(
         self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool
-    ) -> tuple[Tile, Tile, Softmax[Tile]]:
+    ) -> tuple[Tile, Tile]:
+        """The scores, and the new peak."""
         scores = self._block.scores(products, step, masked=masked)
-        return state.weigh(scores, _over_keys, self._block.unit)
+        return scores, state.peak_with(scores, _over_keys)
+
+    def weigh(
+        self, state: Softmax[Tile], scores: Tile, peak: Tile
+    ) -> tuple[Tile, Tile, Softmax[Tile]]:
+        return state.weigh(scores, peak, _over_keys, self._block.unit)
 
     def rounded(self, weights: Tile) -> Tile:
         fragment = len(self._design.of_values.atom.a.elements)

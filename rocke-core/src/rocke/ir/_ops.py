@@ -141,8 +141,8 @@ def _threads() -> Iterator[OpDef]:
     yield OpDef("uniform", {"a": "i32"}, index)
     yield OpDef("lane_read", {"a": "i32", "lane": "i32"}, index, effect="read")
     yield OpDef("schedule_fence", effect="write")
-    # A hint: so many reads of shared memory, one matrix instruction, and so many exponentials.
-    yield OpDef("schedule_turn", attributes={"reads": "int", "exponentials": "int"}, effect="write")
+    # A hint: one matrix instruction, and then so many exponentials.
+    yield OpDef("schedule_turn", attributes={"exponentials": "int"}, effect="write")
     yield OpDef("barrier", effect="write", queue=BARRIER_QUEUE)
 
     # `derive_waits` replaces these. A `mark` is a point that every wave will pass, and a `wait`

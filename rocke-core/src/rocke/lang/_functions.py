@@ -148,11 +148,10 @@ def schedule_fence() -> None:
     emit("schedule_fence")
 
 
-def schedule_interleaved(matrix: int, *, reads: int, exponentials: int) -> None:
+def schedule_interleaved(matrix: int, *, exponentials: int) -> None:
     """Ask the compiler to order the code since the last fence in `matrix` turns.
 
-    Each has `reads` of shared memory, one matrix instruction, and `exponentials`. Other arithmetic
-    goes with the exponentials that need it.
+    Each has one matrix instruction and then `exponentials`, with what else those need.
     """
     for _ in range(matrix):
-        emit("schedule_turn", reads=reads, exponentials=exponentials)
+        emit("schedule_turn", exponentials=exponentials)

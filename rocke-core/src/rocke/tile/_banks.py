@@ -1,4 +1,4 @@
-"""Layouts for shared memory, and the searches for a swizzle or a padding that avoids bank conflicts."""
+"""Layouts for shared memory, with a swizzle or a padding that is chosen to avoid bank conflicts."""
 
 from __future__ import annotations
 
