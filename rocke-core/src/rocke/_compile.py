@@ -1,46 +1,24 @@
-"""From a kernel's IR to a binary: passes, lowering, and a plugin's compiler."""
+"""From a kernel's IR to a binary: its lowering, and a plugin's compiler."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Sequence
+from typing import Protocol
 
 from attrs import field, frozen
 
 from rocke._cache import cached
 from rocke._devices import get_target
-from rocke._errors import ArgumentError, CompileError, IRError, UnsupportedError, choices
+from rocke._errors import ArgumentError, CompileError, UnsupportedError, choices
 from rocke._launch import launch_on_arrays
+from rocke._lowering import lower_kernel
 from rocke._registry import registry
-from rocke.ir import KernelDef, Type, derive_waits, optimize
-from rocke.ir._lower import lower
-from rocke.ir._verify import require_valid
+from rocke._serving import require_compiling
+from rocke.ir import KernelDef, Type
 from rocke.plugin import Resources, Toolchain
 from rocke.target import Target
-
-
-def prepare(kernel: KernelDef, target: Target) -> KernelDef:
-    """The kernel after every pass, as it is lowered."""
-    if not isinstance(kernel, KernelDef):
-        raise ArgumentError(f"expected a KernelDef, such as KernelBuilder.kernel, not {kernel!r}")
-    ops = target.op_table
-    require_valid(kernel, ops)
-    for plugin_pass in sorted(registry().all("passes"), key=lambda p: p.order):
-        kernel = plugin_pass.run(kernel, target)
-        try:
-            require_valid(kernel, ops)
-        except IRError as error:
-            raise IRError(f"after the pass {plugin_pass.name}, {error}") from None
-    kernel = optimize(derive_waits(kernel, ops, target.queues), ops)
-    if kernel.threads > target.max_threads:
-        raise IRError(f"{kernel.threads} threads > {target.max_threads} cap on {target.name}")
-    if kernel.shared_bytes > target.shared_bytes:
-        raise IRError(
-            f"LDS budget {kernel.shared_bytes} > {target.shared_bytes} cap on {target.name}; "
-            "use a smaller tile or fewer stages"
-        )
-    return kernel
 
 
 def find_toolchain(target: Target, name: str | None = None) -> Toolchain:
@@ -67,9 +45,14 @@ def choose_flavor(target: Target, flavor: str | None, toolchain: Toolchain | Non
             return target.dialect.default_flavor
         flavor = (toolchain or find_toolchain(target)).flavor
     if flavor not in target.dialect.flavors:
-        remedy = choices(flavor, target.dialect.flavors)
+        remedy = choices(flavor, sorted(target.dialect.flavors))
         raise ArgumentError(f"no LLVM flavor {flavor!r} for {target.name}; {remedy}")
     return flavor
+
+
+def default_flavor(arch: str | Target | None = None) -> str:
+    """`ROCKE_LLVM_FLAVOR`, or else the flavor of the compiler in use."""
+    return choose_flavor(get_target(arch), None)
 
 
 def flavor_mismatch(flavor: str, toolchain: Toolchain) -> str:
@@ -82,28 +65,53 @@ def lower_kernel_to_llvm(
     """The LLVM IR of a kernel, by default in the flavor of the compiler in use."""
     target = get_target(arch)
     flavor = choose_flavor(target, flavor)
-    return lower(prepare(kernel, target), target.op_table, target.dialect, flavor, lines=False)
+    return lower_kernel(kernel, target, flavor, lines=False)
+
+
+class Origin(Protocol):
+    """Where a binary came from: a compiler, or a bundle."""
+
+    @property
+    def llvm_ir(self) -> str: ...
+    def resources(self, binary: bytes) -> Resources: ...
+    def assembly(self) -> str: ...
+
+
+@frozen
+class _Compiled:
+    llvm_ir: str
+    _toolchain: Toolchain
+
+    def resources(self, binary: bytes) -> Resources:
+        return self._toolchain.resources(binary)
+
+    def assembly(self) -> str:
+        return self._toolchain.assembly(self.llvm_ir)
 
 
 @frozen(kw_only=True, eq=False)
 class CompiledKernel:
-    """A kernel's binary, with what it was made from. Its LLVM IR carries the source lines."""
+    """A kernel's binary, with what it was made from."""
 
     name: str
     target: Target
     threads: int
     parameters: tuple[tuple[str, Type], ...]
-    llvm_ir: str = field(repr=False)
     binary: bytes = field(repr=False)
-    _toolchain: Toolchain = field(repr=False)
+    _origin: Origin = field(repr=False)
+
+    @property
+    def llvm_ir(self) -> str:
+        """It carries the source lines, unless the kernel came from a bundle."""
+        return self._origin.llvm_ir
 
     @functools.cached_property
     def resources(self) -> Resources:
-        return self._toolchain.resources(self.binary)
+        return self._origin.resources(self.binary)
 
     def assembly(self) -> str:
         """The compiler's listing. It compiles again."""
-        return self._toolchain.assembly(self.llvm_ir)
+        return self._origin.assembly()
 
     def launch(self, grid: int | Sequence[int], *arguments: object, stream: object = None) -> None:
         """Run `grid` workgroups. Arrays go to pointer parameters; NumPy's are waited for."""
@@ -115,10 +123,10 @@ def compile_kernel(
 ) -> CompiledKernel:
     """Compile a kernel, through the cache on disk."""
     target = get_target(arch)
+    require_compiling(getattr(kernel, "name", "a kernel"))
     toolchain = find_toolchain(target, compiler)
-    kernel = prepare(kernel, target)
     flavor = choose_flavor(target, None, toolchain)
-    llvm_ir = lower(kernel, target.op_table, target.dialect, flavor, lines=True)
+    llvm_ir = lower_kernel(kernel, target, flavor, lines=True)
     key = f"{target.name}\n{toolchain.identity}\n{llvm_ir}"
     try:
         binary = cached(key, lambda: toolchain.compile(llvm_ir))
@@ -131,7 +139,6 @@ def compile_kernel(
         target=target,
         threads=kernel.threads,
         parameters=tuple((name, value.type) for name, value in kernel.parameters),
-        llvm_ir=llvm_ir,
         binary=binary,
-        toolchain=toolchain,
+        origin=_Compiled(llvm_ir, toolchain),
     )

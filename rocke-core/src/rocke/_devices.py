@@ -49,6 +49,11 @@ def matching_gpu(target: Target) -> Device | None:
     return next((device for device in local_devices()[0] if runs(device, target)), None)
 
 
+def targets() -> dict[str, Target]:
+    """The installed ones, by name."""
+    return {target.name: registry().target(target.name) for target in registry().all("targets")}
+
+
 def get_target(arch: str | Target | None = None) -> Target:
     """The target of that name. None means a local GPU's, or else the default one."""
     if isinstance(arch, Target):
@@ -56,11 +61,11 @@ def get_target(arch: str | Target | None = None) -> Target:
     if arch is not None and not isinstance(arch, str):
         raise ArgumentError(f"an arch is a name or None, not {arch!r}")
     if arch is None:
-        targets = registry().all("targets")
+        known = registry().all("targets")
         local = [
-            target for device in local_devices()[0] for target in targets if runs(device, target)
+            target for device in local_devices()[0] for target in known if runs(device, target)
         ]
-        defaults = local[:1] or [target for target in targets if target.is_default] or targets
+        defaults = local[:1] or [target for target in known if target.is_default] or known
         if len(defaults) != 1:
             names = ", ".join(target.name for target in defaults)
             remedy = f"pass one of {names}" if names else "install a rocke-arch-* distribution"

@@ -14,12 +14,14 @@ from rocke._compile import CompiledKernel, choose_flavor, compile_kernel, find_t
 from rocke._devices import get_target
 from rocke._errors import ArgumentError, SpecError, UnsupportedError
 from rocke._launch import require_device
+from rocke._lowering import backend
 from rocke._plan import Arguments, Plan, first_failure
 from rocke._registry import Registry, registry
 from rocke._replay import Execution, Replayer
+from rocke._serving import require_compiling, served_plan, serving_now
 from rocke.expr import Facts, Term, evaluate
 from rocke.ir import KernelDef
-from rocke.plugin import Candidate, Family, Heuristic, Program, Request
+from rocke.plugin import Candidate, Family, Heuristic, Launch, Program, Request
 from rocke.target import Target
 
 
@@ -37,13 +39,18 @@ class Verdict:
 
 @frozen(kw_only=True, eq=False)
 class Choice:
-    """What dispatch chose. `verdicts` has the winner first."""
+    """What dispatch chose. `verdicts` has the winner first.
+
+    Attributes:
+        is_pinned: The caller gave the spec, so no similar kernel of a bundle may stand in.
+    """
 
     request: Request
     target: Target
     verdicts: tuple[Verdict, ...] = field(repr=False)
     _family: Family = field(repr=False)
     _problems: tuple[str, ...] = field(repr=False)
+    is_pinned: bool = field(default=False, repr=False)
 
     @property
     def candidate(self) -> str:
@@ -56,8 +63,7 @@ class Choice:
     @property
     def kernel_id(self) -> str:
         """The same for all the requests that one set of compiled kernels serves."""
-        names = [launch.name for launch in self._program.launches]
-        return f"{self.target.name}/{min(names, key=len)}"
+        return kernel_id(self._program, self.target)
 
     @property
     def explanation(self) -> str:
@@ -83,10 +89,14 @@ class Choice:
         return tuple(launch.build() for launch in self._program.launches)
 
     def compile(self, *, compiler: str | None = None) -> Plan:
-        """Compile the kernels, or find them in memory or in the cache on disk."""
+        """Find the kernels in a bundle that is served, in memory or on disk; or compile them."""
+        plan: Plan | None = served_plan(self) if compiler is None else None
+        if plan:
+            return plan
+        require_compiling(self.kernel_id)
         toolchain = find_toolchain(self.target, compiler)
         flavor = choose_flavor(self.target, None, toolchain)
-        setting = (registry(), toolchain.identity, flavor, cache_dir())
+        setting = (registry(), toolchain.identity, flavor, cache_dir(), backend())
         return Plan(
             request=self.request,
             spec=self.spec,
@@ -95,6 +105,15 @@ class Choice:
             family=self._family,
             program=self._program,
         )
+
+
+def main_launch(program: Program) -> Launch:
+    """The others are named after it."""
+    return min(program.launches, key=lambda launch: len(launch.name))
+
+
+def kernel_id(program: Program, target: Target) -> str:
+    return f"{target.name}/{main_launch(program).name}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,19 +127,24 @@ def _kernels(
     spec: Any,
     target: Target,
     compiler: str | None,
-    setting: tuple[Registry, str, str, Path],
+    setting: tuple[Registry, str, str, Path, str],
 ) -> tuple[CompiledKernel, ...]:
     """`setting` is all else that the result depends on."""
     launches = _program(family, spec, target).launches
     return tuple(compile_kernel(launch.build(), target, compiler=compiler) for launch in launches)
 
 
+def families() -> dict[str, Family]:
+    """The installed ones, by name."""
+    return {family.name: family for family in registry().all("families")}
+
+
 def family_of(request: object) -> Family:
-    families: list[Family] = registry().all("families")
-    for family in families:
+    installed: list[Family] = registry().all("families")
+    for family in installed:
         if isinstance(request, family.request):
             return family
-    known = ", ".join(family.request.__name__ for family in families) or "none"
+    known = ", ".join(family.request.__name__ for family in installed) or "none"
     lines = [f"no installed family takes a {type(request).__name__}; the known requests: {known}"]
     raise UnsupportedError("\n".join(lines + registry().problems))
 
@@ -146,12 +170,13 @@ def dispatch(request: Request, *, candidate: str | None = None, spec: object = N
         heuristics = []
     else:
         only = registry().get("candidates", f"{family.name}.{candidate}", "candidate")
-        heuristics = _heuristics(registry(), only, target)
+        heuristics = heuristics_of(registry(), only, target)
     given = {} if spec is None else family.spec_fields(spec)
     verdict = _judge(family, only, heuristics, request, target, given)
     if verdict.reason and spec is not None:
         raise SpecError(verdict.reason)
-    return _choose(registry(), family, request, target, [verdict])
+    choice = _choose(registry(), family, request, target, [verdict])
+    return evolve(choice, is_pinned=spec is not None)
 
 
 _replayer = Replayer()
@@ -182,14 +207,14 @@ def run(
         call = next(iter(chosen.bind(None, target.name, **arguments.named)))
         return dispatch(call.request, spec=spec).compile()._execute(call, arguments)
 
-    context = (plugins, family, arch, spec, *options)
+    context = (plugins, serving_now(), family, arch, spec, *options)
     return _replayer(context, (*arrays, *options.values(), workspace), stream, run_anew)
 
 
 @functools.lru_cache(maxsize=4096)
 def _best(plugins: Registry, family: Family, request: Request, target: Target) -> Choice:
     verdicts = [
-        _judge(family, candidate, _heuristics(plugins, candidate, target), request, target, {})
+        _judge(family, candidate, heuristics_of(plugins, candidate, target), request, target, {})
         for candidate in plugins.all("candidates")
         if candidate.family == family.name
     ]
@@ -217,13 +242,35 @@ def _choose(
     )
 
 
-def _heuristics(plugins: Registry, candidate: Candidate, target: Target) -> list[Heuristic]:
+def heuristics_of(plugins: Registry, candidate: Candidate, target: Target) -> list[Heuristic]:
     return [
         heuristic
         for heuristic in sorted(plugins.all("heuristics"), key=lambda h: h.priority)
         if (heuristic.family, heuristic.candidate) == (candidate.family, candidate.name)
         and (heuristic.targets is None or target.name in heuristic.targets)
     ]
+
+
+def advise(
+    family: Family,
+    candidate: Candidate,
+    heuristics: Sequence[Heuristic],
+    request: Request,
+    target: Target,
+    given: Mapping[str, Any],
+) -> tuple[dict[str, Any], Term, tuple[str, ...]]:
+    """The fields that a candidate wants, the rule of its rank, and the heuristics that applied."""
+    facts, names = {**request.facts(), **target.facts}, []
+    terms, rank = {**family.inferred, **candidate.spec}, candidate.rank
+    fields = _evaluate_in_order({**terms, **given}, facts)
+    for heuristic in heuristics:
+        if evaluate(heuristic.when, facts | _as_facts(fields)):
+            names.append(heuristic.name)
+            advice = heuristic.spec
+            terms.update(advice(request, target) if callable(advice) else advice)
+            rank = rank if heuristic.rank is None else heuristic.rank
+            fields = _evaluate_in_order({**terms, **given}, facts)
+    return fields, rank, tuple(names)
 
 
 def _judge(
@@ -236,16 +283,10 @@ def _judge(
 ) -> Verdict:
     facts = {**request.facts(), **target.facts}
     verdict = Verdict(candidate.name, candidate.description)
-    terms, rank = {**family.inferred, **candidate.spec}, candidate.rank
     try:
-        for heuristic in heuristics:
-            so_far = _as_facts(_evaluate_in_order({**terms, **given}, facts))
-            if evaluate(heuristic.when, facts | so_far):
-                verdict = evolve(verdict, heuristics=(*verdict.heuristics, heuristic.name))
-                advice = heuristic.spec
-                terms.update(advice(request, target) if callable(advice) else advice)
-                rank = rank if heuristic.rank is None else heuristic.rank
-        spec = family.validate(_evaluate_in_order({**terms, **given}, facts), target)
+        fields, rank, names = advise(family, candidate, heuristics, request, target, given)
+        verdict = evolve(verdict, heuristics=names)
+        spec = family.validate(fields, target)
         facts |= _as_facts(family.spec_fields(spec))
         conditions = (*candidate.conditions, *_program(family, spec, target).conditions)
         if reason := first_failure(conditions, facts):

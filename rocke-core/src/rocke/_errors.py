@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Mapping
 
+_LONGEST = 200
+
 
 class RockeError(Exception):
     """Base of every error that rocKE and its plugins raise."""
@@ -38,6 +40,10 @@ class LaunchError(RockeError):
     """No device can run a kernel, or the driver reported a failure."""
 
 
+class BundleError(RockeError):
+    """A bundle is missing, damaged, of a later version, or for other GPUs."""
+
+
 class PluginError(RockeError):
     """An installed plugin is broken, or clashes with another."""
 
@@ -45,6 +51,7 @@ class PluginError(RockeError):
 def choices(wrong: object, known: Iterable[object]) -> str:
     """The remedy for an unknown name: the nearest known one, and then all of them."""
     names = [str(name) for name in known]
-    near = difflib.get_close_matches(str(wrong), names, n=1, cutoff=0.75)
-    hint = f"did you mean {near[0]!r}? " if near else ""
+    short = [name for name in names if len(name) < _LONGEST] * (len(str(wrong)) < _LONGEST)
+    near = difflib.get_close_matches(str(wrong), short, n=1, cutoff=0.75)
+    hint = f"did you mean {near[0]!a}? " if near else ""
     return f"{hint}choose from {', '.join(names) or '(none)'}"

@@ -4,8 +4,8 @@
     rows.evaluate({"M": 300})     # 3
     rows.to_data()                # nested lists, ready for JSON
 
-Values are integers, truth values and strings, and a fact that goes straight to a kernel may be a
-float. Use `&`, `|` and `~` for and, or and not.
+Values are integers, truth values, strings and floats; `**` gives a float. Use
+`&`, `|` and `~` for and, or and not.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ _BINARY: Mapping[str, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "//": operator.floordiv,
     "%": operator.mod,
+    "**": math.pow,
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -62,6 +63,7 @@ class Expr:
     __mul__, __rmul__ = _operators("*")
     __floordiv__, __rfloordiv__ = _operators("//")
     __mod__, __rmod__ = _operators("%")
+    __pow__, __rpow__ = _operators("**")
     __lt__, __gt__ = _operators("<")
     __le__, __ge__ = _operators("<=")
     __hash__ = object.__hash__
@@ -98,15 +100,19 @@ class Expr:
         second = evaluate(self.operands[1], facts)
         if self.operator not in ("==", "!=") and str in (type(first), type(second)):
             raise ArgumentError(f"a rule computes {first!r} {self.operator} {second!r} on text")
-        if self.operator in ("//", "%") and second == 0:
-            raise ArgumentError(f"a rule computes {first} {self.operator} 0")
-        return _BINARY[self.operator](first, second)
+        is_integral = self.operator in ("//", "%", "gcd")
+        if not (is_integral and float in (type(first), type(second))):
+            try:
+                return _BINARY[self.operator](first, second)
+            except (ArithmeticError, ValueError):
+                pass
+        raise ArgumentError(f"a rule computes {first} {self.operator} {second}")
 
     def to_data(self) -> list[object]:
         return [self.operator, *map(to_data, self.operands)]
 
 
-Term = Expr | int | str
+Term = Expr | int | float | str
 """An expression or a constant."""
 
 
@@ -123,13 +129,13 @@ def from_data(data: object, _depth: int = 0) -> Term:
     if _depth > _MAX_DEPTH:
         raise ArgumentError(f"a rule nests more than {_MAX_DEPTH} deep")
     match data:
-        case int() | str():
+        case int() | float() | str():
             return data
         case ["field", str(name)]:
             return field(name)
         case [str(name), *operands] if name != "field" and _ARITY.get(name) == len(operands):
             return Expr(name, tuple(from_data(operand, _depth + 1) for operand in operands))
-    raise ArgumentError(f"a rule is an integer, a string or [operator, ...], not {data!r:.80}")
+    raise ArgumentError(f"a rule is a number, a string or [operator, ...], not {data!r:.80}")
 
 
 def field(name: str) -> Expr:

@@ -179,6 +179,10 @@ class Target:
 
     def pack(self) -> str:
         """The target as canonical JSON, with every op that a kernel for it may use."""
+        return self._pack
+
+    @functools.cached_property
+    def _pack(self) -> str:
         ops = [self.op_table[name] for name in sorted(self.op_table)]
         data = {"format": "rocke.target", "version": _PACK_VERSION, **_plain(self), "ops": ops}
         return json.dumps(data, default=_plain_value, separators=(",", ":"))

@@ -11,14 +11,8 @@ import numpy as np
 
 from rocke import ArgumentError
 from rocke.plugin import Call, Tensor
-from rocke_family_gemm._request import (
-    INPUT_DTYPES,
-    OUTPUT_DTYPES,
-    VECTOR_BYTES,
-    GemmRequest,
-    known_dtype,
-    overlaps_itself,
-)
+from rocke_family_gemm._problem import INPUT_DTYPES, OUTPUT_DTYPES, VECTOR_BYTES
+from rocke_family_gemm._request import GemmRequest, known_dtype, overlaps_itself
 
 
 def bind(

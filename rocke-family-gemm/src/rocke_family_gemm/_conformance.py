@@ -13,7 +13,8 @@ import numpy as np
 from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
-from rocke_family_gemm._request import LAYOUTS, OPERANDS, VECTOR_BYTES, GemmRequest
+from rocke_family_gemm._problem import LAYOUTS, OPERANDS, VECTOR_BYTES
+from rocke_family_gemm._request import GemmRequest
 
 _GUARD = 64
 """Elements of NaN on either side of each matrix."""

@@ -15,7 +15,7 @@ from rocke.layout import span
 from rocke.plugin import scalar_type
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Mma, Schedule, Workgroup, copy_atom, panels
-from rocke_family_gemm._request import VECTOR_BYTES, axes
+from rocke_family_gemm._problem import VECTOR_BYTES, axes
 from rocke_family_gemm._spec import UniversalGemmSpec
 
 _MAX_SUMS = 256

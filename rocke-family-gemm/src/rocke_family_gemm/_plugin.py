@@ -7,6 +7,7 @@ from rocke_family_gemm._arrays import bind
 from rocke_family_gemm._candidates import CANDIDATES
 from rocke_family_gemm._conformance import CONFORMANCE
 from rocke_family_gemm._design import design
+from rocke_family_gemm._problem import PROBLEM, SERVED
 from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest
 from rocke_family_gemm._spec import spec_fields
@@ -21,6 +22,8 @@ _FAMILY = Family(
     program=program,
     bind=bind,
     conformance=CONFORMANCE,
+    problem=PROBLEM,
+    served=SERVED,
 )
 
 

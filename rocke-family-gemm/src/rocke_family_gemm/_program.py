@@ -11,7 +11,7 @@ from rocke.target import Target
 from rocke.tile import panel_box
 from rocke_family_gemm._design import Design, design
 from rocke_family_gemm._kernels import build_product, build_sum, sum_threads, sum_tile
-from rocke_family_gemm._request import OPERANDS, VECTOR_BYTES
+from rocke_family_gemm._problem import OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
 _MAX_JOBS, _MAX_K = 2**28, 2**33
@@ -23,12 +23,8 @@ def tiles(rows: Expr | int, columns: Expr | int) -> Expr:
     return field("batch") * ceil_div(field("M"), rows) * ceil_div(field("N"), columns)
 
 
-def _element_bytes(operand: str) -> Expr | int:
-    return where(field("out_dtype") == "fp32", 4, 2) if operand == "c" else 2
-
-
 def _longest_vector(operand: str) -> Expr:
-    aligned = gcd(field(f"align_{operand}"), VECTOR_BYTES) // _element_bytes(operand)
+    aligned = gcd(field(f"align_{operand}"), VECTOR_BYTES) // element_bytes(operand)
     multiples = (field(prefix + operand) for prefix in ("inner_", "ld", "batch_stride_"))
     return where(field(f"inc{operand}") == 1, gcd(aligned, *multiples), 1)
 

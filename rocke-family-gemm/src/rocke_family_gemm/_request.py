@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+import types
 from collections.abc import Iterable
 from typing import Any
 
+import attrs
 from attrs import Converter, field, frozen
 
 from rocke import ArgumentError
 from rocke.expr import Facts
 from rocke.plugin import choices, dtype_name
-
-INPUT_DTYPES = ("fp16", "bf16")
-OUTPUT_DTYPES = ("fp16", "bf16", "fp32")
-LAYOUTS = tuple(a + b + c for a in "RC" for b in "RC" for c in "RC")
-VECTOR_BYTES = 16
-
-_AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n")}
-OPERANDS = tuple(_AXES)
-
-
-def axes(operand: str, layout: str) -> tuple[str, str]:
-    """An operand's outer axis, and then the one along which its elements are neighbours."""
-    rows, columns = _AXES[operand]
-    return (rows, columns) if layout[OPERANDS.index(operand)] == "R" else (columns, rows)
+from rocke_family_gemm._problem import (
+    INPUT_DTYPES,
+    LAYOUTS,
+    OPERANDS,
+    OUTPUT_DTYPES,
+    PROBLEM,
+    VECTOR_BYTES,
+)
 
 
 def overlaps_itself(shape: Iterable[int], strides: Iterable[int]) -> bool:
@@ -114,8 +111,9 @@ class GemmRequest:
     align_c: int = _alignment("C")
 
     def __attrs_post_init__(self) -> None:
-        shape, strides = self.geometry("c")
-        if overlaps_itself(shape, strides):
+        is_dense = (self.ldc, self.incc, self.batch_stride_c) == (None, 1, None)
+        if not is_dense and overlaps_itself(*(geometry := self.geometry("c"))):
+            shape, strides = geometry
             raise ArgumentError(
                 f"C of shape {shape} overlaps itself with the strides {strides}; "
                 "raise ldc, incc or batch_stride_c"
@@ -127,23 +125,15 @@ class GemmRequest:
 
     def geometry(self, operand: str) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
         """The extents and the strides of `"a"`, `"b"` or `"c"`: batch, outer axis, inner axis."""
-        outer, inner = (getattr(self, axis.upper()) for axis in axes(operand, self.layout))
-        step, lead, batch = (getattr(self, p + operand) for p in ("inc", "ld", "batch_stride_"))
-        lead = inner * abs(step) if lead is None else lead
-        batch = max(outer * abs(lead), inner * abs(step)) if batch is None else batch
-        # The stride of an axis with one element means nothing, and must not spoil an alignment.
-        strides = batch if self.batch > 1 else 0, lead if outer > 1 else 0, step if inner > 1 else 1
-        return (self.batch, outer, inner), strides
+        facts: Any = self.facts()
+        extents = facts["batch"], facts[f"outer_{operand}"], facts[f"inner_{operand}"]
+        batch, lead, step = (facts[prefix + operand] for prefix in ("batch_stride_", "ld", "inc"))
+        return extents, (batch, lead, step)
 
     def facts(self) -> Facts:
-        facts: dict[str, int | str] = {"M": self.M, "N": self.N, "K": self.K, "batch": self.batch}
-        facts |= {"dtype": self.dtype, "out_dtype": self.out_dtype or self.dtype}
-        facts["layout"] = self.layout
-        for operand in OPERANDS:
-            (_, outer, inner), strides = self.geometry(operand)
-            names = (f"batch_stride_{operand}", f"ld{operand}", f"inc{operand}")
-            facts |= dict(zip(names, strides, strict=True))
-            facts |= {f"outer_{operand}": outer, f"inner_{operand}": inner}
-            facts[f"order_{operand}"] = self.layout[OPERANDS.index(operand)]
-            facts[f"align_{operand}"] = getattr(self, f"align_{operand}")
-        return facts
+        return _facts(self)
+
+
+@functools.lru_cache(maxsize=1024)
+def _facts(request: GemmRequest) -> Facts:
+    return types.MappingProxyType(PROBLEM.facts(attrs.asdict(request, recurse=False)))

@@ -11,7 +11,8 @@ from attrs import field, frozen
 
 from rocke import ArgumentError, SpecError
 from rocke.plugin import choices
-from rocke_family_gemm._request import INPUT_DTYPES, LAYOUTS, OUTPUT_DTYPES, known_dtype
+from rocke_family_gemm._problem import INPUT_DTYPES, LAYOUTS, OUTPUT_DTYPES
+from rocke_family_gemm._request import known_dtype
 
 MAX_TILE = 512
 MAX_SPLIT = 64

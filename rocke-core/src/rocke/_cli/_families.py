@@ -34,7 +34,7 @@ class FamilyGroup(click.Group):
         if not registry().all("families"):
             raise click.ClickException("\n".join([NO_FAMILY, *registry().problems]))
         family: Family = registry().get("families", cmd_name, "family")
-        fields = list(_request_options(family))
+        fields = list(request_options(family))
 
         def run(candidate: str | None, spec: Sequence[str], **values: Any) -> None:
             request = family.request(**{name: values.pop(f"request_{name}") for name, _ in fields})
@@ -65,7 +65,7 @@ _SELECTION = (
 )
 
 
-def _request_options(family: Family) -> Iterator[tuple[str, click.Option]]:
+def request_options(family: Family) -> Iterator[tuple[str, click.Option]]:
     hints = typing.get_type_hints(family.request)
     for field in attrs.fields(family.request):
         if not field.metadata.get("option", True):

@@ -16,6 +16,7 @@ from rocke._cli._output import json_option, table, to_json
 from rocke._compile import choose_flavor, find_toolchain, flavor_mismatch
 from rocke._devices import device_for, emulate, local_devices
 from rocke._errors import RockeError
+from rocke._lowering import chosen_engine, probe
 from rocke._registry import registry
 from rocke.target import Target
 
@@ -62,10 +63,24 @@ def health_report() -> dict[str, Any]:
         "cache": f"{cache_dir()}{_cache_trouble()}",
         "gpus": [f"{device.name} ({device.arch})" for device in devices],
         "no_gpu_because": reasons,
+        "engine": _engine_report(problems),
         "families": [family.name for family in registry().all("families")],
         "targets": {t.name: _target_report(t, problems) for t in registry().all("targets")},
         "problems": list(dict.fromkeys(problems)),
     }
+
+
+def _engine_report(problems: list[str]) -> str:
+    try:
+        engine, reason = chosen_engine()
+        if not engine:
+            return f"python ({reason})"
+        if stale := engine.staleness() or probe(engine):
+            problems.append(f"the {engine.name} engine is stale: {stale}; install it again")
+        return f"{engine.name}, build {engine.build_id()}"
+    except RockeError as error:
+        problems.append(str(error))
+        return "none"
 
 
 def _cache_trouble() -> str:
@@ -96,13 +111,13 @@ def _target_report(target: Target, problems: list[str]) -> dict[str, str]:
 @click.command()
 @json_option
 def doctor(as_json: bool) -> None:
-    """Say which compilers, GPUs and cache this machine would use, and what is wrong."""
+    """Say which engine, compilers, GPUs and cache this machine would use, and what is wrong."""
     report = health_report()
     if as_json:
         click.echo(to_json(report))
     else:
         rows = [("python", report["python"]), *report["environment"].items()]
-        rows += [("cache", report["cache"])]
+        rows += [("cache", report["cache"]), ("engine", report["engine"])]
         rows += [("GPU", gpu) for gpu in report["gpus"]]
         rows += [("no GPU", reason) for reason in report["no_gpu_because"]]
         rows += [("families", ", ".join(report["families"]) or NO_FAMILY)]

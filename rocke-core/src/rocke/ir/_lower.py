@@ -120,7 +120,8 @@ class _Function:
             return f"<{type.length} x {type.element.llvm}>"
         assert isinstance(type, Pointer)
         if type.space not in self._spaces:
-            raise IRError(f"no address space {type.space!r}; {choices(type.space, self._spaces)}")
+            remedy = choices(type.space, sorted(self._spaces))
+            raise IRError(f"no address space {type.space!r}; {remedy}")
         return f"ptr addrspace({self._spaces[type.space]})"
 
     def _fresh(self, stem: str) -> str:
@@ -170,7 +171,7 @@ class _Function:
                 return (self._type if match[3] == "type" else _suffix)(values[name].type)
             return self._names[values[name]]
 
-        self._emit(op, *_PLACEHOLDER.sub(substitute, template).splitlines())
+        self._emit(op, *filter(None, _PLACEHOLDER.sub(substitute, template).split("\n")))
 
     def _phis(
         self, values: Sequence[SSAValue], *edges: tuple[Sequence[SSAValue], str]

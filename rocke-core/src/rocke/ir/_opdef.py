@@ -76,10 +76,10 @@ class OpDef:
                 f"{self.name} takes the attributes {sorted(self.attributes)}, "
                 f"not {sorted(op.attributes)}"
             )
-        for name, kind in self.attributes.items():
+        for name, kind in sorted(self.attributes.items()):
             if not _is_attribute(op.attributes[name], kind):
                 expected = kind if isinstance(kind, str) else "one of " + ", ".join(kind)
-                raise IRError(f"{self.name}: {name} is {op.attributes[name]!r}, not {expected}")
+                raise IRError(f"{self.name}: {name} is {op.attributes[name]!a}, not {expected}")
         for rule in self.rules:
             holds, demand = RULES[rule]
             if not holds(op):
@@ -124,7 +124,7 @@ def _is_attribute(value: Attribute, kind: str | tuple[str, ...]) -> bool:
 
 def _describe(op: Op) -> str:
     operands, results = ([value.type for value in side] for side in (op.operands, op.results))
-    return f"{operands} -> {results} with {dict(op.attributes)}"
+    return f"{operands} -> {results} with {dict(op.attributes)!a}"
 
 
 def _has_kind(kind: str) -> Callable[[Type], bool]:

@@ -175,8 +175,8 @@ class _Parser:
     def _string(self) -> str:
         try:
             return str(json.loads(self._take("string", "a quoted string")))
-        except json.JSONDecodeError as error:
-            self._fail(f"bad string: {error.msg}")
+        except json.JSONDecodeError:
+            self._fail("bad string: it has a wrong escape or a control character")
 
     def _accept(self, token: str) -> bool:
         if found := self._token == token:
@@ -203,7 +203,7 @@ class _Parser:
 
     def _unexpected(self, expected: str) -> NoReturn:
         self._previous = self._start
-        found = repr(self._token[:40]) if self._token else "the end of the text"
+        found = ascii(self._token[:40]) if self._token else "the end of the text"
         self._fail(f"expected {expected}, found {found}")
 
     def _fail(self, message: str) -> NoReturn:

@@ -14,6 +14,7 @@ from rocke.ir._ops import CORE_OPS
 from rocke.ir._types import Scalar, Type, global_ptr, i1, i32, i64, tensor_map_ptr
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w{0,254}", re.ASCII)
+_MAX_FAULTS = 100
 
 
 @frozen
@@ -30,18 +31,18 @@ class Diagnostic:
 
 
 def verify(kernel: KernelDef, ops: Mapping[str, OpDef] = CORE_OPS) -> list[Diagnostic]:
-    """Every fault in `kernel`. Pass `target.op_table` as `ops` if it uses a target's own."""
+    """The faults in `kernel`, up to 100. Pass `target.op_table` if it uses a target's own ops."""
     verifier = _Verifier(ops)
     verifier.header(kernel)
     verifier.block([value for _, value in kernel.parameters], kernel.ops, None, 0)
-    return verifier.found
+    return verifier.found[:_MAX_FAULTS]
 
 
 def require_valid(kernel: KernelDef, ops: Mapping[str, OpDef]) -> None:
     if found := verify(kernel, ops):
         shown = "".join(f"\n  {diagnostic}" for diagnostic in found[:10])
         more = f"\n  and {len(found) - 10} more" if len(found) > 10 else ""
-        raise IRError(f"kernel {kernel.name!r} is ill-formed:{shown}{more}")
+        raise IRError(f"kernel {kernel.name!a} is ill-formed:{shown}{more}")
 
 
 def _types(values: Iterable[SSAValue]) -> list[Type]:
@@ -59,7 +60,7 @@ class _Verifier:
     def header(self, kernel: KernelDef) -> None:
         names = [name for name, _ in kernel.parameters]
         faults = [
-            f"{name!r} is not a name: use up to 255 letters, digits and underscores"
+            f"{name!a} is not a name: use up to 255 letters, digits and underscores"
             for name in (kernel.name, *names)
             if not (isinstance(name, str) and _IDENTIFIER.fullmatch(name))
         ]
@@ -80,6 +81,8 @@ class _Verifier:
     ) -> None:
         self._define(arguments, Diagnostic("an argument is defined twice", self._count))
         for op in ops:
+            if len(self.found) >= _MAX_FAULTS:
+                return
             index = self._count
             self._count += 1
             try:

@@ -6,6 +6,7 @@ from rocke.plugin._backend import (
     Compiler,
     Device,
     Emulator,
+    Engine,
     Lowering,
     Pass,
     Resources,
@@ -28,11 +29,12 @@ from rocke.plugin._family import (
 )
 from rocke.plugin._hooks import hookimpl
 from rocke.plugin._isolation import isolated
+from rocke.plugin._problem import Fact, Input, Problem
 from rocke.plugin._tensor import Storage, Tensor
 
 __all__ = [
-    "Array", "Call", "Candidate", "Case", "Compiler", "Conformance", "Device", "Emulator",
-    "Expected", "Family", "Heuristic", "Launch", "Lowering", "Pass", "Program", "Request",
-    "Resources", "Runtime", "Storage", "Tensor", "TensorMap", "Toolchain", "choices",
-    "dtype_name", "hookimpl", "isolated", "numpy_dtype", "scalar_type",
+    "Array", "Call", "Candidate", "Case", "Compiler", "Conformance", "Device", "Emulator", "Engine",
+    "Expected", "Fact", "Family", "Heuristic", "Input", "Launch", "Lowering", "Pass", "Problem",
+    "Program", "Request", "Resources", "Runtime", "Storage", "Tensor", "TensorMap", "Toolchain",
+    "choices", "dtype_name", "hookimpl", "isolated", "numpy_dtype", "scalar_type",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""What a backend declares: passes, lowerings, compilers, runtimes and emulators."""
+"""What a backend declares: passes, lowerings, engines, compilers, runtimes and emulators."""
 
 from __future__ import annotations
 
@@ -28,6 +28,23 @@ class Lowering:
 
     name: str
     lower: Callable[[KernelDef, Target], str]
+
+
+@frozen(kw_only=True, eq=False)
+class Engine:
+    """Stands in for the Python lowering, and gives the same bytes. `ROCKE_BACKEND` names one.
+
+    Attributes:
+        build_id: A hash of its sources. It raises `UnsupportedError` if the engine does not load.
+        lower: From serialised IR, a target pack, a flavor and whether to add a line table, the
+            optimised kernel's LLVM IR. It raises `IRError`.
+        staleness: How it is known to lag behind its sources, if it is.
+    """
+
+    name: str
+    build_id: Callable[[], str]
+    lower: Callable[[str, str, str, bool], str]
+    staleness: Callable[[], str | None]
 
 
 @frozen(kw_only=True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rocke.expr import Condition, Facts, Term
 from rocke.ir import KernelDef
+from rocke.plugin._problem import Problem
 from rocke.plugin._tensor import Tensor
 from rocke.target import Target
 
@@ -145,6 +146,9 @@ class Family:
         bind: From the planned request (or None), the arch, and a user's arguments with arrays as
             `Tensor`s, the ways to run them, best first. It raises `ArgumentError` for arguments
             that make no sense.
+        problem: How a program without Python states a request. By default it gives every fact.
+        served: What `rocke bundle` serves unless it is told otherwise: grids of values for the
+            request's fields, the others being the example's. By default the conformance cases.
     """
 
     name: str
@@ -156,6 +160,8 @@ class Family:
     program: Callable[[Any, Target], Program]
     bind: Callable[..., Iterable[Call]]
     conformance: Conformance
+    problem: Problem | None = None
+    served: Sequence[Mapping[str, Sequence[Any]]] = ()
 
 
 @frozen(kw_only=True, eq=False)

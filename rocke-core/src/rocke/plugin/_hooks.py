@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import pluggy
 
 from rocke.ir import OpDef
-from rocke.plugin._backend import Compiler, Emulator, Lowering, Pass, Runtime
+from rocke.plugin._backend import Compiler, Emulator, Engine, Lowering, Pass, Runtime
 from rocke.plugin._family import Candidate, Family, Heuristic
 from rocke.target import Target
 
@@ -37,6 +37,11 @@ class Hooks:
     @_hookspec
     def rocke_lowerings(self) -> Iterable[Lowering]:
         """Languages beside LLVM IR to print a kernel in."""
+        return ()
+
+    @_hookspec
+    def rocke_engines(self) -> Iterable[Engine]:
+        """Other implementations of the lowering to LLVM IR."""
         return ()
 
     @_hookspec
@@ -75,6 +80,7 @@ KINDS: dict[str, type] = {
     "ops": OpDef,
     "passes": Pass,
     "lowerings": Lowering,
+    "engines": Engine,
     "families": Family,
     "candidates": Candidate,
     "heuristics": Heuristic,

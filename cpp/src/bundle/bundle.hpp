@@ -1,0 +1,45 @@
+// An open bundle: its checked files, the selections made so far, and its loaded kernels.
+
+#pragma once
+
+#include <filesystem>
+#include <mutex>
+#include <shared_mutex>
+#include <span>
+#include <unordered_map>
+
+#include "bundle/select.hpp"
+#include "rocke/runtime.h"
+#include "rocm/hip.hpp"
+
+namespace rocke {
+
+class Bundle {
+ public:
+  Bundle(const std::filesystem::path& folder, std::string_view arch, uint32_t flags);
+
+  std::shared_ptr<const Selection> select(const std::string& family, const Fields& fields) const;
+  // The selection's functions on the current device.
+  std::vector<void*> prepare(const Selection& selection) const;
+  void launch(const Selection& selection, std::span<const rocke_array> arrays, void* workspace,
+              size_t workspace_bytes, void* stream) const;
+
+  const Manifest manifest;
+  std::string warning;
+
+ private:
+  struct Code {
+    std::mutex mutex;
+    std::string ir, binary;
+    std::map<int, hip::Module> modules;  // by device
+  };
+
+  void* function(size_t kernel, int device) const;
+
+  std::string pack_;
+  mutable std::vector<Code> code_;
+  mutable std::shared_mutex selections_mutex_;
+  mutable std::unordered_map<std::string, std::shared_ptr<const Selection>> selections_;
+};
+
+}  // namespace rocke

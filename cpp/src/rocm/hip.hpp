@@ -1,0 +1,31 @@
+// The HIP module API, of ROCm's library or of an emulator's. It fails with ROCKE_ERROR_LAUNCH.
+
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+namespace rocke::hip {
+
+void* function(const char* name);
+int current_device();
+std::string arch_of(int device);
+
+// One kernel, loaded on the current device.
+class Module {
+ public:
+  Module(const std::string& binary, const std::string& kernel);
+  Module(const Module&) = delete;
+  ~Module();
+
+  void* function() const { return function_; }
+
+ private:
+  void *module_ = nullptr, *function_ = nullptr;
+};
+
+void launch(void* function, std::array<uint32_t, 3> grid, uint32_t threads, void* stream,
+            void** arguments);
+
+}  // namespace rocke::hip

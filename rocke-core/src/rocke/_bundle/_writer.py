@@ -1,0 +1,167 @@
+"""Builds a bundle. The same requests, plugins and compiler give the same bytes, anywhere."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from rocke._bundle import _format
+from rocke._bundle._reader import Bundle, engine_build_id, open_bundle
+from rocke._bundle._rules import Rules
+from rocke._compile import compile_kernel
+from rocke._dispatch import Choice, dispatch, family_of
+from rocke._errors import ArgumentError, BundleError
+from rocke._lowering import prepare
+from rocke.ir import KernelDef, serialize
+from rocke.plugin import Request
+from rocke.target import Target
+
+
+def build_bundle(
+    folder: str | os.PathLike[str],
+    requests: Iterable[Request],
+    *,
+    binaries: bool = True,
+    compiler: str | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Bundle:
+    """Write the kernels that dispatch chooses for these requests, and the rules. It needs no GPU.
+
+    Args:
+        folder: A new or empty one, or an earlier bundle to replace. It changes only on success.
+        binaries: With False, nothing is compiled: whoever opens the bundle does that.
+        progress: It is told how many kernels are done, of how many.
+    """
+    by_target: defaultdict[str, list[Choice]] = defaultdict(list)
+    with _staged(Path(folder)) as staging:
+        for choice in map(dispatch, dict.fromkeys(requests)):
+            by_target[choice.target.name].append(choice)
+        if not by_target:
+            raise ArgumentError("a bundle needs at least one request")
+        distinct = {(name, c.spec): c for name, choices in by_target.items() for c in choices}
+        total = sum(len(choice._program.launches) for choice in distinct.values())
+        done = iter(range(1, total + 1))
+
+        targets = {}
+        for name, choices in sorted(by_target.items()):
+            files = _Files(staging, choices[0].target, binaries, compiler)
+
+            def store(kernel: KernelDef, files: _Files = files) -> int:
+                index = files.add(kernel)
+                progress(next(done), total)
+                return index
+
+            targets[name] = files.entry(_families(choices, store))
+        manifest = {
+            "format": _format.FORMAT,
+            "version": _format.VERSION,
+            "abi": _format.ABI,
+            "build_id": engine_build_id(),
+            "checksum": _format.checksum(targets),
+            "targets": targets,
+        }
+        (staging / _format.MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
+        open_bundle(staging)
+    return open_bundle(folder)
+
+
+def _families(choices: Sequence[Choice], store: Callable[[KernelDef], int]) -> dict[str, Any]:
+    families = {family.name: family for family in (family_of(c.request) for c in choices)}
+    return {
+        name: Rules(family, [c for c in choices if family_of(c.request) is family], store).data()
+        for name, family in sorted(families.items())
+    }
+
+
+class _Files:
+    """One target's folder."""
+
+    def __init__(self, root: Path, target: Target, binaries: bool, compiler: str | None) -> None:
+        self._root, self._target, self._binaries, self._compiler = root, target, binaries, compiler
+        self._folder = re.sub(r"[^\w-]", "_", target.name, flags=re.ASCII)
+        self._kernels: dict[str, dict[str, Any]] = {}
+        (root / self._folder).mkdir()
+
+    def add(self, kernel: KernelDef) -> int:
+        text = serialize(prepare(kernel, self._target), locations=False).encode()
+        stem = f"{kernel.name[:120]}-{hashlib.sha256(text).hexdigest()[:12]}"
+        entry: dict[str, Any] = {
+            "name": kernel.name,
+            "threads": kernel.threads,
+            "parameters": [{"name": name, "type": str(v.type)} for name, v in kernel.parameters],
+            "ir": self._write(f"{stem}.ir", text),
+            "binary": None,
+        }
+        if self._binaries:
+            compiled = compile_kernel(kernel, self._target, compiler=self._compiler)
+            entry["binary"] = self._write(f"{stem}.bin", compiled.binary)
+            entry["resources"] = attrs.asdict(compiled.resources)
+        self._kernels[stem] = entry
+        return list(self._kernels).index(stem)
+
+    def entry(self, families: dict[str, Any]) -> dict[str, Any]:
+        target = self._target
+        return {
+            "aliases": target.aliases,
+            "api": target.api,
+            "max_grid_threads": target.max_grid_threads,
+            "facts": dict(target.facts),
+            "pack": self._write("target.json", target.pack().encode()),
+            "kernels": list(self._kernels.values()),
+            "families": families,
+        }
+
+    def _write(self, name: str, data: bytes) -> dict[str, Any]:
+        path = f"{self._folder}/{name}"
+        (self._root / path).write_bytes(data)
+        return _format.entry_for(path, data)
+
+
+def _require_replaceable(folder: Path) -> None:
+    """Nothing but an earlier bundle's own files may be lost."""
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    own = {_format.MANIFEST}
+    with contextlib.suppress(BundleError, LookupError, TypeError, AttributeError):
+        for target in _format.read_manifest(folder)["targets"].values():
+            files = (kernel[kind] for kernel in target["kernels"] for kind in ("ir", "binary"))
+            own.update(file["path"] for file in (target["pack"], *files) if file)
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        if (path.is_symlink() or not path.is_dir()) and (len(own) == 1 or name not in own):
+            raise BundleError(f"{folder} holds {name}, which is not a bundle's; use another folder")
+
+
+@contextlib.contextmanager
+def _staged(given: Path) -> Iterator[Path]:
+    """An empty folder that takes the given one's place at the end."""
+    folder = given.resolve()
+    staging, old = (folder.parent / f".{uuid.uuid4().hex}.tmp" for _ in range(2))
+    try:
+        _require_replaceable(folder)
+        staging.mkdir(parents=True)
+        yield staging
+        _require_replaceable(folder)
+        if folder.exists():
+            folder.rename(old)
+        try:
+            staging.rename(folder)
+        except OSError:
+            old.rename(folder)
+            raise
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise BundleError(f"cannot write {given}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
