@@ -164,6 +164,14 @@ def test_a_sink_joins_the_denominator_once(arch, keys):
     np.testing.assert_allclose(out, keys / 2, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [HALF, np.float32])
+@pytest.mark.parametrize("mask", [None, np.ones((2, 8), bool)], ids=["plain", "masked"])
+def test_keys_past_the_end_of_the_cache_are_not_seen(arch, dtype, mask):
+    arrays = (array.astype(dtype) for array in ramp(2, 8))
+    options = {"layout": "BSHD", "mask": mask, "seqused_k": np.int32([100]), "arch": arch}
+    assert_rows(rocke.run("attention", *arrays, **options), [4.5] * 2)
+
+
 def test_empty_sequences_and_batches(arch):
     q, k, v = ramp(3, 4)
     assert_rows(flash_attn_func(q, k[:, :0], v[:, :0], arch=arch), [0] * 3)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from rocke.ir import f32, i32, i64
+from rocke.ir import f32, i64
 from rocke.lang import (
     Value,
     block_id,
@@ -59,9 +59,9 @@ class Block:
     def _plan_walk(self, first: Value, last: Value) -> None:
         sequence, spec, depth = self.sequence, self._spec, self._spec.tile_k
         start, end = sequence.span(first, last)
-        held = self._caches["k"].extents["k"]
-        assert isinstance(held, Value)
-        end = where(first <= last, maximum(minimum(end, held.to(i32)), start), start)
+        end = where(
+            first <= last, maximum(minimum(end, sequence.held(self._caches["k"])), start), start
+        )
         share = ceil_div(end - start, depth * spec.splits) * depth
         self._start = uniform(start + self.split * share)
         self._end = uniform(maximum(minimum(self._start + share, end), self._start))

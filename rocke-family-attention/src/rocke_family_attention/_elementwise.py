@@ -17,6 +17,7 @@ from rocke.lang import (
     divmod_unsigned,
     load,
     loop,
+    minimum,
     store,
     thread_id,
     when,
@@ -94,6 +95,7 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
             return state.merge(Softmax(score, const(1, f32), value))
 
         start, end = sequence.span(i, i)
+        end = minimum(end, sequence.held(keys))
         return loop(end, step, Softmax.of_sink(sequence.sink(head), const(0, f32)), start=start)
 
     return _build_results(spec.name, spec, target, attend)

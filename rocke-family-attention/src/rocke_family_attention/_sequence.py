@@ -54,6 +54,13 @@ class Sequence:
             view = view.select(b=entry)
         return view.at(k=self.first_key).limit(k=self.keys)
 
+    @staticmethod
+    def held(cache: TensorView) -> Value:
+        """How many of its keys are there. A length may reach past the end of the cache."""
+        extent = cache.extents["k"]
+        assert isinstance(extent, Value)
+        return extent.to(i32)
+
     def span(self, first: Value, last: Value) -> tuple[Value, Value]:
         """The keys that any of the queries from `first` to `last` sees, as a half-open range."""
         start = maximum(first + self._offset - self._left, 0)
@@ -79,7 +86,7 @@ class Sequence:
                 "qq_bias", (i < rows) & (own >= 0) & (own < columns), q=i, k=own
             )
         if "mask" in parameters:
-            exists = (i < self.queries) & (j < self.keys)
+            exists = (i < self.queries) & (j < parameters.size("mask", "k").to(i32))
             mask = parameters.read("mask", exists, b=self.batch, h=head, q=i, k=j)
             score = where(mask != 0, score, -math.inf) if mask.type == i32 else score + mask
         return score
