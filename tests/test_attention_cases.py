@@ -11,6 +11,7 @@ import pytest
 
 import rocke
 from rocke_family_attention import (
+    AttentionRequest,
     flash_attn_func,
     flash_attn_with_kvcache,
     unified_attention,
@@ -183,6 +184,35 @@ Q, K, V = ramp(2, 8)
 TABLE = np.int32([[0]])
 
 
+def plan(arch, **fields):
+    request = AttentionRequest(
+        batch=1,
+        nhead_q=1,
+        nhead_k=1,
+        seqlen_q=2,
+        seqlen_k=8,
+        hdim_q=32,
+        layout="BSHD",
+        arch=arch,
+        **fields,
+    )
+    return rocke.dispatch(request).compile()
+
+
+def test_a_plan_for_fp8_queries_gives_bf16(arch):
+    arrays = (array.astype(ml_dtypes.float8_e4m3fn) for array in (Q, K, V))
+    result = plan(arch, dtype="float8_e4m3fn")(*arrays)
+    assert result.dtype == ml_dtypes.bfloat16
+    assert_rows(result, [4.5] * 2)
+
+
+def test_a_plan_takes_the_rotary_tables_that_its_request_names(arch):
+    append = plan(arch, inputs="seqused_k,k_new:fp16,v_new:fp16,rotary_cos,rotary_sin")
+    cos, sin = np.ones((8, 16), np.float32), np.zeros((8, 16), np.float32)
+    new = {"k_new": K[:, 6:], "v_new": V[:, 6:], "rotary_cos": cos, "rotary_sin": sin}
+    assert_rows(append(Q, K.copy(), V.copy(), seqused_k=np.int32([6]), **new), [4.5] * 2)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -191,6 +221,8 @@ TABLE = np.int32([[0]])
         (lambda: flash_attn_func(Q, K[..., :16], V), "q and k must agree in features"),
         (lambda: flash_attn_func(Q, K, V[:, :4]), "k and v in the rest"),
         (lambda: flash_attn_func(Q, K, V.astype(np.float32)), "use one type"),
+        (lambda: flash_attn_func(Q.astype(np.float32), K, V), "use one type, or an fp8"),
+        (lambda: plan("gfx950", out_dtype="float8_e5m2")(Q, K, V), "pass it as out"),
         (lambda: flash_attn_func(Q, K, V, softmax_scale=1e39), "in fp32's range"),
         (lambda: flash_attn_func(Q, K, V, causal=np.ones(2)), "pass True or False"),
         (lambda: rocke.run("attention", Q, K, V, layout="BSHD", max_seqlen_k=4), "there are none"),

@@ -55,6 +55,8 @@ def test_sizes_and_the_band_are_run_time_arguments():
         ({"scale": float("nan")}, "pass a finite number"),
         ({"inputs": "sink"}, "did you mean 'sinks'"),
         ({"inputs": "mask:int8"}, "mask's dtype 'int8'"),
+        ({"kv_dtype": "fp16"}, "q is bf16, but k and v are fp16"),
+        ({"inputs": "k_new,v_new,rotary_cos"}, "rotary_cos and rotary_sin go together"),
         ({"page_size": 16}, "needs both a page_size and the input block_table"),
     ],
 )
@@ -71,6 +73,7 @@ def test_a_bad_request_names_the_value_and_the_remedy(fields, message):
         ({"atom": 8}, "no bf16 atom of 8 rows"),
         ({"group": 2}, "the request's group"),
         ({"tile_d": 64}, "the heads exceed"),
+        ({"tile_dv": 0}, "tile_dv is 0; it must be 1 to"),
         ({"k_buffers": 4}, "k_buffers is 4; it must be 0 to 3"),
         ({"k_slices": 3}, "3 slices do not divide a head of 128"),
         ({"queries": "register"}, "did you mean 'registers'"),

@@ -13,7 +13,15 @@ import numpy as np
 from rocke import ArgumentError
 from rocke.plugin import Call, Tensor, choices
 from rocke_family_attention._request import AttentionRequest, Geometry, count, number
-from rocke_family_attention._tensors import FORMS, FP8, MAIN, OPTIONAL, known_dtype
+from rocke_family_attention._tensors import (
+    FORMS,
+    FP8,
+    MAIN,
+    OPTIONAL,
+    known_dtype,
+    require_partners,
+    result_dtype,
+)
 
 _SETTINGS = ("layout", "causal", "window_left", "window_right", "scale", "softcap")
 _OPTIONS = (
@@ -25,7 +33,6 @@ _OPTIONS = (
     "enable_gqa",
 )
 _GIVEN = [name for name in OPTIONAL if name not in ("lse", "q_unrotated")]
-_PAIRS = (("k_new", "v_new"), ("rotary_cos", "rotary_sin"))
 
 
 def bind(
@@ -67,16 +74,12 @@ class _Binding:
             "splits": count("num_splits", given.get("num_splits", 0))
         }
         self._is_bhsd = str(settings.get("layout", "BHSD")).strip().upper() == "BHSD"
-        for first, second in _PAIRS:
-            if (first in given) != (second in given):
-                raise ArgumentError(f"{first} and {second} go together; pass both or neither")
+        require_partners(given)
         self._add_main()
         self._add_lengths()
         self._add_biases()
         if "k_new" in given:
             self._add_new()
-        elif "rotary_cos" in given:
-            raise ArgumentError("rotary_cos rotates new keys; pass those too, or leave it out")
 
     def _tensor(self, name: str) -> Tensor:
         if not isinstance(tensor := self._given[name], Tensor):
@@ -162,11 +165,8 @@ class _Binding:
             raise ArgumentError(
                 f"{shapes}; q and k must agree in features, and k and v in the rest"
             )
-        if k.dtype != v.dtype or not (q.dtype == k.dtype or k.dtype in FP8):
-            raise ArgumentError(
-                f"q is {q.dtype}, k is {k.dtype} and v is {v.dtype}; "
-                "use one type, or one fp8 for k and v"
-            )
+        if k.dtype != v.dtype:
+            raise ArgumentError(f"k is {k.dtype} and v is {v.dtype}; use one type")
 
         self._batch = q.shape[0]
         if self._is_packed:
@@ -294,8 +294,9 @@ class _Binding:
     ) -> tuple[Tensor, ...]:
         q, v = self.tensors["q"], self.tensors["v"]
         shape = (*self._q_shape[:-1], v.shape[3])
-        dtype = planned.out_dtype or q.dtype if planned else q.dtype
-        dtype = "bf16" if dtype in FP8 else dtype  # only a given `out` can be fp8
+        dtype = planned.out_dtype if planned and planned.out_dtype else result_dtype(q.dtype)
+        if out is None and dtype in FP8:
+            raise ArgumentError(f"a result of {dtype} is not allocated; pass it as out")
         self._given["out"] = q.empty(shape, dtype) if out is None else out
         out, copies = self._exactly("out", *shape), len(self.before)
         self.tensors["out"] = self._as_bshd("out", out, self._is_packed)

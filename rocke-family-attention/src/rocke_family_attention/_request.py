@@ -16,10 +16,13 @@ from rocke.plugin import choices
 from rocke_family_attention._tensors import (
     DATA,
     FORMS,
+    FP8,
     MAIN,
     canonical_inputs,
     known_dtype,
     read_inputs,
+    require_partners,
+    result_dtype,
     stored_type,
 )
 
@@ -96,7 +99,7 @@ class AttentionRequest:
     hdim_v: int | None = _count(1, "Features of a value, if not hdim_q", default=None)
     dtype: str = _dtype("Of q", "fp16")
     kv_dtype: str | None = _dtype("Of k and v, if not dtype")
-    out_dtype: str | None = _dtype("Of the result, if not dtype")
+    out_dtype: str | None = _dtype("Of the result, if not dtype, or bf16 for fp8")
     causal: str | None = _converted(
         _one_of("top_left", "bottom_right"), "top_left or bottom_right", default=None
     )
@@ -124,17 +127,25 @@ class AttentionRequest:
             )
         if self.softcap < 0:
             raise ArgumentError(f"softcap is {self.softcap}; pass a positive number, or 0 for none")
-        if bool(self.page_size) != ("block_table" in read_inputs(self.inputs)):
+        if self.kv_dtype not in (None, self.dtype, *FP8):
+            raise ArgumentError(
+                f"q is {self.dtype}, but k and v are {self.kv_dtype}; "
+                "use one type, or an fp8 for k and v"
+            )
+        require_partners(inputs := read_inputs(self.inputs))
+        if bool(self.page_size) != ("block_table" in inputs):
             raise ArgumentError("a paged cache needs both a page_size and the input block_table")
 
     def facts(self) -> Facts:
         causal, hdim_v = self.causal, self.hdim_v or self.hdim_q
+        inputs = read_inputs(self.inputs)
+        is_rotated = "rotary_cos" in inputs
         names = ("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q", "dtype")
         facts: dict[str, Any] = {name: getattr(self, name) for name in names}
         facts |= {
             "hdim_v": hdim_v,
             "kv_dtype": self.kv_dtype or self.dtype,
-            "out_dtype": self.out_dtype or self.dtype,
+            "out_dtype": self.out_dtype or result_dtype(self.dtype),
             "is_banded": bool(causal) or max(self.window_left, self.window_right) >= 0,
             "is_bottom_right": causal != "top_left",
             "left": MAX_SIZE * 2 if self.window_left < 0 else self.window_left,
@@ -143,14 +154,14 @@ class AttentionRequest:
             "softcap": self.softcap,
             "is_capped": self.softcap > 0,
             "page_size": self.page_size,
-            "inputs": self.inputs,
+            "inputs": canonical_inputs(self.inputs + f",q_unrotated:{self.dtype}" * is_rotated),
             "gain": 1.0,
             "splits": 0,
             "is_interleaved": True,
             "appended": 0,
             **dict(self._details),
         }
-        is_adjusted = facts["is_capped"] or read_inputs(self.inputs).keys() & _ADJUSTING
+        is_adjusted = facts["is_capped"] or inputs.keys() & _ADJUSTING
         facts["is_plain"] = 2.0**-100 < facts["scale"] < 2.0**100 and not is_adjusted
         return facts | self._placement(facts)
 

@@ -23,7 +23,7 @@ _RANGES = {
     "k_buffers": (0, 3),
     "v_buffers": (0, 3),
     "k_slices": (1, 8),
-    "group": (1, MAX_SIZE),
+    **dict.fromkeys(("tile_d", "tile_dv", "group"), (1, MAX_SIZE)),
     "page_size": (0, MAX_SIZE),
 }
 _CHOICES = {

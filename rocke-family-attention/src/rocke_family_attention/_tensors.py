@@ -7,6 +7,7 @@ Packed sequences have a batch stride of 0. A paged cache has its pages along b.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Container
 from typing import NamedTuple
 
 from rocke import ArgumentError
@@ -59,6 +60,19 @@ def known_dtype(what: str, dtype: object, known: tuple[str, ...]) -> str:
 def stored_type(dtype: str) -> Scalar:
     """fp8 and truth values are kept as bytes."""
     return i8 if dtype in (*FP8, "bool") else scalar_type(dtype)
+
+
+def result_dtype(of_q: str) -> str:
+    """Unless another is asked for."""
+    return "bf16" if of_q in FP8 else of_q
+
+
+def require_partners(names: Container[str]) -> None:
+    for first, second in ("k_new", "v_new"), ("rotary_cos", "rotary_sin"):
+        if (first in names) != (second in names):
+            raise ArgumentError(f"{first} and {second} go together; pass both or neither")
+    if "rotary_cos" in names and "k_new" not in names:
+        raise ArgumentError("rotary_cos rotates new keys; pass those too, or leave it out")
 
 
 def read_inputs(text: str) -> dict[str, str]:
