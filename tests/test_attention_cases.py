@@ -199,6 +199,13 @@ def plan(arch, **fields):
     return rocke.dispatch(request).compile()
 
 
+def test_a_plan_takes_empty_tensors(arch):
+    attend = plan(arch)
+    assert_rows(attend(Q, K[:, :0], V[:, :0]), [0] * 2)
+    assert attend(Q[:, :0], K, V).shape == (1, 0, 1, 32)
+    assert attend(Q[:0], K[:0], V[:0]).shape == (0, 2, 1, 32)
+
+
 def test_a_plan_for_fp8_queries_gives_bf16(arch):
     arrays = (array.astype(ml_dtypes.float8_e4m3fn) for array in (Q, K, V))
     result = plan(arch, dtype="float8_e4m3fn")(*arrays)

@@ -186,6 +186,8 @@ class AttentionRequest:
                 placement |= {f"{name}_size_{axis}": size, f"{name}_stride_{axis}": stride}
         vector = 8
         for name in MAIN:
+            if 0 in shapes[name]:
+                continue  # nothing of it is accessed
             *outer, step = strides[name]
             aligned = max(1, geometry.alignment // stored_type(dtypes[name]).bytes)
             aligned = 8 if geometry.alignment == _VECTOR_BYTES else aligned
