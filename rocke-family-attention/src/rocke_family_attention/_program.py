@@ -113,7 +113,10 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
         )
     yield Condition(field("vector") >= spec.vector, f"the rows are not aligned to {spec.vector}")
     yield Condition(field("is_near") | (not spec.near), "a stride of k or v is negative or huge")
-    yield Condition(field("is_plain") | (not spec.plain), "the scores are not just scaled")
+    yield Condition(
+        field("is_plain") | (not spec.plain),
+        "the spec is for a positive scale, with no cap, bias, mask or descale of the scores",
+    )
     wanted = (field("splits") == 0) | (field("splits") == spec.splits)
     yield Condition(wanted, f"num_splits is {{splits}}, but the spec has {spec.splits}")
     if spec.kernel == "tiled":
