@@ -166,7 +166,7 @@ void OpDef::match(std::string_view role, const std::vector<Pattern>& patterns, c
     if (patterns[i].form != Pattern::Form::kVariable || bound[variable]) continue;
     const Type& type = *(bound[variable] = &kernel.types[values[i]]);
     if (!classes_[variable]->holds(type)) {
-      fail(ROCKE_ERROR_IR, name, " needs a ", role, " of class ", classes_[variable]->name,
+      fail(ROCKE_ERROR_IR, name, " needs its ", role, " of class ", classes_[variable]->name,
            ", not ", type);
     }
   }

@@ -37,8 +37,7 @@ std::vector<fs::path> newest_first(const std::vector<fs::path>& folders, std::st
       if (entry->path().filename().string().starts_with(prefix)) paths.push_back(entry->path());
     }
   }
-  std::ranges::sort(paths);
-  std::ranges::stable_sort(paths, std::greater(), version_of);
+  std::ranges::sort(paths, std::greater(), [](auto& p) { return std::pair(version_of(p), p); });
   return paths;
 }
 

@@ -6,6 +6,7 @@ from rocke.plugin import Candidate, Family, hookimpl
 from rocke_family_attention._arrays import bind
 from rocke_family_attention._conformance import CONFORMANCE
 from rocke_family_attention._design import validate
+from rocke_family_attention._problem import PROBLEM, SERVED
 from rocke_family_attention._program import CANDIDATES, INFERRED, program
 from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._spec import spec_fields
@@ -20,6 +21,8 @@ _FAMILY = Family(
     program=program,
     bind=bind,
     conformance=CONFORMANCE,
+    problem=PROBLEM,
+    served=SERVED,
 )
 
 

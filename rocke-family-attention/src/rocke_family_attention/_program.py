@@ -19,7 +19,7 @@ from rocke_family_attention._elementwise import (
     build_scalar,
 )
 from rocke_family_attention._partials import workspace_bytes
-from rocke_family_attention._request import MAX_SIZE
+from rocke_family_attention._problem import MAX_SIZE
 from rocke_family_attention._spec import AttentionSpec
 from rocke_family_attention._tensors import FORMS
 from rocke_family_attention._tiled import build_tiled

@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 import functools
-import math
 import numbers
-from collections.abc import Mapping
+import types
 from typing import Any
 
+import attrs
 from attrs import Converter, field, frozen
 
 from rocke import ArgumentError
 from rocke.expr import Facts
 from rocke.plugin import choices
+from rocke_family_attention._problem import MAX_SIZE, PROBLEM
 from rocke_family_attention._tensors import (
     DATA,
     FORMS,
     FP8,
-    MAIN,
     canonical_inputs,
     known_dtype,
     read_inputs,
     require_partners,
-    result_dtype,
-    stored_type,
 )
-
-MAX_SIZE = 2**29
-"""Kernels count positions in 32 bits, and add a window to them."""
-
-_VECTOR_BYTES = 16
-_ADJUSTING = {"mask", "alibi_slopes", "qq_bias", "q_descale", "k_descale"}
 
 
 def count(name: str, value: object, least: int = 0) -> int:
@@ -137,60 +129,18 @@ class AttentionRequest:
             raise ArgumentError("a paged cache needs both a page_size and the input block_table")
 
     def facts(self) -> Facts:
-        causal, hdim_v = self.causal, self.hdim_v or self.hdim_q
-        inputs = read_inputs(self.inputs)
-        is_rotated = "rotary_cos" in inputs
-        names = ("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q", "dtype")
-        facts: dict[str, Any] = {name: getattr(self, name) for name in names}
-        facts |= {
-            "hdim_v": hdim_v,
-            "kv_dtype": self.kv_dtype or self.dtype,
-            "out_dtype": self.out_dtype or result_dtype(self.dtype),
-            "is_banded": bool(causal) or max(self.window_left, self.window_right) >= 0,
-            "is_bottom_right": causal != "top_left",
-            "left": MAX_SIZE * 2 if self.window_left < 0 else self.window_left,
-            "right": 0 if causal else MAX_SIZE * 2 if self.window_right < 0 else self.window_right,
-            "scale": self.hdim_q**-0.5 if self.scale is None else self.scale,
-            "softcap": self.softcap,
-            "is_capped": self.softcap > 0,
-            "page_size": self.page_size,
-            "inputs": canonical_inputs(self.inputs + f",q_unrotated:{self.dtype}" * is_rotated),
-            "gain": 1.0,
-            "splits": 0,
-            "is_interleaved": True,
-            "appended": 0,
-            **dict(self._details),
-        }
-        is_adjusted = facts["is_capped"] or inputs.keys() & _ADJUSTING
-        facts["is_plain"] = 2.0**-100 < facts["scale"] < 2.0**100 and not is_adjusted
-        return facts | self._placement(facts)
+        return _facts(self)
 
-    def _placement(self, facts: Mapping[str, Any]) -> dict[str, int]:
-        """Each tensor's sizes and strides, and what those of q, k, v and out allow."""
-        dtypes = {"q": self.dtype, "out": facts["out_dtype"]} | dict.fromkeys(
-            "kv", facts["kv_dtype"]
-        )
-        features = {"q": self.hdim_q, "k": self.hdim_q} | dict.fromkeys(
-            ("v", "out"), facts["hdim_v"]
-        )
-        if not (geometry := self._geometry):
-            rows = self.nhead_q * max(features.values())
-            return {"vector": math.gcd(8, *features.values()), "is_near": rows < 2**20}
 
-        shapes, strides = dict(geometry.shapes), dict(geometry.strides)
-        placement: dict[str, int] = {}
-        for name in shapes:
-            for axis, size, stride in zip(
-                FORMS[name].axes, shapes[name], strides[name], strict=True
-            ):
-                placement |= {f"{name}_size_{axis}": size, f"{name}_stride_{axis}": stride}
-        vector = 8
-        for name in MAIN:
-            if 0 in shapes[name]:
-                continue  # nothing of it is accessed
-            *outer, step = strides[name]
-            aligned = max(1, geometry.alignment // stored_type(dtypes[name]).bytes)
-            aligned = 8 if geometry.alignment == _VECTOR_BYTES else aligned
-            vector = math.gcd(vector, aligned, features[name], *outer) if step == 1 else 1
-        steps = [strides[name][axis] for name in "kv" for axis in (1, 3)]
-        return placement | {"vector": vector, "is_near": all(0 <= step < 2**20 for step in steps)}
+@functools.lru_cache(maxsize=1024)
+def _facts(request: AttentionRequest) -> Facts:
+    fields = attrs.asdict(request, recurse=False) | dict(request._details)
+    if "rotary_cos" in read_inputs(request.inputs):
+        fields["inputs"] = canonical_inputs(f"{request.inputs},q_unrotated:{request.dtype}")
+    if geometry := request._geometry:
+        fields["alignment"] = geometry.alignment
+        for what, tensors in ("size", geometry.shapes), ("stride", geometry.strides):
+            for name, values in tensors:
+                axes = zip(FORMS[name].axes, values, strict=True)
+                fields |= {f"{name}_{what}_{axis}": value for axis, value in axes}
+    return types.MappingProxyType(PROBLEM.facts(fields))

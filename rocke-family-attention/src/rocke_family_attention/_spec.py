@@ -11,7 +11,7 @@ from attrs import frozen
 
 from rocke import SpecError
 from rocke.plugin import choices
-from rocke_family_attention._request import MAX_SIZE
+from rocke_family_attention._problem import MAX_SIZE
 from rocke_family_attention._tensors import DATA, canonical_inputs, read_inputs
 
 _RANGES = {

@@ -95,7 +95,7 @@ class OpDef:
                 bound[pattern] = type
                 kind = self.where.get(pattern, "data")
                 if not _CLASSES[kind](type):
-                    raise IRError(f"{self.name} needs a {role} of class {kind}, not {type}")
+                    raise IRError(f"{self.name} needs its {role} of class {kind}, not {type}")
         for (name, pattern), type in zip(patterns.items(), types, strict=True):
             if (expected := _expand(pattern, bound)) != type:
                 raise IRError(f"{self.name}: {role} {name} is {type}, but must be {expected}")

@@ -1,0 +1,215 @@
+"""A request's fields, where its tensors lie, and the facts that follow from them, as data."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, maximum, minimum, where
+from rocke.plugin import Fact, Input, Problem
+from rocke_family_attention._tensors import DATA, FLOATS, FORMS, MAIN, OPTIONAL, stored_type
+
+MAX_SIZE = 2**29
+"""Kernels count positions in 32 bits, and add a window to them."""
+
+VECTOR_BYTES = 16
+
+_Steps = Iterator[Input | Fact | Condition]
+
+
+def _has(*names: str) -> Expr:
+    return _any(field(f"inputs.{name}") != "" for name in names)
+
+
+def _any(terms: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.or_, terms)
+
+
+def _all(terms: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.and_, terms)
+
+
+def _count(name: str, least: int = 0, default: Term | None = None) -> Input:
+    return Input(name, default=default, least=least, most=MAX_SIZE)
+
+
+def _is_fp8(dtype: str) -> Expr:
+    return _all(field(dtype) != name for name in FLOATS)
+
+
+def _is_fp32(number: Expr) -> Expr:
+    size = maximum(number, 0 - number)
+    return (number == 0) | ((size >= 2.0**-126) & (size < 2.0**127))
+
+
+def _fields() -> _Steps:
+    yield from map(_count, ("batch", "seqlen_q", "seqlen_k"))
+    yield from (_count(name, 1) for name in ("nhead_q", "nhead_k", "hdim_q"))
+    yield _count("hdim_v", 1, field("hdim_q"))
+    yield Input("dtype", str, "fp16", words=DATA)
+    yield Input("kv_dtype", str, field("dtype"), words=DATA)
+    yield Input("out_dtype", str, where(_is_fp8("dtype"), "bf16", field("dtype")), words=DATA)
+    yield Input("causal", str, "", words=("", "top_left", "bottom_right"))
+    yield from (_count(name, -1, -1) for name in ("window_left", "window_right"))
+    yield Input("scale", float, field("hdim_q") ** -0.5)
+    yield Input("softcap", float, 0.0)
+    yield Input("layout", str, "BHSD", words=("BHSD", "BSHD"))
+    yield _count("page_size", 0, 0)
+    yield Input("inputs", str, "", items={name: form.dtypes for name, form in OPTIONAL.items()})
+    # In Python, a call's own arguments give these.
+    yield Input("gain", float, 1.0)
+    yield from (_count(name, 0, 0) for name in ("splits", "appended"))
+    yield Input("is_interleaved", default=True, least=0, most=1)
+    yield Input("alignment", default=VECTOR_BYTES, least=1)
+
+
+def _consistency() -> _Steps:
+    yield Condition(
+        field("nhead_q") % field("nhead_k") == 0,
+        "{nhead_q} query heads cannot share {nhead_k} KV heads; use a multiple",
+    )
+    for name in ("scale", "softcap", "gain"):
+        yield Condition(_is_fp32(field(name)), f"{name} is {{{name}}}; keep it in fp32's range")
+    yield Condition(field("softcap") >= 0, "softcap is {softcap}; pass a positive number, or 0")
+    yield Condition(
+        (field("kv_dtype") == field("dtype")) | _is_fp8("kv_dtype"),
+        "q is {dtype}, but k and v are {kv_dtype}; use one type, or an fp8 for k and v",
+    )
+    yield Condition(
+        (field("page_size") > 0) == _has("block_table"),
+        "a paged cache needs both a page_size and the input block_table",
+    )
+    yield Condition(
+        (field("appended") == 0) | _has("k_new"), "appended is {appended}, but there is no k_new"
+    )
+    yield Condition(
+        field("alignment") % maximum(*map(_element_bytes, MAIN)) == 0,
+        "alignment is {alignment}; use a multiple of an element's size",
+    )
+
+
+def _meaning() -> _Steps:
+    causal, left, right = field("causal") != "", field("window_left"), field("window_right")
+    yield Fact("is_banded", causal | (maximum(left, right) >= 0))
+    yield Fact("is_bottom_right", field("causal") != "top_left")
+    yield Fact("left", where(left < 0, MAX_SIZE * 2, left))
+    yield Fact("right", where(causal, 0, where(right < 0, MAX_SIZE * 2, right)))
+    yield Fact("is_capped", field("softcap") > 0)
+    is_adjusted = field("is_capped") | _has(
+        "mask", "alibi_slopes", "qq_bias", "q_descale", "k_descale"
+    )
+    yield Fact(
+        "is_plain", (field("scale") > 2.0**-100) & (field("scale") < 2.0**100) & ~is_adjusted
+    )
+
+
+def _element_bytes(tensor: str) -> Term:
+    if tensor in MAIN:
+        name = {"q": "dtype", "out": "out_dtype"}.get(tensor, "kv_dtype")
+        return where(field(name) == "fp32", 4, where(_is_fp8(name), 1, 2))
+    size: Term = 1
+    for dtype in OPTIONAL[tensor].dtypes:
+        size = where(field(f"inputs.{tensor}") == dtype, stored_type(dtype).bytes, size)
+    return size
+
+
+_IS_PAGED = field("page_size") > 0
+_PAGES = ceil_div(field("seqlen_k"), maximum(field("page_size"), 1))
+_PACKED_Q, _PACKED_K = _has("cu_seqlens_q"), _has("cu_seqlens_k") & ~_IS_PAGED
+_PACKED = dict.fromkeys(("q", "out", "lse"), _PACKED_Q) | dict.fromkeys("kv", _PACKED_K)
+_IS_BHSD = (field("layout") == "BHSD") & ~_PACKED_Q & ~_IS_PAGED
+
+
+def _sizes(tensor: str) -> Mapping[str, Term]:
+    """By default, each tensor is just large enough."""
+    batch, queries, keys = field("batch"), field("seqlen_q"), field("seqlen_k")
+    usual = {"b": batch, "q": queries, "h": field("nhead_q"), "g": field("nhead_k")}
+    like_q, like_k = ({axis: field(f"{x}_size_{axis}") for axis in "b" + x} for x in "qk")
+    rotary = {"k": keys, "d": field("hdim_q") // 2}
+    own: dict[str, Mapping[str, Term]] = {
+        "q": {"b": where(_PACKED_Q, 1, batch), "q": where(_PACKED_Q, batch, 1) * queries},
+        "k": {
+            "b": where(_IS_PAGED, batch * _PAGES, where(_PACKED_K, 1, batch)),
+            "k": where(_IS_PAGED, field("page_size"), where(_PACKED_K, batch, 1) * keys),
+        },
+        "v": {**like_k, "d": field("hdim_v")},
+        "out": {**like_q, "d": field("hdim_v")},
+        "lse": {"q": like_q["q"]},
+        "cu_seqlens_q": {"b": batch + 1},
+        "cu_seqlens_k": {"b": batch + 1},
+        "block_table": {"k": _PAGES},
+        "mask": {"k": where(_IS_PAGED, field("block_table_size_k"), 1) * like_k["k"]},
+        "qq_bias": {"k": queries},
+        "k_new": {"k": field("appended")},
+        "v_new": {"k": field("appended"), "d": field("hdim_v")},
+        "rotary_cos": rotary,
+        "rotary_sin": rotary,
+    }
+    return {**usual, "d": field("hdim_q"), **own.get(tensor, {})}
+
+
+def _placement(tensor: str) -> _Steps:
+    """By default it is dense. A main tensor that is not packed or paged is in the layout."""
+    axes, sizes = FORMS[tensor].axes, _sizes(tensor)
+    yield from (Input(f"{tensor}_size_{axis}", default=sizes[axis], least=0) for axis in axes)
+
+    def dense(order: str, axis: str) -> Term:
+        inner = (field(f"{tensor}_size_{other}") for other in order.partition(axis)[2])
+        return functools.reduce(operator.mul, inner, 1)
+
+    for axis in axes:
+        stride, packed = dense(axes, axis), _PACKED.get(tensor)
+        if tensor in MAIN and packed is not None:
+            stride = where(_IS_BHSD & ~packed, dense(f"b{axes[2]}{axes[1]}d", axis), stride)
+        yield Input(f"{tensor}_stride_{axis}", default=stride)
+        if axis == "b" and packed is not None:
+            yield Fact(f"{tensor}_stride_b", where(packed, 0, field(f"{tensor}_stride_b")))
+
+
+def _vector(tensor: str) -> Expr:
+    """The elements in its longest access. Nothing of an empty tensor is accessed."""
+    sizes, (*outer, step) = (
+        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[tensor].axes]
+        for what in ("size", "stride")
+    )
+    alignment = gcd(field("alignment"), VECTOR_BYTES)
+    aligned = where(alignment == VECTOR_BYTES, 8, maximum(alignment // _element_bytes(tensor), 1))
+    return where(minimum(*sizes) == 0, 8, where(step == 1, gcd(aligned, sizes[-1], *outer), 1))
+
+
+def _access() -> _Steps:
+    yield Fact("vector", gcd(8, *map(_vector, MAIN)))
+    steps = (field(f"{tensor}_stride_{axis}") for tensor in "kv" for axis in "kd")
+    yield Fact("is_near", _all((step >= 0) & (step < 2**20) for step in steps))
+    yield Condition(
+        (field("block_table_stride_k") == 1) | (field("block_table_size_k") <= 1),
+        "block_table_stride_k is {block_table_stride_k}; a sequence's pages must be neighbours",
+    )
+    for tensor in "kv":
+        is_page = ~_IS_PAGED | (field(f"{tensor}_size_k") == field("page_size"))
+        yield Condition(is_page, f"{tensor}_size_k is not the page_size of {{page_size}}")
+    for tensor, head in {"q": "hdim_q", "k": "hdim_q", "v": "hdim_v", "out": "hdim_v"}.items():
+        is_head = field(f"{tensor}_size_d") == field(head)
+        yield Condition(is_head, f"{tensor}_size_d is not the {head} of {{{head}}}")
+
+
+PROBLEM = Problem(
+    [
+        *_fields(),
+        *_consistency(),
+        *_meaning(),
+        *(step for tensor in FORMS for step in _placement(tensor)),
+        *_access(),
+    ],
+    alignments={x: field("alignment") if x in MAIN else _element_bytes(x) for x in FORMS},
+)
+
+_MODELS = {"dtype": ("fp16", "bf16"), "hdim_q": (64, 128), "nhead_q": (32,), "nhead_k": (32, 8, 4)}
+_PAGED = {"page_size": (16,), "inputs": ("block_table,cu_seqlens_q,seqused_k",)}
+
+SERVED: Sequence[Mapping[str, Sequence[object]]] = (
+    {**_MODELS, "seqlen_q": (2048,), "seqlen_k": (2048,)},
+    {**_MODELS, **_PAGED, "seqlen_q": (2048,), "seqlen_k": (2048,)},
+    {**_MODELS, **_PAGED, "batch": (1, 512), "seqlen_q": (1,), "seqlen_k": (8192,)},
+)
