@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import re
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from engine_build import build, environment  # noqa: E402
 _MACHINE_PATH = re.compile(
     rb"(?<![\w.})$*<>-])(/(home|Users|root|work|workspace|tmp|mnt|scratch)/[\w.-]+|[A-Z]:\\+Users\b)"
 )
+_NO_TESTS = 5
 _NOT_SOURCES = {".git", "__pycache__", "build", "dist"}
 
 
@@ -61,8 +63,11 @@ def check_gate(folder: Path, names: Sequence[str]) -> bool:
     return succeeds(sys.executable, gate, "--ir", "--build-root", folder, *only)
 
 
-def check_pytest(folder: Path, names: Sequence[str]) -> bool:
-    return succeeds(sys.executable, "-m", "pytest", "-q", "-n", "auto", "-k", " or ".join(names))
+def check_pytest(folder: Path, names: Sequence[str], marks: str = "not slow") -> bool:
+    selection = "-m", marks, "-k", " or ".join(names)
+    command = sys.executable, "-m", "pytest", "-q", "-n", "auto", *selection
+    status = subprocess.run(command, cwd=ROOT, env=environment()).returncode
+    return status == 0 or (status == _NO_TESTS and marks == "slow" and bool(names))
 
 
 def check_ctest(folder: Path, names: Sequence[str]) -> bool:
@@ -74,6 +79,7 @@ STAGES: dict[str, Callable[[Path, Sequence[str]], bool]] = {
     "paths": check_paths,
     "gate": check_gate,
     "pytest": check_pytest,
+    "slow": functools.partial(check_pytest, marks="slow"),
     "ctest": check_ctest,
 }
 

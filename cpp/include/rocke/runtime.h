@@ -52,7 +52,7 @@ void rocke_selection_destroy(rocke_selection* selection);
 /* As Python's `Choice.kernel_id` and `Choice.candidate`. */
 const char* rocke_selection_kernel_id(const rocke_selection* selection);
 const char* rocke_selection_candidate(const rocke_selection* selection);
-/* 0 if the bundle lacks the kernels that the rules prefer, and these, also right, stand in. */
+/* 0 if the bundle may lack the kernels that the rules prefer. These are right all the same. */
 int rocke_selection_is_exact(const rocke_selection* selection);
 size_t rocke_selection_workspace_bytes(const rocke_selection* selection);
 

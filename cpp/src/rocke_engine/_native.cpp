@@ -3,7 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <memory>
+#include <map>
 #include <optional>
 
 #include "rocke/ir.h"
@@ -25,6 +25,7 @@ struct Handle {
 
 using Target = Handle<rocke_target, rocke_target_destroy>;
 using Kernel = Handle<rocke_kernel, rocke_kernel_destroy>;
+using Selection = Handle<rocke_selection, rocke_selection_destroy>;
 using Bundle = Handle<rocke_bundle, rocke_bundle_close>;
 
 py::str decoded(std::string_view text) {
@@ -69,7 +70,7 @@ py::list verify(const Kernel& kernel, const Target& target) {
   return texts;
 }
 
-py::dict choose(const Bundle& bundle, const std::string& family, const py::dict& fields) {
+Selection choose(const Bundle& bundle, const std::string& family, const py::dict& fields) {
   Handle<rocke_problem, rocke_problem_destroy> problem;
   call([&] { return rocke_problem_create(family.c_str(), &problem.pointer); });
   for (const auto& [key, value] : fields) {
@@ -85,8 +86,23 @@ py::dict choose(const Bundle& bundle, const std::string& family, const py::dict&
       set(rocke_problem_set_int, value.cast<int64_t>());
     }
   }
-  Handle<rocke_selection, rocke_selection_destroy> selection;
+  Selection selection;
   call([&] { return rocke_bundle_select(bundle.pointer, problem.pointer, &selection.pointer); });
+  return selection;
+}
+
+void launch(const Selection& selection, const std::map<std::string, uintptr_t>& addresses,
+            uintptr_t workspace, size_t bytes) {
+  std::vector<rocke_array> arrays;
+  for (const auto& [name, at] : addresses)
+    arrays.push_back({name.c_str(), reinterpret_cast<void*>(at)});
+  call([&] {
+    return rocke_selection_launch(selection.pointer, arrays.data(), arrays.size(),
+                                  reinterpret_cast<void*>(workspace), bytes, nullptr);
+  });
+}
+
+py::dict describe(const Selection& selection) {
   const rocke_selection* chosen = selection.pointer;
   py::list kernels;
   for (size_t index = 0; index < rocke_selection_kernel_count(chosen); ++index) {
@@ -137,6 +153,11 @@ PYBIND11_MODULE(_native, module) {
           return rocke_kernel_lower(kernel.pointer, target.pointer, flavor, lines, to);
         });
       });
+
+  // These let the tests hold the C runtime against Python's.
+  py::class_<Selection>(module, "Selection", py::module_local())
+      .def("describe", describe)
+      .def("launch", launch);
 
   py::class_<Bundle>(module, "Bundle", py::module_local())
       .def(py::init([](const std::string& folder, const std::string& arch, uint32_t flags) {

@@ -1,0 +1,140 @@
+"""The C runtime against Python: the same choices, the same refusals, and right results."""
+
+import contextlib
+import itertools
+import random
+from pathlib import Path
+
+import attrs
+import numpy as np
+import pytest
+
+import rocke
+import rocke_emulator
+from rocke._devices import device_for
+from rocke.expr import evaluate
+from rocke.testing import cases
+from rocke_engine._engine import native
+from rocke_family_attention import AttentionRequest
+from rocke_family_gemm import GemmRequest
+
+VERSION_1 = Path(__file__).parents[1] / "cpp" / "tests" / "bundle-v1"
+ARGUMENT_ERROR = 1
+
+
+def fields_of(request):
+    fields = attrs.asdict(request).items()
+    return {k: v for k, v in fields if v is not None and k != "arch" and not k.startswith("_")}
+
+
+def in_python(request):
+    choice = rocke.dispatch(request)
+    facts, program = {**request.facts(), **choice.target.facts}, choice._program
+    grids = ((*(evaluate(n, facts) for n in launch.grid), 1, 1)[:3] for launch in program.launches)
+    threads = THREADS.get(choice.kernel_id) or [kernel.threads for kernel in choice.build()]
+    THREADS[choice.kernel_id] = threads
+    return {
+        "kernel_id": choice.kernel_id,
+        "candidate": choice.candidate,
+        "workspace_bytes": evaluate(program.workspace_bytes, facts),
+        "kernels": list(zip((x.name for x in program.launches), grids, threads, strict=True)),
+    }
+
+
+THREADS = {}
+
+
+def gemm_grid(arch):
+    rows = (0, 1, 16, 17, 33, 64, 65, 129, 1000, 4096, 9999)
+    columns, depths = (8, 64, 136, 1001, 2048, 8192, 28672), (0, 8, 133, 512, 1024, 4096, 16384)
+    for m, n, k, layout in itertools.product(rows, columns, depths, ("RCR", "RRR")):
+        yield GemmRequest(m, n, k, "bf16", layout=layout, arch=arch)
+
+
+def attention_grid(arch):
+    storages = {}, {"page_size": 16, "inputs": "seqused_k, block_table", "window_left": 2000}
+    sizes = (1, 3, 40, 300), (1, 4, 9, 100, 5000), (0, 77, 600, 3000, 9000, 70000)
+    for batch, queries, keys, features, storage in itertools.product(
+        *sizes, (56, 64, 128, 256, 264), storages
+    ):
+        lengths = {"batch": batch, "seqlen_q": queries, "seqlen_k": keys}
+        yield AttentionRequest(
+            **lengths, **storage, nhead_q=8, nhead_k=2, hdim_q=features, arch=arch
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "grid"), [("gemm", gemm_grid), ("attention", attention_grid)])
+def test_both_select_the_same_kernels_and_geometry(amd, family, grid, tmp_path):
+    """The bundle is made from one problem for each kernel, and has never seen the others."""
+    requests = list(grid(amd))
+    assert len(requests) >= 1000
+    few = {rocke.dispatch(request).kernel_id: request for request in requests}
+    assert 20 < len(few) < len(requests) / 5
+    rocke.build_bundle(tmp_path, few.values(), binaries=False)
+    bundle = native().Bundle(str(tmp_path), amd, 0)
+    for request in requests:
+        in_c = bundle.select(family, fields_of(request)).describe()
+        assert in_c.pop("is_exact") or request not in few.values()
+        assert in_c == in_python(request), request
+
+
+def test_both_refuse_the_same_problems():
+    in_c, bundle = native().Bundle(str(VERSION_1), "gfx942", 0), rocke.open_bundle(VERSION_1)
+    choose, outcomes = random.Random(0), []
+    for _ in range(300):
+        names = choose.sample(["batch", "ldc", "incc", "batch_stride_c", "align_c", "lda"], 3)
+        fields = {name: choose.choice([-4, 0, 1, 2, 3, 4, 12]) for name in names}
+        fields |= {size: choose.choice([0, 1, 3, 4]) for size in "MNK"}
+        try:
+            bundle.plan(GemmRequest(**fields, arch="gfx942"))
+            ours = "served"
+        except (rocke.ArgumentError, rocke.UnsupportedError) as error:
+            ours = "malformed" if isinstance(error, rocke.ArgumentError) else "unsupported"
+        try:
+            theirs = in_c.select("gemm", fields) and "served"
+        except RuntimeError as error:
+            theirs = "malformed" if error.args[0] == ARGUMENT_ERROR else "unsupported"
+        assert ours == theirs, fields
+        outcomes.append(ours)
+    assert len(set(outcomes)) == 3
+
+
+def launch(selection, arrays, target):
+    workspace = np.empty(selection.describe()["workspace_bytes"] + 16, np.uint8)
+    with device_for(target) as (device, _), contextlib.ExitStack() as stack:
+        addresses = {
+            name: stack.enter_context(device.register(x.ctypes.data, x.nbytes, writable=True))
+            for name, x in (arrays | {"workspace": workspace}).items()
+        }
+        scratch = addresses.pop("workspace")
+        selection.launch(addresses, scratch, workspace.size)
+
+
+NAMES = ["band-d192-v128", "masked-d40", "odd-head", "packed", "paged-decode", "everything-tiled"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_dense_tensors_need_no_strides_and_give_right_results(name, tmp_path, monkeypatch):
+    (request,) = (case.request for case in cases("attention", "gfx950") if case.name == name)
+    conformance = rocke.families()["attention"].conformance
+    inputs = conformance.inputs(request, np.random.default_rng(0))
+    expected = conformance.expect(request, inputs)
+    arrays = {k: np.ascontiguousarray(v) for k, v in inputs.items() if isinstance(v, np.ndarray)}
+    fields = fields_of(request)
+    if "lse" in request.inputs:
+        arrays["lse"] = np.empty(expected[1].values.shape, np.float32)
+    if "cu_seqlens_q" in arrays:
+        fields["q_size_q"] = len(arrays["q"])
+    if "mask" in arrays:
+        fields |= {"mask_size_h": 1, "mask_stride_h": 0}
+
+    rocke.build_bundle(tmp_path, [request])
+    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
+    selection = native().Bundle(str(tmp_path), "gfx950", 0).select("attention", fields)
+    with pytest.raises(RuntimeError, match="opened for gfx950, but device 0 is gfx942"):
+        launch(selection, arrays, rocke.get_target("gfx942"))
+    launch(selection, arrays, rocke.get_target("gfx950"))
+    for result, right in zip((arrays["out"], arrays.get("lse")), expected, strict=False):
+        is_near = np.isclose(result.astype(float), right.values, rtol=0, atol=right.tolerance)
+        assert is_near.all()
