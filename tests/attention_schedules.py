@@ -12,6 +12,8 @@ def schedule_fields(arch):
     return {
         "atom": [16, 64] if arch == "sm90" else [16, 32],
         "waves": [2, 4] if arch != "sm90" else [4, 8],
+        "tile_q": [128, 256] if arch == "sm90" else [64, 128],
+        "tile_k": [64, 128] if arch == "sm90" else [32, 64],
         "splits": [1, 2],
         "k_buffers": [0, 1, 2, 3],
         "v_buffers": [0, 1, 2, 3],
@@ -32,10 +34,6 @@ def banded(arch):
     return AttentionRequest(**sizes, **band, hdim_v=64, dtype="bf16", inputs="lse", arch=arch)
 
 
-def whole(arch, schedule):
-    return {**schedule, "tile_q": 128 if arch == "sm90" else 32 * schedule["waves"], "tile_k": 64}
-
-
 @functools.cache
 def covering(arch):
     """Legal specs, and the pairs of values for which none was found."""
@@ -48,7 +46,7 @@ def covering(arch):
 
     def is_legal(schedule):
         try:
-            return bool(rocke.dispatch(banded(arch), spec=whole(arch, schedule)))
+            return bool(rocke.dispatch(banded(arch), spec=schedule))
         except rocke.SpecError:
             return False
 
@@ -61,7 +59,7 @@ def covering(arch):
         ]
         drawn.sort(key=lambda schedule: -len(pairs(schedule) & missing))
         if best := next(filter(is_legal, drawn), None):
-            specs.append(whole(arch, best))
+            specs.append(best)
             missing -= pairs(best)
         else:
             refused.add(pair)

@@ -119,7 +119,9 @@ def test_causal_alignment(arch, shape, top_left, bottom_right):
     assert (lse[0, 0] == -np.inf).tolist() == [mean == 0 for mean in bottom_right]
 
 
-@pytest.mark.parametrize(("window", "mean"), [((3, 0), 6.5), ((0, 0), 8), ((-1, -1), 4.5)])
+@pytest.mark.parametrize(
+    ("window", "mean"), [((3, 0), 6.5), ((0, 0), 8), ((-1, -1), 4.5), ((2**31, 0), 4.5)]
+)
 def test_window(arch, window, mean):
     assert_rows(flash_attn_func(*ramp(1, 8), window_size=window, arch=arch), [mean])
 

@@ -28,11 +28,25 @@ def test_the_example_launches_a_kernel(emulation):
 
 @pytest.mark.parametrize(
     "code",
-    list(blocks("python", "README.md", "docs/gemm.md", "docs/attention.md", "docs/kernels.md")),
+    list(
+        blocks(
+            "python",
+            "README.md",
+            "docs/gemm.md",
+            "docs/attention.md",
+            "docs/kernels.md",
+            "docs/bundles.md",
+        )
+    ),
 )
 def test_python_in_the_manual_launches_a_kernel(code, emulation):
     exec(code, {"__name__": "manual"})
     assert emulation.counters["workgroups"]
+
+
+@pytest.mark.parametrize("code", list(blocks("python", "docs/engine.md")))
+def test_python_in_the_manual_that_launches_nothing_runs(code):
+    exec(code, {"__name__": "manual"})
 
 
 @pytest.mark.parametrize("code", list(blocks("sh", "docs/commands.md")))

@@ -45,6 +45,16 @@ def _count(least: int, help: str, **options: Any) -> Any:
     return _converted(functools.partial(count, least=least), help, **options)
 
 
+def _window(help: str) -> Any:
+    """One that is wider than any sequence hides nothing, however wide it is."""
+
+    def read(name: str, value: object) -> int:
+        is_vast = isinstance(value, numbers.Integral) and int(value) > MAX_SIZE
+        return count(name, MAX_SIZE if is_vast else value, -1)
+
+    return _converted(read, help, default=-1)
+
+
 def _dtype(help: str, default: str | None = None) -> Any:
     return _converted(functools.partial(known_dtype, known=DATA), help, default=default)
 
@@ -95,8 +105,8 @@ class AttentionRequest:
     causal: str | None = _converted(
         _one_of("top_left", "bottom_right"), "top_left or bottom_right", default=None
     )
-    window_left: int = _count(-1, "Keys seen before a query's own; -1 is all", default=-1)
-    window_right: int = _count(-1, "Keys seen after it; -1 is all", default=-1)
+    window_left: int = _window("Keys seen before a query's own; -1 is all")
+    window_right: int = _window("Keys seen after it; -1 is all")
     scale: float | None = _converted(number, "Of the scores, if not hdim_q ** -0.5", default=None)
     softcap: float = _converted(number, "Scores become cap * tanh(score / cap)", default=0.0)
     layout: str = _converted(_one_of("BHSD", "BSHD"), "Of unpacked tensors", default="BHSD")
