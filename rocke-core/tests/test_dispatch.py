@@ -1,5 +1,6 @@
 """Dispatch, heuristics, and the registry behind them."""
 
+import sys
 import types
 
 import attrs
@@ -103,9 +104,33 @@ def test_a_broken_plugin_is_reported_and_the_others_work(toy, hooks, adding, tar
     failing = types.SimpleNamespace(rocke_targets=hookimpl(lambda: 1 / 0))
     with adding(a=misspelt, b=failing, c=hooks(families=[target])):
         explanation = rocke.dispatch(toy.request(8)).explanation
-    assert "a is not in use: PluginValidationError: unknown hook 'rocke_tragets'" in explanation
+    assert "a is not in use: PluginError: there is no hook 'rocke_tragets'; did you" in explanation
     assert "b is not in use: ZeroDivisionError" in explanation
     assert "c is not in use: PluginError: rocke_families gave <Target toy>" in explanation
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"ROCKE_API": 2}, "written for plugin API 2, and this rocKE has 1"),
+        ({"rocke_targets": list}, "rocke_targets is not marked with @hookimpl"),
+        ({"rocke_ops": hookimpl(lambda: sys.exit("no licence"))}, "SystemExit: no licence"),
+    ],
+)
+def test_a_plugin_that_cannot_be_used_is_named_with_the_cause(toy, adding, members, message):
+    with adding(culprit=types.SimpleNamespace(**members)):
+        (warning,) = rocke.dispatch(toy.request(8)).explanation.split("warning: ")[1:]
+    assert warning.startswith("culprit is not in use")
+    assert message in warning
+
+
+def test_a_heuristic_that_raises_costs_only_its_candidate(toy, hooks, adding):
+    usual = rocke.dispatch(toy.request(8, fast=True)).candidate
+    broken = Heuristic(name="h", family="fill", candidate=usual, spec=lambda *_: 1 / 0)
+    with adding(culprit=hooks(heuristics=[broken])):
+        choice = rocke.dispatch(toy.request(8, fast=True))
+    assert choice.candidate != usual
+    assert "culprit's heuristic h failed: ZeroDivisionError" in choice.explanation
 
 
 def test_the_default_target_is_the_one_that_says_so(toy, hooks, adding, target):

@@ -17,7 +17,13 @@ from rocke_arch_sm90._dialect import (
 )
 
 # TMA with the 128-byte swizzle. The launcher's tensor maps and wgmma's descriptors name that mode.
-_TMA = TensorCopyAtom(row_bytes=128, max_rows=256, flips=((7, 4), (8, 5), (9, 6)), alignment=16)
+_TMA = TensorCopyAtom(
+    row_bytes=128,
+    max_rows=256,
+    flips=((7, 4), (8, 5), (9, 6)),
+    alignment=16,
+    listing="cp.async.bulk.tensor",
+)
 
 _WGMMA_COLUMNS = (64, 128, 256)
 _A_REGISTERS = (Point(k=1), Point(m=8), Point(k=8))
@@ -56,6 +62,7 @@ def _mma(dtype: Scalar) -> tuple[MmaAtom, OpDef]:
     )
     atom = MmaAtom(
         op=op.name,
+        listing=f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}",
         dtype=dtype,
         acc_dtype=f32,
         a=Layout({"m": 16, "k": 16}, _A_REGISTERS, _lanes("m", "k")),
@@ -118,6 +125,7 @@ def _wgmma(columns: int, dtype: Scalar) -> tuple[SharedMmaAtom, OpDef, OpDef]:
     register, waves = (Point(n=1), Point(m=8), *steps("n", 8, columns)), steps("m", 16, 64)
     atom = SharedMmaAtom(
         op=name,
+        listing=f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}",
         op_from_registers=f"{name}_held",
         begin=f"sm90.wgmma_begin_{columns}",
         commit=_COMMIT.name,
@@ -147,7 +155,7 @@ def _cp_async(size: int) -> tuple[CopyAtom, OpDef]:
         effect="write",
         queue="cp_async",
     )
-    return CopyAtom(op=op.name, bytes=size), op
+    return CopyAtom(op=op.name, bytes=size, listing=rf"cp.async.{level}.*\], {size},"), op
 
 
 _MMAS = [_mma(dtype) for dtype in (f16, bf16)]

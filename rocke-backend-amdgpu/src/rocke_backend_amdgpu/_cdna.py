@@ -46,8 +46,8 @@ def mfma(size: int, depth: int, dtype: Scalar, intrinsic: str) -> tuple[MmaAtom,
         f"$out = call ${{out.type}} @llvm.amdgcn.mfma.{intrinsic}"
         "(${a.type} $a, ${b.type} $b, ${acc.type} $acc, i32 0, i32 0, i32 0)",
     )
-    atom = MmaAtom(op=op.name, dtype=dtype, acc_dtype=f32, a=operand("m"), b=operand("n"), acc=acc)
-    return atom, op
+    listing, a, b = f"v_mfma_f32_{size}x{size}x{depth}_?{dtype}", operand("m"), operand("n")
+    return MmaAtom(op=op.name, dtype=dtype, acc_dtype=f32, a=a, b=b, acc=acc, listing=listing), op
 
 
 def load_to_lds(size: int) -> tuple[CopyAtom, OpDef]:
@@ -61,7 +61,8 @@ def load_to_lds(size: int) -> tuple[CopyAtom, OpDef]:
         effect="write",
         queue=_QUEUE,
     )
-    return CopyAtom(op=op.name, bytes=size), op
+    listing = rf"buffer_load_dword{f'x{size // 4}' * (size > 4)} .* lds"
+    return CopyAtom(op=op.name, bytes=size, listing=listing), op
 
 
 def transposing_read() -> tuple[TransposeAtom, OpDef]:
@@ -75,7 +76,8 @@ def transposing_read() -> tuple[TransposeAtom, OpDef]:
         effect="read",
     )
     lane = (("lane", 2), ("lane", 3), ("register", 0), ("register", 1), ("lane", 4), ("lane", 5))
-    return TransposeAtom(op=op.name, bits=16, register=(("lane", 0), ("lane", 1)), lane=lane), op
+    register, listing = (("lane", 0), ("lane", 1)), "ds_read_b64_tr_b16"
+    return TransposeAtom(op=op.name, bits=16, register=register, lane=lane, listing=listing), op
 
 
 def cdna_target(
@@ -88,11 +90,13 @@ def cdna_target(
     banks: BankRule,
     instructions: Sequence[Instruction],
     is_default: bool = False,
+    processor: str | None = None,
 ) -> Target:
-    """A wave64 target that waits with `s_waitcnt`. `name` is LLVM's name for the processor."""
+    """A wave64 target that waits with `s_waitcnt`. `processor` is LLVM's name, if not `name`."""
     atoms = [atom for atom, _ in instructions]
     return Target(
         name=name,
+        processor=processor or name,
         description=description,
         backend="amdgpu",
         api="hip",

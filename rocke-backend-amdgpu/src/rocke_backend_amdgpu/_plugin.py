@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
-from rocke.plugin import Compiler, Device, Runtime, Toolchain, hookimpl
+from rocke.plugin import Compiler, Device, Runtime, Template, Toolchain, hookimpl
 from rocke.target import Target
 
 _DLPACK_ROCM = 10
@@ -14,13 +16,13 @@ def _comgr(target: Target) -> Toolchain:
     from rocke_backend_amdgpu import _comgr, _discovery, _toolchain
 
     path = _discovery.find_library("amd_comgr", "ROCKE_COMGR_LIB")
-    return _toolchain.Toolchain(_comgr.Comgr(path, target.name))
+    return _toolchain.Toolchain(_comgr.Comgr(path, target.processor))
 
 
 def _llvmlite(target: Target) -> Toolchain:
     from rocke_backend_amdgpu import _llvmlite, _toolchain
 
-    return _toolchain.Toolchain(_llvmlite.Embedded(target.name))
+    return _toolchain.Toolchain(_llvmlite.Embedded(target.processor))
 
 
 def _devices(path: str | None) -> Sequence[Device]:
@@ -35,6 +37,15 @@ def rocke_compilers() -> list[Compiler]:
         Compiler(name="comgr", backend="amdgpu", priority=1, open=_comgr),
         Compiler(name="llvmlite", backend="amdgpu", open=_llvmlite),
     ]
+
+
+@hookimpl
+def rocke_templates() -> list[Template]:
+    def values(name: str) -> dict[str, str]:
+        return {"processor": name if re.fullmatch(r"gfx9\w\w", name) else "gfx942"}
+
+    folder, requires = Path(__file__).with_name("arch_template"), ("rocke-backend-amdgpu",)
+    return [Template(name="cdna", kind="arch", folder=folder, requires=requires, values=values)]
 
 
 @hookimpl

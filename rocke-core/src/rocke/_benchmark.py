@@ -19,7 +19,7 @@ from rocke._dispatch import dispatch, family_of
 from rocke._errors import ArgumentError, LaunchError
 from rocke.expr import evaluate
 from rocke.plugin import Array, Case
-from rocke.testing import _compare
+from rocke.testing._cases import _compare
 
 OURS = "rocKE"
 

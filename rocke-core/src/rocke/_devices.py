@@ -42,7 +42,7 @@ def get_device_arch() -> str | None:
 
 
 def runs(device: Device, target: Target) -> bool:
-    return _base_name(device.arch) == target.name
+    return _base_name(device.arch) == target.processor
 
 
 def matching_gpu(target: Target) -> Device | None:
@@ -65,6 +65,7 @@ def get_target(arch: str | Target | None = None) -> Target:
         local = [
             target for device in local_devices()[0] for target in known if runs(device, target)
         ]
+        local.sort(key=lambda target: target.name != target.processor)
         defaults = local[:1] or [target for target in known if target.is_default] or known
         if len(defaults) != 1:
             names = ", ".join(target.name for target in defaults)
@@ -124,14 +125,15 @@ def device_for(target: Target) -> Iterator[tuple[Device, bool]]:
         emulation = Emulation()
     runtime = registry().get("runtimes", target.api, "runtime")
     by_name = {_base_name(device.arch): device for device in runtime.devices(emulator.library())}
-    with emulator.observe(emulation.check, emulation.counters), by_name[target.name].activate():
-        yield by_name[target.name], not emulation.copy
+    device = by_name[target.processor]
+    with emulator.observe(emulation.check, emulation.counters), device.activate():
+        yield device, not emulation.copy
 
 
 def _emulator_for(target: Target) -> Emulator:
     emulators: list[Emulator] = registry().all("emulators")
     for emulator in emulators:
-        if emulator.api == target.api and target.name in emulator.targets:
+        if emulator.api == target.api and target.processor in emulator.targets:
             return emulator
     devices, reasons = local_devices()
     reasons += (f"found {device.arch}" for device in devices)

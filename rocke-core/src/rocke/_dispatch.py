@@ -266,11 +266,20 @@ def advise(
     for heuristic in heuristics:
         if evaluate(heuristic.when, facts | _as_facts(fields)):
             names.append(heuristic.name)
-            advice = heuristic.spec
-            terms.update(advice(request, target) if callable(advice) else advice)
+            terms.update(_advice(heuristic, request, target))
             rank = rank if heuristic.rank is None else heuristic.rank
             fields = _evaluate_in_order({**terms, **given}, facts)
     return fields, rank, tuple(names)
+
+
+def _advice(heuristic: Heuristic, request: Request, target: Target) -> Mapping[str, Term]:
+    if not callable(heuristic.spec):
+        return heuristic.spec
+    try:
+        return dict(heuristic.spec(request, target))
+    except Exception as error:  # only its candidate is lost
+        owner = registry().owner("heuristics", heuristic.name)
+        raise ArgumentError(f"{owner}'s heuristic {heuristic.name} failed: {error!r}") from error
 
 
 def _judge(

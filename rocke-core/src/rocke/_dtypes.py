@@ -5,26 +5,23 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from rocke._errors import ArgumentError, choices
 from rocke.ir import Scalar, bf16, f16, f32, f64, i8, i16, i32, i64
 
-_TYPES: dict[str, tuple[Scalar, np.dtype[Any]]] = {
-    "fp16": (f16, np.dtype(np.float16)),
-    "bf16": (bf16, np.dtype(ml_dtypes.bfloat16)),
-    "fp32": (f32, np.dtype(np.float32)),
-    "fp64": (f64, np.dtype(np.float64)),
-    "int8": (i8, np.dtype(np.int8)),
-    "int16": (i16, np.dtype(np.int16)),
-    "int32": (i32, np.dtype(np.int32)),
-    "int64": (i64, np.dtype(np.int64)),
+_TYPES: dict[str, tuple[Scalar, str]] = {
+    "fp16": (f16, "float16"),
+    "bf16": (bf16, "bfloat16"),
+    "fp32": (f32, "float32"),
+    "fp64": (f64, "float64"),
+    "int8": (i8, "int8"),
+    "int16": (i16, "int16"),
+    "int32": (i32, "int32"),
+    "int64": (i64, "int64"),
 }
 _NAMES = {"half": "fp16"} | {
-    alias: name
-    for name, (scalar, dtype) in _TYPES.items()
-    for alias in (name, scalar.name, dtype.name)
+    alias: name for name, (scalar, dtype) in _TYPES.items() for alias in (name, scalar.name, dtype)
 }
 
 
@@ -46,4 +43,9 @@ def scalar_type(dtype: object) -> Scalar:
 
 def numpy_dtype(dtype: object) -> np.dtype[Any]:
     """The NumPy type of anything that `dtype_name` takes."""
-    return _TYPES[dtype_name(dtype)][1]
+    if (name := dtype_name(dtype)) == "bf16":
+        import ml_dtypes  # It is slow to load, and dispatch does not need it.
+
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    return np.dtype(_TYPES[name][1])

@@ -98,12 +98,12 @@ def lower_kernel(kernel: KernelDef, target: Target, flavor: str, *, lines: bool)
     kernel = _after_passes(kernel, target)
     if not engine:
         return _in_python(kernel, target, flavor, lines)
-    if backend() == "both" and (fault := _difference(engine, kernel, target, flavor, lines)):
+    if backend() == "both" and (fault := disagreement(engine, kernel, target, flavor, lines)):
         raise CompileError(f"the engines disagree on {kernel.name}: {fault}")
     return engine.lower(serialize(kernel), target.pack(), flavor, lines)
 
 
-def _difference(
+def disagreement(
     engine: Engine, kernel: KernelDef, target: Target, flavor: str, lines: bool
 ) -> str | None:
     outcomes = []
@@ -139,6 +139,8 @@ kernel "probe" threads 1 ("p" %p: ptr<global>, "n" %n: i32) {
 def probe(engine: Engine) -> str | None:
     """How the engine differs from Python on a small kernel, for any installed target."""
     for target in (registry().target(target.name) for target in registry().all("targets")):
-        if fault := _difference(engine, parse(_PROBE), target, target.dialect.default_flavor, True):
+        if fault := disagreement(
+            engine, parse(_PROBE), target, target.dialect.default_flavor, True
+        ):
             return f"on {target.name}, {fault}"
     return None

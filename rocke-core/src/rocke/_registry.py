@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +16,7 @@ from attrs import Factory, evolve, frozen
 
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke.ir import CORE_OPS
-from rocke.plugin._hooks import KINDS, PROJECT, Hooks
+from rocke.plugin._hooks import API_VERSION, KINDS, PROJECT, Hooks
 from rocke.target import Target
 
 
@@ -45,13 +46,31 @@ def installed_sources() -> list[Source]:
     ]
 
 
+def _understood(plugin: object) -> object:
+    """pluggy would pass over a hook that is not marked, and name no remedy for a misspelt one."""
+    if (version := getattr(plugin, "ROCKE_API", 1)) not in range(1, API_VERSION + 1):
+        raise PluginError(
+            f"it was written for plugin API {version!r}, and this rocKE has {API_VERSION}; "
+            "upgrade rocKE, or install another release of the plugin"
+        )
+    hooks = [f"{PROJECT}_{kind}" for kind in KINDS]
+    for name in dir(plugin):
+        if inspect.isroutine(function := getattr(plugin, name, None)):
+            is_marked = hasattr(function, f"{PROJECT}_impl")
+            if name in hooks and not is_marked:
+                raise PluginError(f"{name} is not marked with @hookimpl")
+            if is_marked and name not in hooks:
+                raise PluginError(f"there is no hook {name!r}; {choices(name, hooks)}")
+    return plugin
+
+
 def _collect(source: Source) -> Plugin:
     # A manager of its own for each plugin, so that every fault is laid at the right door.
     manager = pluggy.PluginManager(PROJECT)
     manager.add_hookspecs(Hooks)
     declared: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     try:
-        manager.register(source.load(), source.distribution)
+        manager.register(_understood(source.load()), source.distribution)
         manager.check_pending()
         for kind, expected in KINDS.items():
             for item in (i for found in getattr(manager.hook, f"rocke_{kind}")() for i in found):
@@ -61,7 +80,7 @@ def _collect(source: Source) -> Plugin:
                 if name in declared[kind] or (kind == "ops" and name in CORE_OPS):
                     raise PluginError(f"rocke_{kind} gave the name {name!r}, which is taken")
                 declared[kind][name] = item
-    except Exception as error:  # a plugin may raise anything, and the others must keep working
+    except (Exception, SystemExit) as error:  # whatever it raises, the others must keep working
         return Plugin(source.distribution, source.version, {}, f"{type(error).__name__}: {error}")
     return Plugin(source.distribution, source.version, dict(declared))
 
@@ -89,6 +108,10 @@ class Registry:
     def problems(self) -> list[str]:
         broken = [f"{p.distribution} is not in use: {p.error}" for p in self.plugins if p.error]
         return broken + list(self._clashes.values())
+
+    def owner(self, kind: str, name: str) -> str:
+        """The distribution that declares it."""
+        return next(p.distribution for p in self.plugins if name in p.declared.get(kind, ()))
 
     def all(self, kind: str) -> list[Any]:
         return list(self._items[kind].values())

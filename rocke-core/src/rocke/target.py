@@ -21,7 +21,13 @@ _PACK_VERSION = 1
 
 
 @frozen(kw_only=True)
-class MmaAtom:
+class _Atom:
+    listing: str = ""
+    """A regular expression that finds the instruction in the compiler's listing, for tests."""
+
+
+@frozen(kw_only=True)
+class MmaAtom(_Atom):
     """One matrix instruction of a wave: `acc[m, n] += sum over k of a[m, k] * b[n, k]`.
 
     `op` takes a, b and acc, and gives the new acc. Operands are bit-cast to the types it declares.
@@ -40,7 +46,7 @@ class MmaAtom:
 
 
 @frozen(kw_only=True)
-class SharedMmaAtom:
+class SharedMmaAtom(_Atom):
     """An asynchronous matrix instruction of several waves, which reads b from shared memory.
 
     Operands lie there as the target's `tensor_copy` leaves them. `op` takes the addresses of a and
@@ -69,7 +75,7 @@ class SharedMmaAtom:
 
 
 @frozen(kw_only=True)
-class TensorCopyAtom:
+class TensorCopyAtom(_Atom):
     """An engine that copies boxes of a tensor to shared memory, with zeros past its edges.
 
     A box is a *panel*: up to `max_rows` rows of `row_bytes`. Within shared memory, each pair in
@@ -89,7 +95,7 @@ class TensorCopyAtom:
 
 
 @frozen(kw_only=True)
-class CopyAtom:
+class CopyAtom(_Atom):
     """An asynchronous copy from global to shared memory.
 
     `op(window, offset, mask, destination)` gives a token. Lane i's `bytes` land at
@@ -101,7 +107,7 @@ class CopyAtom:
 
 
 @frozen(kw_only=True)
-class TransposeAtom:
+class TransposeAtom(_Atom):
     """A read of shared memory whose lanes then exchange elements of `bits` bits.
 
     `op(address)` reads consecutive elements. For each bit of the element and lane numbers *as
@@ -132,6 +138,7 @@ class Target:
     """One GPU architecture.
 
     Attributes:
+        processor: What compilers and drivers call the chip, if not `name`.
         backend: Which compilers serve it.
         api: Which runtime launches on it.
         is_default: `arch=None` means this target where there is no GPU.
@@ -141,6 +148,7 @@ class Target:
     """
 
     name: str
+    processor: str = Factory(lambda self: self.name, takes_self=True)
     aliases: tuple[str, ...] = ()
     description: str
     backend: str

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from rocke.plugin import Array, Expected, numpy_dtype
@@ -13,8 +13,13 @@ from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._tensors import FP8
 
 
+def _ml_dtypes() -> Any:
+    """It is slow to load, and dispatch does not need it."""
+    return importlib.import_module("ml_dtypes")
+
+
 def array_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name)) if name in FP8 else numpy_dtype(name)
+    return np.dtype(getattr(_ml_dtypes(), name)) if name in FP8 else numpy_dtype(name)
 
 
 def expect(request: AttentionRequest, inputs: Mapping[str, Any]) -> list[Expected]:
@@ -23,7 +28,7 @@ def expect(request: AttentionRequest, inputs: Mapping[str, Any]) -> list[Expecte
     exact, lse = _attention(request, inputs, lambda x: x)
     plain, _ = _attention(request, inputs, lambda x: x.astype(working).astype(np.float64))
     result = inputs["out"].dtype
-    limits = ml_dtypes.finfo(result)  # type: ignore[no-untyped-call]
+    limits = _ml_dtypes().finfo(result)
     exact, plain = (np.clip(x, float(limits.min), float(limits.max)) for x in (exact, plain))
     error = np.abs(plain.astype(result).astype(np.float64) - exact).max(initial=0)
     rounding = np.abs(exact).max(initial=0) * max(float(limits.eps) / 2, 2.0**-20)

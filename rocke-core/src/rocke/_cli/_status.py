@@ -100,7 +100,7 @@ def _target_report(target: Target, problems: list[str]) -> dict[str, str]:
         report["flavor"] = choose_flavor(target, None, toolchain)
         if report["flavor"] != toolchain.flavor:
             problems.append(flavor_mismatch(report["flavor"], toolchain))
-        if any(target.name in emulator.targets for emulator in registry().all("emulators")):
+        if any(target.processor in emulator.targets for emulator in registry().all("emulators")):
             with emulate(), device_for(target) as (device, _):
                 report["emulator"] = device.name
     except RockeError as error:

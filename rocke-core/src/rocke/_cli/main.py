@@ -10,6 +10,8 @@ import rocke
 from rocke._cli._bench import bench
 from rocke._cli._bundle import bundle
 from rocke._cli._kernels import check, compile_command, explain, run
+from rocke._cli._layout import layout
+from rocke._cli._new import new
 from rocke._cli._selftest import selftest
 from rocke._cli._status import doctor, plugins
 
@@ -26,7 +28,19 @@ class _Main(click.Group):
 
 @click.group(
     cls=_Main,
-    commands=[run, explain, compile_command, check, bench, bundle, selftest, plugins, doctor],
+    commands=[
+        run,
+        explain,
+        compile_command,
+        check,
+        bench,
+        bundle,
+        new,
+        layout,
+        selftest,
+        plugins,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(rocke.__version__, prog_name="rocke")

@@ -11,6 +11,7 @@ from rocke.plugin._backend import (
     Pass,
     Resources,
     Runtime,
+    Template,
     Toolchain,
 )
 from rocke.plugin._family import (
@@ -27,14 +28,15 @@ from rocke.plugin._family import (
     Request,
     TensorMap,
 )
-from rocke.plugin._hooks import hookimpl
+from rocke.plugin._hooks import API_VERSION, hookimpl
 from rocke.plugin._isolation import isolated
 from rocke.plugin._problem import Fact, Input, Problem
 from rocke.plugin._tensor import Storage, Tensor
 
 __all__ = [
-    "Array", "Call", "Candidate", "Case", "Compiler", "Conformance", "Device", "Emulator", "Engine",
-    "Expected", "Fact", "Family", "Heuristic", "Input", "Launch", "Lowering", "Pass", "Problem",
-    "Program", "Request", "Resources", "Runtime", "Storage", "Tensor", "TensorMap", "Toolchain",
+    "API_VERSION", "Array", "Call", "Candidate", "Case", "Compiler", "Conformance", "Device",
+    "Emulator", "Engine", "Expected", "Fact", "Family", "Heuristic", "Input", "Launch",
+    "Lowering", "Pass", "Problem", "Program", "Request", "Resources", "Runtime", "Storage",
+    "Template", "Tensor", "TensorMap", "Toolchain",
     "choices", "dtype_name", "hookimpl", "isolated", "numpy_dtype", "scalar_type",
 ]  # fmt: skip

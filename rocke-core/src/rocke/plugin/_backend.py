@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from pathlib import Path
+from typing import Literal, Protocol
 
 from attrs import frozen
 
@@ -45,6 +46,23 @@ class Engine:
     build_id: Callable[[], str]
     lower: Callable[[str, str, str, bool], str]
     staleness: Callable[[], str | None]
+
+
+@frozen(kw_only=True, eq=False)
+class Template:
+    """What `rocke new KIND NAME` writes, beside the packaging.
+
+    Attributes:
+        folder: Each `*.py.in` in it becomes a module of the package, or a test if it is named so.
+            `$name`, `$Name`, `$package` and the keys of `values(NAME)` are replaced.
+        requires: The distributions that it needs beside the core.
+    """
+
+    name: str
+    kind: Literal["family", "arch"]
+    folder: Path
+    requires: tuple[str, ...] = ()
+    values: Callable[[str], Mapping[str, str]] = lambda name: {}
 
 
 @frozen(kw_only=True)

@@ -7,12 +7,16 @@ from collections.abc import Iterable
 import pluggy
 
 from rocke.ir import OpDef
-from rocke.plugin._backend import Compiler, Emulator, Engine, Lowering, Pass, Runtime
+from rocke.plugin._backend import Compiler, Emulator, Engine, Lowering, Pass, Runtime, Template
 from rocke.plugin._family import Candidate, Family, Heuristic
 from rocke.target import Target
 
 PROJECT = "rocke"
 """The entry-point group, and the prefix of every hook."""
+
+API_VERSION = 1
+"""A plugin's module may say `ROCKE_API = 1`, the version that it was written for. That is the
+default. Earlier versions keep working, and a later one is refused."""
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
@@ -74,6 +78,11 @@ class Hooks:
         """Stand-ins for a GPU."""
         return ()
 
+    @_hookspec
+    def rocke_templates(self) -> Iterable[Template]:
+        """Starting points for `rocke new`."""
+        return ()
+
 
 KINDS: dict[str, type] = {
     "targets": Target,
@@ -87,5 +96,6 @@ KINDS: dict[str, type] = {
     "compilers": Compiler,
     "runtimes": Runtime,
     "emulators": Emulator,
+    "templates": Template,
 }
 """What each hook returns, by its name without the prefix."""

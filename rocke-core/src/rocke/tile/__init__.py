@@ -1,6 +1,7 @@
 """Tiles: what a whole workgroup loads, multiplies, reduces and stores. They expand to plain IR."""
 
-from rocke.tile._banks import dense, panel_box, panels, swizzled
+from rocke.tile._banks import dense, padded, panel_box, panels, swizzled
+from rocke.tile._drawing import draw
 from rocke.tile._exchange import reduce, reduce_across_waves, relayout, store_coalesced
 from rocke.tile._global import coalesced, load_tile, store_tile
 from rocke.tile._jobs import Job, Workgroup, run_jobs
@@ -14,7 +15,8 @@ from rocke.tile._view import Mapped, TensorView
 
 __all__ = [
     "Job", "Loan", "Mapped", "Mma", "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile",
-    "Slot", "Stream", "TensorView", "Tile", "Workgroup", "coalesced", "copy_atom", "dense",
-    "load_tile", "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves", "relayout",
-    "run_jobs", "shared_memory", "store_coalesced", "store_tile", "swizzled", "take", "wait",
+    "Slot", "Stream", "TensorView", "Tile", "Workgroup", "coalesced", "copy_atom", "dense", "draw",
+    "load_tile", "padded", "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves",
+    "relayout", "run_jobs", "shared_memory", "store_coalesced", "store_tile", "swizzled", "take",
+    "wait",
 ]  # fmt: skip

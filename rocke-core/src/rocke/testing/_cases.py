@@ -1,4 +1,4 @@
-"""For the tests of plugins: run a family's conformance cases, and try plugins uninstalled."""
+"""Runs a family's conformance cases, and tries plugins uninstalled."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from rocke._devices import get_target
 from rocke._dispatch import Choice, dispatch, family_of
 from rocke._registry import Registry, Source, installed_sources, registry, using
 from rocke.plugin import Array, Case, Expected
-
-__all__ = ["Outcome", "cases", "run_case", "use_plugins"]
 
 
 @frozen(kw_only=True)

@@ -1,0 +1,187 @@
+"""For each atom of a target, a small kernel that needs it, and what that must compute.
+
+Their inputs are small integers, so the results are exact.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+from attrs import evolve, frozen
+
+from rocke._compile import CompiledKernel
+from rocke._dtypes import numpy_dtype, scalar_type
+from rocke._interop import convert
+from rocke._launch import MapArgument, Step, run
+from rocke.ir import KernelDef, Scalar, f16, global_ptr, i32, tensor_map_ptr
+from rocke.lang import KernelBuilder, Value, const
+from rocke.layout import Layout, steps
+from rocke.plugin import Array
+from rocke.target import CopyAtom, MmaAtom, SharedMmaAtom, Target, TensorCopyAtom, TransposeAtom
+from rocke.tile import (
+    Job,
+    Mapped,
+    Mma,
+    Route,
+    Schedule,
+    SharedTile,
+    Stream,
+    TensorView,
+    Tile,
+    Workgroup,
+    coalesced,
+    dense,
+    load_tile,
+    panel_box,
+    run_jobs,
+    shared_memory,
+    store_tile,
+    wait,
+)
+
+_SQUARE = {"row": 64, "col": 64}
+
+
+@frozen(eq=False)
+class Probe:
+    """`run` gives the result, and the right one."""
+
+    name: str
+    listing: str
+    build: Callable[[], KernelDef]
+    run: Callable[[CompiledKernel], tuple[Array, Array]]
+
+
+def probes(target: Target) -> Iterator[Probe]:
+    for atom in target.mma_atoms:
+        yield _product(target, atom, atom.op, in_registers="mn")
+    for shared in target.shared_mma_atoms:
+        yield _product(target, shared, shared.op, in_registers="")
+        yield _product(target, shared, shared.op_from_registers, in_registers="m")
+    yield from (_copy(target, copy) for copy in target.copy_atoms)
+    yield from (_transpose(target, read) for read in target.transpose_atoms)
+    if target.tensor_copy:
+        yield _engine_copy(target, target.tensor_copy)
+
+
+def _view(
+    builder: KernelBuilder, name: str, dtype: Scalar, shape: Mapping[str, int], width: int = 1
+) -> TensorView:
+    outer, inner = shape
+    strides = {outer: shape[inner], inner: 1}
+    return TensorView(
+        builder.parameter(name, global_ptr), dtype, shape, strides, inner, width, True
+    )
+
+
+def _integers(dtype: Scalar, *shape: int, most: int = 2000) -> Array:
+    return np.random.default_rng(shape).integers(-most, most, shape).astype(numpy_dtype(dtype))
+
+
+def _product(
+    target: Target, atom: MmaAtom | SharedMmaAtom, name: str, *, in_registers: str
+) -> Probe:
+    shape = {"m": atom.shape[0], "n": atom.shape[1], "k": max(64, atom.shape[2])}
+    (along,) = atom.acc.register[0]
+    mma = Mma(atom, shape, {"m": 1 << len(atom.acc.wave)}, over="k", along=along)
+
+    def operand(builder: KernelBuilder, axis: str) -> Tile | SharedTile:
+        own = {axis: shape[axis], "k": shape["k"]}
+        view = _view(builder, axis, atom.dtype, own)
+        if axis in in_registers:
+            return load_tile(view, mma.operand(axis))
+        route = Route(target, own, atom.dtype, fastest="k", width=1, reader=None, direct=False)
+        return wait(route.fetch(shared_memory(route.tile_bytes), view))[0]
+
+    def build() -> KernelDef:
+        with KernelBuilder("product", threads=mma.threads, target=target) as builder:
+            sums = mma.contract(operand(builder, "m"), operand(builder, "n"))
+            store_tile(_view(builder, "c", atom.acc_dtype, {x: shape[x] for x in "mn"}), sums)
+        return builder.kernel
+
+    def launch(kernel: CompiledKernel) -> tuple[Array, Array]:
+        a, b = np.split(
+            _integers(atom.dtype, shape["m"] + shape["n"], shape["k"], most=8), [shape["m"]]
+        )
+        c = np.zeros((len(a), len(b)), numpy_dtype(atom.acc_dtype))
+        kernel.launch(1, a, b, c)
+        return c, a.astype(np.float64) @ b.astype(np.float64).T
+
+    return Probe(name, atom.listing, build, launch)
+
+
+def _moved(
+    kernel: CompiledKernel, dtype: Scalar = f16, shape: Mapping[str, int] = _SQUARE
+) -> tuple[Array, Array]:
+    source = _integers(dtype, *shape.values())
+    kernel.launch(1, source, result := np.zeros_like(source))
+    return result, source
+
+
+def _copy(target: Target, atom: CopyAtom) -> Probe:
+    def build() -> KernelDef:
+        with KernelBuilder("copy", threads=target.wave_size, target=target) as builder:
+            x, y = (_view(builder, name, f16, _SQUARE, atom.bytes // f16.bytes) for name in "xy")
+            layout = dense(_SQUARE, "col")
+            (tile,) = wait(shared_memory(layout.size * f16.bytes).copy(x, layout))
+            store_tile(y, tile.read(coalesced(_SQUARE, y)))
+        return builder.kernel
+
+    return Probe(atom.op, atom.listing, build, _moved)
+
+
+def _transpose(target: Target, atom: TransposeAtom) -> Probe:
+    """The lanes read the rows of a tile, and hold what the atom says that becomes."""
+    shape, dtype = (
+        {"row": target.wave_size, "col": 1 << len(atom.register)},
+        scalar_type(f"int{atom.bits}"),
+    )
+    read = steps("col", 1, shape["col"]) + steps("row", 1, shape["row"])
+    places = dict(zip(atom.register + atom.lane, read, strict=True))
+    register, lane = (
+        [places[kind, bit] for bit in range(len(bits))]
+        for kind, bits in (("register", atom.register), ("lane", atom.lane))
+    )
+
+    def build() -> KernelDef:
+        with KernelBuilder("transpose", threads=target.wave_size, target=target) as builder:
+            x, y = (_view(builder, name, dtype, shape) for name in "xy")
+            layout, staged = dense(shape, "col"), load_tile(x, coalesced(shape, x))
+            (tile,) = wait(shared_memory(layout.size * dtype.bytes).fill(staged, layout))
+            store_tile(y, tile.read(Layout(shape, register, lane)))
+        return builder.kernel
+
+    return Probe(atom.op, atom.listing, build, functools.partial(_moved, dtype=dtype, shape=shape))
+
+
+def _engine_copy(target: Target, atom: TensorCopyAtom) -> Probe:
+    schedule, step_bytes = Schedule(direct=True, producer=True), 64 * 64 * f16.bytes
+    group = Workgroup(
+        target=target, schedule=schedule, consumers=target.wave_size, step_bytes=step_bytes
+    )
+
+    def build() -> KernelDef:
+        with KernelBuilder("engine_copy", threads=group.threads, target=target) as builder:
+            origin = dict.fromkeys(("col", "row", "plane"), 0)
+            mapped = Mapped(builder.parameter("map", tensor_map_ptr), origin)
+            y = _view(builder, "y", f16, _SQUARE)
+
+            def write(state: None, tiles: Sequence[Tile | SharedTile], start: Value) -> None:
+                store_tile(y, tiles[0].read(coalesced(_SQUARE, y)))
+
+            streams = [Stream(evolve(y, mapped=mapped), _SQUARE)]
+            job = Job(streams=streams, over="row", state=None, consume=write, finish=lambda _, s: s)
+            run_jobs(lambda index: job, group, count=const(1, i32), stride=None)
+        return builder.kernel
+
+    def launch(kernel: CompiledKernel) -> tuple[Array, Array]:
+        source = _integers(f16, 64, 64)
+        tensors, place = convert({"x": source, "y": (result := np.zeros_like(source))}, None)
+        box = (*panel_box(_SQUARE, "col", f16, atom).values(), 1)
+        described = MapArgument("x", f16.bytes, (64, 64, 1), (64 * f16.bytes, step_bytes), box)
+        run([Step.of(kernel, (1,), [described, "y"])], tensors, {"y"}, place)
+        return result, source
+
+    return Probe("tensor_copy", atom.listing, build, launch)

@@ -1,0 +1,112 @@
+"""Conformance suites, and the pytest plugin that serves them. Name your plugin in a subclass:
+
+    class TestMine(FamilySuite):
+        family = "mine"
+
+A kernel runs on a matching GPU, or else on an emulator with its checker on. With neither it is only
+compiled, and its test skips.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+import numpy as np
+import pytest
+
+import rocke
+from rocke._devices import matching_gpu
+from rocke._lowering import disagreement
+from rocke._registry import registry
+from rocke.ir import parse, serialize, verify
+from rocke.plugin import Case
+from rocke.target import Target
+from rocke.testing._cases import cases, run_case
+from rocke.testing._probes import Probe, probes
+
+__all__ = ["ArchSuite", "FamilySuite", "rocke_cache"]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "slow: a test that takes long")
+
+
+@pytest.fixture(scope="session")
+def rocke_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """A compile cache of the tests' own, in place of the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ROCKE_CACHE_DIR", str(tmp_path_factory.mktemp("rocke-cache")))
+        yield
+
+
+def _running(target: Target, *, copy: bool = False) -> contextlib.AbstractContextManager[object]:
+    if matching_gpu(target):
+        return contextlib.nullcontext()
+    if not any(target.processor in each.targets for each in registry().all("emulators")):
+        pytest.skip(f"it compiles, but nothing here runs {target.name}")
+    return rocke.emulate(check=True, copy=copy)
+
+
+@pytest.mark.usefixtures("rocke_cache")
+class FamilySuite:
+    """Each of a family's conformance cases, on every installed target."""
+
+    family: ClassVar[str]
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "case" in metafunc.fixturenames:
+            found = [(arch, case) for arch in rocke.targets() for case in cases(self.family, arch)]
+            names = [f"{arch}-{self.family}-{case.name}" for arch, case in found]
+            metafunc.parametrize("case", [case for _, case in found], ids=names)
+
+    def test_its_plugin_loads_and_its_example_is_served_everywhere(self) -> None:
+        example = registry().get("families", self.family, "family").conformance.example
+        assert rocke.targets(), "install an arch"
+        for arch in rocke.targets():
+            assert cases(self.family, arch), f"it has no conformance case for {arch}"
+            assert "warning:" not in rocke.dispatch(attrs.evolve(example, arch=arch)).explanation
+
+    def test_the_ir_verifies_reads_back_and_lowers_alike(self, case: Case) -> None:
+        choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
+        engines, target = registry().all("engines"), choice.target
+        for kernel in choice.build():
+            assert verify(kernel, target.op_table) == []
+            text = rocke.serialize_for_engine(kernel, target)
+            assert serialize(read := parse(text)) == text
+            for engine in engines:
+                assert (
+                    disagreement(engine, read, target, rocke.default_flavor(target), True) is None
+                )
+        if not engines:
+            pytest.skip("the IR is right, but there is no second engine to compare")
+
+    def test_it_compiles_and_agrees_with_its_reference(self, case: Case) -> None:
+        choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
+        assert all(kernel.binary for kernel in choice.compile().kernels)
+        for seed, copy in enumerate((False, True)):
+            with _running(choice.target, copy=copy):
+                assert run_case(case, seed=seed).failure is None
+
+
+@pytest.mark.usefixtures("rocke_cache")
+class ArchSuite:
+    """Each of a target's atoms and copies, in a small kernel of its own."""
+
+    arch: ClassVar[str]
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "probe" in metafunc.fixturenames:
+            found = list(probes(rocke.get_target(self.arch)))
+            metafunc.parametrize("probe", found, ids=[probe.name for probe in found])
+
+    def test_an_atom_is_in_the_listing_and_computes_as_declared(self, probe: Probe) -> None:
+        target = rocke.get_target(self.arch)
+        kernel = rocke.compile_kernel(probe.build(), target)
+        assert probe.listing, "give the atom a `listing`"
+        assert re.search(probe.listing, kernel.assembly()), f"no {probe.listing!r} in the listing"
+        with _running(target):
+            np.testing.assert_array_equal(*probe.run(kernel))
