@@ -132,7 +132,7 @@ def test_the_flavor_comes_from_the_argument_the_environment_or_the_compiler(toy,
     monkeypatch.setenv("ROCKE_LLVM_FLAVOR", "new")
     assert "= new" in rocke.lower_kernel_to_llvm(kernel)
     assert "= thread" in rocke.lower_kernel_to_llvm(kernel, flavor="old")
-    with pytest.raises(rocke.ArgumentError, match="choose from old, new"):
+    with pytest.raises(rocke.ArgumentError, match="choose from new, old"):
         rocke.lower_kernel_to_llvm(kernel, flavor="llvm1")
 
 
