@@ -1,9 +1,11 @@
 """The C++ engine from Python: the families' functions, the choice of engine, and the gate."""
 
+import enum
 import json
 import types
 
 import attrs
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -14,6 +16,7 @@ import run_all
 import stranger
 from rocke._cli.main import main
 from rocke._registry import installed_sources
+from rocke.ir import KernelDef, Op, OpDef
 from rocke.plugin import hookimpl
 from rocke.testing import use_plugins
 from rocke_engine import _plugin
@@ -85,6 +88,44 @@ def test_both_engines_must_agree_if_both_are_asked_for(monkeypatch):
     monkeypatch.setenv("ROCKE_BACKEND", "pyhton")
     with pytest.raises(rocke.ArgumentError, match="did you mean 'python'"):
         rocke.lower_kernel_to_llvm(kernel(), "gfx950")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"name": "acme-gpu.nop"}, "is not a name"),
+        ({"name": "at"}, "a word of the IR's own"),
+        ({"attributes": {"cache-policy": "int"}}, "is not a name"),
+        ({"attributes": {"count": (1, 2, 4)}}, "a tuple of words"),
+        ({"attributes": {"count": "integer"}}, "a tuple of words"),
+        ({"operands": {"a": "float"}}, "unknown type 'float'"),
+        ({"operands": {"a": "t"}}, "unknown type 't'"),
+        ({"where": {"TT": "int"}}, "one capital letter"),
+        ({"where": {"T": "integer"}}, "unknown class 'integer'"),
+        ({"effect": "writes"}, "unknown effect 'writes'"),
+        ({"rules": ("widens",)}, "unknown rule 'widens'"),
+    ],
+)
+def test_an_op_that_the_engine_could_not_read_cannot_be_declared(fields, message):
+    with pytest.raises(rocke.IRError, match=message):
+        OpDef(**{"name": "acme.nop", **fields})
+
+
+def test_python_objects_in_a_kernel_or_a_target_mean_the_same_to_both_engines(monkeypatch):
+    mode = enum.Enum("Mode", {"FAST": "fast"}, type=str).FAST
+    attributes = {"mode": ("fast",), "n": "int"}
+    declared = OpDef("acme.note", llvm="; $mode $n", attributes=attributes, effect="write")
+    target = attrs.evolve(rocke.get_target("gfx942"), ops=(declared,), dies=np.int64(2))
+
+    def lowered(n):
+        ops = (Op("acme.note", attributes={"mode": mode, "n": n}),)
+        return rocke.lower_kernel_to_llvm(KernelDef("k", 64, (), ops), target)
+
+    for backend in ("python", "cpp"):
+        monkeypatch.setenv("ROCKE_BACKEND", backend)
+        assert "; fast 7\n" in lowered(7)
+        with pytest.raises(rocke.IRError, match="an integer in n has more than 64 bits"):
+            lowered(2**64)
 
 
 def doctor():

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import SupportsIndex
 
 import attrs
 from attrs import Factory, frozen
@@ -214,7 +215,9 @@ def _plain(record: attrs.AttrsInstance) -> dict[str, object]:
     }
 
 
-def _plain_value(value: attrs.AttrsInstance | Mapping[str, int]) -> object:
+def _plain_value(value: attrs.AttrsInstance | Mapping[str, int] | SupportsIndex) -> object:
+    if isinstance(value, SupportsIndex):
+        return int(value)
     if isinstance(value, Scalar):
         return value.name
     return dict(value) if isinstance(value, Mapping) else _plain(value)

@@ -159,7 +159,7 @@ class _Function:
                 items = ", ".join(f"i32 {item}" for item in attribute)
                 words[name] = f"<{len(attribute)} x i32> <{items}>"
             else:
-                words[name] = str(attribute)
+                words[name] = attribute if isinstance(attribute, str) else str(attribute)
 
         def substitute(match: re.Match[str]) -> str:
             name = match[1] or match[2]

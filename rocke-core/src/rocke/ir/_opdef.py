@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from attrs import Factory, frozen
 
-from rocke._errors import IRError
+from rocke._errors import IRError, choices
 from rocke.ir._nodes import Attribute, Op
 from rocke.ir._types import (
     Scalar,
@@ -59,6 +60,13 @@ class OpDef:
     effect: Literal["pure", "read", "write"] = "pure"
     queue: str | None = None
 
+    def __attrs_post_init__(self) -> None:
+        """Every pack holds every plugin's ops, so one that an engine cannot read spoils all."""
+        try:
+            _check_declaration(self)
+        except IRError as error:
+            raise IRError(f"the op {self.name!r} is ill-declared: {error}") from None
+
     def result_types(self, operands: Sequence[Type], given: Type | None = None) -> list[Type]:
         """Infer the results' types. `given` stands for a variable that no operand fixes."""
         bound = self._match("operand", self.operands, operands, {})
@@ -80,6 +88,8 @@ class OpDef:
             if not _is_attribute(op.attributes[name], kind):
                 expected = kind if isinstance(kind, str) else "one of " + ", ".join(kind)
                 raise IRError(f"{self.name}: {name} is {op.attributes[name]!a}, not {expected}")
+            if not _has_64_bits(op.attributes[name]):
+                raise IRError(f"{self.name}: an integer in {name} has more than 64 bits")
         for rule in self.rules:
             holds, demand = RULES[rule]
             if not holds(op):
@@ -103,6 +113,34 @@ class OpDef:
 
 
 _concrete = functools.cache(parse_type)
+_WORD = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
+_VARIABLE = re.compile(r"[A-Z]")
+_GENERIC = re.compile(r"[A-Z]|(mask|element)\([A-Z]\)")
+
+
+def _check_declaration(op: OpDef) -> None:
+    for name in (op.name, *op.attributes):
+        if not _WORD.fullmatch(name):
+            raise IRError(f"{name!r} is not a name; use letters, digits, dots and underscores")
+    if op.name in ("for", "if", "yield", "at"):
+        raise IRError("its name is a word of the IR's own")
+    for pattern in (*op.operands.values(), *op.results.values()):
+        if not _GENERIC.fullmatch(pattern):
+            _concrete(pattern)
+    if not all(map(_VARIABLE.fullmatch, op.where)):
+        raise IRError(f"a type variable is one capital letter, but `where` has {list(op.where)}")
+    for name, kind in op.attributes.items():
+        has_words = not isinstance(kind, str) and all(isinstance(word, str) for word in kind)
+        if not has_words and kind not in ("int", "ints"):
+            raise IRError(f"{name} is {kind!r}; an attribute is 'int', 'ints' or a tuple of words")
+    for what, names, known in (
+        ("effect", [op.effect], ("pure", "read", "write")),
+        ("class", op.where.values(), _CLASSES),
+        ("rule", op.rules, RULES),
+    ):
+        for name in names:
+            if name not in known:
+                raise IRError(f"unknown {what} {name!r}; {choices(name, known)}")
 
 
 def _expand(pattern: str, bound: Mapping[str, Type]) -> Type | None:
@@ -120,6 +158,12 @@ def _is_attribute(value: Attribute, kind: str | tuple[str, ...]) -> bool:
     if kind == "ints":
         return isinstance(value, tuple) and all(type(item) is int for item in value)
     return not isinstance(kind, str) and value in kind
+
+
+def _has_64_bits(value: Attribute) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_has_64_bits, value))
+    return isinstance(value, str) or -(2**63) <= value < 2**64
 
 
 def _describe(op: Op) -> str:
