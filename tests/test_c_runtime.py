@@ -15,7 +15,7 @@ from rocke._devices import device_for
 from rocke.expr import evaluate
 from rocke.testing import cases
 from rocke_engine._engine import native
-from rocke_family_attention import AttentionRequest
+from rocke_family_attention import AttentionRequest, flash_attn_with_kvcache
 from rocke_family_gemm import GemmRequest
 
 VERSION_1 = Path(__file__).parents[1] / "cpp" / "tests" / "bundle-v1"
@@ -138,3 +138,91 @@ def test_dense_tensors_need_no_strides_and_give_right_results(name, tmp_path, mo
     for result, right in zip((arrays["out"], arrays.get("lse")), expected, strict=False):
         is_near = np.isclose(result.astype(float), right.values, rtol=0, atol=right.tolerance)
         assert is_near.all()
+
+
+SMALL = {"batch": 2, "nhead_q": 4, "nhead_k": 2, "seqlen_q": 3, "seqlen_k": 20, "hdim_q": 16}
+NEW = {"layout": "BSHD", "inputs": "k_new:fp16,v_new:fp16"}
+ROTARY = NEW | {"inputs": f"{NEW['inputs']},seqused_k,rotary_cos,rotary_sin,q_unrotated:fp16"}
+
+
+@pytest.fixture(scope="module")
+def scalar_attention(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    request = AttentionRequest(**SMALL, dtype="fp32", arch="gfx942")
+    rocke.build_bundle(folder, [request], binaries=False)
+    return native().Bundle(str(folder), "gfx942", 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"k_size_k": 19}, "k_size_k is 19, too few"),
+        ({"k_size_b": 1, "k_stride_b": 0}, "k_size_b is 1, too few"),
+        ({"out_size_h": 2}, "out_size_h is 2, too few"),
+        ({"inputs": "mask", "mask_size_h": 1}, "to broadcast, make mask_stride_h 0"),
+        ({"inputs": "block_table", "page_size": 16, "block_table_size_k": 1}, "too few"),
+        ({"out_stride_q": 32}, "out overlaps itself"),
+        ({"inputs": "lse", "lse_stride_h": 0}, "lse overlaps itself"),
+        (NEW | {"layout": "BHSD"}, "in the layout BSHD"),
+        (NEW | {"inputs": f"{NEW['inputs']},cu_seqlens_q"}, "unpacked tensors"),
+        (NEW | {"inputs": f"{NEW['inputs']},v_descale"}, "no descales"),
+        (NEW | {"inputs": "k_new,v_new"}, "list it as k_new:fp16"),
+        (NEW | {"appended": 21}, "appended is 21"),
+        (ROTARY | {"rotary_cos_size_d": 9}, "more pairs than a head"),
+        (ROTARY | {"rotary_cos_size_k": 19}, "rotary_cos_size_k is 19, too few"),
+    ],
+)
+def test_tensors_that_do_not_fit_their_attention_are_refused(scalar_attention, fields, message):
+    with pytest.raises(RuntimeError, match=message) as refusal:
+        scalar_attention.select("attention", SMALL | fields)
+    assert refusal.value.args[0] == ARGUMENT_ERROR
+
+
+def run_attention(fields, arrays, folder):
+    named = {k: v for k, v in fields.items() if k in attrs.fields_dict(AttentionRequest)}
+    rocke.build_bundle(folder, [AttentionRequest(**named, arch="gfx942")])
+    selection = native().Bundle(str(folder), "gfx942", 0).select("attention", fields)
+    launch(selection, arrays, rocke.get_target("gfx942"))
+
+
+def normal(*shape, dtype=np.float16):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(dtype)
+
+
+def test_a_mask_has_a_column_for_each_key_however_large_the_cache_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
+    q, k, mask = normal(2, 4, 3, 16), normal(2, 2, 32, 16), normal(2, 4, 3, 20) > -1
+    arrays = {"q": q * 0, "k": k, "v": k, "mask": mask, "out": np.empty_like(q)}
+    run_attention(SMALL | {"inputs": "mask", "k_size_k": 32}, arrays, tmp_path)
+    means = mask / mask.sum(-1, keepdims=True) @ k[:, :, :20].repeat(2, axis=1)
+    assert np.allclose(arrays["out"], means, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "entries"),
+    [
+        ({"inputs": "block_table", "page_size": 20}, [[7], [3]]),
+        ({"inputs": "cache_batch_idx", "layout": "BSHD"}, [7, 3]),
+    ],
+)
+def test_a_cache_may_hold_more_than_this_batch(fields, entries, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
+    q, cache = np.zeros((2, 3, 4, 16), np.float16), np.ones((8, 20, 2, 16), np.float16).cumsum(0)
+    arrays = {"q": q, "k": cache, "v": cache, "out": np.empty_like(q)}
+    run_attention(SMALL | fields, arrays | {fields["inputs"]: np.int32(entries)}, tmp_path)
+    assert [set(each.flat) for each in arrays["out"]] == [{8}, {4}]
+
+
+def test_new_keys_are_rotated_in_part_as_python_does_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
+    q, cache, new = normal(2, 3, 4, 16), normal(2, 20, 2, 16), normal(2, 3, 2, 16)
+    cos, sin = normal(2, 20, 4, dtype=np.float32)
+    lengths = np.array([17, 5], np.int32)
+    k, v = cache.copy(), cache.copy()
+    expected = flash_attn_with_kvcache(q, k, v, new, new, cos, sin, lengths, arch="gfx942")
+    arrays = {"q_unrotated": q, "q": np.empty_like(q), "out": np.empty_like(q)}
+    arrays |= {"k": cache.copy(), "v": cache.copy(), "k_new": new, "v_new": new}
+    arrays |= {"rotary_cos": cos, "rotary_sin": sin, "seqused_k": lengths}
+    run_attention(SMALL | ROTARY | {"appended": 3, "rotary_cos_size_d": 4}, arrays, tmp_path)
+    for name, right in ("out", expected), ("k", k), ("v", v):
+        assert (arrays[name] == right).all()

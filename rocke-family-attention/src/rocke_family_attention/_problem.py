@@ -115,6 +115,7 @@ def _element_bytes(tensor: str) -> Term:
 
 
 _IS_PAGED = field("page_size") > 0
+_IS_INDEXED = _IS_PAGED | _has("cache_batch_idx")
 _PAGES = ceil_div(field("seqlen_k"), maximum(field("page_size"), 1))
 _PACKED_Q, _PACKED_K = _has("cu_seqlens_q"), _has("cu_seqlens_k") & ~_IS_PAGED
 _PACKED = dict.fromkeys(("q", "out", "lse"), _PACKED_Q) | dict.fromkeys("kv", _PACKED_K)
@@ -122,15 +123,15 @@ _IS_BHSD = (field("layout") == "BHSD") & ~_PACKED_Q & ~_IS_PAGED
 
 
 def _sizes(tensor: str) -> Mapping[str, Term]:
-    """By default, each tensor is just large enough."""
+    """By default, each tensor is just large enough, and a cache has any entry that is named."""
     batch, queries, keys = field("batch"), field("seqlen_q"), field("seqlen_k")
     usual = {"b": batch, "q": queries, "h": field("nhead_q"), "g": field("nhead_k")}
     like_q, like_k = ({axis: field(f"{x}_size_{axis}") for axis in "b" + x} for x in "qk")
-    rotary = {"k": keys, "d": field("hdim_q") // 2}
+    entries = where(_IS_PAGED, batch * _PAGES, where(_PACKED_K, 1, batch))
     own: dict[str, Mapping[str, Term]] = {
         "q": {"b": where(_PACKED_Q, 1, batch), "q": where(_PACKED_Q, batch, 1) * queries},
         "k": {
-            "b": where(_IS_PAGED, batch * _PAGES, where(_PACKED_K, 1, batch)),
+            "b": where(_IS_INDEXED & (entries > 0), MAX_SIZE, entries),
             "k": where(_IS_PAGED, field("page_size"), where(_PACKED_K, batch, 1) * keys),
         },
         "v": {**like_k, "d": field("hdim_v")},
@@ -139,12 +140,12 @@ def _sizes(tensor: str) -> Mapping[str, Term]:
         "cu_seqlens_q": {"b": batch + 1},
         "cu_seqlens_k": {"b": batch + 1},
         "block_table": {"k": _PAGES},
-        "mask": {"k": where(_IS_PAGED, field("block_table_size_k"), 1) * like_k["k"]},
+        "mask": {"k": keys},
         "qq_bias": {"k": queries},
         "k_new": {"k": field("appended")},
         "v_new": {"k": field("appended"), "d": field("hdim_v")},
-        "rotary_cos": rotary,
-        "rotary_sin": rotary,
+        "rotary_cos": {"k": keys, "d": field("hdim_q") // 2},
+        "rotary_sin": {axis: field(f"rotary_cos_size_{axis}") for axis in "kd"},
     }
     return {**usual, "d": field("hdim_q"), **own.get(tensor, {})}
 
@@ -165,6 +166,79 @@ def _placement(tensor: str) -> _Steps:
         yield Input(f"{tensor}_stride_{axis}", default=stride)
         if axis == "b" and packed is not None:
             yield Fact(f"{tensor}_stride_b", where(packed, 0, field(f"{tensor}_stride_b")))
+
+
+def _least_sizes(tensor: str) -> Mapping[str, Term]:
+    """Its defaults, but for the axes along which only numbers on the device say what is used."""
+    sizes, has_lengths = _sizes(tensor), _has("cu_seqlens_k", "seqused_k")
+    is_open: dict[str, Mapping[str, Term]] = {
+        "q": {"q": _PACKED_Q},
+        "k": {"b": _IS_INDEXED, "k": has_lengths},
+        "block_table": {"b": _has("cache_batch_idx"), "k": has_lengths},
+        "qq_bias": dict.fromkeys("qk", True),
+        "rotary_cos": {"d": True},
+    }
+    return {**sizes, **{x: where(c, 0, sizes[x]) for x, c in is_open.get(tensor, {}).items()}}
+
+
+_BROADCAST = {"mask": "bhq", "alibi_slopes": "bh", **{f"{x}_descale": "bg" for x in "qkv"}}
+
+
+def _is_absent(tensor: str) -> Term:
+    return tensor not in MAIN and ~_has(tensor)
+
+
+def _coverage(tensor: str) -> _Steps:
+    least = _least_sizes(tensor)
+    for axis in FORMS[tensor].axes:
+        size, stride = (f"{tensor}_{what}_{axis}" for what in ("size", "stride"))
+        holds, reason = field(size) >= least[axis], f"{size} is {{{size}}}, too few for the problem"
+        if axis in _BROADCAST.get(tensor, ""):
+            holds, reason = holds | (field(stride) == 0), f"{reason}; to broadcast, make {stride} 0"
+        yield Condition(where(_is_absent(tensor), True, holds), reason)
+
+
+def _distinctness(tensor: str) -> Condition:
+    """Each axis steps past all that the others with no larger strides reach."""
+    sizes, strides = (
+        {axis: field(f"{tensor}_{what}_{axis}") for axis in FORMS[tensor].axes}
+        for what in ("size", "stride")
+    )
+    sizes["b"] = where(_PACKED_Q, 1, sizes["b"])
+    steps = {axis: maximum(stride, 0 - stride) for axis, stride in strides.items()}
+
+    def is_clear(axis: str) -> Expr:
+        others = (other for other in steps if other != axis)
+        reach = sum(where(steps[x] <= steps[axis], steps[x] * (sizes[x] - 1), 0) for x in others)
+        return (sizes[axis] == 1) | (steps[axis] > reach)
+
+    holds = (minimum(*sizes.values()) == 0) | _all(map(is_clear, steps))
+    reason = f"{tensor} overlaps itself; set all its strides, or none"
+    return Condition(where(_is_absent(tensor), True, holds), reason)
+
+
+def _appending() -> _Steps:
+    def given_new(holds: Expr, reason: str) -> Condition:
+        return Condition(~_has("k_new") | holds, reason)
+
+    yield given_new(
+        ~_IS_BHSD & ~_has("cu_seqlens_q", "cu_seqlens_k"),
+        "new keys need unpacked tensors in the layout BSHD",
+    )
+    yield given_new(~_has("k_descale", "v_descale"), "new keys need a cache that has no descales")
+    yield given_new(
+        _has("seqused_k") | (field("appended") <= field("seqlen_k")),
+        "appended is {appended}, but seqlen_k, which counts the new keys too, is {seqlen_k}",
+    )
+    for tensor in ("k_new", "v_new"):
+        yield given_new(
+            _any(field(f"inputs.{tensor}") == field(dtype) for dtype in ("dtype", "kv_dtype")),
+            f"{tensor} must be {{kv_dtype}}, or of q's type; list it as {tensor}:{{kv_dtype}}",
+        )
+    yield given_new(
+        field("rotary_cos_size_d") * 2 <= field("hdim_q"),
+        "rotary_cos_size_d is {rotary_cos_size_d}, more pairs than a head of {hdim_q} has",
+    )
 
 
 def _vector(tensor: str) -> Expr:
@@ -201,6 +275,9 @@ PROBLEM = Problem(
         *_meaning(),
         *(step for tensor in FORMS for step in _placement(tensor)),
         *_access(),
+        *(step for tensor in FORMS for step in _coverage(tensor)),
+        *map(_distinctness, ("out", "lse")),
+        *_appending(),
     ],
     alignments={x: field("alignment") if x in MAIN else _element_bytes(x) for x in FORMS},
 )
