@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,9 @@ import rocke
 import stranger
 from rocke._bundle._format import checksum
 from rocke._cli.main import main
+from rocke._serving import serving_now
+from rocke.expr import field
+from rocke.plugin import Candidate, hookimpl
 from rocke.testing import use_plugins
 from rocke_engine._engine import native
 from rocke_family_gemm import GemmRequest, matmul
@@ -57,14 +61,36 @@ def test_the_same_options_give_the_same_bytes_wherever_they_go(tmp_path, monkeyp
         ("--set=M=large", "'large' is not a valid integer"),
         ("--set=M=[]", "M has no values"),
         ("--set=dtype=int4", "dtype 'int4' is not supported"),
+        ("--set=dtype=fp16,int4", "dtype 'int4' is not supported"),
         ("--arch=gfx90a", "unknown arch 'gfx90a'"),
+        ("--no-binaries --compiler=comgr", "no binaries are wanted"),
     ],
 )
 def test_a_bad_option_is_named_and_nothing_is_written(tmp_path, option, message):
-    result = CliRunner().invoke(main, ["bundle", "-o", tmp_path / "b", "--family=gemm", option])
+    arguments = ["bundle", "-o", tmp_path / "b", "--family=gemm", *option.split()]
+    result = CliRunner().invoke(main, arguments)
     assert result.exit_code
     assert message in result.output
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("setting", ["page_size=32", 'inputs=["block_table,seqused_k"]'])
+def test_a_setting_applies_to_the_grids_that_it_suits(tmp_path, setting):
+    settings = setting, "dtype=bf16", "hdim_q=64", "nhead_k=8", "seqlen_q=1", "batch=512"
+    options = ["--no-binaries", "--family=attention", *(f"--set={each}" for each in settings)]
+    result = CliRunner().invoke(main, ["bundle", "-o", tmp_path, *options])
+    assert "1 programs" in result.stdout, result.output
+
+
+def test_the_folder_itself_stays_and_a_killed_build_does_not_block_it(tmp_path, monkeypatch):
+    (folder := tmp_path / "bundle").mkdir(mode=0o750)
+    shutil.copytree(VERSION_1, folder / f".rocke-{'0' * 32}.tmp")
+    before = folder.stat()
+    monkeypatch.chdir(folder)
+    for _ in range(2):
+        rocke.build_bundle(".", [ODD], binaries=False)
+    assert sorted(path.name for path in Path().iterdir()) == ["gfx942", "manifest.json"]
+    assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
 
 
 def test_only_an_earlier_bundle_is_replaced_and_only_by_a_whole_one(tmp_path):
@@ -118,6 +144,45 @@ def test_what_no_bundle_has_is_compiled_unless_that_is_forbidden():
         bundle.plan(request)
     with pytest.raises(rocke.BundleError, match="is for gfx942, not for 'gfx950'"):
         bundle.plan(GemmRequest(8, 8, 8, arch="gfx950"))
+
+
+def test_a_block_that_has_ended_leaves_nothing_behind_in_another_threads():
+    bundle = rocke.open_bundle(VERSION_1)
+    first = rocke.serve(bundle, compile=False)
+    first.__enter__()
+    with rocke.serve():
+        first.__exit__(None, None, None)
+        assert (serving_now().bundles, serving_now().may_compile) == ((), True)
+
+
+def test_a_bundle_without_binaries_does_not_hide_one_that_has_them(tmp_path):
+    bundles = rocke.build_bundle(tmp_path, [ODD], binaries=False), rocke.open_bundle(VERSION_1)
+    with rocke.serve(*bundles, compile=False):
+        assert rocke.dispatch(ODD).compile().kernels[0].binary
+
+
+def with_candidate(**fields):
+    candidate = Candidate(name="mine", family="scale", description="", **fields)
+    plugin = types.SimpleNamespace(rocke_candidates=hookimpl(lambda: [candidate]))
+    return use_plugins({"stranger": stranger.Plugin(), "mine": plugin})
+
+
+def test_a_rank_may_be_a_float_and_a_float_field_be_given_an_int(tmp_path):
+    with with_candidate(spec={"threads": 512}, rank=field("size") * 0.001):
+        requests = [stranger.Request(size, 3, "gfx950") for size in (1900, 2100)]
+        rocke.build_bundle(tmp_path, requests, binaries=False)
+    bundle = native().Bundle(str(tmp_path), "gfx950", 0)
+    chosen = (bundle.select("scale", {"size": size, "factor": 0.5}) for size in (1900, 2100))
+    assert [each.describe()["candidate"] for each in chosen] == ["mine", "sized"]
+
+
+@pytest.mark.parametrize("rank", [float("inf"), 2**64])
+def test_no_bundle_is_made_that_only_python_could_read(tmp_path, rank):
+    with (
+        with_candidate(spec={"threads": 512}, rank=rank),
+        pytest.raises(rocke.BundleError, match=f"holds {rank}"),
+    ):
+        rocke.build_bundle(tmp_path, [stranger.Request(8, arch="gfx950")], binaries=False)
 
 
 def test_a_strangers_family_is_bundled_and_its_function_is_frozen(tmp_path):

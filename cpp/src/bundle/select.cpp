@@ -12,11 +12,16 @@ constexpr int64_t kWorkspaceAlignment = 16;
 // How one candidate fared. One that the bundle has no kernel for may still have a rank.
 struct Verdict {
   const Candidate* candidate;
-  std::optional<int64_t> rank;
+  std::optional<long double> rank;
   const Program* program;
   bool is_exact;
   std::string reason;
 };
+
+long double rank_of(const Fact& fact) {
+  if (const double* real = std::get_if<double>(&fact); real && !std::isnan(*real)) return *real;
+  return static_cast<long double>(integer_of(fact, INT64_MIN, INT64_MAX, "the rank"));
+}
 
 // How unlike two specs are. A count is the more unlike, the more often it would have to double.
 int distance(const Spec<Fact>& wanted, const Spec<Fact>& has) {
@@ -132,7 +137,7 @@ class Judge {
     if (failure) {
       verdict = {&candidate, {}, nullptr, false, std::move(*failure)};
     } else {
-      verdict.rank = integer_of(rank.evaluate(facts_), INT64_MIN, INT64_MAX, "the rank");
+      verdict.rank = rank_of(rank.evaluate(facts_));
     }
   }
 

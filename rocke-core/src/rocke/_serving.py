@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from attrs import frozen
@@ -13,6 +13,8 @@ from rocke._errors import ArgumentError, CompileError
 
 
 class Source(Protocol):
+    has_binaries: bool
+
     def find(self, choice: Any, *, exact: bool) -> Any:
         """A plan for the choice, or None."""
 
@@ -23,12 +25,22 @@ class _Serving:
     may_compile: bool = True
 
 
-_stack = [_Serving()]
+_blocks: list[_Serving] = []
+"""Those that are open, oldest first. Threads may close them in any order."""
+_now = _Serving()
 _lock = threading.Lock()
 
 
 def serving_now() -> _Serving:
-    return _stack[-1]
+    return _now
+
+
+def _change(edit: Callable[[_Serving], None], block: _Serving) -> None:
+    global _now
+    with _lock:
+        edit(block)
+        bundles = dict.fromkeys(bundle for each in reversed(_blocks) for bundle in each.bundles)
+        _now = _Serving(tuple(bundles), all(each.may_compile for each in _blocks))
 
 
 @contextlib.contextmanager
@@ -41,23 +53,21 @@ def serve(*bundles: Source, compile: bool = True) -> Iterator[None]:
             inner block cannot allow what an outer one forbids.
     """
     for bundle in bundles:
-        if not hasattr(bundle, "find") or isinstance(bundle, str):
+        if not hasattr(bundle, "has_binaries"):
             raise ArgumentError(f"{bundle!r} is not a bundle; pass rocke.open_bundle(folder)")
-    with _lock:
-        outer = _stack[-1]
-        serving = _Serving((*bundles, *outer.bundles), compile and outer.may_compile)
-        _stack.append(serving)
+    block = _Serving(bundles, compile)
+    _change(_blocks.append, block)
     try:
         yield
     finally:
-        with _lock:
-            _stack.remove(serving)
+        _change(_blocks.remove, block)
 
 
 def served_plan(choice: Any) -> Any:
     serving = serving_now()
     ways = (True,) if serving.may_compile else (True, False)
-    plans = (bundle.find(choice, exact=exact) for exact in ways for bundle in serving.bundles)
+    usable = [bundle for bundle in serving.bundles if serving.may_compile or bundle.has_binaries]
+    plans = (bundle.find(choice, exact=exact) for exact in ways for bundle in usable)
     return next(filter(None, plans), None)
 
 
@@ -65,5 +75,5 @@ def require_compiling(what: str) -> None:
     if not serving_now().may_compile:
         raise CompileError(
             f"compiling is forbidden while serving, and no bundle has {what} or a kernel that can "
-            "stand in for it; add this request to the bundle"
+            "stand in for it; add this request to a bundle that has binaries"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 import struct
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ FORMAT, VERSION, ABI = "rocke.bundle", 1, 1
 MANIFEST = "manifest.json"
 MAX_FILE_BYTES = 64 * 2**20
 
-_MAX_DEPTH = 256
+_MAX_DEPTH, _MAX_VALUES = 256, 2**22
 _PLAIN_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)
 
 
@@ -45,6 +46,23 @@ def _flattened(data: object, depth: int) -> Iterator[bytes]:
             yield b"[%s]" % b"".join(b for item in data for b in _flattened(item, depth + 1))
         case _:
             raise BundleError(f"{data!r:.60} cannot be stored in a manifest")
+
+
+def require_portable(manifest: object) -> None:
+    """Python reads numbers, and counts of values, that the C runtime does not."""
+    values = [manifest]
+    for value in values:
+        match value:
+            case dict() | list() | tuple():
+                values.extend(value.values() if isinstance(value, dict) else value)
+            case int() if not -(2**63) <= value < 2**64:
+                raise BundleError(f"a rule or a default holds {value}, which has over 64 bits")
+            case float() if not math.isfinite(value):
+                raise BundleError(f"a rule or a default holds {value}; use a finite number")
+    if len(values) > _MAX_VALUES:
+        raise BundleError(
+            f"the manifest has {len(values)} values; the limit is {_MAX_VALUES}; bundle less"
+        )
 
 
 def entry_for(path: str, data: bytes) -> dict[str, Any]:

@@ -63,6 +63,7 @@ class Bundle:
 
     Attributes:
         kernel_ids: Those of the programs that it holds, for all its targets.
+        has_binaries: It serves with no compiler.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -70,10 +71,12 @@ class Bundle:
         _format.require_intact(manifest)
         self.build_id = str(manifest["build_id"])
         self.targets = tuple(manifest["targets"])
+        self.has_binaries = True
         self._programs: dict[tuple[str, str, str], list[_Program]] = {}
         for arch, target in manifest["targets"].items():
             _format.read_file(folder, target["pack"])
             kernels = [_Kernel.read(folder, entry) for entry in target["kernels"]]
+            self.has_binaries &= all(kernel.binary for kernel in kernels)
             for family, rules in target["families"].items():
                 programs = [_Program(entry, kernels) for entry in rules["programs"]]
                 for candidate in rules["candidates"]:

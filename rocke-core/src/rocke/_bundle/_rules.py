@@ -150,10 +150,11 @@ def _facts_as_inputs(family: Family, requests: Sequence[Request]) -> Problem:
     """A fact that is always its field has that field's default."""
     steps = []
     fields = {field.name: field.default for field in attrs.fields(family.request)}
-    for name, example in requests[0].facts().items():
-        kind = next(kind for kind in (str, float, int) if isinstance(example, kind))
+    for name in requests[0].facts():
         is_field = all(getattr(each, name, None) == each.facts()[name] for each in requests)
         default = fields.get(name) if is_field else None
+        values = (default, *(each.facts()[name] for each in requests))
+        kind = next((k for k in (str, float) if any(isinstance(v, k) for v in values)), int)
         steps.append(Input(name, kind, default if isinstance(default, int | float | str) else None))
     return Problem(steps)
 

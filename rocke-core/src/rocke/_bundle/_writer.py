@@ -27,6 +27,9 @@ from rocke.ir import KernelDef, serialize
 from rocke.plugin import Request
 from rocke.target import Target
 
+_SCRATCH = re.compile(r"\.rocke-[0-9a-f]{32}\.tmp")
+"""A folder that a build works in. One that is killed leaves it behind."""
+
 
 def build_bundle(
     folder: str | os.PathLike[str],
@@ -43,6 +46,8 @@ def build_bundle(
         binaries: With False, nothing is compiled: whoever opens the bundle does that.
         progress: It is told how many kernels are done, of how many.
     """
+    if compiler is not None and not binaries:
+        raise ArgumentError(f"the compiler is {compiler!r}, but no binaries are wanted")
     by_target: defaultdict[str, list[Choice]] = defaultdict(list)
     with _staged(Path(folder)) as staging:
         for choice in map(dispatch, dict.fromkeys(requests)):
@@ -71,6 +76,7 @@ def build_bundle(
             "checksum": _format.checksum(targets),
             "targets": targets,
         }
+        _format.require_portable(manifest)
         (staging / _format.MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")))
         open_bundle(staging)
     return open_bundle(folder)
@@ -130,8 +136,6 @@ class _Files:
 
 def _require_replaceable(folder: Path) -> None:
     """Nothing but an earlier bundle's own files may be lost."""
-    if not folder.exists() or not any(folder.iterdir()):
-        return
     own = {_format.MANIFEST}
     with contextlib.suppress(BundleError, LookupError, TypeError, AttributeError):
         for target in _format.read_manifest(folder)["targets"].values():
@@ -139,29 +143,42 @@ def _require_replaceable(folder: Path) -> None:
             own.update(file["path"] for file in (target["pack"], *files) if file)
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
+        if _SCRATCH.fullmatch(name.partition("/")[0]):
+            continue
         if (path.is_symlink() or not path.is_dir()) and (len(own) == 1 or name not in own):
             raise BundleError(f"{folder} holds {name}, which is not a bundle's; use another folder")
 
 
+def _move_all(moves: Iterable[tuple[Path, Path]]) -> None:
+    """All of them, or none."""
+    with contextlib.ExitStack() as undo:
+        for source, place in moves:
+            source.rename(place)
+            undo.callback(place.rename, source)
+        undo.pop_all()
+
+
 @contextlib.contextmanager
-def _staged(given: Path) -> Iterator[Path]:
-    """An empty folder that takes the given one's place at the end."""
-    folder = given.resolve()
-    staging, old = (folder.parent / f".{uuid.uuid4().hex}.tmp" for _ in range(2))
+def _staged(folder: Path) -> Iterator[Path]:
+    """An empty folder, whose contents take the place of the given one's at the end.
+
+    That one stays: it may be a mount point or someone's working folder, and it has permissions.
+    """
+    scratch = folder / f".rocke-{uuid.uuid4().hex}.tmp"
+    new, old, is_fresh = scratch / "new", scratch / "old", not os.path.lexists(folder)
     try:
         _require_replaceable(folder)
-        staging.mkdir(parents=True)
-        yield staging
+        Path(os.path.realpath(new)).mkdir(parents=True)
+        old.mkdir()
+        yield new
         _require_replaceable(folder)
-        if folder.exists():
-            folder.rename(old)
-        try:
-            staging.rename(folder)
-        except OSError:
-            old.rename(folder)
-            raise
-        shutil.rmtree(old, ignore_errors=True)
+        leaving = [(path, old / path.name) for path in folder.iterdir() if path != scratch]
+        coming = sorted(new.iterdir(), key=lambda path: path.name == _format.MANIFEST)
+        _move_all([*leaving, *((path, folder / path.name) for path in coming)])
     except OSError as error:
-        raise BundleError(f"cannot write {given}: {error.strerror}") from None
+        raise BundleError(f"cannot write {folder}: {error.strerror}") from None
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+        if is_fresh:
+            with contextlib.suppress(OSError):
+                folder.rmdir()

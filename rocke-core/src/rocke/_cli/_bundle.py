@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -58,9 +59,7 @@ def bundle(
         raise click.ClickException("\n".join([NO_FAMILY, *registry().problems]))
     targets = [get_target(arch) for arch in _listed(archs)] or [get_target()]
     options = _options(settings, chosen)
-    every = (r for t in targets for f in chosen for r in _requests(f, t, options[f.name]))
-    if len(requests := list(itertools.islice(every, _MAX_REQUESTS + 1))) > _MAX_REQUESTS:
-        raise ArgumentError(f"these values make over {_MAX_REQUESTS} requests; list fewer")
+    requests = [r for t in targets for f in chosen for r in _requests(f, t, options[f.name])]
 
     with click.progressbar(length=1, label="Kernels", file=sys.stderr, show_pos=True) as bar:
 
@@ -114,12 +113,28 @@ def _value(option: click.Option, given: object) -> Any:
 
 
 def _requests(family: Family, target: Target, options: _Options) -> Iterator[Request]:
+    """Values that do not go together are left out, if each that was asked for has some use."""
     example = family.conformance.example
     bases: list[tuple[Any, _Options]] = [(example, grid) for grid in family.served]
     if not bases:
         cases = family.conformance.cases(target)
         bases = [(request, {}) for request in (example, *(case.request for case in cases))]
-    for base, grid in bases:
-        values = {**grid, **options}
-        for row in itertools.product(*values.values()):
-            yield attrs.evolve(base, **dict(zip(values, row, strict=True)), arch=target.name)
+    grids = [(base, {**grid, **options}) for base, grid in bases]
+    if sum(math.prod(map(len, grid.values())) for _, grid in grids) > _MAX_REQUESTS:
+        raise ArgumentError(f"these values make over {_MAX_REQUESTS} requests; list fewer")
+    refusals: dict[tuple[str, Any], ArgumentError] = {}
+    used = set()
+    for base, grid in grids:
+        for row in itertools.product(*grid.values()):
+            fields = dict(zip(grid, row, strict=True))
+            asked = [(name, fields[name]) for name in options]
+            try:
+                yield attrs.evolve(base, **fields, arch=target.name)
+                used.update(asked)
+            except ArgumentError as error:
+                if not asked:
+                    raise
+                refusals |= dict.fromkeys(asked, error)
+    for value, refusal in refusals.items():
+        if value not in used:
+            raise refusal
