@@ -153,7 +153,7 @@ void* Bundle::function(size_t kernel, int device) const {
   if (const auto found = code.modules.find(device); found != code.modules.end()) {
     return found->second.function();
   }
-  if (const std::string arch = hip::arch_of(device); base_arch(arch) != manifest.arch) {
+  if (const std::string arch = hip::arch_of(device); base_arch(arch) != manifest.processor) {
     fail(ROCKE_ERROR_ARCH, "the bundle was opened for ", manifest.arch, ", but device ", device,
          " is ", arch);
   }
@@ -163,7 +163,7 @@ void* Bundle::function(size_t kernel, int device) const {
     require_none(source, verify(source, target));
     const std::string flavor = comgr::flavor_among(keys_of(target.flavors));
     code.binary =
-        comgr::compile(lower(source, target, flavor, false), target.triple, manifest.arch);
+        comgr::compile(lower(source, target, flavor, false), target.triple, manifest.processor);
   }
   const std::string& name = manifest.kernels[kernel].name;
   return code.modules.try_emplace(device, code.binary, name).first->second.function();

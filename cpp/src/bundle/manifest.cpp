@@ -59,11 +59,20 @@ size_t index_into(const std::vector<Item>& items, const Json& json) {
   return static_cast<size_t>(json.integer(0, std::ssize(items) - 1));
 }
 
+const std::string& processor_of(const std::pair<std::string, Json>& target) {
+  const Json* processor = target.second.find("processor");
+  return processor ? processor->text() : target.first;
+}
+
+// By its name; or else by its processor's, which is what a driver reports.
 const std::pair<std::string, Json>& find_target(const Json& targets, std::string_view arch) {
   const std::string name = base_arch(arch);
   for (const auto& target : targets.object()) {
     const std::vector<std::string> aliases = target.second["aliases"].texts();
     if (target.first == name || std::ranges::count(aliases, name)) return target;
+  }
+  for (const auto& target : targets.object()) {
+    if (processor_of(target) == name) return target;
   }
   fail(ROCKE_ERROR_ARCH, "it is for ", join(keys_of(targets.object())), ", not for ",
        quote(arch, 40));
@@ -165,7 +174,9 @@ Manifest::Manifest(std::string_view text, std::string_view wanted_arch) : json(J
          ROCKE_ABI_VERSION, "; upgrade it");
   }
   build_id = json["build_id"].text();
-  const auto& [name, target] = find_target(json["targets"], wanted_arch);
+  const auto& found = find_target(json["targets"], wanted_arch);
+  const auto& [name, target] = found;
+  processor = processor_of(found);
   arch = name;
   api = target["api"].text();
   max_grid_threads = target["max_grid_threads"].integer(1, INT64_MAX);

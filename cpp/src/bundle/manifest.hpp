@@ -94,7 +94,7 @@ struct Manifest {
   Manifest(const Manifest&) = delete;
 
   const Json json;  // the rest refers to its text
-  std::string build_id, arch, api;
+  std::string build_id, arch, processor, api;
   int64_t max_grid_threads;
   std::optional<File> pack;
   std::vector<StoredKernel> kernels;

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+import importlib_metadata
 
 import rocke
 from rocke.plugin import Engine, hookimpl
@@ -19,7 +20,7 @@ def _lower(ir: str, pack: str, flavor: str, lines: bool) -> str:
 
 def _sources() -> Path | None:
     """The folder that pip installed it from, if that is still there."""
-    record = importlib.metadata.distribution("rocke-engine").read_text("direct_url.json")
+    record = importlib_metadata.distribution("rocke-engine").read_text("direct_url.json")
     origin = json.loads(record or "{}")
     folder = Path(unquote(urlsplit(origin.get("url", "")).path), origin.get("subdirectory", ""))
     return folder if "dir_info" in origin and (folder / "include" / "rocke").is_dir() else None

@@ -4,12 +4,11 @@ This module dispatches, compiles and runs. Kernels are written with `rocke.lang`
 and shipped with `rocke.plugin`.
 """
 
-import importlib_metadata as _metadata
+import importlib as _importlib
+import typing as _typing
 
-from rocke._bundle import Bundle, build_bundle, open_bundle
-from rocke._compile import CompiledKernel, compile_kernel, default_flavor, lower_kernel_to_llvm
 from rocke._devices import Emulation, emulate, get_device_arch, get_target, targets
-from rocke._dispatch import Choice, Verdict, dispatch, families, run
+from rocke._dispatch import Choice, Verdict, dispatch, families
 from rocke._errors import (
     ArgumentError,
     BundleError,
@@ -21,12 +20,17 @@ from rocke._errors import (
     SpecError,
     UnsupportedError,
 )
-from rocke._lowering import serialize_for_engine
-from rocke._plan import Plan
-from rocke._serving import serve
 from rocke.ir import KernelDef
 
-__version__ = _metadata.version("rocke-core")
+if _typing.TYPE_CHECKING:
+    from rocke._bundle import Bundle, build_bundle, open_bundle
+    from rocke._compile import CompiledKernel, compile_kernel, default_flavor, lower_kernel_to_llvm
+    from rocke._lowering import serialize_for_engine
+    from rocke._plan import Plan
+    from rocke._run import run
+    from rocke._serving import serve
+
+    __version__: str
 
 __all__ = [
     "ArgumentError", "Bundle", "BundleError", "Choice", "CompileError", "CompiledKernel",
@@ -35,3 +39,31 @@ __all__ = [
     "default_flavor", "dispatch", "emulate", "families", "get_device_arch", "get_target",
     "lower_kernel_to_llvm", "open_bundle", "run", "serialize_for_engine", "serve", "targets",
 ]  # fmt: skip
+
+# What dispatch does not need is loaded when it is first asked for.
+_LATER = {
+    "_bundle": ("Bundle", "build_bundle", "open_bundle"),
+    "_compile": ("CompiledKernel", "compile_kernel", "default_flavor", "lower_kernel_to_llvm"),
+    "_lowering": ("serialize_for_engine",),
+    "_plan": ("Plan",),
+    "_run": ("run",),
+    "_serving": ("serve",),
+}
+
+
+def _load(name: str) -> object:
+    if name == "__version__":
+        return _importlib.import_module("importlib_metadata").version("rocke-core")
+    for module, names in _LATER.items():
+        if name in names:
+            globals()[name] = getattr(_importlib.import_module(f"rocke.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'rocke' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not _typing.TYPE_CHECKING:  # or a checker would take any misspelt name for one of them
+    __getattr__ = _load

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, field, frozen
 
-from rocke._cache import cache_dir
-from rocke._compile import CompiledKernel, choose_flavor, compile_kernel, find_toolchain
 from rocke._devices import get_target
 from rocke._errors import ArgumentError, SpecError, UnsupportedError
-from rocke._launch import require_device
-from rocke._lowering import backend
-from rocke._plan import Arguments, Plan, first_failure
 from rocke._registry import Registry, registry
-from rocke._replay import Execution, Replayer
-from rocke._serving import require_compiling, served_plan, serving_now
-from rocke.expr import Facts, Term, evaluate
+from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.ir import KernelDef
 from rocke.plugin import Candidate, Family, Heuristic, Launch, Program, Request
 from rocke.target import Target
+
+if TYPE_CHECKING:
+    from rocke._plan import Plan
 
 
 @frozen
@@ -90,21 +85,9 @@ class Choice:
 
     def compile(self, *, compiler: str | None = None) -> Plan:
         """Find the kernels in a bundle that is served, in memory or on disk; or compile them."""
-        plan: Plan | None = served_plan(self) if compiler is None else None
-        if plan:
-            return plan
-        require_compiling(self.kernel_id)
-        toolchain = find_toolchain(self.target, compiler)
-        flavor = choose_flavor(self.target, None, toolchain)
-        setting = (registry(), toolchain.identity, flavor, cache_dir(), backend())
-        return Plan(
-            request=self.request,
-            spec=self.spec,
-            target=self.target,
-            kernels=_kernels(self._family, self.spec, self.target, compiler, setting),
-            family=self._family,
-            program=self._program,
-        )
+        from rocke._planning import plan_for  # Dispatch alone should not pay for all that.
+
+        return plan_for(self, self._family, self._program, compiler)
 
 
 def main_launch(program: Program) -> Launch:
@@ -119,19 +102,6 @@ def kernel_id(program: Program, target: Target) -> str:
 @functools.lru_cache(maxsize=1024)
 def _program(family: Family, spec: Any, target: Target) -> Program:
     return family.program(spec, target)
-
-
-@functools.lru_cache(maxsize=256)
-def _kernels(
-    family: Family,
-    spec: Any,
-    target: Target,
-    compiler: str | None,
-    setting: tuple[Registry, str, str, Path, str],
-) -> tuple[CompiledKernel, ...]:
-    """`setting` is all else that the result depends on."""
-    launches = _program(family, spec, target).launches
-    return tuple(compile_kernel(launch.build(), target, compiler=compiler) for launch in launches)
 
 
 def families() -> dict[str, Family]:
@@ -177,38 +147,6 @@ def dispatch(request: Request, *, candidate: str | None = None, spec: object = N
         raise SpecError(verdict.reason)
     choice = _choose(registry(), family, request, target, [verdict])
     return evolve(choice, is_pinned=spec is not None)
-
-
-_replayer = Replayer()
-
-
-def run(
-    family: str,
-    /,
-    *arrays: Any,
-    arch: str | None = None,
-    spec: object = None,
-    stream: object = None,
-    workspace: Any = None,
-    **options: Any,
-) -> Any:
-    """Dispatch for the problem that these arrays pose, compile, and run: what `matmul` does.
-
-    The arch is by default that of the arrays' device.
-    """
-    plugins = registry()
-
-    def run_anew() -> Execution:
-        chosen = plugins.get("families", family, "family")
-        arguments = Arguments.of(chosen, arrays, options, workspace, stream)
-        device = arguments.place.device
-        target = get_target(device.arch if arch is None and device else arch)
-        require_device(arguments.place, target)
-        call = next(iter(chosen.bind(None, target.name, **arguments.named)))
-        return dispatch(call.request, spec=spec).compile()._execute(call, arguments)
-
-    context = (plugins, serving_now(), family, arch, spec, *options)
-    return _replayer(context, (*arrays, *options.values(), workspace), stream, run_anew)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,15 +13,11 @@ from rocke._errors import ArgumentError
 from rocke._interop import Place, convert, note_writes
 from rocke._launch import MapArgument, Step, require_device, run
 from rocke._replay import Execution, Replayer
-from rocke.expr import Condition, Facts, Term, evaluate
+from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.plugin import Call, Family, Program, Request, Tensor, TensorMap
 from rocke.target import Target
 
 _WORKSPACE_ALIGNMENT = 16
-
-
-def first_failure(conditions: Iterable[Condition], facts: Facts) -> str | None:
-    return next(filter(None, (condition.failure(facts) for condition in conditions)), None)
 
 
 @frozen

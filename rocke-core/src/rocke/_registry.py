@@ -22,28 +22,37 @@ from rocke.target import Target
 
 @frozen
 class Source:
-    """Where a plugin comes from."""
+    """Where a plugin comes from. Its metadata is slow to parse, and only messages need it."""
 
-    distribution: str
-    version: str
+    name: str
     load: Callable[[], object]
+    _metadata: importlib_metadata.Distribution | None = None
+
+    @property
+    def distribution(self) -> str:
+        return self._metadata.name if self._metadata else self.name
+
+    @property
+    def version(self) -> str:
+        return self._metadata.version if self._metadata else "0"
 
 
 @frozen
 class Plugin:
     """What a plugin declared, by kind and name, or why it could not."""
 
-    distribution: str
-    version: str
+    source: Source
     declared: Mapping[str, Mapping[str, Any]] = Factory(dict)
     error: str | None = None
 
+    @property
+    def distribution(self) -> str:
+        return self.source.distribution
+
 
 def installed_sources() -> list[Source]:
-    return [
-        Source(e.dist.name if e.dist else e.name, e.dist.version if e.dist else "", e.load)
-        for e in sorted(importlib_metadata.entry_points(group=PROJECT), key=lambda e: e.name)
-    ]
+    entries = importlib_metadata.entry_points(group=PROJECT)
+    return [Source(entry.value, entry.load, entry.dist) for entry in entries]
 
 
 def _understood(plugin: object) -> object:
@@ -55,12 +64,12 @@ def _understood(plugin: object) -> object:
         )
     hooks = [f"{PROJECT}_{kind}" for kind in KINDS]
     for name in dir(plugin):
-        if inspect.isroutine(function := getattr(plugin, name, None)):
-            is_marked = hasattr(function, f"{PROJECT}_impl")
-            if name in hooks and not is_marked:
-                raise PluginError(f"{name} is not marked with @hookimpl")
-            if is_marked and name not in hooks:
-                raise PluginError(f"there is no hook {name!r}; {choices(name, hooks)}")
+        member = getattr(plugin, name, None)
+        is_marked = inspect.isroutine(member) and hasattr(member, f"{PROJECT}_impl")
+        if name in hooks and not is_marked:
+            raise PluginError(f"{name} is not marked with @hookimpl")
+        if is_marked and name not in hooks:
+            raise PluginError(f"there is no hook {name!r}; {choices(name, hooks)}")
     return plugin
 
 
@@ -70,7 +79,7 @@ def _collect(source: Source) -> Plugin:
     manager.add_hookspecs(Hooks)
     declared: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     try:
-        manager.register(_understood(source.load()), source.distribution)
+        manager.register(_understood(source.load()), source.name)
         manager.check_pending()
         for kind, expected in KINDS.items():
             for item in (i for found in getattr(manager.hook, f"rocke_{kind}")() for i in found):
@@ -81,15 +90,15 @@ def _collect(source: Source) -> Plugin:
                     raise PluginError(f"rocke_{kind} gave the name {name!r}, which is taken")
                 declared[kind][name] = item
     except (Exception, SystemExit) as error:  # whatever it raises, the others must keep working
-        return Plugin(source.distribution, source.version, {}, f"{type(error).__name__}: {error}")
-    return Plugin(source.distribution, source.version, dict(declared))
+        return Plugin(source, {}, f"{type(error).__name__}: {error}")
+    return Plugin(source, dict(declared))
 
 
 class Registry:
     """The declarations of some plugins. A name that two of them take belongs to neither."""
 
     def __init__(self, sources: Iterable[Source]) -> None:
-        self.plugins = [_collect(s) for s in sorted(sources, key=lambda s: s.distribution)]
+        self.plugins = [_collect(s) for s in sorted(sources, key=lambda s: s.name)]
         self._items: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         self._clashes: dict[tuple[str, str], str] = {}
         owners: defaultdict[tuple[str, str], list[Plugin]] = defaultdict(list)

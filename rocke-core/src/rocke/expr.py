@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from attrs import frozen
@@ -177,3 +177,7 @@ class Condition:
         for name, value in facts.items():
             reason = reason.replace(f"{{{name}}}", str(value))
         return reason
+
+
+def first_failure(conditions: Iterable[Condition], facts: Facts) -> str | None:
+    return next(filter(None, (condition.failure(facts) for condition in conditions)), None)

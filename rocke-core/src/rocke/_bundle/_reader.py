@@ -18,10 +18,10 @@ from rocke._bundle._rules import stored_fields
 from rocke._compile import CompiledKernel, compile_kernel, find_toolchain, lower_kernel_to_llvm
 from rocke._dispatch import Choice, dispatch, family_of
 from rocke._errors import ArgumentError, BundleError, IRError, UnsupportedError
-from rocke._plan import Plan, first_failure
+from rocke._plan import Plan
 from rocke._registry import registry
 from rocke._serving import require_compiling
-from rocke.expr import Condition, Term, from_data
+from rocke.expr import Condition, Term, first_failure, from_data
 from rocke.ir import KernelDef, Type, parse
 from rocke.ir._types import parse_type
 from rocke.plugin import Launch, Program, Request, Resources, TensorMap

@@ -119,6 +119,7 @@ class _Files:
     def entry(self, families: dict[str, Any]) -> dict[str, Any]:
         target = self._target
         return {
+            "processor": target.processor,
             "aliases": target.aliases,
             "api": target.api,
             "max_grid_threads": target.max_grid_threads,

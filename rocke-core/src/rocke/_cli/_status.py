@@ -25,7 +25,7 @@ def plugin_report() -> list[dict[str, Any]]:
     return [
         {
             "distribution": plugin.distribution,
-            "version": plugin.version,
+            "version": plugin.source.version,
             "declares": {kind: sorted(items) for kind, items in plugin.declared.items()},
             "error": plugin.error,
         }

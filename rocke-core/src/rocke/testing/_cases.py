@@ -115,7 +115,7 @@ def use_plugins(plugins: Mapping[str, Any], *, installed: bool = True) -> Iterat
     """
 
     def source(name: str) -> Source:
-        return Source(name, "0", lambda: plugins[name])
+        return Source(name, lambda: plugins[name])
 
     with using(Registry([*(installed_sources() if installed else ()), *map(source, plugins)])):
         yield

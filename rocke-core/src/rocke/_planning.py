@@ -1,0 +1,53 @@
+"""From a choice to a plan: its kernels come from a bundle, from memory, or from the compiler."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Protocol
+
+from rocke._cache import cache_dir
+from rocke._compile import CompiledKernel, choose_flavor, compile_kernel, find_toolchain
+from rocke._lowering import backend
+from rocke._plan import Plan
+from rocke._registry import registry
+from rocke._serving import require_compiling, served_plan
+from rocke.plugin import Family, Program, Request
+from rocke.target import Target
+
+
+class _Choice(Protocol):
+    @property
+    def request(self) -> Request: ...
+    @property
+    def target(self) -> Target: ...
+    @property
+    def spec(self) -> Any: ...
+    @property
+    def kernel_id(self) -> str: ...
+
+
+def plan_for(choice: _Choice, family: Family, program: Program, compiler: str | None) -> Plan:
+    plan: Plan | None = served_plan(choice) if compiler is None else None
+    if plan:
+        return plan
+    require_compiling(choice.kernel_id)
+    toolchain = find_toolchain(target := choice.target, compiler)
+    flavor = choose_flavor(target, None, toolchain)
+    setting = (registry(), toolchain.identity, flavor, cache_dir(), backend())
+    return Plan(
+        request=choice.request,
+        spec=choice.spec,
+        target=target,
+        kernels=_kernels(family, choice.spec, target, compiler, setting),
+        family=family,
+        program=program,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _kernels(
+    family: Family, spec: Any, target: Target, compiler: str | None, setting: tuple[object, ...]
+) -> tuple[CompiledKernel, ...]:
+    """`setting` is all else that the result depends on."""
+    launches = family.program(spec, target).launches
+    return tuple(compile_kernel(launch.build(), target, compiler=compiler) for launch in launches)

@@ -1,0 +1,44 @@
+"""Dispatch, compile and launch in one call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rocke._devices import get_target
+from rocke._dispatch import dispatch
+from rocke._launch import require_device
+from rocke._plan import Arguments
+from rocke._registry import registry
+from rocke._replay import Execution, Replayer
+from rocke._serving import serving_now
+
+_replayer = Replayer()
+
+
+def run(
+    family: str,
+    /,
+    *arrays: Any,
+    arch: str | None = None,
+    spec: object = None,
+    stream: object = None,
+    workspace: Any = None,
+    **options: Any,
+) -> Any:
+    """Dispatch for the problem that these arrays pose, compile, and run: what `matmul` does.
+
+    The arch is by default that of the arrays' device.
+    """
+    plugins = registry()
+
+    def run_anew() -> Execution:
+        chosen = plugins.get("families", family, "family")
+        arguments = Arguments.of(chosen, arrays, options, workspace, stream)
+        device = arguments.place.device
+        target = get_target(device.arch if arch is None and device else arch)
+        require_device(arguments.place, target)
+        call = next(iter(chosen.bind(None, target.name, **arguments.named)))
+        return dispatch(call.request, spec=spec).compile()._execute(call, arguments)
+
+    context = (plugins, serving_now(), family, arch, spec, *options)
+    return _replayer(context, (*arrays, *options.values(), workspace), stream, run_anew)

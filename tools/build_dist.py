@@ -1,0 +1,42 @@
+"""Builds every distribution's sdist, and from that its wheel.
+
+With --wheelhouse, the folder also gets the wheels of all that they depend on, so that
+`pip install --no-index --find-links FOLDER rocke-family-attention` needs no network.
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from engine_build import ROOT, run
+
+DISTRIBUTIONS = [*sorted(ROOT.glob("rocke-*/")), ROOT / "cpp"]
+
+
+def build_all(folder: Path, *, wheelhouse: bool) -> None:
+    """The folder changes only once all are built."""
+    with tempfile.TemporaryDirectory() as staging:
+        for source in DISTRIBUTIONS:
+            print(f"building {source.name}", flush=True)
+            run(sys.executable, "-m", "build", "--outdir", staging, source)
+        wheels = sorted(Path(staging).glob("*.whl"))
+        for wheel in wheels:
+            if not any(name.endswith("/py.typed") for name in zipfile.ZipFile(wheel).namelist()):
+                sys.exit(f"{wheel.name} has no py.typed")
+        if wheelhouse:
+            # Ours are all named by their files, so no index is asked for them.
+            run(sys.executable, "-m", "pip", "download", "--dest", staging, *wheels)
+        shutil.copytree(staging, folder, dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", default=ROOT / "dist", help="By default dist")
+    parser.add_argument("--wheelhouse", action="store_true", help="Add the dependencies' wheels")
+    options = parser.parse_args()
+    build_all(options.folder, wheelhouse=options.wheelhouse)
