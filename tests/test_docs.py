@@ -1,24 +1,25 @@
-"""The examples, and the code in the manual, run."""
+"""The manual's code runs. tools/check_packages.py follows its longer commands."""
 
 import re
 import runpy
 import shlex
-from pathlib import Path
+import subprocess
+import tomllib
 
 import pytest
 from click.testing import CliRunner
 
+import ops_reference
+import rocke
+from manual import PAGES, ROOT, blocks
 from rocke._cli.main import main
 from rocke.ir import parse, verify
 
-ROOT = Path(__file__).parents[1]
 
-
-def blocks(language, *pages):
-    for page in pages:
-        found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-        assert found, page
-        yield from (pytest.param(code, id=f"{page}-{index}") for index, code in enumerate(found))
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
 
 
 def test_the_example_launches_a_kernel(emulation):
@@ -26,36 +27,48 @@ def test_the_example_launches_a_kernel(emulation):
     assert emulation.counters["workgroups"]
 
 
-@pytest.mark.parametrize(
-    "code",
-    list(
-        blocks(
-            "python",
-            "README.md",
-            "docs/gemm.md",
-            "docs/attention.md",
-            "docs/kernels.md",
-            "docs/bundles.md",
-        )
-    ),
-)
-def test_python_in_the_manual_launches_a_kernel(code, emulation):
-    exec(code, {"__name__": "manual"})
-    assert emulation.counters["workgroups"]
+@pages_with("python")
+def test_a_pages_python_runs_and_its_own_assertions_hold(page):
+    names = {"__name__": "manual"}
+    for _, code in blocks(page, "python"):
+        if "import torch" in code and not rocke.get_device_arch():
+            pytest.skip("needs torch and a GPU")
+        exec(code, names)
 
 
-@pytest.mark.parametrize("code", list(blocks("python", "docs/engine.md")))
-def test_python_in_the_manual_that_launches_nothing_runs(code):
-    exec(code, {"__name__": "manual"})
-
-
-@pytest.mark.parametrize("code", list(blocks("sh", "docs/commands.md")))
-def test_commands_in_the_manual_succeed(code, tmp_path, monkeypatch):
+def test_the_commands_succeed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    ((_, code),) = blocks(ROOT / "docs" / "commands.md", "sh")
     for line in code.splitlines():
         assert CliRunner().invoke(main, shlex.split(line)[1:]).exit_code == 0, line
 
 
-@pytest.mark.parametrize("code", list(blocks("text", "docs/ir.md")))
-def test_ir_in_the_manual_is_valid(code):
-    assert verify(parse(code)) == []
+def test_every_other_page_with_commands_is_followed_by_ci():
+    pages = {page.stem for page in PAGES if blocks(page, "sh")}
+    assert pages == {"README", "commands", "bundles", "engine", "families", "archs"}
+
+
+@pages_with("c")
+def test_the_c_compiles(page):
+    for _, code in blocks(page, "c"):
+        command = ["c++", "-xc", "-fsyntax-only", "-Wall", "-Werror", f"-I{ROOT}/cpp/include", "-"]
+        assert subprocess.run(command, input=code, text=True).returncode == 0
+
+
+def test_the_ir_and_the_toml_are_valid():
+    ((_, ir),) = blocks(ROOT / "docs" / "ir.md", "text")
+    assert verify(parse(ir)) == []
+    ((_, toml),) = blocks(ROOT / "docs" / "plugins.md", "toml")
+    assert tomllib.loads(toml)["project"]["entry-points"]["rocke"]
+
+
+def test_the_page_of_ops_is_that_of_their_declarations():
+    assert ops_reference.PAGE.read_text() == ops_reference.page(), "run tools/ops_reference.py"
+    assert all(not row.endswith("|  |") for row in ops_reference.page().splitlines())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub("```.*?```", "", page.read_text(), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []

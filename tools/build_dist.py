@@ -36,7 +36,9 @@ def build_all(folder: Path, *, wheelhouse: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", default=ROOT / "dist", help="By default dist")
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default=ROOT / "dist", help="By default dist"
+    )
     parser.add_argument("--wheelhouse", action="store_true", help="Add the dependencies' wheels")
     options = parser.parse_args()
     build_all(options.folder, wheelhouse=options.wheelhouse)

@@ -48,6 +48,7 @@ class OpDef:
         llvm: The instructions, one a line, or None where each target supplies them.
             `$a` is an operand, a result or an attribute; `${a.type}` and `${a.suffix}` are its
             type, as LLVM spells and mangles it; `$tmp` is a fresh name; `$$` is a dollar sign.
+        doc: What it means, where its template does not say.
     """
 
     name: str
@@ -59,6 +60,7 @@ class OpDef:
     rules: tuple[str, ...] = ()
     effect: Literal["pure", "read", "write"] = "pure"
     queue: str | None = None
+    doc: str = ""
 
     def __attrs_post_init__(self) -> None:
         """Every pack holds every plugin's ops, so one that an engine cannot read spoils all."""

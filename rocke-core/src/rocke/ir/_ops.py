@@ -125,11 +125,9 @@ def _memory() -> Iterator[OpDef]:
         yield OpDef(f"{space}_load", address, _SAME, load, number, aligned, ("align",), "read")
         yield OpDef(f"{space}_store", stored, {}, store, number, aligned, ("align",), "write")
 
-    # A window is 2**31 - 16 bytes of global memory at an address that a whole wave shares. Where
-    # the window is not enabled or the mask is false, a load gives zeros and a store does nothing.
     access = {"window": "ptr<window>", "offset": "i32", "mask": "i1"}
     yield OpDef("window", {"base": "ptr<global>", "enabled": "i1"}, {"out": "ptr<window>"})
-    words, plus = {"T": "words"}, {"immediate": "int"}  # added to the offset; neither is negative
+    words, plus = {"T": "words"}, {"immediate": "int"}
     yield OpDef("window_load", access, _SAME, None, words, plus, effect="read")
     yield OpDef("window_store", {**access, "value": "T"}, {}, None, words, plus, effect="write")
 
@@ -141,47 +139,66 @@ def _threads() -> Iterator[OpDef]:
     yield OpDef("uniform", {"a": "i32"}, index)
     yield OpDef("lane_read", {"a": "i32", "lane": "i32"}, index, effect="read")
     yield OpDef("schedule_fence", effect="write")
-    # A hint: one matrix instruction, and then so many exponentials.
     yield OpDef("schedule_turn", attributes={"exponentials": "int"}, effect="write")
     yield OpDef("barrier", effect="write", queue=BARRIER_QUEUE)
 
-    # `derive_waits` replaces these. A `mark` is a point that every wave will pass, and a `wait`
-    # on it returns once they all have. A `settled` token has nothing to wait for.
     yield OpDef("mark", results={"out": f"token<{BARRIER_QUEUE}>"}, llvm="", effect="read")
     yield OpDef("settled", results=_SAME, llvm="", where={"T": "token"})
     wait = OpDef("wait", {"token": "T"}, where={"T": "token"}, effect="write")
     yield wait
 
-    # The same, among the workgroup's first `threads` threads while the others go their own way.
     team = {"threads": "int"}
     yield OpDef("team_barrier", attributes=team, effect="write", queue=BARRIER_QUEUE)
     yield evolve(wait, name="team_wait", attributes=team)
 
 
 def _signals() -> Iterator[OpDef]:
-    """A signal is 8 bytes of shared memory that go through phases.
-
-    A phase ends once `count` waves have arrived and all the bytes that they announced have been
-    copied. `signal_wait` returns when the last phase of that parity has ended; at first, parity 1
-    has. A whole wave executes each op, and it takes effect once.
-    """
     signal = {"signal": "ptr<shared>"}
     yield OpDef("signal_init", signal, attributes={"count": "int"}, effect="write")
     yield OpDef("signal_arrive", signal, effect="write")
     yield OpDef("signal_announce", signal, attributes={"bytes": "int"}, effect="write")
     yield OpDef("signal_wait", {**signal, "parity": "i32"}, effect="write")
-    # A signal does not order a thread's own accesses to shared memory against the copy engine's.
     yield OpDef("tensor_copy_fence", effect="write")
     origin = dict.fromkeys("xyz", "i32")
     operands = {"destination": "ptr<shared>", "map": "ptr<tensor_map>", **origin, **signal}
     yield OpDef("tensor_copy", operands, effect="write")
 
 
-# A vector constant has the same value in every element; a float's value is its bit pattern.
 _CONST = OpDef("const", {}, _SAME, None, {"T": "number"}, {"value": "int"}, ("constant",))
 
+_DOCS = {
+    "const": "A vector has the value in every element. A float's value is its bit pattern.",
+    "exp2": "Good to about 22 bits. A subnormal fp32 result becomes 0.",
+    "shared_alloc": "Shared memory, for the whole kernel.",
+    "window": "2**31 - 16 bytes of global memory, at an address that a whole wave shares.",
+    "window_load": "Zeros unless the window is enabled and the mask is true. The immediate is "
+    "added to the offset, and neither is negative.",
+    "window_store": "It does nothing where `window_load` would give zeros.",
+    "thread_id": "Within the workgroup.",
+    "block_id": "The workgroup's place in the grid.",
+    "uniform": "A value that all the lanes of a wave agree on, kept once for them.",
+    "lane_read": "The value of another lane. Every lane takes part.",
+    "schedule_fence": "A hint: move no instruction across this point.",
+    "schedule_turn": "A hint: one matrix instruction, and then so many exponentials.",
+    "barrier": "Waits for the workgroup, and for its accesses to shared memory.",
+    "mark": "A point that every wave will pass. A `wait` on it returns once they all have.",
+    "settled": "A token with nothing to wait for.",
+    "wait": "`derive_waits` makes it a counted wait, a barrier, or nothing.",
+    "team_barrier": "`barrier`, among the workgroup's first so many threads.",
+    "team_wait": "`wait`, likewise.",
+    "signal_init": "A signal is 8 bytes of shared memory. Its phase ends once `count` waves have "
+    "arrived and all announced bytes are copied. A whole wave executes each signal op, and it "
+    "takes effect once.",
+    "signal_arrive": "The wave arrives.",
+    "signal_announce": "The wave arrives, and so many bytes are to come.",
+    "signal_wait": "Returns when the last phase of that parity has ended. At first, parity 1 has.",
+    "tensor_copy_fence": "Orders the thread's own accesses to shared memory against the copy "
+    "engine's, which a signal does not.",
+    "tensor_copy": "The copy engine brings a box of the tensor, and tells the signal.",
+}
+
 CORE_OPS: Mapping[str, OpDef] = {
-    op.name: op
+    op.name: evolve(op, doc=_DOCS.get(op.name, ""))
     for group in (
         [_CONST],
         _arithmetic(),

@@ -1,0 +1,110 @@
+"""Uses rocKE as a stranger would: from its wheels, in fresh environments outside the checkout."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import manual
+from build_dist import DISTRIBUTIONS, build_all
+from engine_build import ROOT, environment, run
+
+_TEST_TOOLS = ("pytest", "pytest-xdist", "hypothesis")
+
+_HEADLINE = """
+import rocke
+from rocke_family_attention import AttentionRequest
+sizes = dict(batch=4, nhead_q=32, nhead_k=8, seqlen_q=4096, seqlen_k=4096, hdim_q=128)
+assert rocke.dispatch(AttentionRequest(**sizes, arch="gfx950")).compile().kernels[0].binary
+"""
+
+
+class Environment:
+    """A fresh one, in a folder of its own. It installs only from the folder of wheels."""
+
+    def __init__(self, folder: Path, wheels: Path, *, with_pip: bool = False) -> None:
+        print(f"== {folder.name}, after {time.monotonic() - _START:.0f} s", flush=True)
+        self.folder, self._wheels, self._bin = folder, wheels, folder / "venv" / "bin"
+        run(sys.executable, "-m", "venv", *["--without-pip"] * (not with_pip), folder / "venv")
+        path = os.pathsep.join([str(self._bin), environment()["PATH"]])
+        self.variables = {**os.environ, "PATH": path, "PYTHONPATH": ""}
+
+    def install(self, *names: object) -> None:
+        pip = sys.executable, "-m", "pip", "--python", self._bin / "python"
+        run(*pip, "install", "--no-compile", "--no-index", "--find-links", self._wheels, *names)
+
+    def call(self, program: str, *arguments: object) -> None:
+        command = [self._bin / program, *map(str, arguments)]
+        subprocess.run(command, cwd=self.folder, env=self.variables, check=True)
+
+    def test(self, source: Path) -> None:
+        """On a copy, so that the checkout's settings and its other folders play no part."""
+        copy = shutil.copytree(source, self.folder / source.name)
+        self.call(
+            "pytest",
+            "-q",
+            "-n",
+            "auto",
+            "-m",
+            "not slow",
+            "--import-mode=importlib",
+            copy / "tests",
+        )
+
+
+def one_family_is_enough(alone: Environment) -> None:
+    alone.install("rocke-family-attention")
+    alone.call("python", "-c", _HEADLINE)
+    alone.install("rocke-emulator")
+    alone.call("rocke", "run", "attention")
+
+
+def examples_and_manual(full: Environment, wheels: Path) -> None:
+    full.install(*wheels.glob("rocke_*.whl"), *_TEST_TOOLS)
+    for page in ("bundles", "engine"):
+        clone = full.folder / page
+        for part in ("cpp", "examples"):
+            shutil.copytree(ROOT / part, clone / part)
+        manual.follow(ROOT / "docs" / f"{page}.md", clone, {**full.variables, "HOME": str(clone)})
+    for page in ("families", "archs"):
+        (empty := full.folder / page).mkdir()
+        manual.follow(ROOT / "docs" / f"{page}.md", empty, full.variables)
+    for example in sorted((ROOT / "examples" / "plugins").iterdir()):
+        full.call("pip", "install", "-q", example)
+        full.test(example)
+    full.call("rocke", "doctor")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--wheels", type=Path, help="From build_dist.py --wheelhouse; else it is run"
+    )
+    given = parser.parse_args().wheels
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        os.environ["ROCKE_CACHE_DIR"] = str(scratch / "cache")
+        wheels = scratch / "dist"
+        if given:
+            shutil.copytree(given, wheels)
+        else:
+            build_all(wheels, wheelhouse=True)
+        one_family_is_enough(Environment(scratch / "one-family", wheels))
+        run(sys.executable, "-m", "pip", "download", "--dest", wheels, *_TEST_TOOLS)
+        for source in DISTRIBUTIONS:
+            alone = Environment(scratch / source.name, wheels)
+            alone.install("rocke-engine" if source.name == "cpp" else source.name, *_TEST_TOOLS)
+            alone.test(source)
+        examples_and_manual(Environment(scratch / "full", wheels, with_pip=True), wheels)
+
+
+_START = time.monotonic()
+
+if __name__ == "__main__":
+    main()
