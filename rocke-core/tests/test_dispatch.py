@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke.expr import field
-from rocke.plugin import Heuristic, hookimpl
+from rocke._dispatch import plugin_problems
+from rocke.expr import Condition, field, where
+from rocke.plugin import Candidate, Heuristic, Pass, hookimpl
 from rocke.testing import use_plugins
 
 
@@ -20,6 +21,11 @@ def adding(toy):
 
 def advice(name="h", **fields):
     return Heuristic(name=name, **{"family": "fill", "candidate": "narrow", **fields})
+
+
+def rival(**fields):
+    usual = {"name": "rival", "family": "fill", "description": "", "spec": {"threads": 64}}
+    return Candidate(**{**usual, "rank": 0, **fields})
 
 
 def test_the_lowest_rank_wins_and_the_explanation_covers_the_rest(toy):
@@ -131,6 +137,54 @@ def test_a_heuristic_that_raises_costs_only_its_candidate(toy, hooks, adding):
         choice = rocke.dispatch(toy.request(8, fast=True))
     assert choice.candidate != usual
     assert "culprit's heuristic h failed: ZeroDivisionError" in choice.explanation
+
+
+@pytest.mark.parametrize(
+    ("kind", "item", "message"),
+    [
+        ("candidates", rival(rank=lambda request: 1), "whose rank must be a number"),
+        ("candidates", rival(spec=None), "whose spec must be a mapping"),
+        ("candidates", rival(conditions=(field("n") > 1,)), "must be a tuple of Condition"),
+        ("candidates", rival(conditions=(Condition(lambda r: False, "no"),)), "'no' must be"),
+        ("candidates", rival(rank=field("m")), "fill.rival failed: a rule reads the field 'm'"),
+        ("candidates", rival(rank=where(True, "a", 1)), "its rank is 'a', not a number"),
+        ("heuristics", advice(priority="1"), "whose priority must be a number"),
+        ("heuristics", advice(candidate="wide", when=field("m") > 1), "h failed: a rule reads"),
+        ("heuristics", advice(candidate="wide", rank=field("m")), "h failed: a rule reads"),
+        ("heuristics", advice(candidate="absent"), "which fill lacks"),
+    ],
+)
+def test_a_wrong_rule_is_laid_at_its_distributions_door(toy, hooks, adding, kind, item, message):
+    with adding(culprit=hooks(**{kind: [item]})):
+        choice, (problem,) = rocke.dispatch(toy.request(8)), plugin_problems()
+    assert choice.candidate == "narrow"
+    assert problem.startswith("culprit")
+    assert message in problem
+    assert problem in choice.explanation
+
+
+def test_an_alias_cannot_take_over_a_name(toy, hooks, adding, target):
+    with adding(rival=hooks(targets=[attrs.evolve(target, name="z", aliases=("toy",))])):
+        assert rocke.get_target("z").name == "z"
+        with pytest.raises(rocke.PluginError, match="rival and toy-arch both declare 'toy'"):
+            rocke.get_target("toy")
+
+
+def test_a_request_goes_to_the_family_of_its_nearest_class(toy, hooks, adding):
+    fill, derived = rocke.families()["fill"], type("Derived", (toy.request,), {})
+    family = attrs.evolve(fill, name="z", request=derived)
+    with adding(more=hooks(families=[family], candidates=[rival(family="z")])):
+        assert rocke.dispatch(derived(8)).candidate == "rival"
+    with adding(more=hooks(families=[attrs.evolve(fill, name="z")])):
+        with pytest.raises(rocke.PluginError, match="toy-family and more both have a family"):
+            rocke.dispatch(toy.request(8))
+
+
+@pytest.mark.parametrize("run", [lambda *_: 1 / 0, lambda *_: None])
+def test_a_pass_that_fails_is_named(toy, hooks, adding, run):
+    with adding(culprit=hooks(passes=[Pass(name="p", run=run)])):
+        with pytest.raises(rocke.PluginError, match="culprit's pass p"):
+            rocke.dispatch(toy.request(8)).compile()
 
 
 def test_the_default_target_is_the_one_that_says_so(toy, hooks, adding, target):

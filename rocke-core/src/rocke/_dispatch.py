@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, field, frozen
 
 from rocke._devices import get_target
-from rocke._errors import ArgumentError, SpecError, UnsupportedError
+from rocke._errors import ArgumentError, PluginError, SpecError, UnsupportedError
 from rocke._registry import Registry, registry
 from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.ir import KernelDef
@@ -20,9 +22,17 @@ if TYPE_CHECKING:
     from rocke._plan import Plan
 
 
+class _RuleError(ArgumentError):
+    """A plugin's rule cannot be evaluated. Only its candidate is lost."""
+
+
 @frozen
 class Verdict:
-    """How one candidate fared. It has a spec and a rank, or else a reason for declining."""
+    """How one candidate fared. It has a spec and a rank, or else a reason for declining.
+
+    Attributes:
+        is_faulty: The reason is a plugin's rule that could not be evaluated.
+    """
 
     candidate: str
     description: str
@@ -30,6 +40,7 @@ class Verdict:
     spec: Any = None
     rank: int | None = None
     reason: str | None = None
+    is_faulty: bool = False
 
 
 @frozen(kw_only=True, eq=False)
@@ -111,9 +122,13 @@ def families() -> dict[str, Family]:
 
 def family_of(request: object) -> Family:
     installed: list[Family] = registry().all("families")
-    for family in installed:
-        if isinstance(request, family.request):
-            return family
+    for ancestor in type(request).__mro__:
+        found = [family for family in installed if family.request is ancestor]
+        if len(found) > 1:
+            both = " and ".join(registry().owner("families", family.name) for family in found)
+            raise PluginError(f"{both} both have a family for {ancestor.__name__}; uninstall one")
+        if found:
+            return found[0]
     known = ", ".join(family.request.__name__ for family in installed) or "none"
     lines = [f"no installed family takes a {type(request).__name__}; the known requests: {known}"]
     raise UnsupportedError("\n".join(lines + registry().problems))
@@ -168,16 +183,42 @@ def _choose(
         lines = [f"no {family.name} candidate serves this request on {target.name}:"]
         lines += [*(f"{name}: {reason}" for name, reason in reasons.items()), *plugins.problems]
         raise UnsupportedError("\n  ".join(lines), reasons)
-    names = {c.name for c in plugins.all("candidates") if c.family == family.name}
-    strays = (
-        f"the heuristic {h.name} is for a candidate {h.candidate!r}, which {family.name} lacks"
-        for h in plugins.all("heuristics")
-        if h.family == family.name and h.candidate not in names
-    )
-    problems = (*plugins.problems, *strays)
+    problems = (*plugins.problems, *_strays(plugins, family))
     return Choice(
         request=request, target=target, verdicts=tuple(verdicts), family=family, problems=problems
     )
+
+
+def _strays(plugins: Registry, family: Family) -> Iterator[str]:
+    for each in plugins.all("heuristics"):
+        name = f"{each.family}.{each.candidate}"
+        if each.family == family.name and not plugins.is_taken("candidates", name):
+            yield f"{_whose(each)} is for a candidate {each.candidate!r}, which {family.name} lacks"
+
+
+def plugin_problems() -> list[str]:
+    """The registry's, and the rules that fail for a family's example on some target."""
+    plugins = registry()
+    problems = list(plugins.problems)
+    for family in plugins.all("families"):
+        problems += _strays(plugins, family)
+        example = family.conformance.example
+        try:
+            family_of(example)
+            for candidate in plugins.all("candidates"):
+                if candidate.family == family.name:
+                    problems += _rule_faults(family, candidate, example)
+        except Exception as error:  # this reports on plugins, whatever they raise
+            problems.append(f"{plugins.owner('families', family.name)}'s example fails: {error!r}")
+    return list(dict.fromkeys(problems))
+
+
+def _rule_faults(family: Family, candidate: Candidate, request: Request) -> Iterator[str]:
+    for target in registry().all("targets"):
+        heuristics = heuristics_of(registry(), candidate, target)
+        verdict = _judge(family, candidate, heuristics, request, target, {})
+        if verdict.reason and verdict.is_faulty:
+            yield verdict.reason
 
 
 def heuristics_of(plugins: Registry, candidate: Candidate, target: Target) -> list[Heuristic]:
@@ -196,28 +237,39 @@ def advise(
     request: Request,
     target: Target,
     given: Mapping[str, Any],
-) -> tuple[dict[str, Any], Term, tuple[str, ...]]:
-    """The fields that a candidate wants, the rule of its rank, and the heuristics that applied."""
+) -> tuple[dict[str, Any], Candidate | Heuristic, tuple[str, ...]]:
+    """The fields that a candidate wants, whose rank counts, and the heuristics that applied."""
     facts, names = {**request.facts(), **target.facts}, []
-    terms, rank = {**family.inferred, **candidate.spec}, candidate.rank
-    fields = _evaluate_in_order({**terms, **given}, facts)
+    terms = {**family.inferred, **candidate.spec}
+    ranker: Candidate | Heuristic = candidate
+    with _blaming(candidate):
+        fields = _evaluate_in_order({**terms, **given}, facts)
     for heuristic in heuristics:
-        if evaluate(heuristic.when, facts | _as_facts(fields)):
-            names.append(heuristic.name)
-            terms.update(_advice(heuristic, request, target))
-            rank = rank if heuristic.rank is None else heuristic.rank
-            fields = _evaluate_in_order({**terms, **given}, facts)
-    return fields, rank, tuple(names)
+        with _blaming(heuristic):
+            if evaluate(heuristic.when, facts | _as_facts(fields)):
+                names.append(heuristic.name)
+                advice = heuristic.spec
+                terms.update(advice(request, target) if callable(advice) else advice)
+                ranker = ranker if heuristic.rank is None else heuristic
+                fields = _evaluate_in_order({**terms, **given}, facts)
+    return fields, ranker, tuple(names)
 
 
-def _advice(heuristic: Heuristic, request: Request, target: Target) -> Mapping[str, Term]:
-    if not callable(heuristic.spec):
-        return heuristic.spec
+def _whose(item: Candidate | Heuristic) -> str:
+    if isinstance(item, Heuristic):
+        return f"{registry().owner('heuristics', item.name)}'s heuristic {item.name}"
+    if registry().is_taken("candidates", name := f"{item.family}.{item.name}"):
+        return f"{registry().owner('candidates', name)}'s candidate {name}"
+    return "the given spec"
+
+
+@contextlib.contextmanager
+def _blaming(item: Candidate | Heuristic) -> Iterator[None]:
     try:
-        return dict(heuristic.spec(request, target))
-    except Exception as error:  # only its candidate is lost
-        owner = registry().owner("heuristics", heuristic.name)
-        raise ArgumentError(f"{owner}'s heuristic {heuristic.name} failed: {error!r}") from error
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, ArgumentError) else repr(error)
+        raise _RuleError(f"{_whose(item)} failed: {cause}") from error
 
 
 def _judge(
@@ -231,16 +283,25 @@ def _judge(
     facts = {**request.facts(), **target.facts}
     verdict = Verdict(candidate.name, candidate.description)
     try:
-        fields, rank, names = advise(family, candidate, heuristics, request, target, given)
+        fields, ranker, names = advise(family, candidate, heuristics, request, target, given)
         verdict = evolve(verdict, heuristics=names)
         spec = family.validate(fields, target)
         facts |= _as_facts(family.spec_fields(spec))
         conditions = (*candidate.conditions, *_program(family, spec, target).conditions)
-        if reason := first_failure(conditions, facts):
-            return evolve(verdict, reason=reason)
-        return evolve(verdict, spec=spec, rank=evaluate(rank, facts))
+        with _blaming(candidate):
+            if reason := first_failure(conditions, facts):
+                return evolve(verdict, reason=reason)
+        with _blaming(ranker):
+            return evolve(verdict, spec=spec, rank=_rank(ranker, facts))
     except ArgumentError as error:
-        return evolve(verdict, reason=str(error))
+        return evolve(verdict, reason=str(error), is_faulty=isinstance(error, _RuleError))
+
+
+def _rank(ranker: Candidate | Heuristic, facts: Facts) -> Any:
+    assert ranker.rank is not None
+    if not isinstance(rank := evaluate(ranker.rank, facts), Real):
+        raise ArgumentError(f"its rank is {rank!r}, not a number")
+    return rank
 
 
 def _as_facts(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,12 +7,20 @@ import itertools
 import logging
 import os
 
-from rocke._errors import ArgumentError, CompileError, IRError, UnsupportedError, choices
+from rocke._errors import (
+    ArgumentError,
+    CompileError,
+    IRError,
+    PluginError,
+    RockeError,
+    UnsupportedError,
+    choices,
+)
 from rocke._registry import registry
 from rocke.ir import KernelDef, derive_waits, optimize, parse, serialize
 from rocke.ir._lower import lower
 from rocke.ir._verify import require_valid
-from rocke.plugin import Engine
+from rocke.plugin import Engine, Pass
 from rocke.target import Target
 
 _DEFAULT = "cpp"
@@ -59,12 +67,27 @@ def _after_passes(kernel: KernelDef, target: Target) -> KernelDef:
     ops = target.op_table
     require_valid(kernel, ops)
     for plugin_pass in sorted(registry().all("passes"), key=lambda p: p.order):
-        kernel = plugin_pass.run(kernel, target)
-        try:
-            require_valid(kernel, ops)
-        except IRError as error:
-            raise IRError(f"after the pass {plugin_pass.name}, {error}") from None
+        kernel = _run_pass(plugin_pass, kernel, target)
     return derive_waits(kernel, ops, target.queues)
+
+
+def _run_pass(plugin_pass: Pass, kernel: KernelDef, target: Target) -> KernelDef:
+    def whose() -> str:
+        return f"{registry().owner('passes', plugin_pass.name)}'s pass {plugin_pass.name}"
+
+    try:
+        result = plugin_pass.run(kernel, target)
+    except RockeError:
+        raise
+    except Exception as error:
+        raise PluginError(f"{whose()} failed: {error!r}") from error
+    if not isinstance(result, KernelDef):
+        raise PluginError(f"{whose()} gave {result!r:.80}, not a KernelDef")
+    try:
+        require_valid(result, target.op_table)
+    except IRError as error:
+        raise IRError(f"after {whose()}, {error}") from None
+    return result
 
 
 def serialize_for_engine(kernel: KernelDef, target: Target) -> str:

@@ -8,6 +8,7 @@ import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import importlib_metadata
@@ -15,7 +16,9 @@ import pluggy
 from attrs import Factory, evolve, frozen
 
 from rocke._errors import ArgumentError, PluginError, choices
+from rocke.expr import Condition, Expr
 from rocke.ir import CORE_OPS
+from rocke.plugin import Candidate, Heuristic, Pass
 from rocke.plugin._hooks import API_VERSION, KINDS, PROJECT, Hooks
 from rocke.target import Target
 
@@ -73,6 +76,29 @@ def _understood(plugin: object) -> object:
     return plugin
 
 
+def _malformed(item: object) -> Iterator[str]:
+    """What would make sorting or evaluating it fail for every plugin, or be silently true."""
+    rules: dict[str, object] = {}
+    if isinstance(item, Candidate):
+        if not isinstance(item.spec, Mapping):
+            yield "spec must be a mapping"
+        if not isinstance(item.conditions, tuple | list) or not all(
+            isinstance(each, Condition) for each in item.conditions
+        ):
+            yield "conditions must be a tuple of Condition"
+        else:
+            rules = {"rank": item.rank} | {repr(c.reason): c.holds for c in item.conditions}
+    elif isinstance(item, Heuristic):
+        rules = {"when": item.when, "rank": 0 if item.rank is None else item.rank}
+        if not isinstance(item.priority, Real):
+            yield "priority must be a number"
+    elif isinstance(item, Pass) and not isinstance(item.order, Real):
+        yield "order must be a number"
+    for name, rule in rules.items():
+        if not isinstance(rule, Expr | Real):
+            yield f"{name} must be a number or a rocke.expr rule, not {rule!r}"
+
+
 def _collect(source: Source) -> Plugin:
     # A manager of its own for each plugin, so that every fault is laid at the right door.
     manager = pluggy.PluginManager(PROJECT)
@@ -81,17 +107,24 @@ def _collect(source: Source) -> Plugin:
     try:
         manager.register(_understood(source.load()), source.name)
         manager.check_pending()
-        for kind, expected in KINDS.items():
+        for kind in KINDS:
+            expected: type[Any] = KINDS[kind]
             for item in (i for found in getattr(manager.hook, f"rocke_{kind}")() for i in found):
-                name = f"{item.family}.{item.name}" if kind == "candidates" else item.name
                 if not isinstance(item, expected):
                     raise PluginError(f"rocke_{kind} gave {item!r}, not a {expected.__name__}")
+                name = f"{item.family}.{item.name}" if kind == "candidates" else item.name
+                if fault := next(_malformed(item), None):
+                    raise PluginError(f"rocke_{kind} gave {name!r}, whose {fault}")
                 if name in declared[kind] or (kind == "ops" and name in CORE_OPS):
                     raise PluginError(f"rocke_{kind} gave the name {name!r}, which is taken")
                 declared[kind][name] = item
     except (Exception, SystemExit) as error:  # whatever it raises, the others must keep working
         return Plugin(source, {}, f"{type(error).__name__}: {error}")
     return Plugin(source, dict(declared))
+
+
+def _names(name: str, item: object) -> tuple[str, ...]:
+    return (name, *item.aliases) if isinstance(item, Target) else (name,)
 
 
 class Registry:
@@ -104,14 +137,15 @@ class Registry:
         owners: defaultdict[tuple[str, str], list[Plugin]] = defaultdict(list)
         for plugin in self.plugins:
             for kind, items in plugin.declared.items():
-                for name in items:
+                for name in {n for key, item in items.items() for n in _names(key, item)}:
                     owners[kind, name].append(plugin)
         for (kind, name), plugins in sorted(owners.items()):
-            if len(plugins) == 1:
-                self._items[kind][name] = plugins[0].declared[kind][name]
-            else:
+            if len(plugins) > 1:
                 both = " and ".join(plugin.distribution for plugin in plugins)
                 self._clashes[kind, name] = f"{both} both declare {name!r} in {kind}; uninstall one"
+            elif name in plugins[0].declared[kind]:
+                self._items[kind][name] = plugins[0].declared[kind][name]
+        self._owners = dict(owners)
 
     @property
     def problems(self) -> list[str]:
@@ -120,7 +154,10 @@ class Registry:
 
     def owner(self, kind: str, name: str) -> str:
         """The distribution that declares it."""
-        return next(p.distribution for p in self.plugins if name in p.declared.get(kind, ()))
+        return self._owners[kind, name][0].distribution
+
+    def is_taken(self, kind: str, name: str) -> bool:
+        return (kind, name) in self._owners
 
     def all(self, kind: str) -> list[Any]:
         return list(self._items[kind].values())
@@ -135,7 +172,8 @@ class Registry:
         return self._items[kind][name]
 
     def target(self, name: str) -> Target:
-        name = next((t.name for t in self.all("targets") if name in t.aliases), name)
+        if ("targets", name) not in self._clashes:
+            name = next((t.name for t in self.all("targets") if name in t.aliases), name)
         self.get("targets", name, "arch")
         return self._targets[name]
 

@@ -60,10 +60,9 @@ def new(kind: str, name: str, output: Path | None, wanted: str | None) -> None:
     if not re.fullmatch(r"[a-z]([a-z0-9_]{0,38}[a-z0-9])?", name) or keyword.iskeyword(name):
         raise ArgumentError(f"{name!r} is not a name; use up to 40 letters, digits and underscores")
     declared = "families" if kind == "family" else "targets"
-    for each in registry().all(declared):
-        if name in (each.name, *getattr(each, "aliases", ())):
-            owner = registry().owner(declared, each.name)
-            raise ArgumentError(f"{owner} already has the {kind} {name!r}; use another name")
+    if registry().is_taken(declared, name):
+        owner = registry().owner(declared, name)
+        raise ArgumentError(f"{owner} already has the {kind} {name!r}; use another name")
 
     distribution = f"rocke-{kind}-{name}".replace("_", "-")
     folder = output or Path(distribution)

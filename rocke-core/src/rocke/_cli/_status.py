@@ -15,6 +15,7 @@ from rocke._cli._families import NO_FAMILY
 from rocke._cli._output import json_option, table, to_json
 from rocke._compile import choose_flavor, find_toolchain, flavor_mismatch
 from rocke._devices import device_for, emulate, local_devices
+from rocke._dispatch import plugin_problems
 from rocke._errors import RockeError
 from rocke._lowering import chosen_engine, probe
 from rocke._registry import registry
@@ -37,7 +38,7 @@ def plugin_report() -> list[dict[str, Any]]:
 @json_option
 def plugins(as_json: bool) -> None:
     """List the installed plugins, and what each declares."""
-    problems = registry().problems
+    problems = plugin_problems()
     notes = [] if registry().all("families") else [NO_FAMILY]
     if as_json:
         click.echo(to_json({"plugins": plugin_report(), "problems": problems, "notes": notes}))
@@ -51,7 +52,7 @@ def plugins(as_json: bool) -> None:
 
 def health_report() -> dict[str, Any]:
     """What this machine would use. `problems` holds whatever would stop a user."""
-    problems = list(registry().problems)
+    problems = plugin_problems()
     try:
         devices, reasons = local_devices()
     except RockeError as error:
