@@ -19,4 +19,6 @@ def layer_norm(
     x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, arch: str | None = None
 ) -> Any:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`."""
+    if bias is None:
+        raise _rocke.ArgumentError("layer_norm needs a bias; pass zeros for none")
     return _rocke.run("norm", x, weight, bias, eps=eps, arch=arch)

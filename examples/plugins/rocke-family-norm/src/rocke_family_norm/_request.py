@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from numbers import Real
 
 from attrs import field, frozen
 
@@ -29,6 +30,8 @@ class NormRequest:
             raise ArgumentError(
                 f"{self.rows} rows of {self.columns}; use under 2**24 rows of 1 to {MAX_COLUMNS}"
             )
+        if not isinstance(self.eps, Real):
+            raise ArgumentError(f"eps is {self.eps!r}; it must be a number")
         for value, known in (self.dtype, DTYPES), (self.kind, KINDS):
             if value not in known:
                 raise ArgumentError(f"{value!r} is not supported; {choices(value, known)}")
