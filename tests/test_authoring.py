@@ -1,19 +1,24 @@
 """`rocke new`, `rocke layout`, and that the conformance suites can fail."""
 
+import importlib
+import sys
 import types
 from xml.etree import ElementTree
 
 import attrs
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import rocke
 from rocke._cli.main import main
+from rocke.ir import f16, global_ptr
+from rocke.lang import KernelBuilder
 from rocke.layout import Layout, steps
-from rocke.plugin import hookimpl
-from rocke.testing import suites, use_plugins
+from rocke.plugin import Heuristic, hookimpl
+from rocke.testing import cases, suites, use_plugins
 from rocke.testing._probes import probes
-from rocke.tile import draw
+from rocke.tile import TensorView, coalesced, dense, draw, load_tile, shared_memory, store_tile
 
 
 def command(line, *more):
@@ -45,6 +50,55 @@ def test_a_new_arch_of_any_name_runs_the_families(tmp_path, monkeypatch):
 
     with use_plugins({"mine": _plugin}):
         assert "PASSED" in command("check gemm --arch my_chip").output
+
+
+def declaring(kind, *items):
+    return types.SimpleNamespace(**{f"rocke_{kind}": hookimpl(lambda: items)})
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch):
+    """A new family's package, its plugin and its suite."""
+    assert command("new family fresh -o", str(tmp_path)).exit_code == 0
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    plugin = importlib.import_module("rocke_family_fresh._plugin")
+    suite = type("Suite", (suites.FamilySuite,), {"family": "fresh"})()
+    return sys.modules["rocke_family_fresh"], plugin, suite
+
+
+def test_a_new_family_refuses_what_it_would_get_wrong(fresh):
+    (package, plugin, _), x = fresh, np.ones(8, np.float32)
+    with use_plugins({"mine": plugin}):
+        assert package.run(x, x, 2, out=x, arch="gfx950").tolist() == [3] * 8
+        with pytest.raises(rocke.ArgumentError, match="out partly overlaps x"):
+            package.run(x[:4], x[:4], out=x[1:5])
+        with pytest.raises(rocke.ArgumentError, match="factor is 'two'"):
+            package.run(x, x, "two")
+        with pytest.raises(rocke.ArgumentError, match="size is 1.5"):
+            package.FreshRequest(1.5)
+
+
+def test_the_family_suite_fails_only_for_its_own_distribution(fresh):
+    _, plugin, suite = fresh
+    stray = declaring("heuristics", Heuristic(name="h", family="fresh", candidate="absent"))
+    bare = attrs.evolve(rocke.get_target("gfx942"), name="bare", backend="absent")
+    others = {"mine-too": types.SimpleNamespace(ROCKE_API=9), "bare": declaring("targets", bare)}
+    with use_plugins({"mine": plugin, "stray": stray, **others}):
+        suite.test_its_plugin_loads_and_its_example_is_served_where_it_has_cases()
+        with pytest.raises(pytest.skip.Exception, match="no compiler serves bare"):
+            suite.test_it_compiles_and_agrees_with_its_reference(cases("fresh", "bare")[0])
+    with use_plugins({"mine": types.SimpleNamespace(**vars(plugin), **vars(stray))}):
+        with pytest.raises(AssertionError, match="mine's heuristic h"):
+            suite.test_its_plugin_loads_and_its_example_is_served_where_it_has_cases()
+
+
+def test_storing_a_tile_before_its_wait_names_the_line():
+    with KernelBuilder("k", threads=64, target=rocke.get_target("gfx950")) as builder:
+        shape = {"r": 64, "c": 64}
+        view = TensorView(builder.parameter("x", global_ptr), f16, shape, {"r": 64, "c": 1})
+        tile = load_tile(view, coalesced(shape, view))
+        with pytest.raises(rocke.IRError, match=r"test_authoring.py:\d+: .*wait\(\) for a shared"):
+            store_tile(view, shared_memory(8192).fill(tile, dense(shape, "c")))
 
 
 @pytest.mark.parametrize("fault", ["lane map", "listing"])
@@ -82,6 +136,7 @@ def test_the_drawing_shows_bank_conflicts(banks, verdict):
     ("options", "message"),
     [
         ("--atom 17x17", "gfx950 has no atom '17x17'"),
+        ("--operand acc --banks padded", "--banks is for the operands a and b"),
         ("--tile 16x16", "pass MxNxK"),
         ("--tile 24x16x16", "use a multiple of 16"),
         ("--tile 4096x16x4096", "draw a smaller tile"),

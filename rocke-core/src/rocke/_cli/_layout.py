@@ -38,6 +38,8 @@ def layout(
     output: Path | None,
 ) -> None:
     """Draw which thread holds each element, and the bank conflicts of reading it, as SVG."""
+    if operand == "acc" and banks != "plain":
+        raise ArgumentError("--banks is for the operands a and b; acc is not in shared memory")
     target = get_target(arch)
     atoms: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
     if not (atom := next((each for each in atoms if wanted.lower() in each.op.lower()), None)):

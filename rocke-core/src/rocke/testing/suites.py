@@ -19,11 +19,13 @@ import numpy as np
 import pytest
 
 import rocke
+from rocke._compile import find_toolchain
 from rocke._devices import matching_gpu
+from rocke._dispatch import plugin_problems
 from rocke._lowering import disagreement
 from rocke._registry import registry
 from rocke.ir import parse, serialize, verify
-from rocke.plugin import Case
+from rocke.plugin import Case, Request
 from rocke.target import Target
 from rocke.testing._cases import cases, run_case
 from rocke.testing._probes import Probe, probes
@@ -51,6 +53,14 @@ def _running(target: Target, *, copy: bool = False) -> contextlib.AbstractContex
     return rocke.emulate(check=True, copy=copy)
 
 
+def _serves(request: Request) -> bool:
+    try:
+        rocke.dispatch(request)
+    except rocke.UnsupportedError:
+        return False
+    return True
+
+
 @pytest.mark.usefixtures("rocke_cache")
 class FamilySuite:
     """Each of a family's conformance cases, on every installed target."""
@@ -63,12 +73,15 @@ class FamilySuite:
             names = [f"{arch}-{self.family}-{case.name}" for arch, case in found]
             metafunc.parametrize("case", [case for _, case in found], ids=names)
 
-    def test_its_plugin_loads_and_its_example_is_served_everywhere(self) -> None:
+    def test_its_plugin_loads_and_its_example_is_served_where_it_has_cases(self) -> None:
         example = registry().get("families", self.family, "family").conformance.example
-        assert rocke.targets(), "install an arch"
-        for arch in rocke.targets():
-            assert cases(self.family, arch), f"it has no conformance case for {arch}"
-            assert "warning:" not in rocke.dispatch(attrs.evolve(example, arch=arch)).explanation
+        owner = registry().owner("families", self.family)
+        is_own = re.compile(rf"(^| and ){re.escape(owner)}[ ']").search
+        assert not list(filter(is_own, plugin_problems()))
+        served = [arch for arch in rocke.targets() if _serves(attrs.evolve(example, arch=arch))]
+        assert served, "it serves its example on no installed arch"
+        tested = [arch for arch in rocke.targets() if cases(self.family, arch)]
+        assert served == tested, f"it serves its example on {served}, but has cases for {tested}"
 
     def test_the_ir_verifies_reads_back_and_lowers_alike(self, case: Case) -> None:
         choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
@@ -86,6 +99,10 @@ class FamilySuite:
 
     def test_it_compiles_and_agrees_with_its_reference(self, case: Case) -> None:
         choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
+        try:
+            find_toolchain(choice.target)
+        except rocke.CompileError as error:  # the arch's own suite fails for that
+            pytest.skip(str(error))
         assert all(kernel.binary for kernel in choice.compile().kernels)
         for seed, copy in enumerate((False, True)):
             with _running(choice.target, copy=copy):

@@ -75,6 +75,8 @@ def load_tile(view: TensorView, layout: Layout) -> Tile:
 
 def store_tile(view: TensorView, tile: Tile) -> None:
     """Write a tile at the view's origin, as far as the view reaches."""
+    if not isinstance(tile, Tile):
+        fail("store_tile takes a tile in registers; wait() for a shared one, and read() it")
     if tile.dtype != view.dtype:
         fail(f"cannot store {tile.dtype} in a tensor of {view.dtype}; convert it with .to()")
     access = Access(view, tile.layout, only=is_first_copy(tile.layout))
