@@ -42,7 +42,7 @@ def rocke_compilers() -> list[Compiler]:
 @hookimpl
 def rocke_templates() -> list[Template]:
     def values(name: str) -> dict[str, str]:
-        return {"processor": name if re.fullmatch(r"gfx9\w\w", name) else "gfx942"}
+        return {"processor": name if re.fullmatch(r"gfx9(0a|[45]\d)", name) else "gfx942"}
 
     folder, requires = Path(__file__).with_name("arch_template"), ("rocke-backend-amdgpu",)
     return [Template(name="cdna", kind="arch", folder=folder, requires=requires, values=values)]

@@ -99,6 +99,9 @@ class Slot:
             token = compute(atom.op, window, offset + plus, mask, to)
         return Pending(self._base, self.size, layout, view.dtype, for_atoms, token)
 
+    def read(self, layout: Layout) -> NoReturn:
+        fail("a slot holds no tile; fill it, and read the tile that wait() returns")
+
     def split(self, sizes: Sequence[int]) -> tuple[Loan, list[Slot]]:
         """Smaller slots, one after the other, and the means to get this one back."""
         starts = [0]
