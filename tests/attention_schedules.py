@@ -8,6 +8,9 @@ import rocke
 from rocke_family_attention import AttentionRequest
 
 
+FLAGS = ("lazy", "persistent")
+
+
 def schedule_fields(arch):
     return {
         "atom": [16, 64] if arch == "sm90" else [16, 32],
@@ -22,7 +25,25 @@ def schedule_fields(arch):
         "banks": ["swizzled", "padded"],
         **{
             name: [False, True]
-            for name in ("direct", "early_v", "staggered", "interleave", "mask_free")
+            for name in ("direct", "early_v", "staggered", "interleave", "mask_free", *FLAGS)
+        },
+    }
+
+
+def producer_fields(arch):
+    return {
+        **{name: [True] for name in ("producer", "direct", "staggered")},
+        "atom": [64],
+        "waves": [4, 8],
+        "tile_q": [128, 256],
+        "tile_k": [64, 128],
+        "splits": [1, 2],
+        "k_buffers": [1, 2, 3],
+        "v_buffers": [1, 2, 3],
+        "queries": ["registers", "lds"],
+        **{
+            name: [False, True]
+            for name in ("early_v", "interleave", "mask_free", "pingpong", *FLAGS)
         },
     }
 
@@ -35,9 +56,9 @@ def banded(arch):
 
 
 @functools.cache
-def covering(arch):
+def covering(arch, kind=schedule_fields):
     """Legal specs, and the pairs of values for which none was found."""
-    fields, choose = schedule_fields(arch), random.Random(0)
+    fields, choose = kind(arch), random.Random(0)
     settings = [(name, value) for name, values in fields.items() for value in values]
     missing = {pair for pair in itertools.combinations(settings, 2) if pair[0][0] != pair[1][0]}
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import rocke
-from attention_schedules import schedule_fields
+from attention_schedules import producer_fields, schedule_fields
 from rocke.plugin import Case
 from rocke.testing import run_case
 from rocke_family_attention import (
@@ -59,6 +59,48 @@ def problems(draw, arch):
 @given(st.data())
 def test_any_mix_of_features(arch, data):
     assert run_case(data.draw(problems(arch))).failure is None
+
+
+@st.composite
+def for_a_producer(draw, arch):
+    storage, kv_heads = draw(st.sampled_from(STORAGES)), draw(st.integers(1, 2))
+    page = draw(st.sampled_from([8, 16, 24, 256])) * ("block_table" in storage)
+    sizes = st.sampled_from([8, 64, 72, 128])
+    request = AttentionRequest(
+        batch=draw(st.sampled_from([1, 3, 40])),
+        nhead_k=kv_heads,
+        nhead_q=kv_heads * draw(st.sampled_from([1, 2, 3, 4, 6, 32])),
+        inputs=",".join([storage, *draw(st.sets(st.sampled_from(EXTRAS), max_size=2))]),
+        seqlen_q=draw(st.sampled_from([1, 7, 33, 70])),
+        seqlen_k=draw(st.integers(1, 300)),
+        hdim_q=draw(sizes),
+        hdim_v=draw(sizes),
+        window_left=-1 if page else draw(st.sampled_from([-1, 5, 70])),
+        dtype=draw(st.sampled_from(["fp16", "bf16"])),
+        out_dtype=draw(st.sampled_from([None, None, "fp32"])),
+        causal=draw(st.sampled_from([None, "top_left", "bottom_right"])),
+        layout=draw(st.sampled_from(["BHSD", "BSHD"])),
+        page_size=page,
+        arch=arch,
+    )
+    spec = {name: draw(st.sampled_from(values)) for name, values in producer_fields(arch).items()}
+    spec |= {"tile_q": 16 * spec["waves"], "tile_k": 64}
+    spec |= {
+        f"tile_{x}": -(-n // 64) * 64 for x, n in (("d", request.hdim_q), ("dv", request.hdim_v))
+    }
+    return Case(name="random", request=request, spec=spec)
+
+
+@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("arch", ["sm90"])
+def test_any_mix_of_features_with_a_producer(arch, share):
+    @seed(share)
+    @settings(max_examples=6)
+    @given(for_a_producer(arch))
+    def check(case):
+        assert run_case(case).failure is None
+
+    check()
 
 
 def normal(*shape, dtype=np.float16):

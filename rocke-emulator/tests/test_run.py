@@ -61,6 +61,8 @@ def test_a_store_may_touch_a_views_elements_and_not_its_gaps(view):
 
 
 def test_a_hip_compilers_bundle_runs_as_it_is():
+    tool("clang-offload-bundler")  # clang calls it, but Debian packages it apart
+
     def bundle(*archs):
         source = b"__attribute__((global)) void k(int* x) { *x = 7; }"
         flags = ["-xhip", "--cuda-device-only", "-nogpulib", "-nogpuinc", "-O1"]

@@ -93,6 +93,31 @@ def _on_signal(text: str, constraints: str = "", *arguments: str) -> str:
     )
 
 
+def _engine_templates(rank: int) -> Iterator[tuple[str, str]]:
+    """A store is in a group of the thread that was elected, which is the same one each time."""
+    start, box = f"cp.async.bulk.tensor.{rank}d", f"[#1, {listed(2, rank)}]"
+    constraints = "r,l" + ",r" * rank
+    operands = ["i32 $tmp.shared", "ptr $map", *(f"i32 $x{axis}" for axis in range(rank))]
+    copy = f"{start}.shared::cluster.global.mbarrier::complete_tx::bytes [#0], {box}, [#{rank + 2}]"
+    call = asm("void", _once(copy), constraints + ",r", *operands, "i32 $tmp.signal")
+    yield f"tensor_copy_{rank}d", shared_address("shared") + shared_address("signal") + call
+    store = _once(f"{start}.global.shared::cta.bulk_group {box}, [#0]")
+    call = asm("void", f"bar.warp.sync -1; {store} {_COMMIT_STORES}", constraints, *operands)
+    yield f"tensor_store_{rank}d", shared_address("shared") + call
+
+
+def _on_turn(verb: str) -> str:
+    """Barriers 0 and 1 are the workgroup's and the team's."""
+    return "$tmp = add i32 $team, 2\n" + asm("void", f"bar.{verb} #0, $threads;", "r", "i32 $tmp")
+
+
+# ptxas would hoist a wait above the work that is meant to overlap it, but not above a loop.
+# This one never repeats, because no launch asks for dynamic shared memory.
+_NEVER_LOOPS = (
+    "{ .reg .pred on; .reg .b32 x; mov.b32 x, %dynamic_smem_size; setp.eq.u32 on, x, 1; "
+    "again: @on mov.b32 x, %clock; setp.eq.u32 on, x, 1; @on bra again; }"
+)
+_COMMIT_STORES = "cp.async.bulk.commit_group;"
 _SHUFFLE = "$out = call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 $a, i32 {}, i32 31)"
 
 _TEMPLATES = {
@@ -100,10 +125,12 @@ _TEMPLATES = {
     "block_id": "$out = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.${axis}()",
     "uniform": _SHUFFLE.format(0),
     "lane_read": _SHUFFLE.format("$lane"),
+    "lane_any": "$out = call i1 @llvm.nvvm.vote.any.sync(i32 -1, i1 $a)",
     "exp2.f32": "$out = call float @llvm.nvvm.ex2.approx.ftz.f32(float $a)",
     # ptxas does the scheduling, and takes no hints.
     "schedule_fence": "",
     "schedule_turn": "",
+    "schedule_join": asm("void", _NEVER_LOOPS, ""),
     "barrier": asm("void", "bar.sync 0;", ""),
     "team_barrier": asm("void", "bar.sync 1, $threads;", ""),
     "window": "$out = select i1 $enabled, ptr addrspace(1) $base, ptr addrspace(1) null",
@@ -122,15 +149,12 @@ _TEMPLATES = {
         ",r",
         "i32 $parity",
     ),
-    "tensor_copy": shared_address("destination")
-    + _on_signal(
-        _once(
-            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-            "[#1], [#2, {#3, #4, #5}], [#0]"
-        ),
-        ",r,l,r,r,r",
-        *("i32 $tmp.destination", "ptr $map", "i32 $x", "i32 $y", "i32 $z"),
-    ),
+    **{name: text for rank in (3, 4, 5) for name, text in _engine_templates(rank)},
+    "tensor_store_wait": asm("void", "cp.async.bulk.wait_group.read 0; bar.warp.sync -1;", ""),
+    "registers_shrink": asm("void", "setmaxnreg.dec.sync.aligned.u32 $count;", ""),
+    "registers_grow": asm("void", "setmaxnreg.inc.sync.aligned.u32 $count;", ""),
+    "turn_wait": _on_turn("sync"),
+    "turn_give": _on_turn("arrive"),
 }
 
 _FLAVOR = Flavor(

@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 from rocke.ir import OpDef, Queue, Scalar, bf16, f16, f32
-from rocke.layout import Layout, Point, steps
-from rocke.target import BankRule, CopyAtom, MmaAtom, SharedMmaAtom, Target, TensorCopyAtom
+from rocke.layout import Layout, Point, span, steps
+from rocke.target import (
+    BankRule,
+    CopyAtom,
+    MmaAtom,
+    RegisterPool,
+    SharedMmaAtom,
+    Target,
+    TensorCopyAtom,
+)
 from rocke_arch_sm90._dialect import (
     DIALECT,
     WINDOW_ACCESS,
@@ -25,7 +33,7 @@ _TMA = TensorCopyAtom(
     listing="cp.async.bulk.tensor",
 )
 
-_WGMMA_COLUMNS = (64, 128, 256)
+_WGMMA_COLUMNS = (64, 128, 160, 192, 256)
 _A_REGISTERS = (Point(k=1), Point(m=8), Point(k=8))
 
 _COMMIT = OpDef(
@@ -122,7 +130,7 @@ def _wgmma(columns: int, dtype: Scalar) -> tuple[SharedMmaAtom, OpDef, OpDef]:
     start = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype} {listed(0, count)}"
     shared = f"{start}, #{count}, #{count + 1}, $accumulate, 1, 1, $a_transposed, $b_transposed;"
     held = f"{start}, {listed(count, 4)}, #{count + 4}, $accumulate, 1, 1, $b_transposed;"
-    register, waves = (Point(n=1), Point(m=8), *steps("n", 8, columns)), steps("m", 16, 64)
+    register, waves = (Point(n=1), Point(m=8), *steps("n", 8, span(columns))), steps("m", 16, 64)
     atom = SharedMmaAtom(
         op=name,
         listing=f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}",
@@ -191,6 +199,7 @@ TARGET = Target(
     mma_atoms=tuple(atom for atom, _ in _MMAS),
     shared_mma_atoms=tuple(atom for atom, *_ in _WGMMAS),
     tensor_copy=_TMA,
+    register_pool=RegisterPool(registers=65536, waves=4, step=8, most=248),
     copy_atoms=tuple(atom for atom, _ in _COPIES),
     queues={
         "cp_async": Queue(_WAITS["cp_async"].name, tuple(range(63))),

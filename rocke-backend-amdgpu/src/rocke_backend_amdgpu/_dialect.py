@@ -36,6 +36,8 @@ _TEMPLATES = {
     "lane_read": (
         "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)"
     ),
+    "schedule_join": "call void @llvm.amdgcn.sched.barrier(i32 0)",
+    "lane_any": "$tmp = call i64 @llvm.amdgcn.ballot.i64(i1 $a)\n$out = icmp ne i64 $tmp, 0",
     "schedule_fence": "call void @llvm.amdgcn.sched.barrier(i32 0)",
     "schedule_turn": "\n".join(
         f"call void @llvm.amdgcn.sched.group.barrier(i32 {kinds}, i32 {count}, i32 0)"

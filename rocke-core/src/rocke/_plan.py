@@ -139,7 +139,8 @@ def _argument(term: Term | TensorMap, facts: Facts, tensors: Mapping[str, Tensor
     size = tensors[term.array].itemsize
     extents = tuple(evaluate(extent, facts) for extent in term.extents)
     strides = tuple(evaluate(stride, facts) * size for stride in term.strides)
-    return MapArgument(term.array, size, extents, strides, term.box)
+    offset = evaluate(term.offset, facts) * size
+    return MapArgument(term.array, size, extents, strides, term.box, offset)
 
 
 def _assign(copies: Iterable[tuple[Any, Any]]) -> None:

@@ -15,7 +15,8 @@ from rocke.ir import CORE_OPS, Dialect, OpDef, Queue, Scalar
 from rocke.layout import Layout
 
 __all__ = [
-    "BankRule", "CopyAtom", "MmaAtom", "SharedMmaAtom", "Target", "TensorCopyAtom", "TransposeAtom",
+    "BankRule", "CopyAtom", "MmaAtom", "RegisterPool", "SharedMmaAtom", "Target", "TensorCopyAtom",
+    "TransposeAtom",
 ]  # fmt: skip
 
 _PACK_VERSION = 1
@@ -77,7 +78,7 @@ class SharedMmaAtom(_Atom):
 
 @frozen(kw_only=True)
 class TensorCopyAtom(_Atom):
-    """An engine that copies boxes of a tensor to shared memory, with zeros past its edges.
+    """Copies boxes between a tensor and shared memory. It reads zeros past the edges.
 
     A box is a *panel*: up to `max_rows` rows of `row_bytes`. Within shared memory, each pair in
     `flips` is an address bit and another that it flips. The tensor's address and strides are
@@ -134,6 +135,19 @@ class BankRule:
     write: Mapping[int, tuple[int, ...]]
 
 
+@frozen(kw_only=True)
+class RegisterPool:
+    """A workgroup has `registers` in all, which groups of `waves` waves can hand to each other.
+
+    A thread has a multiple of `step`, and at most `most`.
+    """
+
+    registers: int
+    waves: int
+    step: int
+    most: int
+
+
 @frozen(kw_only=True, eq=False)
 class Target:
     """One GPU architecture.
@@ -165,6 +179,7 @@ class Target:
     mma_atoms: tuple[MmaAtom, ...] = ()
     shared_mma_atoms: tuple[SharedMmaAtom, ...] = ()
     tensor_copy: TensorCopyAtom | None = None
+    register_pool: RegisterPool | None = None
     copy_atoms: tuple[CopyAtom, ...] = ()
     transpose_atoms: tuple[TransposeAtom, ...] = ()
     queues: Mapping[str, Queue] = Factory(dict)

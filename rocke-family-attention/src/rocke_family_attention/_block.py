@@ -1,6 +1,6 @@
 """One workgroup's part of the problem: a tile of rows, and the tiles of keys that they see.
 
-Rows are the queries of all the heads that share one KV head.
+Rows are the queries of heads that share one KV head: of all of them, but for a producer.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import math
 from rocke.ir import f32, i64
 from rocke.lang import (
     Value,
-    block_id,
     ceil_div,
     const,
     divmod_unsigned,
@@ -30,61 +29,73 @@ def _is_between(x: Value, start: Value, end: Value) -> Value:
     return x + (lowest - start) < maximum(end - start, 0) + lowest
 
 
+def _count_tiles(parameters: Parameters) -> Value:
+    return ceil_div(parameters.fact("seqlen_q") * parameters.spec.packed, parameters.spec.tile_q)
+
+
+def count_jobs(parameters: Parameters) -> Value:
+    spec = parameters.spec
+    packs = parameters.fact("batch") * (parameters.fact("nhead_q") // spec.packed)
+    return packs * _count_tiles(parameters) * spec.splits
+
+
 class Block:
     """The walk takes the tiles at the band's right edge, last first, and then the others in order.
 
     So only its first step can be ragged, and only its first `masked_steps` meet an edge.
     """
 
-    def __init__(self, parameters: Parameters, scores: Tile) -> None:
+    def __init__(self, parameters: Parameters, scores: Tile, job: Value) -> None:
         self.parameters, self._spec = parameters, (spec := parameters.spec)
-        tiles = ceil_div(parameters.fact("seqlen_q") * spec.group, spec.tile_q)
-        rest, self.split = divmod_unsigned(block_id(), spec.splits)
+        tiles, packs = _count_tiles(parameters), parameters.fact("nhead_q") // spec.packed
+        rest, self.split = divmod_unsigned(job, spec.splits)
         rest, tile = divmod_unsigned(rest, tiles)
-        batch, kv_head = map(uniform, divmod_unsigned(rest, parameters.fact("nhead_k")))
-        self.sequence = sequence = Sequence(parameters, batch, kv_head)
+        batch, pack = map(uniform, divmod_unsigned(rest, packs))
+        self.first_head = pack * spec.packed
+        self.sequence = sequence = Sequence(parameters, batch, pack // (spec.group // spec.packed))
         self._caches = {"k": sequence.cache("k"), "v": sequence.cache("v", "dv")}
 
-        # Under a causal mask the last rows have the most keys, so they start first.
-        self._first_row = uniform(tiles - 1 - tile) * spec.tile_q
-        first, last = ((self._first_row + row) // spec.group for row in (0, spec.tile_q - 1))
+        # Under a causal mask the last rows have the most keys, so they start first. A persistent
+        # workgroup takes its jobs in pairs, each of a long one and a short one.
+        if spec.persistent:
+            tile = where(tile & 1 == 0, tile >> 1, tiles - 1 - (tile >> 1))
+        self.first_row = uniform(tiles - 1 - tile) * spec.tile_q
+        first, last = ((self.first_row + row) // spec.packed for row in (0, spec.tile_q - 1))
+        self.has_rows = first < sequence.queries
         self._plan_walk(first, minimum(last, sequence.queries - 1))
 
         rows = reduce(scores, Value.__add__, over="k").layout
-        row = Tile.coordinates(rows, "q", self._first_row)
-        self._i = row.each(lambda row: row // spec.group)
-        self._head = row.each(lambda row: kv_head * spec.group + row % spec.group)
+        row = Tile.coordinates(rows, "q", self.first_row)
+        self._i = row.each(lambda row: row // spec.packed)
+        self._head = row.each(lambda row: self.first_head + row % spec.packed)
         self._slope = self._head.each(sequence.slope)
 
     def _plan_walk(self, first: Value, last: Value) -> None:
         sequence, spec, depth = self.sequence, self._spec, self._spec.tile_k
         start, end = sequence.span(first, last)
-        end = where(
-            first <= last, maximum(minimum(end, sequence.held(self._caches["k"])), start), start
-        )
+        end = maximum(minimum(end, sequence.held(self._caches["k"])), start)
         share = ceil_div(end - start, depth * spec.splits) * depth
         self._start = uniform(start + self.split * share)
-        self._end = uniform(maximum(minimum(self._start + share, end), self._start))
-        self.steps = ceil_div(self._end - self._start, depth)
+        self.end = uniform(maximum(minimum(self._start + share, end), self._start))
+        self.steps = ceil_div(self.end - self._start, depth)
 
         # Every row sees the keys from the last one's start to the first one's end.
         low, high = (
-            minimum(maximum(key, self._start), self._end) - self._start
+            minimum(maximum(key, self._start), self.end) - self._start
             for key in sequence.span(last, first)
         )
         self._right_steps = uniform(self.steps - high // depth)
         self.masked_steps = uniform(minimum(self._right_steps + ceil_div(low, depth), self.steps))
 
-    def _origin(self, step: Value) -> Value:
-        """Of a step's keys, from the first of the walk."""
-        is_right = step < self._right_steps
-        return where(is_right, self.steps - 1 - step, step - self._right_steps) * self._spec.tile_k
+    def first_key(self, step: Value) -> Value:
+        tile = where(step < self._right_steps, self.steps - 1 - step, step - self._right_steps)
+        return self._start + tile * self._spec.tile_k
 
     def keys_at(self, tensor: str, step: Value, *, is_whole: bool) -> TensorView:
         """A step's keys or values. `is_whole` promises that it is not the first."""
-        view = self._caches[tensor].limit(k=self._end)
+        view = self._caches[tensor].limit(k=self.end)
         view = view.unchecked("k") if is_whole else view
-        return view.at(k=(self._start + self._origin(step)).to(i64)).when(step < self.steps)
+        return view.at(k=self.first_key(step).to(i64)).when(step < self.steps)
 
     def queries(self, tensor: str, features: str) -> TensorView:
         sequence = self.sequence
@@ -93,9 +104,8 @@ class Block:
 
     def rows_of(self, view: TensorView) -> TensorView:
         """From one over queries, heads and features."""
-        group = self._spec.group
-        heads = view.at(h=self.sequence.kv_head * group).unchecked("h").limit(h=group)
-        return heads.merge("q", "h", into="q").at(q=self._first_row)
+        heads = view.at(h=self.first_head).unchecked("h").limit(h=self._spec.packed)
+        return heads.merge("q", "h", into="q").at(q=self.first_row)
 
     @property
     def unit(self) -> Value:
@@ -104,7 +114,7 @@ class Block:
 
     def scores(self, products: Tile, step: Value, *, masked: bool) -> Tile:
         sequence = self.sequence
-        j = Tile.coordinates(products.layout, "k", self._start + self._origin(step))
+        j = Tile.coordinates(products.layout, "k", self.first_key(step))
         if not self._spec.plain:
             products = products.each(sequence.score, self._i, j, self._head, self._slope)
         if not masked:
@@ -112,7 +122,7 @@ class Block:
 
         def in_band(score: Value, i: Value, j: Value) -> Value:
             start, end = sequence.span(i, i)
-            return where(_is_between(j, start, minimum(end, self._end)), score, -math.inf)
+            return where(_is_between(j, start, minimum(end, self.end)), score, -math.inf)
 
         return products.each(in_band, self._i, j)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,9 +10,9 @@ from rocke import SpecError
 from rocke.ir import Scalar, bf16, f16
 from rocke.layout import Layout
 from rocke.target import MmaAtom, SharedMmaAtom, Target
-from rocke.tile import Mma, Route
+from rocke.tile import Crew, Mma, Outbox, Route
 from rocke_family_attention._spec import AttentionSpec, spec_fields
-from rocke_family_attention._tensors import stored_type
+from rocke_family_attention._tensors import FP8, stored_type
 
 MAX_HEAD = 256
 """Of the tiled kernel."""
@@ -62,7 +63,7 @@ class Design:
         )
         self.of_values.operand("q")
 
-        stays = spec.queries == "lds" and stored_type(spec.dtype) == self.dtype
+        stays = spec.producer or (spec.queries == "lds" and stored_type(spec.dtype) == self.dtype)
         reader = self.of_scores.reader("q") if stays else self.of_scores.operand("q")
         self.q = self._route("q", {"q": spec.tile_q, "d": self.slice}, reader)
         self.k = self._route("k", {"k": spec.tile_k, "d": self.slice}, self.of_scores.reader("k"))
@@ -81,8 +82,34 @@ class Design:
         spec = self.spec
         return [self.k.tile_bytes] * spec.k_buffers + [self.v.tile_bytes] * spec.v_buffers
 
+    @functools.cached_property
+    def crew(self) -> Crew:
+        """With a producer. Its channels are for Q, K and V."""
+        counts = {self.q: 1, self.k: self.spec.k_buffers, self.v: self.spec.v_buffers}
+        channels = [(count, route.tile_bytes) for route, count in counts.items()]
+        return Crew(self.target, self.of_scores.threads, channels)
+
+    @functools.cached_property
+    def outbox(self) -> Outbox | None:
+        """With a producer, for a whole result in Q's type. It gets the LDS that is left."""
+        if self.spec.splits > 1 or self.spec.out_dtype != self.spec.dtype:
+            return None
+        room = self.target.shared_bytes - self.crew.shared_bytes
+        return Outbox.of(self.target, self.of_values.sums, self.dtype, "dv", room)
+
+    @property
+    def teams(self) -> int:
+        """Each is the waves that execute one matrix instruction."""
+        return self.spec.waves >> len(self.of_scores.atom.acc.wave)
+
+    @property
+    def threads(self) -> int:
+        return self.crew.threads if self.spec.producer else self.of_scores.threads
+
     @property
     def lds_bytes(self) -> int:
+        if self.spec.producer:
+            return self.crew.shared_bytes + (self.outbox.bytes if self.outbox else 0)
         parts = sum(self.q_sizes), sum(self.ring_sizes)
         return sum(parts) if self.spec.queries == "lds" else max(parts)
 
@@ -90,6 +117,7 @@ class Design:
         """Of the spec's size, the deepest and widest that divides the product."""
         spec, target = self.spec, self.target
         every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
+        every = [atom for atom in every if atom.shape[1].bit_count() == 1]
         atoms = [a for a in every if a.dtype == self.dtype and spec.atom in (0, a.shape[0])]
         if not atoms:
             sizes = sorted({atom.shape[0] for atom in every})
@@ -131,11 +159,33 @@ class Design:
             )
         if spec.tile_d % spec.k_slices:
             raise SpecError(f"{spec.k_slices} slices do not divide a head of {spec.tile_d}")
-        if spec.direct and (spec.page_size or not spec.near):
-            raise SpecError("direct copies need K and V that are near and not paged")
+        if spec.producer:
+            self._check_producer()
+        elif spec.direct and (spec.page_size or not spec.near):
+            raise SpecError("direct copies need K and V that are near and not paged, or a producer")
+        elif spec.pingpong:
+            raise SpecError("ping-pong needs a producer")
+
+    def _check_producer(self) -> None:
+        spec, engine = self.spec, self.target.tensor_copy
+        if not engine:
+            raise SpecError(f"{self.target.name} has no copy engine for a producer")
+        rows = engine.period // engine.row_bytes
+        sizes = {atom.shape[0] for atom in self.target.shared_mma_atoms}
+        for holds, need in (
+            (spec.atom in sizes, f"an atom that reads LDS itself, of {sorted(sizes)} rows"),
+            (spec.direct and spec.staggered, "direct copies and staggered waits"),
+            (spec.queries != "direct", "Q to pass through LDS"),
+            (spec.k_slices == 1, "K in one slice"),
+            (spec.dtype == spec.kv_dtype not in FP8, "Q, K and V in 16 bits"),
+            (spec.page_rows % rows == 0, f"pages that are a multiple of {rows} keys"),
+            (spec.vector * 2 >= engine.alignment, f"rows aligned to {engine.alignment} bytes"),
+        ):
+            if not holds:
+                raise SpecError(f"a producer needs {need}")
 
     def _check_resources(self) -> None:
-        target, threads = self.target, self.of_scores.threads
+        target, threads = self.target, self.threads
         if threads > target.max_threads:
             raise SpecError(f"{threads} threads > {target.max_threads} cap on {target.name}")
         sums = max(len(mma.sums.elements) for mma in (self.of_scores, self.of_values))

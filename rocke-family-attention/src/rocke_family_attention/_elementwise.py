@@ -5,7 +5,6 @@ They are the scalar fallback, the merge of a split, and the appending of keys an
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from rocke.ir import KernelDef, f32, i32, i64
@@ -31,6 +30,9 @@ from rocke_family_attention._softmax import Softmax
 from rocke_family_attention._spec import AttentionSpec
 
 THREADS = 256
+
+_AT_ONCE = 32
+"""The parts of a split that a thread loads before it waits for any."""
 
 OVER_RESULTS = ("batch", "seqlen_q", "nhead_q", "hdim_v")
 OVER_NEW = {
@@ -107,11 +109,16 @@ def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
     def merge(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
         views = partials(sequence)
 
-        def step(split: Value, state: Softmax[Value]) -> Softmax[Value]:
+        def part(split: Value | int) -> Softmax[Value]:
             at = {"q": i, "h": head, "split": split, "dv": feature}
-            return state.merge(Softmax(*(load(view.locate(at)[0], f32) for view in views)))
+            return Softmax(*(load(view.locate(at)[0], f32) for view in views))
 
-        return loop(spec.splits, step, Softmax.of_sink(const(-math.inf, f32), const(0, f32)))
+        def step(first: Value, state: Softmax[Value]) -> Softmax[Value]:
+            return state.merge(*(part(first + n) for n in range(_AT_ONCE)))
+
+        rest = spec.splits % _AT_ONCE or _AT_ONCE
+        start = Softmax.merge(*map(part, range(rest)))
+        return loop(spec.splits, step, start, start=rest, step=_AT_ONCE)
 
     return _build_results(f"{spec.name}_merge", spec, target, merge)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rocke.ir import Scalar, f32, global_ptr, i32, i64
+from rocke.ir import Type, f32, global_ptr, i32, i64, tensor_map_ptr
 from rocke.lang import KernelBuilder, Value, branch, const, load, store
 from rocke.tile import TensorView
 from rocke_family_attention import _fp8
@@ -23,15 +23,16 @@ class Parameters:
     def __contains__(self, tensor: str) -> bool:
         return tensor in self.dtypes
 
-    def fact(self, name: str, type: Scalar = i32) -> Value:
+    def fact(self, name: str, type: Type = i32) -> Value:
         if name not in self._declared:
             self._declared[name] = self._builder.parameter(name, type)
         return self._declared[name]
 
     def pointer(self, name: str) -> Value:
-        if name not in self._declared:
-            self._declared[name] = self._builder.parameter(name, global_ptr)
-        return self._declared[name]
+        return self.fact(name, global_ptr)
+
+    def map(self, tensor: str) -> Value:
+        return self.fact(f"map_{tensor}", tensor_map_ptr)
 
     def size(self, tensor: str, axis: str) -> Value:
         return self.fact(f"{tensor}_size_{axis}", i64)

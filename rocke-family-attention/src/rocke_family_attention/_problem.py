@@ -252,10 +252,23 @@ def _vector(tensor: str) -> Expr:
     return where(minimum(*sizes) == 0, 8, where(step == 1, gcd(aligned, sizes[-1], *outer), 1))
 
 
+def _is_mappable(tensor: str) -> Expr:
+    """Whether a copy engine can be told about it, if it is aligned."""
+    sizes, strides = (
+        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[tensor].axes]
+        for what in ("size", "stride")
+    )
+    is_small = (maximum(*sizes) < 2**30) & (maximum(*strides) < 2**36)
+    is_near = strides[1] < 2**36 // maximum(sizes[1], 1)
+    return (minimum(*sizes) == 0) | ((minimum(*strides) >= 0) & is_small & is_near)
+
+
 def _access() -> _Steps:
     yield Fact("vector", gcd(8, *map(_vector, MAIN)))
     steps = (field(f"{tensor}_stride_{axis}") for tensor in "kv" for axis in "kd")
     yield Fact("is_near", _all((step >= 0) & (step < 2**20) for step in steps))
+    starts_on_a_page = (field("window_left") < 0) & ~_has("cache_leftpad")
+    yield Fact("is_mappable", _all(map(_is_mappable, MAIN)) & (~_IS_PAGED | starts_on_a_page))
     yield Condition(
         (field("block_table_stride_k") == 1) | (field("block_table_size_k") <= 1),
         "block_table_stride_k is {block_table_stride_k}; a sequence's pages must be neighbours",

@@ -10,6 +10,8 @@ from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum,
 from rocke.ir import KernelDef
 from rocke.plugin import Candidate, Launch, Program
 from rocke.target import Target
+from rocke_family_attention import _maps
+from rocke_family_attention._design import Design
 from rocke_family_attention._elementwise import (
     OVER_NEW,
     OVER_RESULTS,
@@ -63,13 +65,17 @@ _FACTS = (
 _ARGUMENTS = {name: field(name) for name in _FACTS} | {t: t for t in (*FORMS, "workspace")}
 
 
-def _blocks(tile_q: Expr | int) -> Expr:
-    return field("batch") * field("nhead_k") * ceil_div(_ROWS, tile_q)
+def _blocks(tile_q: Expr | int, packed: Expr | int = _GROUP) -> Expr:
+    packs = field("batch") * (field("nhead_q") // packed)
+    return packs * ceil_div(field("seqlen_q") * packed, tile_q)
 
 
 def program(spec: AttentionSpec, target: Target) -> Program:
+    is_mapped = spec.producer and spec.kernel == "tiled"
+    arguments = {**_ARGUMENTS, **(_maps.describe(Design(spec, target)) if is_mapped else {})}
+
     def launch(suffix: str, build: Callable[[], KernelDef], grid: Expr) -> Launch:
-        return Launch(name=spec.name + suffix, build=build, grid=(grid,), arguments=_ARGUMENTS)
+        return Launch(name=spec.name + suffix, build=build, grid=(grid,), arguments=arguments)
 
     def threads(facts: tuple[str, ...]) -> Expr:
         return ceil_div(functools.reduce(operator.mul, map(field, facts)), THREADS)
@@ -86,14 +92,16 @@ def program(spec: AttentionSpec, target: Target) -> Program:
             launch("", functools.partial(build_scalar, spec, target), threads(OVER_RESULTS))
         )
     else:
-        grid = _blocks(spec.tile_q) * spec.splits
+        jobs = _blocks(spec.tile_q, spec.packed) * spec.splits
+        grid = minimum(ceil_div(jobs, 2), target.compute_units) if spec.persistent else jobs
         launches.append(launch("", functools.partial(build_tiled, spec, target), grid))
     if spec.splits > 1:
         launches.append(
             launch("_merge", functools.partial(build_merge, spec, target), threads(OVER_RESULTS))
         )
 
-    most = min(2**31 - 1, target.max_grid_threads // max(THREADS, spec.waves * target.wave_size))
+    largest = max(THREADS, (spec.waves << spec.producer) * target.wave_size)
+    most = min(2**31 - 1, target.max_grid_threads // largest)
     fits = (
         Condition(maximum(x.grid[0], 0) <= most, f"it needs over {most} workgroups")
         for x in launches
@@ -123,6 +131,15 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
         fits = (field("hdim_q") <= spec.tile_d) & (field("hdim_v") <= spec.tile_dv)
         yield Condition(fits, f"the heads exceed the spec's {spec.tile_d} and {spec.tile_dv}")
         yield Condition(_ROWS <= MAX_SIZE, f"a KV head has over {MAX_SIZE} queries")
+        if spec.persistent:
+            is_few = _blocks(spec.tile_q, spec.packed) * spec.splits <= MAX_SIZE
+            yield Condition(is_few, f"there are over {MAX_SIZE} tiles of rows")
+        if spec.producer:
+            yield Condition(
+                field("is_mappable"),
+                "a producer needs strides that are neither negative nor huge, and no window or "
+                "padding on the left of a paged cache",
+            )
 
 
 def _splits() -> Term:

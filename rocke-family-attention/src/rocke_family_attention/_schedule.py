@@ -4,38 +4,29 @@ A step has these stages, and `_Step` tops each ring up at the first point where 
 
     take K | scores | softmax | take V | values            plain
     take K | scores | take V | last values, softmax        interleaved
+
+In ping-pong, a team holds the turn while it starts products, and never during its softmax.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from attrs import evolve, frozen
 
 from rocke.ir import i32
 from rocke.lang import Value, const, loop, maximum, schedule_fence, schedule_interleaved
-from rocke.tile import Product, Ring, SharedTile, Slot, TensorView, Tile, load_tile, take, wait
+from rocke.tile import Tile, Turns
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
+from rocke_family_attention._feeds import Feed
+from rocke_family_attention._math import Math, Operand
 from rocke_family_attention._softmax import Softmax
+from rocke_family_attention._weights import Scores
 
-Operand = Tile | SharedTile
-
-
-class Math(Protocol):
-    def nothing(self) -> Softmax[Tile]: ...
-    def queries(self, stored: Operand) -> Operand: ...
-    def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product: ...
-    def score(
-        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool
-    ) -> tuple[Tile, Tile]: ...
-    def weigh(
-        self, state: Softmax[Tile], scores: Tile, peak: Tile
-    ) -> tuple[Tile, Tile, Softmax[Tile]]: ...
-    def rounded(self, weights: Tile) -> Tile: ...
-    def add(self, weights: Tile, values: Operand, output: Tile) -> Product: ...
+_Feed = TypeVar("_Feed", bound=Feed[Any])
 
 
 @frozen(eq=False)
@@ -44,162 +35,111 @@ class _Carried:
 
     softmax: Softmax[Tile]
     weights: Tile | None
-    rings: dict[str, Ring]
+    feed: dict[str, Any]
 
 
-def walk(design: Design, block: Block, math: Math, memory: Slot) -> tuple[Softmax[Tile], Slot]:
-    """The softmax over all of the block's keys. Gives the memory back."""
-    spec, slices = design.spec, design.spec.k_slices
-    views = [block.queries("q", "d").at(d=part * design.slice) for part in range(slices)]
-    queries: Sequence[Operand] = []
-    if spec.queries == "registers":
-        loan, slots = memory.split(design.q_sizes)
-        shared = wait(*map(design.q.fetch, slots, views))
-        queries = [math.queries(tile.read(design.of_scores.operand("q"))) for tile in shared]
-        memory = loan.reclaim([tile.release() for tile in shared])
-
-    loan, slots = memory.split(design.ring_sizes + design.q_sizes * (spec.queries == "lds"))
-    feed = _Feed.start(design, block, slots)
-    if spec.queries == "lds":
-        queries = wait(*map(design.q.fetch, slots[-slices:], views))
-    elif spec.queries == "direct":
-        queries = [math.queries(load_tile(view, design.of_scores.operand("q"))) for view in views]
+def walk(
+    design: Design, block: Block, math: Math, feed: _Feed, turns: Turns
+) -> tuple[Softmax[Tile], _Feed]:
+    """The softmax over all of the block's keys."""
+    spec = design.spec
 
     def step(index: Value, carried: _Carried, *, masked: bool) -> _Carried:
-        step = _Step(design, math, queries, _Feed(design, block, carried.rings), carried)
+        step = _Step(design, math, feed.resumed(carried.feed), turns, carried)
         return (step.interleaved if spec.interleave else step.plain)(index, masked)
 
-    carried, first = _Carried(math.nothing(), None, feed.rings), const(int(spec.interleave), i32)
+    carried, first = _Carried(math.nothing(), None, feed.state), const(int(spec.interleave), i32)
     if spec.interleave:
         carried = step(const(0, i32), carried, masked=True)
+    else:
+        turns.wait()
     middle = maximum(block.masked_steps if spec.mask_free else block.steps, first)
     carried = loop(middle, functools.partial(step, masked=True), carried, start=first)
     if spec.mask_free:
         carried = loop(block.steps, functools.partial(step, masked=False), carried, start=middle)
 
-    state, feed = carried.softmax, _Feed(design, block, carried.rings)
-    if carried.weights is not None:
+    state, feed = carried.softmax, feed.resumed(carried.feed)
+    feed.drop_queries()
+    if carried.weights is None:
+        turns.give()
+    else:
         (values,) = feed.take("v")
         state = evolve(state, output=math.add(carried.weights, values, state.output).result())
         feed.put_back("v", values)
-    slots = [slot for ring in feed.rings.values() for slot in ring.close()]
-    slots += [tile.release() for tile in queries if isinstance(tile, SharedTile)]
-    return state, loan.reclaim(slots)
-
-
-class _Feed:
-    """The rings of K and V, as one stretch of code changes them."""
-
-    def __init__(self, design: Design, block: Block, rings: dict[str, Ring]) -> None:
-        self.rings, self._design, self._block = dict(rings), design, block
-        spec = design.spec
-        # How many tiles are on their way between steps. One buffer is in use until then, unless it
-        # is the only one. A staggered V can even be fetched in the step that needs it.
-        self.ahead = {
-            "k": max(spec.k_buffers - 1, 1),
-            "v": max(spec.v_buffers - 1, int(not spec.staggered)),
-        }
-
-    @classmethod
-    def start(cls, design: Design, block: Block, slots: Sequence[Slot]) -> _Feed:
-        feed, spec = cls(design, block, {}), design.spec
-        first, sources = 0, {x: functools.partial(feed._view, x, 0) for x in "kv"}
-        for tensor, route, count, parts in (
-            ("k", design.k, spec.k_buffers, spec.k_slices),
-            ("v", design.v, spec.v_buffers, 1),
-        ):
-            own, first = slots[first : first + count], first + count
-            feed.rings[tensor] = Ring.start(route, own, sources[tensor], parts)
-        # In the order of the later steps, or the waits would have to suit the worse of the two.
-        for count in range(1, max(feed.ahead.values()) + 1):
-            for tensor in "vk" if spec.early_v else "kv":
-                ring = feed.rings[tensor]
-                feed.rings[tensor] = ring.top_up(min(count, feed.ahead[tensor]), sources[tensor])
-        return feed
-
-    def _view(self, tensor: str, begun: int, step: Value, part: int) -> TensorView:
-        """So many parts of the first step, which alone can be ragged, have been fetched before."""
-        view = self._block.keys_at(tensor, step, is_whole=part < begun)
-        return view.at(d=part * self._design.slice) if part else view
-
-    def top_up(self, tensor: str, count: int | None = None) -> None:
-        count = self.ahead[tensor] if count is None else count
-        ring = self.rings[tensor]
-        source = functools.partial(self._view, tensor, self.ahead[tensor] + ring.is_staged)
-        self.rings[tensor] = ring.top_up(count, source)
-
-    def take(self, tensors: str) -> list[Operand]:
-        for tensor in tensors:
-            self.top_up(tensor, 1)
-        tiles, rings = take(*(self.rings[tensor] for tensor in tensors))
-        self.rings.update(zip(tensors, rings, strict=True))
-        return tiles
-
-    def put_back(self, tensor: str, tile: Operand) -> None:
-        self.rings[tensor] = self.rings[tensor].put_back(tile)
+    return state, feed
 
 
 class _Step:
     """One step, in either order. It spends what it is given."""
 
     def __init__(
-        self, design: Design, math: Math, queries: Sequence[Operand], feed: _Feed, carried: _Carried
+        self, design: Design, math: Math, feed: Feed[Any], turns: Turns, carried: _Carried
     ) -> None:
-        self._design, self._math, self._queries, self._feed = design, math, queries, feed
+        self._design, self._math, self._feed, self._turns = design, math, feed, turns
         self._state, self._last_weights = carried.softmax, carried.weights
         self._values: list[Operand] = []
 
     def plain(self, index: Value, masked: bool) -> _Carried:
         math, feed = self._math, self._feed
-        scores = self._start_scores(index, masked, needs_values=True)
-        weights, decay, state = math.weigh(self._state, *scores())
-        weights, output = math.rounded(weights), state.output * decay
+        finish = self._start_scores(self._take_keys(needs_values=True), index, masked)
+        self._turns.give()
+        scores = finish()
+        weights, state = math.weigh(scores, scores.rescaled(self._state.output))
+        weights = math.rounded(weights)
 
         values = self._take_values()
         feed.top_up("k")
+        self._turns.wait()
         schedule_fence()
-        output = math.add(weights, values, output).result()
+        output = math.add(weights, values, state.output).result()
         feed.put_back("v", values)
         feed.top_up("v")
-        return _Carried(evolve(state, output=output), None, feed.rings)
+        return _Carried(evolve(state, output=output), None, feed.state)
 
     def interleaved(self, index: Value, masked: bool) -> _Carried:
         math, feed = self._math, self._feed
-        scores = self._start_scores(index, masked, needs_values=self._last_weights is not None)
+        keys = self._take_keys(needs_values=self._last_weights is not None)
         if self._last_weights is None:
-            weights, _, state = math.weigh(self._state, *scores())
+            scores = self._start_scores(keys, index, masked, is_first=True)()
+            weights, state = math.weigh(scores, self._state.output)
         else:
+            self._turns.wait()
+            finish = self._start_scores(keys, index, masked)
             # Lanes exchange their peaks through LDS, which would have to follow all reads of V.
             if self._design.v.reader:
-                scores()
+                finish()
             values = self._take_values()
             schedule_fence()
-            output = math.add(self._last_weights, values, self._state.output)
-            weights, decay, state = math.weigh(self._state, *scores())
-            state = evolve(state, output=output.result() * decay)
-            turns = self._design.of_values.instructions
-            exponentials = -(-len(weights.layout.elements) // turns)
-            schedule_interleaved(turns, exponentials=exponentials)
-            schedule_fence()
+            product = math.add(self._last_weights, values, self._state.output)
+            self._turns.give()
+            weights, state = math.weigh(finish(), self._state.output)
+            count = self._design.of_values.instructions
+            schedule_interleaved(count, exponentials=-(-len(weights.layout.elements) // count))
+            output = product.result()
             feed.put_back("v", values)
+            state = evolve(state, output=finish().rescaled(output))
         for tensor in "kv":
             feed.top_up(tensor)
         # Only now are the registers of the last weights free.
-        return _Carried(state, math.rounded(weights), feed.rings)
+        return _Carried(state, math.rounded(weights), feed.state)
+
+    def _take_keys(self, *, needs_values: bool) -> Operand:
+        together = needs_values and not self._design.spec.staggered
+        keys, *self._values = self._feed.take("kv" if together else "k")
+        return keys
 
     def _take_values(self) -> Operand:
         return (self._values or self._feed.take("v"))[0]
 
     def _start_scores(
-        self, index: Value, masked: bool, *, needs_values: bool
-    ) -> Callable[[], tuple[Tile, Tile]]:
-        """Gives the means to wait for the scores and their peak."""
+        self, keys: Operand, index: Value, masked: bool, *, is_first: bool = False
+    ) -> Callable[[], Scores]:
+        """Gives the means to wait for them. The first step always moves the peak."""
         feed, spec, sums = self._feed, self._design.spec, None
-        v_count = feed.ahead["v"] + (spec.staggered and needs_values)
-        keys, *self._values = feed.take("kv" if needs_values and not spec.staggered else "k")
+        is_v_due, lazy = spec.staggered and not is_first, spec.lazy and not is_first
         if spec.early_v:
-            feed.top_up("v", v_count)
-        for part, queries in enumerate(self._queries, 1):
+            feed.top_up("v", more=is_v_due)
+        for part, queries in enumerate(feed.queries, 1):
             feed.top_up("k")
             schedule_fence()
             product = self._math.multiply(queries, keys, sums)
@@ -207,12 +147,12 @@ class _Step:
                 sums = product.result()
                 feed.put_back("k", keys)
                 (keys,) = feed.take("k")
-        feed.top_up("v", v_count)
+        feed.top_up("v", more=is_v_due)
 
         @functools.cache
-        def finish() -> tuple[Tile, Tile]:
+        def finish() -> Scores:
             products = product.result()
             feed.put_back("k", keys)
-            return self._math.score(self._state, products, index, masked=masked)
+            return self._math.score(self._state, products, index, masked=masked, lazy=lazy)
 
         return finish

@@ -26,6 +26,8 @@ class Sequence:
         if "cache_leftpad" in parameters:
             padding = parameters.read("cache_leftpad", b=batch)
             self.first_key, self.keys = self.first_key + padding, self.keys - padding
+        is_indexed = "cache_batch_idx" in parameters
+        self.entry = parameters.read("cache_batch_idx", b=batch) if is_indexed else batch
         self.context = self.keys - self.queries
         self._offset = self.context * parameters.fact("is_bottom_right")
         self._left, self._right = parameters.fact("left"), parameters.fact("right")
@@ -42,9 +44,7 @@ class Sequence:
 
     def cache(self, tensor: str, features: str = "d") -> TensorView:
         """Its keys or its values, over k and the features. Nothing beyond them is ever read."""
-        parameters, entry = self.parameters, self.batch
-        if "cache_batch_idx" in parameters:
-            entry = parameters.read("cache_batch_idx", b=entry)
+        parameters, entry = self.parameters, self.entry
         view = parameters.view(tensor, features).select(g=self.kv_head)
         if "block_table" in parameters:
             table = parameters.address("block_table", {"b": entry, "k": 0})

@@ -13,20 +13,18 @@ from rocke.tile import Tile
 from rocke_family_attention._sequence import LOG2_E
 
 Rows = TypeVar("Rows", Tile, Value)
-_Reduce = Callable[[Rows, Callable[[Value, Value], Value]], Rows]
 
 
 def _apply(function: Callable[..., Value], first: Rows, *others: Any) -> Rows:
     return first.map(function, *others) if isinstance(first, Tile) else function(first, *others)
 
 
-def _exp_below(x: Rows, peak: Rows, unit: Value | float = 1) -> Rows:
-    """`exp((x - peak) * unit)`, and 0 where nothing is visible yet.
+def below(x: Rows, peak: Rows) -> Rows:
+    """`x - peak`, and minus infinity where nothing is visible yet.
 
-    The difference comes first: a mask may add the lowest float, which cannot be scaled.
+    This comes before any scaling: a mask may add the lowest float, which cannot be scaled.
     """
-    floor = _apply(lambda peak: where(peak == -math.inf, 0, peak), peak)
-    return _apply(exp2, (x - floor) * (unit * LOG2_E))
+    return x - _apply(lambda peak: where(peak == -math.inf, 0, peak), peak)
 
 
 @frozen(eq=False)
@@ -37,26 +35,20 @@ class Softmax(Generic[Rows]):
     total: Rows
     output: Rows
 
-    def peak_with(self, scores: Rows, over_keys: _Reduce[Rows]) -> Rows:
-        return _apply(maximum, over_keys(scores, maximum), self.peak)
+    def merge(self, *others: Softmax[Rows]) -> Softmax[Rows]:
+        """The state after the keys of them all."""
+        peak = self.peak
+        for other in others:
+            peak = _apply(maximum, peak, other.peak)
 
-    def weigh(
-        self, scores: Rows, peak: Rows, over_keys: _Reduce[Rows], unit: Value
-    ) -> tuple[Rows, Rows, Softmax[Rows]]:
-        """The weights of more keys, the factor by which the output decays, and the new state.
+        def decayed(part: Softmax[Rows]) -> tuple[Rows, Rows]:
+            decay = _apply(exp2, below(part.peak, peak) * LOG2_E)
+            return part.total * decay, part.output * decay
 
-        Its output is left as it was. The scores and the peaks count in a positive `unit`.
-        """
-        weights, decay = (_exp_below(x, peak, unit) for x in (scores, self.peak))
-        total = self.total * decay + over_keys(weights, Value.__add__)
-        return weights, decay, Softmax(peak, total, self.output)
-
-    def merge(self, other: Softmax[Rows]) -> Softmax[Rows]:
-        """The state after the keys of both."""
-        peak = _apply(maximum, self.peak, other.peak)
-        mine, theirs = (_exp_below(part.peak, peak) for part in (self, other))
-        total = self.total * mine + other.total * theirs
-        return Softmax(peak, total, self.output * mine + other.output * theirs)
+        total, output = decayed(self)
+        for more, weighted in map(decayed, others):
+            total, output = total + more, output + weighted
+        return Softmax(peak, total, output)
 
     def result(self, gain: Value) -> Rows:
         """A row that saw no key gives 0."""

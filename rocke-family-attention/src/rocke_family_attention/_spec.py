@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,6 +57,10 @@ class AttentionSpec:
         banks: LDS is `swizzled` or `padded` against bank conflicts.
         interleave: A step's softmax runs beside the product with the values of the step before.
         mask_free: The tiles that lie wholly inside the band get a loop of their own.
+        lazy: The output is rescaled only when a score far exceeds the peak so far.
+        producer: A wave of its own brings Q, K and V through the copy engine.
+        pingpong: With a producer, the teams of waves take turns at the matrix unit.
+        persistent: One workgroup for each compute unit loops over the tiles of rows.
         tile_d, tile_dv: The head sizes, rounded up.
         group: The query heads of one KV head.
         vector: The elements in one access to q, k, v or out.
@@ -79,6 +84,10 @@ class AttentionSpec:
     banks: str = "swizzled"
     interleave: bool = False
     mask_free: bool = True
+    lazy: bool = False
+    producer: bool = False
+    pingpong: bool = False
+    persistent: bool = False
     dtype: str = "fp16"
     kv_dtype: str = "fp16"
     out_dtype: str = "fp16"
@@ -100,6 +109,16 @@ class AttentionSpec:
         """Of every tensor that the kernels are given."""
         main = {"q": self.dtype, "k": self.kv_dtype, "v": self.kv_dtype, "out": self.out_dtype}
         return main | read_inputs(self.inputs)
+
+    @property
+    def packed(self) -> int:
+        """The heads in a tile of rows. The engine's boxes, of 16 rows or more, hold whole packs."""
+        return math.gcd(self.group, 16) if self.producer else self.group
+
+    @property
+    def page_rows(self) -> int:
+        """The keys of a tile that are sure to be neighbours, if it starts on a page."""
+        return math.gcd(self.page_size, self.tile_k)
 
     @property
     def name(self) -> str:

@@ -1,104 +1,87 @@
-"""The kernel on the matrix units: its math. `_schedule` decides when each part of it runs."""
+"""The kernel on the matrix units: which jobs a workgroup runs, and which of its waves do what."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from attrs import evolve
-
-from rocke.ir import KernelDef, f32
-from rocke.lang import KernelBuilder, Value
+from rocke.ir import KernelDef
+from rocke.lang import KernelBuilder, Value, block_id, branch, ceil_div, loop, minimum
 from rocke.target import Target
-from rocke.tile import (
-    Product,
-    Slot,
-    Tile,
-    reduce,
-    shared_memory,
-    store_coalesced,
-    store_tile,
-)
-from rocke_family_attention import _fp8
-from rocke_family_attention._block import Block
+from rocke.tile import Channel, Slot, Turns, shared_memory
+from rocke_family_attention import _maps
+from rocke_family_attention._block import Block, count_jobs
 from rocke_family_attention._design import Design
+from rocke_family_attention._feeds import Delivery, Fetching, send
+from rocke_family_attention._math import Math
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._partials import partials
-from rocke_family_attention._schedule import Operand, walk
-from rocke_family_attention._softmax import Softmax
+from rocke_family_attention._schedule import walk
 from rocke_family_attention._spec import AttentionSpec
+
+_Carried = TypeVar("_Carried")
 
 
 def build_tiled(spec: AttentionSpec, target: Target) -> KernelDef:
     design = Design(spec, target)
-    with KernelBuilder(spec.name, threads=design.of_scores.threads, target=target) as builder:
-        block = Block(Parameters(builder, spec), design.of_scores.zeros())
-        memory = shared_memory(max(design.lds_bytes, 1))
-        stages = _Math(design, block)
-        stages.write(*walk(design, block, stages, memory))
+    with KernelBuilder(spec.name, threads=design.threads, target=target) as builder:
+        (_with_producer if spec.producer else _alone)(design, Parameters(builder, spec))
     return builder.kernel
 
 
-def _over_keys(tile: Tile, combine: Callable[[Value, Value], Value]) -> Tile:
-    return reduce(tile, combine, over="k").in_chunks(1)
+def _alone(design: Design, parameters: Parameters) -> None:
+    def attend(block: Block, memory: Slot) -> Slot:
+        math = Math(design, block)
+        feed = Fetching.start(design, block, math, memory)
+        state, feed = walk(design, block, math, feed, Turns(1))
+        return math.write(state, feed.close())
+
+    _each_job(design, parameters, attend, shared_memory(max(design.lds_bytes, 1)))
 
 
-class _Math:
-    def __init__(self, design: Design, block: Block) -> None:
-        self._design, self._block, self._spec = design, block, design.spec
+def _with_producer(design: Design, parameters: Parameters) -> None:
+    outbox = design.outbox
+    memory = outbox.allocate() if outbox else None
 
-    def nothing(self) -> Softmax[Tile]:
-        """The state before any key."""
-        lowest = Tile.full(self._block.sinks().layout, -math.inf, f32, 1)
-        return Softmax.of_sink(lowest, self._design.of_values.zeros())
+    def produce(channels: Sequence[Channel]) -> None:
+        _each_job(design, parameters, lambda block, c: send(design, block, c), channels)
 
-    def queries(self, stored: Operand) -> Operand:
-        """In the atom's type."""
-        if stored.dtype == self._design.dtype:
-            return stored
-        held = stored.read(self._design.of_scores.operand("q"))
-        return held.map(lambda chunk: _fp8.decode(chunk, self._spec.dtype).to(self._design.dtype))
+    def consume(channels: Sequence[Channel], scratch: Slot) -> None:
+        turns = Turns(design.teams if design.spec.pingpong else 1)
 
-    def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product:
-        return self._design.of_scores.start(self.queries(queries), keys, plus, decode=self._decode)
+        def attend(block: Block, channels: Sequence[Channel]) -> Sequence[Channel]:
+            math = Math(design, block)
+            feed = Delivery.start(design, block, channels)
+            state, feed = walk(design, block, math, feed, turns)
+            if outbox and memory is not None:
+                outbox.store(memory, _maps.rows(block, "out", "dv"), math.finish(state))
+            else:
+                math.write(state, scratch)
+            return feed.close()
 
-    def score(
-        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool
-    ) -> tuple[Tile, Tile]:
-        """The scores, and the new peak."""
-        scores = self._block.scores(products, step, masked=masked)
-        return scores, state.peak_with(scores, _over_keys)
+        _each_job(design, parameters, attend, channels)
+        if outbox:
+            outbox.close()
 
-    def weigh(
-        self, state: Softmax[Tile], scores: Tile, peak: Tile
-    ) -> tuple[Tile, Tile, Softmax[Tile]]:
-        return state.weigh(scores, peak, _over_keys, self._block.unit)
+    design.crew.run(produce, consume)
 
-    def rounded(self, weights: Tile) -> Tile:
-        fragment = len(self._design.of_values.atom.a.elements)
-        return weights.in_chunks(fragment).to(self._design.dtype)
 
-    def add(self, weights: Tile, values: Operand, output: Tile) -> Product:
-        return self._design.of_values.start(weights, values, output, decode=self._decode)
+def _each_job(
+    design: Design,
+    parameters: Parameters,
+    body: Callable[[Block, _Carried], _Carried],
+    carried: _Carried,
+) -> None:
+    """A job with no rows is skipped."""
+    jobs, stride = count_jobs(parameters), 2 * design.target.compute_units
 
-    def _decode(self, stored: Value) -> Value:
-        """fp8 stays as it is until it is in registers."""
-        return _fp8.decode(stored, self._spec.kv_dtype).to(self._design.dtype)
+    def run(job: Value, carried: _Carried) -> _Carried:
+        block = Block(parameters, design.of_scores.zeros(), minimum(job, jobs - 1))
+        return branch(block.has_rows & (job < jobs), lambda: body(block, carried), lambda: carried)
 
-    def write(self, state: Softmax[Tile], scratch: Slot) -> None:
-        block, parameters, sequence = self._block, self._block.parameters, self._block.sequence
-        state = evolve(state, peak=state.peak * block.unit)
-        if "sinks" in parameters:
-            state = state.merge(Softmax.of_sink(block.sinks(), self._design.of_values.zeros()))
-        if self._spec.splits > 1:
-            tiles = state.peak, state.total, state.output
-            for view, tile in zip(partials(sequence), tiles, strict=True):
-                store_tile(block.rows_of(view.select(split=block.split)), tile)
-            return
-        result = state.result(sequence.gain).map(lambda x: parameters.stored("out", x))
-        if math.prod(result.layout.shape.values()) * result.dtype.bytes <= scratch.size:
-            store_coalesced(block.queries("out", "dv"), result, scratch)
-        else:
-            store_tile(block.queries("out", "dv"), result)
-        if "lse" in parameters:
-            store_tile(block.rows_of(sequence.lse()), state.log_sum_exp())
+    def in_pairs(turn: Value, carried: _Carried) -> _Carried:
+        return run((turn >> 1) * stride + 2 * block_id() + (turn & 1), carried)
+
+    if design.spec.persistent:
+        loop(2 * ceil_div(jobs - 2 * block_id(), stride), in_pairs, carried)
+    else:
+        run(block_id(), carried)

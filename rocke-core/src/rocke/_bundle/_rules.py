@@ -143,7 +143,7 @@ def _argument(term: Term | TensorMap) -> object:
     sizes = {
         name: list(map(to_data, getattr(term, name))) for name in ("extents", "strides", "box")
     }
-    return {"array": term.array, **sizes}
+    return {"array": term.array, **sizes, "offset": to_data(term.offset)}
 
 
 def _facts_as_inputs(family: Family, requests: Sequence[Request]) -> Problem:

@@ -9,6 +9,7 @@ from attrs import evolve
 from rocke.ir._opdef import OpDef
 
 BARRIER_QUEUE = "barrier"
+MAP_RANKS = (3, 4, 5)
 
 _UNARY = {"a": "T"}
 _BINARY = {"a": "T", "b": "T"}
@@ -138,8 +139,12 @@ def _threads() -> Iterator[OpDef]:
     yield OpDef("block_id", results=index, attributes={"axis": ("x", "y", "z")})
     yield OpDef("uniform", {"a": "i32"}, index)
     yield OpDef("lane_read", {"a": "i32", "lane": "i32"}, index, effect="read")
+    truth = {"a": "i1"}, {"out": "i1"}
+    yield OpDef("lane_any", *truth, effect="read")
+    yield OpDef("rarely", *truth, "$out = call i1 @llvm.expect.i1(i1 $a, i1 false)")
     yield OpDef("schedule_fence", effect="write")
     yield OpDef("schedule_turn", attributes={"exponentials": "int"}, effect="write")
+    yield OpDef("schedule_join", effect="write")
     yield OpDef("barrier", effect="write", queue=BARRIER_QUEUE)
 
     yield OpDef("mark", results={"out": f"token<{BARRIER_QUEUE}>"}, llvm="", effect="read")
@@ -159,9 +164,19 @@ def _signals() -> Iterator[OpDef]:
     yield OpDef("signal_announce", signal, attributes={"bytes": "int"}, effect="write")
     yield OpDef("signal_wait", {**signal, "parity": "i32"}, effect="write")
     yield OpDef("tensor_copy_fence", effect="write")
-    origin = dict.fromkeys("xyz", "i32")
-    operands = {"destination": "ptr<shared>", "map": "ptr<tensor_map>", **origin, **signal}
-    yield OpDef("tensor_copy", operands, effect="write")
+    for rank in MAP_RANKS:
+        box = {"shared": "ptr<shared>", "map": "ptr<tensor_map>"}
+        box |= {f"x{axis}": "i32" for axis in range(rank)}
+        yield OpDef(f"tensor_copy_{rank}d", box | signal, effect="write")
+        yield OpDef(f"tensor_store_{rank}d", box, effect="write")
+    yield OpDef("tensor_store_wait", effect="write")
+
+
+def _roles() -> Iterator[OpDef]:
+    for name in ("registers_shrink", "registers_grow"):
+        yield OpDef(name, attributes={"count": "int"}, effect="write")
+    for name in ("turn_wait", "turn_give"):
+        yield OpDef(name, {"team": "i32"}, attributes={"threads": "int"}, effect="write")
 
 
 _CONST = OpDef("const", {}, _SAME, None, {"T": "number"}, {"value": "int"}, ("constant",))
@@ -178,8 +193,11 @@ _DOCS = {
     "block_id": "The workgroup's place in the grid.",
     "uniform": "A value that all the lanes of a wave agree on, kept once for them.",
     "lane_read": "The value of another lane. Every lane takes part.",
+    "lane_any": "Whether it holds in any lane. Every lane takes part.",
+    "rarely": "A hint: the condition is seldom true.",
     "schedule_fence": "A hint: move no instruction across this point.",
     "schedule_turn": "A hint: one matrix instruction, and then so many exponentials.",
+    "schedule_join": "A hint: keep the work before this point ahead of the waits after it.",
     "barrier": "Waits for the workgroup, and for its accesses to shared memory.",
     "mark": "A point that every wave will pass. A `wait` on it returns once they all have.",
     "settled": "A token with nothing to wait for.",
@@ -194,7 +212,14 @@ _DOCS = {
     "signal_wait": "Returns when the last phase of that parity has ended. At first, parity 1 has.",
     "tensor_copy_fence": "Orders the thread's own accesses to shared memory against the copy "
     "engine's, which a signal does not.",
-    "tensor_copy": "The copy engine brings a box of the tensor, and tells the signal.",
+    "tensor_copy_3d": "The copy engine brings a box of the tensor, and tells the signal.",
+    "tensor_store_3d": "The copy engine starts to write a box that the wave has left in shared "
+    "memory. Nothing past the tensor's edges is written.",
+    "tensor_store_wait": "Returns when the engine has read all the wave's boxes.",
+    "registers_shrink": "A group of waves keeps only so many registers a thread.",
+    "registers_grow": "It waits until it can have so many.",
+    "turn_wait": "A team waits until it is given the turn. `threads` counts both teams.",
+    "turn_give": "Gives the turn to that team, and goes on.",
 }
 
 CORE_OPS: Mapping[str, OpDef] = {
@@ -207,6 +232,7 @@ CORE_OPS: Mapping[str, OpDef] = {
         _memory(),
         _threads(),
         _signals(),
+        _roles(),
     )
     for op in group
 }

@@ -3,6 +3,7 @@
 from rocke.lang._builder import KernelBuilder
 from rocke.lang._control import branch, loop, when
 from rocke.lang._functions import (
+    any_lane,
     barrier,
     block_id,
     ceil_div,
@@ -15,6 +16,7 @@ from rocke.lang._functions import (
     log2,
     maximum,
     minimum,
+    rarely,
     read_lane,
     schedule_fence,
     schedule_interleaved,
@@ -29,8 +31,8 @@ from rocke.lang._functions import (
 from rocke.lang._value import Value, compute, const, emit
 
 __all__ = [
-    "KernelBuilder", "Value", "barrier", "block_id", "branch", "ceil_div", "compute", "const",
-    "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load", "log2", "loop",
-    "maximum", "minimum", "read_lane", "schedule_fence", "schedule_interleaved", "sqrt", "store",
-    "thread_id", "uniform", "vector", "wave_id", "when", "where",
+    "KernelBuilder", "Value", "any_lane", "barrier", "block_id", "branch", "ceil_div", "compute",
+    "const", "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load", "log2",
+    "loop", "maximum", "minimum", "rarely", "read_lane", "schedule_fence", "schedule_interleaved",
+    "sqrt", "store", "thread_id", "uniform", "vector", "wave_id", "when", "where",
 ]  # fmt: skip

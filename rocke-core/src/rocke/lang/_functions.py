@@ -116,6 +116,16 @@ def read_lane(value: Value, lane: Value) -> Value:
     return vector([compute("lane_read", word, lane) for word in words]).bitcast(value.type)
 
 
+def any_lane(condition: Value) -> Value:
+    """Whether it holds in any lane of the wave. Every lane must take part."""
+    return compute("lane_any", condition)
+
+
+def rarely(condition: Value) -> Value:
+    """The condition, with a hint to keep what it guards off the usual path."""
+    return compute("rarely", condition)
+
+
 def _space(address: Value) -> str:
     type = traced(address, "an address").type
     return type.space if isinstance(type, Pointer) else fail(f"an address is a pointer, not {type}")
@@ -151,7 +161,9 @@ def schedule_fence() -> None:
 def schedule_interleaved(matrix: int, *, exponentials: int) -> None:
     """Ask the compiler to order the code since the last fence in `matrix` turns.
 
-    Each has one matrix instruction and then `exponentials`, with what else those need.
+    Each has one matrix instruction and then `exponentials`, with what else those need. The
+    stretch ends here, so a wait that follows stays behind it.
     """
     for _ in range(matrix):
         emit("schedule_turn", exponentials=exponentials)
+    emit("schedule_join")

@@ -1,11 +1,19 @@
 """Tiles: what a whole workgroup loads, multiplies, reduces and stores. They expand to plain IR."""
 
 from rocke.tile._banks import dense, padded, panel_box, panels, swizzled
+from rocke.tile._channel import Channel, Crew, Parcel, Turns
 from rocke.tile._drawing import draw
-from rocke.tile._exchange import reduce, reduce_across_waves, relayout, store_coalesced
+from rocke.tile._exchange import (
+    reduce,
+    reduce_across_waves,
+    reduce_in_threads,
+    relayout,
+    store_coalesced,
+)
 from rocke.tile._global import coalesced, load_tile, store_tile
 from rocke.tile._jobs import Job, Workgroup, run_jobs
 from rocke.tile._mma import Mma, Product
+from rocke.tile._outbox import Outbox
 from rocke.tile._pipeline import Schedule, Stream, pipeline
 from rocke.tile._ring import Ring, take
 from rocke.tile._route import Route
@@ -14,9 +22,9 @@ from rocke.tile._tile import Tile
 from rocke.tile._view import Mapped, TensorView
 
 __all__ = [
-    "Job", "Loan", "Mapped", "Mma", "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile",
-    "Slot", "Stream", "TensorView", "Tile", "Workgroup", "coalesced", "copy_atom", "dense", "draw",
-    "load_tile", "padded", "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves",
-    "relayout", "run_jobs", "shared_memory", "store_coalesced", "store_tile", "swizzled", "take",
-    "wait",
+    "Channel", "Crew", "Job", "Loan", "Mapped", "Mma", "Outbox", "Parcel", "Pending", "Product",
+    "Ring", "Route", "Schedule", "SharedTile", "Slot", "Stream", "TensorView", "Tile", "Turns",
+    "Workgroup", "coalesced", "copy_atom", "dense", "draw", "load_tile", "padded", "panel_box",
+    "panels", "pipeline", "reduce", "reduce_across_waves", "reduce_in_threads", "relayout",
+    "run_jobs", "shared_memory", "store_coalesced", "store_tile", "swizzled", "take", "wait",
 ]  # fmt: skip

@@ -52,6 +52,23 @@ def reduce(tile: Tile, combine: Combine, *, over: str) -> Tile:
     return Tile(evolve(reduced.layout, shape=shape), reduced.chunks)
 
 
+def reduce_in_threads(tile: Tile, combine: Combine, *, over: str) -> Tile:
+    """The part of `reduce` that needs no exchange. `over` keeps an element for each thread."""
+    layout = tile.layout
+    require_axis(layout, over)
+    if any(b[over] and b.without(over) for b in layout.register + layout.lane + layout.wave):
+        fail(f"this layout mixes {over!r} with other axes; use relayout() first")
+    result = _renumbered(layout, over, layout.lane)
+
+    terms: defaultdict[Point, list[int]] = defaultdict(list)
+    for element, register in {e: index for index, e in enumerate(layout.elements)}.items():
+        terms[element.without(over)].append(register)
+    width = min(tile.width, 1 << len(result.register))
+    rows = [terms[element] for element in result.elements]
+    columns = (zip(*rows[at : at + width], strict=True) for at in range(0, len(rows), width))
+    return Tile(result, tuple(_fold(tile, combine, list(each)) for each in columns))
+
+
 def reduce_across_waves(
     tile: Tile, combine: Combine, scratch: Slot, *, over: str
 ) -> tuple[Tile, Slot]:
@@ -76,31 +93,28 @@ def _fold(tile: Tile, combine: Combine, columns: Sequence[tuple[int, ...]]) -> V
     return combine(both.pick(range(width)), both.pick(range(width, 2 * width)))
 
 
+def _renumbered(layout: Layout, over: str, lane: Sequence[Point]) -> Layout:
+    """With one element along `over` for each of these lanes and of the waves that differ in it."""
+    parts = 1 << sum(over in basis for basis in (*lane, *layout.wave))
+    part_bases = iter(steps(over, 1, parts))
+    lanes, waves = (
+        [next(part_bases) if over in basis else basis for basis in bases]
+        for bases in (lane, layout.wave)
+    )
+    register = [basis for basis in layout.register if over not in basis]
+    return Layout({**layout.shape, over: parts}, register, lanes, waves)
+
+
 def _reduce_within_waves(tile: Tile, combine: Combine, over: str) -> Tile:
     """Leaves `over` with one element for each wave along it."""
-    layout = tile.layout
-    require_axis(layout, over)
-    if any(b[over] and b.without(over) for b in layout.register + layout.lane + layout.wave):
-        fail(f"this layout mixes {over!r} with other axes; use relayout() first")
-    parts = 1 << sum(over in basis for basis in layout.wave)
-    part_bases = iter(steps(over, 1, parts))
-    result = Layout(
-        {**layout.shape, over: parts},
-        [basis for basis in layout.register if over not in basis],
-        [basis.without(over) for basis in layout.lane],
-        [next(part_bases) if over in basis else basis for basis in layout.wave],
-    )
+    own = reduce_in_threads(tile, combine, over=over)
 
-    terms: defaultdict[Point, list[int]] = defaultdict(list)
-    for element, register in {e: index for index, e in enumerate(layout.elements)}.items():
-        terms[element.without(over)].append(register)
-    width, chunks = min(tile.width, 1 << len(result.register)), []
-    for start in range(0, len(result.elements), width):
-        rows = [terms[element] for element in result.elements[start : start + width]]
-        chunk = _fold(tile, combine, list(zip(*rows, strict=True)))
-        for bit, basis in enumerate(layout.lane):
+    def across_lanes(chunk: Value) -> Value:
+        for bit, basis in enumerate(own.layout.lane):
             if over in basis:
                 partner = lane_id() ^ 1 << bit
                 chunk = combine(chunk, vector([read_lane(item, partner) for item in chunk]))
-        chunks.append(chunk)
-    return Tile(result, tuple(chunks))
+        return chunk
+
+    result = _renumbered(own.layout, over, [basis.without(over) for basis in own.layout.lane])
+    return Tile(result, tuple(map(across_lanes, own.chunks)))

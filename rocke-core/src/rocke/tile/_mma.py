@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from rocke.ir._types import parse_type
 from rocke.lang import Value, compute, current_target, emit, vector, wave_id
 from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout, Point, span, steps
-from rocke.target import MmaAtom, SharedMmaAtom
+from rocke.target import MmaAtom, SharedMmaAtom, TensorCopyAtom
 from rocke.tile._addressing import MAX_ACCESS_BYTES, linear, require_workgroup
 from rocke.tile._banks import panels
 from rocke.tile._pipeline import Stream
@@ -82,6 +83,11 @@ class Mma:
                     f"a tile of {self.shape[axis]} along {axis} does not divide among {waves} "
                     f"waves in atoms of {extent}; use a multiple of {teams * extent}"
                 )
+            # A layout's repeats are outermost, so such atoms must cut up a team's whole row.
+            across = self._names["m"]
+            is_one_row = self.shape[across] == self._teams(across) * self._atom_shape[across]
+            if extent != span(extent) and not (teams == 1 and is_one_row):
+                raise SpecError(f"{self.atom.op} needs one row of atoms for each team of waves")
 
     @property
     def _names(self) -> dict[str, str]:
@@ -167,7 +173,7 @@ class Mma:
     def _dealt(self, shape: Mapping[str, int], *dimensions: Iterable[Point]) -> Layout:
         """The layout of these bases, once the atoms along `along` take their elements in turn."""
         along = self.along
-        extent = self._atom_shape[along]
+        extent = span(self._atom_shape[along])
         turns = min(self.in_turn, self._part(along) // extent)
 
         def moved(basis: Point) -> Point:
@@ -185,7 +191,7 @@ class Mma:
         shape = {axis: extent for axis, extent in self.shape.items() if axis != over}
         register = list(atom.register)
         for axis in sorted(shape, key=lambda axis: axis != self.along):
-            register += steps(axis, self._atom_shape[axis], self._part(axis))
+            register += steps(axis, span(self._atom_shape[axis]), self._part(axis))
         teams = self._team_bases(*self.shape)
         teams = [Point(**{**basis, over: basis[over] // self._part(over)}) for basis in teams]
         if self.waves.get(over, 1) > 1:
@@ -329,6 +335,22 @@ class Mma:
 
         return Product(finish)
 
+    def require_panels(
+        self, shape: Mapping[str, int], fastest: str, engine: TensorCopyAtom
+    ) -> Layout:
+        """An operand in shared memory. Raises `SpecError` unless each atom's part lies evenly."""
+        (axis,) = shape.keys() - {self.over}
+        layout, extent = panels(shape, fastest, self.atom.dtype, engine), self._atom_shape[axis]
+        width = engine.row_bytes // self.atom.dtype.bytes
+        group = width if fastest == axis else engine.period // engine.row_bytes
+        stride = width * (span(shape[self.over]) if fastest == axis else group)
+        for first in range(0, shape[axis], extent):
+            starts = range(first, first + extent, group)
+            offsets = [layout.offset_of(Point(**{axis: at})) for at in starts]
+            if extent % group or any(b - a != stride for a, b in itertools.pairwise(offsets)):
+                raise SpecError(f"{self.atom.op} cannot read a tile of {shape} along {fastest}")
+        return layout
+
     def _panels(self, tile: _Operand, axis: str, name: str) -> _Fragment:
         engine, shape = current_target().tensor_copy, self._operand_shape(axis)
         fastest = next(iter(tile.layout.offset[0]), "") if tile.layout.offset else ""
@@ -337,7 +359,7 @@ class Mma:
             and tile.for_atoms
             and engine
             and tile.layout.shape == shape
-            and tile.layout == panels(tile.layout.shape, fastest, tile.dtype, engine)
+            and tile.layout == self.require_panels(tile.layout.shape, fastest, engine)
         ):
             fail(f"{self.atom.op} reads only shared tiles that were brought for it")
         layout, size = tile.layout, tile.dtype.bytes

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from rocke.ir import Scalar, i1, i32, i64
-from rocke.lang import Value, branch, const, divmod_unsigned, load, maximum, minimum
+from rocke.lang import Value, branch, const, divmod_unsigned, emit, load, maximum, minimum
 from rocke.lang._tracer import fail
 
 Size = Value | int
@@ -22,6 +22,10 @@ def wide(size: Size) -> Value:
     return size.to(i64) if isinstance(size, Value) else const(size, i64)
 
 
+def narrow(size: Size) -> Value:
+    return size.to(i32) if isinstance(size, Value) else const(size, i32)
+
+
 @frozen(eq=False)
 class Mapped:
     """A tensor as the copy engine knows it, and where in it a view begins.
@@ -30,15 +34,26 @@ class Mapped:
 
     Attributes:
         map: A `tensor_map_ptr` parameter.
-        origin: Along each of the map's three axes, the fastest first.
+        origin: Along each of the map's three to five axes, the fastest first.
+        packs: For an axis of the tiles, how many of their rows one step along it stands for. The
+            map's box then has that many along the axis before it.
     """
 
     map: Value
     origin: Mapping[str, Size]
+    packs: Mapping[str, int] = Factory(dict)
 
-    def moved(self, by: Coordinates) -> Mapped:
-        origin = {axis: wide(at) + by.get(axis, 0) for axis, at in self.origin.items()}
-        return Mapped(self.map, origin)
+    def moved(self, by: Mapping[str, Size]) -> Mapped:
+        """Further along some of a tile's axes, by whole packs."""
+        origin = dict(self.origin)
+        for axis in filter(by.__contains__, self.origin):
+            origin[axis] = narrow(origin[axis]) + narrow(by[axis]) // self.packs.get(axis, 1)
+        return evolve(self, origin=origin)
+
+    def emit(self, kind: str, shared: Value, *signal: Value) -> None:
+        """One of the engine's ops, for the box at the origin."""
+        operands = shared, self.map, *map(narrow, self.origin.values()), *signal
+        emit(f"tensor_{kind}_{len(self.origin)}d", *operands)
 
 
 @frozen(eq=False)

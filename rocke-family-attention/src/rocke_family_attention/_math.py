@@ -1,0 +1,81 @@
+"""The tiled kernel's math. `_schedule` decides when each part of it runs."""
+
+from __future__ import annotations
+
+import math
+
+from rocke.lang import Value
+from rocke.tile import Product, SharedTile, Slot, Tile, store_coalesced, store_tile
+from rocke_family_attention import _fp8
+from rocke_family_attention._block import Block
+from rocke_family_attention._design import Design
+from rocke_family_attention._partials import partials
+from rocke_family_attention._softmax import Softmax
+from rocke_family_attention._weights import Scores, Weigher
+
+Operand = Tile | SharedTile
+
+
+class Math:
+    def __init__(self, design: Design, block: Block) -> None:
+        self._design, self._block, self._spec = design, block, design.spec
+        self._weigher = Weigher(block.unit)
+        self.weigh = self._weigher.weigh
+
+    def nothing(self) -> Softmax[Tile]:
+        return self._weigher.begin(self._design.of_scores.zeros(), self._design.of_values.zeros())
+
+    def queries(self, stored: Operand) -> Operand:
+        """In the atom's type."""
+        if stored.dtype == self._design.dtype:
+            return stored
+        held = stored.read(self._design.of_scores.operand("q"))
+        return held.map(lambda chunk: _fp8.decode(chunk, self._spec.dtype).to(self._design.dtype))
+
+    def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product:
+        return self._design.of_scores.start(self.queries(queries), keys, plus, decode=self._decode)
+
+    def score(
+        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
+    ) -> Scores:
+        scores = self._block.scores(products, step, masked=masked)
+        return self._weigher.shift(state, scores, lazy=lazy)
+
+    def rounded(self, weights: Tile) -> Tile:
+        fragment = len(self._design.of_values.atom.a.elements)
+        return weights.in_chunks(fragment).to(self._design.dtype)
+
+    def add(self, weights: Tile, values: Operand, output: Tile) -> Product:
+        return self._design.of_values.start(weights, values, output, decode=self._decode)
+
+    def _decode(self, stored: Value) -> Value:
+        """fp8 stays as it is until it is in registers."""
+        return _fp8.decode(stored, self._spec.kv_dtype).to(self._design.dtype)
+
+    def finish(self, state: Softmax[Tile]) -> Tile:
+        """Writes the log-sum-exp, and gives the result."""
+        block, parameters, state = self._block, self._block.parameters, self._whole(state)
+        if "lse" in parameters:
+            store_tile(block.rows_of(block.sequence.lse()), state.log_sum_exp())
+        return state.result(block.sequence.gain).map(lambda x: parameters.stored("out", x))
+
+    def write(self, state: Softmax[Tile], scratch: Slot) -> Slot:
+        """The result, or a split's part of it."""
+        block = self._block
+        if self._spec.splits > 1:
+            state = self._whole(state)
+            tiles = state.peak, state.total, state.output
+            for view, tile in zip(partials(block.sequence), tiles, strict=True):
+                store_tile(block.rows_of(view.select(split=block.split)), tile)
+            return scratch
+        result = self.finish(state)
+        if math.prod(result.layout.shape.values()) * result.dtype.bytes <= scratch.size:
+            return store_coalesced(block.queries("out", "dv"), result, scratch)
+        store_tile(block.queries("out", "dv"), result)
+        return scratch
+
+    def _whole(self, state: Softmax[Tile]) -> Softmax[Tile]:
+        state = self._weigher.end(state)
+        if "sinks" not in self._block.parameters:
+            return state
+        return state.merge(Softmax.of_sink(self._block.sinks(), self._design.of_values.zeros()))

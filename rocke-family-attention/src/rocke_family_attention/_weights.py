@@ -1,0 +1,91 @@
+"""From one step's scores to its weights, and what they do to the running softmax.
+
+During the walk, peaks count in the scores' own unit, and each thread keeps its own part of a total.
+
+A *lazy* softmax moves a peak only when a score far exceeds it. Any peak gives the same result, so
+most steps then need no exchange between lanes, no subtraction and no rescaling.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from attrs import evolve, frozen
+
+from rocke.ir import f32
+from rocke.lang import Value, any_lane, branch, exp2, fma, maximum, rarely
+from rocke.tile import Tile, reduce, reduce_in_threads
+from rocke_family_attention._sequence import LOG2_E
+from rocke_family_attention._softmax import Softmax, below
+
+_SLACK = 8
+"""A weight may reach 2 to this power, which fp16 holds with room to spare."""
+_LARGEST_BIAS = 256
+"""Up to this, rounding the bias moves a weight by less than 2**-16 of itself."""
+
+
+@frozen(eq=False)
+class Scores:
+    """The weights are `exp2(values * rate + bias)`. `total` has decayed, but lacks them.
+
+    The output is to be multiplied by `decay`, if `has_moved`. None means always.
+    """
+
+    values: Tile
+    bias: Tile
+    peak: Tile
+    total: Tile
+    decay: Tile
+    has_moved: Value | None = None
+
+    def rescaled(self, output: Tile) -> Tile:
+        if self.has_moved is None:
+            return output * self.decay
+        return branch(rarely(self.has_moved), lambda: output * self.decay, lambda: output)
+
+
+def _over_keys(tile: Tile) -> Tile:
+    return reduce_in_threads(tile, operator.add, over="k").in_chunks(1)
+
+
+class Weigher:
+    """For scores that count in a positive `unit`."""
+
+    def __init__(self, unit: Value) -> None:
+        self._unit, self._rate = unit, unit * LOG2_E
+
+    def begin(self, scores: Tile, output: Tile) -> Softmax[Tile]:
+        """The state before any key. Both tiles are zeros."""
+        total = _over_keys(scores)
+        rows = reduce(total, operator.add, over="k").layout
+        return Softmax(
+            Tile.full(rows, -math.inf, f32, 1), Tile.full(total.layout, 0, f32, 1), output
+        )
+
+    def end(self, state: Softmax[Tile]) -> Softmax[Tile]:
+        total = reduce(state.total, operator.add, over="k")
+        return Softmax(state.peak * self._unit, total, state.output)
+
+    def shift(self, state: Softmax[Tile], scores: Tile, *, lazy: bool) -> Scores:
+        tops = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
+
+        def move() -> Scores:
+            peak = reduce(tops, maximum, over="k").map(maximum, state.peak)
+            decay = (below(state.peak, peak) * self._rate).map(exp2)
+            nothing = Tile.full(peak.layout, -0.0, f32, 1)
+            return Scores(below(scores, peak), nothing, peak, state.total * decay, decay)
+
+        if not lazy:
+            return move()
+        bias, ones = state.peak * -self._rate, Tile.full(state.peak.layout, 1, f32, 1)
+        is_near = (tops.map(fma, self._rate, bias) <= _SLACK) & (bias.map(abs) <= _LARGEST_BIAS)
+        moves = any_lane(~functools.reduce(operator.and_, (chunk[0] for chunk in is_near.chunks)))
+        stay = Scores(scores, bias, state.peak, state.total, ones)
+        return evolve(branch(rarely(moves), move, lambda: stay), has_moved=moves)
+
+    def weigh(self, scores: Scores, output: Tile) -> tuple[Tile, Softmax[Tile]]:
+        """The weights, and the state with them counted and with that output."""
+        weights = scores.values.map(fma, self._rate, scores.bias).map(exp2)
+        return weights, Softmax(scores.peak, scores.total + _over_keys(weights), output)
