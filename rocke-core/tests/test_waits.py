@@ -52,6 +52,22 @@ def test_a_count_is_the_number_of_later_entries_on_the_same_queue(derived):
     assert derived(body) == [2, 100, 0]
 
 
+def test_a_barrier_late_in_a_loop_also_serves_its_next_iteration(derived):
+    def step(_, released):
+        emit("wait", released)
+        released = compute("mark")
+        emit("wait", issue())
+        emit("wait", compute("mark"))
+        return released
+
+    def body(n, x):
+        released = compute("mark")
+        barrier()
+        loop(n, step, released)
+
+    assert derived(body) == ["barrier", [0, "barrier"]]
+
+
 def test_a_count_stops_at_the_largest_that_the_hardware_has(derived):
     def body(n, x):
         first, _ = issue(), issue(20)

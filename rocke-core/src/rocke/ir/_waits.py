@@ -43,13 +43,8 @@ def derive_waits(
     waits = [op for op in kernel.walk() if op.name in _BARRIER_FOR]
     if not waits:
         return kernel
-    skeleton = analysis.skeleton(kernel.ops)
-    analysis.run(skeleton)
-    # A new barrier only ever raises ages, so an earlier wait that needed none still needs none.
-    for wait in waits:
-        if _queue(wait.operands[0]) == BARRIER_QUEUE and analysis.age[wait] == 0:
-            analysis.barriers.add(wait)
-            analysis.run(skeleton)
+    on_marks = [wait for wait in waits if _queue(wait.operands[0]) == BARRIER_QUEUE]
+    analysis.place_barriers(analysis.skeleton(kernel.ops), on_marks)
 
     def counted(wait: Op) -> Iterable[Op]:
         name, age = _queue(wait.operands[0]), analysis.age[wait]
@@ -91,6 +86,22 @@ class _Analysis:
         self.age: dict[Op, int] = {}
         self.barriers: set[Op] = set()
         self._issues = {name: op.queue for name, op in ops.items() if op.queue}
+
+    def place_barriers(self, block: Sequence[Op], waits: Sequence[Op]) -> None:
+        """Make barriers of enough of these waits, none to spare, and leave the ages to match."""
+        self.run(block)
+        # A new barrier only ever raises ages, so an earlier wait that needed none still needs none.
+        for wait in waits:
+            if self.age[wait] == 0:
+                self.barriers.add(wait)
+                self.run(block)
+        # But one that is late in a loop may also serve the start of its next iteration.
+        for spare in [wait for wait in waits if wait in self.barriers and self.age[wait]]:
+            self.barriers.remove(spare)
+            self.run(block)
+            if not all(self.age[wait] or wait in self.barriers for wait in waits):
+                self.barriers.add(spare)
+                self.run(block)
 
     def skeleton(self, block: Iterable[Op]) -> list[Op]:
         """`block` without the ops that touch no token and no queue."""
