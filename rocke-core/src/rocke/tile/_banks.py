@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from rocke._errors import SpecError
 from rocke.ir import Scalar
 from rocke.layout import Layout, Point, combine, rank, span, steps
 from rocke.target import Target, TensorCopyAtom, TransposeAtom
 from rocke.tile._addressing import MAX_ACCESS_BYTES, run_bits
+
+_Rule = Mapping[int, tuple[int, ...]]
 
 
 def dense(shape: Mapping[str, int], fastest: str, *, padding: int = 0) -> Layout:
@@ -93,45 +98,75 @@ def swizzled(
     reads: Sequence[Layout] = (),
     writes: Sequence[Layout] = (),
 ) -> Layout:
-    """A dense layout, with its 16-byte groups permuted to spare these accesses bank conflicts.
+    """A dense layout, with groups of elements permuted to spare these accesses bank conflicts.
 
-    Each offset bit above one row of banks may flip any of the bits that choose a group in the row.
-    Such a map is its own inverse, and keeps every vector whole. The flips are chosen in turn.
+    A group is the widest of the accesses; with no `writes`, the 16 bytes that a copy may move.
+    Each offset bit may flip any lower bits that choose a group in a row of banks. Such a map keeps
+    every vector whole. The flips are chosen in turn, and then in pairs.
     """
     plain = dense(shape, fastest)
     row = target.banks.banks * 4 // dtype.bytes
-    group = MAX_ACCESS_BYTES // dtype.bytes
 
-    phases = []
-    for layouts, rule, atoms in (
-        (reads, target.banks.read, target.transpose_atoms),
-        (writes, target.banks.write, ()),
-    ):
-        for layout in layouts:
-            addressed, bits, _ = plan_access(plain, layout, dtype, atoms)
-            size = max(4, dtype.bytes << len(bits))
-            lanes = list(map(plain.offset_of, addressed.lane))
-            phases.append(([combine(lanes, lane) for lane in rule[size]], size // dtype.bytes))
+    def phase(held: Layout, rule: _Rule, atoms: Iterable[TransposeAtom] = ()) -> _Phase:
+        addressed, bits, _ = plan_access(plain, held, dtype, atoms)
+        size = max(4, dtype.bytes << len(bits))
+        lanes = list(map(plain.offset_of, addressed.lane))
+        unit, offsets = size // dtype.bytes, tuple(combine(lanes, lane) for lane in rule[size])
+        # A phase that cannot fill a row is taken to have only the banks that it can fill.
+        return _Phase(offsets, unit, min(row, unit << len(offsets)))
 
-    def conflicts(flips: Sequence[int]) -> int:
-        # A phase is a subspace. It takes 2^n turns, where n dimensions are lost to the banks.
-        total = 0
-        for offsets, unit in phases:
-            moved = [offset ^ combine(flips, offset // row) for offset in offsets]
-            total += 1 << rank(at // unit for at in moved) - rank(at % row // unit for at in moved)
-        return total
+    phases = (
+        *(phase(held, target.banks.read, target.transpose_atoms) for held in reads),
+        *(phase(held, target.banks.write) for held in writes),
+    )
+    group = max(phase.unit for phase in phases) if writes else MAX_ACCESS_BYTES // dtype.bytes
+    images = _search(phases, len(plain.offset), range(0, row, group))
+    # What each bit of the new offset stands for: a bit that is flipped has a lower image.
+    bases: list[Point] = []
+    for basis, image in zip(plain.offset, images, strict=True):
+        for bit, lower in enumerate(list(bases)):
+            basis ^= lower if image >> bit & 1 else Point()
+        bases.append(basis)
+    return evolve(plain, offset=bases)
 
-    low_bits = row.bit_length() - 1
-    flips = [0] * max(0, len(plain.offset) - low_bits)
-    for bit in [*range(len(flips))] * 2:
-        options = ([*flips[:bit], flip, *flips[bit + 1 :]] for flip in range(0, row, group))
-        flips = min(options, key=conflicts)
 
-    def point(offset: int) -> Point:
-        result = Point()
-        for bit, basis in enumerate(plain.offset):
-            result ^= basis if offset >> bit & 1 else Point()
-        return result
+@frozen
+class _Phase:
+    """Lanes that are served together. Their offsets are a subspace, with these bases.
 
-    high = (basis ^ point(flip) for basis, flip in zip(plain.offset[low_bits:], flips, strict=True))
-    return evolve(plain, offset=(*plain.offset[:low_bits], *high))
+    Each moves `unit` elements, and `row` elements fill their banks.
+    """
+
+    offsets: tuple[int, ...]
+    unit: int
+    row: int
+
+    def extra_turns(self, images: Sequence[int]) -> int:
+        """It takes 2^n turns, where n dimensions are lost to the banks."""
+        moved = [combine(images, offset) // self.unit for offset in self.offsets]
+        return (1 << rank(moved) - rank(at % (self.row // self.unit) for at in moved)) - 1
+
+
+@functools.lru_cache(maxsize=256)
+def _search(phases: tuple[_Phase, ...], bits: int, flips: range) -> tuple[int, ...]:
+    """Where each bit of an offset goes."""
+
+    def cost(images: Sequence[int]) -> int:
+        return sum(phase.extra_turns(images) for phase in phases)
+
+    row = min((phase.row for phase in phases), default=1 << bits)
+    used = functools.reduce(operator.or_, (at for phase in phases for at in phase.offsets), 0)
+    free = [bit for bit in range(bits) if used >> bit & 1 and 1 << bit >= row]
+    images = [1 << bit for bit in range(bits)]
+    least = cost(images)
+    for chosen in (*zip(free * 2), *itertools.combinations(free, 2)):
+        options = ([1 << bit | flip for flip in flips if flip < 1 << bit] for bit in chosen)
+        for option in itertools.product(*options):
+            if not least:
+                return tuple(images)
+            trial = list(images)
+            for bit, image in zip(chosen, option, strict=True):
+                trial[bit] = image
+            if (found := cost(trial)) < least:
+                images, least = trial, found
+    return tuple(images)

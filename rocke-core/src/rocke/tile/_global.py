@@ -33,6 +33,9 @@ from rocke.tile._addressing import (
 from rocke.tile._tile import Tile, assemble
 from rocke.tile._view import TensorView, wide
 
+_SEGMENT_BYTES, _SEGMENT_LANES = 64, 8
+"""Neighbouring lanes stay in one row until they reach either."""
+
 
 def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = None) -> Layout:
     """A layout in which neighbouring lanes touch neighbouring vectors of `view`.
@@ -53,11 +56,16 @@ def in_vectors(
     share = max(1, math.prod(map(span, shape.values())) // threads)
     width = min(width, longest, span(shape[fastest]), share)
     own = steps(fastest, 1, width)
+    first: tuple[Point, ...] = ()
     if then and then != fastest:
         own += steps(then, 1, min(longest, span(shape[then]), share // width))
+        # Where a thread's run is short, nearby lanes complete it, or they would crowd a few banks.
+        segment = min(_SEGMENT_BYTES // dtype.bytes, _SEGMENT_LANES * width)
+        first = steps(fastest, 1, min(span(shape[fastest]), segment))
+        first += steps(then, 1, min(longest, span(shape[then])))
     axes = dict.fromkeys([fastest, *reversed(list(shape))])
-    rest = [b for axis in axes for b in steps(axis, 1, span(shape[axis])) if b not in own]
-    return dealt(shape, own, rest)
+    bases = dict.fromkeys([*first, *(b for a in axes for b in steps(a, 1, span(shape[a])))])
+    return dealt(shape, own, [basis for basis in bases if basis not in own])
 
 
 def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -> Layout:
