@@ -2,17 +2,27 @@
 
     python benchmarks/amd_counts.py
 
-These are counts of instructions in the final code objects. They are not times.
+These are counts from the final code objects, and from emulating them. They are not times.
+It needs LLVM 22's `llvm-objdump-22` and `llvm-mca-22`.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import runpy
 from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
 
 import rocke
-from machine_code import main_loop, others_per_mflop
+import rocke_emulator
+from machine_code import conflicts_per_mflop, main_loop, matrix_busy, others_per_mflop, vm_waits
+from rocke._compile import find_toolchain
 from rocke.plugin import Case, Request
 from rocke.testing import run_case
 from rocke_family_attention import AttentionRequest
@@ -20,48 +30,95 @@ from rocke_family_gemm import GemmRequest
 
 _PEER = Path(__file__).parents[1] / "rocke-emulator" / "tests" / "triton_kernels.py"
 _KINDS = {"v_mfma": "MFMA", "ds_": "LDS", "buffer_": "global", "global_": "global", "v_": "VALU"}
+_SIDE = 256
+
+_Run = Callable[[int], Mapping[str, int]]
+"""Emulates a kernel for a K, or a length, and gives the counters."""
 
 
-def summary(binary: bytes) -> str:
+def report(who: str, arch: str, binary: bytes, run: _Run, times: int) -> None:
+    """At twice the size, a run does all but the main loop so many `times` as often."""
     loop = main_loop(binary)
     kinds = Counter(
         next((kind for prefix, kind in _KINDS.items() if i.mnemonic.startswith(prefix)), "scalar")
         for i in loop
     )
     parts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
-    return f"{others_per_mflop(loop):5.1f} others/MFLOP ({parts})"
+    resources = find_toolchain(rocke.get_target(arch)).resources(binary)
+    conflicts = conflicts_per_mflop(loop, run(512), run(1024), times=times)
+    print(
+        f"  {who:7} {others_per_mflop(loop):5.1f} others/MFLOP ({parts})\n"
+        f"{'':10}busy {matrix_busy(binary, loop, arch):.0%}, vmcnt waits {vm_waits(loop)}, "
+        f"{resources.vector_registers} vector registers, {resources.spills} spills, "
+        f"{conflicts:.1f} conflict cycles/MFLOP"
+    )
 
 
-def report(name: str, request: Request, small: Request, peer: bytes | None) -> None:
-    """`small` is a problem that the same kernel is first checked on."""
+def report_ours(request: Request, smaller: Callable[[int], Request], times: int) -> None:
     choice = rocke.dispatch(request)
+
+    def run(size: int) -> Mapping[str, int]:
+        with rocke.emulate(check=True) as emulation:
+            outcome = run_case(Case(name="same kernel", request=smaller(size), spec=choice.spec))
+        if outcome.failure:
+            raise SystemExit(f"{request}: {outcome.failure}")
+        return emulation.counters
+
     (kernel,) = choice.compile().kernels
-    with rocke.emulate(check=True) as emulation:
-        outcome = run_case(Case(name="same kernel", request=small, spec=choice.spec))
-    if outcome.failure:
-        raise SystemExit(f"{name}: {outcome.failure}")
-    print(f"{name}\n  rocKE   {summary(kernel.binary)}")
-    if peer:
-        print(f"  Triton  {summary(peer)}")
-    print(f"  {kernel.resources}")
-    print(f"  {emulation.counters['lds_bank_conflicts']} emulated LDS bank conflicts")
+    report("rocKE", choice.target.name, kernel.binary, run, times)
 
 
-def prefill(arch: str, features: int, batch: int, length: int) -> AttentionRequest:
+def run_peer(kernel: Any, grid: int, arrays: list[int], *scalars: object) -> Mapping[str, int]:
+    normal = np.random.default_rng(0).standard_normal
+    arguments = [
+        *(normal(size).astype(ml_dtypes.bfloat16) for size in arrays),
+        *scalars,
+        None,
+        None,
+    ]
+    return dataclasses.asdict(
+        rocke_emulator.run(
+            kernel.binary, (grid,), kernel.block, arguments, lds_bytes=kernel.lds_bytes, check=True
+        )
+    )
+
+
+def gemm(arch: str, triton: Mapping[str, Any]) -> None:
+    def run(k: int) -> Mapping[str, int]:
+        return run_peer(peer, 1, [_SIDE * k, _SIDE * k, _SIDE**2], *np.int32([_SIDE, _SIDE, k]))
+
+    print(f"{arch} GEMM")
+    request = functools.partial(GemmRequest, dtype="bf16", arch=arch)
+    report_ours(request(4096, 4096, 4096), lambda k: request(_SIDE, _SIDE, k), times=1)
+    peer = triton["benchmark_gemm"](arch)
+    report("Triton", arch, peer.binary, run, times=1)
+
+
+def prefill_request(arch: str, features: int, batch: int, length: int) -> AttentionRequest:
     sizes = {"batch": batch, "seqlen_q": length, "seqlen_k": length, "hdim_q": features}
     heads = {"nhead_q": 8 * batch, "nhead_k": 2 * batch}
     return AttentionRequest(**sizes, **heads, dtype="bf16", causal="top_left", arch=arch)
 
 
+def prefill(arch: str, features: int, triton: Mapping[str, Any]) -> None:
+    def run(length: int) -> Mapping[str, int]:
+        grid, scale = length // triton["ATTENTION_BLOCK"], np.float32(features**-0.5)
+        return run_peer(peer, grid, [length * features] * 4, scale, np.int32(length))
+
+    print(f"{arch} causal prefill, D{features}")
+    request = functools.partial(prefill_request, arch, features)
+    report_ours(request(4, 4096), functools.partial(request, 1), times=2)
+    if features == 128:
+        peer = triton["attention"](arch, features)
+        report("Triton", arch, peer.binary, run, times=2)
+
+
 def main() -> None:
     triton = runpy.run_path(str(_PEER))
     for arch in ("gfx950", "gfx942"):
-        gemms = (GemmRequest(size, size, size, "bf16", arch=arch) for size in (4096, 512))
-        report(f"{arch} GEMM", *gemms, triton["benchmark_gemm"](arch).binary)
+        gemm(arch, triton)
         for features in (64, 128, 256):
-            requests = prefill(arch, features, 4, 4096), prefill(arch, features, 1, 300)
-            peer = triton["attention"](arch, features).binary if features == 128 else None
-            report(f"{arch} causal prefill, D{features}", *requests, peer)
+            prefill(arch, features, triton)
 
 
 if __name__ == "__main__":
