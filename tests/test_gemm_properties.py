@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rocke
-from rocke_family_gemm import matmul, validate_spec
+from rocke_family_gemm import GemmRequest, matmul, validate_spec
 
 BF16 = ml_dtypes.bfloat16
 INPUTS = st.sampled_from([np.float16, BF16])
@@ -91,6 +91,67 @@ def test_any_spec_that_is_accepted_is_right(arch, data, batch, halves, dtype, ou
     places = data.draw(st.tuples(*[PLAIN if spec["direct_to_lds"] else PLAIN | ODD] * 3))
     m, n, k = (size * 2 for size in halves)
     check(batch, m, n, k, dtype, out_dtype, places, arch=arch, spec=spec)
+
+
+@st.composite
+def pingpong_specs(draw, arch):
+    m, n, k = draw(st.sampled_from(rocke.get_target(arch).mma_atoms)).shape
+    spec = {"name": "random", "pipeline": "pingpong", "warp_tile_m": m, "warp_tile_k": k}
+    waves = draw(st.sampled_from([(2, 4, 1), (4, 2, 1), (8, 1, 1), (1, 4, 2), (2, 1, 4)]))
+    for axis, atom, count in zip("mnk", (m, n, k), waves, strict=True):
+        spec[f"warp_{axis}"] = count
+        spec[f"tile_{axis}"] = count * atom * draw(st.sampled_from([1, 1, 2, 3]))
+    for flag in ("direct_to_lds", "lds_swizzle", "chiplet_swizzle", "persistent"):
+        spec[flag] = draw(st.booleans())
+    if spec["direct_to_lds"]:
+        spec["stages"] = draw(st.integers(3, 8))
+    spec["epilogue"] = draw(st.sampled_from(["default", "cshuffle"]))
+    spec["split_k"] = draw(st.sampled_from([1, 1, 3]))
+    return spec
+
+
+def check_a_pingpong_spec(arch, data):
+    """With steps enough for no lap of the main loop, and for several with any number left."""
+    spec, out_dtype = data.draw(pingpong_specs(arch)), data.draw(OUTPUTS)
+    try:
+        stages = validate_spec({**spec, "dtype_c": out_dtype}, arch).stages
+    except rocke.SpecError as error:
+        assume("LDS budget" not in str(error))
+        raise
+    places = data.draw(st.tuples(*[PLAIN if spec["direct_to_lds"] else PLAIN | ODD] * 3))
+    m, n = (2 * data.draw(st.integers(1, 70)) for _ in "mn")
+    dtype, short = data.draw(INPUTS), data.draw(st.sampled_from([0, 2, 8]))
+    for steps in data.draw(st.integers(1, stages)), data.draw(st.integers(2 * stages, 4 * stages)):
+        k = steps * spec["tile_k"] * spec["split_k"] - short
+        check((), m, n, k, dtype, out_dtype, places, arch=arch, spec=spec)
+
+
+@settings(max_examples=3)
+@given(st.data())
+def test_any_pingpong_that_is_accepted_is_right(amd, data):
+    check_a_pingpong_spec(amd, data)
+
+
+@pytest.mark.slow
+@settings(max_examples=40)
+@given(st.data())
+def test_many_more_pingpongs_are_right(amd, data):
+    check_a_pingpong_spec(amd, data)
+
+
+def test_the_large_kernel_is_right_for_every_number_of_steps(amd):
+    request, places = GemmRequest(4096, 4096, 4096, arch=amd), [{"transposed": False, "pad": 0}] * 3
+    spec = {**rocke.dispatch(request).spec.to_dict(), "layout": "RRR"}
+    assert spec["pipeline"] == "pingpong"
+    for steps in range(1, 3 * spec["stages"] + 2):
+        k = steps * spec["tile_k"] - 8
+        check((), 200, 256, k, np.float16, np.float16, places, arch=amd, spec=spec)
+
+
+def test_pingpong_is_refused_where_waves_must_meet_at_one_barrier():
+    spec = {"name": "x", "tile_m": 128, "tile_n": 128, "tile_k": 32, "warp_m": 2, "warp_n": 4}
+    with pytest.raises(rocke.SpecError, match="waves of sm90 must all meet at the same barrier"):
+        validate_spec({**spec, "pipeline": "pingpong"}, "sm90")
 
 
 PRODUCERS = st.fixed_dictionaries(

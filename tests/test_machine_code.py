@@ -1,5 +1,6 @@
 """What the final code objects look like. LLVM can undo a prefetch or a partial wait unnoticed."""
 
+import itertools
 import re
 import runpy
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import rocke
-from machine_code import instructions, main_loop, others_per_mflop
+from machine_code import conflicts_per_mflop, instructions, main_loop, others_per_mflop, vm_waits
 from rocke._compile import find_toolchain
+from rocke.plugin import Case
 from rocke.testing import cases, run_case
 from rocke_family_gemm import GemmRequest
 
@@ -31,7 +33,29 @@ def is_llvm20(arch):
 
 
 def test_the_large_kernels_main_loop_is_lean(amd):
-    assert others_per_mflop(main_loop(dispatched(amd).binary)) <= 110
+    loop = main_loop(dispatched(amd).binary)
+    assert others_per_mflop(loop) <= (110 if is_llvm20(amd) else {"gfx942": 80, "gfx950": 70}[amd])
+    assert all(i.flops for i in loop if i.mnemonic.startswith("v_"))
+
+
+@pytest.mark.parametrize("layout", ["RCR", "CRR"])
+def test_in_pingpong_each_barrier_parts_the_math_from_the_moves(amd, layout):
+    choice = rocke.dispatch(GemmRequest(4096, 4096, 4096, "bf16", layout=layout, arch=amd))
+    (kernel,) = choice.compile().kernels
+    kinds = {"v_mfma": "x", "ds_": "m", "buffer_": "m", "s_barrier": "|"}
+    loop = main_loop(kernel.binary)
+    order = "".join(kinds[start] for i in loop for start in kinds if i.mnemonic.startswith(start))
+    assert re.sub(r"([mx])\1+", r"\1", order) == "m|x|" * choice.spec.stages
+
+
+@pytest.mark.parametrize("layout", ["RCR", "CRR"])
+@pytest.mark.parametrize("candidate", ["large", "medium", "skinny"])
+def test_on_gfx950_every_wait_leaves_a_whole_step_in_flight(candidate, layout):
+    if is_llvm20("gfx950"):
+        pytest.skip("LLVM 20 waits for every copy to LDS before it reads LDS")
+    loop = main_loop(dispatched("gfx950", candidate=candidate, layout=layout).binary)
+    waits = vm_waits(loop)
+    assert min(waits) >= sum(map(is_copy_to_lds, loop)) / len(waits) > 0
 
 
 @pytest.mark.parametrize("candidate", ["large", "medium", "skinny", "general"])
@@ -39,7 +63,8 @@ def test_prefetch_stays_in_flight_across_the_matrix_instructions(amd, candidate)
     loop = main_loop(dispatched(amd, candidate=candidate).binary)
     if is_llvm20(amd) and any(map(is_copy_to_lds, loop)):
         pytest.skip("LLVM 20 waits for every copy to LDS before it reads LDS")
-    fetches, in_flight, overlapped = sum(map(is_fetch, loop)), 0, []
+    steps = max(1, sum(i.mnemonic == "s_barrier" for i in loop) // 2)
+    fetches, in_flight, overlapped = sum(map(is_fetch, loop)) // steps, 0, []
     for instruction in loop * 2:
         in_flight = min(in_flight + is_fetch(instruction), instruction.counts.get("vm", 99))
         if instruction.flops:
@@ -57,17 +82,64 @@ def test_dispatched_kernels_do_not_spill(amd, shape, layout):
     assert (resources.spills, resources.scratch_bytes) == (0, 0)
 
 
+def require_no_spill_and_no_conflict(arch, candidate, rows, **fields):
+    def request(*shape):
+        return GemmRequest(*shape, **{"dtype": "bf16", **fields}, arch=arch)
+
+    choice = rocke.dispatch(request(rows, 32768, 256), candidate=candidate)
+    spec, (kernel,), counters = choice.spec, choice.compile().kernels, []
+    assert (kernel.resources.spills, kernel.resources.scratch_bytes) == (0, 0), kernel.name
+    for steps in (8, 12):
+        problem = request(spec.tile_m, spec.tile_n, steps * spec.tile_k)
+        with rocke.emulate(check=True) as emulation:
+            assert run_case(Case(name="one tile", request=problem, spec=spec)).failure is None
+        counters.append(emulation.counters)
+    assert conflicts_per_mflop(main_loop(kernel.binary), *counters) == 0, kernel.name
+
+
+@pytest.mark.parametrize("layout", ["RCR", "CRR"])
+@pytest.mark.parametrize("candidate", ["large", "medium", "skinny", "general"])
+def test_a_dispatched_main_loop_has_no_bank_conflict(amd, candidate, layout):
+    require_no_spill_and_no_conflict(amd, candidate, 4096, layout=layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["".join(x) for x in itertools.product("RC", repeat=3)])
+@pytest.mark.parametrize(
+    ("candidate", "rows", "aligns"),
+    [
+        ("large", 4096, (16,)),
+        ("medium", 4096, (16, 8)),
+        *(("skinny", rows, (16, 8)) for rows in (16, 32, 64)),
+        ("general", 4096, (16, 8, 4, 2)),
+    ],
+)
+def test_no_dispatched_kernel_spills_or_has_a_conflict(amd, candidate, rows, aligns, layout):
+    """Every pair of alignments of A and B. The rest bears on no main loop, and takes turns."""
+    outputs = [
+        {"dtype": dtype, "out_dtype": out_dtype, "align_c": align, "batch": batch}
+        for (dtype, batch), out_dtype, align in itertools.product(
+            [("bf16", 1), ("fp16", 2)], ["fp32", None], [4, 16]
+        )
+    ]
+    pairs = [{"align_a": a, "align_b": b} for a, b in itertools.product(aligns, repeat=2)]
+    # Only the large kernel is short of registers, so it meets every output.
+    turns = itertools.islice(itertools.cycle(outputs), rows // 16 + layout.count("C"), None)
+    for pair, output in zip(pairs * (8 if candidate == "large" else 1), turns, strict=False):
+        require_no_spill_and_no_conflict(amd, candidate, rows, layout=layout, **pair, **output)
+
+
 def test_a_derived_partial_wait_survives_llvm_22_and_is_tightened_by_20(amd):
     spec = {"pipeline": "compv4", "direct_to_lds": True, "stages": 3}
     loop = main_loop(dispatched(amd, candidate="general", spec=spec).binary)
     expected = [sum(map(is_fetch, loop))] + [0] * is_llvm20(amd)
-    assert [i.counts["vm"] for i in loop if "vm" in i.counts] == expected
+    assert vm_waits(loop) == expected
 
 
 @pytest.mark.parametrize(("swizzle", "conflicts"), [(True, False), (False, True)])
 def test_the_swizzle_removes_bank_conflicts(amd, emulation, swizzle, conflicts):
     request, spec = GemmRequest(256, 256, 128, arch=amd), {"lds_swizzle": swizzle}
-    case = rocke.plugin.Case(name="one tile", request=request, candidate="large", spec=spec)
+    case = Case(name="one tile", request=request, candidate="large", spec=spec)
     assert run_case(case).failure is None
     assert bool(emulation.counters["lds_bank_conflicts"]) == conflicts
 

@@ -67,6 +67,8 @@ def test_a_legal_spec_verifies_survives_the_text_form_and_compiles(fields):
         (spec((0, 64, 32)), "tile_m is 0; it must be 1 to 512"),
         (spec((64.0, 64, 32)), "tile_m is 64.0; pass an integer"),
         (spec(pipeline="compv5"), "choose from mem, compv3, compv4"),
+        (spec(pipeline="pingpong"), "needs 8 waves, two on each SIMD, not 4"),
+        (spec(pipeline="pingpong", direct_to_lds=True, stages=2), "3 or more with direct copies"),
         (spec(pipeline="compv4", stages=3), "a third needs direct copies"),
         (spec(stages=2), "compv3 cannot have 2 stages"),
         (spec(persistent="no"), "pass True or False"),

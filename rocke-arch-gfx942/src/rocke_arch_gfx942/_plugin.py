@@ -29,17 +29,22 @@ _TARGET = cdna_target(
     ),
 )
 
-# Direct copies move only 4 bytes a lane here, so tiles go through registers. One buffer of the
-# largest tile fills the LDS, and the next tile waits in those registers. Transposing A in them
-# as well makes LLVM 20 spill.
+# Direct copies move only 4 bytes a lane here, so tiles go through registers. Two buffers of the
+# largest tile fill the LDS, and the next tile waits in those registers.
 _HEURISTICS = (
     Heuristic(
         name="gfx942.gemm.large",
         family="gemm",
         candidate="large",
         targets=("gfx942",),
-        when=field("order_a") == "R",
-        spec={"tile_m": 256, "tile_n": 256, "tile_k": 64, "warp_m": 2, "warp_n": 4},
+        spec={
+            "pipeline": "pingpong",
+            "tile_m": 256,
+            "tile_n": 256,
+            "tile_k": 32,
+            "warp_m": 2,
+            "warp_n": 4,
+        },
     ),
     # Two workgroups of four waves share a compute unit. Half of K waits in half the registers.
     Heuristic(

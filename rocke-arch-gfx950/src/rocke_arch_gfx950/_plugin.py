@@ -19,8 +19,9 @@ _TARGET = cdna_target(
         banks=64,
         # Transposing reads are assumed to have the phases of other reads of 8 bytes.
         read={4: (1, 2, 4, 8, 16, 32), 8: (1, 2, 4, 8, 16), 16: (1, 2, 12, 20)},
-        # Not documented. Assumed: as many consecutive lanes as fill 32 banks once.
-        write={4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8), 16: (1, 2, 4)},
+        # Not documented. Assumed: as many consecutive lanes as fill the banks once, and that
+        # writes wider than 4 bytes have 32 banks.
+        write={4: (1, 2, 4, 8, 16, 32), 8: (1, 2, 4, 8), 16: (1, 2, 4)},
     ),
     instructions=(
         mfma(16, 16, f16, "f32.16x16x16f16"),
@@ -64,6 +65,7 @@ def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
 _CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & (field("kv_dtype") == field("dtype"))
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
+_LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n": 4}
 _TWO_BUFFERS: dict[str, Term] = {"k_buffers": 2, "v_buffers": 2, "staggered": False}
 
 _HEURISTICS = (
@@ -79,8 +81,9 @@ _HEURISTICS = (
     ),
     # The output takes half of the registers, so Q stays in LDS.
     _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, direct=True, queries="lds"),
-    _direct("large", tile_m=256, tile_n=256, tile_k=64, warp_m=2, warp_n=4),
-    _direct("medium"),
+    # Four shallow steps fit where two deep ones would, so two stay in flight across each wait.
+    _direct("large", **_LARGE_TILE, pipeline="pingpong", stages=4),
+    _direct("medium", stages=3),
     _direct("skinny", stages=3),
 )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rocke.ir import OpDef, Queue, Scalar, Vector, bf16, f32, i16
 from rocke.layout import Layout, steps
 from rocke.target import BankRule, CopyAtom, MmaAtom, Target, TransposeAtom
-from rocke_backend_amdgpu._dialect import DIALECT, IS_COPY, IS_READ, MASKED_OFFSET, waitcnt
+from rocke_backend_amdgpu._dialect import DIALECT, IS_COPY, IS_READ, MASKED_OFFSET, barrier, waitcnt
 
 _WAVE = 64
 _QUEUE = "vmem"
@@ -17,6 +17,16 @@ _WAITCNT = OpDef(
     llvm="call void @llvm.amdgcn.s.waitcnt(i32 $immediate)",
     attributes={"immediate": "int"},
     effect="write",
+)
+
+_TURNS = (
+    OpDef("turn_barrier", llvm=barrier(), effect="write"),
+    OpDef(
+        "wave_priority",
+        llvm="call void @llvm.amdgcn.s.setprio(i16 $level)",
+        attributes={"level": "int"},
+        effect="write",
+    ),
 )
 
 Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom, OpDef]
@@ -113,6 +123,6 @@ def cdna_target(
         transpose_atoms=tuple(atom for atom in atoms if isinstance(atom, TransposeAtom)),
         # 63 would not wait at all, so 62 is the loosest count.
         queues={_QUEUE: Queue(_WAITCNT.name, tuple(waitcnt(vm=left) for left in range(63)))},
-        ops=(_WAITCNT, *(op for _, op in instructions)),
+        ops=(_WAITCNT, *_TURNS, *(op for _, op in instructions)),
         dialect=DIALECT,
     )

@@ -27,6 +27,12 @@ def waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
     return vm & 15 | 7 << 4 | lgkm << 8 | vm >> 4 << 14
 
 
+def barrier(*waits: str) -> str:
+    """A workgroup fence would wait for the loads in flight. These only hold the compiler back."""
+    fence, meet = 'fence syncscope("wavefront")', "call void @llvm.amdgcn.s.barrier()"
+    return "\n".join([f"{fence} release", *waits, meet, f"{fence} acquire"])
+
+
 _MFMA, _TRANSCENDENTAL = 0x8, 0x400  # the scheduler's kinds of instruction
 
 _TEMPLATES = {
@@ -42,13 +48,7 @@ _TEMPLATES = {
         for kinds, count in ((_MFMA, 1), (_TRANSCENDENTAL, "$exponentials"))
     ),
     "exp2.f32": "$out = call float @llvm.amdgcn.exp2.f32(float $a)",
-    # A workgroup fence would wait for the loads in flight too. These only hold the compiler back.
-    "barrier": (
-        'fence syncscope("wavefront") release\n'
-        f"call void @llvm.amdgcn.s.waitcnt(i32 {waitcnt(lgkm=0)})\n"
-        "call void @llvm.amdgcn.s.barrier()\n"
-        'fence syncscope("wavefront") acquire'
-    ),
+    "barrier": barrier(f"call void @llvm.amdgcn.s.waitcnt(i32 {waitcnt(lgkm=0)})"),
     "shared_load": "$out = load ${out.type}, ptr addrspace(3) $address, align $align" + IS_READ,
     "window_load": (
         _WITH_IMMEDIATE + "$out = call ${out.type} @llvm.amdgcn.raw.ptr.buffer.load.${out.suffix}"

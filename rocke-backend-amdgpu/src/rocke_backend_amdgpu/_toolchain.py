@@ -25,7 +25,7 @@ _CDNA3 = (
     r"(smin|smax)\.(v\d+)?i(8|16|32|64)\(",
     r"(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f(16|32)\(",
     r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
-    r"amdgcn\.(sched(\.group)?\.barrier|s\.waitcnt|s\.barrier|exp2\.f32)\(",
+    r"amdgcn\.(sched(\.group)?\.barrier|s\.(waitcnt|barrier|setprio)|exp2\.f32)\(",
     r"amdgcn\.make\.buffer\.rsrc(\.p8)?\.p1\(",
     r"amdgcn\.raw\.ptr\.buffer\.(load|store)\.(i8|i16|i32|v2i32|v4i32)\(",
     r"amdgcn\.mfma\.f32\.(16x16x16|32x32x8)(f16|bf16\.1k)\(",

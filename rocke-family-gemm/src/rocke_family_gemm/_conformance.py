@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -10,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from rocke import SpecError
 from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
+from rocke_family_gemm._design import design
 from rocke_family_gemm._problem import LAYOUTS, OPERANDS, VECTOR_BYTES
 from rocke_family_gemm._request import GemmRequest
 
@@ -101,6 +104,13 @@ def _cases(target: Target) -> Iterator[Case]:
         spec = {**small, "pipeline": pipeline, "direct_to_lds": direct}
         name = f"{pipeline}-direct" if direct else pipeline
         yield case(name, (72, 88, 168), spec=spec, layout="RRR")
+    turns = {"tile_m": 32, "tile_n": 64, "tile_k": 32, "warp_m": 2, "warp_n": 4}
+    for direct in copies:
+        spec = {**turns, "pipeline": "pingpong", "direct_to_lds": direct, "persistent": True}
+        with contextlib.suppress(SpecError):
+            design({**spec, "name": "case"}, target)
+            shape = 40, 64 * (target.compute_units // 2) + 8, 200
+            yield case("pingpong-direct" if direct else "pingpong", shape, spec=spec, layout="RRR")
     for copy in target.copy_atoms:
         spec = {**small, "direct_to_lds": True, "vector_a": copy.bytes // 2}
         yield case(f"copy-{copy.op}", (72, 88, 72), spec=spec)

@@ -125,6 +125,7 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     }
     spec = UniversalGemmSpec.from_dict(filled | given.to_dict())
     result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
+    schedule.require(target, mma.threads)
     _check_threads(result)
     if schedule.direct:
         _check_direct_copies(result)
@@ -176,8 +177,9 @@ def _mma(spec: UniversalGemmSpec, dtype: str, c: Operand, target: Target) -> Mma
 
 
 def _schedule(spec: UniversalGemmSpec) -> Schedule:
-    is_ring, has_producer = spec.pipeline in ("compv4", "producer"), spec.pipeline == "producer"
-    stages = spec.stages or (2 if is_ring else 1)
+    has_producer, takes_turns = spec.pipeline == "producer", spec.pipeline == "pingpong"
+    is_ring = spec.pipeline not in ("mem", "compv3")
+    stages = spec.stages or 1 + is_ring + (takes_turns and spec.direct_to_lds)
     if (stages > 1) != is_ring:
         remedy = "use 2 or more" if is_ring else "use compv4"
         raise SpecError(f"{spec.pipeline} cannot have {stages} stages; {remedy}")
@@ -189,6 +191,7 @@ def _schedule(spec: UniversalGemmSpec) -> Schedule:
         direct=spec.direct_to_lds or has_producer,
         swizzle=spec.lds_swizzle,
         producer=has_producer,
+        pingpong=takes_turns,
     )
 
 

@@ -82,7 +82,9 @@ class UniversalGemmSpec:
         warp_tile_m, warp_tile_n, warp_tile_k: The matrix instruction [the best that fits].
         pipeline: `mem` has one LDS buffer, `compv3` adds prefetch, `compv4` double-buffers.
             With `producer`, one more wave feeds a ring of buffers through the copy engine.
-        stages: The buffers of `compv4` or `producer` [2]. For `compv4`, more need `direct_to_lds`.
+            With `pingpong`, two halves of eight waves take turns to multiply and to move data.
+        stages: The buffers of `compv4`, `pingpong` or `producer` [the fewest that work]. More than
+            two need `direct_to_lds` or a producer, and `pingpong` with `direct_to_lds` needs three.
         epilogue: `default` stores from registers, `cshuffle` through LDS.
         direct_to_lds: Copy from global memory to LDS without passing through registers.
         lds_swizzle: Permute the tiles in LDS to avoid bank conflicts.
@@ -106,7 +108,7 @@ class UniversalGemmSpec:
     warp_tile_m: int | None = _field(_count(MAX_TILE), None)
     warp_tile_n: int | None = _field(_count(MAX_TILE), None)
     warp_tile_k: int | None = _field(_count(MAX_TILE), None)
-    pipeline: str = _field(_one_of("mem", "compv3", "compv4", "producer"), "compv3")
+    pipeline: str = _field(_one_of("mem", "compv3", "compv4", "pingpong", "producer"), "compv3")
     stages: int | None = _field(_count(8), None)
     epilogue: str = _field(_one_of("default", "cshuffle"), "default")
     direct_to_lds: bool = _field(_flag, False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic
+from typing import Generic, TypeVar
 
 from attrs import frozen
 
@@ -26,11 +26,13 @@ from rocke.lang import (
     where,
 )
 from rocke.lang._state import State
-from rocke.lang._tracer import fail
+from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout
+from rocke.target import Target
 from rocke.tile._route import Route
 from rocke.tile._shared import Pending, SharedTile, Slot, wait
 from rocke.tile._tile import Tile
+from rocke.tile._turns import one_barrier_apart, require_turns, turn_at_math
 from rocke.tile._view import TensorView, wide
 
 
@@ -45,6 +47,8 @@ class Schedule:
         swizzle: Shared tiles are permuted to avoid bank conflicts.
         producer: One more wave does nothing but drive the target's copy engine, and runs ahead
             from one job into the next. It needs `run_jobs`.
+        pingpong: Eight waves in two halves take turns: one does the math of a step, from
+            registers, while the other reads its next tiles and fetches later ones.
     """
 
     buffers: int = 2
@@ -52,6 +56,7 @@ class Schedule:
     direct: bool = False
     swizzle: bool = True
     producer: bool = False
+    pingpong: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.producer and not (self.prefetch and self.direct and self.swizzle):
@@ -62,6 +67,15 @@ class Schedule:
                 f"this schedule can use 1 to {most} buffers, not {self.buffers}; "
                 "a second needs prefetch, and a third needs direct copies"
             )
+        if self.pingpong and (self.producer or self.buffers < 2 + self.direct):
+            raise SpecError(
+                "ping-pong needs 2 buffers, or 3 or more with direct copies, and no producer"
+            )
+
+    def require(self, target: Target, threads: int) -> None:
+        """Raises `SpecError` unless so many threads can do the math in this order on `target`."""
+        if self.pingpong:
+            require_turns(target, threads)
 
 
 @frozen(eq=False)
@@ -114,12 +128,19 @@ def pipeline(
     """
     if schedule.producer:
         fail("a producer outlives one walk; use run_jobs()")
+    try:
+        schedule.require(current_target(), tracer().team)
+    except SpecError as error:
+        fail(str(error))
     feed = _Feed(streams, over, schedule)
     sizes = [stream.tile_bytes for stream in streams]
     loan, slots = memory.split(sizes * schedule.buffers)
     buffers = [slots[at : at + len(streams)] for at in range(0, len(slots), len(streams))]
     driver = _Driver(feed, consume)
-    if not schedule.prefetch:
+    if schedule.pingpong:
+        play = driver.pingpong_direct if schedule.direct else driver.pingpong_staged
+        state, slots = play(state, buffers)
+    elif not schedule.prefetch:
         state, slots = driver.serial(state, *buffers)
     elif schedule.buffers == 1:
         run = driver.refill_after_reading if schedule.direct else driver.wait_in_registers
@@ -166,8 +187,19 @@ class _Feed:
 
     def later(self, step: Value) -> list[TensorView]:
         """The views of a step after the first. Past the last step, they are empty."""
-        origin, exists = {self._over: wide(step - 1) * self._depth}, step < self.steps
-        return [s.view.unchecked(self._over).at(**origin).when(exists) for s in self.streams]
+        return [view.when(step < self.steps) for view in self.inner(step)]
+
+    def inner(self, step: Value) -> list[TensorView]:
+        """The views of a step after the first, which is known to exist."""
+        origin = {self._over: wide(step - 1) * self._depth}
+        return [s.view.unchecked(self._over).at(**origin) for s in self.streams]
+
+    def fetch_ahead(self, buffers: Sequence[Sequence[Slot]]) -> list[list[Pending]]:
+        """Start the first steps, one for each buffer."""
+        return [
+            self.fetch(slots, self.later(const(at, i32)) if at else self.first())
+            for at, slots in enumerate(buffers)
+        ]
 
     def load(self, views: Sequence[TensorView]) -> list[Tile]:
         return list(map(Route.load, self._routes, views))
@@ -187,6 +219,8 @@ def _release(tiles: Sequence[SharedTile]) -> list[Slot]:
 
 _Slots = list[Slot]
 _Pendings = list[Pending]
+_Coming = TypeVar("_Coming")
+_Turn = tuple[State, tuple[SharedTile, ...], _Coming, _Slots]
 
 
 @frozen
@@ -261,9 +295,73 @@ class _Driver(Generic[State]):
             return self._math(index, state, tiles), [*in_flight[1:], newest], _release(tiles)
 
         *ahead, free = buffers
-        in_flight = [
-            self.feed.fetch(slots, self.feed.later(const(at, i32)) if at else self.feed.first())
-            for at, slots in enumerate(ahead)
-        ]
+        in_flight = self.feed.fetch_ahead(ahead)
         state, in_flight, free = loop(self.feed.steps, step, (state, in_flight, free))
         return state, free + _release(wait(*(tile for tiles in in_flight for tile in tiles)))
+
+    def pingpong_direct(self, state: State, buffers: list[_Slots]) -> tuple[State, _Slots]:
+        def move(
+            in_flight: list[_Pendings], free: _Slots, views: list[TensorView]
+        ) -> tuple[_Pendings, list[_Pendings]]:
+            return in_flight[0], [*in_flight[1:], self.feed.fetch(free, views)]
+
+        *ahead, free = buffers
+        first, *in_flight = self.feed.fetch_ahead(ahead)
+        state, tiles, in_flight, free = self._take_turns(
+            move, (state, wait(*first), in_flight, free), ahead=len(ahead), period=len(buffers)
+        )
+        unused = wait(*(tile for tiles in in_flight for tile in tiles))
+        return state, free + _release(tiles + unused)
+
+    def pingpong_staged(self, state: State, buffers: list[_Slots]) -> tuple[State, _Slots]:
+        def move(
+            staged: list[Tile], free: _Slots, views: list[TensorView]
+        ) -> tuple[_Pendings, list[Tile]]:
+            return self.feed.fill(free, staged), self.feed.load(views)
+
+        first = self.feed.fetch(buffers[0], self.feed.first())
+        staged = self.feed.load(self.feed.later(const(1, i32)))
+        state, tiles, _, free = self._take_turns(
+            move, (state, wait(*first), staged, buffers[1]), ahead=2, period=2
+        )
+        return state, free + _release(tiles)
+
+    def _take_turns(
+        self,
+        move: Callable[[_Coming, _Slots, list[TensorView]], tuple[_Pendings, _Coming]],
+        carried: _Turn[State, _Coming],
+        *,
+        ahead: int,
+        period: int,
+    ) -> _Turn[State, _Coming]:
+        """`move` starts on the tiles of the step that is `ahead`, and gives those of the next.
+
+        The main loop goes once round the buffers, so that their addresses are constants, and
+        stops while all that it fetches exists. A second loop takes the last steps one by one.
+        """
+
+        def step(
+            index: Value, carried: _Turn[State, _Coming], views: list[TensorView]
+        ) -> _Turn[State, _Coming]:
+            state, tiles, coming, free = carried
+            held = list(map(SharedTile.read, tiles, self.feed.readers))
+            # LLVM 20 waits for every copy before a read, so the newest must follow the reads.
+            schedule_fence()
+            pending, coming = move(coming, free, views)
+            schedule_fence()
+            free, tiles = _release(tiles), wait(*pending)
+            with turn_at_math():
+                return self._math(index, state, held), tiles, coming, free
+
+        def lap(index: Value, carried: _Turn[State, _Coming]) -> _Turn[State, _Coming]:
+            for at in range(period):
+                carried = step(index + at, carried, self.feed.inner(index + (ahead + at)))
+            return carried
+
+        def last(index: Value, carried: _Turn[State, _Coming]) -> _Turn[State, _Coming]:
+            return step(index, carried, self.feed.later(index + ahead))
+
+        steady = maximum(self.feed.steps - ahead, 0) // period * period
+        with one_barrier_apart():
+            carried = loop(steady, lap, carried, step=period)
+            return loop(self.feed.steps, last, carried, start=steady)
