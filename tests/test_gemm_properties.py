@@ -116,7 +116,7 @@ def check_a_pingpong_spec(arch, data):
     try:
         stages = validate_spec({**spec, "dtype_c": out_dtype}, arch).stages
     except rocke.SpecError as error:
-        assume("LDS budget" not in str(error))
+        assume("LDS budget" not in str(error) and "stages span" not in str(error))
         raise
     places = data.draw(st.tuples(*[PLAIN if spec["direct_to_lds"] else PLAIN | ODD] * 3))
     m, n = (2 * data.draw(st.integers(1, 70)) for _ in "mn")

@@ -34,7 +34,7 @@ def is_llvm20(arch):
 
 def test_the_large_kernels_main_loop_is_lean(amd):
     loop = main_loop(dispatched(amd).binary)
-    assert others_per_mflop(loop) <= (110 if is_llvm20(amd) else {"gfx942": 80, "gfx950": 70}[amd])
+    assert others_per_mflop(loop) <= (110 if is_llvm20(amd) else {"gfx942": 80, "gfx950": 65}[amd])
     assert all(i.flops for i in loop if i.mnemonic.startswith("v_"))
 
 

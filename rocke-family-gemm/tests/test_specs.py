@@ -69,6 +69,7 @@ def test_a_legal_spec_verifies_survives_the_text_form_and_compiles(fields):
         (spec(pipeline="compv5"), "choose from mem, compv3, compv4"),
         (spec(pipeline="pingpong"), "needs 8 waves, two on each SIMD, not 4"),
         (spec(pipeline="pingpong", direct_to_lds=True, stages=2), "3 or more with direct copies"),
+        (spec((32, 64, 512), (2, 4), pipeline="pingpong"), "span 1024 of K > 512 cap"),
         (spec(pipeline="compv4", stages=3), "a third needs direct copies"),
         (spec(stages=2), "compv3 cannot have 2 stages"),
         (spec(persistent="no"), "pass True or False"),

@@ -16,7 +16,7 @@ from rocke.plugin import scalar_type
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Mma, Schedule, Workgroup, copy_atom, panels
 from rocke_family_gemm._problem import VECTOR_BYTES, axes
-from rocke_family_gemm._spec import UniversalGemmSpec
+from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
 _MAX_SUMS = 256
 """For each thread. With more, a kernel does little but spill, and takes minutes to compile."""
@@ -183,6 +183,8 @@ def _schedule(spec: UniversalGemmSpec) -> Schedule:
     if (stages > 1) != is_ring:
         remedy = "use 2 or more" if is_ring else "use compv4"
         raise SpecError(f"{spec.pipeline} cannot have {stages} stages; {remedy}")
+    if takes_turns and (lap := stages * spec.tile_k) > MAX_TILE:
+        raise SpecError(f"pingpong's stages span {lap} of K > {MAX_TILE} cap; use a smaller tile_k")
     if has_producer and spec.direct_to_lds:
         raise SpecError("a producer has copies of its own; leave direct_to_lds off")
     return Schedule(

@@ -144,7 +144,7 @@ class Access:
 
     def in_window(self, element: Point) -> tuple[Value, Value, Value, int]:
         """Of an access to a near view: the window, the offset, the mask, and a constant to add."""
-        offset, mask, immediate = const(0, i32), self._only, 0
+        offset, mask, immediate = wide(self._view.skipped).to(i32), self._only, 0
         for axis in self._shape:
             if (axis, element[axis]) not in self._terms:
                 self._terms[axis, element[axis]] = self._term(axis, element)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from rocke._errors import SpecError
 from rocke.ir import i32
@@ -48,7 +48,8 @@ class Schedule:
         producer: One more wave does nothing but drive the target's copy engine, and runs ahead
             from one job into the next. It needs `run_jobs`.
         pingpong: Eight waves in two halves take turns: one does the math of a step, from
-            registers, while the other reads its next tiles and fetches later ones.
+            registers, while the other reads its next tiles and fetches later ones. A view's
+            promise of `near` must then hold for `buffers` tiles in a row.
     """
 
     buffers: int = 2
@@ -189,10 +190,21 @@ class _Feed:
         """The views of a step after the first. Past the last step, they are empty."""
         return [view.when(step < self.steps) for view in self.inner(step)]
 
-    def inner(self, step: Value) -> list[TensorView]:
-        """The views of a step after the first, which is known to exist."""
-        origin = {self._over: wide(step - 1) * self._depth}
-        return [s.view.unchecked(self._over).at(**origin) for s in self.streams]
+    def inner(self, step: Value, plus: int = 0) -> list[TensorView]:
+        """The views of a step after the first, which is known to exist.
+
+        Near ones keep the 64-bit address of `step`, whatever `plus` is.
+        """
+
+        def moved(view: TensorView) -> TensorView:
+            view = view.at(**{over: wide(step - 1) * self._depth})
+            if not view.near:
+                return view.at(**{over: plus * self._depth})
+            skipped = wide(view.strides[over]) * (plus * self._depth * view.dtype.bytes)
+            return evolve(view, skipped=skipped + wide(view.skipped))
+
+        over = self._over
+        return [moved(stream.view.unchecked(over)) for stream in self.streams]
 
     def fetch_ahead(self, buffers: Sequence[Sequence[Slot]]) -> list[list[Pending]]:
         """Start the first steps, one for each buffer."""
@@ -355,7 +367,7 @@ class _Driver(Generic[State]):
 
         def lap(index: Value, carried: _Turn[State, _Coming]) -> _Turn[State, _Coming]:
             for at in range(period):
-                carried = step(index + at, carried, self.feed.inner(index + (ahead + at)))
+                carried = step(index + at, carried, self.feed.inner(index + ahead, at))
             return carried
 
         def last(index: Value, carried: _Turn[State, _Coming]) -> _Turn[State, _Coming]:

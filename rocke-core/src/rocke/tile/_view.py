@@ -55,6 +55,8 @@ class TensorView:
             bytes of its first element, which the workgroup shares. Accesses then need no branch
             and no 64-bit arithmetic, and can be asynchronous.
         mapped: Lets a producer's copy engine read the tensor.
+        skipped: Bytes to add to `base`, which the promise of `near` covers too. Views that differ
+            only in these share their 64-bit address.
     """
 
     base: Value
@@ -67,6 +69,7 @@ class TensorView:
     mapped: Mapped | None = None
     _enabled: Value | None = None
     _transforms: tuple[_Transform, ...] = ()
+    skipped: Size = 0
 
     def __attrs_post_init__(self) -> None:
         if not self._transforms and self.extents.keys() != self.strides.keys():
@@ -191,7 +194,7 @@ class TensorView:
                 valid &= at[axis] < wide(extent)
         for transform in self._transforms:
             at, valid = transform(at, valid)
-        return self.base + self._bytes(at), valid
+        return self.base + (self._bytes(at) + wide(self.skipped)), valid
 
     def _bytes(self, at: Coordinates) -> Value:
         elements = sum((at[axis] * wide(self.strides[axis]) for axis in at), const(0, i64))
