@@ -1,6 +1,11 @@
 """The builder's errors, and the LLVM IR that a kernel lowers to."""
 
+import copy
+import pickle
+
 import attrs
+import ml_dtypes
+import numpy as np
 import pytest
 
 import rocke
@@ -162,3 +167,21 @@ def test_a_targets_digest_follows_its_contents_not_their_order(target):
     reordered = dict(reversed(target.queues.items()))
     assert attrs.evolve(target, queues=reordered, ops=target.ops[::-1]).digest == target.digest
     assert attrs.evolve(target, shared_bytes=1).digest != target.digest
+
+
+def test_a_bf16_constant_has_the_bits_that_ml_dtypes_gives():
+    ties = [1 + n / 256 + tiny for n in range(4) for tiny in (0, 2**-20, -(2**-20))]
+    numbers = [*ties, 0.1, 1e-40, 3.39e38, 3.4e38, 1e300, 0.0, np.inf, np.nan]
+    for number in (*numbers, *(-number for number in numbers)):
+        with KernelBuilder("k", threads=1) as builder:
+            const(number, bf16)
+        with np.errstate(over="ignore"):
+            expected = np.array(number, ml_dtypes.bfloat16).view(np.uint16)
+        assert builder.kernel.ops[0].attributes["value"] == expected, number
+
+
+def test_a_type_is_the_same_however_it_is_made():
+    type = Vector(f32, 4)
+    others = Vector(length=np.int64(4), element=f32), pickle.loads(pickle.dumps(type))
+    assert {type, *others, copy.deepcopy(type)} == {type}
+    assert type not in (Vector(f32, 2), Vector(bf16, 4))

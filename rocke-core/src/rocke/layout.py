@@ -16,7 +16,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 
 from attrs import Factory, field, frozen
 
@@ -42,6 +42,9 @@ class Point(Mapping[str, int]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._coordinates)
 
+    def items(self) -> ItemsView[str, int]:
+        return self._coordinates.items()
+
     def __len__(self) -> int:
         return len(self._coordinates)
 
@@ -52,7 +55,10 @@ class Point(Mapping[str, int]):
         return hash(tuple(self._coordinates.items()))
 
     def __xor__(self, other: Point) -> Point:
-        return Point(**{axis: self[axis] ^ other[axis] for axis in (*self, *other)})
+        total = self._coordinates.copy()
+        for axis, at in other._coordinates.items():
+            total[axis] = total.get(axis, 0) ^ at
+        return Point(**total)
 
     def __repr__(self) -> str:
         return f"Point({', '.join(f'{axis}={at}' for axis, at in self.items())})"
@@ -61,6 +67,7 @@ class Point(Mapping[str, int]):
         return Point(**{**self, axis: 0})
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def steps(axis: str, start: int, stop: int) -> tuple[Point, ...]:
     """The bases that count along `axis` from the power of two `start` up to `stop`."""
     return tuple(
@@ -75,7 +82,14 @@ def span(extent: int) -> int:
 
 def combine(bases: Sequence[int], index: int) -> int:
     """The XOR of the bases at the set bits of `index`."""
-    return functools.reduce(int.__xor__, (b for i, b in enumerate(bases) if index >> i & 1), 0)
+    total = 0
+    for basis in bases:
+        if not index:
+            break
+        if index & 1:
+            total ^= basis
+        index >>= 1
+    return total
 
 
 def rank(vectors: Iterable[int]) -> int:
@@ -83,7 +97,8 @@ def rank(vectors: Iterable[int]) -> int:
     basis: list[int] = []
     for vector in vectors:
         for pivot in basis:
-            vector = min(vector, vector ^ pivot)
+            if vector ^ pivot < vector:
+                vector ^= pivot
         if vector:
             basis.append(vector)
     return len(basis)

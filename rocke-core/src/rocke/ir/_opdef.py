@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
@@ -71,16 +72,37 @@ class OpDef:
 
     def result_types(self, operands: Sequence[Type], given: Type | None = None) -> list[Type]:
         """Infer the results' types. `given` stands for a variable that no operand fixes."""
-        bound = self._match("operand", self.operands, operands, {})
-        types = [_expand(pattern, bound) or given for pattern in self.results.values()]
-        if None in types:
-            raise IRError(f"{self.name} needs the type of its result")
-        return [type for type in types if type is not None]
+        if (key := (given, *operands)) not in self._inferred:
+            bound = self._match("operand", self.operands, operands, {})
+            types = [_expand(pattern, bound) or given for pattern in self.results.values()]
+            if None in types:
+                raise IRError(f"{self.name} needs the type of its result")
+            self._inferred[key] = tuple(filter(None, types))
+        return list(self._inferred[key])
 
     def check(self, op: Op) -> None:
         """Raise an `IRError` unless `op` is a right use of this declaration."""
-        bound = self._match("operand", self.operands, [v.type for v in op.operands], {})
-        self._match("result", self.results, [v.type for v in op.results], bound)
+        key = len(op.operands), *map(_TYPE_OF, (*op.operands, *op.results))
+        if key not in self._matching:
+            bound = self._match("operand", self.operands, [v.type for v in op.operands], {})
+            self._match("result", self.results, [v.type for v in op.results], bound)
+            self._matching.add(key)
+        if op.attributes or self.attributes:
+            self._check_attributes(op)
+        for rule in self.rules:
+            holds, demand = RULES[rule]
+            if not holds(op):
+                raise IRError(f"{self.name}: {demand}; found {_describe(op)}")
+
+    @functools.cached_property
+    def _inferred(self) -> dict[tuple[Type | None, ...], tuple[Type, ...]]:
+        return {}
+
+    @functools.cached_property
+    def _matching(self) -> set[tuple[object, ...]]:
+        return set()
+
+    def _check_attributes(self, op: Op) -> None:
         if op.attributes.keys() != self.attributes.keys():
             raise IRError(
                 f"{self.name} takes the attributes {sorted(self.attributes)}, "
@@ -92,10 +114,6 @@ class OpDef:
                 raise IRError(f"{self.name}: {name} is {op.attributes[name]!a}, not {expected}")
             if not _has_64_bits(op.attributes[name]):
                 raise IRError(f"{self.name}: an integer in {name} has more than 64 bits")
-        for rule in self.rules:
-            holds, demand = RULES[rule]
-            if not holds(op):
-                raise IRError(f"{self.name}: {demand}; found {_describe(op)}")
 
     def _match(
         self, role: str, patterns: Mapping[str, str], types: Sequence[Type], bound: dict[str, Type]
@@ -114,6 +132,7 @@ class OpDef:
         return bound
 
 
+_TYPE_OF = operator.attrgetter("type")
 _concrete = functools.cache(parse_type)
 _WORD = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 _VARIABLE = re.compile(r"[A-Z]")
@@ -158,13 +177,13 @@ def _is_attribute(value: Attribute, kind: str | tuple[str, ...]) -> bool:
     if kind == "int":
         return type(value) is int
     if kind == "ints":
-        return isinstance(value, tuple) and all(type(item) is int for item in value)
+        return isinstance(value, tuple) and set(map(type, value)) <= {int}
     return not isinstance(kind, str) and value in kind
 
 
 def _has_64_bits(value: Attribute) -> bool:
     if isinstance(value, tuple):
-        return all(map(_has_64_bits, value))
+        return not value or (_has_64_bits(min(value)) and _has_64_bits(max(value)))
     return isinstance(value, str) or -(2**63) <= value < 2**64
 
 
@@ -213,7 +232,7 @@ def _shuffle_fits(op: Op) -> bool:
     return (
         element_of(op.results[0].type) == source.element
         and _length(op.results[0].type) == len(indices)
-        and all(0 <= index < 2 * source.length for index in indices)
+        and 0 <= min(indices) <= max(indices) < 2 * source.length
     )
 
 

@@ -12,6 +12,7 @@ kernel "scale" threads 64 ("x" %0: ptr<global>, "n" %1: i32) {
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -39,22 +40,27 @@ _Item = TypeVar("_Item")
 def serialize(kernel: KernelDef, *, locations: bool = True) -> str:
     """The text of `kernel`. `parse` reads it back to a kernel with the same text."""
     names: dict[SSAValue, str] = {}
+    spelt = functools.cache(str)
 
     def name(value: SSAValue) -> str:
-        return names.setdefault(value, f"%{len(names)}")
+        return names.get(value) or names.setdefault(value, f"%{len(names)}")
+
+    @functools.cache
+    def place(location: Location) -> str:
+        return f" at {json.dumps(location.file)} {location.line}"
 
     def declare(values: Iterable[SSAValue]) -> str:
-        return ", ".join(f"{name(value)}: {value.type}" for value in values)
+        return ", ".join([f"{name(value)}: {spelt(value.type)}" for value in values])
 
     def lines(ops: Iterable[Op], indent: str) -> Iterator[str]:
         for op in ops:
             line = f"{declare(op.results)} = {op.name}" if op.results else op.name
             if op.attributes:
                 pairs = sorted(op.attributes.items())
-                line += "[" + ", ".join(f"{key} = {json.dumps(v)}" for key, v in pairs) + "]"
+                line += "[" + ", ".join(f"{key} = {_json(v)}" for key, v in pairs) + "]"
             line += f"({', '.join(map(name, op.operands))})"
             if locations and op.location:
-                line += f" at {json.dumps(op.location.file)} {op.location.line}"
+                line += place(op.location)
             for region in op.regions:
                 yield f"{indent}{line} ({declare(region.arguments)}) {{"
                 yield from lines(region.ops, indent + "  ")
@@ -64,6 +70,10 @@ def serialize(kernel: KernelDef, *, locations: bool = True) -> str:
     parameters = ", ".join(f"{json.dumps(n)} {declare([value])}" for n, value in kernel.parameters)
     header = f"kernel {json.dumps(kernel.name)} threads {kernel.threads} ({parameters}) {{"
     return "\n".join([f"rocke.ir {VERSION}", header, *lines(kernel.ops, "  "), "}\n"])
+
+
+def _json(attribute: Attribute) -> str:
+    return str(attribute) if type(attribute) is int else json.dumps(attribute)
 
 
 def parse(text: str) -> KernelDef:

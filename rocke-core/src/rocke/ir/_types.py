@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import re
-from typing import Literal
+from typing import Any, Literal
 
-from attrs import field, frozen
+from attrs import astuple, field, frozen
 
 from rocke._errors import IRError, choices
 
 MAX_VECTOR_LENGTH = 1024
 
 
-@frozen(cache_hash=True, repr=False)
-class Scalar:
+_INSTANCES: dict[object, object] = {}
+
+
+class _Interning(type):
+    @functools.lru_cache(maxsize=1024, typed=True)  # noqa: B019  It holds only these few classes.
+    def __call__(cls, *fields: Any, **named: Any) -> Any:
+        made = super().__call__(*fields, **named)
+        return _INSTANCES.setdefault(made.__reduce__(), made)
+
+
+class _Interned(metaclass=_Interning):
+    """Equal types are one object, because tracing compares and hashes them for every op."""
+
+    __slots__ = ()
+
+    def __reduce__(self: Any) -> tuple[type, tuple[object, ...]]:
+        return type(self), astuple(self, recurse=False)
+
+
+@frozen(eq=False, repr=False)
+class Scalar(_Interned):
     """An integer (signed, two's complement; `i1` is a truth value) or an IEEE-style float."""
 
     name: str
-    kind: Literal["int", "float"] = field(eq=False)
-    bits: int = field(eq=False)
-    llvm: str = field(eq=False)
+    kind: Literal["int", "float"]
+    bits: int
+    llvm: str
 
     @property
     def bytes(self) -> int:
@@ -29,12 +50,12 @@ class Scalar:
         return self.name
 
 
-@frozen(cache_hash=True, repr=False)
-class Vector:
+@frozen(eq=False, repr=False)
+class Vector(_Interned):
     """A short vector that one thread holds."""
 
     element: Scalar
-    length: int
+    length: int = field(converter=operator.index)
 
     def __attrs_post_init__(self) -> None:
         if not 1 <= self.length <= MAX_VECTOR_LENGTH:
@@ -48,8 +69,8 @@ class Vector:
         return f"{self.element}x{self.length}"
 
 
-@frozen(repr=False)
-class Pointer:
+@frozen(eq=False, repr=False)
+class Pointer(_Interned):
     """An address in one of the target's address spaces. Offsets count bytes."""
 
     space: str
@@ -58,8 +79,8 @@ class Pointer:
         return f"ptr<{self.space}>"
 
 
-@frozen(repr=False)
-class Token:
+@frozen(eq=False, repr=False)
+class Token(_Interned):
     """A place in a queue of unfinished work. It exists at compile time only."""
 
     queue: str

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 from attrs import frozen
 
@@ -38,11 +39,18 @@ def verify(kernel: KernelDef, ops: Mapping[str, OpDef] = CORE_OPS) -> list[Diagn
     return verifier.found[:_MAX_FAULTS]
 
 
+_VALID: WeakKeyDictionary[KernelDef, Mapping[str, OpDef]] = WeakKeyDictionary()
+
+
 def require_valid(kernel: KernelDef, ops: Mapping[str, OpDef]) -> None:
+    """Kernels do not change, so each is verified once for the same ops."""
+    if _VALID.get(kernel) is ops:
+        return
     if found := verify(kernel, ops):
         shown = "".join(f"\n  {diagnostic}" for diagnostic in found[:10])
         more = f"\n  and {len(found) - 10} more" if len(found) > 10 else ""
         raise IRError(f"kernel {kernel.name!a} is ill-formed:{shown}{more}")
+    _VALID[kernel] = ops
 
 
 def _types(values: Iterable[SSAValue]) -> list[Type]:
@@ -79,7 +87,7 @@ class _Verifier:
     def block(
         self, arguments: Sequence[SSAValue], ops: Sequence[Op], parent: Op | None, depth: int
     ) -> None:
-        self._define(arguments, Diagnostic("an argument is defined twice", self._count))
+        self._define(arguments, "an argument", self._count, None)
         for op in ops:
             if len(self.found) >= _MAX_FAULTS:
                 return
@@ -91,14 +99,15 @@ class _Verifier:
                 self.found.append(Diagnostic(str(error), index, op.location))
             for region in op.regions if depth < MAX_DEPTH else ():
                 self.block(region.arguments, region.ops, op, depth + 1)
-            if op.results:
-                self._define(op.results, Diagnostic("a value is defined twice", index, op.location))
+            self._define(op.results, "a value", index, op.location)
         self._visible.difference_update(arguments, *(op.results for op in ops))
 
-    def _define(self, values: Iterable[SSAValue], if_repeated: Diagnostic) -> None:
+    def _define(
+        self, values: Iterable[SSAValue], what: str, index: int, at: Location | None
+    ) -> None:
         for value in values:
             if value in self._defined:
-                self.found.append(if_repeated)
+                self.found.append(Diagnostic(f"{what} is defined twice", index, at))
             self._defined.add(value)
             self._visible.add(value)
 

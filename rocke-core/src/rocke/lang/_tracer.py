@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -15,6 +16,9 @@ from rocke.ir._nodes import MAX_DEPTH
 from rocke.target import Target
 
 ACTIVE: ContextVar[Tracer | None] = ContextVar("rocke_tracer", default=None)
+
+_CORE: set[object] = set()
+"""The core's packages, as far as they have been met."""
 
 
 def tracer() -> Tracer:
@@ -30,12 +34,19 @@ def here() -> Location | None:
     """
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        package = frame.f_globals.get("__package__") or ""
-        if package.partition(".")[0] != "rocke" and frame.f_globals.get("__name__") != "contextlib":
-            file = frame.f_code.co_filename.replace("\\", "/").rpartition("/")[2]
-            return Location(f"{package.replace('.', '/')}/{file}".lstrip("/"), frame.f_lineno)
+        if (package := frame.f_globals.get("__package__")) not in _CORE:
+            if (package or "").partition(".")[0] == "rocke":
+                _CORE.add(package)
+            elif frame.f_globals.get("__name__") != "contextlib":
+                return _location(package or "", frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _location(package: str, path: str, line: int) -> Location:
+    file = path.replace("\\", "/").rpartition("/")[2]
+    return Location(f"{package.replace('.', '/')}/{file}".lstrip("/"), line)
 
 
 def fail(message: str) -> NoReturn:
@@ -53,6 +64,7 @@ class Tracer:
         self.loop_depth = 0
         self.shared_bytes = 0
         self._target = target
+        self._constants: list[dict[tuple[Type, int], SSAValue]] = [{}]
 
     @property
     def target(self) -> Target:
@@ -82,6 +94,13 @@ class Tracer:
         self.blocks[-1].append(op)
         return op.results
 
+    def constant(self, type: Type, value: int) -> SSAValue:
+        """One for each region. It lowers to no instruction, so its place does not matter."""
+        known = self._constants[-1]
+        if (type, value) not in known:
+            (known[type, value],) = self.emit("const", (), type, {"value": value})
+        return known[type, value]
+
     def _reserve(self, size: int, alignment: int) -> None:
         self.shared_bytes += -self.shared_bytes % alignment + size
         if self._target and self.shared_bytes > self._target.shared_bytes:
@@ -92,7 +111,9 @@ class Tracer:
 
     def define(self, types: Sequence[Type]) -> tuple[SSAValue, ...]:
         values = tuple(map(SSAValue, types))
-        self.unspent.update((v, self.loop_depth) for v in values if isinstance(v.type, Token))
+        for value in values:
+            if type(value.type) is Token:
+                self.unspent[value] = self.loop_depth
         return values
 
     def spend(self, token: SSAValue, what: str) -> None:
@@ -107,10 +128,12 @@ class Tracer:
         if len(self.blocks) > MAX_DEPTH:
             fail(f"loops and branches nest more than {MAX_DEPTH} deep")
         self.blocks.append([])
+        self._constants.append({})
         try:
             yield self.blocks[-1]
         finally:
             self.blocks.pop()
+            self._constants.pop()
 
     def close(
         self, arguments: Sequence[SSAValue], ops: Sequence[Op], yielded: Sequence[SSAValue]

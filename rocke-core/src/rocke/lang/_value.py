@@ -8,12 +8,29 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from rocke._dtypes import numpy_dtype
-from rocke.ir import Attribute, Pointer, Scalar, SSAValue, Type, Vector, f32, i1, i8, i16, i32, i64
+from rocke.ir import (
+    Attribute,
+    Pointer,
+    Scalar,
+    SSAValue,
+    Type,
+    Vector,
+    bf16,
+    f32,
+    i1,
+    i8,
+    i16,
+    i32,
+    i64,
+)
 from rocke.ir._types import element_of, with_element, wrap
 from rocke.lang._tracer import fail, tracer
 
 _Type = TypeVar("_Type", bound=Type)
+
+# The usual kinds come first, as the abstract ones are slow to test for.
+_NUMBER = (int, float, np.generic, numbers.Real)
+_INTEGER = (int, np.bool_, numbers.Integral)
 
 
 def emit(
@@ -21,7 +38,8 @@ def emit(
 ) -> tuple[Value, ...]:
     """Add any declared op. `type` is the result's, where the operands do not fix it."""
     for operand in operands:
-        traced(operand, f"an operand of {name}")
+        if not isinstance(operand, Value):
+            traced(operand, f"an operand of {name}")
     given = None if type is None else require_type(type)
     results = tracer().emit(name, [operand.ssa for operand in operands], given, attributes)
     return tuple(map(Value, results))
@@ -44,16 +62,25 @@ def require_type(type: _Type) -> _Type:
 def const(number: float, type: Type) -> Value:
     """A constant. A vector has it in every element. An integer may be given by its bits."""
     element = element_of(require_type(type))
-    if element is None or not isinstance(number, numbers.Real | np.generic):
+    if element is None or not isinstance(number, _NUMBER):
         fail(f"{number!r} cannot be a constant of type {type}")
     if element.kind == "float":
-        with np.errstate(over="ignore"):
-            pattern = int(np.array(number, numpy_dtype(element)).view(f"u{element.bytes}"))
-    elif not isinstance(number, numbers.Integral | np.bool_):
+        pattern = _float_bits(number, element)
+    elif not isinstance(number, _INTEGER):
         fail(f"{number!r} is no {element}; convert the other operand with .to(f32)")
     elif not -(2 ** (element.bits - 1)) <= (pattern := int(number)) < 2**element.bits:
         fail(f"{number} does not fit in {element}; convert the other operand with .to(i64)")
-    return compute("const", type=type, value=wrap(pattern, element))
+    return Value(tracer().constant(type, wrap(pattern, element)))
+
+
+def _float_bits(number: float, type: Scalar) -> int:
+    if type == bf16:
+        # By way of fp32, as ml_dtypes rounds. That library takes longer to load than a compile.
+        bits = _float_bits(number, f32)
+        is_nan = bits & 0x7FFFFFFF > 0x7F800000
+        return bits >> 16 & 0x8000 | 0x7FC0 if is_nan else bits + 0x7FFF + (bits >> 16 & 1) >> 16
+    with np.errstate(over="ignore"):
+        return int(np.array(number, f"f{type.bytes}").view(f"u{type.bytes}"))
 
 
 def traced(operand: object, what: str) -> Value:
@@ -105,7 +132,7 @@ _Operator = Callable[["Value", "Value | float"], "Value"]
 
 def _operators(for_ints: str | None, for_floats: str | None = None) -> tuple[_Operator, _Operator]:
     def forward(self: Value, other: Value | float) -> Value:
-        if not isinstance(other, Value | numbers.Real | np.generic):
+        if not isinstance(other, (Value, _NUMBER)):
             return NotImplemented  # type: ignore[no-any-return]
         if for_ints == "add" and isinstance(self.type, Pointer):
             return compute("offset", self, _byte_count(other))
@@ -125,7 +152,7 @@ def _byte_count(count: Value | float) -> Value:
 
 def _comparison(for_ints: str, for_floats: str) -> Any:
     def compare(self: Value, other: Value | float) -> Value:
-        if not isinstance(other, Value | numbers.Real | np.generic):
+        if not isinstance(other, (Value, _NUMBER)):
             return NotImplemented  # type: ignore[no-any-return]
         if self.dtype.kind == "float":
             return compute("fcmp", *unify(self, other), predicate=for_floats)
