@@ -43,7 +43,7 @@ _KNOWN = {"gfx942": _CDNA3, "gfx950": _CDNA4}
 @functools.cache
 def _unknown_call(processor: str) -> re.Pattern[str]:
     known = "|".join(_KNOWN[processor])
-    return re.compile(rf"\bcall [^@\n]*+(?!@llvm\.(?:{known}))")
+    return re.compile(rf"call [^@\n]*+(?!@llvm\.(?:{known}))")
 
 
 class Engine(Protocol):

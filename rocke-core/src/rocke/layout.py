@@ -31,7 +31,10 @@ class Point(Mapping[str, int]):
     __slots__ = ("_coordinates",)
 
     def __init__(self, /, **coordinates: int) -> None:
-        self._coordinates = {axis: at for axis, at in sorted(coordinates.items()) if at}
+        self._coordinates: dict[str, int] = {}
+        for axis in sorted(coordinates):
+            if at := coordinates[axis]:
+                self._coordinates[axis] = at
 
     def __getitem__(self, axis: str) -> int:
         return self._coordinates.get(axis, 0)
@@ -55,6 +58,8 @@ class Point(Mapping[str, int]):
         return hash(tuple(self._coordinates.items()))
 
     def __xor__(self, other: Point) -> Point:
+        if not (self._coordinates and other._coordinates):
+            return self if self._coordinates else other
         total = self._coordinates.copy()
         for axis, at in other._coordinates.items():
             total[axis] = total.get(axis, 0) ^ at
@@ -108,6 +113,14 @@ def _points(bases: Iterable[Point]) -> tuple[Point, ...]:
     return tuple(bases)
 
 
+@functools.lru_cache(maxsize=256)
+def _sums(origins: tuple[Point, ...], bases: tuple[Point, ...]) -> tuple[Point, ...]:
+    points = [Point()]
+    for basis in bases:
+        points += [point ^ basis for point in points]
+    return tuple(origin ^ point for origin in origins for point in points)
+
+
 @frozen(cache_hash=True)
 class Layout:
     """A tile held in registers (`register`, `lane`, `wave`) or in shared memory (`offset`).
@@ -137,7 +150,7 @@ class Layout:
         if self.padding[0].bit_count() != 1 or self.padding[1] < 0:
             raise IRError(f"padding {self.padding} must be (a power of two, at least 0)")
 
-    @property
+    @functools.cached_property
     def block_size(self) -> int:
         """The elements in one repeat."""
         return math.prod(map(span, self.shape.values()))
@@ -152,10 +165,7 @@ class Layout:
     @functools.cached_property
     def elements(self) -> tuple[Point, ...]:
         """The element in each register of thread 0. Another thread's is its own origin XOR this."""
-        points = [Point()]
-        for basis in self.register:
-            points += [point ^ basis for point in points]
-        return tuple(block ^ point for block in self.blocks for point in points)
+        return _sums(self.blocks, self.register)
 
     def element(self, register: int, lane: int = 0, wave: int = 0) -> Point:
         """The element that one register of one thread holds."""
@@ -170,8 +180,9 @@ class Layout:
         """Where in shared memory an element is, before padding. Linear within a repeat."""
         block = within = 0
         for axis, extent in self.shape.items():
-            repeat, at = divmod(point[axis], span(extent))
-            block = block * (extent // span(extent)) + repeat
+            length = span(extent)
+            repeat, at = divmod(point[axis], length)
+            block = block * (extent // length) + repeat
             within ^= combine(self._inverse[axis], at)
         return block * self.block_size + within
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NoReturn, TypeVar
 
 from rocke._errors import IRError
@@ -39,37 +39,39 @@ _Item = TypeVar("_Item")
 
 def serialize(kernel: KernelDef, *, locations: bool = True) -> str:
     """The text of `kernel`. `parse` reads it back to a kernel with the same text."""
-    names: dict[SSAValue, str] = {}
-    spelt = functools.cache(str)
-
-    def name(value: SSAValue) -> str:
-        return names.get(value) or names.setdefault(value, f"%{len(names)}")
+    names, spelt, lines = _Names(), functools.cache(str), [f"rocke.ir {VERSION}"]
 
     @functools.cache
-    def place(location: Location) -> str:
-        return f" at {json.dumps(location.file)} {location.line}"
+    def place(location: Location | None) -> str:
+        return f" at {json.dumps(location.file)} {location.line}" if locations and location else ""
 
     def declare(values: Iterable[SSAValue]) -> str:
-        return ", ".join([f"{name(value)}: {spelt(value.type)}" for value in values])
+        return ", ".join([f"{names[value]}: {spelt(value.type)}" for value in values])
 
-    def lines(ops: Iterable[Op], indent: str) -> Iterator[str]:
+    def write(ops: Iterable[Op], indent: str) -> None:
         for op in ops:
             line = f"{declare(op.results)} = {op.name}" if op.results else op.name
             if op.attributes:
                 pairs = sorted(op.attributes.items())
-                line += "[" + ", ".join(f"{key} = {_json(v)}" for key, v in pairs) + "]"
-            line += f"({', '.join(map(name, op.operands))})"
-            if locations and op.location:
-                line += place(op.location)
+                line += f"[{', '.join([f'{key} = {_json(value)}' for key, value in pairs])}]"
+            line += f"({', '.join(map(names.__getitem__, op.operands))}){place(op.location)}"
             for region in op.regions:
-                yield f"{indent}{line} ({declare(region.arguments)}) {{"
-                yield from lines(region.ops, indent + "  ")
+                lines.append(f"{indent}{line} ({declare(region.arguments)}) {{")
+                write(region.ops, indent + "  ")
                 line = "}"
-            yield indent + line
+            lines.append(indent + line)
 
     parameters = ", ".join(f"{json.dumps(n)} {declare([value])}" for n, value in kernel.parameters)
-    header = f"kernel {json.dumps(kernel.name)} threads {kernel.threads} ({parameters}) {{"
-    return "\n".join([f"rocke.ir {VERSION}", header, *lines(kernel.ops, "  "), "}\n"])
+    lines.append(f"kernel {json.dumps(kernel.name)} threads {kernel.threads} ({parameters}) {{")
+    write(kernel.ops, "  ")
+    return "\n".join([*lines, "}\n"])
+
+
+class _Names(dict[SSAValue, str]):
+    """Numbers values as they are met."""
+
+    def __missing__(self, value: SSAValue) -> str:
+        return self.setdefault(value, f"%{len(self)}")
 
 
 def _json(attribute: Attribute) -> str:

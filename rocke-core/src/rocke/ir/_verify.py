@@ -33,20 +33,20 @@ class Diagnostic:
 
 def verify(kernel: KernelDef, ops: Mapping[str, OpDef] = CORE_OPS) -> list[Diagnostic]:
     """The faults in `kernel`, up to 100. Pass `target.op_table` if it uses a target's own ops."""
-    verifier = _Verifier(ops)
-    verifier.header(kernel)
-    verifier.block([value for _, value in kernel.parameters], kernel.ops, None, 0)
-    return verifier.found[:_MAX_FAULTS]
+    return _Verifier(ops, traced=False).kernel(kernel)
 
 
 _VALID: WeakKeyDictionary[KernelDef, Mapping[str, OpDef]] = WeakKeyDictionary()
 
 
-def require_valid(kernel: KernelDef, ops: Mapping[str, OpDef]) -> None:
-    """Kernels do not change, so each is verified once for the same ops."""
+def require_valid(kernel: KernelDef, ops: Mapping[str, OpDef], *, traced: bool = False) -> None:
+    """Kernels do not change, so each is verified once for the same ops.
+
+    A `traced` kernel's ops were each held against their declarations as they were made.
+    """
     if _VALID.get(kernel) is ops:
         return
-    if found := verify(kernel, ops):
+    if found := _Verifier(ops, traced).kernel(kernel):
         shown = "".join(f"\n  {diagnostic}" for diagnostic in found[:10])
         more = f"\n  and {len(found) - 10} more" if len(found) > 10 else ""
         raise IRError(f"kernel {kernel.name!a} is ill-formed:{shown}{more}")
@@ -58,12 +58,17 @@ def _types(values: Iterable[SSAValue]) -> list[Type]:
 
 
 class _Verifier:
-    def __init__(self, ops: Mapping[str, OpDef]) -> None:
+    def __init__(self, ops: Mapping[str, OpDef], traced: bool) -> None:
         self.found: list[Diagnostic] = []
-        self._ops = ops
+        self._ops, self._traced = ops, traced
         self._visible: set[SSAValue] = set()
         self._defined: set[SSAValue] = set()
         self._count = 0
+
+    def kernel(self, kernel: KernelDef) -> list[Diagnostic]:
+        self.header(kernel)
+        self.block([value for _, value in kernel.parameters], kernel.ops, None, 0)
+        return self.found[:_MAX_FAULTS]
 
     def header(self, kernel: KernelDef) -> None:
         names = [name for name, _ in kernel.parameters]
@@ -126,7 +131,7 @@ class _Verifier:
             raise IRError(f"unknown op {op.name!r}; {choices(op.name, sorted(self._ops))}")
         elif op.regions:
             raise IRError(f"{op.name} takes no region")
-        else:
+        elif not self._traced:
             self._ops[op.name].check(op)
 
 

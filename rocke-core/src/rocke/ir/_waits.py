@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from attrs import evolve, frozen
 
 from rocke._errors import IRError, choices
-from rocke.ir._nodes import KernelDef, Op, Region, SSAValue, walk
+from rocke.ir._nodes import KernelDef, Op, Region, SSAValue
 from rocke.ir._opdef import OpDef
 from rocke.ir._ops import BARRIER_QUEUE
 from rocke.ir._types import Token
@@ -107,13 +107,17 @@ class _Analysis:
         """`block` without the ops that touch no token and no queue."""
         kept = []
         for op in block:
-            if op.name == "yield" or any(map(self._matters, walk([op]))):
+            if op.name == "yield" or self._matters(op):
                 regions = (Region(r.arguments, tuple(self.skeleton(r.ops))) for r in op.regions)
                 kept.append(evolve(op, regions=tuple(regions)) if op.regions else op)
         return kept
 
     def _matters(self, op: Op) -> bool:
-        return op.name in self._issues or any(map(_queue, (*op.operands, *op.results)))
+        for value in (*op.operands, *op.results):
+            if type(value.type) is Token:
+                return True
+        inner = (inner for region in op.regions for inner in region.ops)
+        return op.name in self._issues or bool(op.regions and any(map(self._matters, inner)))
 
     def run(self, block: Iterable[Op], ages: _Ages | None = None) -> _Ages:
         ages = dict(ages or {})
@@ -130,9 +134,10 @@ class _Analysis:
         if op.name in _BARRIER_FOR:
             self.age[op] = ages[op.operands[0]]
         if queue := BARRIER_QUEUE if op in self.barriers else self._issues.get(op.name):
+            kind = Token(queue)
             for token, age in ages.items():
-                if _queue(token) == queue:
-                    ages[token] = min(age + 1, _SETTLED)
+                if token.type is kind and age < _SETTLED:
+                    ages[token] = age + 1
         for token in filter(_queue, op.results):
             ages[token] = _SETTLED if op.name == "settled" else 0
 

@@ -54,5 +54,5 @@ class KernelBuilder:
         if error_type is None:
             parameters, ops = tuple(self._parameters), tuple(self._tracer.blocks[0])
             kernel = KernelDef(self._name, self._tracer.threads, parameters, ops)
-            require_valid(kernel, self._tracer.ops)
+            require_valid(kernel, self._tracer.ops, traced=True)
             self._kernel = kernel

@@ -11,6 +11,7 @@ import attrs
 from rocke.ir import SSAValue
 from rocke.lang._tracer import fail
 from rocke.lang._value import Value
+from rocke.layout import Layout
 
 State = TypeVar("State")
 
@@ -20,7 +21,7 @@ def _parts(state: Any) -> dict[Hashable, Any] | None:
         return dict(enumerate(state))
     if isinstance(state, dict):
         return state
-    if attrs.has(type(state)):
+    if attrs.has(type(state)) and not isinstance(state, Layout):
         return {field.name: getattr(state, field.name) for field in attrs.fields(type(state))}
     return None
 

@@ -86,7 +86,8 @@ class Tracer:
         try:
             types = declared.result_types([operand.type for operand in operands], given)
             op = Op(name, tuple(operands), self.define(types), attributes, (), here())
-            declared.check(op)
+            if given or attributes or declared.attributes or declared.rules:
+                declared.check(op)  # Otherwise inferring the types has checked all there is.
         except IRError as error:
             fail(str(error))
         if name == "shared_alloc":

@@ -100,17 +100,21 @@ def as_value(operand: Value | float, type: Type) -> Value:
 
 def unify(*operands: Value | float, as_bits: bool = False) -> list[Value]:
     """The operands as values of one type. Nothing is converted silently."""
-    types = [operand.type for operand in operands if isinstance(operand, Value)]
+    types = [operand.ssa.type for operand in operands if isinstance(operand, Value)]
     if not types:
         fail(f"the type of {operands} is unknown; make one of them with const()")
-    type = next((type for type in types if isinstance(type, Vector)), types[0])
+    type = types[0]
+    for other in types:
+        if isinstance(other, Vector):
+            type = other
+            break
     values = [as_value(operand, type) for operand in operands]
     if not as_bits and (element := element_of(type)) and element.kind == "int" and element != i1:
         for number in operands:
             if not isinstance(number, Value) and number >= 1 << element.bits - 1:
                 fail(f"{number} does not fit in {element}; convert the other operand with .to(i64)")
     for value in values:
-        if value.type != type:
+        if value.ssa.type is not type:
             fail(f"cannot mix {type} and {value.type}; convert one with .to()")
     return values
 
@@ -118,13 +122,13 @@ def unify(*operands: Value | float, as_bits: bool = False) -> list[Value]:
 def arithmetic(for_ints: str | None, for_floats: str | None, *operands: Value | float) -> Value:
     is_bitwise = for_ints in ("and", "or", "xor")
     values = unify(*operands, as_bits=is_bitwise)
-    if values[0].dtype == i1 and not is_bitwise:
+    if (dtype := values[0].dtype) == i1 and not is_bitwise:
         fail("truth values have only & | ^ ~ == and !=; convert them with .to(i32)")
-    name = for_floats if values[0].dtype.kind == "float" else for_ints
+    name = for_floats if dtype.kind == "float" else for_ints
     if name is None:
         hint = "; use // or convert with .to(f32)" if for_floats == "fdiv" else ""
         fail(f"{for_ints or for_floats} is not defined for {values[0].type}{hint}")
-    return compute(name, *values)
+    return Value(*tracer().emit(name, [value.ssa for value in values], None, {}))
 
 
 _Operator = Callable[["Value", "Value | float"], "Value"]
@@ -133,7 +137,7 @@ _Operator = Callable[["Value", "Value | float"], "Value"]
 def _operators(for_ints: str | None, for_floats: str | None = None) -> tuple[_Operator, _Operator]:
     def forward(self: Value, other: Value | float) -> Value:
         if not isinstance(other, (Value, _NUMBER)):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         if for_ints == "add" and isinstance(self.type, Pointer):
             return compute("offset", self, _byte_count(other))
         return arithmetic(for_ints, for_floats, self, other)
@@ -153,7 +157,7 @@ def _byte_count(count: Value | float) -> Value:
 def _comparison(for_ints: str, for_floats: str) -> Any:
     def compare(self: Value, other: Value | float) -> Value:
         if not isinstance(other, (Value, _NUMBER)):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         if self.dtype.kind == "float":
             return compute("fcmp", *unify(self, other), predicate=for_floats)
         if self.dtype == i1 and for_ints not in ("eq", "ne"):

@@ -28,10 +28,12 @@ def linear(index: Value, bases: Sequence[int]) -> Value:
         for bit in range(basis.bit_length()):
             if basis >> bit & 1:
                 masks[bit - source] |= 1 << source
-    result = const(0, i32)
-    for shift, mask in sorted(masks.items()):
-        result ^= (index & mask) << shift if shift >= 0 else (index & mask) >> -shift
-    return result
+    terms = [_shifted(index & mask, shift) for shift, mask in sorted(masks.items())]
+    return functools.reduce(operator.xor, terms) if terms else const(0, i32)
+
+
+def _shifted(value: Value, by: int) -> Value:
+    return value << by if by > 0 else value >> -by if by else value
 
 
 def require_workgroup(layout: Layout) -> None:
@@ -51,7 +53,8 @@ class PerThread:
         lanes, waves = list(map(image, layout.lane)), list(map(image, layout.wave))
         self._image = image
         self._varying = functools.reduce(operator.or_, lanes + waves, 0)
-        self._flipped = {0: linear(lane_id(), lanes) ^ linear(wave_id(), waves)}
+        parts = [linear(get(), x) for get, x in ((lane_id, lanes), (wave_id, waves)) if any(x)]
+        self._flipped = {0: functools.reduce(operator.xor, parts) if parts else const(0, i32)}
 
     def split(self, element: Point) -> tuple[Value, int]:
         """For an element of thread 0, the image of this thread's own, as a sum of disjoint bits.

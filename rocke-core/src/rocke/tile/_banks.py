@@ -146,6 +146,12 @@ class _Phase:
         moved = [combine(images, offset) // self.unit for offset in self.offsets]
         return (1 << rank(moved) - rank(at % (self.row // self.unit) for at in moved)) - 1
 
+    def unavoidable_turns(self, group: int) -> int:
+        """Those that no order of whole groups can spare it."""
+        within = rank(at % group // self.unit for at in self.offsets)
+        reached = within + (self.row // group).bit_length() - 1
+        return (1 << max(0, rank(at // self.unit for at in self.offsets) - reached)) - 1
+
 
 @functools.lru_cache(maxsize=256)
 def _search(phases: tuple[_Phase, ...], bits: int, flips: range) -> tuple[int, ...]:
@@ -158,11 +164,11 @@ def _search(phases: tuple[_Phase, ...], bits: int, flips: range) -> tuple[int, .
     used = functools.reduce(operator.or_, (at for phase in phases for at in phase.offsets), 0)
     free = [bit for bit in range(bits) if used >> bit & 1 and 1 << bit >= row]
     images = [1 << bit for bit in range(bits)]
-    least = cost(images)
+    least, floor = cost(images), sum(phase.unavoidable_turns(flips.step) for phase in phases)
     for chosen in (*zip(free * 2), *itertools.combinations(free, 2)):
         options = ([1 << bit | flip for flip in flips if flip < 1 << bit] for bit in chosen)
         for option in itertools.product(*options):
-            if not least:
+            if least <= floor:
                 return tuple(images)
             trial = list(images)
             for bit, image in zip(chosen, option, strict=True):

@@ -117,6 +117,7 @@ class Access:
             axis: PerThread(layout, operator.itemgetter(axis)) for axis in layout.shape
         }
         self._terms: dict[tuple[str, int], tuple[Value, Value, int]] = {}
+        self._shared_terms: dict[tuple[str, Value], tuple[Value | None, Value, Value]] = {}
         if view.near:
             self._window = compute("window", view.base, view.enabled)
 
@@ -154,15 +155,19 @@ class Access:
 
     def _term(self, axis: str, element: Point) -> tuple[Value, Value, int]:
         view, (own, common) = self._view, self._positions[axis].split(element)
-        stride, extent, inside = view.strides[axis], view.extents[axis], const(True, i1)
-        if extent is not None:
-            # With the constant alone on one side, no register holds it for each access.
-            reach = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32)
-            inside = reach - own > common
-        step = wide(stride).to(i32) * view.dtype.bytes
+        stride, extent = view.strides[axis], view.extents[axis]
+        if (axis, own) not in self._shared_terms:
+            room = None
+            if extent is not None:
+                room = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32) - own
+            step = wide(stride).to(i32) * view.dtype.bytes
+            self._shared_terms[axis, own] = room, step, own * step
+        room, step, offset = self._shared_terms[axis, own]
+        # With the constant alone on one side, no register holds it for each access.
+        inside = const(True, i1) if room is None else room > common
         if isinstance(stride, int):
-            return own * step, inside, common * stride * view.dtype.bytes
-        return own * step + step * common, inside, 0
+            return offset, inside, common * stride * view.dtype.bytes
+        return offset + step * common, inside, 0
 
     def _locate(self, element: Point) -> tuple[Value, Value]:
         parts = {axis: position.split(element) for axis, position in self._positions.items()}
