@@ -25,8 +25,8 @@ _CDNA3 = (
     r"(smin|smax)\.(v\d+)?i(8|16|32|64)\(",
     r"(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f(16|32)\(",
     r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
-    r"amdgcn\.(sched(\.group)?\.barrier|s\.waitcnt|s\.barrier|exp2\.f32)\(",
     r"(expect\.i1|amdgcn\.ballot\.i64)\(",
+    r"amdgcn\.(sched(\.group)?\.barrier|s\.(waitcnt|barrier|setprio)|exp2\.f32)\(",
     r"amdgcn\.make\.buffer\.rsrc(\.p8)?\.p1\(",
     r"amdgcn\.raw\.ptr\.buffer\.(load|store)\.(i8|i16|i32|v2i32|v4i32)\(",
     r"amdgcn\.mfma\.f32\.(16x16x16|32x32x8)(f16|bf16\.1k)\(",
@@ -44,7 +44,7 @@ _KNOWN = {"gfx942": _CDNA3, "gfx950": _CDNA4}
 @functools.cache
 def _unknown_call(processor: str) -> re.Pattern[str]:
     known = "|".join(_KNOWN[processor])
-    return re.compile(rf"\bcall [^@\n]*+(?!@llvm\.(?:{known}))")
+    return re.compile(rf"call [^@\n]*+(?!@llvm\.(?:{known}))")
 
 
 class Engine(Protocol):

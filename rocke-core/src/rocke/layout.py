@@ -16,7 +16,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 
 from attrs import Factory, field, frozen
 
@@ -31,7 +31,10 @@ class Point(Mapping[str, int]):
     __slots__ = ("_coordinates",)
 
     def __init__(self, /, **coordinates: int) -> None:
-        self._coordinates = {axis: at for axis, at in sorted(coordinates.items()) if at}
+        self._coordinates: dict[str, int] = {}
+        for axis in sorted(coordinates):
+            if at := coordinates[axis]:
+                self._coordinates[axis] = at
 
     def __getitem__(self, axis: str) -> int:
         return self._coordinates.get(axis, 0)
@@ -41,6 +44,9 @@ class Point(Mapping[str, int]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._coordinates)
+
+    def items(self) -> ItemsView[str, int]:
+        return self._coordinates.items()
 
     def __len__(self) -> int:
         return len(self._coordinates)
@@ -52,7 +58,12 @@ class Point(Mapping[str, int]):
         return hash(tuple(self._coordinates.items()))
 
     def __xor__(self, other: Point) -> Point:
-        return Point(**{axis: self[axis] ^ other[axis] for axis in (*self, *other)})
+        if not (self._coordinates and other._coordinates):
+            return self if self._coordinates else other
+        total = self._coordinates.copy()
+        for axis, at in other._coordinates.items():
+            total[axis] = total.get(axis, 0) ^ at
+        return Point(**total)
 
     def __repr__(self) -> str:
         return f"Point({', '.join(f'{axis}={at}' for axis, at in self.items())})"
@@ -61,6 +72,7 @@ class Point(Mapping[str, int]):
         return Point(**{**self, axis: 0})
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def steps(axis: str, start: int, stop: int) -> tuple[Point, ...]:
     """The bases that count along `axis` from the power of two `start` up to `stop`."""
     return tuple(
@@ -75,7 +87,14 @@ def span(extent: int) -> int:
 
 def combine(bases: Sequence[int], index: int) -> int:
     """The XOR of the bases at the set bits of `index`."""
-    return functools.reduce(int.__xor__, (b for i, b in enumerate(bases) if index >> i & 1), 0)
+    total = 0
+    for basis in bases:
+        if not index:
+            break
+        if index & 1:
+            total ^= basis
+        index >>= 1
+    return total
 
 
 def rank(vectors: Iterable[int]) -> int:
@@ -83,7 +102,8 @@ def rank(vectors: Iterable[int]) -> int:
     basis: list[int] = []
     for vector in vectors:
         for pivot in basis:
-            vector = min(vector, vector ^ pivot)
+            if vector ^ pivot < vector:
+                vector ^= pivot
         if vector:
             basis.append(vector)
     return len(basis)
@@ -91,6 +111,14 @@ def rank(vectors: Iterable[int]) -> int:
 
 def _points(bases: Iterable[Point]) -> tuple[Point, ...]:
     return tuple(bases)
+
+
+@functools.lru_cache(maxsize=256)
+def _sums(origins: tuple[Point, ...], bases: tuple[Point, ...]) -> tuple[Point, ...]:
+    points = [Point()]
+    for basis in bases:
+        points += [point ^ basis for point in points]
+    return tuple(origin ^ point for origin in origins for point in points)
 
 
 @frozen(cache_hash=True)
@@ -122,7 +150,7 @@ class Layout:
         if self.padding[0].bit_count() != 1 or self.padding[1] < 0:
             raise IRError(f"padding {self.padding} must be (a power of two, at least 0)")
 
-    @property
+    @functools.cached_property
     def block_size(self) -> int:
         """The elements in one repeat."""
         return math.prod(map(span, self.shape.values()))
@@ -137,10 +165,7 @@ class Layout:
     @functools.cached_property
     def elements(self) -> tuple[Point, ...]:
         """The element in each register of thread 0. Another thread's is its own origin XOR this."""
-        points = [Point()]
-        for basis in self.register:
-            points += [point ^ basis for point in points]
-        return tuple(block ^ point for block in self.blocks for point in points)
+        return _sums(self.blocks, self.register)
 
     def element(self, register: int, lane: int = 0, wave: int = 0) -> Point:
         """The element that one register of one thread holds."""
@@ -155,8 +180,9 @@ class Layout:
         """Where in shared memory an element is, before padding. Linear within a repeat."""
         block = within = 0
         for axis, extent in self.shape.items():
-            repeat, at = divmod(point[axis], span(extent))
-            block = block * (extent // span(extent)) + repeat
+            length = span(extent)
+            repeat, at = divmod(point[axis], length)
+            block = block * (extent // length) + repeat
             within ^= combine(self._inverse[axis], at)
         return block * self.block_size + within
 

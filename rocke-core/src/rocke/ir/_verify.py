@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 from attrs import frozen
 
@@ -32,17 +33,24 @@ class Diagnostic:
 
 def verify(kernel: KernelDef, ops: Mapping[str, OpDef] = CORE_OPS) -> list[Diagnostic]:
     """The faults in `kernel`, up to 100. Pass `target.op_table` if it uses a target's own ops."""
-    verifier = _Verifier(ops)
-    verifier.header(kernel)
-    verifier.block([value for _, value in kernel.parameters], kernel.ops, None, 0)
-    return verifier.found[:_MAX_FAULTS]
+    return _Verifier(ops, traced=False).kernel(kernel)
 
 
-def require_valid(kernel: KernelDef, ops: Mapping[str, OpDef]) -> None:
-    if found := verify(kernel, ops):
+_VALID: WeakKeyDictionary[KernelDef, Mapping[str, OpDef]] = WeakKeyDictionary()
+
+
+def require_valid(kernel: KernelDef, ops: Mapping[str, OpDef], *, traced: bool = False) -> None:
+    """Kernels do not change, so each is verified once for the same ops.
+
+    A `traced` kernel's ops were each held against their declarations as they were made.
+    """
+    if _VALID.get(kernel) is ops:
+        return
+    if found := _Verifier(ops, traced).kernel(kernel):
         shown = "".join(f"\n  {diagnostic}" for diagnostic in found[:10])
         more = f"\n  and {len(found) - 10} more" if len(found) > 10 else ""
         raise IRError(f"kernel {kernel.name!a} is ill-formed:{shown}{more}")
+    _VALID[kernel] = ops
 
 
 def _types(values: Iterable[SSAValue]) -> list[Type]:
@@ -50,12 +58,17 @@ def _types(values: Iterable[SSAValue]) -> list[Type]:
 
 
 class _Verifier:
-    def __init__(self, ops: Mapping[str, OpDef]) -> None:
+    def __init__(self, ops: Mapping[str, OpDef], traced: bool) -> None:
         self.found: list[Diagnostic] = []
-        self._ops = ops
+        self._ops, self._traced = ops, traced
         self._visible: set[SSAValue] = set()
         self._defined: set[SSAValue] = set()
         self._count = 0
+
+    def kernel(self, kernel: KernelDef) -> list[Diagnostic]:
+        self.header(kernel)
+        self.block([value for _, value in kernel.parameters], kernel.ops, None, 0)
+        return self.found[:_MAX_FAULTS]
 
     def header(self, kernel: KernelDef) -> None:
         names = [name for name, _ in kernel.parameters]
@@ -79,7 +92,7 @@ class _Verifier:
     def block(
         self, arguments: Sequence[SSAValue], ops: Sequence[Op], parent: Op | None, depth: int
     ) -> None:
-        self._define(arguments, Diagnostic("an argument is defined twice", self._count))
+        self._define(arguments, "an argument", self._count, None)
         for op in ops:
             if len(self.found) >= _MAX_FAULTS:
                 return
@@ -91,14 +104,15 @@ class _Verifier:
                 self.found.append(Diagnostic(str(error), index, op.location))
             for region in op.regions if depth < MAX_DEPTH else ():
                 self.block(region.arguments, region.ops, op, depth + 1)
-            if op.results:
-                self._define(op.results, Diagnostic("a value is defined twice", index, op.location))
+            self._define(op.results, "a value", index, op.location)
         self._visible.difference_update(arguments, *(op.results for op in ops))
 
-    def _define(self, values: Iterable[SSAValue], if_repeated: Diagnostic) -> None:
+    def _define(
+        self, values: Iterable[SSAValue], what: str, index: int, at: Location | None
+    ) -> None:
         for value in values:
             if value in self._defined:
-                self.found.append(if_repeated)
+                self.found.append(Diagnostic(f"{what} is defined twice", index, at))
             self._defined.add(value)
             self._visible.add(value)
 
@@ -117,7 +131,7 @@ class _Verifier:
             raise IRError(f"unknown op {op.name!r}; {choices(op.name, sorted(self._ops))}")
         elif op.regions:
             raise IRError(f"{op.name} takes no region")
-        else:
+        elif not self._traced:
             self._ops[op.name].check(op)
 
 

@@ -33,6 +33,9 @@ from rocke.tile._addressing import (
 from rocke.tile._tile import Tile, assemble
 from rocke.tile._view import TensorView, wide
 
+_SEGMENT_BYTES, _SEGMENT_LANES = 64, 8
+"""Neighbouring lanes stay in one row until they reach either."""
+
 
 def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = None) -> Layout:
     """A layout in which neighbouring lanes touch neighbouring vectors of `view`.
@@ -53,11 +56,16 @@ def in_vectors(
     share = max(1, math.prod(map(span, shape.values())) // threads)
     width = min(width, longest, span(shape[fastest]), share)
     own = steps(fastest, 1, width)
+    first: tuple[Point, ...] = ()
     if then and then != fastest:
         own += steps(then, 1, min(longest, span(shape[then]), share // width))
+        # Where a thread's run is short, nearby lanes complete it, or they would crowd a few banks.
+        segment = min(_SEGMENT_BYTES // dtype.bytes, _SEGMENT_LANES * width)
+        first = steps(fastest, 1, min(span(shape[fastest]), segment))
+        first += steps(then, 1, min(longest, span(shape[then])))
     axes = dict.fromkeys([fastest, *reversed(list(shape))])
-    rest = [b for axis in axes for b in steps(axis, 1, span(shape[axis])) if b not in own]
-    return dealt(shape, own, rest)
+    bases = dict.fromkeys([*first, *(b for a in axes for b in steps(a, 1, span(shape[a])))])
+    return dealt(shape, own, [basis for basis in bases if basis not in own])
 
 
 def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -> Layout:
@@ -109,6 +117,7 @@ class Access:
             axis: PerThread(layout, operator.itemgetter(axis)) for axis in layout.shape
         }
         self._terms: dict[tuple[str, int], tuple[Value, Value, int]] = {}
+        self._shared_terms: dict[tuple[str, Value], tuple[Value | None, Value, Value]] = {}
         if view.near:
             self._window = compute("window", view.base, view.enabled)
 
@@ -136,7 +145,7 @@ class Access:
 
     def in_window(self, element: Point) -> tuple[Value, Value, Value, int]:
         """Of an access to a near view: the window, the offset, the mask, and a constant to add."""
-        offset, mask, immediate = const(0, i32), self._only, 0
+        offset, mask, immediate = wide(self._view.skipped).to(i32), self._only, 0
         for axis in self._shape:
             if (axis, element[axis]) not in self._terms:
                 self._terms[axis, element[axis]] = self._term(axis, element)
@@ -146,15 +155,19 @@ class Access:
 
     def _term(self, axis: str, element: Point) -> tuple[Value, Value, int]:
         view, (own, common) = self._view, self._positions[axis].split(element)
-        stride, extent, inside = view.strides[axis], view.extents[axis], const(True, i1)
-        if extent is not None:
-            # With the constant alone on one side, no register holds it for each access.
-            reach = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32)
-            inside = reach - own > common
-        step = wide(stride).to(i32) * view.dtype.bytes
+        stride, extent = view.strides[axis], view.extents[axis]
+        if (axis, own) not in self._shared_terms:
+            room = None
+            if extent is not None:
+                room = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32) - own
+            step = wide(stride).to(i32) * view.dtype.bytes
+            self._shared_terms[axis, own] = room, step, own * step
+        room, step, offset = self._shared_terms[axis, own]
+        # With the constant alone on one side, no register holds it for each access.
+        inside = const(True, i1) if room is None else room > common
         if isinstance(stride, int):
-            return own * step, inside, common * stride * view.dtype.bytes
-        return own * step + step * common, inside, 0
+            return offset, inside, common * stride * view.dtype.bytes
+        return offset + step * common, inside, 0
 
     def _locate(self, element: Point) -> tuple[Value, Value]:
         parts = {axis: position.split(element) for axis, position in self._positions.items()}
