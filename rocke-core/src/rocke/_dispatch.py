@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -12,7 +14,7 @@ from attrs import evolve, field, frozen
 
 from rocke._devices import get_target
 from rocke._errors import ArgumentError, PluginError, SpecError, UnsupportedError
-from rocke._registry import Registry, registry
+from rocke._registry import Registry, registry, warn_once
 from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.ir import KernelDef
 from rocke.plugin import Candidate, Family, Heuristic, Launch, Program, Request
@@ -25,6 +27,10 @@ if TYPE_CHECKING:
 class _RuleError(ArgumentError):
     """A plugin's rule cannot be evaluated. Only its candidate is lost."""
 
+    def __init__(self, message: str, item: Candidate | Heuristic) -> None:
+        super().__init__(message)
+        self.item = item
+
 
 @frozen
 class Verdict:
@@ -32,6 +38,7 @@ class Verdict:
 
     Attributes:
         is_faulty: The reason is a plugin's rule that could not be evaluated.
+        skipped: Why each entry of a tuning table that was meant for it was not followed.
     """
 
     candidate: str
@@ -41,6 +48,7 @@ class Verdict:
     rank: int | None = None
     reason: str | None = None
     is_faulty: bool = False
+    skipped: tuple[str, ...] = ()
 
 
 @frozen(kw_only=True, eq=False)
@@ -88,7 +96,7 @@ class Choice:
 
     @property
     def _program(self) -> Program:
-        return _program(self._family, self.spec, self.target)
+        return program_of(self._family, self.spec, self.target)
 
     def build(self) -> tuple[KernelDef, ...]:
         """The IR of the kernels, in launch order."""
@@ -111,7 +119,7 @@ def kernel_id(program: Program, target: Target) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _program(family: Family, spec: Any, target: Target) -> Program:
+def program_of(family: Family, spec: Any, target: Target) -> Program:
     return family.program(spec, target)
 
 
@@ -157,7 +165,7 @@ def dispatch(request: Request, *, candidate: str | None = None, spec: object = N
         only = registry().get("candidates", f"{family.name}.{candidate}", "candidate")
         heuristics = heuristics_of(registry(), only, target)
     given = {} if spec is None else family.spec_fields(spec)
-    verdict = _judge(family, only, heuristics, request, target, given)
+    verdict = judge(family, only, heuristics, request, target, given)
     if verdict.reason and spec is not None:
         raise SpecError(verdict.reason)
     choice = _choose(registry(), family, request, target, [verdict])
@@ -166,8 +174,12 @@ def dispatch(request: Request, *, candidate: str | None = None, spec: object = N
 
 @functools.lru_cache(maxsize=4096)
 def _best(plugins: Registry, family: Family, request: Request, target: Target) -> Choice:
+    if path := os.environ.get("ROCKE_RECORD_SHAPES"):
+        from rocke._shape import record, shape_line  # Few processes record.
+
+        record(path, shape_line(family.name, target.name, request))
     verdicts = [
-        _judge(family, candidate, heuristics_of(plugins, candidate, target), request, target, {})
+        judge(family, candidate, heuristics_of(plugins, candidate, target), request, target, {})
         for candidate in plugins.all("candidates")
         if candidate.family == family.name
     ]
@@ -183,7 +195,10 @@ def _choose(
         lines = [f"no {family.name} candidate serves this request on {target.name}:"]
         lines += [*(f"{name}: {reason}" for name, reason in reasons.items()), *plugins.problems]
         raise UnsupportedError("\n  ".join(lines), reasons)
-    problems = (*plugins.problems, *_strays(plugins, family))
+    skipped = (*_homeless(plugins), *(why for verdict in verdicts for why in verdict.skipped))
+    for why in skipped:
+        warn_once(why)
+    problems = (*plugins.problems, *_strays(plugins, family), *skipped)
     return Choice(
         request=request, target=target, verdicts=tuple(verdicts), family=family, problems=problems
     )
@@ -192,14 +207,35 @@ def _choose(
 def _strays(plugins: Registry, family: Family) -> Iterator[str]:
     for each in plugins.all("heuristics"):
         name = f"{each.family}.{each.candidate}"
-        if each.family == family.name and not plugins.is_taken("candidates", name):
-            yield f"{_whose(each)} is for a candidate {each.candidate!r}, which {family.name} lacks"
+        is_own = each.family == family.name and each.tuned_for is None
+        if is_own and not plugins.is_taken("candidates", name):
+            yield f"{whose(each)} is for a candidate {each.candidate!r}, which {family.name} lacks"
+
+
+@functools.lru_cache(maxsize=8)
+def _homeless(plugins: Registry) -> tuple[str, ...]:
+    """The tuned entries that nothing installed can use, counted by table and cause."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for each in plugins.all("heuristics"):
+        if each.tuned_for is not None:
+            needs = [
+                ("families", "family", each.family),
+                ("candidates", "candidate", f"{each.family}.{each.candidate}"),
+                *(("targets", "arch", name) for name in each.targets or ()),
+            ]
+            lacking = (f"{noun} {n!r}" for kind, noun, n in needs if not plugins.is_taken(kind, n))
+            if what := next(lacking, None):
+                counts[plugins.owner("heuristics", each.name), what] += 1
+    return tuple(
+        f"{owner}: no {what} is installed, so its tuned entries ({count}) are skipped"
+        for (owner, what), count in counts.items()
+    )
 
 
 def plugin_problems() -> list[str]:
     """The registry's, and the rules that fail for a family's example on some target."""
     plugins = registry()
-    problems = list(plugins.problems)
+    problems = [*plugins.problems, *_homeless(plugins)]
     for family in plugins.all("families"):
         problems += _strays(plugins, family)
         example = family.conformance.example
@@ -216,18 +252,19 @@ def plugin_problems() -> list[str]:
 def _rule_faults(family: Family, candidate: Candidate, request: Request) -> Iterator[str]:
     for target in registry().all("targets"):
         heuristics = heuristics_of(registry(), candidate, target)
-        verdict = _judge(family, candidate, heuristics, request, target, {})
+        verdict = judge(family, candidate, heuristics, request, target, {})
         if verdict.reason and verdict.is_faulty:
             yield verdict.reason
 
 
 def heuristics_of(plugins: Registry, candidate: Candidate, target: Target) -> list[Heuristic]:
-    return [
+    own = (
         heuristic
-        for heuristic in sorted(plugins.all("heuristics"), key=lambda h: h.priority)
+        for heuristic in plugins.all("heuristics")
         if (heuristic.family, heuristic.candidate) == (candidate.family, candidate.name)
         and (heuristic.targets is None or target.name in heuristic.targets)
-    ]
+    )
+    return sorted(own, key=lambda heuristic: heuristic.priority)
 
 
 def advise(
@@ -255,7 +292,7 @@ def advise(
     return fields, ranker, tuple(names)
 
 
-def _whose(item: Candidate | Heuristic) -> str:
+def whose(item: Candidate | Heuristic) -> str:
     if isinstance(item, Heuristic):
         return f"{registry().owner('heuristics', item.name)}'s heuristic {item.name}"
     if registry().is_taken("candidates", name := f"{item.family}.{item.name}"):
@@ -269,10 +306,10 @@ def _blaming(item: Candidate | Heuristic) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, ArgumentError) else repr(error)
-        raise _RuleError(f"{_whose(item)} failed: {cause}") from error
+        raise _RuleError(f"{whose(item)} failed: {cause}", item) from error
 
 
-def _judge(
+def judge(
     family: Family,
     candidate: Candidate,
     heuristics: Sequence[Heuristic],
@@ -280,6 +317,29 @@ def _judge(
     target: Target,
     given: Mapping[str, Any],
 ) -> Verdict:
+    """A tuned entry that makes the candidate decline is left out, and it is judged again."""
+    skipped: list[str] = []
+    while True:
+        verdict, faulty = _verdict(family, candidate, heuristics, request, target, given)
+        if not verdict.reason:
+            break
+        blamed = [h for h in heuristics if h is faulty or h.name in verdict.heuristics]
+        if not (tuned := [h for h in blamed if h.tuned_for is not None]):
+            break
+        skipped.append(f"{whose(tuned[-1])} is skipped: {verdict.reason}")
+        heuristics = [h for h in heuristics if h is not tuned[-1]]
+    return evolve(verdict, skipped=tuple(skipped)) if skipped else verdict
+
+
+def _verdict(
+    family: Family,
+    candidate: Candidate,
+    heuristics: Sequence[Heuristic],
+    request: Request,
+    target: Target,
+    given: Mapping[str, Any],
+) -> tuple[Verdict, Candidate | Heuristic | None]:
+    """And whose rule could not be evaluated, if that is the reason."""
     facts = {**request.facts(), **target.facts}
     verdict = Verdict(candidate.name, candidate.description)
     try:
@@ -287,14 +347,15 @@ def _judge(
         verdict = evolve(verdict, heuristics=names)
         spec = family.validate(fields, target)
         facts |= _as_facts(family.spec_fields(spec))
-        conditions = (*candidate.conditions, *_program(family, spec, target).conditions)
+        conditions = (*candidate.conditions, *program_of(family, spec, target).conditions)
         with _blaming(candidate):
             if reason := first_failure(conditions, facts):
-                return evolve(verdict, reason=reason)
+                return evolve(verdict, reason=reason), None
         with _blaming(ranker):
-            return evolve(verdict, spec=spec, rank=_rank(ranker, facts))
+            return evolve(verdict, spec=spec, rank=_rank(ranker, facts)), None
     except ArgumentError as error:
-        return evolve(verdict, reason=str(error), is_faulty=isinstance(error, _RuleError))
+        faulty = error.item if isinstance(error, _RuleError) else None
+        return evolve(verdict, reason=str(error), is_faulty=faulty is not None), faulty
 
 
 def _rank(ranker: Candidate | Heuristic, facts: Facts) -> Any:

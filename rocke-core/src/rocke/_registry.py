@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import logging
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import importlib_metadata
@@ -18,9 +21,16 @@ from attrs import Factory, evolve, frozen
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke.expr import Condition, Expr
 from rocke.ir import CORE_OPS
-from rocke.plugin import Candidate, Heuristic, Pass
+from rocke.plugin import Candidate, Heuristic, Pass, hookimpl, tuning_table
 from rocke.plugin._hooks import API_VERSION, KINDS, PROJECT, Hooks
 from rocke.target import Target
+
+_log = logging.getLogger("rocke")
+
+
+@functools.lru_cache(maxsize=4096)
+def warn_once(message: str) -> None:
+    _log.warning("rocke: %s", message)
 
 
 @frozen
@@ -55,7 +65,32 @@ class Plugin:
 
 def installed_sources() -> list[Source]:
     entries = importlib_metadata.entry_points(group=PROJECT)
-    return [Source(entry.value, entry.load, entry.dist) for entry in entries]
+    return [Source(entry.value, entry.load, entry.dist) for entry in entries] + _table_sources()
+
+
+def _table_sources() -> list[Source]:
+    """Each table in `ROCKE_TUNING` is a plugin of its own. The first has the last word."""
+    listed = filter(None, os.environ.get("ROCKE_TUNING", "").split(os.pathsep))
+    paths = list(dict.fromkeys(Path(text).expanduser() for text in listed))
+    names = [path.name for path in paths]
+
+    def load(place: int) -> object:
+        path = paths[place]
+        name = path.name if names.count(path.name) == 1 else f"{path.name}.{place + 1}"
+        try:
+            heuristics = tuning_table(path, name=name, priority=len(paths) - place)
+        except ArgumentError as error:
+            warn_once(f"{error}; it is not in use")
+            raise
+
+        class Table:
+            @hookimpl
+            def rocke_heuristics(self) -> list[Heuristic]:
+                return heuristics
+
+        return Table()
+
+    return [Source(str(path), functools.partial(load, n)) for n, path in enumerate(paths)]
 
 
 def _understood(plugin: object) -> object:

@@ -7,7 +7,7 @@ requests is frozen into tables.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -28,6 +28,7 @@ from rocke.plugin import (
     Request,
     TensorMap,
 )
+from rocke.plugin._table import all_of
 
 Store = Callable[[KernelDef], int]
 """Adds a kernel to the bundle, and gives its index."""
@@ -37,6 +38,7 @@ class Rules:
     def __init__(self, family: Family, choices: Sequence[Choice], store: Store) -> None:
         self._family, self._target, self._store = family, choices[0].target, store
         self._requests = [choice.request for choice in choices]
+        self._tuned = {name: c for c in choices for name in c.verdicts[0].heuristics}
         self._winners = {choice.spec for choice in choices}
         self._indices: dict[Any, int] = {}
 
@@ -51,7 +53,7 @@ class Rules:
         }
 
     def _candidate(self, candidate: Candidate) -> dict[str, Any]:
-        heuristics = heuristics_of(registry(), candidate, self._target)
+        heuristics = list(self._heuristics(candidate))
         wanted, applied = {}, []
         for request in self._requests:
             with contextlib.suppress(ArgumentError):  # then the rules decline in the bundle too
@@ -71,6 +73,15 @@ class Rules:
             ],
             "variants": [self._variant(wanted[key]) for key in sorted(wanted)],
         }
+
+    def _heuristics(self, candidate: Candidate) -> Iterator[Heuristic]:
+        """C does not take back a tuned entry that fails, so each holds only where it cannot."""
+        for each in heuristics_of(registry(), candidate, self._target):
+            if each.tuned_for is None:
+                yield each
+            elif choice := self._tuned.get(each.name):
+                conditions = [condition.holds for condition in choice._program.conditions]
+                yield attrs.evolve(each, when=all_of([each.when, *conditions]))
 
     def _heuristic(self, heuristic: Heuristic, requests: Sequence[Request]) -> dict[str, Any]:
         advice, keys, rows = heuristic.spec, [], {}

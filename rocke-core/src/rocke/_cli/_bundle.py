@@ -20,6 +20,7 @@ from rocke._cli._output import json_option, to_json
 from rocke._devices import get_target
 from rocke._errors import ArgumentError, choices
 from rocke._registry import registry
+from rocke._tuned import tuned_requests
 from rocke.plugin import Family, Request
 from rocke.target import Target
 
@@ -60,6 +61,7 @@ def bundle(
     targets = [get_target(arch) for arch in _listed(archs)] or [get_target()]
     options = _options(settings, chosen)
     requests = [r for t in targets for f in chosen for r in _requests(f, t, options[f.name])]
+    requests += (r for t in targets for f in chosen for r in tuned_requests(f, t))
 
     with click.progressbar(length=1, label="Kernels", file=sys.stderr, show_pos=True) as bar:
 

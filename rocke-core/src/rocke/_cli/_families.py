@@ -11,6 +11,7 @@ import attrs
 import click
 
 from rocke._registry import registry
+from rocke._shape import kind_of
 from rocke.plugin import Case, Family
 
 NO_FAMILY = (
@@ -70,8 +71,7 @@ def request_options(family: Family) -> Iterator[tuple[str, click.Option]]:
     for field in attrs.fields(family.request):
         if not field.metadata.get("option", True):
             continue
-        hint = hints[field.name]
-        kind = next((k for k in (bool, int, float) if k in (hint, *typing.get_args(hint))), str)
+        kind = kind_of(hints[field.name])
         flag = "--" + field.alias.replace("_", "-")
         flags = [f"{flag}/--no-{flag[2:]}"] if kind is bool else dict.fromkeys([flag, flag.lower()])
         note = "By default the local GPU's, or else the default target" * (field.name == "arch")

@@ -19,6 +19,7 @@ from rocke._dispatch import plugin_problems
 from rocke._errors import RockeError
 from rocke._lowering import chosen_engine, probe
 from rocke._registry import registry
+from rocke._tuned import entry_problems
 from rocke.target import Target
 
 
@@ -38,7 +39,7 @@ def plugin_report() -> list[dict[str, Any]]:
 @json_option
 def plugins(as_json: bool) -> None:
     """List the installed plugins, and what each declares."""
-    problems = plugin_problems()
+    problems = [*plugin_problems(), *entry_problems()]
     notes = [] if registry().all("families") else [NO_FAMILY]
     if as_json:
         click.echo(to_json({"plugins": plugin_report(), "problems": problems, "notes": notes}))
@@ -52,7 +53,7 @@ def plugins(as_json: bool) -> None:
 
 def health_report() -> dict[str, Any]:
     """What this machine would use. `problems` holds whatever would stop a user."""
-    problems = plugin_problems()
+    problems = [*plugin_problems(), *entry_problems()]
     try:
         devices, reasons = local_devices()
     except RockeError as error:

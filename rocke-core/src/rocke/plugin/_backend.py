@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 from attrs import frozen
 
 from rocke.ir import KernelDef
-from rocke.target import Target
+from rocke.target import MmaAtom, Target
 
 
 @frozen(kw_only=True, eq=False)
@@ -181,6 +181,9 @@ class Emulator:
 
     `observe(check, counters)` surrounds a thread's launches. It turns the checker on or off (None
     leaves the default), adds to the counters, and raises a kernel's fault in full.
+
+    `work(counters, atoms)` weighs the counters of one workgroup, whose kernel uses those atoms,
+    into named parts of one unit. With no GPU, `rocke tune` ranks by their sum.
     """
 
     name: str
@@ -188,3 +191,4 @@ class Emulator:
     targets: tuple[str, ...]
     library: Callable[[], str]
     observe: Callable[[bool | None, Counter[str]], AbstractContextManager[None]]
+    work: Callable[[Counter[str], Sequence[MmaAtom]], Mapping[str, float]] | None = None

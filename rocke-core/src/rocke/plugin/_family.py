@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from attrs import Factory, frozen
@@ -134,6 +134,20 @@ class Conformance:
     flops: Term = 0
 
 
+class Space(NamedTuple):
+    """What `rocke tune` tries, beside dispatch's choice and other distributions' candidates.
+
+    Attributes:
+        specs: For a request and a target, pairs of a candidate's name and fields to replace in its
+            spec. Those that dispatch would refuse are left out, so they need not all be legal.
+        smaller: A request that the same specs serve, and that an emulator runs in moments. With no
+            GPU, results are checked on it. By default they are checked on the request itself.
+    """
+
+    specs: Callable[[Any, Target], Iterable[tuple[str, Mapping[str, Term]]]]
+    smaller: Callable[[Any], Request] | None = None
+
+
 @frozen(kw_only=True, eq=False)
 class Family:
     """A kind of kernel.
@@ -149,6 +163,7 @@ class Family:
         problem: How a program without Python states a request. By default it gives every fact.
         served: What `rocke bundle` serves unless it is told otherwise: grids of values for the
             request's fields, the others being the example's. By default the conformance cases.
+        space: What `rocke tune` searches. By default the candidates.
     """
 
     name: str
@@ -162,6 +177,7 @@ class Family:
     conformance: Conformance
     problem: Problem | None = None
     served: Sequence[Mapping[str, Sequence[Any]]] = ()
+    space: Space | None = None
 
 
 @frozen(kw_only=True, eq=False)
@@ -185,6 +201,8 @@ class Heuristic:
         when: It may read the request, the target, and the fields that the spec has so far.
         spec: Fields to replace, or a function from the request and the target to them.
         priority: Where heuristics disagree, the highest wins.
+        tuned_for: The fields of the one request that a sweep found it for. Where its candidate
+            would decline with it, such advice is reported and skipped.
     """
 
     name: str
@@ -195,3 +213,4 @@ class Heuristic:
     spec: Mapping[str, Term] | Callable[[Any, Target], Mapping[str, Term]] = Factory(dict)
     rank: Term | None = None
     priority: int = 0
+    tuned_for: Mapping[str, Any] | None = None
