@@ -2,13 +2,15 @@
 
 The result is checked first. The sides then take turns, because a card's clock sags under load,
 and before each call the cache is overwritten, which also lets the host run ahead of the device.
+A side may be replayed from a graph, so that the gaps between its kernels are not the host's.
 """
 
 from __future__ import annotations
 
 import importlib
+import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,7 @@ from rocke._devices import get_target, matching_gpu
 from rocke._dispatch import dispatch, family_of
 from rocke._errors import ArgumentError, LaunchError
 from rocke.expr import evaluate
-from rocke.plugin import Array, Case
-from rocke.testing._cases import _compare
+from rocke.plugin import Array, Case, Expected
 
 OURS = "rocKE"
 
@@ -43,32 +44,71 @@ class Timing:
         return {side: t / self.seconds[OURS] for side, t in self.seconds.items() if side != OURS}
 
 
-def measure(case: Case, rounds: int) -> Timing:
+def import_torch() -> Any:
+    try:
+        return importlib.import_module("torch")
+    except ImportError:
+        raise LaunchError("timing takes its tensors and its peers from torch; install it") from None
+
+
+class Testbed:
+    """One problem on the current GPU: its inputs, and the reference that results must match."""
+
+    def __init__(
+        self, torch: Any, on_host: Mapping[str, Any], expected: Sequence[Expected]
+    ) -> None:
+        self._torch = torch
+        self.inputs = {
+            k: _upload(torch, v) if isinstance(v, np.ndarray) else v for k, v in on_host.items()
+        }
+        arrays = (k for k, v in on_host.items() if isinstance(v, np.ndarray))
+        self._pristine = [(bits := _bits(torch, self.inputs[k]), bits.clone()) for k in arrays]
+        self._expected = [
+            [_upload(torch, np.asarray(x, np.float64, "C")) for x in (e.values, e.tolerance)]
+            for e in expected
+        ]
+
+    def check(self, plan: Callable[..., Any], **options: Any) -> float:
+        """The worst error as a share of its tolerance. Nothing of an earlier run can hide one."""
+        self._restore()
+        returned = plan(**self.inputs, **options)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        pairs = zip(results, self._expected, strict=True)
+        worst = max(self._share(result, *expected) for result, expected in pairs)
+        for result in results:  # whose memory torch may give to the next
+            _bits(self._torch, result).fill_(-1)
+        self._restore()
+        return worst
+
+    def _restore(self) -> None:
+        for bits, pristine in self._pristine:
+            bits.copy_(pristine)
+
+    def _share(self, result: Any, exact: Any, tolerance: Any) -> float:
+        if result.shape != exact.shape:
+            return math.inf
+        values = result.double()
+        same = (values == exact) | (values.isnan() & exact.isnan())
+        share = ((values - exact).abs() / tolerance).masked_fill(same, 0)
+        return float(share.nan_to_num(math.inf, math.inf).max()) if share.numel() else 0.0
+
+
+def measure(case: Case, rounds: int, *, graph: bool = False) -> Timing:
     target, conformance = get_target(case.request.arch), family_of(case.request).conformance
     if not (device := matching_gpu(target)):
         raise LaunchError(
             f"there is no {target.name} GPU here, and emulated times say nothing of one"
         )
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        raise LaunchError("the peers and the inputs come from torch; install it") from None
-
+    torch = import_torch()
     choice = dispatch(case.request, candidate=case.candidate, spec=case.spec)
     plan, on_host = choice.compile(), conformance.inputs(case.request, np.random.default_rng(0))
     with torch.cuda.device(device.ordinal):
-        inputs = {
-            k: _upload(torch, v) if isinstance(v, np.ndarray) else v for k, v in on_host.items()
-        }
-        returned = plan(**inputs)
-        results = returned if isinstance(returned, tuple) else (returned,)
-        for result, expected in zip(
-            results, conformance.expect(case.request, on_host), strict=True
-        ):
-            if (worst := _compare(result.double().cpu().numpy(), expected)[1]) > 1:
-                raise LaunchError(f"{choice.kernel_id} is wrong: {worst:.3g} times the tolerance")
+        testbed = Testbed(torch, on_host, conformance.expect(case.request, on_host))
+        if (worst := testbed.check(plan)) > 1:
+            raise LaunchError(f"{choice.kernel_id} is wrong: {worst:.3g} times the tolerance")
+        inputs = testbed.inputs
         peers = conformance.peers(torch, inputs) if conformance.peers else {}
-        seconds = interleaved(torch, {OURS: lambda: plan(**inputs), **peers}, rounds)
+        seconds = interleaved(torch, {OURS: lambda: plan(**inputs), **peers}, rounds, graph=graph)
     flops = evaluate(conformance.flops, case.request.facts())
     return Timing(
         name=case.name, device=device.name, kernel_id=choice.kernel_id, flops=flops, seconds=seconds
@@ -76,11 +116,19 @@ def measure(case: Case, rounds: int) -> Timing:
 
 
 def interleaved(
-    torch: Any, sides: Mapping[str, Callable[[], Any]], rounds: int
+    torch: Any,
+    sides: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    *,
+    graph: bool = False,
+    warm_up: int = _WARM_UP,
 ) -> dict[str, float]:
+    """The median seconds of each side."""
+    if graph:
+        sides = _captured(torch, sides)
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     events: dict[str, list[Any]] = {side: [] for side in sides}
-    for turn in range(_WARM_UP + rounds):
+    for turn in range(warm_up + rounds):
         for side in list(sides)[:: -1 if turn % 2 else 1]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             flush.zero_()
@@ -90,9 +138,33 @@ def interleaved(
             events[side].append((start, end))
     torch.cuda.synchronize()
     return {
-        side: statistics.median(start.elapsed_time(end) for start, end in pairs[_WARM_UP:]) / 1000
+        side: statistics.median(start.elapsed_time(end) for start, end in pairs[warm_up:]) / 1000
         for side, pairs in events.items()
     }
+
+
+def _captured(torch: Any, sides: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
+    """Functions that replay them. `torch.cuda.graph` would empty the allocator for each."""
+    replays = {}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for side, call in sides.items():
+            call()  # libraries set themselves up for a stream on first use
+            torch.cuda.synchronize()
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin()
+            try:
+                call()
+            finally:
+                graph.capture_end()
+            replays[side] = graph.replay
+    return replays
+
+
+def _bits(torch: Any, tensor: Any) -> Any:
+    """Its distinct elements, as integers."""
+    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))[distinct]
 
 
 def _upload(torch: Any, array: Array) -> Any:

@@ -6,13 +6,20 @@ import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rocke import LaunchError
 from rocke.plugin import Emulator, hookimpl
+from rocke.target import MmaAtom
 from rocke_emulator._driver import TARGETS, Driver
 
 _driver = functools.cache(Driver)
+
+_SIMDS = 4
+_VECTOR_CYCLES = 4
+"""Of a wave's vector instruction. A matrix instruction is given a cycle for each of its rows."""
+_LDS_BYTES, _GLOBAL_BYTES = 128, 32
+"""That a compute unit moves in a cycle."""
 
 
 @contextlib.contextmanager
@@ -32,6 +39,25 @@ def _observe(check: bool | None, counters: Counter[str]) -> Iterator[None]:
             driver.set_checking(was_checking)
 
 
+def _work(counters: Counter[str], atoms: Sequence[MmaAtom]) -> dict[str, float]:
+    """In vector instructions of a compute unit whose SIMDs are all in use. The weights are assumed.
+
+    Nothing is taken to overlap, so a deeper pipeline earns nothing. Spills count as `vmem`.
+    """
+    simds = min(_SIMDS, max(1, counters["waves"]))
+    rows = max((atom.shape[0] for atom in atoms), default=_VECTOR_CYCLES)
+    others = ("salu", "smem", "vmem", "lds", "branch", "wait", "barrier")
+    lds = (counters["lds_bytes_read"] + counters["lds_bytes_written"]) / _LDS_BYTES
+    memory = (counters["global_bytes_read"] + counters["global_bytes_written"]) / _GLOBAL_BYTES
+    return {
+        "matrix": counters["mfma"] * rows / _VECTOR_CYCLES / simds,
+        "other_instructions": sum(counters[kind] for kind in ("valu", *others)) / simds,
+        "lds": lds / _VECTOR_CYCLES,
+        "bank_conflicts": counters["lds_bank_conflicts"] / _VECTOR_CYCLES,
+        "memory": memory / _VECTOR_CYCLES,
+    }
+
+
 @hookimpl
 def rocke_emulators() -> list[Emulator]:
     return [
@@ -41,5 +67,6 @@ def rocke_emulators() -> list[Emulator]:
             targets=TARGETS,
             library=lambda: str(_driver().path),
             observe=_observe,
+            work=_work,
         )
     ]

@@ -9,6 +9,7 @@ from rocke_family_attention._design import validate
 from rocke_family_attention._problem import PROBLEM, SERVED
 from rocke_family_attention._program import CANDIDATES, INFERRED, program
 from rocke_family_attention._request import AttentionRequest
+from rocke_family_attention._space import SPACE
 from rocke_family_attention._spec import spec_fields
 
 _FAMILY = Family(
@@ -23,6 +24,7 @@ _FAMILY = Family(
     conformance=CONFORMANCE,
     problem=PROBLEM,
     served=SERVED,
+    space=SPACE,
 )
 
 

@@ -10,6 +10,7 @@ from rocke_family_gemm._design import design
 from rocke_family_gemm._problem import PROBLEM, SERVED
 from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest
+from rocke_family_gemm._space import SPACE
 from rocke_family_gemm._spec import spec_fields
 
 _FAMILY = Family(
@@ -24,6 +25,7 @@ _FAMILY = Family(
     conformance=CONFORMANCE,
     problem=PROBLEM,
     served=SERVED,
+    space=SPACE,
 )
 
 

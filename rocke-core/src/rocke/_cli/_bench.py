@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import click
 from rocke._benchmark import OURS, Timing, measure
 from rocke._cli._families import for_each_family
 from rocke._cli._output import json_option, table, to_json, write_file
+from rocke._cli._where import running, slurm_options
 from rocke._dispatch import family_of
 from rocke._errors import ArgumentError, choices
 from rocke.plugin import Case, Request
@@ -25,28 +27,34 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @for_each_family("bench")
 @click.option("--set", "shapes", help="One of the family's sets of shapes, in place of a request.")
 @click.option("--rounds", type=click.IntRange(1), default=50, show_default=True)
+@click.option("--graph", is_flag=True, help="Time replays of a captured graph, on every side.")
 @click.option("--plot", type=_FILE, help="Draw the ratios in an .svg or .png file.")
 @click.option("-o", "--output", type=_FILE, help="Write the JSON to a file too.")
+@slurm_options
 @json_option
 def bench(
     case: Case,
     shapes: str | None,
     rounds: int,
+    graph: bool,
     plot: Path | None,
     output: Path | None,
+    slurm: bool,
+    sbatch: Sequence[str],
     as_json: bool,
 ) -> None:
     """Check a kernel's result on the GPU, and time it in turns with the family's peers."""
     figure = _figure(plot) if plot else None
     requests = _requests(case.request, shapes) if shapes else [case.request]
-    timings = [
-        measure(attrs.evolve(case, name=_label(request), request=request), rounds)
-        for request in requests
-    ]
+    timed = [attrs.evolve(case, name=_label(request), request=request) for request in requests]
+    with running([functools.partial(_measured, timed, rounds, graph)], slurm, sbatch) as items:
+        timings = list(items)
     peers = list(timings[0].ratios)
     means = {peer: statistics.geometric_mean(t.ratios[peer] for t in timings) for peer in peers}
     cases = [{**attrs.asdict(timing), "ratios": timing.ratios} for timing in timings]
-    report = to_json({"format": "rocke.bench", "version": 1, "cases": cases, "geomeans": means})
+    report = to_json(
+        {"format": "rocke.bench", "version": 1, "graph": graph, "cases": cases, "geomeans": means}
+    )
     if as_json:
         click.echo(report)
     else:
@@ -55,6 +63,10 @@ def bench(
         write_file(output, report.encode())
     if plot:
         write_file(plot, _draw(figure, timings, plot.suffix[1:].lower()))
+
+
+def _measured(cases: Sequence[Case], rounds: int, graph: bool) -> Iterator[Timing]:
+    return (measure(case, rounds, graph=graph) for case in cases)
 
 
 def _requests(given: Request, shapes: str) -> list[Request]:

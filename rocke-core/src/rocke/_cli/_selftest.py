@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import functools
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rocke._cli._families import NO_FAMILY
 from rocke._cli._kernels import compiler_option
 from rocke._cli._output import finite, to_json, write_file
 from rocke._cli._status import health_report, plugin_report
+from rocke._cli._where import running, slurm_options
 from rocke._devices import device_for, emulate, get_target, matching_gpu
 from rocke._errors import ArgumentError, RockeError
 from rocke._registry import registry
@@ -42,8 +44,38 @@ _REPEATS = 20
     help="The report.",
 )
 @compiler_option
-def selftest(arch: str | None, only: str, output: Path, compiler: str | None) -> None:
-    """Run every family's conformance cases and timings on this machine's GPU."""
+@slurm_options
+def selftest(
+    arch: str | None,
+    only: str,
+    output: Path,
+    compiler: str | None,
+    slurm: bool,
+    sbatch: Sequence[str],
+) -> None:
+    """Run every family's conformance cases and timings on this machine's GPU, or on a cluster's."""
+    results: list[dict[str, Any]] = []
+    with running([functools.partial(_events, arch, only, compiler)], slurm, sbatch) as events:
+        for kind, event in events:
+            if kind == "report":
+                click.echo(f"{event.pop('count')} cases on {event['device']}")
+                report = {**event, "cases": results}
+            elif kind == "starting":
+                # A wrong kernel can take the process down with it. The report then names the case.
+                write_file(output, to_json({**report, "unfinished": event}).encode())
+            else:
+                results.append(event)
+                click.echo(_line(event))
+
+    failed = sum(bool(result["failure"]) for result in results)
+    write_file(output, to_json({**report, "failed": failed}).encode())
+    click.echo(f"{len(results) - failed} passed, {failed} failed. The report is {output}")
+    if failed:
+        sys.exit(1)
+
+
+def _events(arch: str | None, only: str, compiler: str | None) -> Iterator[tuple[str, Any]]:
+    """The report's head, and then each case's name and its result."""
     target = get_target(arch)
     emulated = matching_gpu(target) is None
     if not registry().all("families"):
@@ -55,30 +87,21 @@ def selftest(arch: str | None, only: str, output: Path, compiler: str | None) ->
     # Copying makes the emulator go through the calls that a GPU would get.
     with emulate(check=True, copy=True) if emulated else contextlib.nullcontext():
         with device_for(target) as (device, _):
-            click.echo(f"{len(work)} cases on {device.name}")
-        results: list[dict[str, Any]] = []
-        report = {
+            name = device.name
+        head = {
             "format": "rocke.selftest",
             "version": _REPORT_VERSION,
             "rocke": rocke.__version__,
             "arch": target.name,
-            "device": device.name,
+            "device": name,
             "emulated": emulated,
             "machine": health_report(),
             "plugins": plugin_report(),
-            "cases": results,
         }
+        yield "report", {**head, "count": len(work)}
         for family, case, repeats in work:
-            # A wrong kernel can take the process down with it. The report then names the case.
-            write_file(output, to_json({**report, "unfinished": case.name}).encode())
-            results.append(_result(family, case, compiler, repeats, emulated))
-            click.echo(_line(results[-1]))
-
-    failed = sum(bool(result["failure"]) for result in results)
-    write_file(output, to_json({**report, "failed": failed}).encode())
-    click.echo(f"{len(results) - failed} passed, {failed} failed. The report is {output}")
-    if failed:
-        sys.exit(1)
+            yield "starting", case.name
+            yield "result", _result(family, case, compiler, repeats, emulated)
 
 
 def _work(target: Target, emulated: bool) -> Iterator[tuple[Family, Case, int]]:

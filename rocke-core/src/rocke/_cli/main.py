@@ -14,6 +14,7 @@ from rocke._cli._layout import layout
 from rocke._cli._new import new
 from rocke._cli._selftest import selftest
 from rocke._cli._status import doctor, plugins
+from rocke._cli._tune import tune
 
 
 class _Main(click.Group):
@@ -34,6 +35,7 @@ class _Main(click.Group):
         compile_command,
         check,
         bench,
+        tune,
         bundle,
         new,
         layout,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,15 +53,7 @@ def run_case(
     plan = choice.compile(compiler=compiler)
     inputs = case.inputs(random) if case.inputs else conformance.inputs(case.request, random)
     expected = conformance.expect(case.request, inputs)
-    buffers = {name: _buffer(v) for name, v in inputs.items() if isinstance(v, np.ndarray)}
-    before = {name: buffer.copy() for name, buffer in buffers.items()}
-
-    returned = plan(**inputs)
-    results = returned if isinstance(returned, tuple) else (returned,)
-    errors = [_compare(*pair) for pair in zip(results, expected, strict=True)]
-    error, worst = (max(column) for column in zip(*errors, strict=True))
-    failure = f"an error is {worst:.3g} times its tolerance" if worst > 1 else None
-    failure = failure or _stray_write(buffers, before, results)
+    error, worst, failure = run_plan(plan, inputs, expected)
     seconds = tuple(plan.time(**inputs, repeats=repeats)) if repeats and not failure else ()
     scale = max(np.abs(e.values[np.isfinite(e.values)]).max(initial=0) for e in expected)
     return Outcome(
@@ -72,6 +64,21 @@ def run_case(
         seconds=seconds,
         failure=failure,
     )
+
+
+def run_plan(
+    plan: Callable[..., Any], inputs: Mapping[str, Any], expected: Sequence[Expected]
+) -> tuple[float, float, str | None]:
+    """An `Outcome`'s `error`, `worst` and `failure`."""
+    buffers = {name: _buffer(v) for name, v in inputs.items() if isinstance(v, np.ndarray)}
+    before = {name: buffer.copy() for name, buffer in buffers.items()}
+
+    returned = plan(**inputs)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    errors = [_compare(*pair) for pair in zip(results, expected, strict=True)]
+    error, worst = (max(column) for column in zip(*errors, strict=True))
+    failure = f"an error is {worst:.3g} times its tolerance" if worst > 1 else None
+    return error, worst, failure or _stray_write(buffers, before, results)
 
 
 def _compare(result: Array, expected: Expected) -> tuple[float, float]:

@@ -1,0 +1,83 @@
+"""What `rocke tune` tries: changes to the spec that each candidate has on the target."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from rocke.expr import Term
+from rocke.plugin import Space
+from rocke.target import Target
+from rocke_family_attention._design import MAX_HEAD
+from rocke_family_attention._request import AttentionRequest
+
+_Fields = Mapping[str, Term]
+
+_FEW_ROWS = 64
+"""Of a KV head. With no more, the keys are split."""
+_LEAST_KEYS = 128
+"""Of a split."""
+
+
+def _specs(request: AttentionRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
+    rows = request.seqlen_q * request.nhead_q // request.nhead_k
+    yield from ((candidate, {}) for candidate in ("tiled", "wide", "split"))
+    if rows <= _FEW_ROWS:
+        yield from (("split", fields) for fields in _decode(request, target))
+    else:
+        is_wide = max(request.hdim_q, request.hdim_v or 0) > 128
+        candidate = "wide" if is_wide else "tiled"
+        yield from ((candidate, fields) for fields in _prefill(request, target, rows))
+
+
+def _decode(request: AttentionRequest, target: Target) -> Iterator[_Fields]:
+    """From half a workgroup for each compute unit to sixteen."""
+    heads, units = request.batch * request.nhead_k, target.compute_units
+    possible = [1 << n for n in range(8) if not n or _LEAST_KEYS << n <= request.seqlen_k]
+    useful = [n for n in possible if units <= 2 * n * heads <= 32 * units]
+    nearest = possible[:1] if heads > units else possible[-2:]
+    for splits, tile_k, k_buffers in itertools.product(useful or nearest, (16, 32, 64), (0, 1)):
+        yield {"splits": splits, "tile_k": tile_k, "k_buffers": k_buffers}
+
+
+def _prefill(request: AttentionRequest, target: Target, rows: int) -> Iterator[_Fields]:
+    # An atom of several waves gives each of them 16 rows, as does the smallest of one wave.
+    shared = sorted({atom.shape[0] for atom in target.shared_mma_atoms})
+    own = sorted({atom.shape[0] for atom in target.mma_atoms})
+    is_direct = request.kv_dtype in (None, request.dtype)
+    atoms = [(atom, 16) for atom in shared] if shared and is_direct else [(a, a) for a in own]
+    for (atom, each), tile_q, tile_k in itertools.product(atoms, (64, 128, 256), (64, 128)):
+        if not 4 <= (waves := tile_q // each) <= 8 or tile_q >= 2 * rows:
+            continue
+        tile = {"atom": atom, "tile_q": tile_q, "tile_k": tile_k, "waves": waves}
+        for interleave in (False, True):
+            yield {**tile, "interleave": interleave}
+            if atom in shared:
+                yield from (
+                    {**tile, "interleave": interleave, "queries": q} for q in ("lds", "registers")
+                )
+        blocks = request.batch * request.nhead_k * -(-rows // tile_q)
+        for splits in (2, 4, 8):
+            is_idle = target.compute_units < 4 * blocks * splits <= 8 * target.compute_units
+            if is_idle and splits * 4 * _LEAST_KEYS <= request.seqlen_k:
+                yield {**tile, "splits": splits}
+
+
+def _smaller(request: AttentionRequest) -> AttentionRequest:
+    """One KV head with its queries, over ragged tiles."""
+    group = request.nhead_q // request.nhead_k
+    is_scalar = request.dtype == "fp32" or max(request.hdim_q, request.hdim_v or 0) > MAX_HEAD
+    rows, keys = (8, 100) if is_scalar else (300, 700)
+    return attrs.evolve(
+        request,
+        batch=min(request.batch, 2),
+        nhead_q=group,
+        nhead_k=1,
+        seqlen_q=min(request.seqlen_q, -(-rows // group)),
+        seqlen_k=min(request.seqlen_k, keys),
+    )
+
+
+SPACE = Space(specs=_specs, smaller=_smaller)
