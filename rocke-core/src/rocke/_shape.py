@@ -33,7 +33,9 @@ def shape_of(request: Request) -> dict[str, Any]:
     key = key_of(request)
     for alias in [f.alias for f in fields if f.alias in shape and f.default is not attrs.NOTHING]:
         fewer = {name: value for name, value in shape.items() if name != alias}
-        with contextlib.suppress(ValueError):  # it may make no request without that field
+        with contextlib.suppress(
+            TypeError, ValueError
+        ):  # it may make no request without that field
             shape = fewer if key_of(type(request)(**fewer)) == key else shape
     return shape
 

@@ -82,7 +82,12 @@ def on_slurm(
                 use_srun=False,
                 stderr_to_stdout=True,
                 signal_delay_s=0,
-                additional_parameters={"no-requeue": True, **options},
+                wckey=None,
+                # Spelt as submitit's own are, or those would win.
+                additional_parameters={
+                    name.replace("-", "_"): value
+                    for name, value in {"no-requeue": True, **options}.items()
+                },
             )
             for number, task in enumerate(tasks):
                 jobs.append(_Job(executor, task, folder / f"{number}.items"))

@@ -226,8 +226,8 @@ def _print(results: Sequence[Mapping[str, Any]], output: Path) -> None:
         click.echo(problem)
     if tuned:
         resumed = sum(result["resumed"] for result in tuned)
-        earlier = f", {resumed} of them from an earlier run" * bool(resumed)
-        click.echo(f"{output} has these {len(tuned)} shapes{earlier}. Name it in ROCKE_TUNING.")
+        counts = f"{len(tuned) - resumed} swept now, {resumed} earlier"
+        click.echo(f"The table is {output} ({counts}). To use it, name it in ROCKE_TUNING.")
 
 
 def _row(result: Mapping[str, Any]) -> tuple[str, ...]:

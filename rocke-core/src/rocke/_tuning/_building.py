@@ -17,7 +17,7 @@ from attrs import frozen
 from rocke._compile import CompiledKernel, compile_kernel, find_toolchain
 from rocke._devices import get_target, matching_gpu
 from rocke._dispatch import program_of
-from rocke._errors import CompileError, RockeError
+from rocke._errors import CompileError, LaunchError, RockeError
 from rocke._plan import Plan
 from rocke._registry import registry
 from rocke._tuning._points import Point
@@ -49,7 +49,8 @@ def _build(family_name: str, arch: str, spec: Any, is_timed: bool) -> Built:
         for launch in program_of(family, spec, target).launches:
             compiled = compile_kernel(kernel := launch.build(), target)
             if is_timed and (device := matching_gpu(target)):
-                with device.activate():  # a driver that compiles what it loads caches the result
+                # A driver that compiles what it loads caches that, and so spares the parent.
+                with contextlib.suppress(LaunchError), device.activate():
                     device.load(compiled.binary, compiled.name)
             binaries.append(
                 Binary(

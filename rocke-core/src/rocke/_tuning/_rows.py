@@ -19,6 +19,7 @@ _HEADER_WITHIN = 100
 _OBJECT = re.compile(r'\{\s*"')
 _RULE = re.compile(r"[\s:=+-]*")
 """An empty cell, or the line under a header."""
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -67,10 +68,10 @@ def _split(text: str, separator: str, before: int = 0) -> Iterator[tuple[int, li
     if separator == " ":
         text = re.sub(r"(?m)^[ \t]+|(?<=\S)[ \t]+$", "", text).replace("\t", " ")
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    line = before + 1
+    line, has_open_quote = before + 1, text.count('"') % 2
     try:
         for cells in reader:
-            if reader.line_num + before > line and text.count('"') % 2:
+            if reader.line_num + before > line and has_open_quote:
                 raise csv.Error("a quote is never closed")
             yield line, [cell.strip() for cell in cells]
             line = before + reader.line_num + 1
@@ -88,7 +89,7 @@ def _table(
             continue
         if list(filter(None, map(column_name, cells))) == list(filter(None, names)):
             continue
-        if len(filled) == 1 < width and filled[0][0].isalpha():
+        if _SUMMARY.fullmatch(filled[0]) or (len(filled) == 1 < width and filled[0][0].isalpha()):
             note(f"line {line} is not a shape, and is passed over: {filled[0][:60]!r}")
         elif any(cells[len(names) :]):
             raise ArgumentError(

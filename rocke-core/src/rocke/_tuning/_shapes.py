@@ -206,7 +206,7 @@ def _integer(name: str, text: str, separator: str) -> int | None:
         could_be_fraction = mark == "." or (mark == "," != separator)
         if could_be_fraction and text.partition(mark)[2] == "000":
             raise ArgumentError(
-                f"{name} is {text}, which may mean {digits[:-3]} or {digits}; say which"
+                f"{name} is {text}, which may mean {digits[:-3]} or {digits}; write one of them"
             )
         return int(digits)
     if both := re.fullmatch(r"([1-9]\d{0,2}([,.\s])\d{3}(?:\2\d{3}){0,8})[.,]0+", text):

@@ -1,0 +1,129 @@
+"""Files of shapes, as spreadsheets and logs save them."""
+
+import json
+
+import attrs
+import pytest
+
+import rocke
+from rocke._tuning._shapes import read_shapes
+from rocke.testing import use_plugins
+
+
+@attrs.frozen
+class Pool:
+    Rows: int
+    row_length: int
+    dtype: str = attrs.field(default="fp16")
+    scale: float = 1.0
+    padded: bool = False
+    arch: str | None = None
+
+    @dtype.validator
+    def _known(self, _, value):
+        if value not in ("fp16", "bf16"):
+            raise rocke.ArgumentError(f"no dtype {value!r}")
+
+    def facts(self):
+        return attrs.asdict(self, filter=lambda field, _: field.name != "arch")
+
+
+@pytest.fixture
+def read(toy, hooks, tmp_path):
+    def read(content, **options):
+        (path := tmp_path / "shapes").write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
+        return read_shapes(path, note=read.notes.append, **options)
+
+    read.notes = []
+    pool = attrs.evolve(rocke.families()["fill"], name="pool", request=Pool)
+    with use_plugins({**toy.plugins, "pool": hooks(families=[pool])}, installed=False):
+        yield read
+
+
+BOTH = [Pool(4096, 12, "bf16", 0.5, True), Pool(7, 2000)]
+CLEAN = "Rows,row_length,dtype,scale,padded\n4096,12,bf16,0.5,true\n7,2000,,,\n"
+FIRST = {"Rows": 4096, "row_length": 12, "dtype": "bf16", "scale": 0.5, "padded": True}
+SECOND = {"Rows": 7, "row_length": 2000}
+
+FORMS = {
+    "clean": CLEAN,
+    "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16 and tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "german": "sep=;\nROWS;Row Length;DType;scale;padded\n4.096;12,0;BF16;0,5;TRUE\n7;2000;;;\n",
+    "title, gaps and total": (
+        "Our shapes,,\n\n,rows,row-length,dtype,scale,padded\n,,,,,\n"
+        ',"4,096", 12.0 ,bf16,5e-1,yes\n# rare\n,7,"2,000"\nTotal,4103,2012\nSaved on Monday\n'
+    ),
+    "another code page": (
+        "note,rows,row_length,dtype,scale,padded\ncafé,4096,12,bf16,.5,1\nx,7,2000,NaN,,no\n"
+    ).encode("cp1252"),
+    "joined files": CLEAN + CLEAN,
+    "markdown": (
+        "| rows | row_length | dtype | scale | padded |\n|---|--:|---|---|---|\n"
+        "| 4096 | 12 | bf16 | 0.5 | true |\n| 7 | 2000 | | | |\n"
+    ),
+    "aligned": "rows row_length dtype scale padded\n 4096   12 bf16 0.5 1 \n    7 2000 - - -\n",
+    "json lines": f"{json.dumps(FIRST)}\n\n{json.dumps({**SECOND, 'dtype': None})}",
+    "json list": json.dumps([FIRST, SECOND], indent=2),
+    "log": (
+        f'starting\n12:00 [a] {json.dumps({**FIRST, "pid": 1})} ok\n{{"event": "idle"}}\n'
+        f'# {{"rows": 1, "row_length": 1}}\n{json.dumps({**FIRST, "pid": 2})}\n'
+        f'{{"ROWS": "7", "row_length": 2000.0}}\n{{"Rows": 9, "row_le'
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_reads_as_the_clean_one_does(read, form):
+    assert read(FORMS[form]) == BOTH
+
+
+def test_what_is_passed_over_is_told_once(read):
+    read(FORMS["log"])
+    assert [note.partition(": ")[2] for note in read.notes] == [
+        "the column 'pid' is no field, and is passed over",
+        "line 3 has no shape, and is passed over",
+        "line 7, the last, is cut short, and is passed over",
+    ]
+
+
+def test_rows_name_their_family_and_arch_and_options_override_them(read, toy):
+    mixed = "family,arch,n,rows,row_length\nFill,toy,5,,\npool,other,,1,2\n"
+    assert read(mixed) == [toy.request(5, arch="toy"), Pool(1, 2, arch="other")]
+    assert read(mixed, family="pool", arch="toy") == [Pool(1, 2, arch="toy")]
+    defaults = {"Row-Length": "3", "dtype": "bf16"}
+    assert read("rows,dtype\n1,\n2,fp16", defaults=defaults) == [Pool(1, 3, "bf16"), Pool(2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "neither JSON nor a header.*pool needs Rows, row_length"),
+        ("1,2\n3,4", "neither JSON nor a header"),
+        ("rows,row_length\n", "no shapes"),
+        (b"PK\x03\x04", "save it as CSV"),
+        ("rows,row_length\n1,2\n4,096,2", "line 3 has 3 cells"),
+        ("rows,row_length\n1.000,2", "line 2: Rows is 1.000, which may mean 1 or 1000"),
+        ("rows;row_length\n1,000;2", "may mean 1 or 1000"),
+        ("rows,row_length\n4.10E+03,2", "may be rounded"),
+        ("rows,row_length\n1.5,2", "write a whole number"),
+        ("rows,row_length\n\n\n1,", "line 4: it has no value for row_length"),
+        ("rows,row_length,dtpye\n1,2,bf16", "did you mean 'dtype'"),
+        ("rows,row_length,ROWS\n1,2,3", "two columns 'rows'"),
+        ("rows,row_length,dtype\n1,2,int3", "line 2: no dtype 'int3'"),
+        ('rows,row_length,note\n1,2,"open\n3,4,x\n', "line 2: a quote is never closed"),
+        ("n,rows,row_length\n1,2,3", "fill and pool; pass --family"),
+        ('{"family": "pol", "n": 1}', "did you mean 'pool'"),
+        ('{"n": true}', "write a whole number"),
+        ('{"n": 1}\n{"n": 2\n{"n": 3}', "line 2 is not JSON"),
+        pytest.param('{"n": ' + "[" * 10**5 + "}", "nests too deeply", id="deep"),
+        pytest.param("n\n" + "\n".join(map(str, range(2001))), "over 2000 distinct", id="many"),
+        pytest.param(b"n\n" + b"1\n" * 2**23, "over 16777216 bytes", id="large"),
+    ],
+)
+def test_a_file_that_cannot_be_read_rightly_is_refused_with_the_cause(read, content, cause):
+    with pytest.raises(rocke.ArgumentError, match=f"shapes: .*{cause}"):
+        read(content)
