@@ -17,7 +17,7 @@ from rocke._cli.main import main
 from rocke._registry import registry
 from rocke._tuning import _building, _counting
 from rocke._tuning._points import points_for
-from rocke.plugin import Expected, Space, hookimpl
+from rocke.plugin import Expected, Resources, Space, hookimpl
 from rocke.testing import use_plugins
 from rocke_family_attention import AttentionRequest
 from rocke_family_gemm import GemmRequest
@@ -187,6 +187,16 @@ def test_bank_conflicts_count_against_a_spec(here):
     better, worse = (trial for trial in trials if trial["candidate"] == "general")
     assert (better["spec"]["lds_swizzle"], better["bank_conflicts"]) == (True, 0)
     assert worse["bank_conflicts"] > 0 and worse["matrix"] == better["matrix"] > 0
+
+
+def test_spills_count_against_a_spec(monkeypatch):
+    def work(spills):
+        resources = Resources(lds_bytes=0, spills=spills)
+        monkeypatch.setattr(_building._Origin, "resources", lambda self, binary: resources)
+        return report("--again", sizes=[10])["shapes"][0]["work"]
+
+    with with_family():
+        assert work(50) == pytest.approx(1.5 * work(0))
 
 
 @pytest.mark.slow

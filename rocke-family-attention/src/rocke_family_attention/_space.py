@@ -70,12 +70,13 @@ def _smaller(request: AttentionRequest) -> AttentionRequest:
     group = request.nhead_q // request.nhead_k
     is_scalar = request.dtype == "fp32" or max(request.hdim_q, request.hdim_v or 0) > MAX_HEAD
     rows, keys = (8, 100) if is_scalar else (300, 700)
+    queries = rows if request.causal == "top_left" else -(-rows // group)  # few would see few keys
     return attrs.evolve(
         request,
         batch=min(request.batch, 2),
         nhead_q=group,
         nhead_k=1,
-        seqlen_q=min(request.seqlen_q, -(-rows // group)),
+        seqlen_q=min(request.seqlen_q, queries),
         seqlen_k=min(request.seqlen_k, keys),
     )
 

@@ -173,7 +173,8 @@ def _with_progress(events: Iterable[Compiled | Swept], shapes: int) -> Iterator[
                 done["swept"] += 1
                 yield event
             bar.length, bar.finished = planned + shapes, False
-            bar.update(sum(done.values()) - bar.pos)
+            bar.make_step(sum(done.values()) - bar.pos)
+            bar.render_progress()
 
 
 def _result(swept: Swept, finished: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Scores specs with no GPU, by the work that the busiest compute unit has. That is not a time.
 
 The emulator runs the first workgroup of each kernel on the real shape, and its plugin weighs what
-it counted: instructions, spills among them, bytes and bank conflicts. That is multiplied by the
-workgroups that a compute unit gets, rounded up, so ragged tiles and idle units cost what they do.
+it counted: instructions, bytes, bank conflicts and spills. That is multiplied by the workgroups
+that a compute unit gets, rounded up, so ragged tiles and idle units cost what they do.
 
 That one workgroup's result cannot be compared. Each spec is first run whole on a smaller request,
 with the race checker on, and compared with the reference.
@@ -99,9 +99,9 @@ class Tally:
                 _first_workgroup(plan, index)(**inputs, workspace=workspace)
             turns = -(-workgroups // target.compute_units)
             atoms = [atom for atom in target.mma_atoms if atom.op in binary.ops]
+            spills = emulation.counters["spills"] = plan.kernels[index].resources.spills or 0
             for part, work in self._work(emulation.counters, atoms).items():
                 parts[part] = parts.get(part, 0) + work * turns
-            spills = plan.kernels[index].resources.spills or 0
             counts.update(workgroups=workgroups, turns=turns, spills=spills)
         return {"total": sum(parts.values()), **parts, **counts}
 

@@ -182,8 +182,9 @@ class Emulator:
     `observe(check, counters)` surrounds a thread's launches. It turns the checker on or off (None
     leaves the default), adds to the counters, and raises a kernel's fault in full.
 
-    `work(counters, atoms)` weighs the counters of one workgroup, whose kernel uses those atoms,
-    into named parts of one unit. With no GPU, `rocke tune` ranks by their sum.
+    `work(counters, atoms)` weighs the counters of one workgroup into named parts of one unit. Its
+    kernel uses those atoms, and spills `counters["spills"]` registers. With no GPU, `rocke tune`
+    ranks by the parts' sum.
     """
 
     name: str
