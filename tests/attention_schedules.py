@@ -7,7 +7,6 @@ import random
 import rocke
 from rocke_family_attention import AttentionRequest
 
-
 FLAGS = ("lazy", "persistent")
 
 
@@ -40,7 +39,7 @@ def producer_fields(arch):
         "splits": [1, 2],
         "k_buffers": [1, 2, 3],
         "v_buffers": [1, 2, 3],
-        "queries": ["registers", "lds"],
+        "queries": ["lds"],
         **{
             name: [False, True]
             for name in ("early_v", "interleave", "mask_free", "pingpong", *FLAGS)

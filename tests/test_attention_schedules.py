@@ -57,7 +57,8 @@ def test_a_lazy_softmax_follows_scores_that_climb_fall_or_are_huge(arch, slope, 
 
 def test_only_wgmma_refuses_any_pair():
     assert covering("gfx942")[1] == covering("gfx950")[1] == set()
-    others = ("k_buffers", 0), ("v_buffers", 0), ("banks", "padded")
+    others = [("k_buffers", 0), ("v_buffers", 0), ("banks", "padded")]
+    others += [("queries", "direct"), ("queries", "registers")]
     assert covering("sm90")[1] == {(("atom", 64), other) for other in others}
 
 

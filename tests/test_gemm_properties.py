@@ -188,6 +188,22 @@ def test_any_producer_that_is_accepted_is_right(arch, spec, batch, eighths, out_
     check(batch, *(8 * size for size in eighths), BF16, out_dtype, places, arch=arch, spec=spec)
 
 
+@pytest.mark.parametrize("arch", ["sm90"])
+@pytest.mark.parametrize(
+    ("rows", "columns", "stages"), [(128, 320, 3), (128, 256, 4), (128, 192, 4), (256, 128, 4)]
+)
+@settings(max_examples=5)
+@given(BATCHES, st.integers(1, 3000), st.integers(1, 400), OUTPUTS, st.booleans())
+def test_the_engine_stores_nothing_past_the_edges(
+    arch, rows, columns, stages, batch, m, eighths, out_dtype, transposed
+):
+    spec = {"name": "random", "tile_m": rows, "tile_n": columns, "tile_k": 64, "stages": stages}
+    spec |= {"warp_m": 8, "warp_n": 1, "pipeline": "producer", "epilogue": "engine"}
+    places = [{"transposed": each, "pad": 8} for each in (False, transposed, False)]
+    options = {"arch": arch, "spec": {**spec, "persistent": True}}
+    check(batch, m, 8 * eighths, 136, BF16, out_dtype, places, **options)
+
+
 @pytest.mark.parametrize("layout", ["RC", "CR"])
 def test_a_problem_that_works_for_one_m_works_for_every_m(arch, layout):
     places = [{"transposed": order == "C", "pad": 0} for order in (*layout, "R")]

@@ -46,7 +46,9 @@ def test_interleaved_prefill_waits_for_the_scores_while_the_values_are_multiplie
 
 @pytest.mark.parametrize(("rows", "fences"), [(1, 2), (4096, 1)])
 def test_threads_that_read_a_buffer_themselves_fence_before_they_free_it(rows, fences):
-    plan = rocke.dispatch(GemmRequest(rows, 8192, 8192, arch="sm90")).compile()
+    request, spec = GemmRequest(rows, 8192, 8192, arch="sm90"), {"epilogue": "default"}
+    candidate = rocke.dispatch(request).candidate
+    plan = rocke.dispatch(request, candidate=candidate, spec=spec).compile()
     assert plan.kernels[0].binary.count(b"fence.proxy.async") == fences  # one is for the start
 
 

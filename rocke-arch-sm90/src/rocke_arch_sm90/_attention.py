@@ -83,7 +83,6 @@ _IS_PLAIN = field("spec.plain")
 HEURISTICS = (
     # Several workgroups of one warpgroup share a multiprocessor, and fill each other's gaps.
     _advice("tiled", _IS_16_BITS, **_WARPGROUPS, **_ONE_GROUP, interleave=True),
-    _advice("tiled.d128", _IS_16_BITS & (_TILE_DV == 128), queries="registers"),
     _advice("tiled.producer", _HAS_PRODUCER, **_PRODUCER),
     _advice(
         "tiled.producer-128",
@@ -91,7 +90,6 @@ HEURISTICS = (
         tile_q=128,
         tile_k=where(_IS_PLAIN, 128, 64),
         waves=8,
-        queries="registers",
         pingpong=True,
         persistent=_is_persistent(128),
     ),
@@ -104,7 +102,6 @@ HEURISTICS = (
         waves=16,
         k_buffers=3,
         v_buffers=3,
-        queries="lds",
         persistent=_is_persistent(256),
     ),
     _advice("wide", _IS_16_BITS, **_WARPGROUPS),

@@ -195,8 +195,6 @@ class CudaDevice:
         strides: Sequence[int],
         box: Sequence[int],
     ) -> bytes:
-        if 0 in extents:  # the driver takes no empty tensor
-            address, extents, strides = _MAP_BYTES, [1] * len(extents), [0] * len(strides)
         buffer, rank = ctypes.create_string_buffer(2 * _MAP_BYTES), len(extents)
         skip = -ctypes.addressof(buffer) % _MAP_BYTES
         kind = CONSTANTS[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"]

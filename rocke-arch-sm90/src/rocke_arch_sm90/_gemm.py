@@ -29,7 +29,21 @@ _CP_ASYNC: dict[str, Term] = {"pipeline": "compv4", "direct_to_lds": True, "warp
 
 
 HEURISTICS = (
-    _gemm("large.wgmma", _HAS_PRODUCER, tile_m=128, tile_n=256, stages=3, **_WGMMA),
+    _gemm(
+        "large.wgmma",
+        _HAS_PRODUCER,
+        tile_m=128,
+        tile_n=256,
+        stages=4,
+        **_WGMMA
+        | {
+            "epilogue": where(
+                (field("order_c") == "R") & (field("spec.vector_c") * where(_IS_FP32, 4, 2) == 16),
+                "engine",
+                "default",
+            )
+        },
+    ),
     _gemm("large.wgmma-fp32", _HAS_PRODUCER & _IS_FP32, stages=4, epilogue="default"),
     _gemm("large.cp-async", ~_HAS_PRODUCER, tile_m=128, warp_m=2, **_CP_ASYNC),
     _gemm("medium.wgmma", _HAS_PRODUCER, stages=5, **_WGMMA),

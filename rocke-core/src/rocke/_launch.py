@@ -38,14 +38,13 @@ class Launchable(Protocol):
 
 @frozen
 class MapArgument:
-    """A `TensorMap` with its sizes known. Strides and the offset count bytes."""
+    """A `TensorMap` with its sizes known. Strides count bytes."""
 
     array: str
     itemsize: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
-    offset: int = 0
 
 
 @frozen
@@ -66,7 +65,7 @@ class Step:
         def resolve(value: bytes | str | MapArgument) -> bytes:
             if isinstance(value, MapArgument):
                 form = value.itemsize, value.extents, value.strides, value.box
-                return device.tensor_map(addresses[value.array] + value.offset, *form)
+                return device.tensor_map(addresses[value.array], *form)
             return addresses[value].to_bytes(8, "little") if isinstance(value, str) else value
 
         function = device.load(self.kernel.binary, self.kernel.name)

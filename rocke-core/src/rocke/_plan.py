@@ -128,9 +128,24 @@ class Plan:
 
     def _steps(self, facts: Facts, tensors: Mapping[str, Tensor]) -> Iterator[Step]:
         for kernel, launch in zip(self.kernels, self._program.launches, strict=True):
-            terms = (launch.arguments[name] for name, _ in kernel.parameters)
+            terms = _without_empty_maps(
+                [launch.arguments[name] for name, _ in kernel.parameters], tensors
+            )
             grid = [evaluate(count, facts) for count in launch.grid]
             yield Step.of(kernel, grid, [_argument(term, facts, tensors) for term in terms])
+
+
+def _without_empty_maps(
+    terms: Sequence[Term | TensorMap], tensors: Mapping[str, Tensor]
+) -> Iterator[Term | TensorMap]:
+    """A map must start in real memory even if all that is asked of it lies past its edges."""
+    filled = [t.array for t in terms if isinstance(t, TensorMap) and tensors[t.array].size]
+    for term in terms:
+        if isinstance(term, TensorMap) and filled and term.array not in filled:
+            rank = len(term.box)
+            yield evolve(term, array=filled[0], extents=(1,) * rank, strides=(0,) * (rank - 1))
+        else:
+            yield term
 
 
 def _argument(term: Term | TensorMap, facts: Facts, tensors: Mapping[str, Tensor]) -> Any:
@@ -139,8 +154,7 @@ def _argument(term: Term | TensorMap, facts: Facts, tensors: Mapping[str, Tensor
     size = tensors[term.array].itemsize
     extents = tuple(evaluate(extent, facts) for extent in term.extents)
     strides = tuple(evaluate(stride, facts) * size for stride in term.strides)
-    offset = evaluate(term.offset, facts) * size
-    return MapArgument(term.array, size, extents, strides, term.box, offset)
+    return MapArgument(term.array, size, extents, strides, term.box)
 
 
 def _assign(copies: Iterable[tuple[Any, Any]]) -> None:

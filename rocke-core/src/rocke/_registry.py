@@ -226,6 +226,8 @@ _loading = False
 
 def registry() -> Registry:
     global _loading
+    if top := _stack[-1:]:  # without the lock, because every call of a kernel comes here
+        return top[0]
     with _lock:
         if not _stack:
             if _loading:

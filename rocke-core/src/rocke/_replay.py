@@ -7,6 +7,7 @@ and is kept for each recent set of them; torch's allocator hands the same few ou
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -43,7 +44,7 @@ class _Recording:
 
     device: Device
     current_stream: Callable[[int], int]
-    allocations: list[tuple[Any, Any, dict[str, Any]]]
+    allocations: list[Callable[[], Any]]
     numbers: dict[str, int]
     filled: list[int]
     """Those that have elements, and so must have an address."""
@@ -110,9 +111,8 @@ class Replayer:
         if recording is None:
             return self._record(key, run())
 
-        empty_strided = tensor_type.new_empty_strided
-        for shape, strides, options in recording.allocations:
-            tensors.append(fresh := empty_strided(values[0], shape, strides, **options))
+        for allocate in recording.allocations:
+            tensors.append(fresh := allocate())
             addresses.append(fresh.data_ptr())
         launches = recording.prepared.get(where := tuple(addresses)) or recording.prepare(where)
         if launches is None:
@@ -145,14 +145,7 @@ class Replayer:
         self._recordings[key] = _Recording(
             device=storages[0].device,
             current_stream=_current_stream(),
-            allocations=[
-                (
-                    s.shape,
-                    s.stride(),
-                    {} if s.dtype == storages[0].source.dtype else {"dtype": s.dtype},
-                )
-                for s in sources
-            ],
+            allocations=list(map(_allocator, sources)),
             numbers=numbers,
             filled=[numbers[name] for name in sizes],
             written=[numbers[name] for name in call.outputs if numbers[name] < len(given)],
@@ -174,6 +167,19 @@ def _torch_stream(torch: Any, handle: int | None, device: Any) -> Any:
     return (
         torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
     )
+
+
+def _allocator(like: Any) -> Callable[[], Any]:
+    """torch's own compiler uses the private functions, which know only the current device."""
+    torch, device = sys.modules["torch"], like.device
+    form = tuple(like.shape), like.stride()
+    usual = functools.partial(torch.empty_strided, *form, dtype=like.dtype, device=device)
+    try:
+        fastest = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, *form, like.dtype)
+        current, ordinal = torch._C._cuda_getDevice, device.index
+    except AttributeError:
+        return usual
+    return lambda: fastest() if current() == ordinal else usual()
 
 
 def _current_stream() -> Callable[[int], int]:

@@ -63,7 +63,11 @@ class Design:
         )
         self.of_values.operand("q")
 
-        stays = spec.producer or (spec.queries == "lds" and stored_type(spec.dtype) == self.dtype)
+        # Before CUDA 13.3, ptxas can give away the registers of a wgmma operand that a loop keeps.
+        if isinstance(self.of_scores.atom, SharedMmaAtom) and spec.queries != "lds":
+            raise SpecError(f"an atom of {spec.atom} rows reads Q from LDS; set queries to lds")
+
+        stays = spec.queries == "lds" and stored_type(spec.dtype) == self.dtype
         reader = self.of_scores.reader("q") if stays else self.of_scores.operand("q")
         self.q = self._route("q", {"q": spec.tile_q, "d": self.slice}, reader)
         self.k = self._route("k", {"k": spec.tile_k, "d": self.slice}, self.of_scores.reader("k"))
@@ -175,7 +179,6 @@ class Design:
         for holds, need in (
             (spec.atom in sizes, f"an atom that reads LDS itself, of {sorted(sizes)} rows"),
             (spec.direct and spec.staggered, "direct copies and staggered waits"),
-            (spec.queries != "direct", "Q to pass through LDS"),
             (spec.k_slices == 1, "K in one slice"),
             (spec.dtype == spec.kv_dtype not in FP8, "Q, K and V in 16 bits"),
             (spec.page_rows % rows == 0, f"pages that are a multiple of {rows} keys"),

@@ -136,25 +136,20 @@ class Fetching(Feed[Ring]):
 def _parcel(design: Design, block: Block, tensor: str, step: Value | None = None) -> Parcel:
     route, features = getattr(design, tensor), "dv" if tensor == "v" else "d"
     if tensor == "q":
-        return Parcel([_maps.rows(block, tensor, features)], route.shape, route.dtype)
+        return Parcel(_maps.rows(block, tensor, features), route.shape, route.dtype)
     mapped = _maps.keys(block, tensor, features, const(0, i32) if step is None else step)
-    return Parcel(mapped, route.shape, route.dtype)
+    return Parcel(mapped, route.shape, route.dtype, design.spec.page_parts)
 
 
 class Delivery(Feed[Channel]):
     @classmethod
     def start(cls, design: Design, block: Block, channels: Sequence[Channel]) -> Delivery:
         feed = cls(design, block).resumed(dict(zip("qkv", channels, strict=True)))
-        (queries,) = feed.queries = feed.take("q")
-        if design.spec.queries == "registers":
-            held = queries.read(design.of_scores.operand("q"))
-            feed.drop_queries()
-            feed.queries = [held]
+        feed.queries = feed.take("q")
         return feed
 
     def drop_queries(self) -> None:
-        if isinstance(self.queries[0], SharedTile):
-            self.put_back("q", self.queries[0])
+        self.put_back("q", self.queries[0])
 
     def take(self, tensors: str) -> list[Operand]:
         taken: list[Operand] = []

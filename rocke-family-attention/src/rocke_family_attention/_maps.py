@@ -1,11 +1,10 @@
 """q, k, v and out as a copy engine knows them: their maps, and where a job lies in those.
 
-The engine stops only at a map's edges, but a sequence may end anywhere in its tensor. So the axis
-of positions is mapped twice, from a start that lies one whole extent before the tensor:
+The engine stops only at a map's edges, but a sequence may end anywhere in its tensor. So a copy
+shifts the whole map until its edge meets the sequence's end. Two more axes, `low` and `high`, have
+the strides of the digits of that shift. It may be negative, and then the address wraps at 2**64.
 
-    position = inner + end - extent
-
-With `end` at the sequence's end, `inner` leaves its range just where the sequence does.
+The map itself cannot start before its tensor: what lies past an edge still touches its start.
 """
 
 from __future__ import annotations
@@ -13,17 +12,21 @@ from __future__ import annotations
 import math
 
 from rocke.expr import field
-from rocke.ir import i32
-from rocke.lang import Value, const, divmod_unsigned, maximum, minimum
+from rocke.ir import i32, i64
+from rocke.lang import Value, const, divmod_unsigned, lane_id, maximum, minimum, where
 from rocke.plugin import TensorMap
 from rocke.tile import Mapped, panel_box
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
 from rocke_family_attention._tensors import MAIN
 
+_UNIT_BITS, _DIGIT_BITS = 3, 30
+"""A shift counts in units of eight 16-bit elements, so two digits span all addresses."""
+_DIGIT = 1 << _DIGIT_BITS
+
 
 def describe(design: Design) -> dict[str, TensorMap]:
-    """The kernel's arguments. A map's axes are features, heads, positions, ends and the batch."""
+    """The kernel's arguments. A map's axes are features, heads, positions, low and high."""
     engine, maps = design.target.tensor_copy, {}
     assert engine
     for tensor, form in MAIN.items():
@@ -44,46 +47,45 @@ def describe(design: Design) -> dict[str, TensorMap]:
             rows = math.gcd(rows, design.spec.page_rows)
         maps[f"map_{tensor}"] = TensorMap(
             array=tensor,
-            extents=(size[3], size[2], size[1], size[1] + 1, size[0]),
-            strides=(stride[2], stride[1], stride[1], stride[0]),
+            extents=(size[3], size[2], size[1], _DIGIT, _DIGIT),
+            strides=(stride[2], stride[1], 1 << _UNIT_BITS, _DIGIT << _UNIT_BITS),
             box=(width, heads, rows // heads, 1, 1),
-            offset=0 - size[1] * stride[1],
         )
     return maps
 
 
-def _place(block: Block, tensor: str, axis: str, start: Value, end: Value) -> dict[str, Value]:
-    extent = block.parameters.size(tensor, axis).to(i32)
-    end = minimum(end, extent)
-    return {axis: maximum(extent, 1) - end + start, "end": end}
+def _place(
+    block: Block, tensor: str, axis: str, entry: Value, start: Value, end: Value
+) -> dict[str, Value]:
+    """The last three coordinates, for these positions of one of the batch or one page."""
+    parameters = block.parameters
+    extent = parameters.size(tensor, axis).to(i32)
+    short = extent - minimum(end, extent)
+    elements = entry.to(i64) * parameters.stride(tensor, "b")
+    units = (elements - short.to(i64) * parameters.stride(tensor, axis)) >> _UNIT_BITS
+    low, high = (x.to(i32) & _DIGIT - 1 for x in (units, units >> _DIGIT_BITS))
+    return {axis: start + where(extent == 0, 1, short), "low": low, "high": high}
 
 
 def rows(block: Block, tensor: str, features: str) -> Mapped:
     """A job's tile of q or of out."""
     sequence, packed = block.sequence, block.parameters.spec.packed
     start, end = (sequence.first_query + n for n in (block.first_row // packed, sequence.queries))
-    origin = {features: 0, "h": block.first_head, **_place(block, tensor, "q", start, end)}
-    entry = 0 if "cu_seqlens_q" in block.parameters else sequence.batch
-    return Mapped(block.parameters.map(tensor), {**origin, "b": entry}, {"q": packed})
+    entry = const(0, i32) if "cu_seqlens_q" in block.parameters else sequence.batch
+    origin = {features: 0, "h": block.first_head, **_place(block, tensor, "q", entry, start, end)}
+    return Mapped(block.parameters.map(tensor), origin, {"q": packed})
 
 
-def keys(block: Block, tensor: str, features: str, step: Value) -> list[Mapped]:
-    """A step's tile of k or of v. In a paged cache, each part of it lies within one page."""
-    sequence, spec = block.sequence, block.parameters.spec
-    first, end = (sequence.first_key + n for n in (block.first_key(step), block.end))
-
-    def at(entry: Value, start: Value, end: Value) -> Mapped:
-        origin = {features: 0, "g": sequence.kv_head, **_place(block, tensor, "k", start, end)}
-        return Mapped(block.parameters.map(tensor), {**origin, "b": entry})
-
-    def in_page(key: Value) -> Mapped:
+def keys(block: Block, tensor: str, features: str, step: Value) -> Mapped:
+    """A step's tile of k or of v. In a paged cache, each lane has a part that lies in one page."""
+    sequence, parameters, spec = block.sequence, block.parameters, block.parameters.spec
+    start, end = (sequence.first_key + n for n in (block.first_key(step), block.end))
+    entry = const(0, i32) if "cu_seqlens_k" in parameters else sequence.entry
+    if spec.page_size:
         # Past the end, any page would do: nothing of it is in range.
-        page, within = divmod_unsigned(key, spec.page_size)
-        entry = block.parameters.read("block_table", key < end, b=sequence.entry, k=page)
-        return at(entry, within, maximum(end - (key - within), 0))
-
-    if not spec.page_size:
-        return [
-            at(const(0, i32) if "cu_seqlens_k" in block.parameters else sequence.entry, first, end)
-        ]
-    return [in_page(first + row) for row in range(0, spec.tile_k, spec.page_rows)]
+        key = start + minimum(lane_id(), spec.page_parts - 1) * spec.page_rows
+        page, start = divmod_unsigned(key, spec.page_size)
+        entry = parameters.read("block_table", key < end, b=sequence.entry, k=page)
+        end = maximum(end - (key - start), 0)
+    place = _place(block, tensor, "k", entry, start, end)
+    return Mapped(parameters.map(tensor), {features: 0, "g": sequence.kv_head, **place})

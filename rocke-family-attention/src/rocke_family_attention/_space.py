@@ -38,6 +38,9 @@ def _decode(request: AttentionRequest, target: Target) -> Iterator[_Fields]:
     possible = [1 << n for n in range(8) if not n or _LEAST_KEYS << n <= request.seqlen_k]
     useful = [n for n in possible if units <= 2 * n * heads <= 32 * units]
     nearest = possible[:1] if heads > units else possible[-2:]
+    depths = ((64, 128), (2, 3)) if target.tensor_copy else ((), ())
+    for splits, tile_k, buffers in itertools.product(useful or nearest, *depths):
+        yield {"splits": splits, "tile_k": tile_k, "k_buffers": buffers, "v_buffers": buffers}
     for splits, tile_k, k_buffers in itertools.product(useful or nearest, (16, 32, 64), (0, 1)):
         yield {"splits": splits, "tile_k": tile_k, "k_buffers": k_buffers}
 
@@ -54,10 +57,9 @@ def _prefill(request: AttentionRequest, target: Target, rows: int) -> Iterator[_
         tile = {"atom": atom, "tile_q": tile_q, "tile_k": tile_k, "waves": waves}
         for interleave in (False, True):
             yield {**tile, "interleave": interleave}
-            if atom in shared:
-                yield from (
-                    {**tile, "interleave": interleave, "queries": q} for q in ("lds", "registers")
-                )
+        if atom in shared and target.tensor_copy:
+            for pingpong, persistent in itertools.product((False, True), repeat=2):
+                yield {**tile, "pingpong": pingpong, "persistent": persistent}
         blocks = request.batch * request.nhead_k * -(-rows // tile_q)
         for splits in (2, 4, 8):
             is_idle = target.compute_units < 4 * blocks * splits <= 8 * target.compute_units

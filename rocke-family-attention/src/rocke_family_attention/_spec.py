@@ -121,6 +121,10 @@ class AttentionSpec:
         return math.gcd(self.page_size, self.tile_k)
 
     @property
+    def page_parts(self) -> int:
+        return self.tile_k // self.page_rows
+
+    @property
     def name(self) -> str:
         digest = hashlib.sha256(repr(self).encode()).hexdigest()[:12]
         tile = f"_d{self.tile_d}_t{self.tile_q}x{self.tile_k}" * (self.kernel == "tiled")

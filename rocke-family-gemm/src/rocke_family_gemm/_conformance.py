@@ -66,17 +66,20 @@ def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
     return [Expected(exact, summing + np.exp2(exponent - digits))]
 
 
-def _cases(target: Target) -> Iterator[Case]:
-    def case(
-        name: str,
-        shape: tuple[int, int, int],
-        candidate: str | None = None,
-        spec: Mapping[str, object] | None = None,
-        **fields: Any,
-    ) -> Case:
-        request = GemmRequest(*shape, **{"dtype": "bf16", **fields}, arch=target.name)
-        return Case(name=name, request=request, candidate=candidate, spec=spec)
+def _case(
+    target: Target,
+    name: str,
+    shape: tuple[int, int, int],
+    candidate: str | None = None,
+    spec: Mapping[str, object] | None = None,
+    **fields: Any,
+) -> Case:
+    request = GemmRequest(*shape, **{"dtype": "bf16", **fields}, arch=target.name)
+    return Case(name=name, request=request, candidate=candidate, spec=spec)
 
+
+def _cases(target: Target) -> Iterator[Case]:
+    case = functools.partial(_case, target)
     yield case("large", (300, 264, 200), "large")
     yield case("large-rrr-fp16", (257, 264, 136), "large", dtype="fp16", layout="RRR")
     yield case("medium", (129, 136, 264), "medium")
@@ -120,47 +123,7 @@ def _cases(target: Target) -> Iterator[Case]:
         )
         yield case(f"atom-{atom.op}", (72, 88, 72), spec=spec, dtype=dtype_name(atom.dtype))
     if target.tensor_copy:
-        ring = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "pipeline": "producer", "stages": 3}
-        for layout in ("RCR", "RRC", "CCC", "CRR"):
-            yield case(
-                f"producer-{layout}",
-                (200, 264, 456),
-                spec={**ring, "warp_m": 4, "warp_n": 2},
-                layout=layout,
-            )
-        spec = {
-            **ring,
-            "tile_m": 192,
-            "tile_k": 128,
-            "warp_m": 4,
-            "warp_n": 1,
-            "warp_k": 1,
-            "tile_n": 64,
-            "stages": 2,
-        }
-        yield case("producer-odd-tile", (200, 136, 456), spec=spec, layout="CCR")
-        spec = {
-            **ring,
-            "tile_m": 64,
-            "warp_m": 4,
-            "warp_n": 1,
-            "warp_k": 2,
-            "split_k": 5,
-            "persistent": True,
-        }
-        yield case(
-            "producer-persistent", (333, 520, 328), spec={**spec, "epilogue": "cshuffle"}, batch=2
-        )
-        for shared in target.shared_mma_atoms:
-            spec = {
-                **ring,
-                "warp_m": 8,
-                "warp_n": 1,
-                **dict.fromkeys(("tile_n", "warp_tile_n"), shared.shape[1]),
-            }
-            yield case(
-                f"atom-{shared.op}", (136, 264, 200), spec=spec, dtype=dtype_name(shared.dtype)
-            )
+        yield from _producer_cases(target)
     yield case("cshuffle", (72, 88, 72), spec={**small, "epilogue": "cshuffle"})
     yield case("warp-k", (72, 88, 200), spec={**small, "tile_k": 64, "warp_n": 1, "warp_k": 2})
     yield case(
@@ -169,6 +132,29 @@ def _cases(target: Target) -> Iterator[Case]:
     tiny = {"tile_m": 32, "tile_n": 16, "tile_k": 32, "warp_m": 2, "warp_n": 1}
     spec = {**tiny, "persistent": True, "chiplet_swizzle": True, "epilogue": "cshuffle"}
     yield case("persistent", (7 * 32 - 5, 16 * (target.compute_units // 3), 40), spec=spec)
+
+
+def _producer_cases(target: Target) -> Iterator[Case]:
+    case = functools.partial(_case, target)
+    ring = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "pipeline": "producer", "stages": 3}
+    for layout in ("RCR", "RRC", "CCC", "CRR"):
+        spec = {**ring, "warp_m": 4, "warp_n": 2}
+        yield case(f"producer-{layout}", (200, 264, 456), spec=spec, layout=layout)
+
+    ring |= {"warp_m": 4, "warp_n": 1}
+    spec = {**ring, "tile_m": 192, "tile_n": 64, "tile_k": 128, "stages": 2}
+    yield case("producer-odd-tile", (200, 136, 456), spec=spec, layout="CCR")
+    spec = {**ring, "tile_m": 64, "warp_k": 2, "split_k": 5, "epilogue": "cshuffle"}
+    yield case("producer-persistent", (333, 520, 328), spec={**spec, "persistent": True}, batch=2)
+
+    ring["warp_m"] = 8
+    for atom in target.shared_mma_atoms:
+        spec = {**ring, **dict.fromkeys(("tile_n", "warp_tile_n"), atom.shape[1])}
+        yield case(f"atom-{atom.op}", (136, 264, 200), spec=spec, dtype=dtype_name(atom.dtype))
+    spec = {**ring, "epilogue": "engine", "persistent": True, "chiplet_swizzle": True}
+    shape = 300, 128 * (target.compute_units // 2) + 8, 72
+    for out_dtype in ("bf16", "fp32"):
+        yield case(f"engine-{out_dtype}", shape, spec=spec, out_dtype=out_dtype, batch=2)
 
 
 def _peers(torch: Any, inputs: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import frozen
@@ -14,7 +15,7 @@ from rocke.ir import Scalar, f32
 from rocke.layout import span
 from rocke.plugin import scalar_type
 from rocke.target import MmaAtom, SharedMmaAtom, Target
-from rocke.tile import Mma, Schedule, Workgroup, copy_atom, panels
+from rocke.tile import Mma, Outbox, Schedule, Workgroup, copy_atom, panels
 from rocke_family_gemm._problem import VECTOR_BYTES, axes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
@@ -67,6 +68,20 @@ class Design:
             ),
         )
 
+    @functools.cached_property
+    def outbox(self) -> Outbox | None:
+        """It gets the LDS that the ring leaves."""
+        if self.spec.epilogue != "engine":
+            return None
+        room = self.target.shared_bytes - self.workgroup.shared_bytes
+        return Outbox.of(self.target, self.mma.sums, self.c.dtype, self.c.inner, room)
+
+    @property
+    def mapped(self) -> tuple[Operand, ...]:
+        """Those that the copy engine moves."""
+        loaded = (self.a, self.b) if self.schedule.producer else ()
+        return (*loaded, self.c) if self.spec.epilogue == "engine" else loaded
+
     def tile_of(self, operand: Operand) -> dict[str, int]:
         return {axis: self.mma.shape[axis] for axis in (operand.outer, operand.inner)}
 
@@ -108,7 +123,7 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     b = _operand("b", dtype, layout, given.vector_b)
     c = _operand("c", out_dtype, layout, given.vector_c)
 
-    mma, schedule = _mma(given, dtype, c, target), _schedule(given)
+    mma, schedule = _mma(given, dtype, (a, b, c), target), _schedule(given)
     atom = mma.atom.shape
     filled = {
         **dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom, strict=True)),
@@ -134,6 +149,8 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
             f"LDS budget {needed} > {target.shared_bytes} cap on {target.name}; "
             "use a smaller tile or fewer stages"
         )
+    if spec.epilogue == "engine":
+        _check_engine_stores(result)
     return result
 
 
@@ -145,8 +162,9 @@ def _operand(name: str, dtype: str, layout: str, vector: int | None) -> Operand:
     return Operand(name, scalar, *axes(name, layout), vector or longest)
 
 
-def _mma(spec: UniversalGemmSpec, dtype: str, c: Operand, target: Target) -> Mma:
+def _mma(spec: UniversalGemmSpec, dtype: str, operands: Sequence[Operand], target: Target) -> Mma:
     """With the best atom that matches the spec and divides its tile."""
+    *inputs, c = operands
     from_shared = target.shared_mma_atoms if spec.pipeline == "producer" else ()
     atoms: list[MmaAtom | SharedMmaAtom] = [
         *sorted(from_shared, key=lambda atom: -math.prod(atom.shape)),
@@ -163,7 +181,13 @@ def _mma(spec: UniversalGemmSpec, dtype: str, c: Operand, target: Target) -> Mma
             # A square atom can be turned so that a thread's sums are neighbours in C.
             is_square, (natural,) = atom.shape[0] == atom.shape[1], atom.acc.register[0]
             try:
-                return Mma(atom, shape, waves, over="k", along=c.inner if is_square else natural)
+                mma = Mma(atom, shape, waves, over="k", along=c.inner if is_square else natural)
+                if isinstance(atom, SharedMmaAtom) and (engine := target.tensor_copy):
+                    for x in inputs:
+                        mma.require_panels(
+                            {n: shape[n] for n in (x.outer, x.inner)}, x.inner, engine
+                        )
+                return mma
             except SpecError as error:
                 refusals.append((atom.shape, error))
     if refusals:
@@ -209,6 +233,17 @@ def _check_threads(design: Design) -> None:
         )
     if (sums := len(design.mma.sums.elements)) > _MAX_SUMS:
         raise SpecError(f"{sums} sums a thread > {_MAX_SUMS} cap; use more warps or a smaller tile")
+
+
+def _check_engine_stores(design: Design) -> None:
+    spec, engine = design.spec, design.target.tensor_copy
+    if not (engine and design.schedule.producer):
+        raise SpecError("epilogue engine needs pipeline producer; use default or cshuffle")
+    if spec.split_k > 1 or spec.warp_k > 1:
+        raise SpecError("epilogue engine stores whole sums; leave split_k and warp_k at 1")
+    if design.c.vector * design.c.dtype.bytes < engine.alignment:
+        raise SpecError(f"epilogue engine needs C's rows aligned to {engine.alignment} bytes")
+    _ = design.outbox  # refuses sums that do not lie in whole boxes
 
 
 def _check_direct_copies(design: Design) -> None:

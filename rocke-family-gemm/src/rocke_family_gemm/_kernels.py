@@ -33,8 +33,15 @@ from rocke.tile import (
 )
 from rocke_family_gemm._design import Design, Operand
 
-_BAND = 4
-"""With `chiplet_swizzle`, consecutive workgroups walk C in bands of this many rows of tiles."""
+
+def _band(design: Design) -> int:
+    """With `chiplet_swizzle`, consecutive workgroups walk C in bands of this many rows of tiles.
+
+    Those that share a cache at one time then cover about a square.
+    """
+    spec, target = design.spec, design.target
+    rows = math.isqrt(target.compute_units // target.dies * spec.tile_n // spec.tile_m)
+    return 1 << max(rows.bit_length() - 1, 0) if spec.chiplet_swizzle else 1
 
 
 def build_product(design: Design) -> KernelDef:
@@ -43,12 +50,16 @@ def build_product(design: Design) -> KernelDef:
     with KernelBuilder(design.kernel_name, threads=workgroup.threads, target=target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mnk"}
         a, b, c = (_tensor(builder, design, x, sizes) for x in (design.a, design.b, design.product))
-        jobs = builder.parameter("jobs", i32)
+        jobs, outbox = builder.parameter("jobs", i32), design.outbox
+        memory = outbox.allocate() if outbox else None
 
         def multiply(sums: Tile, tiles: Sequence[Tile | SharedTile], _: Value) -> Tile:
             return mma.contract(tiles[0], tiles[1], plus=sums)
 
         def write(destination: TensorView, sums: Tile, scratch: Slot) -> Slot:
+            if outbox and memory is not None and destination.mapped:
+                outbox.store(memory, destination.mapped, sums.to(c.dtype))
+                return scratch
             if spec.warp_k > 1:
                 sums, scratch = reduce_across_waves(sums, operator.add, scratch, over="k")
             if spec.epilogue == "cshuffle":
@@ -59,7 +70,7 @@ def build_product(design: Design) -> KernelDef:
         def job(index: Value) -> Job[Tile]:
             if spec.chiplet_swizzle:
                 index = _gather_by_die(index, jobs, target.dies)
-            plane, m, n = _place(index, sizes, mma.shape, banded=spec.chiplet_swizzle)
+            plane, m, n = _place(index, sizes, mma.shape, _band(design))
             batch, part = divmod_unsigned(plane, spec.split_k)
             operands = [a.select(plane=batch).at(m=m), b.select(plane=batch).at(n=n)]
             if spec.split_k > 1:
@@ -75,6 +86,8 @@ def build_product(design: Design) -> KernelDef:
 
         stride = target.compute_units if spec.persistent else None
         run_jobs(job, workgroup, count=jobs, stride=stride)
+        if outbox:
+            outbox.close()
     return builder.kernel
 
 
@@ -94,7 +107,7 @@ def build_sum(design: Design) -> KernelDef:
     with KernelBuilder(name, threads=sum_threads(design), target=design.target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mn"}
         partial, c = (_tensor(builder, design, x, sizes) for x in (design.product, design.c))
-        batch, m, n = _place(block_id(), sizes, tile, banded=False)
+        batch, m, n = _place(block_id(), sizes, tile, band=1)
         planes = [partial.select(plane=batch * parts + part).at(m=m, n=n) for part in range(parts)]
         first, *others = (load_tile(plane, coalesced(tile, plane)) for plane in planes)
         store_tile(c.select(plane=batch).at(m=m, n=n), sum(others, first).to(c.dtype))
@@ -115,7 +128,7 @@ def _tensor(
     }
     extents = {"plane": None, outer: sizes[outer], inner: sizes[inner]}
     mapped = None
-    if design.schedule.producer and operand in (design.a, design.b):
+    if operand in design.mapped:
         origin = dict.fromkeys((inner, outer, "plane"), 0)
         mapped = Mapped(builder.parameter(f"map_{name}", tensor_map_ptr), origin)
     near = not design.spec.wide
@@ -130,15 +143,15 @@ def _gather_by_die(job: Value, jobs: Value, dies: int) -> Value:
 
 
 def _place(
-    job: Value, sizes: Mapping[str, Value], tile: Mapping[str, int], *, banded: bool
+    job: Value, sizes: Mapping[str, Value], tile: Mapping[str, int], band: int
 ) -> tuple[Value, Value, Value]:
     """A job's plane (its batch and part of K), and the origin of its tile."""
     rows, columns = (ceil_div(sizes[axis], tile[axis]).to(i32) for axis in "mn")
     plane, index = divmod_unsigned(job, rows * columns)
-    if banded:
-        band, index = divmod_unsigned(index, columns * _BAND)
-        column, row = divmod_unsigned(index, minimum(rows - band * _BAND, _BAND))
-        row += band * _BAND
+    if band > 1:
+        bands, index = divmod_unsigned(index, columns * band)
+        column, row = divmod_unsigned(index, minimum(rows - bands * band, band))
+        row += bands * band
     else:
         row, column = divmod_unsigned(index, columns)
     return uniform(plane), uniform(row).to(i64) * tile["m"], uniform(column).to(i64) * tile["n"]

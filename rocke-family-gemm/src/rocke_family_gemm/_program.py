@@ -42,16 +42,17 @@ _IS_NEAR = _is_near("a") & _is_near("b") & _is_near("c")
 
 def _is_mappable(operand: str) -> Expr:
     stride = field(f"batch_stride_{operand}")
-    return (stride >= 0) & (stride < 2**38) & (field(f"outer_{operand}") < 2**30)
+    return (stride >= 0) & (stride < 2**38)
 
 
 IS_MAPPABLE = (
     _is_mappable("a")
     & _is_mappable("b")
+    & _is_mappable("c")
     & (field("K") > 0)
-    & (maximum(field("inner_a"), field("inner_b")) < 2**30)
+    & (maximum(field("M"), field("N"), field("K")) < 2**30)
 )
-"""Whether a copy engine can be told about A and B, if they are aligned and near."""
+"""Whether a copy engine can be told about the matrices, if they are aligned and near."""
 
 INFERRED: Mapping[str, Term] = {
     "name": "gemm",
@@ -102,21 +103,19 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
 
 
 def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:
-    if plan.schedule.producer and (engine := plan.target.tensor_copy):
-        for operand in (plan.a, plan.b):
-            x, box = (
-                operand.name,
-                panel_box(plan.tile_of(operand), operand.inner, operand.dtype, engine),
-            )
-            yield (
-                f"map_{x}",
-                TensorMap(
-                    array=x,
-                    extents=(field(f"inner_{x}"), field(f"outer_{x}"), field("batch")),
-                    strides=(field(f"ld{x}"), field(f"batch_stride_{x}")),
-                    box=(*box.values(), 1),
-                ),
-            )
+    for operand in plan.mapped:
+        x, engine = operand.name, plan.target.tensor_copy
+        assert engine
+        if plan.outbox and operand is plan.c:
+            box = plan.outbox.box
+        else:
+            box = panel_box(plan.tile_of(operand), operand.inner, operand.dtype, engine)
+        extents = field(f"inner_{x}"), field(f"outer_{x}"), field("batch")
+        strides = field(f"ld{x}"), field(f"batch_stride_{x}")
+        yield (
+            f"map_{x}",
+            TensorMap(array=x, extents=extents, strides=strides, box=(*box.values(), 1)),
+        )
 
 
 def _most_workgroups(threads: int, target: Target) -> int:

@@ -20,16 +20,17 @@ _Fields = Mapping[str, Term]
 _ITEM_BYTES = 2
 _LEAST_DEPTH = 256
 """Of a part of K."""
+_SIZES = ("tile_m", "tile_n", "tile_k", "warp_m", "warp_n", "warp_k")
+_PLAIN: _Fields = {"direct_to_lds": False, "epilogue": "default", "persistent": False}
 
 
 class _Tile(NamedTuple):
-    """`warps` are for matrix instructions of one wave."""
-
     candidate: str
     m: int
     n: int
     k: int
     warps: tuple[int, int]
+    warps_k: int = 1
 
 
 _TILES = (
@@ -52,6 +53,15 @@ _UNALIGNED = (
     _Tile("general", 128, 64, 32, (2, 2)),
     *(_Tile("general", m, 64, k, (2, 2)) for m in (64, 32) for k in (32, 64)),
 )
+_WITH_PRODUCER = (
+    # An atom that reads LDS itself has its waves along M.
+    *(_Tile("large", 128, n, 64, (8, 1)) for n in (320, 256, 192, 128, 64)),
+    *(_Tile("large", 256, n, 64, (8, 1)) for n in (128, 64)),
+    *(_Tile("large", 64, n, 64, (4, 1)) for n in (256, 128, 64)),
+    _Tile("large", 64, 64, 128, (4, 1)),
+    *(_Tile("skinny", m, n, 128, (1, min(4, n // 16))) for m in (32, 16) for n in (128, 64, 32)),
+    *(_Tile("skinny", 16, n, k, (1, 1), 4) for n, k in ((32, 256), (16, 512), (8, 512))),
+)
 
 
 def _specs(request: GemmRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
@@ -59,15 +69,17 @@ def _specs(request: GemmRequest, target: Target) -> Iterator[tuple[str, _Fields]
     vector = min(evaluate(INFERRED[f"vector_{x}"], facts) for x in "ab")
     is_aligned = vector >= 4 and not evaluate(INFERRED["wide"], facts)
     is_whole = is_aligned and vector * _ITEM_BYTES == VECTOR_BYTES
+    has_producer = is_whole and target.tensor_copy is not None
     fitting: dict[str, None] = {}
-    for tile in _TILES if is_aligned else _UNALIGNED:
+    for tile in _WITH_PRODUCER if has_producer else _TILES if is_aligned else _UNALIGNED:
         count = evaluate(tiles(tile.m, tile.n), facts)
         if _suits(tile, count, request, target):
             fitting[tile.candidate] = None
-            shape = {"tile_m": tile.m, "tile_n": tile.n, "tile_k": tile.k}
-            schedules = _schedules(tile, target, is_whole=is_whole)
+            sizes = tile.m, tile.n, tile.k, *tile.warps, tile.warps_k
+            shape = dict(zip(_SIZES, sizes, strict=True))
+            schedules = _with_producer(tile, target) if has_producer else _alone(target, is_whole)
             for schedule, split in itertools.product(schedules, _splits(count, request, target)):
-                yield tile.candidate, {**shape, **schedule, "split_k": split}
+                yield tile.candidate, {**shape, **_PLAIN, **schedule, "split_k": split}
     yield from ((candidate, {}) for candidate in fitting)
 
 
@@ -75,52 +87,41 @@ def _suits(tile: _Tile, count: int, request: GemmRequest, target: Target) -> boo
     """It is not mostly past the edges, nor far smaller than filling the GPU calls for."""
     if tile.m > max(2 * request.M - 1, 32) or tile.n > max(2 * request.N - 1, 64):
         return False
-    is_tall_enough = 2 * tile.m >= min(request.M, 64)
+    is_tall_enough = 2 * tile.m >= min(request.M, 64) or count <= 2 * target.compute_units
     is_largest = tile.m >= min(request.M, 128) and tile.n >= 128
     is_few = count <= target.compute_units * (8 if tile.m >= min(request.M, 128) else 3)
     return is_tall_enough and (is_largest or is_few)
 
 
 def _splits(count: int, request: GemmRequest, target: Target) -> list[int]:
-    """Those on either side of filling the compute units once."""
-    parts = [n for n in (1, 2, 4, 8, 16) if n == 1 or n * _LEAST_DEPTH <= request.K]
+    """None, and those on either side of filling the compute units once."""
+    parts = [n for n in (2, 3, 4, 6, 8, 12, 16) if n * _LEAST_DEPTH <= request.K]
     fewer = [n for n in parts if n * count <= target.compute_units]
-    return [*fewer[-2:], *parts[len(fewer) :][:1]]
+    more = parts[len(fewer) :][: count < 2 * target.compute_units]
+    return [1, *fewer[-2:], *more]
 
 
-def _schedules(tile: _Tile, target: Target, *, is_whole: bool) -> Iterator[_Fields]:
-    warps: _Fields = {"warp_m": tile.warps[0], "warp_n": tile.warps[1]}
-    plain: _Fields = {**warps, "direct_to_lds": False, "epilogue": "default", "persistent": False}
-    if is_whole and target.tensor_copy:
-        yield from _with_producer(tile, target, plain)
-        return
-    yield {**plain, "pipeline": "compv3", "stages": 1}
-    if is_whole and any(atom.bytes == VECTOR_BYTES for atom in target.copy_atoms):
-        for stages in (2, 3):
-            yield {**plain, "pipeline": "compv4", "direct_to_lds": True, "stages": stages}
-    else:
-        yield {**plain, "pipeline": "compv4", "stages": 2}
+def _alone(target: Target, is_whole: bool) -> Iterator[_Fields]:
+    yield {"pipeline": "compv3", "stages": 1}
+    is_direct = is_whole and any(atom.bytes == VECTOR_BYTES for atom in target.copy_atoms)
+    for stages in (2, 3) if is_direct else (2,):
+        yield {"pipeline": "compv4", "direct_to_lds": is_direct, "stages": stages}
+    stages = 4 if is_direct else 2
+    yield {"pipeline": "pingpong", "direct_to_lds": is_direct, "stages": stages, "tile_k": 32}
 
 
-def _with_producer(tile: _Tile, target: Target, plain: _Fields) -> Iterator[_Fields]:
-    """The deepest ring beside the way out through LDS, and without; or one that leaves room."""
+def _with_producer(tile: _Tile, target: Target) -> Iterator[_Fields]:
+    """A ring that leaves a seventh of the LDS for the way out; or room for a second workgroup."""
     step = (tile.m + tile.n) * tile.k * _ITEM_BYTES
 
     def ring(room: int) -> _Fields:
-        stages = min(6, max(2, (room - 2048) // step))
-        return {**plain, "pipeline": "producer", "stages": stages}
+        return {"pipeline": "producer", "stages": min(8, max(2, room // step))}
 
-    rows = min((atom.shape[0] for atom in target.shared_mma_atoms), default=None)
-    if rows is None or tile.m < rows:
-        yield from (ring(target.shared_bytes // sharers) for sharers in (1, 2))
+    if tile.candidate == "skinny":
+        yield from (ring(target.shared_bytes * sevenths // 7) for sevenths in (6, 3))
         return
-    # Such an atom's waves lie along M, and a thread holds at most 128 sums.
-    waves = min(8, tile.m // 16)
-    if tile.m * tile.n <= 128 * waves * target.wave_size:
-        groups = {"warp_m": waves, "warp_n": 1, "persistent": True}
-        spare = target.shared_bytes - tile.m * tile.n * _ITEM_BYTES
-        yield {**ring(spare), **groups, "epilogue": "cshuffle"}
-        yield {**ring(target.shared_bytes), **groups}
+    for epilogue in ("engine", "default"):
+        yield {**ring(target.shared_bytes * 6 // 7), "persistent": True, "epilogue": epilogue}
 
 
 def _smaller(request: GemmRequest) -> GemmRequest:

@@ -85,7 +85,8 @@ class UniversalGemmSpec:
             With `pingpong`, two halves of eight waves take turns to multiply and to move data.
         stages: The buffers of `compv4`, `pingpong` or `producer` [the fewest that work]. More than
             two need `direct_to_lds` or a producer, and `pingpong` with `direct_to_lds` needs three.
-        epilogue: `default` stores from registers, `cshuffle` through LDS.
+        epilogue: `default` stores from registers, `cshuffle` through LDS, and `engine` through
+            the copy engine, while a producer's workgroup goes on to its next tile.
         direct_to_lds: Copy from global memory to LDS without passing through registers.
         lds_swizzle: Permute the tiles in LDS to avoid bank conflicts.
         chiplet_swizzle: Give each die a compact block of C, for the sake of its cache.
@@ -110,7 +111,7 @@ class UniversalGemmSpec:
     warp_tile_k: int | None = _field(_count(MAX_TILE), None)
     pipeline: str = _field(_one_of("mem", "compv3", "compv4", "pingpong", "producer"), "compv3")
     stages: int | None = _field(_count(8), None)
-    epilogue: str = _field(_one_of("default", "cshuffle"), "default")
+    epilogue: str = _field(_one_of("default", "cshuffle", "engine"), "default")
     direct_to_lds: bool = _field(_flag, False)
     lds_swizzle: bool = _field(_flag, True)
     chiplet_swizzle: bool = _field(_flag, False)

@@ -228,5 +228,4 @@ def _argument(data: Any) -> Term | TensorMap:
     if not isinstance(data, dict):
         return from_data(data)
     extents, strides = (tuple(map(from_data, data[name])) for name in ("extents", "strides"))
-    box, offset = tuple(data["box"]), from_data(data.get("offset", 0))
-    return TensorMap(array=data["array"], extents=extents, strides=strides, box=box, offset=offset)
+    return TensorMap(array=data["array"], extents=extents, strides=strides, box=tuple(data["box"]))

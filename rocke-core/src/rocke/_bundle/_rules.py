@@ -154,7 +154,7 @@ def _argument(term: Term | TensorMap) -> object:
     sizes = {
         name: list(map(to_data, getattr(term, name))) for name in ("extents", "strides", "box")
     }
-    return {"array": term.array, **sizes, "offset": to_data(term.offset)}
+    return {"array": term.array, **sizes}
 
 
 def _facts_as_inputs(family: Family, requests: Sequence[Request]) -> Problem:

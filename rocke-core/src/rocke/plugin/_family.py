@@ -39,19 +39,18 @@ class Request(Protocol):
 class TensorMap:
     """Tells the target's copy engine about an array. Axes are listed with the fastest first.
 
-    The map of an empty array has one element, at the origin, which must not be accessed.
+    The map of an empty array has one element, at the origin, which must not be accessed. Another
+    of the launch's maps must then have elements.
 
     Attributes:
         strides: In elements, of each axis but the first.
         box: What one copy moves.
-        offset: In elements, from the array's start to the map's. It may be negative.
     """
 
     array: str
     extents: tuple[Term, ...]
     strides: tuple[Term, ...]
     box: tuple[int, ...]
-    offset: Term = 0
 
 
 @frozen(kw_only=True)

@@ -26,6 +26,7 @@ from rocke.lang import (
     const,
     current_target,
     emit,
+    read_lane,
     wave_id,
     when,
     where,
@@ -50,13 +51,14 @@ def copy_engine() -> TensorCopyAtom:
 class Parcel:
     """A tile of two axes, at the origin of a mapped tensor.
 
-    With several sources, such as the pages of a cache, each gives an equal part of the rows, and
-    the map's box has no more rows than that.
+    Its rows may come in equal `parts`, such as the pages of a cache. Each lane of the wave then has
+    the origin of one part, and the map's box has no more rows than a part.
     """
 
-    sources: Sequence[Mapped]
+    source: Mapped
     shape: Mapping[str, int]
     dtype: Scalar
+    parts: int = 1
 
     @property
     def bytes(self) -> int:
@@ -64,7 +66,7 @@ class Parcel:
 
     @property
     def _fastest(self) -> str:
-        return next(iter(self.sources[0].origin))
+        return next(iter(self.source.origin))
 
     @property
     def layout(self) -> Layout:
@@ -72,24 +74,26 @@ class Parcel:
 
     def copy(self, address: Value, signal: Value) -> None:
         layout, engine = self.layout, copy_engine()
-        (along, width), (across, rows) = panel_box(
+        (along, width), (across, height) = panel_box(
             self.shape, self._fastest, self.dtype, engine
         ).items()
-        part = self.shape[across] // len(self.sources)
-        if (
-            part * len(self.sources) != self.shape[across]
-            or span(part) * engine.row_bytes < engine.period
-        ):
-            fail(
-                f"{len(self.sources)} sources cannot fill {self.shape[across]} rows in whole boxes"
-            )
-        rows = math.gcd(rows, part)
-        for row, column in itertools.product(
-            range(0, self.shape[across], rows), range(0, self.shape[along], width)
-        ):
-            offset = layout.offset_of(Point(**{across: row, along: column})) * self.dtype.bytes
-            source = self.sources[row // part].moved({across: row % part, along: column})
-            source.emit("copy", address + offset, signal)
+        each, rest = divmod(self.shape[across], self.parts)
+        if rest or span(each) * engine.row_bytes < engine.period:
+            fail(f"{self.parts} parts cannot fill {self.shape[across]} rows in whole boxes")
+        rows, columns = range(0, each, math.gcd(height, each)), range(0, self.shape[along], width)
+        for part in range(self.parts):
+            source = self.source if self.parts == 1 else self._in_lane(part)
+            for row, column in itertools.product(rows, columns):
+                offset = layout.offset_of(Point(**{across: part * each + row, along: column}))
+                to = address + offset * self.dtype.bytes
+                source.moved({across: row, along: column}).emit("copy", to, signal)
+
+    def _in_lane(self, lane: int) -> Mapped:
+        origin = {
+            axis: read_lane(at, const(lane, i32)) if isinstance(at, Value) else at
+            for axis, at in self.source.origin.items()
+        }
+        return evolve(self.source, origin=origin)
 
 
 class _Buffers:

@@ -69,7 +69,7 @@ class Workgroup:
 
 def _parcel(stream: Stream, **start: Value) -> Parcel:
     mapped = stream.view.mapped or fail("a producer reads only views that have a tensor map")
-    return Parcel([mapped.moved(start)], stream.shape, stream.view.dtype)
+    return Parcel(mapped.moved(start), stream.shape, stream.view.dtype)
 
 
 def run_jobs(
