@@ -1,53 +1,138 @@
-"""Which GEMM spec suits a problem on Hopper."""
+"""Which GEMM spec suits a problem on Hopper: of a few tiles, the one that should take least time.
+
+Each tile is a heuristic, which replaces the spec so far if its estimate is lower.
+"""
 
 from __future__ import annotations
 
-from rocke.expr import Term, field, where
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rocke.expr import Expr, Term, ceil_div, field, maximum, minimum, where
 from rocke.plugin import Heuristic
+from rocke_arch_sm90._target import TARGET
 
-_HAS_PRODUCER = field("spec.pipeline") == "producer"
+_M, _N, _K, _BATCH = map(field, ("M", "N", "K", "batch"))
+_UNITS = field("target.compute_units")
+_Size = Expr | int
 
 
-def _gemm(name: str, when: Term, **spec: Term) -> Heuristic:
-    candidate = name.partition(".")[0]
+class _Tile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    stages: int
+    warp_k: int = 1
+
+
+# From 64 rows on they use wgmma. The deepest ones give a narrow C enough tiles with no split.
+_FIRST = _Tile(64, 64, 128, 6)
+_TILES = (
+    *(_Tile(128, n, 64, stages) for n, stages in ((320, 3), (256, 4), (192, 4), (128, 6))),
+    *(_Tile(64, 256, 64, 4), _Tile(64, 128, 64, 8), _FIRST),
+    *(_Tile(32, 128, 128, 4), _Tile(32, 64, 128, 4), _Tile(16, 64, 128, 4)),
+    *(_Tile(16, 32, 256, 4, 4), _Tile(16, 16, 512, 3, 4), _Tile(16, 8, 512, 4, 4)),
+)
+
+
+def _count(m: _Size, n: _Size) -> Expr:
+    return _BATCH * ceil_div(_M, m) * ceil_div(_N, n)
+
+
+def _estimate(m: _Size, n: _Size, k: _Size, split: _Size) -> Expr:
+    """In microseconds, less the launch. The factors are fitted to sweeps of 220 shapes."""
+    depth = ceil_div(_K, k * split) * k
+    product, feed = where(m < 64, 1.16e-6, 0.157e-6) * m * n, 12.1e-6 * (m + n)
+    busy = ceil_div(_count(m, n) * split, _UNITS) * (depth * (product + feed) + 0.12)
+    memory = 0.81e-6 * _BATCH * (_M * _K + _N * _K + _M * _N)
+    adding = where(split > 1, 1.75 + 2e-6 * _BATCH * _M * _N * split, 0)
+    return (busy**3 + memory**3) ** (1 / 3) + adding  # the slower of the two, with a soft corner
+
+
+_SO_FAR = _estimate(*(field(f"spec.{x}") for x in ("tile_m", "tile_n", "tile_k", "split_k")))
+_ENGINE_STORES = (field("order_c") == "R") & (
+    field("spec.vector_c") == where(field("out_dtype") == "fp32", 4, 8)
+)
+
+
+def _suits(tile: _Tile) -> Expr:
+    """The engine's rows have 64 elements, and it is slow to read past the edge of A."""
+    suits = maximum(_M, 16) * 2 > tile.m
+    if tile.m < 64:
+        suits &= (field("order_a") == "R") & (tile.m >= _M if tile.k < 512 else True)
+    if tile.n < 64 or tile.n > 256:
+        suits &= field("order_b") == "C"
+    return suits & _ENGINE_STORES if tile.n > 256 else suits
+
+
+def _split(tile: _Tile) -> Expr:
+    """As many parts as idle multiprocessors can take. Each count is a kernel, so few are used."""
+    parts = minimum(_UNITS // maximum(_count(tile.m, tile.n), 1), _K // 512, 16)
+    return where(parts < 8, parts, parts // 4 * 4)
+
+
+def _spec(tile: _Tile, split: Term) -> dict[str, Term]:
+    """wgmma takes four waves along M. Of two such groups, one multiplies while the other waits."""
+    is_wgmma = tile.m >= 64
+    return {
+        **{f"tile_{axis}": getattr(tile, axis) for axis in "mnk"},
+        "warp_m": tile.m // 16 if is_wgmma else 1,
+        "warp_n": 1 if is_wgmma else 4 // tile.warp_k,
+        "warp_k": tile.warp_k,
+        "stages": tile.stages,
+        "split_k": split,
+        "persistent": is_wgmma,
+        "chiplet_swizzle": is_wgmma,
+    }
+
+
+def _advice(name: str, when: Term, **spec: Term) -> Heuristic:
+    """They apply in the order of their names."""
     return Heuristic(
         name=f"sm90.gemm.{name}",
         family="gemm",
-        candidate=candidate,
+        candidate=name.partition(".")[0],
         targets=("sm90",),
         when=when,
         spec=spec,
     )
 
 
-# wgmma takes four waves along M. Two such groups share a tile, so one multiplies while the other
-# waits. Its sums lie in pairs, so whole rows go out through shared memory if they fit there.
-_WGMMA: dict[str, Term] = {"warp_m": 8, "warp_n": 1, "persistent": True, "epilogue": "cshuffle"}
-_IS_FP32 = field("out_dtype") == "fp32"
+def _tiles() -> Iterator[Heuristic]:
+    yield _advice("producer", True, **_spec(_FIRST, 1))
+    is_too_tall = field("spec.tile_m") >= maximum(_M, 16) * 2
+    for tile in _TILES:
+        name, suits, split = "producer.{}x{}".format(*tile), _suits(tile), _split(tile)
+        whole, parted = (_estimate(*tile[:3], parts) < _SO_FAR for parts in (1, split))
+        yield _advice(name, suits & (is_too_tall | whole), **_spec(tile, 1))
+        yield _advice(f"{name}-split", suits & (split > 1) & parted, **_spec(tile, split))
+
+
+_IS_WHOLE = field("spec.persistent") & (field("spec.split_k") == 1)
+_ROWS, _COLUMNS = field("spec.tile_m"), field("spec.tile_n")
+_BESIDE_C = (TARGET.shared_bytes - 1024 - 2 * _ROWS * _COLUMNS) // (
+    2 * (_ROWS + _COLUMNS) * field("spec.tile_k")
+)
 # Without a producer, eight waves and cp.async keep mma.sync's operands within the registers.
 _CP_ASYNC: dict[str, Term] = {"pipeline": "compv4", "direct_to_lds": True, "warp_n": 4}
 
-
 HEURISTICS = (
-    _gemm(
-        "large.wgmma",
-        _HAS_PRODUCER,
-        tile_m=128,
-        tile_n=256,
-        stages=4,
-        **_WGMMA
-        | {
-            "epilogue": where(
-                (field("order_c") == "R") & (field("spec.vector_c") * where(_IS_FP32, 4, 2) == 16),
-                "engine",
-                "default",
-            )
-        },
+    *_tiles(),
+    _advice("producer.engine", _IS_WHOLE & _ENGINE_STORES, epilogue="engine"),
+    # Over many long jobs, one deep ring keeps more bytes in flight than two workgroups do.
+    _advice(
+        "producer.deep",
+        (_COLUMNS == 32) & (_K >= 2048) & (_count(_ROWS, _COLUMNS) > 2 * _UNITS),
+        stages=8,
     ),
-    _gemm("large.wgmma-fp32", _HAS_PRODUCER & _IS_FP32, stages=4, epilogue="default"),
-    _gemm("large.cp-async", ~_HAS_PRODUCER, tile_m=128, warp_m=2, **_CP_ASYNC),
-    _gemm("medium.wgmma", _HAS_PRODUCER, stages=5, **_WGMMA),
-    _gemm("medium.cp-async", ~_HAS_PRODUCER, **_CP_ASYNC),
-    _gemm("skinny.producer", _HAS_PRODUCER, stages=where(field("M") <= 32, 4, 3)),
-    _gemm("skinny.cp-async", ~_HAS_PRODUCER, tile_k=64, **_CP_ASYNC),
+    # wgmma's sums lie in pairs, so without the engine whole rows go out through LDS.
+    _advice(
+        "producer.shuffled",
+        _IS_WHOLE & ~_ENGINE_STORES & (field("out_dtype") != "fp32"),
+        epilogue="cshuffle",
+        stages=minimum(_BESIDE_C, 6),
+    ),
+    _advice("large", True, tile_m=128, warp_m=2, **_CP_ASYNC),
+    _advice("medium", True, **_CP_ASYNC),
+    _advice("skinny", True, tile_k=64, **_CP_ASYNC),
 )

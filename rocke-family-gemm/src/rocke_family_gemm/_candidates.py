@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from rocke.expr import Condition, Expr, Term, field, where
 from rocke.plugin import Candidate
-from rocke_family_gemm._program import IS_MAPPABLE, tiles
+from rocke_family_gemm._program import tiles
 
 _M, _N, _K = field("M"), field("N"), field("K")
 _UNITS = field("target.compute_units")
 _TILES = tiles(field("spec.tile_m"), field("spec.tile_n"))
-
-_USES_ENGINE = (
-    field("target.tensor_copy")
-    & (field("spec.vector_a") == 8)
-    & (field("spec.vector_b") == 8)
-    & IS_MAPPABLE
-)
 
 
 def _split(least_depth: int) -> Term:
@@ -47,12 +40,19 @@ def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, int]) -> d
 
 CANDIDATES = (
     Candidate(
+        name="producer",
+        family="gemm",
+        description="best where a copy engine can bring the tiles",
+        spec={**_spec("producer", (128, 128, 64), (2, 2)), "pipeline": "producer"},
+        rank=5,
+        conditions=_aligned(8),
+    ),
+    Candidate(
         name="large",
         family="gemm",
         description="best when its tiles fill three quarters of the GPU",
         spec={
             **_spec("large", (256, 128, 64), (4, 2)),
-            "pipeline": where(_USES_ENGINE, "producer", "compv3"),
             "chiplet_swizzle": True,
         },
         rank=where((_M > 128) & (_N > 128) & (_TILES * 4 >= _UNITS * 3), 10, 50),
@@ -64,8 +64,7 @@ CANDIDATES = (
         description="best when M is at most 64",
         spec={
             **_spec("skinny", (where(_M <= 16, 16, where(_M <= 32, 32, 64)), 64, 128), (1, 4)),
-            # The engine's rows are longer than this tile's columns of A.
-            "pipeline": where(_USES_ENGINE & (field("order_a") == "R"), "producer", "compv4"),
+            "pipeline": "compv4",
             "split_k": _split(512),
         },
         rank=where(_M <= 64, 20, 60),
@@ -77,7 +76,6 @@ CANDIDATES = (
         description="for other aligned problems",
         spec={
             **_spec("medium", (128, 128, 64), (2, 2)),
-            "pipeline": where(_USES_ENGINE, "producer", "compv3"),
             "split_k": _split(1024),
         },
         rank=30,

@@ -45,7 +45,7 @@ def _is_mappable(operand: str) -> Expr:
     return (stride >= 0) & (stride < 2**38)
 
 
-IS_MAPPABLE = (
+_IS_MAPPABLE = (
     _is_mappable("a")
     & _is_mappable("b")
     & _is_mappable("c")
@@ -139,7 +139,7 @@ def _conditions(plan: Design) -> Iterator[Condition]:
         yield Condition(_IS_NEAR, "a stride is negative or huge, but the spec is not wide")
     if plan.schedule.producer:
         yield Condition(
-            IS_MAPPABLE, "K is 0, or a size or a batch stride is beyond the copy engine"
+            _IS_MAPPABLE, "K is 0, or a size or a batch stride is beyond the copy engine"
         )
     for operand in (plan.a, plan.b, plan.c):
         x = operand.name

@@ -55,12 +55,12 @@ _UNALIGNED = (
 )
 _WITH_PRODUCER = (
     # An atom that reads LDS itself has its waves along M.
-    *(_Tile("large", 128, n, 64, (8, 1)) for n in (320, 256, 192, 128, 64)),
-    *(_Tile("large", 256, n, 64, (8, 1)) for n in (128, 64)),
-    *(_Tile("large", 64, n, 64, (4, 1)) for n in (256, 128, 64)),
-    _Tile("large", 64, 64, 128, (4, 1)),
-    *(_Tile("skinny", m, n, 128, (1, min(4, n // 16))) for m in (32, 16) for n in (128, 64, 32)),
-    *(_Tile("skinny", 16, n, k, (1, 1), 4) for n, k in ((32, 256), (16, 512), (8, 512))),
+    *(_Tile("producer", 128, n, 64, (8, 1)) for n in (320, 256, 192, 128, 64)),
+    *(_Tile("producer", 256, n, 64, (8, 1)) for n in (128, 64)),
+    *(_Tile("producer", 64, n, 64, (4, 1)) for n in (256, 128, 64)),
+    _Tile("producer", 64, 64, 128, (4, 1)),
+    *(_Tile("producer", m, n, 128, (1, min(4, n // 16))) for m in (32, 16) for n in (128, 64, 32)),
+    *(_Tile("producer", 16, n, k, (1, 1), 4) for n, k in ((32, 256), (16, 512), (8, 512))),
 )
 
 
@@ -117,11 +117,13 @@ def _with_producer(tile: _Tile, target: Target) -> Iterator[_Fields]:
     def ring(room: int) -> _Fields:
         return {"pipeline": "producer", "stages": min(8, max(2, room // step))}
 
-    if tile.candidate == "skinny":
-        yield from (ring(target.shared_bytes * sevenths // 7) for sevenths in (6, 3))
+    if tile.warps[0] == 1:
+        rings = (ring(target.shared_bytes * sevenths // 7) for sevenths in (6, 3))
+        yield from ({**each, "chiplet_swizzle": False} for each in rings)
         return
+    walk = {"persistent": True, "chiplet_swizzle": True}
     for epilogue in ("engine", "default"):
-        yield {**ring(target.shared_bytes * 6 // 7), "persistent": True, "epilogue": epilogue}
+        yield {**ring(target.shared_bytes * 6 // 7), **walk, "epilogue": epilogue}
 
 
 def _smaller(request: GemmRequest) -> GemmRequest:
