@@ -1,5 +1,7 @@
 """Both GEMM sets on the local GPU, beside torch's BLAS: a table, JSON and a plot of each.
 
+The skinny set is replayed from graphs, on both sides.
+
 python benchmarks/gpu_gemm.py FOLDER
 """
 
@@ -15,6 +17,7 @@ def main(folder: Path) -> None:
     for shapes in ("large", "skinny"):
         files = ["-o", f"{folder / shapes}.json", "--plot", f"{folder / shapes}.png"]
         command = [sys.executable, "-m", "rocke", "bench", "gemm", "--set", shapes, *files]
+        command += ["--graph"] * (shapes == "skinny")
         subprocess.run(command, check=True)
 
 

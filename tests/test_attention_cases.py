@@ -52,6 +52,14 @@ def test_pages_more_than_32_bits_apart(arch):
     assert_rows(result, [16.5])
 
 
+@pytest.mark.parametrize("page", [-1, 2, 2**30])
+def test_a_page_outside_the_cache_reads_as_zeros(arch, page):
+    q, k, v = ramp(1, 32)
+    caches = (array.reshape(2, 16, 1, 32) for array in (k, v))
+    options = {"cache_seqlens": np.int32([32]), "block_table": np.int32([[0, page]]), "arch": arch}
+    assert_rows(flash_attn_with_kvcache(q, *caches, **options), [8.5 / 2])
+
+
 @pytest.mark.parametrize("spoilt", [1, 2])
 def test_garbage_in_unused_and_freed_memory(arch, spoilt):
     arrays = list(ramp(1, 32))

@@ -28,6 +28,11 @@ REQUESTS += [
     Case(name=f"prefill-d{size}", request=AttentionRequest(**SIZES, hdim_q=size, arch="sm90"))
     for size in (64, 128, 256)
 ]
+PAGED = {"page_size": 16, "inputs": "block_table,seqused_k", "hdim_q": 128, "arch": "sm90"}
+REQUESTS += [
+    Case(name=f"paged-{n}", request=AttentionRequest(**SIZES | {"seqlen_q": n}, **PAGED))
+    for n in (1, 4096)
+]
 
 
 @pytest.mark.parametrize("case", cases("gemm", "sm90") + REQUESTS, ids=lambda case: case.name)
@@ -36,6 +41,7 @@ def test_a_kernel_has_no_spills_and_no_serialised_wgmma(case):
     for kernel in choice.compile().kernels:
         report = assemble(kernel.binary, find_ptxas())
         assert " 0 bytes stack frame, 0 bytes spill stores" in report
+        assert " smem" not in report  # static, of which most drivers allow only 48 KiB
         assert "wgmma" not in report.replace(kernel.name, ""), report
 
 

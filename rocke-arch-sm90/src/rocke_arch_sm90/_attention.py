@@ -10,6 +10,7 @@ _IS_16_BITS = (field("kv_dtype") == "fp16") | (field("kv_dtype") == "bf16")
 _HAS_PRODUCER = (
     _IS_16_BITS & field("is_mappable") & (field("vector") == 8) & (field("page_size") % 8 == 0)
 )
+_IS_RAGGED = (field("inputs.seqused_k") != "") & (field("batch") > 1)
 
 
 def _advice(name: str, when: Term, **spec: Term) -> Heuristic:
@@ -66,10 +67,16 @@ def _is_persistent(rows: int) -> Expr:
 
 
 def _splits() -> Term:
-    """As many as leave each multiprocessor one job, of at least 256 keys."""
+    """As many as leave each multiprocessor one job, of at least 256 keys.
+
+    Or more, of 8,192: where lengths differ, one long sequence would finish well after the rest.
+    """
     splits: Term = 1
     for parts in (2, 4, 8, 16, 32, 64, 128):
-        splits = where((_jobs(64) * parts <= _UNITS) & (parts * 256 <= _SEEN), parts, splits)
+        jobs = _jobs(64) * parts
+        is_idle = (jobs <= _UNITS) & (parts * 256 <= _SEEN)
+        may_lag = _IS_RAGGED & (parts * 8192 <= _SEEN) & (jobs <= 32 * _UNITS)
+        splits = where(is_idle | may_lag, parts, splits)
     return where(field("splits") == 0, splits, field("splits"))
 
 

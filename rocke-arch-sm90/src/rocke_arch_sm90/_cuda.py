@@ -12,6 +12,7 @@ from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c
 from typing import Any
 
 from rocke import LaunchError, UnsupportedError
+from rocke_arch_sm90._shared import dynamic_bytes
 
 _HANDLE = POINTER(c_void_p)
 SIGNATURES: dict[str, list[Any]] = {
@@ -29,6 +30,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "cuModuleLoadDataEx": [_HANDLE, c_char_p, c_uint, POINTER(c_int), _HANDLE],
     "cuModuleGetFunction": [_HANDLE, c_void_p, c_char_p],
+    "cuFuncSetAttribute": [c_void_p, c_int, c_int],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
     "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4],
     "cuPointerGetAttribute": [c_void_p, c_int, c_uint64],
@@ -47,6 +49,7 @@ SIGNATURES: dict[str, list[Any]] = {
 CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+    "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 8,
     "CU_JIT_ERROR_LOG_BUFFER": 5,
     "CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES": 6,
     "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": 9,
@@ -127,6 +130,7 @@ class CudaDevice:
         self._cuda, self.ordinal = driver, ordinal
         self._device = driver.integer("cuDeviceGet", ordinal)
         self._kernels: dict[tuple[bytes, str], int] = {}
+        self._shared_bytes: dict[int, int] = {}
         self._loading = threading.Lock()
         driver.call("cuDeviceGetName", name := ctypes.create_string_buffer(256), 256, self._device)
         self.name: str = name.value.decode(errors="replace")
@@ -157,6 +161,9 @@ class CudaDevice:
                 try:
                     module = self._assemble(binary)
                     function = self._cuda.handle("cuModuleGetFunction", module, name.encode())
+                    size = self._shared_bytes[function] = dynamic_bytes(binary)
+                    most = CONSTANTS["CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"]
+                    self._cuda.call("cuFuncSetAttribute", function, most, size)
                 finally:
                     self._cuda.call("cuThreadExchangeStreamCaptureMode", byref(mode))
                 self._kernels[binary, name] = function
@@ -176,7 +183,10 @@ class CudaDevice:
         self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
     ) -> Callable[[int], None]:
         pointers = (c_char_p * len(arguments))(*arguments)
-        leading = (c_void_p(kernel), *map(c_uint, (*grid, threads, 1, 1, 0)))
+        leading = (
+            c_void_p(kernel),
+            *map(c_uint, (*grid, threads, 1, 1, self._shared_bytes[kernel])),
+        )
         attempt = functools.partial(self._cuda.unchecked_launch, *leading)
 
         def launch(stream: int) -> None:

@@ -112,7 +112,7 @@ def _on_turn(verb: str) -> str:
 
 
 # ptxas would hoist a wait above the work that is meant to overlap it, but not above a loop.
-# This one never repeats, because no launch asks for dynamic shared memory.
+# This one never repeats, because no launch asks for exactly one byte of shared memory.
 _NEVER_LOOPS = (
     "{ .reg .pred on; .reg .b32 x; mov.b32 x, %dynamic_smem_size; setp.eq.u32 on, x, 1; "
     "again: @on mov.b32 x, %clock; setp.eq.u32 on, x, 1; @on bra again; }"

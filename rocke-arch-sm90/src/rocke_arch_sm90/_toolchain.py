@@ -16,9 +16,10 @@ from llvmlite import binding
 from rocke import CompileError, UnsupportedError
 from rocke.plugin import Resources, isolated
 from rocke_arch_sm90._dialect import TRIPLE
+from rocke_arch_sm90._shared import dynamic_bytes, make_dynamic
 
 _PROCESSOR, _FEATURES = "sm_90a", "+ptx83"
-_REVISION = 1
+_REVISION = 2
 """Part of the cache key. Raise it when the options below change the output."""
 
 # LLVM ends the process on an intrinsic that the target lacks, so any but these go to a child.
@@ -51,7 +52,7 @@ def _translate(llvm_ir: str) -> bytes:
     options.slp_vectorization = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return str(machine.emit_assembly(module)).encode()
+    return make_dynamic(str(machine.emit_assembly(module))).encode()
 
 
 def find_ptxas() -> str | None:
@@ -91,7 +92,7 @@ class Toolchain:
 
     def resources(self, binary: bytes) -> Resources:
         """Registers are allocated only when PTX is assembled, so they are known only with ptxas."""
-        shared = sum(map(int, re.findall(rb"\.shared \.align \d+ \.b8 \S+\[(\d+)\]", binary)))
+        shared = dynamic_bytes(binary)
         if not (ptxas := find_ptxas()):
             return Resources(lds_bytes=shared)
         report = assemble(binary, ptxas)

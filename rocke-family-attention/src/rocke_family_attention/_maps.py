@@ -86,6 +86,7 @@ def keys(block: Block, tensor: str, features: str, step: Value) -> Mapped:
         key = start + minimum(lane_id(), spec.page_parts - 1) * spec.page_rows
         page, start = divmod_unsigned(key, spec.page_size)
         entry = parameters.read("block_table", key < end, b=sequence.entry, k=page)
-        end = maximum(end - (key - start), 0)
+        is_real = (entry >= 0) & (entry < parameters.size(tensor, "b").to(i32))
+        entry, end = where(is_real, entry, 0), where(is_real, maximum(end - (key - start), 0), 0)
     place = _place(block, tensor, "k", entry, start, end)
     return Mapped(parameters.map(tensor), {features: 0, "g": sequence.kv_head, **place})

@@ -44,7 +44,7 @@ def bench(
     as_json: bool,
 ) -> None:
     """Check a kernel's result on the GPU, and time it in turns with the family's peers."""
-    figure = _figure(plot) if plot else None
+    figure = new_figure(plot) if plot else None
     requests = _requests(case.request, shapes) if shapes else [case.request]
     timed = [attrs.evolve(case, name=_label(request), request=request) for request in requests]
     with running([functools.partial(_measured, timed, rounds, graph)], slurm, sbatch) as items:
@@ -62,7 +62,7 @@ def bench(
     if output:
         write_file(output, report.encode())
     if plot:
-        write_file(plot, _draw(figure, timings, plot.suffix[1:].lower()))
+        write_file(plot, draw(figure, timings, plot.suffix[1:].lower()))
 
 
 def _measured(cases: Sequence[Case], rounds: int, graph: bool) -> Iterator[Timing]:
@@ -102,7 +102,7 @@ def _print(timings: Sequence[Timing], means: dict[str, float]) -> None:
     table(rows)
 
 
-def _figure(path: Path) -> Any:
+def new_figure(path: Path) -> Any:
     if path.suffix.lower() not in (".svg", ".png"):
         raise ArgumentError(f"cannot draw {path.name}; use a name that ends in .svg or .png")
     try:
@@ -111,7 +111,7 @@ def _figure(path: Path) -> Any:
         raise ArgumentError("--plot needs matplotlib; install it") from None
 
 
-def _draw(figure: Any, timings: Sequence[Timing], form: str) -> bytes:
+def draw(figure: Any, timings: Sequence[Timing], form: str) -> bytes:
     axes, peers = figure.subplots(), list(timings[0].ratios)
     for index, peer in enumerate(peers):
         places = [row + 0.8 * index / len(peers) for row in range(len(timings))]
