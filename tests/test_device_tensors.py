@@ -18,7 +18,7 @@ from rocke_family_gemm import GemmRequest, matmul
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-SPLIT = (16, 384, 7168)
+SPLIT = (64, 384, 7168)
 
 
 @pytest.fixture
