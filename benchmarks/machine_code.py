@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import graphlib
+import itertools
 import math
 import re
 import struct
@@ -15,6 +17,9 @@ from rocke_emulator._driver import Driver
 from rocke_emulator._run import load_module
 
 _ITERATIONS = 50
+_WORK = re.compile("v_mfma|buffer_|global_")
+
+_Graph = dict[int, set[int]]
 
 
 class Instruction(NamedTuple):
@@ -28,6 +33,13 @@ class Instruction(NamedTuple):
     def flops(self) -> int:
         shape = re.match(r"v_mfma_.*?(\d+)x(\d+)x(\d+)", self.mnemonic)
         return 2 * math.prod(map(int, shape.groups())) if shape else 0
+
+    @property
+    def target(self) -> int | None:
+        """Of a branch: the offset that it leads to."""
+        if not re.match("s_c?branch", self.mnemonic):
+            return None
+        return self.offset + 4 + 4 * ((self.word & 0x7FFF) - (self.word & 0x8000))
 
     @property
     def counts(self) -> dict[str, int]:
@@ -56,18 +68,77 @@ def instructions(binary: bytes) -> list[Instruction]:
     return [Instruction(at, name, *struct.unpack_from("<I", binary, at)) for at, name in rows]
 
 
+def _blocks(code: list[Instruction]) -> tuple[dict[int, list[Instruction]], _Graph]:
+    """The basic blocks by their offsets, and where each may lead."""
+    starts = {code[0].offset}
+    for instruction, following in itertools.pairwise(code):
+        if instruction.target is not None:
+            starts |= {instruction.target, following.offset}
+        elif instruction.mnemonic == "s_endpgm":
+            starts.add(following.offset)
+    blocks: dict[int, list[Instruction]] = {}
+    for instruction in code:
+        if instruction.offset in starts:
+            block = blocks[instruction.offset] = []
+        block.append(instruction)
+    graph: _Graph = {}
+    for at, following_at in itertools.zip_longest(blocks, list(blocks)[1:]):
+        last = blocks[at][-1]
+        goes_on = last.mnemonic not in ("s_branch", "s_endpgm")
+        graph[at] = {last.target, following_at if goes_on else None} & blocks.keys()
+    return blocks, graph
+
+
+def _loops(graph: _Graph) -> dict[int, set[int]]:
+    """The blocks of each loop, by its head. Their order in the file says little."""
+    sources: _Graph = {at: set() for at in graph}
+    loops: dict[int, set[int]] = {}
+    latches, entry = [], next(iter(graph))
+    path = {entry: iter(sorted(graph[entry]))}
+    while path:
+        at = next(reversed(path))
+        if (to := next(path[at], None)) is None:
+            path.popitem()
+            continue
+        if to in path:
+            latches.append((to, at))
+        elif not sources[to]:
+            path[to] = iter(sorted(graph[to]))
+        sources[to].add(at)
+    for head, latch in latches:
+        body, found = loops.setdefault(head, {head}), {latch}
+        while found := found - body:
+            body |= found
+            found = {source for at in found for source in sources[at]}
+    return loops
+
+
+def _usual_path(
+    blocks: Mapping[int, list[Instruction]], graph: _Graph, head: int, body: set[int]
+) -> list[Instruction]:
+    def merit(path: list[Instruction]) -> tuple[int, int]:
+        return sum(bool(_WORK.match(i.mnemonic)) for i in path), -len(path)
+
+    paths: dict[int, list[Instruction]] = {}
+    onward = {at: graph[at] & body - {head} for at in body}
+    for at in graphlib.TopologicalSorter(onward).static_order():
+        ways = [paths[to] for to in sorted(onward[at])] + [[]] * (head in graph[at])
+        paths[at] = blocks[at] + max(ways, key=merit)
+    return paths[head]
+
+
 def main_loop(binary: bytes, holding: str = "v_mfma") -> list[Instruction]:
-    """Of the innermost loops that hold such instructions, that with the largest share of them."""
-    code = instructions(binary)
-    backwards = (i for i in code if re.match("s_c?branch", i.mnemonic) and i.word & 0x8000)
-    spans = [(i.offset + 4 + 4 * ((i.word & 0xFFFF) - 0x10000), i.offset) for i in backwards]
-    # A rare block that lies after its loop jumps back into the middle of it, and is no loop.
-    spans = [(a, b) for a, b in spans if not any(c < a <= d < b for c, d in spans)]
-    loops = {(a, b): [i for i in code if a <= i.offset <= b] for a, b in spans}
-    shares = {at: mean(holding in i.mnemonic for i in loop) for at, loop in loops.items()}
-    spans = [span for span in spans if shares[span]]
-    inner = [(a, b) for a, b in spans if not any(a <= c and d < b for c, d in spans)]
-    return loops[max(inner, key=shares.__getitem__)]
+    """One usual lap of the innermost loop that has the largest share of such instructions.
+
+    Where the loop branches, that is the shortest way that skips no matrix instruction and no
+    global access. So it leaves out the rescaling of a lazy softmax, but not the tests for it.
+    """
+    blocks, graph = _blocks(instructions(binary))
+    holders = {at for at, block in blocks.items() if any(holding in i.mnemonic for i in block)}
+    loops = {head: body for head, body in _loops(graph).items() if body & holders}
+    inner = {head: body for head, body in loops.items() if len(body & loops.keys()) == 1}
+    laps = (_usual_path(blocks, graph, head, body) for head, body in inner.items())
+    return max(laps, key=lambda lap: mean(holding in i.mnemonic for i in lap))
 
 
 def others_per_mflop(loop: list[Instruction]) -> float:
