@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rocke.expr import field
+from rocke.expr import Term, field
 from rocke.ir import bf16, f16
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
-from rocke_backend_amdgpu import cdna_target, load_to_lds, mfma
+from rocke_backend_amdgpu import bf16_by_addition, cdna_target, load_to_lds, mfma
 
 _TARGET = cdna_target(
     "gfx942",
@@ -26,8 +26,24 @@ _TARGET = cdna_target(
         mfma(16, 16, bf16, "f32.16x16x16bf16.1k"),
         mfma(32, 8, bf16, "f32.32x32x8bf16.1k"),
         load_to_lds(4),
+        bf16_by_addition(),
     ),
 )
+
+
+def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
+    return Heuristic(
+        name=f"gfx942.attention.{name}",
+        family="attention",
+        candidate=name.partition(".")[0],
+        targets=("gfx942",),
+        when=when,
+        spec=spec,
+    )
+
+
+_IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
+_IS_DECODED = field("kv_dtype") != field("dtype")
 
 # Direct copies move only 4 bytes a lane here, so tiles go through registers. Two buffers of the
 # largest tile fill the LDS, and the next tile waits in those registers.
@@ -46,23 +62,12 @@ _HEURISTICS = (
             "warp_n": 4,
         },
     ),
+    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
     # Two workgroups of four waves share a compute unit. Half of K waits in half the registers.
-    Heuristic(
-        name="gfx942.attention.tiled",
-        family="attention",
-        candidate="tiled",
-        targets=("gfx942",),
-        when=field("spec.tile_d") + field("spec.tile_dv") <= 256,
-        spec={"atom": 32, "waves": 4, "k_slices": 2, "k_buffers": 2},
-    ),
-    Heuristic(
-        name="gfx942.attention.wide",
-        family="attention",
-        candidate="wide",
-        targets=("gfx942",),
-        when=field("kv_dtype") == field("dtype"),
-        spec={"tile_k": 64, "k_slices": 2, "k_buffers": 2},
-    ),
+    _attention("tiled", _IS_NARROW, atom=32, waves=4, k_slices=2, k_buffers=2),
+    _attention("wide", ~_IS_DECODED, tile_k=64, k_slices=2, k_buffers=2),
+    # Decoding fp8 takes more registers than two waves of a SIMD can each have.
+    _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
 )
 
 

@@ -66,12 +66,14 @@ _CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & (field("kv_dtype"
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
 _LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n": 4}
-_TWO_BUFFERS: dict[str, Term] = {"k_buffers": 2, "v_buffers": 2, "staggered": False}
+# K is fetched before the scores and V after them, so each wait leaves the other in flight.
+_TWO_RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "early_v": False}
 
 _HEURISTICS = (
-    # A wave's 32 rows share each read of LDS, and a long tile of keys shares the rescaling.
+    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
+    # A wave's 32 rows share each read of LDS, and a long tile of keys shares the barriers.
     _attention("tiled.32x32", _IS_NARROW, atom=32, waves=4),
-    _attention("tiled.direct", _CAN_COPY, direct=True, **_TWO_BUFFERS),
+    _attention("tiled.direct", _CAN_COPY, **_TWO_RINGS),
     _attention(
         "tiled.long",
         _CAN_COPY & _IS_NARROW & _IS_LONG & field("spec.plain"),
@@ -79,8 +81,9 @@ _HEURISTICS = (
         tile_k=128,
         waves=8,
     ),
-    # The output takes half of the registers, so Q stays in LDS.
-    _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, direct=True, queries="lds"),
+    # A wave has its SIMD's 512 registers to itself.
+    _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, **_TWO_RINGS),
+    _attention("wide.fp8", field("kv_dtype") != field("dtype"), tile_q=64, waves=4),
     # Four shallow steps fit where two deep ones would, so two stay in flight across each wait.
     _direct("large", **_LARGE_TILE, pipeline="pingpong", stages=4),
     _direct("medium", stages=3),

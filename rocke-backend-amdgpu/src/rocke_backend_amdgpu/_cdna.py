@@ -29,7 +29,7 @@ _TURNS = (
     ),
 )
 
-Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom, OpDef]
+Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom | None, OpDef]
 
 
 def mfma(size: int, depth: int, dtype: Scalar, intrinsic: str) -> tuple[MmaAtom, OpDef]:
@@ -88,6 +88,17 @@ def transposing_read() -> tuple[TransposeAtom, OpDef]:
     lane = (("lane", 2), ("lane", 3), ("register", 0), ("register", 1), ("lane", 4), ("lane", 5))
     register, listing = (("lane", 0), ("lane", 1)), "ds_read_b64_tr_b16"
     return TransposeAtom(op=op.name, bits=16, register=register, lane=lane, listing=listing), op
+
+
+def bf16_by_addition() -> tuple[None, OpDef]:
+    """For a chip that cannot convert to bf16: 3 instructions a pair, where LLVM's way takes 11."""
+    rounded = "".join(
+        f"$tmp.{x} = bitcast float ${x} to i32\n$tmp.{x}.up = add i32 $tmp.{x}, 32768\n"
+        for x in ("low", "high")
+    )
+    halves = f"call i32 @llvm.amdgcn.perm(i32 $tmp.high.up, i32 $tmp.low.up, i32 {0x07060302})"
+    operands = {"low": "f32", "high": "f32"}
+    return None, OpDef("narrow_finite_bf16", operands, {"out": "i32"}, f"{rounded}$out = {halves}")
 
 
 def cdna_target(

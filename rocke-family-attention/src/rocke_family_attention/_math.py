@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from rocke.lang import Value
+from rocke.lang import Value, narrow_finite
 from rocke.tile import Product, SharedTile, Slot, Tile, store_coalesced, store_tile
 from rocke_family_attention import _fp8
 from rocke_family_attention._block import Block
@@ -21,6 +21,7 @@ class Math:
         self._design, self._block, self._spec = design, block, design.spec
         self._weigher = Weigher(block.unit)
         self.weigh = self._weigher.weigh
+        self.is_paced = self._spec.lazy and not self._spec.interleave and bool(design.v.reader)
 
     def nothing(self) -> Softmax[Tile]:
         return self._weigher.begin(self._design.of_scores.zeros(), self._design.of_values.zeros())
@@ -33,7 +34,9 @@ class Math:
         return held.map(lambda chunk: _fp8.decode(chunk, self._spec.dtype).to(self._design.dtype))
 
     def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product:
-        return self._design.of_scores.start(self.queries(queries), keys, plus, decode=self._decode)
+        return self._design.of_scores.start(
+            self.queries(queries), keys, plus, decode=self._decode, paced=self.is_paced
+        )
 
     def score(
         self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
@@ -42,11 +45,19 @@ class Math:
         return self._weigher.shift(state, scores, lazy=lazy)
 
     def rounded(self, weights: Tile) -> Tile:
+        """A NaN among them may be lost, but it is in the total too."""
         fragment = len(self._design.of_values.atom.a.elements)
-        return weights.in_chunks(fragment).to(self._design.dtype)
+        return weights.in_chunks(fragment).map(lambda x: narrow_finite(x, self._design.dtype))
 
     def add(self, weights: Tile, values: Operand, output: Tile) -> Product:
         return self._design.of_values.start(weights, values, output, decode=self._decode)
+
+    def weigh_and_add(self, scores: Scores, values: Operand, output: Tile) -> Softmax[Tile]:
+        """Each weight is computed between the matrix instructions, shortly before it is used."""
+        weights, state = self._weigher.weigh_gradually(scores, self._design.dtype)
+        of_values = self._design.of_values
+        product = of_values.start(weights, values, output, decode=self._decode, paced=True)
+        return state(product.result())
 
     def _decode(self, stored: Value) -> Value:
         """fp8 stays as it is until it is in registers."""

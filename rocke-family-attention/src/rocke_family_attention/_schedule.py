@@ -3,6 +3,7 @@
 A step has these stages, and `_Step` tops each ring up at the first point where that can pay:
 
     take K | scores | softmax | take V | values            plain
+    take K | scores | take V | softmax, values             paced
     take K | scores | take V | last values, softmax        interleaved
 
 In ping-pong, a team holds the turn while it starts products, and never during its softmax.
@@ -46,7 +47,8 @@ def walk(
 
     def step(index: Value, carried: _Carried, *, masked: bool) -> _Carried:
         step = _Step(design, math, feed.resumed(carried.feed), turns, carried)
-        return (step.interleaved if spec.interleave else step.plain)(index, masked)
+        order = step.interleaved if spec.interleave else step.paced if math.is_paced else step.plain
+        return order(index, masked)
 
     carried, first = _Carried(math.nothing(), None, feed.state), const(int(spec.interleave), i32)
     if spec.interleave:
@@ -70,7 +72,7 @@ def walk(
 
 
 class _Step:
-    """One step, in either order. It spends what it is given."""
+    """One step, in any of the orders. It spends what it is given."""
 
     def __init__(
         self, design: Design, math: Math, feed: Feed[Any], turns: Turns, carried: _Carried
@@ -95,6 +97,17 @@ class _Step:
         feed.put_back("v", values)
         feed.top_up("v")
         return _Carried(evolve(state, output=output), None, feed.state)
+
+    def paced(self, index: Value, masked: bool) -> _Carried:
+        feed = self._feed
+        scores = self._start_scores(self._take_keys(needs_values=True), index, masked)()
+        output = scores.rescaled(self._state.output)
+        values = self._take_values()
+        feed.top_up("k")
+        state = self._math.weigh_and_add(scores, values, output)
+        feed.put_back("v", values)
+        feed.top_up("v")
+        return _Carried(state, None, feed.state)
 
     def interleaved(self, index: Value, masked: bool) -> _Carried:
         math, feed = self._math, self._feed

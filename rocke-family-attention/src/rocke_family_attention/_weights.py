@@ -11,12 +11,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 from attrs import evolve, frozen
 
-from rocke.ir import f32
-from rocke.lang import Value, any_lane, branch, exp2, fma, maximum, rarely
-from rocke.tile import Tile, reduce, reduce_in_threads
+from rocke.ir import Scalar, f32
+from rocke.lang import Value, any_lane, branch, exp2, fma, maximum, narrow_finite, rarely, vector
+from rocke.tile import Deferred, Tile, reduce, reduce_in_threads
 from rocke_family_attention._sequence import LOG2_E
 from rocke_family_attention._softmax import Softmax, below
 
@@ -89,3 +90,27 @@ class Weigher:
         """The weights, and the state with them counted and with that output."""
         weights = scores.values.map(fma, self._rate, scores.bias).map(exp2)
         return weights, Softmax(scores.peak, scores.total + _over_keys(weights), output)
+
+    def weigh_gradually(
+        self, scores: Scores, dtype: Scalar
+    ) -> tuple[Deferred, Callable[[Tile], Softmax[Tile]]]:
+        """`weigh`, two rounded weights at a time. Ask for the state once all have been used."""
+        layout, rows = scores.values.layout, scores.total.layout
+        totals = [chunk[0] for chunk in scores.total.chunks]
+
+        def weight(register: int) -> Value:
+            row = rows.elements.index(layout.elements[register].without("k"))
+            score, bias = scores.values.registers([register])[0], scores.bias.registers([row])[0]
+            result = exp2(fma(score, self._rate, bias))
+            totals[row] += result
+            return result
+
+        def pair(first: int) -> Value:
+            return narrow_finite(vector([weight(first), weight(first + 1)]), dtype)
+
+        def state(output: Tile) -> Softmax[Tile]:
+            return Softmax(scores.peak, Tile(rows, tuple(vector([x]) for x in totals)), output)
+
+        firsts = range(0, len(layout.elements), 2)
+        pairs = [functools.cache(functools.partial(pair, first)) for first in firsts]
+        return Deferred(layout, dtype, 2, pairs), state

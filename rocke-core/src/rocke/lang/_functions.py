@@ -89,6 +89,18 @@ def sqrt(a: Value) -> Value:
     return compute("sqrt", a)
 
 
+def narrow_finite(a: Value, dtype: Scalar) -> Value:
+    """`a.to(dtype)` for a vector of f32, but a tie may round either way, and a NaN may be lost.
+
+    A target with no instruction for it may declare a cheaper `narrow_finite_<dtype>`, for pairs.
+    """
+    name = f"narrow_finite_{dtype}"
+    if name not in tracer().ops or a.length % 2:
+        return a.to(dtype)
+    words = [compute(name, a[at], a[at + 1]) for at in range(0, a.length, 2)]
+    return vector(words).bitcast(Vector(dtype, a.length))
+
+
 def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + (b - 1)) // b
 

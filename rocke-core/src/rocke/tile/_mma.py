@@ -19,16 +19,25 @@ from rocke.layout import Layout, Point, span, steps
 from rocke.target import MmaAtom, SharedMmaAtom, TensorCopyAtom
 from rocke.tile._addressing import MAX_ACCESS_BYTES, linear, require_workgroup
 from rocke.tile._banks import panels
+from rocke.tile._pacing import Deferred, Pace, Part
 from rocke.tile._pipeline import Stream
 from rocke.tile._shared import SharedTile
 from rocke.tile._tile import Tile
 from rocke.tile._view import TensorView
 
-_Operand = Tile | SharedTile
+_Operand = Tile | SharedTile | Deferred
 _Decode = Callable[[Value], Value]
 
 _Fragment = Callable[[Point], tuple[Value, dict[str, int]]]
 """For the instruction at a corner of this team's work, an operand and its attributes."""
+
+
+@frozen(eq=False)
+class _Held:
+    """An instruction's operand in registers, and the pieces of work that it takes to get there."""
+
+    value: Part
+    parts: Sequence[Part]
 
 
 @frozen(eq=False)
@@ -211,12 +220,19 @@ class Mma:
         return self.start(a, b, plus).result()
 
     def start(
-        self, a: _Operand, b: _Operand, plus: Tile | None = None, *, decode: _Decode | None = None
+        self,
+        a: _Operand,
+        b: _Operand,
+        plus: Tile | None = None,
+        *,
+        decode: _Decode | None = None,
+        paced: bool = False,
     ) -> Product:
         """`contract`, for other work to overlap. Shared operands stay held until its result.
 
         `decode` takes vectors of a `b` that is stored in another type to the atom's, as they are
-        needed.
+        needed. If `paced`, operands are read or computed a little ahead, evenly between the
+        instructions, and the compiler is held to that order.
         """
         layout, sums = self.sums, self.zeros() if plus is None else plus
         require_workgroup(layout)
@@ -231,7 +247,8 @@ class Mma:
         starts = range(0, len(layout.elements), width)
         registers = {layout.elements[at]: range(at, at + width) for at in starts}
         if isinstance(self.atom, MmaAtom):
-            result = Tile(layout, self._in_registers(self.atom, a, b, sums, registers, decode))
+            chunks = self._in_registers(self.atom, a, b, sums, registers, decode, paced)
+            result = Tile(layout, chunks)
             return Product(lambda: result)
         return self._in_shared_memory(self.atom, a, b, sums, registers, adds=plus is not None)
 
@@ -249,23 +266,26 @@ class Mma:
         plus: Tile,
         registers: Mapping[Point, range],
         decode: _Decode | None,
+        paced: bool,
     ) -> tuple[Value, ...]:
         m, n = self._names["m"], self._names["n"]
         first, second = self._fragments(a, m, atom.a, decode), self._fragments(b, n, atom.b, decode)
         declared = tracer().ops.get(atom.op) or fail(f"this target lacks {atom.op}")
         types = [parse_type(pattern) for pattern in declared.operands.values()]
         sums = {origin: plus.registers(indices) for origin, indices in registers.items()}
-        for depth in first:
-            for origin, total in sums.items():
-                operands = first[depth][origin[m]](), second[depth][origin[n]](), total
-                sums[origin] = compute(atom.op, *map(Value.bitcast, operands, types)).bitcast(
-                    total.type
-                )
+        origins = [origin for _ in first for origin in sums]
+        pairs = [(first[at][o[m]], second[at][o[n]]) for at in first for o in sums]
+        pace = Pace([[x.parts for x in side] for side in zip(*pairs, strict=True)] * paced)
+        for number, (origin, (x, y)) in enumerate(zip(origins, pairs, strict=True)):
+            if paced:
+                pace.after(number - 1)
+            operands = map(Value.bitcast, (x.value(), y.value(), sums[origin]), types)
+            sums[origin] = compute(atom.op, *operands).bitcast(sums[origin].type)
         return tuple(sums.values())
 
     def _fragments(
         self, tile: _Operand, axis: str, fragment: Layout, decode: _Decode | None = None
-    ) -> dict[int, dict[int, Callable[[], Value]]]:
+    ) -> dict[int, dict[int, _Held]]:
         """What one instruction takes, by its origin along the summed axis and along `axis`."""
         layout = self.operand(axis)
         registers: Callable[[Sequence[int]], Value]
@@ -279,11 +299,12 @@ class Mma:
             return decode(stored) if decode and tile.dtype != self.atom.dtype else stored
 
         width = len(fragment.elements)
-        fragments: dict[int, dict[int, Callable[[], Value]]] = defaultdict(dict)
+        fragments: dict[int, dict[int, _Held]] = defaultdict(dict)
         for start in range(0, len(layout.elements), width):
-            origin = layout.elements[start]
-            fetch = functools.partial(decoded, range(start, start + width))
-            fragments[origin[self.over]][origin[axis]] = functools.cache(fetch)
+            origin, indices = layout.elements[start], range(start, start + width)
+            value = functools.cache(functools.partial(decoded, indices))
+            parts = tile.parts(layout, indices) if isinstance(tile, Deferred) else [value]
+            fragments[origin[self.over]][origin[axis]] = _Held(value, parts)
         return fragments
 
     def _in_shared_memory(
@@ -306,7 +327,7 @@ class Mma:
             # These are all in registers before the first instruction starts.
             words = Vector(i32, len(atom.a.elements) * atom.dtype.bits // 32)
             held = {
-                (depth, row): fragment().bitcast(words)
+                (depth, row): fragment.value().bitcast(words)
                 for depth, rows in self._fragments(a, m, atom.a).items()
                 for row, fragment in rows.items()
             }
