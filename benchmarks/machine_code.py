@@ -17,7 +17,7 @@ from rocke_emulator._driver import Driver
 from rocke_emulator._run import load_module
 
 _ITERATIONS = 50
-_WORK = re.compile("v_mfma|buffer_|global_")
+_WORK = re.compile("v_mfma|buffer_|global_|s_load")
 
 _Graph = dict[int, set[int]]
 
@@ -169,7 +169,8 @@ def matrix_busy(binary: bytes, loop: list[Instruction], arch: str) -> float:
 
     def tool(name: str, *arguments: str, text: str = "") -> str:
         command = [f"llvm-{name}-22", f"--mcpu={arch}", *arguments]
-        return subprocess.check_output(command, input=text, text=True)
+        # On some loops llvm-mca never ends.
+        return subprocess.check_output(command, input=text, text=True, timeout=60)
 
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary)

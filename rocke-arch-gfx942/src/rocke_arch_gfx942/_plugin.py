@@ -42,6 +42,8 @@ def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
     )
 
 
+_ON_MATRIX_UNITS = ("tiled", "wide", "split")
+_IS_PAGED = field("page_size") > 0
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_DECODED = field("kv_dtype") != field("dtype")
 
@@ -62,6 +64,7 @@ _HEURISTICS = (
             "warp_n": 4,
         },
     ),
+    *(_attention(f"{name}.pages", _IS_PAGED, near=field("is_near")) for name in _ON_MATRIX_UNITS),
     *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
     # Two workgroups of four waves share a compute unit. Half of K waits in half the registers.
     _attention("tiled", _IS_NARROW, atom=32, waves=4, k_slices=2, k_buffers=2),

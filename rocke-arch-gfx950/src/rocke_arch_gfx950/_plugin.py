@@ -62,7 +62,10 @@ def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
     )
 
 
-_CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & (field("kv_dtype") == field("dtype"))
+_ON_MATRIX_UNITS = ("tiled", "wide", "split")
+_IS_PAGED = field("page_size") > 0
+_IS_DECODED = field("kv_dtype") != field("dtype")
+_CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED & ~_IS_PAGED
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
 _LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n": 4}
@@ -70,6 +73,7 @@ _LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n"
 _TWO_RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "early_v": False}
 
 _HEURISTICS = (
+    *(_attention(f"{name}.pages", _IS_PAGED, near=field("is_near")) for name in _ON_MATRIX_UNITS),
     *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
     # A wave's 32 rows share each read of LDS, and a long tile of keys shares the barriers.
     _attention("tiled.32x32", _IS_NARROW, atom=32, waves=4),
@@ -83,7 +87,8 @@ _HEURISTICS = (
     ),
     # A wave has its SIMD's 512 registers to itself.
     _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, **_TWO_RINGS),
-    _attention("wide.fp8", field("kv_dtype") != field("dtype"), tile_q=64, waves=4),
+    # Decoding fp8 takes more registers than two waves of a SIMD can each have.
+    _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
     # Four shallow steps fit where two deep ones would, so two stay in flight across each wait.
     _direct("large", **_LARGE_TILE, pipeline="pingpong", stages=4),
     _direct("medium", stages=3),

@@ -29,6 +29,16 @@ _TURNS = (
     ),
 )
 
+# From the constant address space LLVM loads by the scalar unit, which `vmcnt` does not count.
+_UNIFORM_LOAD = OpDef(
+    "uniform_load",
+    {"address": "ptr<global>"},
+    {"out": "i32"},
+    "$tmp = addrspacecast ptr addrspace(1) $address to ptr addrspace(4)\n"
+    "$out = load i32, ptr addrspace(4) $tmp, align 4",
+    effect="read",
+)
+
 Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom | None, OpDef]
 
 
@@ -134,6 +144,6 @@ def cdna_target(
         transpose_atoms=tuple(atom for atom in atoms if isinstance(atom, TransposeAtom)),
         # 63 would not wait at all, so 62 is the loosest count.
         queues={_QUEUE: Queue(_WAITCNT.name, tuple(waitcnt(vm=left) for left in range(63)))},
-        ops=(_WAITCNT, *_TURNS, *(op for _, op in instructions)),
+        ops=(_WAITCNT, _UNIFORM_LOAD, *_TURNS, *(op for _, op in instructions)),
         dialect=DIALECT,
     )

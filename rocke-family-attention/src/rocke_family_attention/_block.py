@@ -5,20 +5,24 @@ Rows are the queries of heads that share one KV head: of all of them, but for a 
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterable
 
-from rocke.ir import f32, i64
+from rocke.ir import f32, i32, i64
 from rocke.lang import (
     Value,
+    branch,
     ceil_div,
     const,
     divmod_unsigned,
+    load_uniform,
     maximum,
     minimum,
     uniform,
     where,
 )
-from rocke.tile import TensorView, Tile, reduce
+from rocke.tile import PagedView, TensorView, Tile, reduce
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
 
@@ -54,6 +58,9 @@ class Block:
         self.first_head = pack * spec.packed
         self.sequence = sequence = Sequence(parameters, batch, pack // (spec.group // spec.packed))
         self._caches = {"k": sequence.cache("k"), "v": sequence.cache("v", "dv")}
+        # The keys that each wave can reach through one look-up, if the walk starts at a multiple.
+        is_by_page = spec.near and spec.page_size and "cache_leftpad" not in parameters
+        self._run = math.gcd(spec.page_rows, 256) if is_by_page else 1
 
         # Under a causal mask the last rows have the most keys, so they start first. A persistent
         # workgroup takes its jobs in pairs, each of a long one and a short one.
@@ -74,6 +81,8 @@ class Block:
         sequence, spec, depth = self.sequence, self._spec, self._spec.tile_k
         start, end = sequence.span(first, last)
         end = maximum(minimum(end, sequence.held(self._caches["k"])), start)
+        if self._run > 1:
+            self._first_seen, start = uniform(start), where(end > start, start & -self._run, start)
         share = ceil_div(end - start, depth * spec.splits) * depth
         self._start = uniform(start + self.split * share)
         self.end = uniform(maximum(minimum(self._start + share, end), self._start))
@@ -95,7 +104,32 @@ class Block:
         """A step's keys or values. `is_whole` promises that it is not the first."""
         view = self._caches[tensor].limit(k=self.end)
         view = view.unchecked("k") if is_whole else view
-        return view.at(k=self.first_key(step).to(i64)).when(step < self.steps)
+        first = self.first_key(step)
+        view = view.at(k=first.to(i64)).when(step < self.steps)
+        if self._run == 1:
+            return view
+        find = functools.partial(self._find_runs, tensor, step, is_whole)
+        return PagedView.of(view, "k", self._run, find, absent=self._first_seen - first)
+
+    def _find_runs(
+        self, tensor: str, step: Value, is_whole: bool, starts: Iterable[Value]
+    ) -> list[TensorView]:
+        """A run past the end is not read, and the last page stands in for it."""
+        parameters, sequence, size = self.parameters, self.sequence, self._spec.page_size
+        keys = [self.first_key(step) + start for start in starts]
+        places = [divmod_unsigned(k if is_whole else minimum(k, self.end - 1), size) for k in keys]
+        table = parameters.address("block_table", {"b": sequence.entry, "k": 0})
+        entries = branch(
+            step < self.steps,
+            lambda: [load_uniform(table + page.to(i64) * 4) for page, _ in places],
+            lambda: [const(0, i32) for _ in places],
+        )
+        cache = parameters.view(tensor, "dv" if tensor == "v" else "d").select(g=sequence.kv_head)
+        pages = minimum(parameters.size(tensor, "b"), 2**31 - 1).to(i32)
+        return [
+            cache.select(b=entry).at(k=within & -self._run).when((entry >= 0) & (entry < pages))
+            for entry, (_, within) in zip(entries, places, strict=True)
+        ]
 
     def queries(self, tensor: str, features: str) -> TensorView:
         sequence = self.sequence

@@ -13,6 +13,7 @@ from rocke.lang._functions import (
     fma,
     lane_id,
     load,
+    load_uniform,
     log2,
     maximum,
     minimum,
@@ -33,8 +34,8 @@ from rocke.lang._value import Value, compute, const, emit
 
 __all__ = [
     "KernelBuilder", "Value", "any_lane", "barrier", "block_id", "branch", "ceil_div", "compute",
-    "const", "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load", "log2",
-    "loop", "maximum", "minimum", "narrow_finite", "rarely", "read_lane", "schedule_fence",
-    "schedule_interleaved", "sqrt", "store", "thread_id", "uniform", "vector", "wave_id", "when",
-    "where",
+    "const", "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load",
+    "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite", "rarely", "read_lane",
+    "schedule_fence", "schedule_interleaved", "sqrt", "store", "thread_id", "uniform", "vector",
+    "wave_id", "when", "where",
 ]  # fmt: skip

@@ -150,6 +150,16 @@ def load(address: Value, type: Scalar | Vector, *, align: int | None = None) -> 
     return compute(f"{_space(address)}_load", address, type=type, align=align)
 
 
+def load_uniform(address: Value) -> Value:
+    """An i32 that the kernel never writes, at a global address that a wave's lanes agree on.
+
+    A target may declare a `uniform_load` that waits for no other access to global memory.
+    """
+    if "uniform_load" in tracer().ops:
+        return compute("uniform_load", address)
+    return load(address, i32)
+
+
 def store(address: Value, value: Value, *, align: int | None = None) -> None:
     """Write global or shared memory."""
     emit(

@@ -15,6 +15,7 @@ from rocke.tile._jobs import Job, Workgroup, run_jobs
 from rocke.tile._mma import Mma, Product
 from rocke.tile._outbox import Outbox
 from rocke.tile._pacing import Deferred
+from rocke.tile._paged import PagedView
 from rocke.tile._pipeline import Schedule, Stream, pipeline
 from rocke.tile._ring import Ring, take
 from rocke.tile._route import Route
@@ -23,9 +24,9 @@ from rocke.tile._tile import Tile
 from rocke.tile._view import Mapped, TensorView
 
 __all__ = [
-    "Channel", "Crew", "Deferred", "Job", "Loan", "Mapped", "Mma", "Outbox", "Parcel", "Pending",
-    "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot", "Stream", "TensorView", "Tile",
-    "Turns", "Workgroup", "coalesced", "copy_atom", "dense", "draw", "load_tile", "padded",
+    "Channel", "Crew", "Deferred", "Job", "Loan", "Mapped", "Mma", "Outbox", "PagedView", "Parcel",
+    "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot", "Stream", "TensorView",
+    "Tile", "Turns", "Workgroup", "coalesced", "copy_atom", "dense", "draw", "load_tile", "padded",
     "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves", "reduce_in_threads",
     "relayout", "run_jobs", "shared_memory", "store_coalesced", "store_tile", "swizzled", "take",
     "wait",

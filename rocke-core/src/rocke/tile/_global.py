@@ -18,6 +18,7 @@ from rocke.lang import (
     maximum,
     minimum,
     store,
+    wave_id,
     when,
 )
 from rocke.lang._tracer import fail, tracer
@@ -27,9 +28,11 @@ from rocke.tile._addressing import (
     PerThread,
     along,
     is_first_copy,
+    linear,
     run_bits,
     runs,
 )
+from rocke.tile._paged import PagedView
 from rocke.tile._tile import Tile, assemble
 from rocke.tile._view import TensorView, wide
 
@@ -118,11 +121,21 @@ class Access:
         }
         self._terms: dict[tuple[str, int], tuple[Value, Value, int]] = {}
         self._shared_terms: dict[tuple[str, Value], tuple[Value | None, Value, Value]] = {}
-        if view.near:
-            self._window = compute("window", view.base, view.enabled)
+        self._pages = view if isinstance(view, PagedView) and view.suits(layout) else None
+        self._windows: dict[int, Value] = {}
+        if self._pages:
+            self._open_pages(self._pages, layout)
+        elif view.near:
+            self._windows[0] = compute("window", view.base, view.enabled)
+
+    def _open_pages(self, view: PagedView, layout: Layout) -> None:
+        of_wave = linear(wave_id(), [basis[view.axis] & -view.rows for basis in layout.wave])
+        firsts = sorted({element[view.axis] & -view.rows for element in layout.elements})
+        for first, run in zip(firsts, view.find([of_wave ^ x for x in firsts]), strict=True):
+            self._windows[first] = compute("window", run.base, run.enabled & view.enabled)
 
     def load(self, element: Point) -> Value:
-        if self._view.near:
+        if self._windows:
             window, offset, mask, plus = self.in_window(element)
             type = _words(self._type)
             words = compute("window_load", window, offset, mask, type=type, immediate=plus)
@@ -135,7 +148,7 @@ class Access:
         )
 
     def store(self, element: Point, value: Value) -> None:
-        if self._view.near:
+        if self._windows:
             window, offset, mask, plus = self.in_window(element)
             words = value.bitcast(_words(self._type))
             emit("window_store", window, offset, mask, words, immediate=plus)
@@ -151,24 +164,33 @@ class Access:
                 self._terms[axis, element[axis]] = self._term(axis, element)
             variable, inside, constant = self._terms[axis, element[axis]]
             offset, mask, immediate = offset + variable, mask & inside, immediate + constant
-        return self._window, offset, mask, immediate % 2**31
+        run = element[self._pages.axis] & -self._pages.rows if self._pages else 0
+        return self._windows[run], offset, mask & self._is_present(element), immediate % 2**31
+
+    def _is_present(self, element: Point) -> Value:
+        if not isinstance(view := self._view, PagedView):
+            return const(True, i1)
+        own, common = self._positions[view.axis].split(element)
+        return own >= view.absent - common
 
     def _term(self, axis: str, element: Point) -> tuple[Value, Value, int]:
         view, (own, common) = self._view, self._positions[axis].split(element)
         stride, extent = view.strides[axis], view.extents[axis]
+        within = self._pages.rows - 1 if self._pages and self._pages.axis == axis else -1
         if (axis, own) not in self._shared_terms:
             room = None
             if extent is not None:
                 room = minimum(maximum(wide(extent), 0), self._shape[axis]).to(i32) - own
             step = wide(stride).to(i32) * view.dtype.bytes
-            self._shared_terms[axis, own] = room, step, own * step
+            self._shared_terms[axis, own] = room, step, (own & within) * step
         room, step, offset = self._shared_terms[axis, own]
         # With the constant alone on one side, no register holds it for each access.
         inside = const(True, i1) if room is None else room > common
         if isinstance(stride, int):
-            return offset, inside, common * stride * view.dtype.bytes
-        return offset + step * common, inside, 0
+            return offset, inside, (common & within) * stride * view.dtype.bytes
+        return offset + step * (common & within), inside, 0
 
     def _locate(self, element: Point) -> tuple[Value, Value]:
         parts = {axis: position.split(element) for axis, position in self._positions.items()}
-        return self._view.locate({axis: own + common for axis, (own, common) in parts.items()})
+        at = {axis: own + common for axis, (own, common) in parts.items()}
+        return self._view.when(self._is_present(element)).locate(at)
