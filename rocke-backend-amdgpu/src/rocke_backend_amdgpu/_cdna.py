@@ -29,7 +29,17 @@ _TURNS = (
     ),
 )
 
-Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom, OpDef]
+# From the constant address space LLVM loads by the scalar unit, which `vmcnt` does not count.
+_UNIFORM_LOAD = OpDef(
+    "uniform_load",
+    {"address": "ptr<global>"},
+    {"out": "i32"},
+    "$tmp = addrspacecast ptr addrspace(1) $address to ptr addrspace(4)\n"
+    "$out = load i32, ptr addrspace(4) $tmp, align 4",
+    effect="read",
+)
+
+Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom | None, OpDef]
 
 
 def mfma(size: int, depth: int, dtype: Scalar, intrinsic: str) -> tuple[MmaAtom, OpDef]:
@@ -90,6 +100,17 @@ def transposing_read() -> tuple[TransposeAtom, OpDef]:
     return TransposeAtom(op=op.name, bits=16, register=register, lane=lane, listing=listing), op
 
 
+def bf16_by_addition() -> tuple[None, OpDef]:
+    """For a chip that cannot convert to bf16: 3 instructions a pair, where LLVM's way takes 11."""
+    rounded = "".join(
+        f"$tmp.{x} = bitcast float ${x} to i32\n$tmp.{x}.up = add i32 $tmp.{x}, 32768\n"
+        for x in ("low", "high")
+    )
+    halves = f"call i32 @llvm.amdgcn.perm(i32 $tmp.high.up, i32 $tmp.low.up, i32 {0x07060302})"
+    operands = {"low": "f32", "high": "f32"}
+    return None, OpDef("narrow_finite_bf16", operands, {"out": "i32"}, f"{rounded}$out = {halves}")
+
+
 def cdna_target(
     name: str,
     *,
@@ -123,6 +144,6 @@ def cdna_target(
         transpose_atoms=tuple(atom for atom in atoms if isinstance(atom, TransposeAtom)),
         # 63 would not wait at all, so 62 is the loosest count.
         queues={_QUEUE: Queue(_WAITCNT.name, tuple(waitcnt(vm=left) for left in range(63)))},
-        ops=(_WAITCNT, *_TURNS, *(op for _, op in instructions)),
+        ops=(_WAITCNT, _UNIFORM_LOAD, *_TURNS, *(op for _, op in instructions)),
         dialect=DIALECT,
     )
