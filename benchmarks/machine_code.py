@@ -17,7 +17,7 @@ from rocke_emulator._driver import Driver
 from rocke_emulator._run import load_module
 
 _ITERATIONS = 50
-_WORK = re.compile("v_mfma|buffer_|global_|s_load")
+_WORK = re.compile("v_mfma|v_wmma|buffer_|global_|s_load")
 
 _Graph = dict[int, set[int]]
 
@@ -31,7 +31,7 @@ class Instruction(NamedTuple):
 
     @property
     def flops(self) -> int:
-        shape = re.match(r"v_mfma_.*?(\d+)x(\d+)x(\d+)", self.mnemonic)
+        shape = re.match(r"v_(?:mfma|wmma)_.*?(\d+)x(\d+)x(\d+)", self.mnemonic)
         return 2 * math.prod(map(int, shape.groups())) if shape else 0
 
     @property

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from rocke.ir import OpDef, Queue, Scalar, Vector, bf16, f32, i16
 from rocke.layout import Layout, steps
 from rocke.target import BankRule, CopyAtom, MmaAtom, Target, TransposeAtom
-from rocke_backend_amdgpu._dialect import DIALECT, IS_COPY, IS_READ, MASKED_OFFSET, barrier, waitcnt
+from rocke_backend_amdgpu._dialect import IS_COPY, IS_READ, MASKED_OFFSET, dialect
+from rocke_backend_amdgpu._target import Instruction, amd_target
 
 _WAVE = 64
 _QUEUE = "vmem"
@@ -19,27 +20,18 @@ _WAITCNT = OpDef(
     effect="write",
 )
 
-_TURNS = (
-    OpDef("turn_barrier", llvm=barrier(), effect="write"),
-    OpDef(
-        "wave_priority",
-        llvm="call void @llvm.amdgcn.s.setprio(i16 $level)",
-        attributes={"level": "int"},
-        effect="write",
-    ),
-)
 
-# From the constant address space LLVM loads by the scalar unit, which `vmcnt` does not count.
-_UNIFORM_LOAD = OpDef(
-    "uniform_load",
-    {"address": "ptr<global>"},
-    {"out": "i32"},
-    "$tmp = addrspacecast ptr addrspace(1) $address to ptr addrspace(4)\n"
-    "$out = load i32, ptr addrspace(4) $tmp, align 4",
-    effect="read",
-)
+def _waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
+    """The immediate of gfx9's `s_waitcnt`. A counter at its largest value is not waited for."""
+    return vm & 15 | 7 << 4 | lgkm << 8 | vm >> 4 << 14
 
-Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom | None, OpDef]
+
+_DIALECT = dialect(
+    lanes=_WAVE,
+    lds_wait=f"call void @llvm.amdgcn.s.waitcnt(i32 {_waitcnt(lgkm=0)})",
+    buffer_flags=0x27000,  # 32-bit data, no swizzle
+    has_agprs=True,
+)
 
 
 def mfma(size: int, depth: int, dtype: Scalar, intrinsic: str) -> tuple[MmaAtom, OpDef]:
@@ -100,17 +92,6 @@ def transposing_read() -> tuple[TransposeAtom, OpDef]:
     return TransposeAtom(op=op.name, bits=16, register=register, lane=lane, listing=listing), op
 
 
-def bf16_by_addition() -> tuple[None, OpDef]:
-    """For a chip that cannot convert to bf16: 3 instructions a pair, where LLVM's way takes 11."""
-    rounded = "".join(
-        f"$tmp.{x} = bitcast float ${x} to i32\n$tmp.{x}.up = add i32 $tmp.{x}, 32768\n"
-        for x in ("low", "high")
-    )
-    halves = f"call i32 @llvm.amdgcn.perm(i32 $tmp.high.up, i32 $tmp.low.up, i32 {0x07060302})"
-    operands = {"low": "f32", "high": "f32"}
-    return None, OpDef("narrow_finite_bf16", operands, {"out": "i32"}, f"{rounded}$out = {halves}")
-
-
 def cdna_target(
     name: str,
     *,
@@ -124,26 +105,19 @@ def cdna_target(
     processor: str | None = None,
 ) -> Target:
     """A wave64 target that waits with `s_waitcnt`. `processor` is LLVM's name, if not `name`."""
-    atoms = [atom for atom, _ in instructions]
-    return Target(
+    # 63 would not wait at all, so 62 is the loosest count.
+    queue = Queue(_WAITCNT.name, tuple(_waitcnt(vm=left) for left in range(63)))
+    return amd_target(
+        [(None, _WAITCNT), *instructions],
         name=name,
         processor=processor or name,
         description=description,
-        backend="amdgpu",
-        api="hip",
         is_default=is_default,
         wave_size=_WAVE,
-        max_threads=1024,
-        max_grid_threads=2**32 - 1,
         shared_bytes=lds_bytes,
         compute_units=compute_units,
         dies=dies,
         banks=banks,
-        mma_atoms=tuple(atom for atom in atoms if isinstance(atom, MmaAtom)),
-        copy_atoms=tuple(atom for atom in atoms if isinstance(atom, CopyAtom)),
-        transpose_atoms=tuple(atom for atom in atoms if isinstance(atom, TransposeAtom)),
-        # 63 would not wait at all, so 62 is the loosest count.
-        queues={_QUEUE: Queue(_WAITCNT.name, tuple(waitcnt(vm=left) for left in range(63)))},
-        ops=(_WAITCNT, _UNIFORM_LOAD, *_TURNS, *(op for _, op in instructions)),
-        dialect=DIALECT,
+        queues={_QUEUE: queue},
+        dialect=_DIALECT,
     )

@@ -13,18 +13,12 @@ _WITH_IMMEDIATE = "$tmp.sum = add i32 $offset, $immediate\n" + MASKED_OFFSET.rep
     "$offset", "$tmp.sum"
 )
 _WINDOW_BYTES = 2**31 - 16  # LLVM 20 selects a power of two in vector registers, at great cost
-_RAW_BUFFER = 0x27000  # the descriptor's last word: 32-bit data, no swizzle
 
 # After a load to LDS, LLVM waits for all of them before any LDS read that it cannot tell apart
 # from them, which would undo the derived counts. Reads are ordered by barriers, not by aliasing.
 _COPIES = '!{!{!"copies", !{!"rocke"}}}'
 IS_COPY = f", !alias.scope {_COPIES}"
 IS_READ = f', !alias.scope !{{!{{!"reads", !{{!"rocke"}}}}}}, !noalias {_COPIES}'
-
-
-def waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
-    """The immediate of gfx9's `s_waitcnt`. A counter at its largest value is not waited for."""
-    return vm & 15 | 7 << 4 | lgkm << 8 | vm >> 4 << 14
 
 
 def barrier(*waits: str) -> str:
@@ -43,14 +37,12 @@ _TEMPLATES = {
         "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)"
     ),
     "schedule_join": "call void @llvm.amdgcn.sched.barrier(i32 0)",
-    "lane_any": "$tmp = call i64 @llvm.amdgcn.ballot.i64(i1 $a)\n$out = icmp ne i64 $tmp, 0",
     "schedule_fence": "call void @llvm.amdgcn.sched.barrier(i32 0)",
     "schedule_turn": "\n".join(
         f"call void @llvm.amdgcn.sched.group.barrier(i32 {kinds}, i32 {count}, i32 0)"
         for kinds, count in ((_MFMA, 1), (_TRANSCENDENTAL, "$exponentials"))
     ),
     "exp2.f32": "$out = call float @llvm.amdgcn.exp2.f32(float $a)",
-    "barrier": barrier(f"call void @llvm.amdgcn.s.waitcnt(i32 {waitcnt(lgkm=0)})"),
     "shared_load": "$out = load ${out.type}, ptr addrspace(3) $address, align $align" + IS_READ,
     "window_load": (
         _WITH_IMMEDIATE + "$out = call ${out.type} @llvm.amdgcn.raw.ptr.buffer.load.${out.suffix}"
@@ -63,13 +55,13 @@ _TEMPLATES = {
 }
 
 
-def _flavor(version: int) -> Flavor:
+def _flavor(version: int, buffer_flags: int, has_agprs: bool) -> Flavor:
     buffer, suffix, size = (
         ("p8:128:128", "p1", "i32") if version < 22 else ("p8:128:128:128:48", "p8.p1", "i64")
     )
     spaces = "".join(f"-p{space}:32:32" for space in range(10, 16)) if version >= 23 else ""
     # Without accumulation registers, LLVM cannot split the file and copy between the halves.
-    no_agprs = '"amdgpu-no-agpr"' if version < 22 else '"amdgpu-agpr-alloc"="0"'
+    no_agprs = '"amdgpu-no-agpr" ' if version < 22 else '"amdgpu-agpr-alloc"="0" '
     return Flavor(
         datalayout=(
             f"e{'-m:e' if version >= 22 else ''}-p:64:64-p1:64:64-p2:32:32-p3:32:32-p4:64:64"
@@ -78,14 +70,14 @@ def _flavor(version: int) -> Flavor:
             "-v2048:2048-n32:64-S32-A5-G1-ni:7:8:9"
         ),
         kernel_attributes=(
-            f'nounwind "amdgpu-flat-work-group-size"="$threads,$threads" {no_agprs} '
+            f'nounwind "amdgpu-flat-work-group-size"="$threads,$threads" {no_agprs * has_agprs}'
             '"uniform-work-group-size"="true"'
         ),
         templates={
             "window": (
                 f"$tmp = select i1 $enabled, {size} {_WINDOW_BYTES}, {size} 0\n"
                 f"$out = call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.{suffix}"
-                f"(ptr addrspace(1) $base, i16 0, {size} $tmp, i32 {_RAW_BUFFER})"
+                f"(ptr addrspace(1) $base, i16 0, {size} $tmp, i32 {buffer_flags})"
             )
         },
     )
@@ -99,12 +91,28 @@ def flavor_of(llvm_major: int) -> str:
     return f"llvm{max((v for v in _VERSIONS if v <= llvm_major), default=_VERSIONS[0])}"
 
 
-DIALECT = Dialect(
-    triple=TRIPLE,
-    calling_convention="amdgpu_kernel",
-    address_spaces={"global": 1, "shared": 3, "window": 8},
-    flavors={f"llvm{version}": _flavor(version) for version in _VERSIONS},
-    default_flavor="llvm22",
-    templates=_TEMPLATES,
-    module_flags=('!{i32 1, !"amdhsa_code_object_version", i32 500}',),
-)
+def dialect(
+    *, lanes: int, lds_wait: str, buffer_flags: int, has_agprs: bool, first_llvm: int = 20
+) -> Dialect:
+    """Of one generation of chips.
+
+    Args:
+        lds_wait: Waits for the wave's accesses to LDS.
+        buffer_flags: The last word of a raw buffer's descriptor.
+        first_llvm: The oldest flavor that knows the chips.
+    """
+    ballot = f"$tmp = call i{lanes} @llvm.amdgcn.ballot.i{lanes}(i1 $a)"
+    versions = (version for version in _VERSIONS if version >= first_llvm)
+    return Dialect(
+        triple=TRIPLE,
+        calling_convention="amdgpu_kernel",
+        address_spaces={"global": 1, "shared": 3, "window": 8},
+        flavors={f"llvm{v}": _flavor(v, buffer_flags, has_agprs) for v in versions},
+        default_flavor="llvm22",
+        templates={
+            **_TEMPLATES,
+            "lane_any": f"{ballot}\n$out = icmp ne i{lanes} $tmp, 0",
+            "barrier": barrier(lds_wait),
+        },
+        module_flags=('!{i32 1, !"amdhsa_code_object_version", i32 500}',),
+    )

@@ -21,14 +21,18 @@ from rocke_backend_amdgpu._elf import Elf
 _NT_AMDGPU_METADATA = 32
 
 _TO_LDS = r"amdgcn\.raw\.ptr\.buffer\.load\.lds\([^,]+, [^,]+, i32 "
-_CDNA3 = (
+_EVERYWHERE = (
     r"(smin|smax)\.(v\d+)?i(8|16|32|64)\(",
     r"(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f(16|32)\(",
     r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
-    r"(expect\.i1|amdgcn\.ballot\.i64)\(",
-    r"amdgcn\.(sched(\.group)?\.barrier|s\.(waitcnt|barrier|setprio)|exp2\.f32)\(",
+    r"(expect\.i1|amdgcn\.perm)\(",
+    r"amdgcn\.(sched(\.group)?\.barrier|s\.(barrier|setprio)|exp2\.f32)\(",
     r"amdgcn\.make\.buffer\.rsrc(\.p8)?\.p1\(",
     r"amdgcn\.raw\.ptr\.buffer\.(load|store)\.(i8|i16|i32|v2i32|v4i32)\(",
+)
+_CDNA3 = (
+    *_EVERYWHERE,
+    r"amdgcn\.(s\.waitcnt|ballot\.i64)\(",
     r"amdgcn\.mfma\.f32\.(16x16x16|32x32x8)(f16|bf16\.1k)\(",
     _TO_LDS + "4,",
 )
@@ -38,7 +42,29 @@ _CDNA4 = (
     r"amdgcn\.ds\.read\.tr16\.b64\.v4i16\(",
     _TO_LDS + "16,",
 )
-_KNOWN = {"gfx942": _CDNA3, "gfx950": _CDNA4}
+_GFX11 = (
+    *_EVERYWHERE,
+    r"amdgcn\.(s\.waitcnt|ballot\.i32)\(",
+    r"amdgcn\.wmma\.f32\.16x16x16\.(f16\.v8f32\.v16f16|bf16\.v8f32\.v16i16)\(",
+)
+_GFX12 = (
+    *_EVERYWHERE,
+    r"amdgcn\.(s\.wait\.dscnt|ballot\.i32)\(",
+    r"amdgcn\.wmma\.f32\.16x16x16\.(f16\.v8f32\.v8f16|bf16\.v8f32\.v8i16)\(",
+)
+_GFX1250 = (
+    *_EVERYWHERE,
+    r"amdgcn\.(s\.wait\.(dscnt|asynccnt)|ballot\.i32)\(",
+    r"amdgcn\.wmma\.f32\.16x16x32\.(b?f16)\.v8f32\.v16b?f16\(",
+    r"amdgcn\.(global\.load\.async\.to\.lds\.b(32|64|128)|ds\.load\.tr16\.b128\.v8i16)\(",
+)
+_KNOWN = {
+    "gfx942": _CDNA3,
+    "gfx950": _CDNA4,
+    "gfx1151": _GFX11,
+    "gfx1201": _GFX12,
+    "gfx1250": _GFX1250,
+}
 
 
 @functools.cache

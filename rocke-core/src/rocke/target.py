@@ -33,6 +33,7 @@ class MmaAtom(_Atom):
     """One matrix instruction of a wave: `acc[m, n] += sum over k of a[m, k] * b[n, k]`.
 
     `op` takes a, b and acc, and gives the new acc. Operands are bit-cast to the types it declares.
+    Where the bytes of an i8 operand are floats, `encoding` is their name in ml_dtypes.
     """
 
     op: str
@@ -41,6 +42,7 @@ class MmaAtom(_Atom):
     a: Layout
     b: Layout
     acc: Layout
+    encoding: str = ""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -102,10 +104,13 @@ class CopyAtom(_Atom):
 
     `op(window, offset, mask, destination)` gives a token. Lane i's `bytes` land at
     `destination + i * bytes`, and are zeros where a `window_load` would give zeros.
+
+    One that cannot mask its lanes is `op(source, destination)`, and each lane has its own of both.
     """
 
     op: str
     bytes: int
+    can_mask: bool = True
 
 
 @frozen(kw_only=True)

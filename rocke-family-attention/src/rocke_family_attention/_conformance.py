@@ -113,7 +113,7 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("paged-decode", seqlen_q=1, seqlen_k=1100, page_size=16, inputs=paged)
     yield case("long-causal", batch=1, seqlen_q=350, seqlen_k=400, causal="bottom_right")
     yield case("causal-d256", batch=1, hdim_q=256, causal="bottom_right")
-    ring = {"k_buffers": 3, "v_buffers": 3, "direct": True, "interleave": True}
+    ring = {"k_buffers": 3, "v_buffers": 3, "direct": bool(target.copy_atoms), "interleave": True}
     yield case("direct-ring", spec=ring, seqlen_k=330)
     yield case("no-lds", spec={"k_buffers": 0, "v_buffers": 0})
     yield case("everything-tiled", "tiled", **everything)

@@ -46,7 +46,9 @@ class Math:
 
     def rounded(self, weights: Tile) -> Tile:
         """A NaN among them may be lost, but it is in the total too."""
-        fragment = len(self._design.of_values.atom.a.elements)
+        fragment = math.gcd(
+            *(len(x.elements) for x in (self._design.of_values.atom.a, weights.layout))
+        )
         return weights.in_chunks(fragment).map(lambda x: narrow_finite(x, self._design.dtype))
 
     def add(self, weights: Tile, values: Operand, output: Tile) -> Product:

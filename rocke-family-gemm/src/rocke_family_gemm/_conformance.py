@@ -16,7 +16,7 @@ from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
 from rocke_family_gemm._design import design
-from rocke_family_gemm._problem import LAYOUTS, OPERANDS, VECTOR_BYTES
+from rocke_family_gemm._problem import INPUT_DTYPES, LAYOUTS, OPERANDS, VECTOR_BYTES
 from rocke_family_gemm._request import GemmRequest
 
 _GUARD = 64
@@ -117,7 +117,7 @@ def _cases(target: Target) -> Iterator[Case]:
     for copy in target.copy_atoms:
         spec = {**small, "direct_to_lds": True, "vector_a": copy.bytes // 2}
         yield case(f"copy-{copy.op}", (72, 88, 72), spec=spec)
-    for atom in target.mma_atoms:
+    for atom in (each for each in target.mma_atoms if dtype_name(each.dtype) in INPUT_DTYPES):
         spec = small | dict(
             zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)
         )

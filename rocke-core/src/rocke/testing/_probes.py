@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import ml_dtypes
 import numpy as np
 from attrs import evolve, frozen
 
@@ -102,11 +103,12 @@ def _product(
         return builder.kernel
 
     def launch(kernel: CompiledKernel) -> tuple[Array, Array]:
-        a, b = np.split(
-            _integers(atom.dtype, shape["m"] + shape["n"], shape["k"], most=8), [shape["m"]]
-        )
+        terms = _integers(atom.dtype, shape["m"] + shape["n"], shape["k"], most=8)
+        if isinstance(atom, MmaAtom) and atom.encoding:
+            terms = terms.astype(getattr(ml_dtypes, atom.encoding))
+        a, b = np.split(terms, [shape["m"]])
         c = np.zeros((len(a), len(b)), numpy_dtype(atom.acc_dtype))
-        kernel.launch(1, a, b, c)
+        kernel.launch(1, *(x.view(numpy_dtype(atom.dtype)) for x in (a, b)), c)
         return c, a.astype(np.float64) @ b.astype(np.float64).T
 
     return Probe(name, atom.listing, build, launch)

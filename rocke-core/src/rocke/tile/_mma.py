@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from attrs import frozen
+from attrs import field, frozen
 
 from rocke._errors import SpecError
 from rocke.ir import Vector, i32
@@ -19,6 +19,7 @@ from rocke.layout import Layout, Point, span, steps
 from rocke.target import MmaAtom, SharedMmaAtom, TensorCopyAtom
 from rocke.tile._addressing import MAX_ACCESS_BYTES, linear, require_workgroup
 from rocke.tile._banks import panels
+from rocke.tile._lanes import Completion, with_neighbouring_sums
 from rocke.tile._pacing import Deferred, Pace, Part
 from rocke.tile._pipeline import Stream
 from rocke.tile._shared import SharedTile
@@ -63,7 +64,7 @@ class Mma:
             as many neighbours of that operand, and can load them from a tensor as one vector.
     """
 
-    atom: MmaAtom | SharedMmaAtom
+    atom: MmaAtom | SharedMmaAtom = field(converter=with_neighbouring_sums)
     shape: Mapping[str, int]
     waves: Mapping[str, int]
     over: str
@@ -156,7 +157,9 @@ class Mma:
         if not isinstance(self.atom, MmaAtom):
             for_lanes = in_lanes
         elif self.terms:
-            for_lanes = sorted(basis[over] for basis in self.terms.lane if over in basis)
+            # What more lanes hold than the atom spreads its terms over, they tell each other.
+            held = sorted(basis[over] for basis in self.terms.lane if over in basis)
+            for_lanes = held[: len(in_lanes)]
         else:
             longest = (MAX_ACCESS_BYTES // self.atom.dtype.bytes).bit_length() - 1
             first = max(len(in_registers), min(longest, len(bits) - len(in_lanes)))
@@ -288,14 +291,11 @@ class Mma:
     ) -> dict[int, dict[int, _Held]]:
         """What one instruction takes, by its origin along the summed axis and along `axis`."""
         layout = self.operand(axis)
-        registers: Callable[[Sequence[int]], Value]
-        if not isinstance(tile, Tile):
-            registers = tile.reader(layout)
-        else:
-            registers = tile.read(layout).registers
+        whole = Completion(layout, layout if isinstance(tile, SharedTile) else tile.layout)
+        own = tile.read(whole.part).registers if isinstance(tile, Tile) else tile.reader(whole.part)
 
         def decoded(indices: range) -> Value:
-            stored = registers(indices)
+            stored = whole.registers(own, indices)
             return decode(stored) if decode and tile.dtype != self.atom.dtype else stored
 
         width = len(fragment.elements)
@@ -303,7 +303,9 @@ class Mma:
         for start in range(0, len(layout.elements), width):
             origin, indices = layout.elements[start], range(start, start + width)
             value = functools.cache(functools.partial(decoded, indices))
-            parts = tile.parts(layout, indices) if isinstance(tile, Deferred) else [value]
+            parts: list[Part] = [value]
+            if isinstance(tile, Deferred):
+                parts = tile.parts(whole.part, whole.own(indices)) + parts * whole.is_needed
             fragments[origin[self.over]][origin[axis]] = _Held(value, parts)
         return fragments
 

@@ -8,16 +8,30 @@ before it. The steps leave tokens in the IR, from which wait counts and barriers
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from attrs import frozen
 
-from rocke.ir import Scalar, Token, Vector
+from rocke.ir import Scalar, Token, Vector, i64
 from rocke.ir._ops import BARRIER_QUEUE
-from rocke.lang import Value, compute, current_target, emit, load, store, wave_id
+from rocke.lang import (
+    Value,
+    any_lane,
+    branch,
+    compute,
+    current_target,
+    emit,
+    lane_id,
+    load,
+    rarely,
+    store,
+    wave_id,
+)
 from rocke.lang._tracer import fail, tracer
-from rocke.layout import Layout
+from rocke.layout import Layout, Point
 from rocke.target import CopyAtom, Target
 from rocke.tile._addressing import MAX_ACCESS_BYTES, PerThread, Run, linear, runs
 from rocke.tile._banks import plan_access
@@ -92,11 +106,15 @@ class Slot:
                 f"padded only after {width * target.wave_size} elements"
             )
         own_part = _padded(layout, linear(wave_id(), list(map(layout.offset_of, held.wave))))
-        for run in access.runs:
-            element = held.elements[run[0]]
-            to = self._base + own_part * size + layout.padded(layout.offset_of(element)) * size
-            window, offset, mask, plus = access.in_window(element)
-            token = compute(atom.op, window, offset + plus, mask, to)
+        places = {
+            element: self._base + own_part * size + layout.padded(layout.offset_of(element)) * size
+            for element in (held.elements[run[0]] for run in access.runs)
+        }
+        token = (
+            _copy_masked(atom, access, places)
+            if atom.can_mask
+            else _copy(atom, view, access, places)
+        )
         return Pending(self._base, self.size, layout, view.dtype, for_atoms, token)
 
     def read(self, layout: Layout) -> NoReturn:
@@ -119,6 +137,32 @@ class Slot:
             fail(f"{size} bytes do not fit in a slot of {self.size}")
         tracer().spend(self._token.ssa, "slot")
         tracer().together("wait", self._token.ssa)
+
+
+def _copy_masked(atom: CopyAtom, access: Access, places: Mapping[Point, Value]) -> Value:
+    for element, to in places.items():
+        window, offset, mask, plus = access.in_window(element)
+        token = compute(atom.op, window, offset + plus, mask, to)
+    return token
+
+
+def _copy(atom: CopyAtom, view: TensorView, access: Access, places: Mapping[Point, Value]) -> Value:
+    """A wave whose part crosses an edge of the view takes it through its registers instead."""
+    places = {element: to + lane_id() * atom.bytes for element, to in places.items()}
+    _, offsets, masks, constants = zip(*map(access.in_window, places), strict=True)
+
+    def directly() -> Value:
+        for to, offset, plus in zip(places.values(), offsets, constants, strict=True):
+            token = compute(atom.op, view.base + ((offset + plus).to(i64) & 2**32 - 1), to)
+        return token
+
+    def through_registers() -> Value:
+        for to, value in zip(places.values(), list(map(access.load, places)), strict=True):
+            store(to, value, align=atom.bytes)
+        return compute("settled", type=Token(tracer().ops[atom.op].queue))
+
+    is_cut = any_lane(~functools.reduce(operator.and_, masks)) | ~view.enabled
+    return branch(rarely(is_cut), through_registers, directly)
 
 
 @frozen(eq=False)
