@@ -1,4 +1,4 @@
-"""Counts the main loops of the dispatched bf16 GEMM and prefill kernels, beside Triton's.
+"""Counts the main loops of the dispatched bf16 GEMM and attention kernels, beside Triton's.
 
     python benchmarks/amd_counts.py
 
@@ -113,12 +113,30 @@ def prefill(arch: str, features: int, triton: Mapping[str, Any]) -> None:
         report("Triton", arch, peer.binary, run, times=2)
 
 
+def serving(arch: str, queries: int, page_size: int) -> None:
+    def request(batch: int, queries: int, keys: int, heads: int = 32) -> AttentionRequest:
+        return AttentionRequest(
+            *(batch, heads, heads // 4, queries, keys, 128),
+            dtype="bf16",
+            causal="bottom_right",
+            page_size=page_size,
+            inputs="block_table,seqused_k" * bool(page_size),
+            arch=arch,
+        )
+
+    print(f"{arch} {'paged ' * bool(page_size)}{'prefill' if queries > 1 else 'decode'}, D128")
+    whole = request(4, queries, queries) if queries > 1 else request(32, 1, 8192)
+    report_ours(whole, lambda keys: request(1, 1, keys, heads=4), times=1)
+
+
 def main() -> None:
     triton = runpy.run_path(str(_PEER))
     for arch in ("gfx950", "gfx942"):
         gemm(arch, triton)
         for features in (64, 128, 256):
             prefill(arch, features, triton)
+        for queries, page_size in ((4096, 16), (1, 0), (1, 16)):
+            serving(arch, queries, page_size)
 
 
 if __name__ == "__main__":
