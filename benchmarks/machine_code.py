@@ -1,4 +1,4 @@
-"""Reads the main loop out of a gfx942 or gfx950 code object, and counts what it does."""
+"""Reads the main loop out of an AMD code object, and counts what it does."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from rocke_emulator._driver import Driver
 from rocke_emulator._run import load_module
 
 _ITERATIONS = 50
-_WORK = re.compile("v_mfma|v_wmma|buffer_|global_|s_load")
+_MATRIX = re.compile("v_mfma|v_wmma")
+_WORK = re.compile(f"{_MATRIX.pattern}|buffer_|global_|s_load")
+_WORK_WITH_COPIES = re.compile(f"{_MATRIX.pattern}|global_|s_load")
 
 _Graph = dict[int, set[int]]
 
@@ -116,8 +118,12 @@ def _loops(graph: _Graph) -> dict[int, set[int]]:
 def _usual_path(
     blocks: Mapping[int, list[Instruction]], graph: _Graph, head: int, body: set[int]
 ) -> list[Instruction]:
+    # Beside an asynchronous copy, a buffer load only stands in for it at a tensor's edge.
+    copies = any("_async_" in i.mnemonic for at in body for i in blocks[at])
+    work = _WORK_WITH_COPIES if copies else _WORK
+
     def merit(path: list[Instruction]) -> tuple[int, int]:
-        return sum(bool(_WORK.match(i.mnemonic)) for i in path), -len(path)
+        return sum(bool(work.match(i.mnemonic)) for i in path), -len(path)
 
     paths: dict[int, list[Instruction]] = {}
     onward = {at: graph[at] & body - {head} for at in body}
@@ -127,18 +133,22 @@ def _usual_path(
     return paths[head]
 
 
-def main_loop(binary: bytes, holding: str = "v_mfma") -> list[Instruction]:
+def main_loop(binary: bytes, holding: str = _MATRIX.pattern) -> list[Instruction]:
     """One usual lap of the innermost loop that has the largest share of such instructions.
 
     Where the loop branches, that is the shortest way that skips no matrix instruction and no
     global access. So it leaves out the rescaling of a lazy softmax, but not the tests for it.
     """
+
+    def holds(instruction: Instruction) -> bool:
+        return bool(re.search(holding, instruction.mnemonic))
+
     blocks, graph = _blocks(instructions(binary))
-    holders = {at for at, block in blocks.items() if any(holding in i.mnemonic for i in block)}
+    holders = {at for at, block in blocks.items() if any(map(holds, block))}
     loops = {head: body for head, body in _loops(graph).items() if body & holders}
     inner = {head: body for head, body in loops.items() if len(body & loops.keys()) == 1}
     laps = (_usual_path(blocks, graph, head, body) for head, body in inner.items())
-    return max(laps, key=lambda lap: mean(holding in i.mnemonic for i in lap))
+    return max(laps, key=lambda lap: mean(map(holds, lap)))
 
 
 def others_per_mflop(loop: list[Instruction]) -> float:

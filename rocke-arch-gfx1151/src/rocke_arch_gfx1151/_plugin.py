@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term, field
+from rocke.expr import Term, field, maximum, where
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
 from rocke_backend_amdgpu import bf16_by_addition, wmma, wmma_target
@@ -36,7 +36,34 @@ def _advice(name: str, when: Term = True, **spec: Term) -> Heuristic:
     )
 
 
-_HEURISTICS = ()
+_ROWS = field("seqlen_q") * field("spec.group")
+_IS_PAGED = field("page_size") > 0
+_IS_DECODED = field("kv_dtype") != field("dtype")
+_IS_ALIGNED = (field("spec.vector") == 8) & (field("page_size") % 8 == 0)
+_IS_LARGE = maximum(field("spec.tile_d"), field("spec.tile_dv")) > 64
+_IS_SIMPLE = field("spec.plain") & ~_IS_DECODED & _IS_ALIGNED
+_SHARED: dict[str, Term] = {
+    "waves": where(_ROWS > 32, 4, 2),
+    "tile_q": where(_ROWS > 32, 64, 32),
+    "tile_k": 16,
+    "k_buffers": 1,
+    "queries": "lds",
+}
+
+# A lane has 256 registers, and holds all 16 terms of each operand: twice what other chips need.
+_HEURISTICS = (
+    *(
+        _advice(f"attention.{name}.pages", _IS_PAGED, near=field("is_near"))
+        for name in ("tiled", "wide", "split")
+    ),
+    _advice("attention.tiled", lazy=~_IS_DECODED, tile_k=where(_IS_SIMPLE & ~_IS_LARGE, 64, 32)),
+    _advice("attention.tiled.crowded", _IS_LARGE & ~_IS_SIMPLE, tile_k=16, queries="lds"),
+    _advice("attention.tiled.decoded", _IS_LARGE & _IS_DECODED, mask_free=False),
+    _advice("attention.split.shared", _IS_LARGE, **_SHARED),
+    _advice("attention.wide", tile_q=64, tile_k=16, waves=4, queries="lds"),
+    _advice("gemm.large", field("layout") != "RCR", tile_k=32),
+    _advice("gemm.medium", warp_n=4),
+)
 
 
 @hookimpl

@@ -36,7 +36,23 @@ def _advice(name: str, when: Term = True, **spec: Term) -> Heuristic:
     )
 
 
-_HEURISTICS = ()
+_IS_PAGED = field("page_size") > 0
+_IS_DECODED = field("kv_dtype") != field("dtype")
+_IS_SIMPLE = field("spec.plain") & ~_IS_DECODED & (field("spec.vector") == 8)
+
+# A lane has 256 registers. Where more is done to each score or key, Q stays in LDS.
+_HEURISTICS = (
+    *(
+        _advice(f"attention.{name}.pages", _IS_PAGED, near=field("is_near"))
+        for name in ("tiled", "wide", "split")
+    ),
+    _advice("attention.tiled", lazy=~_IS_DECODED),
+    _advice("attention.tiled.crowded", ~_IS_SIMPLE, tile_k=32, queries="lds"),
+    _advice("attention.split.crowded", ~_IS_SIMPLE, queries="lds"),
+    _advice("attention.split.wide", field("spec.tile_dv") > 128, tile_k=16, queries="lds"),
+    _advice("attention.wide", tile_q=64, tile_k=16, waves=4, queries="lds"),
+    _advice("gemm.medium", warp_n=4),
+)
 
 
 @hookimpl

@@ -38,7 +38,26 @@ def _advice(name: str, when: Term = True, **spec: Term) -> Heuristic:
     )
 
 
-_HEURISTICS = ()
+_IS_PAGED = field("page_size") > 0
+_IS_DECODED = field("kv_dtype") != field("dtype")
+_CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED & ~_IS_PAGED
+_IS_ALIGNED = (field("spec.vector_a") == 8) & (field("spec.vector_b") == 8)
+_RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "staggered": False}
+
+_HEURISTICS = (
+    # Eight waves have 512 registers a lane. Staging there takes fewer instructions than copying.
+    _advice("gemm.large", tile_m=256, tile_n=256, warp_m=2, warp_n=4),
+    _advice("gemm.medium", _IS_ALIGNED, pipeline="compv4", direct_to_lds=True),
+    _advice("gemm.skinny", _IS_ALIGNED, direct_to_lds=True),
+    *(
+        _advice(f"attention.{name}.pages", _IS_PAGED, near=field("is_near"))
+        for name in ("tiled", "wide", "split")
+    ),
+    _advice("attention.tiled", lazy=True),
+    _advice("attention.tiled.direct", _CAN_COPY, **_RINGS),
+    _advice("attention.wide.direct", _CAN_COPY, tile_k=64, **_RINGS),
+    _advice("attention.split", tile_k=32),  # the atom's depth
+)
 
 
 @hookimpl
