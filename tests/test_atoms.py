@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,24 @@ CALCULATED = Path(__file__).parents[2] / "shared" / "data" / "matrix_layouts.jso
 
 
 @pytest.mark.skipif(not CALCULATED.exists(), reason="needs the calculator's output")
-def test_atoms_agree_with_amds_calculator(amd):
-    entries = json.loads(CALCULATED.read_text())["instructions"]
-    entries = {entry["name"]: entry for entry in entries if entry["arch"] == "cdna3"}
-    atoms = {atom.op.replace("amdgpu.", "v_"): atom for atom in rocke.get_target(amd).mma_atoms}
-    assert len(atoms.keys() & entries.keys()) == 4
+@pytest.mark.parametrize(
+    ("arch", "generation", "count"),
+    [
+        ("gfx942", "cdna3", 4),
+        ("gfx950", "cdna3", 4),
+        ("gfx1151", "rdna3", 3),
+        ("gfx1201", "rdna4", 5),
+    ],
+)
+def test_atoms_agree_with_amds_calculator(arch, generation, count):
+    target, entries = rocke.get_target(arch), json.loads(CALCULATED.read_text())["instructions"]
+    entries = {
+        entry["name"]: entry
+        for entry in entries
+        if (entry["arch"], entry["wave"]) == (generation, target.wave_size)
+    }
+    atoms = {atom.op.replace("amdgpu.", "v_"): atom for atom in target.mma_atoms}
+    assert len(atoms.keys() & entries.keys()) == count
     for name in atoms.keys() & entries.keys():
         layouts = {
             "A": (atoms[name].a, "mk"),
@@ -25,8 +39,10 @@ def test_atoms_agree_with_amds_calculator(amd):
             "D": (atoms[name].acc, "mn"),
         }
         for matrix, (layout, (row, column)) in layouts.items():
-            operand = entries[name][matrix]
-            for register, lane in itertools.product(range(len(layout.elements)), range(64)):
+            operand, places = entries[name][matrix], defaultdict(list)
+            held = itertools.product(range(target.wave_size), range(len(layout.elements)))
+            for lane, register in held:
                 element = layout.element(register, lane)
                 place = [lane, *divmod(register, 32 // operand["bits"])]
-                assert operand["loc"][element[row]][element[column]] == [place]
+                places[element[row], element[column]].append(place)
+            assert all(operand["loc"][i][j] == found for (i, j), found in places.items())

@@ -16,13 +16,13 @@ def _comgr(target: Target) -> Toolchain:
     from rocke_backend_amdgpu import _comgr, _discovery, _toolchain
 
     path = _discovery.find_library("amd_comgr", "ROCKE_COMGR_LIB")
-    return _toolchain.Toolchain(_comgr.Comgr(path, target.processor))
+    return _toolchain.serving(target, _comgr.Comgr(path, target.processor))
 
 
 def _llvmlite(target: Target) -> Toolchain:
     from rocke_backend_amdgpu import _llvmlite, _toolchain
 
-    return _toolchain.Toolchain(_llvmlite.Embedded(target.processor))
+    return _toolchain.serving(target, _llvmlite.Embedded(target.processor))
 
 
 def _devices(path: str | None) -> Sequence[Device]:

@@ -13,8 +13,9 @@ from typing import Protocol
 import msgpack
 from attrs import frozen
 
-from rocke import CompileError
+from rocke import CompileError, UnsupportedError
 from rocke.plugin import Resources, isolated
+from rocke.target import Target
 from rocke_backend_amdgpu._dialect import flavor_of
 from rocke_backend_amdgpu._elf import Elf
 
@@ -122,3 +123,12 @@ class Toolchain:
             return isolated(self.engine.translate, llvm_ir, assembly)
         except CompileError as error:
             raise CompileError(f"the kernel does not compile for {processor}: {error}") from None
+
+
+def serving(target: Target, engine: Engine) -> Toolchain:
+    if flavor_of(engine.llvm_major) not in target.dialect.flavors:
+        first = min(target.dialect.flavors)
+        raise UnsupportedError(
+            f"{engine.identity} does not know {target.name}, which needs {first}"
+        )
+    return Toolchain(engine)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -45,7 +46,10 @@ def choose_flavor(target: Target, flavor: str | None, toolchain: Toolchain | Non
             return target.dialect.default_flavor
         flavor = (toolchain or find_toolchain(target)).flavor
     if flavor not in target.dialect.flavors:
-        remedy = choices(flavor, sorted(target.dialect.flavors))
+        known = sorted(target.dialect.flavors)
+        remedy = choices(flavor, known)
+        if re.fullmatch(r"llvm\d\d", flavor) and flavor < known[0]:
+            remedy = f"an LLVM before {known[0]} does not know the target's instructions; {remedy}"
         raise ArgumentError(f"no LLVM flavor {flavor!r} for {target.name}; {remedy}")
     return flavor
 
