@@ -121,7 +121,8 @@ def vector(items: Sequence[Value]) -> Value:
 
 def read_lane(value: Value, lane: Value) -> Value:
     """A scalar, or a vector of whole words, as another lane holds it. Every lane must take part."""
-    if (bits := value.type.bits) < 32:
+    count = value.length if isinstance(value.type, Vector) else 1
+    if (bits := value.dtype.bits * count) < 32:
         pack = Vector(value.dtype, 32 // bits)
         return read_lane(as_value(value, pack).bitcast(i32), lane).bitcast(pack)[0]
     words = value.bitcast(Vector(i32, bits // 32))

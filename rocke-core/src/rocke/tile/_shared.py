@@ -159,7 +159,7 @@ def _copy(atom: CopyAtom, view: TensorView, access: Access, places: Mapping[Poin
     def through_registers() -> Value:
         for to, value in zip(places.values(), list(map(access.load, places)), strict=True):
             store(to, value, align=atom.bytes)
-        return compute("settled", type=Token(tracer().ops[atom.op].queue))
+        return compute("settled", type=Token(tracer().ops[atom.op].queue or ""))
 
     is_cut = any_lane(~functools.reduce(operator.and_, masks)) | ~view.enabled
     return branch(rarely(is_cut), through_registers, directly)
