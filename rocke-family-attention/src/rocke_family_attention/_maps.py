@@ -72,8 +72,8 @@ def rows(block: Block, tensor: str, features: str) -> Mapped:
     sequence, packed = block.sequence, block.parameters.spec.packed
     start, end = (sequence.first_query + n for n in (block.first_row // packed, sequence.queries))
     entry = const(0, i32) if "cu_seqlens_q" in block.parameters else sequence.batch
-    origin = {features: 0, "h": block.first_head, **_place(block, tensor, "q", entry, start, end)}
-    return Mapped(block.parameters.map(tensor), origin, {"q": packed})
+    place, described = _place(block, tensor, "q", entry, start, end), block.parameters.map(tensor)
+    return Mapped(described, {features: 0, "h": block.first_head, **place}, {"q": packed})
 
 
 def keys(block: Block, tensor: str, features: str, step: Value) -> Mapped:
