@@ -89,10 +89,10 @@ def _blocks(code: list[Instruction]) -> tuple[dict[int, list[Instruction]], _Gra
     return blocks, graph
 
 
-def _loops(graph: _Graph) -> dict[int, set[int]]:
+def _loops(graph: _Graph) -> _Graph:
     """The blocks of each loop, by its head. Their order in the file says little."""
     sources: _Graph = {at: set() for at in graph}
-    loops: dict[int, set[int]] = {}
+    loops: _Graph = {}
     latches, entry = [], next(iter(graph))
     path = {entry: iter(sorted(graph[entry]))}
     while path:
@@ -114,16 +114,18 @@ def _loops(graph: _Graph) -> dict[int, set[int]]:
 
 
 def _usual_path(
-    blocks: Mapping[int, list[Instruction]], graph: _Graph, head: int, body: set[int]
+    blocks: Mapping[int, list[Instruction]], graph: _Graph, loops: _Graph, head: int
 ) -> list[Instruction]:
     def merit(path: list[Instruction]) -> tuple[int, int]:
         return sum(bool(_WORK.match(i.mnemonic)) for i in path), -len(path)
 
     paths: dict[int, list[Instruction]] = {}
-    onward = {at: graph[at] & body - {head} for at in body}
+    body = loops[head]
+    onward = {at: {to for to in graph[at] & body if at not in loops.get(to, ())} for at in body}
     for at in graphlib.TopologicalSorter(onward).static_order():
-        ways = [paths[to] for to in sorted(onward[at])] + [[]] * (head in graph[at])
-        paths[at] = blocks[at] + max(ways, key=merit)
+        ways = [paths[to] for to in sorted(onward[at]) if to in paths] + [[]] * (head in graph[at])
+        if ways:
+            paths[at] = blocks[at] + max(ways, key=merit)
     return paths[head]
 
 
@@ -135,9 +137,10 @@ def main_loop(binary: bytes, holding: str = "v_mfma") -> list[Instruction]:
     """
     blocks, graph = _blocks(instructions(binary))
     holders = {at for at, block in blocks.items() if any(holding in i.mnemonic for i in block)}
-    loops = {head: body for head, body in _loops(graph).items() if body & holders}
-    inner = {head: body for head, body in loops.items() if len(body & loops.keys()) == 1}
-    laps = (_usual_path(blocks, graph, head, body) for head, body in inner.items())
+    loops = _loops(graph)
+    heads = {head for head, body in loops.items() if body & holders}
+    inner = sorted(head for head in heads if loops[head] & heads == {head})
+    laps = (_usual_path(blocks, graph, loops, head) for head in inner)
     return max(laps, key=lambda lap: mean(holding in i.mnemonic for i in lap))
 
 

@@ -15,6 +15,7 @@ from machine_code import conflicts_per_mflop, main_loop, matrix_busy, others_per
 from rocke._compile import find_toolchain
 from rocke.plugin import Case
 from rocke.testing import run_case
+from rocke_backend_amdgpu._toolchain import _unknown_call
 from rocke_family_attention import (
     AttentionRequest,
     flash_attn_with_kvcache,
@@ -101,7 +102,9 @@ def test_the_main_loop_is_leaner_than_tritons(amd):
 
 @pytest.mark.skipif(not shutil.which("llvm-mca-22"), reason="needs LLVM 22's tools")
 def test_the_main_loop_keeps_the_matrix_unit_busy(amd):
-    (kernel,) = prefill(amd).compile().kernels
+    (kernel,) = (choice := prefill(amd)).compile().kernels
+    if is_llvm20(amd) and choice.spec.direct:
+        pytest.skip("LLVM 20 waits for every copy to LDS before it reads LDS")
     assert matrix_busy(kernel.binary, main_loop(kernel.binary), amd) >= 0.62
 
 
@@ -147,6 +150,12 @@ def test_reading_by_pages_keeps_to_the_window_the_length_and_the_cache(amd, quer
     result = flash_attn_with_kvcache(q, cache, cache, window_size=(window, 0), **options)
     expected = [values[start : start + window + 1].mean() for start in first + np.arange(queries)]
     np.testing.assert_allclose(result[0, :, 0], np.c_[expected].repeat(64, 1), rtol=2**-10)
+
+
+@pytest.mark.parametrize("kind", ["long", "paged"])
+def test_a_dispatched_kernel_needs_no_child_process_to_compile(amd, kind):
+    (kernel,) = prefill(amd, **KINDS[kind]).compile().kernels
+    assert not _unknown_call(amd).search(kernel.llvm_ir)
 
 
 def test_the_mask_free_loop_selects_nothing_for_each_score():

@@ -31,7 +31,7 @@ _TARGET = cdna_target(
 )
 
 
-def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
+def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term) -> Heuristic:
     return Heuristic(
         name=f"gfx942.attention.{name}",
         family="attention",
@@ -39,13 +39,18 @@ def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
         targets=("gfx942",),
         when=when,
         spec=spec,
+        priority=priority,
     )
 
 
-_ON_MATRIX_UNITS = ("tiled", "wide", "split")
+_FIRST = -1
 _IS_PAGED = field("page_size") > 0
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_DECODED = field("kv_dtype") != field("dtype")
+_IS_LEAN = field("spec.near") & (field("spec.vector") == 8) & field("spec.plain") & ~_IS_DECODED
+_IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
+_ROWS = 1.0 * field("batch") * field("nhead_q") * field("seqlen_q")
+_FILLS = field("target.compute_units") * 256 <= _ROWS
 
 # Direct copies move only 4 bytes a lane here, so tiles go through registers. Two buffers of the
 # largest tile fill the LDS, and the next tile waits in those registers.
@@ -64,10 +69,16 @@ _HEURISTICS = (
             "warp_n": 4,
         },
     ),
-    *(_attention(f"{name}.pages", _IS_PAGED, near=field("is_near")) for name in _ON_MATRIX_UNITS),
+    # Within a page, K and V are near. The other advice builds on that.
+    *(
+        _attention(f"{name}.pages", _IS_PAGED, _FIRST, near=field("is_near"))
+        for name in ("tiled", "wide", "split")
+    ),
     *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
     # Two workgroups of four waves share a compute unit. Half of K waits in half the registers.
     _attention("tiled", _IS_NARROW, atom=32, waves=4, k_slices=2, k_buffers=2),
+    # One workgroup of eight stages each tile once for them all.
+    _attention("tiled.long", _IS_NARROW & _IS_LEAN & _IS_LONG & _FILLS, tile_q=256, waves=8),
     _attention("wide", ~_IS_DECODED, tile_k=64, k_slices=2, k_buffers=2),
     # Decoding fp8 takes more registers than two waves of a SIMD can each have.
     _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term, field
+from rocke.expr import Term, field, where
 from rocke.ir import bf16, f16
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
@@ -51,7 +51,7 @@ def _direct(candidate: str, **spec: Term) -> Heuristic:
     )
 
 
-def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
+def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term) -> Heuristic:
     return Heuristic(
         name=f"gfx950.attention.{name}",
         family="attention",
@@ -59,13 +59,15 @@ def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
         targets=("gfx950",),
         when=when,
         spec=spec,
+        priority=priority,
     )
 
 
-_ON_MATRIX_UNITS = ("tiled", "wide", "split")
+_FIRST = -1
 _IS_PAGED = field("page_size") > 0
 _IS_DECODED = field("kv_dtype") != field("dtype")
-_CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED & ~_IS_PAGED
+_IS_LEAN = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED
+_CAN_COPY = _IS_LEAN & ~_IS_PAGED
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
 _LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n": 4}
@@ -73,16 +75,20 @@ _LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n"
 _TWO_RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "early_v": False}
 
 _HEURISTICS = (
-    *(_attention(f"{name}.pages", _IS_PAGED, near=field("is_near")) for name in _ON_MATRIX_UNITS),
+    # Within a page, K and V are near. The other advice builds on that.
+    *(
+        _attention(f"{name}.pages", _IS_PAGED, _FIRST, near=field("is_near"))
+        for name in ("tiled", "wide", "split")
+    ),
     *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
     # A wave's 32 rows share each read of LDS, and a long tile of keys shares the barriers.
     _attention("tiled.32x32", _IS_NARROW, atom=32, waves=4),
     _attention("tiled.direct", _CAN_COPY, **_TWO_RINGS),
     _attention(
         "tiled.long",
-        _CAN_COPY & _IS_NARROW & _IS_LONG & field("spec.plain"),
+        _IS_LEAN & _IS_NARROW & _IS_LONG & field("spec.plain"),
         tile_q=256,
-        tile_k=128,
+        tile_k=where(_IS_PAGED, 64, 128),
         waves=8,
     ),
     # A wave has its SIMD's 512 registers to itself.

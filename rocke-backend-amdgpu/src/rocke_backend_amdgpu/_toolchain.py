@@ -24,7 +24,7 @@ _TO_LDS = r"amdgcn\.raw\.ptr\.buffer\.load\.lds\([^,]+, [^,]+, i32 "
 _CDNA3 = (
     r"(smin|smax)\.(v\d+)?i(8|16|32|64)\(",
     r"(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f(16|32)\(",
-    r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
+    r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute|perm)\(",
     r"(expect\.i1|amdgcn\.ballot\.i64)\(",
     r"amdgcn\.(sched(\.group)?\.barrier|s\.(waitcnt|barrier|setprio)|exp2\.f32)\(",
     r"amdgcn\.make\.buffer\.rsrc(\.p8)?\.p1\(",

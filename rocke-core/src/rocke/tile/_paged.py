@@ -38,7 +38,7 @@ class PagedView(TensorView):
     @classmethod
     def of(cls, view: TensorView, axis: str, rows: int, find: Find, absent: Value) -> PagedView:
         """`view` reaches the same elements one by one, and serves the layouts that do not fit."""
-        own = {field.alias: getattr(view, field.name) for field in fields(TensorView)}
+        own = {field.name.lstrip("_"): getattr(view, field.name) for field in fields(TensorView)}
         return cls(**own, axis=axis, rows=rows, find=find, absent=absent)
 
     def suits(self, layout: Layout) -> bool:
