@@ -116,7 +116,12 @@ def prefill(arch: str, features: int, triton: Mapping[str, Any]) -> None:
 def serving(arch: str, queries: int, page_size: int) -> None:
     def request(batch: int, queries: int, keys: int, heads: int = 32) -> AttentionRequest:
         return AttentionRequest(
-            *(batch, heads, heads // 4, queries, keys, 128),
+            batch=batch,
+            nhead_q=heads,
+            nhead_k=heads // 4,
+            seqlen_q=queries,
+            seqlen_k=keys,
+            hdim_q=128,
             dtype="bf16",
             causal="bottom_right",
             page_size=page_size,

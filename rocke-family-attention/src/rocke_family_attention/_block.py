@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rocke.ir import f32, i32, i64
 from rocke.lang import (
@@ -22,15 +22,17 @@ from rocke.lang import (
     uniform,
     where,
 )
+from rocke.layout import Point
 from rocke.tile import PagedView, TensorView, Tile, reduce
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
 
 
-def _is_between(x: Value, start: Value, end: Value) -> Value:
+def _between(start: Value, end: Value) -> Callable[[Value], Value]:
     """With one comparison: counted from the lowest integer, what lies before `start` wraps."""
     lowest = -(2**31)
-    return x + (lowest - start) < maximum(end - start, 0) + lowest
+    shift, limit = lowest - start, functools.cache(lambda: maximum(end - start, 0) + lowest)
+    return lambda x: x + shift < limit()
 
 
 def _count_tiles(parameters: Parameters) -> Value:
@@ -147,6 +149,8 @@ class Block:
         return self.sequence.scale if self._spec.plain else const(1, f32)
 
     def scores(self, products: Tile, step: Value, *, masked: bool) -> Tile:
+        if self._spec.plain and not masked:
+            return products
         sequence = self.sequence
         j = Tile.coordinates(products.layout, "k", self.first_key(step))
         if not self._spec.plain:
@@ -154,11 +158,14 @@ class Block:
         if not masked:
             return products
 
-        def in_band(score: Value, i: Value, j: Value) -> Value:
+        @functools.cache
+        def band(row: Point) -> Callable[[Value], Value]:
+            i = self._i.registers([self._i.layout.elements.index(row)])[0]
             start, end = sequence.span(i, i)
-            return where(_is_between(j, start, minimum(end, self.end)), score, -math.inf)
+            return _between(start, minimum(end, self.end))
 
-        return products.each(in_band, self._i, j)
+        rows = (element.without("k") for element in products.layout.elements)
+        return products.each(lambda score, j: where(band(next(rows))(j), score, -math.inf), j)
 
     def sinks(self) -> Tile:
         """A sink counts once, so only the first split has it."""

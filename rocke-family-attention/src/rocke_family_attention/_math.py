@@ -21,6 +21,7 @@ class Math:
         self._design, self._block, self._spec = design, block, design.spec
         self._weigher = Weigher(block.unit)
         self.weigh = self._weigher.weigh
+        # Where threads read the operands, and a step's weights need no exchange between lanes.
         self.is_paced = self._spec.lazy and not self._spec.interleave and bool(design.v.reader)
 
     def nothing(self) -> Softmax[Tile]:

@@ -6,6 +6,9 @@ A step has these stages, and `_Step` tops each ring up at the first point where 
     take K | scores | take V | softmax, values             paced
     take K | scores | take V | last values, softmax        interleaved
 
+A paced step computes each weight between the matrix instructions, just ahead of its use. A lazy
+softmax takes that order, unless it is interleaved or the matrix instruction reads LDS itself.
+
 In ping-pong, a team holds the turn while it starts products, and never during its softmax.
 """
 

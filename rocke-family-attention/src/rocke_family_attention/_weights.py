@@ -51,6 +51,10 @@ def _over_keys(tile: Tile) -> Tile:
     return reduce_in_threads(tile, operator.add, over="k").in_chunks(1)
 
 
+def _scalars(tile: Tile) -> list[Value]:
+    return [item for chunk in tile.chunks for item in chunk]
+
+
 class Weigher:
     """For scores that count in a positive `unit`."""
 
@@ -96,12 +100,12 @@ class Weigher:
     ) -> tuple[Deferred, Callable[[Tile], Softmax[Tile]]]:
         """`weigh`, two rounded weights at a time. Ask for the state once all have been used."""
         layout, rows = scores.values.layout, scores.total.layout
-        totals = [chunk[0] for chunk in scores.total.chunks]
+        totals, biases = _scalars(scores.total), _scalars(scores.bias)
+        values = _scalars(scores.values)
 
         def weight(register: int) -> Value:
             row = rows.elements.index(layout.elements[register].without("k"))
-            score, bias = scores.values.registers([register])[0], scores.bias.registers([row])[0]
-            result = exp2(fma(score, self._rate, bias))
+            result = exp2(fma(values[register], self._rate, biases[row]))
             totals[row] += result
             return result
 

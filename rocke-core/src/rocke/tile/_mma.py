@@ -275,10 +275,9 @@ class Mma:
         sums = {origin: plus.registers(indices) for origin, indices in registers.items()}
         origins = [origin for _ in first for origin in sums]
         pairs = [(first[at][o[m]], second[at][o[n]]) for at in first for o in sums]
-        pace = Pace([[x.parts for x in side] for side in zip(*pairs, strict=True)] * paced)
+        pace = Pace([[x.parts for x in side] for side in zip(*pairs, strict=True)] if paced else [])
         for number, (origin, (x, y)) in enumerate(zip(origins, pairs, strict=True)):
-            if paced:
-                pace.after(number - 1)
+            pace.after(number - 1)
             operands = map(Value.bitcast, (x.value(), y.value(), sums[origin]), types)
             sums[origin] = compute(atom.op, *operands).bitcast(sums[origin].type)
         return tuple(sums.values())

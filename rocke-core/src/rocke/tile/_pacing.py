@@ -67,7 +67,8 @@ class Pace:
 
     def after(self, instruction: int) -> None:
         """Compute the parts that are due. Before the first instruction, call it with -1."""
-        schedule_fence()
-        for part in self._due.get(instruction, ()):
-            part()
-        schedule_fence()
+        if instruction in self._due:
+            schedule_fence()
+            for part in self._due[instruction]:
+                part()
+            schedule_fence()
