@@ -64,7 +64,7 @@ def report_ours(request: Request, smaller: Callable[[int], Request], times: int)
             raise SystemExit(f"{request}: {outcome.failure}")
         return emulation.counters
 
-    (kernel,) = choice.compile().kernels
+    kernel = choice.compile().kernels[0]
     report("rocKE", choice.target.name, kernel.binary, run, times)
 
 
