@@ -12,6 +12,7 @@ from attrs import frozen
 
 from rocke.ir import Scalar
 from rocke.lang import Value, schedule_fence
+from rocke.lang._tracer import fail
 from rocke.layout import Layout
 from rocke.tile._tile import gather
 
@@ -33,6 +34,8 @@ class Deferred:
 
     def reader(self, layout: Layout) -> Callable[[Sequence[int]], Value]:
         """As `SharedTile.reader`, for a layout that gives each thread the elements that it has."""
+        if (layout.lane, layout.wave) != (self.layout.lane, self.layout.wave):
+            fail("other threads hold this deferred tile; pass its layout to the product as `terms`")
 
         def registers(indices: Sequence[int]) -> Value:
             places = self._places(layout, indices)
