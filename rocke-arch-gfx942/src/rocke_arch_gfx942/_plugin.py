@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rocke.expr import field
+from rocke.expr import Term, field
 from rocke.ir import bf16, f16
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
-from rocke_backend_amdgpu import cdna_target, load_to_lds, mfma
+from rocke_backend_amdgpu import bf16_by_addition, cdna_target, load_to_lds, mfma
 
 _TARGET = cdna_target(
     "gfx942",
@@ -26,8 +26,31 @@ _TARGET = cdna_target(
         mfma(16, 16, bf16, "f32.16x16x16bf16.1k"),
         mfma(32, 8, bf16, "f32.32x32x8bf16.1k"),
         load_to_lds(4),
+        bf16_by_addition(),
     ),
 )
+
+
+def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term) -> Heuristic:
+    return Heuristic(
+        name=f"gfx942.attention.{name}",
+        family="attention",
+        candidate=name.partition(".")[0],
+        targets=("gfx942",),
+        when=when,
+        spec=spec,
+        priority=priority,
+    )
+
+
+_FIRST = -1
+_IS_PAGED = field("page_size") > 0
+_IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
+_IS_DECODED = field("kv_dtype") != field("dtype")
+_IS_LEAN = field("spec.near") & (field("spec.vector") == 8) & field("spec.plain") & ~_IS_DECODED
+_IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
+_ROWS = 1.0 * field("batch") * field("nhead_q") * field("seqlen_q")
+_FILLS = field("target.compute_units") * 256 <= _ROWS
 
 # Direct copies move only 4 bytes a lane here, so tiles go through registers. Two buffers of the
 # largest tile fill the LDS, and the next tile waits in those registers.
@@ -46,23 +69,19 @@ _HEURISTICS = (
             "warp_n": 4,
         },
     ),
+    # Within a page, K and V are near. The other advice builds on that.
+    *(
+        _attention(f"{name}.pages", _IS_PAGED, _FIRST, near=field("is_near"))
+        for name in ("tiled", "wide", "split")
+    ),
+    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
     # Two workgroups of four waves share a compute unit. Half of K waits in half the registers.
-    Heuristic(
-        name="gfx942.attention.tiled",
-        family="attention",
-        candidate="tiled",
-        targets=("gfx942",),
-        when=field("spec.tile_d") + field("spec.tile_dv") <= 256,
-        spec={"atom": 32, "waves": 4, "k_slices": 2, "k_buffers": 2},
-    ),
-    Heuristic(
-        name="gfx942.attention.wide",
-        family="attention",
-        candidate="wide",
-        targets=("gfx942",),
-        when=field("kv_dtype") == field("dtype"),
-        spec={"tile_k": 64, "k_slices": 2, "k_buffers": 2},
-    ),
+    _attention("tiled", _IS_NARROW, atom=32, waves=4, k_slices=2, k_buffers=2),
+    # One workgroup of eight stages each tile once for them all.
+    _attention("tiled.long", _IS_NARROW & _IS_LEAN & _IS_LONG & _FILLS, tile_q=256, waves=8),
+    _attention("wide", ~_IS_DECODED, tile_k=64, k_slices=2, k_buffers=2),
+    # Decoding fp8 takes more registers than two waves of a SIMD can each have.
+    _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term, field
+from rocke.expr import Term, field, where
 from rocke.ir import bf16, f16
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
@@ -51,7 +51,7 @@ def _direct(candidate: str, **spec: Term) -> Heuristic:
     )
 
 
-def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
+def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term) -> Heuristic:
     return Heuristic(
         name=f"gfx950.attention.{name}",
         family="attention",
@@ -59,28 +59,42 @@ def _attention(name: str, when: Term = True, **spec: Term) -> Heuristic:
         targets=("gfx950",),
         when=when,
         spec=spec,
+        priority=priority,
     )
 
 
-_CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & (field("kv_dtype") == field("dtype"))
+_FIRST = -1
+_IS_PAGED = field("page_size") > 0
+_IS_DECODED = field("kv_dtype") != field("dtype")
+_IS_LEAN = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED
+_CAN_COPY = _IS_LEAN & ~_IS_PAGED
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
 _LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n": 4}
-_TWO_BUFFERS: dict[str, Term] = {"k_buffers": 2, "v_buffers": 2, "staggered": False}
+# K is fetched before the scores and V after them, so each wait leaves the other in flight.
+_TWO_RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "early_v": False}
 
 _HEURISTICS = (
-    # A wave's 32 rows share each read of LDS, and a long tile of keys shares the rescaling.
+    # Within a page, K and V are near. The other advice builds on that.
+    *(
+        _attention(f"{name}.pages", _IS_PAGED, _FIRST, near=field("is_near"))
+        for name in ("tiled", "wide", "split")
+    ),
+    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
+    # A wave's 32 rows share each read of LDS, and a long tile of keys shares the barriers.
     _attention("tiled.32x32", _IS_NARROW, atom=32, waves=4),
-    _attention("tiled.direct", _CAN_COPY, direct=True, **_TWO_BUFFERS),
+    _attention("tiled.direct", _CAN_COPY, **_TWO_RINGS),
     _attention(
         "tiled.long",
-        _CAN_COPY & _IS_NARROW & _IS_LONG & field("spec.plain"),
+        _IS_LEAN & _IS_NARROW & _IS_LONG & field("spec.plain"),
         tile_q=256,
-        tile_k=128,
+        tile_k=where(_IS_PAGED, 64, 128),
         waves=8,
     ),
-    # The output takes half of the registers, so Q stays in LDS.
-    _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, direct=True, queries="lds"),
+    # A wave has its SIMD's 512 registers to itself.
+    _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, **_TWO_RINGS),
+    # Decoding fp8 takes more registers than two waves of a SIMD can each have.
+    _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
     # Four shallow steps fit where two deep ones would, so two stay in flight across each wait.
     _direct("large", **_LARGE_TILE, pipeline="pingpong", stages=4),
     _direct("medium", stages=3),

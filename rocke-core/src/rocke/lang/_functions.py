@@ -89,6 +89,18 @@ def sqrt(a: Value) -> Value:
     return compute("sqrt", a)
 
 
+def narrow_finite(a: Value, dtype: Scalar) -> Value:
+    """`a.to(dtype)` for a vector of f32, but a tie may round either way, and a NaN may be lost.
+
+    A target with no instruction for it may declare a cheaper `narrow_finite_<dtype>`, for pairs.
+    """
+    name = f"narrow_finite_{dtype}"
+    if name not in tracer().ops or a.length % 2:
+        return a.to(dtype)
+    words = [compute(name, a[at], a[at + 1]) for at in range(0, a.length, 2)]
+    return vector(words).bitcast(Vector(dtype, a.length))
+
+
 def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + (b - 1)) // b
 
@@ -136,6 +148,16 @@ def load(address: Value, type: Scalar | Vector, *, align: int | None = None) -> 
     element = element_of(require_type(type)) or fail(f"cannot load a {type}; load an i64")
     align = align or element.bytes
     return compute(f"{_space(address)}_load", address, type=type, align=align)
+
+
+def load_uniform(address: Value) -> Value:
+    """An i32 that the kernel never writes, at a global address that a wave's lanes agree on.
+
+    A target may declare a `uniform_load` that waits for no other access to global memory.
+    """
+    if "uniform_load" in tracer().ops:
+        return compute("uniform_load", address)
+    return load(address, i32)
 
 
 def store(address: Value, value: Value, *, align: int | None = None) -> None:
