@@ -60,8 +60,8 @@ def main() -> None:
         times[name].append((time.perf_counter() - start) / CALLS)
     print(torch.cuda.get_device_name())
     for name, seconds in times.items():
-        ratio = statistics.median(seconds) / statistics.median(times["Triton launch"])
-        print(f"{name:34} {statistics.median(seconds) * 1e6:5.1f} us  {ratio:.2f} of Triton's")
+        ratio = statistics.median(seconds) / statistics.median(times["torch.mm(a, b)"])
+        print(f"{name:34} {statistics.median(seconds) * 1e6:5.1f} us  {ratio:.2f} of torch.mm's")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def _suits(tile: _Tile) -> Expr:
 def _split(tile: _Tile) -> Expr:
     """As many parts as idle multiprocessors can take. Each count is a kernel, so few are used."""
     parts = minimum(_UNITS // maximum(_count(tile.m, tile.n), 1), _K // 512, 16)
-    return where(parts < 8, parts, parts // 4 * 4)
+    return where(parts < 4, parts, where(parts < 8, parts // 2 * 2, parts // 4 * 4))
 
 
 def _spec(tile: _Tile, split: Term) -> dict[str, Term]:
