@@ -19,8 +19,13 @@ add_library(rocke_emulator SHARED
   checker/checker.cpp
   checker/lds_races.cpp
   checker/twin.cpp
+  isa/decode_gfx11.cpp
+  isa/decode_gfx11_vector.cpp
   isa/decode_gfx9.cpp
   isa/decode_gfx9_vector.cpp
+  isa/decoder.cpp
+  isa/opcodes.cpp
+  isa/opcodes_gfx11.cpp
   isa/opcodes_gfx9.cpp
   isa/program.cpp
   loader/code_object.cpp
@@ -35,6 +40,7 @@ add_library(rocke_emulator SHARED
   runtime/interrupt.cpp
   runtime/runtime.cpp
   semantics/atomics.cpp
+  semantics/control.cpp
   semantics/cross_lane.cpp
   semantics/lds.cpp
   semantics/matrix.cpp
@@ -45,7 +51,9 @@ add_library(rocke_emulator SHARED
   semantics/valu.cpp
   semantics/valu_convert.cpp
   semantics/valu_float.cpp
+  semantics/valu_gfx11.cpp
   semantics/valu_integer.cpp
+  semantics/wmma.cpp
 )
 target_include_directories(rocke_emulator PRIVATE . PUBLIC include)
 target_compile_features(rocke_emulator PRIVATE cxx_std_20)
@@ -56,7 +64,11 @@ set_target_properties(rocke_emulator PROPERTIES
 # An emulated multiply and add must round twice. Only the matrix unit's exact products may fuse.
 target_compile_options(rocke_emulator PRIVATE
   -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
-set_source_files_properties(semantics/matrix.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(semantics/matrix.cpp semantics/wmma.cpp PROPERTIES
+  COMPILE_OPTIONS -ffp-contract=fast SKIP_PRECOMPILE_HEADERS ON)
+# Most files spend longer on these than on their own code.
+target_precompile_headers(rocke_emulator PRIVATE
+  <algorithm> <array> <charconv> <cmath> <map> <memory> <optional> <span> <string> <vector>)
 
 if(NOT APPLE)
   # -Bsymbolic keeps our calls of hip* ours, in a process that has loaded the real HIP too.

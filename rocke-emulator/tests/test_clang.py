@@ -76,6 +76,11 @@ BUILDS = {
     "unoptimised": ("gfx942", "-O0"),
     "preloaded": ("gfx950", "-O2", "-mllvm", "-amdgpu-kernarg-preload-count=8"),
     "version-4": ("gfx942", "-O2", "-mcode-object-version=4"),
+    "gfx1151": ("gfx1151", "-O2", "-mllvm", "-amdgpu-atomic-optimizer-strategy=DPP"),
+    "gfx1201": ("gfx1201", "-O2"),
+    "gfx1250": ("gfx1250", "-O2", "-mllvm", "-amdgpu-kernarg-preload-count=8"),
+    "gfx1151-unoptimised": ("gfx1151", "-O0"),
+    "gfx1250-unoptimised": ("gfx1250", "-O0"),
 }
 
 

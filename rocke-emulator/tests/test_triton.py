@@ -65,7 +65,8 @@ def test_gemm_is_within_rounding_of_float64(arch, gemm, rng):
 
 
 @pytest.mark.parametrize(("a_format", "b_format", "atom"), kernels.SCALED_GEMMS)
-def test_block_scales_apply_to_their_own_32_elements(a_format, b_format, atom, rng):
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
+def test_block_scales_apply_to_their_own_32_elements(arch, a_format, b_format, atom, rng):
     formats = {"e2m1": ml_dtypes.float4_e2m1fn, "e4m3": DTYPES["fp8e4nv"], "e5m2": DTYPES["fp8e5"]}
     size, depth = kernels.SCALED_SIZE, kernels.SCALED_DEPTH
     arguments, operands = [], []
@@ -76,7 +77,7 @@ def test_block_scales_apply_to_their_own_32_elements(a_format, b_format, atom, r
         arguments += [codes[:, ::2] | codes[:, 1::2] << 4 if name == "e2m1" else codes, scales]
         operands.append(wide(values) * np.exp2(wide(scales) - 127).repeat(32, axis=1))
     c = np.zeros((size, size), np.float32)
-    launch(kernels.scaled_gemm(a_format, b_format, atom), (1,), *arguments, c)
+    launch(kernels.scaled_gemm(a_format, b_format, atom, arch), (1,), *arguments, c)
 
     a, b = operands
     np.testing.assert_array_less(abs(c - a @ b.T), 2.0**-21 * (abs(a) @ abs(b.T)))

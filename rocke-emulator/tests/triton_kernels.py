@@ -121,6 +121,10 @@ class Compiled:
     lds_bytes: int
 
 
+def lanes_of(arch):
+    return 64 if arch.startswith("gfx9") else 32
+
+
 def _compile(kernel, arch, types, constants, *, aligned=(), async_copy=None, **options):
     """Pointers, and the `aligned` integers, are multiples of 16. Arrays are under 2 GiB."""
     signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
@@ -135,9 +139,9 @@ def _compile(kernel, arch, types, constants, *, aligned=(), async_copy=None, **o
             triton.knobs.amd.use_async_copy = async_copy
         source = ASTSource(kernel, signature, constants, hints)
         built = triton.compile(
-            source, GPUTarget("hip", arch, 64), {"enable_fp_fusion": True, **options}
+            source, GPUTarget("hip", arch, lanes_of(arch)), {"enable_fp_fusion": True, **options}
         )
-    block = (64 * built.metadata.num_warps, 1, 1)
+    block = (lanes_of(arch) * built.metadata.num_warps, 1, 1)
     return Compiled(built.asm["hsaco"], built.asm["amdgcn"], block, built.metadata.shared)
 
 
@@ -198,7 +202,23 @@ GEMMS = {
         Gemm("fp8e5", "RR", 32),
     ],
 }
-FP8_TYPES = {"gfx942": ("fp8e4b8", "fp8e5b16"), "gfx950": ("fp8e4nv", "fp8e5")}
+_WMMA_GEMMS = [
+    Gemm("fp16", "RC", 16, tile=(64, 64, 32), direct_to_lds=False, result="fp16"),
+    Gemm("bf16", "CR", 16, direct_to_lds=False, result="bf16"),
+    Gemm("i8", "RR", 16, result="i32"),
+]
+_FP8_GEMMS = [Gemm("fp8e4nv", "RC", 16), Gemm("fp8e5", "RR", 16, tile=(32, 32, 128))]
+GEMMS |= {
+    "gfx1151": _WMMA_GEMMS,
+    "gfx1201": [*_WMMA_GEMMS, *_FP8_GEMMS],
+    "gfx1250": [
+        *_WMMA_GEMMS,
+        *_FP8_GEMMS,
+        Gemm("bf16", "RR", 16, stages=3, direct_to_lds=True),
+        Gemm("fp32", "RC", 16, tile=(32, 32, 16)),
+    ],
+}
+FP8_TYPES = dict.fromkeys(GEMMS, ("fp8e4nv", "fp8e5")) | {"gfx942": ("fp8e4b8", "fp8e5b16")}
 SCALED_GEMMS = [("e2m1", "e2m1", 16), ("e4m3", "e4m3", 16), ("e5m2", "e2m1", 32)]
 ATTENTION_BLOCK, ATTENTION_FEATURES, REDUCTION_BLOCK, CAST_BLOCK = 128, 64, 1024, 1024
 SCALED_SIZE, SCALED_DEPTH = 64, 256
@@ -210,12 +230,12 @@ def benchmark_gemm(arch):
 
 
 @functools.cache
-def scaled_gemm(a_format, b_format, atom):
-    """Only gfx950 has the instructions."""
+def scaled_gemm(a_format, b_format, atom, arch="gfx950"):
+    """Only gfx950 and gfx1250 have the instructions."""
     constants = {"A": a_format, "B": b_format, "SIZE": SCALED_SIZE, "K": SCALED_DEPTH}
     types = [*["*u8"] * 4, "*fp32"]
     return _compile(
-        scaled_gemm_kernel, "gfx950", types, constants, num_warps=4, matrix_instr_nonkdim=atom
+        scaled_gemm_kernel, arch, types, constants, num_warps=4, matrix_instr_nonkdim=atom
     )
 
 

@@ -8,13 +8,19 @@
 namespace emu {
 namespace {
 
-Queue queue_of(Kind kind) {
-  switch (kind) {
-    case Kind::vmem: return kVectorQueue;
-    case Kind::lds: return kLdsQueue;
-    case Kind::smem: return kScalarQueue;
-    default: return kQueues;
-  }
+// The loosest wait that leaves `later` operations of the queue outstanding.
+std::string spell_wait(const Target& target, Queue queue, u64 later) {
+  const u64 largest = target.is_gfx9() && queue != kVectorQueue ? 15 : 63;
+  const u64 count = queue == kScalarQueue ? 0 : std::min(later, largest);
+  const char* counter = counter_of(target, queue);
+  return target.since(Generation::gfx12) ? concat("s_wait_", counter, " ", count)
+                                         : concat("s_waitcnt ", counter, "(", count, ")");
+}
+
+// Whether an operand uses only one 16-bit half of a vector register.
+bool is_half(const Operand& operand) {
+  return operand.is_vector() && operand.dwords == 1 && operand.part != Part::whole &&
+         (operand.second_part == Part::whole || operand.second_part == operand.part);
 }
 
 }  // namespace
@@ -23,12 +29,15 @@ Checker::Checker(std::span<const Wave> waves, const Environment& environment)
     : waves_(waves),
       environment_(environment),
       clocks_(waves.size()),
-      scoreboards_(waves.size()),
-      shadow_(clocks_, environment.lds, environment.object->program().instructions().data()) {}
+      half_shift_(environment.target->is_gfx9() ? 0 : 1),
+      scoreboards_(waves.size(),
+                   Scoreboard((reg::v0 + environment.target->vector_registers) << half_shift_)),
+      shadow_(*environment.target, clocks_, environment.lds,
+              environment.object->program().instructions().data()) {}
 
 void Checker::start() {
   std::ranges::fill(clocks_, Clock{});
-  for (Scoreboard& scoreboard : scoreboards_) scoreboard.fill({});
+  for (Scoreboard& scoreboard : scoreboards_) std::ranges::fill(scoreboard, Load{});
   shadow_.clear();
   twins_.clear();
   taint_.reset();
@@ -36,20 +45,24 @@ void Checker::start() {
 
 void Checker::execute(Wave& wave, const Instruction& in) {
   if (!in.op) return in.run(wave, in);
-  queue_ = queue_of(in.kind);
+  queue_ = in.queue;
   read_unwritten_ = false;
-  for (const Operand& source : in.src) require_loaded(wave, source, false, kQueues);
-  require_loaded(wave, in.dst, true, queue_);
-  require_loaded(wave, in.flag, true, queue_);
+  for (const Instruction* part = &in; part; part = part->dual.get()) {
+    for (const Operand& source : part->src) require_loaded(wave, source, false, kQueues);
+    require_loaded(wave, part->dst, true, queue_);
+    require_loaded(wave, part->flag, true, queue_);
+  }
 
+  const bool had_signalled = wave.has_signalled;
   if (!twins_.empty()) environment_.global->record();
   in.run(wave, in);
   if (!twins_.empty()) follow_with_twins(wave, in);
 
   Clock& clock = clocks_[wave.index];
   if (queue_ != kQueues) issue(wave, in);
-  if (in.kind == Kind::wait) clock.wait(in.immediate, in.second_immediate);
-  if (wave.state == Wave::State::ended) clock.wait(0, 0);
+  if (in.kind == Kind::wait) clock.wait(in.waits);
+  if (wave.has_signalled && !had_signalled) clock.signalled = clock.completed;
+  if (wave.state == Wave::State::ended) clock.wait({});
 }
 
 void Checker::follow_with_twins(const Wave& wave, const Instruction& in) {
@@ -58,30 +71,44 @@ void Checker::follow_with_twins(const Wave& wave, const Instruction& in) {
   }
 }
 
+Checker::Slots Checker::slots_of(const Operand& operand) const {
+  const u32 first = operand.reg << half_shift_;
+  const bool one_half = half_shift_ && is_half(operand);
+  if (one_half) return {first + (operand.part == Part::high), 1};
+  return {first, u32{operand.dwords} << half_shift_};
+}
+
 void Checker::require_loaded(const Wave& wave, const Operand& operand, bool writing,
                              Queue own_queue) const {
   if (!operand.is_register()) return;
   const Clock& clock = clocks_[wave.index];
-  for (u32 number = operand.reg; number < u32(operand.reg + operand.dwords); ++number) {
-    const Load& load = scoreboards_[wave.index][number];
+  const auto [first, count] = slots_of(operand);
+  const Load* const loads = scoreboards_[wave.index].data();
+  for (u32 slot = first; slot < first + count; ++slot) {
+    const Load& load = loads[slot];
     if (load.number <= clock.completed[load.queue]) [[likely]]
       continue;
-    // Two loads of a queue that keeps its order may share a destination.
-    if (load.queue == own_queue && own_queue != kScalarQueue) continue;
-    const u64 later = load.queue == kScalarQueue ? 0 : clock.issued[load.queue] - load.number;
-    const bool is_vector = load.queue == kVectorQueue;
-    throw Fault{FaultKind::missing_wait,
-                concat(register_name(number), writing ? " is written" : " is read",
-                       " while its load may be in flight; it needs s_waitcnt ",
-                       is_vector ? "vmcnt(" : "lgkmcnt(", std::min<u64>(later, is_vector ? 63 : 15),
-                       ") or lower"),
-                {wave.index, load.instruction}};
+    // Two loads of a queue that keeps its order may share a destination. GFX12 counts its vector
+    // loads in order, but may write their registers in any.
+    const Target& target = *environment_.target;
+    const bool in_order =
+        own_queue == kLdsQueue || (own_queue == kVectorQueue && !target.since(Generation::gfx12));
+    if (load.queue == own_queue && in_order) continue;
+    const u64 later = clock.issued[load.queue] - load.number;
+    throw Fault{
+        FaultKind::missing_wait,
+        concat(register_name(target, slot >> half_shift_), writing ? " is written" : " is read",
+               " while its load may be in flight; it needs ", spell_wait(target, load.queue, later),
+               " or lower"),
+        {wave.index, load.instruction}};
   }
 }
 
 void Checker::issue(const Wave& wave, const Instruction& in) {
   const Load load{++clocks_[wave.index].issued[queue_], queue_, &in};
-  std::fill_n(&scoreboards_[wave.index][in.dst.reg], in.dst.dwords, load);
+  if (in.dst.reg == reg::discard && half_shift_) return;
+  const auto [first, count] = slots_of(in.dst);
+  std::fill_n(&scoreboards_[wave.index][first], count, load);
 }
 
 void Checker::observe(const Wave& wave, const Instruction& in, const LdsAccess& access,
@@ -109,7 +136,10 @@ void Checker::observe(const Wave& wave, const Instruction& in, const LdsAccess& 
 
 void Checker::pass_barrier() {
   if (const Fault* race = shadow_.unexcused_race()) throw *race;
-  for (Clock& clock : clocks_) clock.published = clock.completed;
+  for (const Wave& wave : waves_) {
+    Clock& clock = clocks_[wave.index];
+    clock.published = wave.has_signalled ? clock.signalled : clock.completed;
+  }
 }
 
 void Checker::finish() const {

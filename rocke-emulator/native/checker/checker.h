@@ -32,8 +32,13 @@ class Checker {
     Queue queue = kVectorQueue;
     const Instruction* instruction = nullptr;
   };
-  using Scoreboard = std::array<Load, reg::end>;
+  // By register; or after GFX9, where a load may fill one half while the other is in use, by half.
+  using Scoreboard = std::vector<Load>;
+  struct Slots {
+    u32 first, count;
+  };
 
+  Slots slots_of(const Operand& operand) const;
   void require_loaded(const Wave& wave, const Operand& operand, bool writing,
                       Queue own_queue) const;
   void follow_with_twins(const Wave& wave, const Instruction& in);
@@ -42,6 +47,7 @@ class Checker {
   std::span<const Wave> waves_;
   const Environment& environment_;
   std::vector<Clock> clocks_;
+  u32 half_shift_;
   std::vector<Scoreboard> scoreboards_;
   LdsShadow shadow_;
   std::list<Twin> twins_;

@@ -29,9 +29,9 @@ struct LdsShadow::Attempt {
   bool follows(Access other) const { return other.number <= horizon[other.queue][other.wave]; }
 };
 
-LdsShadow::LdsShadow(std::span<const Clock> clocks, std::span<const u8> lds,
+LdsShadow::LdsShadow(const Target& target, std::span<const Clock> clocks, std::span<const u8> lds,
                      const Instruction* program)
-    : clocks_(clocks), lds_(lds), program_(program) {}
+    : target_(target), clocks_(clocks), lds_(lds), program_(program) {}
 
 void LdsShadow::clear() {
   cell_shift_ = kLargestCellShift;
@@ -74,11 +74,13 @@ void LdsShadow::record(Site site, Queue queue, const LdsAccess& access) {
                   access.action == update};
   attempt.compares = site.instruction->op->has(kTwoValues) && site.instruction->dst.present();
   attempt.action = access.action;
-  for (const Queue other : {kVectorQueue, kLdsQueue}) {
+  for (const Queue other : {target_.is_gfx9() ? kVectorQueue : kAsyncQueue, kLdsQueue}) {
     for (u32 wave = 0; wave < waves; ++wave)
       attempt.horizon[other][wave] = clocks_[wave].published[other];
     // A wave's own operations keep their order within a queue, and need a wait across queues.
-    attempt.horizon[other][site.wave] = other == queue ? ~u64{0} : own.completed[other];
+    // Asynchronous copies are counted in order, but may write in any.
+    const bool in_order = other == queue && queue != kAsyncQueue;
+    attempt.horizon[other][site.wave] = in_order ? ~u64{0} : own.completed[other];
   }
 
   const u32 shift = cell_shift_, cells = access.bytes >> shift;
@@ -205,7 +207,7 @@ Fault LdsShadow::race(const Attempt& attempt, u32 cell, Access other, bool other
   const char* hazard = other_reads                                 ? "write after read"
                        : attempt.action == LdsAccess::Action::read ? "read after write"
                                                                    : "write after write";
-  const char* counter = other.queue == kVectorQueue ? "vmcnt" : "lgkmcnt";
+  const char* counter = counter_of(target_, Queue(other.queue));
   const Site earlier{u32(other.wave), program_ + other.instruction};
   const Site later{u32(attempt.self.wave), program_ + attempt.self.instruction};
   const std::string where = concat(hazard, " at LDS byte ", cell << cell_shift_, ": ");
@@ -214,12 +216,16 @@ Fault LdsShadow::race(const Attempt& attempt, u32 cell, Access other, bool other
             earlier, later};
   }
   const bool waited = other.number <= clocks_[other.wave].completed[other.queue];
-  return {FaultKind::lds_race,
-          concat("race, ", where, "wave ", earlier.wave,
-                 waited ? " waited for its access, but no barrier follows that wait"
-                        : concat(" needs a ", counter,
-                                 " wait that covers its access, and then a barrier")),
-          earlier, later};
+  const bool is_split = target_.since(Generation::gfx12);
+  return {
+      FaultKind::lds_race,
+      concat(
+          "race, ", where, "wave ", earlier.wave,
+          waited
+              ? concat(" waited for its access, but no barrier follows that wait",
+                       is_split ? " (both its signal, and the other wave's s_barrier_wait)" : "")
+              : concat(" needs a ", counter, " wait that covers its access, and then a barrier")),
+      earlier, later};
 }
 
 }  // namespace emu

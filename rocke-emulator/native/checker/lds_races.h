@@ -19,7 +19,8 @@ namespace emu {
 // Cells start at 16 bytes, and are split when an access first covers only part of one.
 class LdsShadow {
  public:
-  LdsShadow(std::span<const Clock> clocks, std::span<const u8> lds, const Instruction* program);
+  LdsShadow(const Target& target, std::span<const Clock> clocks, std::span<const u8> lds,
+            const Instruction* program);
 
   void clear();
   // Call before the access is made. Throws on a race.
@@ -31,10 +32,10 @@ class LdsShadow {
 
  private:
   struct Access {
-    u64 number : 34 = 0;       // In its queue.
+    u64 number : 33 = 0;       // In its queue.
     u64 instruction : 23 = 0;  // An index in the program.
     u64 wave : 5 = 0;
-    u64 queue : 1 = kLdsQueue;
+    u64 queue : 2 = kLdsQueue;
     u64 atomic : 1 = false;
 
     bool present() const { return number != 0; }
@@ -63,6 +64,7 @@ class LdsShadow {
   void suspect(const Attempt& attempt, u32 cell, Access other, bool other_reads);
   Fault race(const Attempt& attempt, u32 cell, Access other, bool other_reads) const;
 
+  const Target& target_;
   std::span<const Clock> clocks_;
   std::span<const u8> lds_;
   const Instruction* program_;

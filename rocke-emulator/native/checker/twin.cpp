@@ -22,8 +22,9 @@ Twin::Twin(std::span<const Wave> waves, const Environment& environment, const Ld
     : waves_(waves.begin(), waves.end()),
       lds_(environment.lds.begin(), environment.lds.end()),
       environment_{environment.target, environment.object, lds_,
-                   environment.global, &uncounted_,        nullptr},
-      origins_(waves.size()),
+                   environment.global, &uncounted_,        nullptr,
+                   environment.waves},
+      origins_(waves.size(), Origins(reg::v0 + environment.target->vector_registers)),
       latest_origin_(first_read) {
   for (Wave& wave : waves_) wave.env = &environment_;
   for (u32 address = 0; address < lds_.size(); ++address) {
@@ -35,6 +36,7 @@ std::optional<Fault> Twin::follow(const Wave& wave, const Instruction& in, bool 
   const Site here{wave.index, &in};
   Wave& twin = waves_[wave.index];
   twin.next = &in + 1;
+  twin.has_signalled = false;  // The real wave alone keeps count of barriers.
   environment_.global->replay();
   const char* reached = nullptr;
   try {
@@ -60,9 +62,11 @@ std::optional<Fault> Twin::follow(const Wave& wave, const Instruction& in, bool 
     }
   };
   note(in.dst.reg, in.dst.dwords);
+  if (in.dual) note(in.dual->dst.reg, in.dual->dst.dwords);
   note(in.flag.reg, in.flag.dwords);
   if (in.op->has(kWritesSource)) note(in.src[0].reg, 1);
-  if (wave.mode.indexes_vgprs()) note(reg::v0, environment_.object->program().vgprs());
+  if (wave.mode.indexes_vgprs() || in.op->has(kIndexed))
+    note(reg::v0, environment_.object->program().vgprs());
   return std::nullopt;
 }
 
@@ -90,7 +94,7 @@ Site Twin::origin_of_sources(u32 wave, const Instruction& in) const {
       if (const Site origin = origins_[wave][source.reg + i]; origin.instruction) return origin;
     }
   }
-  return {};
+  return in.dual ? origin_of_sources(wave, *in.dual) : Site{};
 }
 
 }  // namespace emu

@@ -29,7 +29,7 @@ class Twin {
   std::optional<Fault> follow(const Wave& wave, const Instruction& in, bool read_unwritten);
 
  private:
-  using Origins = std::array<Site, reg::end>;
+  using Origins = std::vector<Site>;
 
   void execute(const Wave& wave, const Instruction& in);
   bool is_tainted(const Wave& wave, u32 number) const;

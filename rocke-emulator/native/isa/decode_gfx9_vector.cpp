@@ -5,10 +5,8 @@
 namespace emu::gfx9 {
 namespace {
 
-constexpr u32 kSdwa = 249, kDpp = 250, kLiteral = 255;
+constexpr u32 kSdwa = 249;
 constexpr u32 kLoadScale = 44;
-
-Part half(bool high) { return high ? Part::high : Part::low; }
 
 bool is_dpp_control(u32 control) {
   if (control < 0x130) return control < 0x100 || control % 16 != 0;
@@ -25,7 +23,7 @@ void Decoder::vector_destination(u32 index) {
   }
   in_.dst = vectors(index, dwords_of(op_->dst), op_->has(kWritesAccumulator), op_->dst);
   if (is_16_bit(op_->dst)) {
-    in_.dst.part = half(op_->has(kHighHalf));
+    in_.dst.part = half_of(op_->has(kHighHalf));
     in_.rest = op_->has(kKeepsHalf) ? Rest::preserve : Rest::zero;
   }
   if (op_->has(kReadsAccumulator)) {
@@ -95,9 +93,9 @@ void Decoder::sdwa(bool is_compare) {
 
 void Decoder::dpp() {
   const u32 word = dword(1);
-  in_.dpp = {.enabled = true,
+  in_.dpp = {.control = field(word, 16, 8),
+             .enabled = true,
              .zero_fill = bit(word, 19),
-             .control = u16(field(word, 16, 8)),
              .row_mask = u8(field(word, 31, 28)),
              .bank_mask = u8(field(word, 27, 24))};
   if (!is_dpp_control(in_.dpp.control)) reject("its DPP control is reserved");
@@ -158,8 +156,8 @@ void Decoder::vop3p() {
       operand = source(code, Type::uint64);
       operand.type = op_->src[i];
     }
-    if (op_->has(kPacked) || is_half) operand.part = half(bit(op_sel, i));
-    operand.second_part = half(bit(op_sel_hi, i));
+    if (op_->has(kPacked) || is_half) operand.part = half_of(bit(op_sel, i));
+    operand.second_part = half_of(bit(op_sel_hi, i));
     operand.neg = bit(neg, i);
     (op_->has(kMixed) ? operand.abs : operand.second_neg) = bit(neg_hi, i);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -13,17 +14,21 @@ namespace emu {
 struct Instruction;
 struct LaneData;
 struct MatrixShape;
+struct Target;
 struct Wave;
+struct WmmaShape;
 
-// One numbering for all registers. The scalar ones keep the numbers that they are encoded with.
+// One numbering for all registers. The scalar ones keep the numbers that GFX9 encodes them with.
+// A target has either AGPRs or more than 256 VGPRs, so the two share their numbers.
 namespace reg {
-inline constexpr u16 vcc = 106, m0 = 124, exec = 126, scalar_count = 128;
+inline constexpr u16 vcc = 106, ttmp0 = 108, m0 = 124, exec = 126, scalar_count = 128;
+inline constexpr u16 discard = 125;  // Takes what is written to NULL, and is never read.
 inline constexpr u16 vccz = 251, execz = 252, scc = 253, constant = 254, none = 255;
-inline constexpr u16 v0 = 256, a0 = 512, end = 768;
+inline constexpr u16 v0 = 256, a0 = 512, end = 1280;
 }  // namespace reg
 
 // "s4", "v[2:5]", "a0".
-std::string register_name(u32 first, u32 count = 1);
+std::string register_name(const Target& target, u32 first, u32 count = 1);
 
 // The address spaces that flat addresses reach, by their high 32 bits. No host pointer has these.
 inline constexpr u32 kLdsAperture = 0x10000000, kScratchAperture = 0x20000000;
@@ -43,10 +48,20 @@ enum class Type : u8 {
   int64,
   float64,
   mask,  // One bit a lane, in scalar registers.
+  // Runs of vector registers, which the instruction's own handler reads.
+  dwordx2,
+  dwordx4,
+  dwordx8,
 };
 
 constexpr bool is_16_bit(Type type) { return type >= Type::uint16 && type <= Type::bfloat16; }
-constexpr u32 dwords_of(Type type) { return type == Type::none ? 0 : type >= Type::uint64 ? 2 : 1; }
+constexpr bool has_two_halves(Type type) {
+  return type == Type::float16x2 || type == Type::bfloat16x2;
+}
+constexpr u32 dwords_of(Type type) {
+  if (type > Type::mask) return 2 << (u32(type) - u32(Type::dwordx2));
+  return type == Type::none ? 0 : type >= Type::uint64 ? 2 : 1;
+}
 
 // The part of a register that an operand uses, numbered as in SDWA.
 enum class Part : u8 { byte0, byte1, byte2, byte3, low, high, whole };
@@ -72,6 +87,14 @@ struct Operand {
 
 enum class Kind : u8 { salu, valu, mfma, smem, vmem, lds, branch, wait, barrier, count };
 
+// A wave's memory operations are numbered from 1 in each queue. Scalar loads may complete in any
+// order, and the others complete in the order of their issue.
+enum Queue : u8 { kVectorQueue, kLdsQueue, kAsyncQueue, kScalarQueue, kQueues };
+
+// For each queue, how many operations a wait leaves outstanding.
+using Waits = std::array<u8, kQueues>;
+inline constexpr u8 kNoWait = 0xff;
+
 enum Trait : u32 {
   kTied = 1 << 0,           // The last source is the destination.
   kLiteralSecond = 1 << 1,  // A literal follows, as the second source,
@@ -96,6 +119,11 @@ enum Trait : u32 {
   kNoAddress = 1 << 20,
   kSelectsSourceOnly = 1 << 21,  // Ignores what SDWA says of the destination.
   kWritesSource = 1 << 22,
+  kSignsInNeg = 1 << 23,  // The NEG field says which sources are signed.
+  kIndexed = 1 << 24,     // M0 is added to the numbers of its vector registers.
+  kAsync = 1 << 25,       // A copy to the LDS, to an address that each lane gives.
+  kUncounted = 1 << 26,   // A memory instruction that no load counter counts.
+  kNoClamp = 1 << 27,     // The CLAMP bit has a meaning that is not implemented.
 };
 
 using Handler = void (*)(Wave&, const Instruction&);
@@ -115,6 +143,7 @@ struct Semantics {
   LaneKernel saturating = nullptr;  // Replaces the kernel when an integer result is clamped.
   AtomicUpdate update = nullptr;
   const MatrixShape* matrix = nullptr;
+  const WmmaShape* wmma = nullptr;
 
   bool has(u32 trait) const { return traits & trait; }
   Semantics with(u32 more_traits) const {
@@ -131,8 +160,10 @@ struct Semantics {
 
 // Data-parallel primitives: the first source comes from another lane.
 struct Dpp {
-  bool enabled = false, zero_fill = false;
-  u16 control = 0;
+  static constexpr u32 kSelectsOf8 = 1 << 24;  // DPP8: the low bits of the control are 8 selects.
+
+  u32 control = 0;
+  bool enabled = false, zero_fill = false, reads_inactive = false;
   u8 row_mask = 0, bank_mask = 0;
 };
 
@@ -144,6 +175,8 @@ struct Instruction {
   const Semantics* op = nullptr;  // Null if the instruction cannot be run; `run` then says why.
   Kind kind = Kind::salu;
   u8 size = 4;
+  Queue queue = kQueues;  // That it enters, if any.
+  u8 vgpr_banks = 0;      // MODE[19:12] on gfx1250, which the operands' numbers already include.
   u32 address = 0;
   std::string_view mnemonic;
   const char* problem = nullptr;
@@ -151,18 +184,22 @@ struct Instruction {
 
   Operand dst, flag;
   std::array<Operand, 5> src;
-  i32 immediate = 0, second_immediate = 0;  // Offsets, or the counts of a wait.
+  i32 immediate = 0, second_immediate = 0;  // Offsets.
   const Instruction* target = nullptr;      // Of a relative branch.
 
+  Waits waits = {kNoWait, kNoWait, kNoWait, kNoWait};
+
   // Vector ALU.
+  std::shared_ptr<const Instruction> dual;  // The second operation of a dual issue.
   bool clamp = false;
   u8 omod = 0, op_sel = 0;
   Rest rest = Rest::zero;
   Dpp dpp;
-  // Matrix.
+  // Matrix. WMMA keeps the formats of A and B where MFMA does, in `cbsz` and `blgp`.
   u8 cbsz = 0, abid = 0, blgp = 0;
   // Memory.
-  bool has_offset = false, has_index = false, to_lds = false;
+  bool has_offset = false, has_index = false, to_lds = false, signed_offset = false;
+  u8 offset_scale = 1;  // Multiplies the offset that a register gives.
 };
 
 }  // namespace emu

@@ -1,11 +1,6 @@
 // The opcode numbers of GFX9, from chapter 13 of the CDNA3 and CDNA4 ISAs.
-//
-// A list numbers its mnemonics consecutively from 0. "12:name" restarts the count, and
-// "name@gfx950" is on that target alone.
-#include <vector>
-
 #include "base/fault.h"
-#include "isa/decode_gfx9.h"
+#include "isa/opcodes.h"
 #include "semantics/table.h"
 
 namespace emu::gfx9 {
@@ -219,80 +214,43 @@ constexpr std::string_view kClassTests =
     "16:v_cmp_class_f32 v_cmpx_class_f32 v_cmp_class_f64 v_cmpx_class_f64 v_cmp_class_f16 "
     "v_cmpx_class_f16";
 
-class OpcodeTable {
- public:
-  OpcodeTable() {
-    add_list(Space::sop2, kSop2);
-    add_list(Space::sopk, kSopk);
-    add_list(Space::sop1, kSop1);
-    add_list(Space::sopc, kSopc);
-    add_list(Space::sopp, kSopp);
-    add_list(Space::smem, kSmem);
-    add_list(Space::vop3, kClassTests);
-    add_list(Space::vop3, kVop2, "", 256);
-    add_list(Space::vop3, kVop1, "", 320);
-    add_list(Space::vop3, kVop3);
-    add_list(Space::vop3p, kVop3p);
-    add_list(Space::ds, kDs);
-    add_list(Space::buffer, kBuffer, "buffer_");
-    add_list(Space::flat, kFlat, "flat_");
-    add_list(Space::scratch, kFlat, "scratch_");
-    add_list(Space::global, kFlat, "global_");
-    add_comparisons(0x20, {"f16"}, kFloatPredicates);
-    add_comparisons(0x40, {"f32"}, kFloatPredicates);
-    add_comparisons(0x60, {"f64"}, kFloatPredicates);
-    add_comparisons(0xa0, {"i16", "u16"}, kIntegerPredicates);
-    add_comparisons(0xc0, {"i32", "u32"}, kIntegerPredicates);
-    add_comparisons(0xe0, {"i64", "u64"}, kIntegerPredicates);
-  }
-
-  const Opcode& find(Space space, u32 number) const {
-    const auto& opcodes = spaces_[u32(space)];
-    return number < opcodes.size() ? opcodes[number] : unknown_;
-  }
-
- private:
-  void add(Space space, u32 number, const std::string& mnemonic, std::string_view only_on = {}) {
-    auto& opcodes = spaces_[u32(space)];
-    if (number >= opcodes.size()) opcodes.resize(number + 1);
-    opcodes[number] = {mnemonic, only_on, find_semantics(mnemonic)};
-  }
-
-  void add_list(Space space, std::string_view list, std::string_view prefix = "", u32 base = 0) {
-    constexpr auto npos = std::string_view::npos;
-    u32 number = 0;
-    for (size_t start; (start = list.find_first_not_of(" \n")) != npos; ++number) {
-      std::string_view entry = list.substr(start, list.find_first_of(" \n", start) - start);
-      list.remove_prefix(start + entry.size());
-      if (const size_t colon = entry.find(':'); colon != npos) {
-        std::from_chars(entry.data(), entry.data() + colon, number);
-        entry.remove_prefix(colon + 1);
-      }
-      const size_t at = entry.find('@');
-      add(space, base + number, concat(prefix, entry.substr(0, at)),
-          at == npos ? "" : entry.substr(at + 1));
+void add_comparisons(OpcodeTable& table, u32 number, std::initializer_list<const char*> types,
+                     std::span<const char* const> predicates) {
+  for (const char* family : {"v_cmp_", "v_cmpx_"}) {
+    for (const char* type : types) {
+      for (const char* test : predicates)
+        table.add(Space::vop3, number++, concat(family, test, "_", type));
     }
   }
-
-  void add_comparisons(u32 number, std::initializer_list<const char*> types,
-                       std::span<const char* const> predicates) {
-    for (const char* family : {"v_cmp_", "v_cmpx_"}) {
-      for (const char* type : types) {
-        for (const char* test : predicates)
-          add(Space::vop3, number++, concat(family, test, "_", type));
-      }
-    }
-  }
-
-  std::array<std::vector<Opcode>, u32(Space::global) + 1> spaces_;
-  Opcode unknown_;
-};
+}
 
 }  // namespace
 
-const Opcode& find_opcode(Space space, u32 number) {
-  static const OpcodeTable table;
-  return table.find(space, number);
+OpcodeTable opcodes(const Target& target) {
+  OpcodeTable table(target, find_semantics);
+  table.add_list(Space::sop2, kSop2);
+  table.add_list(Space::sopk, kSopk);
+  table.add_list(Space::sop1, kSop1);
+  table.add_list(Space::sopc, kSopc);
+  table.add_list(Space::sopp, kSopp);
+  table.add_list(Space::smem, kSmem);
+  table.add_list(Space::vop3, kClassTests);
+  table.add_list(Space::vop3, kVop2, "", 256);
+  table.add_list(Space::vop3, kVop1, "", 320);
+  table.add_list(Space::vop3, kVop3);
+  table.add_list(Space::vop3p, kVop3p);
+  table.add_list(Space::ds, kDs);
+  table.add_list(Space::buffer, kBuffer, "buffer_");
+  table.add_list(Space::flat, kFlat, "flat_");
+  table.add_list(Space::scratch, kFlat, "scratch_");
+  table.add_list(Space::global, kFlat, "global_");
+  add_comparisons(table, 0x20, {"f16"}, kFloatPredicates);
+  add_comparisons(table, 0x40, {"f32"}, kFloatPredicates);
+  add_comparisons(table, 0x60, {"f64"}, kFloatPredicates);
+  add_comparisons(table, 0xa0, {"i16", "u16"}, kIntegerPredicates);
+  add_comparisons(table, 0xc0, {"i32", "u32"}, kIntegerPredicates);
+  add_comparisons(table, 0xe0, {"i64", "u64"}, kIntegerPredicates);
+  return table;
 }
 
 }  // namespace emu::gfx9

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/fault.h"
+#include "isa/decode_gfx11.h"
 #include "isa/decode_gfx9.h"
 
 namespace emu {
@@ -15,11 +16,14 @@ void run_off_the_end(Wave&, const Instruction&) {
   fail(FaultKind::illegal_instruction, "execution ran past the end of the code");
 }
 
+bool is_agpr(const Target& target, u32 number) { return target.is_gfx9() && number >= reg::a0; }
+
 }  // namespace
 
-std::string register_name(u32 first, u32 count) {
-  const char* file = first >= reg::a0 ? "a" : first >= reg::v0 ? "v" : "s";
-  const u32 index = first % 256;
+std::string register_name(const Target& target, u32 first, u32 count) {
+  const u32 start = is_agpr(target, first) ? reg::a0 : first >= reg::v0 ? reg::v0 : 0;
+  const char* file = start == reg::a0 ? "a" : start == reg::v0 ? "v" : "s";
+  const u32 index = first - start;
   return count == 1 ? concat(file, index) : concat(file, "[", index, ":", index + count - 1, "]");
 }
 
@@ -28,8 +32,11 @@ Program::Program(const Target& target, std::span<const u8> code, u64 address) {
     fail(FaultKind::invalid_code_object, "the code object has ", code.size(),
          " bytes of code > the limit of ", kMaxCodeBytes);
   }
+  u8 vgpr_banks = 0;
   for (size_t offset = 0; offset + 4 <= code.size(); offset += instructions_.back().size) {
-    instructions_.push_back(gfx9::decode(target, code.subspan(offset)));
+    const std::span rest = code.subspan(offset);
+    instructions_.push_back(target.is_gfx9() ? gfx9::Decoder(target, rest).decode()
+                                             : gfx11::Decoder(target, rest, vgpr_banks).decode());
     instructions_.back().address = address + offset;
   }
   Instruction& end = instructions_.emplace_back();
@@ -40,8 +47,10 @@ Program::Program(const Target& target, std::span<const u8> code, u64 address) {
   for (Instruction& in : instructions_) {
     if (!in.op) continue;
     if (in.op->has(kRelative)) in.target = at(i64{in.address} + in.size + 4 * in.immediate);
-    note_registers(in.dst);
-    for (const Operand& source : in.src) note_registers(source);
+    for (const Instruction* part = &in; part; part = part->dual.get()) {
+      note_registers(target, part->dst);
+      for (const Operand& source : part->src) note_registers(target, source);
+    }
   }
 }
 
@@ -50,10 +59,11 @@ const Instruction* Program::at(u64 address) const {
   return found != instructions_.end() && found->address == address ? &*found : nullptr;
 }
 
-void Program::note_registers(const Operand& operand) {
+void Program::note_registers(const Target& target, const Operand& operand) {
   if (!operand.is_vector()) return;
-  u32& count = operand.reg >= reg::a0 ? agprs_ : vgprs_;
-  count = std::max(count, operand.reg % 256u + operand.dwords);
+  const bool accumulator = is_agpr(target, operand.reg);
+  u32& count = accumulator ? agprs_ : vgprs_;
+  count = std::max<u32>(count, operand.reg - (accumulator ? reg::a0 : reg::v0) + operand.dwords);
 }
 
 }  // namespace emu

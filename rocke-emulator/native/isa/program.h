@@ -26,7 +26,7 @@ class Program {
   u32 agprs() const { return agprs_; }
 
  private:
-  void note_registers(const Operand& operand);
+  void note_registers(const Target& target, const Operand& operand);
 
   std::vector<Instruction> instructions_;  // The last one stands for the end of the code.
   u32 vgprs_ = 1, agprs_ = 0;

@@ -12,7 +12,8 @@ constexpr u32 kMetadataNote = 32;
 constexpr u64 kImageAlignment = 4096;
 constexpr u32 kMaxKernargBytes = 1 << 20;
 constexpr u32 kMaxScratchBytes = 128 << 10;
-// A kernel that has its arguments preloaded opens with a loader for firmware that cannot do so.
+// On GFX9, a kernel that has its arguments preloaded opens with a loader for firmware that cannot
+// do so.
 constexpr u32 kPreloadHeaderBytes = 256;
 
 const Target& target_of(const Elf& elf) {
@@ -85,16 +86,25 @@ Kernel CodeObject::read_kernel(const Packed& metadata) const {
       Reader(image_, "a kernel descriptor", address).read<Descriptor>();
   require_at_most(kernel, "bytes of LDS", descriptor.lds_bytes, target_.lds_bytes);
   require_at_most(kernel, "bytes of scratch a lane", descriptor.scratch_bytes, kMaxScratchBytes);
-  require_at_most(kernel, "preloaded dwords", descriptor.preload_dwords(), descriptor.user_sgprs());
+  require_at_most(kernel, "preloaded dwords", descriptor.preload_dwords(),
+                  descriptor.user_sgprs(target_));
 
   const u64 entry = address + descriptor.entry_offset;
-  kernel.entry = program_.at(entry + (descriptor.preload_dwords() ? kPreloadHeaderBytes : 0));
+  const bool has_header = descriptor.preload_dwords() && target_.is_gfx9();
+  kernel.entry = program_.at(entry + (has_header ? kPreloadHeaderBytes : 0));
   if (!kernel.entry) {
     corrupt("kernel ", kernel.name, " starts at ", Hex{entry}, ", where there is no instruction");
   }
   const u64 largest = metadata.at(".max_flat_workgroup_size", number).number;
   kernel.max_workgroup_size = std::min<u64>(largest, kMaxWorkgroupSize);
   read_arguments(metadata, kernel);
+  if (target_.lanes == 32 && !target_.is_gfx1250() && !descriptor.is_wave32())
+    kernel.lacked = "wave64";
+  if (const Packed* cluster = metadata.find(".cluster_dims", array)) {
+    for (const Packed& extent : cluster->items) {
+      if (extent.number > 1) kernel.lacked = "workgroup clusters";
+    }
+  }
   return kernel;
 }
 

@@ -23,7 +23,10 @@ struct Descriptor {
 
   u32 preload_dwords() const { return field(preload, 6, 0); }
   u32 preload_offset() const { return 4 * field(preload, 15, 7); }
-  u32 user_sgprs() const { return field(rsrc2, 5, 1); }
+  u32 user_sgprs(const Target& target) const {
+    return field(rsrc2, target.is_gfx1250() ? 6 : 5, 1);
+  }
+  bool is_wave32() const { return bit(properties, 10); }
   bool uses_dynamic_stack() const { return bit(properties, 11); }
 };
 static_assert(sizeof(Descriptor) == 64);
@@ -39,6 +42,7 @@ struct Kernel {
   const Instruction* entry;
   u32 kernarg_bytes;
   u32 max_workgroup_size;
+  const char* lacked;  // What it needs that is not emulated, or null.
   std::vector<Argument> arguments, hidden_arguments;
 };
 
@@ -53,8 +57,12 @@ class CodeObject {
   const std::vector<Kernel>& kernels() const { return kernels_; }
   // Where address 0 of the ELF file lies in memory.
   u64 base() const { return reinterpret_cast<u64>(image_.data()); }
-  // With ECC on, as it is on every real part, a 16-bit load zeroes the register's other half.
-  bool has_sram_ecc() const { return field(elf_.flags(), 11, 10) != 2; }
+  // With ECC on, as it is on every real part that has it, a 16-bit load zeroes the register's
+  // other half.
+  bool has_sram_ecc() const {
+    if (!target_.is_gfx9() && !target_.is_gfx1250()) return false;
+    return field(elf_.flags(), 11, 10) != 2;
+  }
 
  private:
   std::span<u8> load_image();

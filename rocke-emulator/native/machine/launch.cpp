@@ -46,6 +46,13 @@ void validate(const Launch& launch) {
            launch.kernel.max_workgroup_size, " work-items");
   }
   const Target& target = launch.object.target();
+  if (target.since(Generation::gfx12) && std::max(launch.grid[1], launch.grid[2]) > 1 << 16)
+    refuse("grid ", show(launch.grid), " has more than 65536 workgroups in y or z on ",
+           target.name);
+  if (const char* feature = launch.kernel.lacked) {
+    fail(FaultKind::unsupported_instruction, "kernel ", launch.kernel.name, " uses ", feature,
+         ", which the emulator lacks on ", target.name);
+  }
   const u64 lds_bytes = u64{launch.kernel.descriptor.lds_bytes} + launch.dynamic_lds_bytes;
   if (lds_bytes > target.lds_bytes) {
     refuse("LDS ", lds_bytes, " > ", target.lds_bytes, " bytes on ", target.name);

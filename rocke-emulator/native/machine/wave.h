@@ -1,9 +1,11 @@
 // The architectural state of one wave, and what it shares with its workgroup.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
+#include "base/fault.h"
 #include "base/target.h"
 #include "isa/instruction.h"
 
@@ -13,8 +15,9 @@ class Checker;
 class CodeObject;
 class GlobalPort;
 
+// A wave32 is a wave whose upper half is never active.
 inline constexpr u32 kLanes = 64;
-inline constexpr u64 kAllLanes = ~u64{0};
+inline constexpr u64 kAllLanes = ~u64{0}, kLowLanes = ~u32{0};
 
 // What memory holds before it is written: NaN in every IEEE format, and -1.
 inline constexpr u8 kPoison = 0xff;
@@ -48,6 +51,19 @@ struct Environment {
   GlobalPort* global;
   Counters* counters;
   Checker* checker;  // Null unless checking.
+  u32 waves;
+};
+
+// Room for any target's vector registers. Few kernels touch all 256 KiB, so it starts undefined,
+// and a copy takes only those that the target has.
+struct VectorFile {
+  alignas(64) std::array<Row, reg::end - reg::v0> rows;
+  u32 count = 0;
+
+  VectorFile() {}
+  VectorFile(const VectorFile& other) : count(other.count) {
+    std::copy_n(other.rows.begin(), count, rows.begin());
+  }
 };
 
 // The MODE register (section 3.5).
@@ -66,11 +82,13 @@ struct Mode {
 struct Wave {
   enum class State { running, at_barrier, ended };
 
-  Wave() {}  // Leaves the vector registers alone: few kernels touch all 128 KiB.
+  Wave() {}  // Leaves the vector registers alone.
 
-  alignas(64) std::array<Row, reg::end - reg::v0> vectors;
+  VectorFile vectors;
   std::array<u32, reg::scalar_count> scalars = {};
+  u64 all_lanes = kAllLanes;
   bool scc = false;
+  bool has_signalled = false;  // A split barrier, which it has not yet passed.
   Mode mode;
   State state = State::running;
   const Instruction* next = nullptr;
@@ -78,12 +96,22 @@ struct Wave {
   std::vector<u8> scratch;  // Each lane's private memory in turn.
   const Environment* env = nullptr;
 
-  Row& row(u32 number) { return vectors[number - reg::v0]; }
-  const Row& row(u32 number) const { return vectors[number - reg::v0]; }
+  Row& row(u32 number) { return vectors.rows[number - reg::v0]; }
+  const Row& row(u32 number) const { return vectors.rows[number - reg::v0]; }
 
   u64 pair(u32 number) const { return load<u64>(&scalars[number]); }
   void set_pair(u32 number, u64 value) { store(&scalars[number], value); }
-  u64 exec() const { return pair(reg::exec); }
+  u64 exec() const { return pair(reg::exec) & all_lanes; }
+  u32 lanes() const { return all_lanes == kAllLanes ? kLanes : 32; }
+  // The lane that an index names.
+  u32 wrap(u32 index) const { return index & (lanes() - 1); }
+
+  // For an instruction that is defined only if every lane is active, or none. Says which.
+  bool has_all_or_no_lanes(const char* instruction) const {
+    if (exec() == all_lanes || exec() == 0) return exec() != 0;
+    fail(FaultKind::illegal_instruction, instruction, " needs every lane active, but EXEC is ",
+         Hex{exec()});
+  }
 
   // The value of an operand that is the same in every lane; 0 if the operand is absent.
   u64 uniform(const Operand& operand) const {
@@ -111,6 +139,8 @@ struct Wave {
     Row& destination = row(number);
     if (lanes == kAllLanes) {
       destination = values;
+    } else if (lanes == kLowLanes) {
+      std::memcpy(&destination, &values, sizeof values / 2);
     } else {
       for (const u32 lane : SetBits{lanes}) destination[lane] = values[lane];
     }

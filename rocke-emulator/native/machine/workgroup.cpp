@@ -19,10 +19,11 @@ constexpr u32 kProbeRounds = 16;
 Workgroup::Workgroup(const Launch& launch, const Dispatch& dispatch)
     : launch_(launch),
       dispatch_(dispatch),
-      waves_((launch.workgroup_size() + kLanes - 1) / kLanes),
+      waves_((launch.workgroup_size() - 1) / launch.object.target().lanes + 1),
       lds_(launch.lds_bytes()),
       global_(launch.memory),
-      environment_{&launch.object.target(), &launch.object, lds_, &global_, &counters_, nullptr} {
+      environment_{&launch.object.target(), &launch.object, lds_, &global_, &counters_, nullptr,
+                   u32(waves_.size())} {
   if (launch.checking) checker_ = std::make_unique<Checker>(waves_, environment_);
   environment_.checker = checker_.get();
 }
@@ -42,6 +43,10 @@ void Workgroup::start(u64 number) {
 void Workgroup::start_wave(Wave& wave) {
   const Descriptor& descriptor = launch_.kernel.descriptor;
   const Program& program = launch_.object.program();
+  const Target& target = launch_.object.target();
+  wave.vectors.count = target.vector_registers;
+  wave.all_lanes = low_bits(target.lanes);
+  wave.has_signalled = false;
   wave.index = &wave - waves_.data();
   wave.env = &environment_;
   wave.state = Wave::State::running;
@@ -49,24 +54,26 @@ void Workgroup::start_wave(Wave& wave) {
   wave.scc = false;
   wave.mode.bits = field(descriptor.rsrc1, 19, 12) | bit(descriptor.rsrc1, 21) << 8 |
                    bit(descriptor.rsrc1, 23) << 9 | bit(descriptor.rsrc1, 26) << 23;
+  // GFX12 always clamps NaN to zero, and has no IEEE mode.
+  if (target.since(Generation::gfx12)) wave.mode.bits = (wave.mode.bits & ~(1 << 9)) | 1 << 8;
   if (!wave.mode.rounds_to_nearest()) {
     fail(FaultKind::unsupported_instruction, "kernel ", launch_.kernel.name,
          " asks for a rounding mode other than nearest even, which the emulator lacks");
   }
   const u32 stack = descriptor.uses_dynamic_stack() ? kDynamicStackBytes : 0;
-  wave.scratch.assign(kLanes * (descriptor.scratch_bytes + stack), kPoison);
+  wave.scratch.assign(target.lanes * (descriptor.scratch_bytes + stack), kPoison);
   std::memset(&wave.row(reg::v0), kPoison, program.vgprs() * sizeof(Row));
   std::memset(&wave.row(reg::a0), kPoison, program.agprs() * sizeof(Row));
   load_scalar_registers(wave);
 
   const Dimensions& block = launch_.block;
-  const u32 first = wave.index * kLanes, axes = field(descriptor.rsrc2, 12, 11) + 1;
-  for (u32 lane = 0; lane < kLanes; ++lane) {
+  const u32 first = wave.index * target.lanes, axes = field(descriptor.rsrc2, 12, 11) + 1;
+  for (u32 lane = 0; lane < target.lanes; ++lane) {
     const u32 item = first + lane, row = item / block[0];
     const u32 packed = item % block[0] | row % block[1] << 10 | row / block[1] << 20;
     wave.row(reg::v0)[lane] = packed & low_bits(10 * axes);
   }
-  wave.set_pair(reg::exec, low_bits(launch_.workgroup_size() - first));
+  wave.set_pair(reg::exec, low_bits(launch_.workgroup_size() - first) & wave.all_lanes);
 }
 
 void Workgroup::load_scalar_registers(Wave& wave) const {
@@ -87,9 +94,20 @@ void Workgroup::load_scalar_registers(Wave& wave) const {
   for (u32 i = 0; i < descriptor.preload_dwords(); ++i) {
     give(true, 1, load<u32>(&dispatch_.kernarg[descriptor.preload_offset() + 4 * i]));
   }
-  next = descriptor.user_sgprs();
-  for (u32 axis = 0; axis < 3; ++axis) give(bit(descriptor.rsrc2, 7 + axis), 1, position_[axis]);
-  give(bit(descriptor.rsrc2, 10), 1, u32{wave.index == 0} << 31 | waves_.size());
+  const Target& target = launch_.object.target();
+  next = descriptor.user_sgprs(target);
+  if (target.since(Generation::gfx12)) {
+    // Section 3.5.3 of the RDNA4 ISA. TTMP6 describes a cluster of one workgroup.
+    u32* const ttmp = &wave.scalars[reg::ttmp0];
+    ttmp[6] = 0;
+    ttmp[7] = position_[1] | position_[2] << 16;
+    ttmp[8] = 1 << 30 | wave.index << 25;
+    ttmp[9] = position_[0];
+  } else {
+    for (u32 axis = 0; axis < 3; ++axis) give(bit(descriptor.rsrc2, 7 + axis), 1, position_[axis]);
+  }
+  const u32 place = u32{wave.index == 0} << 31 | (target.is_gfx9() ? 0 : wave.index << 20);
+  give(bit(descriptor.rsrc2, 10), 1, place | waves_.size());
 }
 
 Workgroup::Stop Workgroup::run() try {
@@ -129,11 +147,26 @@ bool Workgroup::run_round(u64 slice) {
     if (launch_.interrupted) fail(FaultKind::interrupted, "the launch was interrupted");
   }
   if (any_running || all_ended) return all_ended;
-  for (Wave& wave : waves_) {
-    if (wave.state == Wave::State::at_barrier) wave.state = Wave::State::running;
+  pass_barrier();
+  return false;
+}
+
+// A split barrier could let a wave go while others are between their signal and their wait. Holding
+// it until they wait too is one of the legal orders.
+void Workgroup::pass_barrier() {
+  const bool is_split = launch_.object.target().since(Generation::gfx12);
+  for (const Wave& wave : waves_) {
+    if (!is_split || wave.state != Wave::State::at_barrier || wave.has_signalled) continue;
+    throw Fault{.kind = FaultKind::deadlock,
+                .message = concat("deadlock: wave ", wave.index,
+                                  " waits at a barrier that it has not signalled"),
+                .culprit = {wave.index, wave.next - 1}};
   }
   if (checker_) checker_->pass_barrier();
-  return false;
+  for (Wave& wave : waves_) {
+    if (wave.state == Wave::State::at_barrier) wave.state = Wave::State::running;
+    wave.has_signalled = false;
+  }
 }
 
 template <bool Checking>
@@ -175,7 +208,7 @@ u64 Workgroup::fingerprint() const {
   const Program& program = launch_.object.program();
   mix_bytes(lds_.data(), lds_.size());
   for (const Wave& wave : waves_) {
-    mix(join(wave.next->address, u32(wave.state) << 1 | wave.scc));
+    mix(join(wave.next->address, u32(wave.state) << 2 | wave.has_signalled << 1 | wave.scc));
     mix_bytes(&wave.scalars, sizeof wave.scalars);
     mix_bytes(&wave.row(reg::v0), program.vgprs() * sizeof(Row));
     mix_bytes(&wave.row(reg::a0), program.agprs() * sizeof(Row));

@@ -36,6 +36,7 @@ class Workgroup {
   void load_scalar_registers(Wave& wave) const;
   bool run_until(u64 instructions);
   bool run_round(u64 slice);
+  void pass_barrier();
   template <bool Checking>
   void run_wave(Wave& wave, u64 slice);
   bool is_stalled();

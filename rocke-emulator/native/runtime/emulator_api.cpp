@@ -9,14 +9,18 @@ using namespace emu;
 
 namespace {
 
-std::string listing_line(const Instruction& in) {
+std::string listing_line(const Target& target, const Instruction& in) {
   std::string line = concat(in.address, " ", in.size, " ", int{in.op != nullptr}, " ", in.mnemonic);
+  if (in.dual) line += concat("::", in.dual->mnemonic);
   const auto list = [&](const Operand& operand) {
-    if (operand.is_register()) line += concat(" ", register_name(operand.reg, operand.dwords));
+    if (operand.is_register())
+      line += concat(" ", register_name(target, operand.reg, operand.dwords));
   };
-  list(in.dst);
-  list(in.flag);
-  for (const Operand& source : in.src) list(source);
+  for (const Instruction* part = &in; part; part = part->dual.get()) {
+    list(part->dst);
+    list(part->flag);
+    for (const Operand& source : part->src) list(source);
+  }
   return line + "\n";
 }
 
@@ -95,7 +99,8 @@ const char* rocke_emulator_listing(void* module) {
   const HipError status = guarded([&] {
     const std::shared_ptr object = LockedRuntime()->modules.at(module).object;
     listing.clear();
-    for (const Instruction& in : object->program().instructions()) listing += listing_line(in);
+    for (const Instruction& in : object->program().instructions())
+      listing += listing_line(object->target(), in);
   });
   return status == hipSuccess ? listing.c_str() : nullptr;
 }

@@ -36,7 +36,7 @@ int attribute_of(const Target& target, HipAttribute attribute) {
     case hipDeviceAttributeMultiprocessorCount: return target.compute_units;
     case hipDeviceAttributeMaxSharedMemoryPerBlock:
     case hipDeviceAttributeMaxSharedMemoryPerMultiprocessor: return target.lds_bytes;
-    case hipDeviceAttributeWarpSize: return kLanes;
+    case hipDeviceAttributeWarpSize: return target.lanes;
   }
   fail(FaultKind::invalid_argument, "the emulator has no device attribute ", int{attribute});
 }
@@ -46,11 +46,11 @@ u64 host_memory_bytes() { return u64(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGE
 HipDeviceProperties properties_of(const Target& target) {
   HipDeviceProperties properties{};
   concat("rocKE emulator (", target.name, ")").copy(properties.name, sizeof properties.name - 1);
-  concat(target.name, ":sramecc+:xnack-")
+  concat(target.name, target.is_gfx9() ? ":sramecc+:xnack-" : "")
       .copy(properties.gcnArchName, sizeof properties.gcnArchName - 1);
   properties.totalGlobalMem = host_memory_bytes();
   properties.sharedMemPerBlock = properties.maxSharedMemoryPerMultiProcessor = target.lds_bytes;
-  properties.warpSize = kLanes;
+  properties.warpSize = target.lanes;
   properties.maxThreadsPerBlock = kMaxWorkgroupSize;
   std::ranges::fill(properties.maxThreadsDim, kMaxWorkgroupSize);
   std::ranges::fill(properties.maxGridSize, INT_MAX);

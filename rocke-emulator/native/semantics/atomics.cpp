@@ -19,7 +19,9 @@ u64 bit_or(u64 old, u64 data, u64) { return old | data; }
 u64 bit_xor(u64 old, u64 data, u64) { return old ^ data; }
 u64 mask_or(u64 old, u64 mask, u64 data) { return (old & ~mask) | data; }
 u64 exchange(u64, u64 data, u64) { return data; }
-// The two memories take these operands in opposite orders.
+u64 subtract_if_enough(u64 old, u64 data, u64) { return old >= data ? old - data : old; }
+u64 subtract_to_zero(u64 old, u64 data, u64) { return old >= data ? old - data : 0; }
+// On GFX9, the two memories take these operands in opposite orders.
 u64 compare_store(u64 old, u64 expected, u64 data) { return old == expected ? data : old; }
 u64 compare_swap(u64 old, u64 data, u64 expected) { return old == expected ? data : old; }
 
@@ -56,6 +58,8 @@ constexpr Atomic kAtomics[] = {
     {"sub", "u64", "sub_x2", 8, subtract},
     {"rsub", "u32", nullptr, 4, subtract_from},
     {"rsub", "u64", nullptr, 8, subtract_from},
+    {"cond_sub", "u32", nullptr, 4, subtract_if_enough},
+    {"sub_clamp", "u32", nullptr, 4, subtract_to_zero},
     {"inc", "u32", "inc", 4, increment},
     {"inc", "u64", "inc_x2", 8, increment},
     {"dec", "u32", "dec", 4, decrement},
@@ -80,8 +84,8 @@ constexpr Atomic kAtomics[] = {
     {"mskor", "b64", nullptr, 8, mask_or, true},
     {"cmpst", "b32", nullptr, 4, compare_store, true},
     {"cmpst", "b64", nullptr, 8, compare_store, true},
-    {nullptr, nullptr, "cmpswap", 4, compare_swap, true},
-    {nullptr, nullptr, "cmpswap_x2", 8, compare_swap, true},
+    {"cmpstore", "b32", "cmpswap", 4, compare_swap, true},
+    {"cmpstore", "b64", "cmpswap_x2", 8, compare_swap, true},
     {"add", "f32", "add_f32", 4, on_floats<float, kPlus>},
     {"add", "f64", "add_f64", 8, on_floats<double, kPlus>},
     {"min", "f32", nullptr, 4, on_floats<float, kMin>},

@@ -8,8 +8,8 @@
 namespace emu {
 
 struct Atomic {
-  // "ds_" + lds_name + "_" + lds_type, and "global_atomic_" + global_name. Null where there is
-  // none.
+  // "ds_" + lds_name + "_" + lds_type, and "global_atomic_" + global_name, which is null if GFX9
+  // has none. Later generations name their global atomics as the LDS does.
   const char *lds_name, *lds_type, *global_name;
   u32 bytes;
   AtomicUpdate update;

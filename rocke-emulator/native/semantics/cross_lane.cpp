@@ -8,12 +8,14 @@ namespace {
 // The lane that DPP reads, or a negative number if there is none (section 13.3.9).
 i32 dpp_source(u32 control, i32 lane) {
   const i32 row = lane & ~15, column = lane & 15, amount = control & 15;
+  if (control & Dpp::kSelectsOf8) return (lane & ~7) | (control >> 3 * (lane & 7) & 7);
   if (control < 0x100) return (lane & ~3) | (control >> 2 * (lane & 3) & 3);  // quad_perm
   switch (control & ~15) {
     case 0x100: return column + amount < 16 ? lane + amount : -1;  // row_shl
     case 0x110: return column >= amount ? lane - amount : -1;      // row_shr
     case 0x120: return row | ((column - amount) & 15);             // row_ror
-    case 0x150: return row | amount;                               // row_newbcast
+    case 0x150: return row | amount;                               // row_newbcast, row_share
+    case 0x160: return lane ^ amount;                              // row_xmask
   }
   switch (control) {
     case 0x130: return lane < 63 ? lane + 1 : -1;  // wave_shl
@@ -32,11 +34,11 @@ void read_first_lane(Wave& wave, const Instruction& in) {
 }
 
 void read_lane(Wave& wave, const Instruction& in) {
-  wave.set_uniform(in.dst, wave.lane_value(in.src[0], wave.uniform(in.src[1]) % kLanes));
+  wave.set_uniform(in.dst, wave.lane_value(in.src[0], wave.wrap(wave.uniform(in.src[1]))));
 }
 
 void write_lane(Wave& wave, const Instruction& in) {
-  wave.row(in.dst.reg)[wave.uniform(in.src[1]) % kLanes] = wave.uniform(in.src[0]);
+  wave.row(in.dst.reg)[wave.wrap(wave.uniform(in.src[1]))] = wave.uniform(in.src[0]);
 }
 
 // Exchanges the destination's lanes that have bit `variant` set with the source's that lack it; or,
@@ -55,6 +57,60 @@ void swap_lanes(Wave& wave, const Instruction& in) {
   wave.set_row(in.src[0].reg, second, wave.exec() & upper >> distance);
 }
 
+void swap_halves(Wave& wave, const Instruction& in) {
+  if (!in.src[0].is_vector())
+    fail(FaultKind::illegal_instruction, "it can swap only vector registers");
+  const auto half_at = [&](const Operand& operand, u32 lane) {
+    return reinterpret_cast<u8*>(&wave.row(operand.reg)[lane]) + 2 * (operand.part == Part::high);
+  };
+  for (const u32 lane : SetBits{wave.exec()}) {
+    u8 *first = half_at(in.dst, lane), *second = half_at(in.src[0], lane);
+    const u16 old = load<u16>(first);
+    store(first, load<u16>(second));
+    store(second, old);
+  }
+}
+
+// Each lane picks one of 16: from its own row, or the other row if the variant is 16. The picks are
+// 4 bits each of two scalars, or else in a VGPR. OPSEL[0] reads inactive lanes too; without it,
+// OPSEL[1] takes them for zero, and otherwise leaves the result unwritten.
+void permute_rows(Wave& wave, const Instruction& in) {
+  const u64 picks = join(wave.lane_value(in.src[1], 0), wave.lane_value(in.src[2], 0));
+  const u64 readable = bit(in.op_sel, 0) ? kAllLanes : wave.exec();
+  u64 written = wave.exec();
+  Row result;
+  for (const u32 lane : SetBits{wave.exec()}) {
+    const u32 pick =
+        in.src[2].present() ? picks >> 4 * (lane % 16) : wave.lane_value(in.src[1], lane);
+    const u32 source = ((lane & 16) ^ in.op->variant) | pick % 16;
+    result[lane] = bit(readable, source) ? wave.lane_value(in.src[0], source) : 0;
+    if (!bit(readable, source) && !bit(in.op_sel, 1)) written &= ~(u64{1} << lane);
+  }
+  wave.set_row(in.dst.reg, result, written);
+}
+
+enum GroupPermutation { kBroadcast, kUp, kDown, kXor };
+
+// Within groups of a power of two lanes. Inactive lanes are read too.
+void permute_groups(Wave& wave, const Instruction& in) {
+  const u32 amount = wave.lane_value(in.src[1], 0), width = wave.lane_value(in.src[2], 0);
+  if (!std::has_single_bit(width) || width > wave.lanes())
+    fail(FaultKind::illegal_instruction, "a wave has no groups of ", width, " lanes");
+  const auto source_of = [&](u32 lane) {
+    const u32 place = lane % width, first = lane - place;
+    switch (in.op->variant) {
+      case kBroadcast: return first + amount % width;
+      case kUp: return place < amount ? lane : lane - amount;
+      case kDown: return u64{place} + amount < width ? lane + amount : lane;
+      default: return (lane ^ amount) < first + width ? lane ^ amount : lane;
+    }
+  };
+  Row result;
+  for (const u32 lane : SetBits{wave.exec()})
+    result[lane] = wave.lane_value(in.src[0], source_of(lane));
+  wave.set_row(in.dst.reg, result, wave.exec());
+}
+
 // OPSEL picks a register of each 64-bit source.
 void move_pair(Wave& wave, const Instruction& in) {
   Row rows[2];
@@ -70,19 +126,20 @@ void move_pair(Wave& wave, const Instruction& in) {
   for (u32 i = 0; i < 2; ++i) wave.set_row(in.dst.reg + i, rows[i], wave.exec());
 }
 
-// The LDS's crossbar, used without its memory (section 12.13). An inactive lane gives zero.
+// The LDS's crossbar, used without its memory (section 12.13). An inactive lane gives zero,
+// unless the variant is set.
 template <class Source>
 void gather(Wave& wave, const Instruction& in, const Row& values, Source source_of) {
   Row result;
   for (u32 lane = 0; lane < kLanes; ++lane) {
     const u32 source = source_of(lane);
-    result[lane] = bit(wave.exec(), source) ? values[source] : 0;
+    result[lane] = in.op->variant || bit(wave.exec(), source) ? values[source] : 0;
   }
   wave.set_row(in.dst.reg, result, wave.exec());
 }
 
 u32 addressed_lane(const Wave& wave, const Instruction& in, u32 lane) {
-  return (wave.row(in.src[kAddress].reg)[lane] + in.immediate) / 4 % kLanes;
+  return wave.wrap((wave.row(in.src[kAddress].reg)[lane] + in.immediate) / 4);
 }
 
 void permute_backward(Wave& wave, const Instruction& in) {
@@ -138,10 +195,28 @@ void add_cross_lane(Table& table) {
   table.add("v_swap_b32", swap);
   table.add("v_permlane16_swap_b32", swap.as_variant(16));
   table.add("v_permlane32_swap_b32", swap.as_variant(32));
+  table.add(
+      "v_swap_b16",
+      {.run = swap_halves, .dst = Type::uint16, .src = {Type::uint16}, .traits = kWritesSource});
+  for (const auto& [name, row] : {std::pair{"v_permlane16", 0u}, {"v_permlanex16", 16u}}) {
+    table.add(concat(name, "_b32"),
+              {.run = permute_rows, .dst = b32, .src = {b32, b32, b32}, .variant = row});
+    table.add(concat(name, "_var_b32"),
+              {.run = permute_rows, .dst = b32, .src = {b32, b32}, .variant = row});
+  }
+  const Semantics in_groups{.run = permute_groups, .dst = b32, .src = {b32, b32, b32}};
+  table.add("v_permlane_bcast_b32", in_groups.as_variant(kBroadcast));
+  table.add("v_permlane_up_b32", in_groups.as_variant(kUp));
+  table.add("v_permlane_down_b32", in_groups.as_variant(kDown));
+  table.add("v_permlane_xor_b32", in_groups.as_variant(kXor));
+  // It swaps the halves of a wave64, and leaves a wave32 alone.
+  table.add("v_permlane64_b32",
+            {.run = [](Wave&, const Instruction&) {}, .dst = b32, .src = {b32}});
   const auto crossbar = [](Handler run, u32 traits) {
     return Semantics{.run = run, .kind = Kind::lds, .traits = traits, .bytes = 4};
   };
   table.add("ds_bpermute_b32", crossbar(permute_backward, kLoads | kStores));
+  table.add("ds_bpermute_fi_b32", crossbar(permute_backward, kLoads | kStores).as_variant(1));
   table.add("ds_permute_b32", crossbar(permute_forward, kLoads | kStores));
   table.add("ds_swizzle_b32", crossbar(swizzle, kLoads));
 }

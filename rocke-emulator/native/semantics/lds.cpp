@@ -1,4 +1,6 @@
 // The instructions that read and write the local data share (chapter 11).
+#include <utility>
+
 #include "base/fault.h"
 #include "semantics/atomics.h"
 #include "semantics/table.h"
@@ -12,8 +14,9 @@ using enum LdsAccess::Action;
 Row addresses_of(const Wave& wave, const Instruction& in, u32 offset) {
   Row addresses;
   if (in.op->has(kNoAddress)) {
+    const u32 offset_mask = wave.env->target->is_gfx1250() ? 0xfffff : 0xffff;
     for (u32 lane = 0; lane < kLanes; ++lane)
-      addresses[lane] = u16(wave.scalars[reg::m0]) + 4 * lane;
+      addresses[lane] = (wave.scalars[reg::m0] & offset_mask) + 4 * lane;
   } else {
     addresses = wave.row(in.src[kAddress].reg);
   }
@@ -77,6 +80,17 @@ void run_transposing_read(Wave& wave, const Instruction& in) {
   scatter(wave, in, in.dst.reg, columns);
 }
 
+// Section 11.2.4 of the CDNA5 ISA: unless it is skipped, it acts as if every lane were active.
+void run_wave32_transposing_read(Wave& wave, const Instruction& in) {
+  if (!wave.exec()) return;
+  const u32 exec = std::exchange(wave.scalars[reg::exec], ~0u);
+  Payload payload;
+  access(wave, in, read, in.immediate, payload);
+  transpose_wave32(in.op->bytes, payload);
+  scatter(wave, in, in.dst.reg, payload);
+  wave.scalars[reg::exec] = exec;
+}
+
 Semantics reading(u32 bytes, Handler run = run_read) {
   return {.run = run, .kind = Kind::lds, .traits = kLoads, .bytes = bytes};
 }
@@ -116,8 +130,9 @@ void add_lds(Table& table) {
   table.add("ds_read_b64_tr_b16", reading(8, run_transposing_read<16>));
   table.add("ds_read_b64_tr_b8", reading(8, run_transposing_read<8>));
   table.add("ds_read_b64_tr_b4", reading(8, run_transposing_read<4>));
+  table.add("ds_load_tr16_b128", reading(16, run_wave32_transposing_read));
+  table.add("ds_load_tr8_b64", reading(8, run_wave32_transposing_read));
   for (const Atomic& atomic : atomics()) {
-    if (!atomic.lds_name) continue;
     const Semantics op = atomic.semantics(run_atomic, Kind::lds);
     table.add(concat("ds_", atomic.lds_name, "_", atomic.lds_type), op);
     table.add(concat("ds_", atomic.lds_name, "_rtn_", atomic.lds_type), op.with(kLoads));

@@ -5,6 +5,7 @@
 #include "base/fault.h"
 #include "machine/global_memory.h"
 #include "semantics/atomics.h"
+#include "semantics/buffer.h"
 #include "semantics/table.h"
 #include "semantics/transfer.h"
 
@@ -13,23 +14,6 @@ namespace {
 
 using Action = LdsAccess::Action;
 using Addresses = std::array<u64, kLanes>;
-
-// Section 9.1.8.
-struct Resource {
-  u64 base;
-  u32 stride, records;
-
-  Resource(const Wave& wave, const Operand& operand) {
-    const u64 low = wave.pair(operand.reg), high = wave.pair(operand.reg + 2);
-    base = low & low_bits(48);
-    stride = field(low, 61, 48);
-    records = high;
-    if (bit(low, 63) || bit(high, 55)) {
-      fail(FaultKind::unsupported_instruction,
-           "the emulator has no swizzled or per-lane (ADD_TID) buffers");
-    }
-  }
-};
 
 // One vector memory instruction: gathers its data, moves it lane by lane, and delivers the result.
 class Transfer {
@@ -73,7 +57,7 @@ class Transfer {
   }
 
   void to_scratch(const Row& offsets, u64 lanes) {
-    const u64 size = wave_.scratch.size() / kLanes;
+    const u64 size = wave_.scratch.size() / wave_.lanes();
     for (const u32 lane : SetBits{lanes}) {
       if (u64{offsets[lane]} + op_.bytes > size) {
         fail(FaultKind::scratch_out_of_bounds, "lane ", lane, " touches ", op_.bytes, " bytes at ",
@@ -88,6 +72,12 @@ class Transfer {
 
   void to_lds(const Row& offsets, u64 lanes) {
     if (lanes) access_lds(wave_, in_, {action_, offsets, lanes, op_.bytes, payload_});
+  }
+
+  void transpose() { transpose_wave32(op_.bytes, payload_); }
+
+  void deliver_to_lds(const Row& offsets, u64 lanes) {
+    access_lds(wave_, in_, {Action::write, offsets, lanes, op_.bytes, payload_});
   }
 
   void deliver() {
@@ -124,10 +114,37 @@ class Transfer {
   Payload payload_;
 };
 
+constexpr Row kZeros = {};
+
+// The scalar offset is inside the range check. Only gfx1250 adds the other two in more than 32
+// bits.
+void run_gfx11_buffer(Wave& wave, const Instruction& in) {
+  const Resource resource(wave, in.src[kBase]);
+  const Row& indices = in.has_index ? wave.row(in.src[kAddress].reg) : kZeros;
+  const Row& offsets = in.has_offset ? wave.row(in.src[kAddress].reg + in.has_index) : kZeros;
+  const u32 scalar_offset = wave.uniform(in.src[kScalarOffset]);
+  const u64 offset_mask = low_bits(wave.env->target->is_gfx1250() ? 45 : 32);
+
+  Transfer transfer(wave, in);
+  Addresses addresses;
+  u64 whole = wave.exec();
+  for (const u32 lane : SetBits{wave.exec()}) {
+    const u64 offset = (u64{offsets[lane]} + in.immediate) & offset_mask;
+    addresses[lane] =
+        resource.base + scalar_offset + indices[lane] * resource.record_bytes() + offset;
+    const i64 room = resource.room(indices[lane], offset, scalar_offset);
+    if (room >= in.op->bytes) continue;
+    whole &= ~(u64{1} << lane);
+    transfer.to_global_in_part(addresses[lane], lane, std::max<i64>(room, 0) / 4);
+  }
+  transfer.to_global(addresses, whole);
+  transfer.deliver();
+}
+
 // Section 9.1.5.1. The scalar offset is outside the range check. The other two add in 32 bits: LLVM
 // moves a constant into the immediate even when that leaves the vector offset negative.
 void run_buffer(Wave& wave, const Instruction& in) {
-  static constexpr Row kZeros = {};
+  if (!wave.env->target->is_gfx9()) return run_gfx11_buffer(wave, in);
   const Resource resource(wave, in.src[kBase]);
   const Row& indices = in.has_index ? wave.row(in.src[kAddress].reg) : kZeros;
   const Row& offsets = in.has_offset ? wave.row(in.src[kAddress].reg + in.has_index) : kZeros;
@@ -155,6 +172,12 @@ Addresses flat_addresses(const Wave& wave, const Instruction& in) {
   const Operand& vector = in.src[kAddress];
   Addresses addresses;
   addresses.fill(wave.uniform(in.src[kBase]) + in.immediate);
+  if (in.signed_offset) {
+    const Row& row = wave.row(vector.reg);
+    for (u32 lane = 0; lane < kLanes; ++lane)
+      addresses[lane] += i64{i32(row[lane])} * in.offset_scale;
+    return addresses;
+  }
   for (u32 i = 0; i < vector.dwords; ++i) {
     const Row& row = wave.row(vector.reg + i);
     for (u32 lane = 0; lane < kLanes; ++lane) addresses[lane] += u64{row[lane]} << 32 * i;
@@ -174,6 +197,24 @@ void run_global(Wave& wave, const Instruction& in) {
   transfer.deliver();
 }
 
+void run_transposing_load(Wave& wave, const Instruction& in) {
+  if (!wave.has_all_or_no_lanes("a transposing load")) return;
+  Transfer transfer(wave, in);
+  transfer.to_global(flat_addresses(wave, in), wave.exec());
+  transfer.transpose();
+  transfer.deliver();
+}
+
+// Section 10.8 of the CDNA5 ISA. The immediate moves the LDS address as well as the global one.
+void run_async_copy(Wave& wave, const Instruction& in) {
+  Row offsets = wave.row(in.src[kData].reg);
+  for (u32& offset : offsets) offset += in.immediate;
+  const u64 lanes = without_masked_lanes(wave, offsets, wave.exec());
+  Transfer transfer(wave, in);
+  transfer.to_global(flat_addresses(wave, in), lanes);
+  transfer.deliver_to_lds(offsets, lanes);
+}
+
 void run_scratch(Wave& wave, const Instruction& in) {
   Transfer transfer(wave, in);
   transfer.to_scratch(low_dwords(flat_addresses(wave, in)), wave.exec());
@@ -183,9 +224,11 @@ void run_scratch(Wave& wave, const Instruction& in) {
 void run_flat(Wave& wave, const Instruction& in) {
   const Addresses addresses = flat_addresses(wave, in);
   u64 in_lds = 0, in_scratch = 0;
+  // On gfx1250, bits 56:52 of an address in scratch say whose it is.
+  const u32 lane_step = wave.env->target->is_gfx1250() ? 1 << 20 : 0;
   for (const u32 lane : SetBits{wave.exec()}) {
     in_lds |= u64{addresses[lane] >> 32 == kLdsAperture} << lane;
-    in_scratch |= u64{addresses[lane] >> 32 == kScratchAperture} << lane;
+    in_scratch |= u64{addresses[lane] >> 32 == kScratchAperture + lane * lane_step} << lane;
   }
   const Row offsets = low_dwords(addresses);
   Transfer transfer(wave, in);
@@ -196,19 +239,27 @@ void run_flat(Wave& wave, const Instruction& in) {
 }
 
 void run_scalar_load(Wave& wave, const Instruction& in) {
-  const u64 offset = wave.uniform(in.src[kScalarOffset]) + in.immediate;
+  const u64 offset = wave.uniform(in.src[kScalarOffset]) * in.offset_scale + in.immediate;
   u64 base = wave.uniform(in.src[kBase]), size = ~u64{0};
   if (in.op->has(kBuffer)) {
     const Resource resource(wave, in.src[kBase]);
     base = resource.base;
     size = u64{resource.records} * std::max(resource.stride, 1u);
   }
+  wave.env->counters->global_bytes_read += in.op->bytes;
+  if (in.op->bytes < 4) {
+    u32 value = 0;
+    if (offset < size && in.op->bytes == 1) wave.env->global->read<1>(base + offset, &value);
+    if (offset < size && in.op->bytes == 2)
+      wave.env->global->read<2>((base + offset) & ~u64{1}, &value);
+    return wave.set_uniform(in.dst,
+                            in.op->has(kSigned) ? sign_extend(value, 8 * in.op->bytes) : value);
+  }
   const u64 address = (base + offset) & ~u64{3};
   for (u32 i = 0; i < in.dst.dwords; ++i) {
     u32& value = wave.scalars[in.dst.reg + i] = 0;
     if (offset + 4 * i < size) wave.env->global->read_scalar(address + 4 * i, value);
   }
-  wave.env->counters->global_bytes_read += in.op->bytes;
 }
 
 // In ticks of 100 MHz, as the hardware's real-time counter is.
@@ -216,6 +267,13 @@ void read_clock(Wave& wave, const Instruction& in) {
   using Ticks = std::chrono::duration<u64, std::ratio<1, 100'000'000>>;
   const auto now = std::chrono::steady_clock::now().time_since_epoch();
   wave.set_uniform(in.dst, std::chrono::duration_cast<Ticks>(now).count());
+}
+
+void read_clock_by_message(Wave& wave, const Instruction& in) {
+  constexpr i32 kRealTime = 0x83;
+  if (in.immediate != kRealTime)
+    fail(FaultKind::unsupported_instruction, "the emulator cannot send message ", in.immediate);
+  read_clock(wave, in);
 }
 
 // There are no caches to write back or invalidate, but the host's threads need the ordering.
@@ -249,9 +307,69 @@ void add_vector_memory(Table& table, std::string_view segment, Handler run) {
     add("store_" + type, 4 * dwords, kStores);
   }
   for (const Atomic& atomic : atomics()) {
-    if (!atomic.global_name) continue;
-    table.add(concat(segment, "atomic_", atomic.global_name),
-              atomic.semantics(run, Kind::vmem).with(kLoads));
+    const Semantics op = atomic.semantics(run, Kind::vmem).with(kLoads);
+    if (atomic.global_name) table.add(concat(segment, "atomic_", atomic.global_name), op);
+    table.add(concat(segment, "atomic_", atomic.lds_name, "_", atomic.lds_type), op);
+  }
+}
+
+// GFX11 names an access by its bits.
+void add_gfx11_names(Table& table, const std::string& segment) {
+  const auto rename = [&](std::string_view now, std::string_view before) {
+    table.add(concat(segment, now), table.at(concat(segment, before)));
+  };
+  for (const auto& [bits, size] : {std::pair{8, "byte"}, {16, "short"}}) {
+    rename(concat("load_u", bits), concat("load_u", size));
+    rename(concat("load_i", bits), concat("load_s", size));
+    rename(concat("store_b", bits), concat("store_", size));
+    rename(concat("store_d16_hi_b", bits), concat("store_", size, "_d16_hi"));
+  }
+  for (const auto& [now, before] : {std::pair{"u8", "ubyte"}, {"i8", "sbyte"}, {"b16", "short"}}) {
+    rename(concat("load_d16_", now), concat("load_", before, "_d16"));
+    rename(concat("load_d16_hi_", now), concat("load_", before, "_d16_hi"));
+  }
+  for (u32 dwords = 1; dwords <= 4; ++dwords) {
+    const std::string type = dwords == 1 ? "dword" : concat("dwordx", dwords);
+    rename(concat("load_b", 32 * dwords), "load_" + type);
+    rename(concat("store_b", 32 * dwords), "store_" + type);
+  }
+}
+
+void add_gfx11_memory(Table& table) {
+  for (const char* segment : {"buffer_", "global_", "scratch_", "flat_"})
+    add_gfx11_names(table, segment);
+  const auto loading = [](Handler run, Kind kind, u32 bytes) {
+    return Semantics{.run = run, .kind = kind, .traits = kLoads, .bytes = bytes};
+  };
+  for (const u32 bytes : {1, 2, 4, 8, 12, 16, 32, 64}) {
+    for (const auto& [family, traits] :
+         {std::pair{"s_load_", 0u}, {"s_buffer_load_", u32{kBuffer}}}) {
+      const Semantics load = loading(run_scalar_load, Kind::smem, bytes).with(traits);
+      table.add(concat(family, bytes < 4 ? "u" : "b", 8 * bytes), load);
+      if (bytes < 4) table.add(concat(family, "i", 8 * bytes), load.with(kSigned));
+    }
+  }
+  for (const u32 bytes : {1, 4, 8, 16}) {
+    table.add(concat("global_load_async_to_lds_b", 8 * bytes),
+              loading(run_async_copy, Kind::vmem, bytes).with(kAsync));
+  }
+  table.add("global_load_tr16_b128", loading(run_transposing_load, Kind::vmem, 16));
+  table.add("global_load_tr8_b64", loading(run_transposing_load, Kind::vmem, 8));
+  for (const Type type : {Type::uint32, Type::uint64}) {
+    table.add(concat("s_sendmsg_rtn_b", 32 * dwords_of(type)),
+              {.run = read_clock_by_message, .kind = Kind::smem, .dst = type});
+  }
+  table.add("global_inv", {fence, Kind::vmem});
+  table.add("s_gl1_inv", {fence, Kind::smem});
+  for (const char* name : {"buffer_gl0_inv", "buffer_gl1_inv", "global_wb", "global_wbinv"})
+    table.add(name, {.run = fence, .kind = Kind::vmem, .traits = kUncounted});
+  // A prefetch cannot fault.
+  const Handler ignore = [](Wave&, const Instruction&) {};
+  for (const char* name : {"global_prefetch_b8", "flat_prefetch_b8"})
+    table.add(name, {.run = ignore, .kind = Kind::vmem, .traits = kUncounted});
+  for (const char* name : {"s_prefetch_inst", "s_prefetch_inst_pc_rel", "s_prefetch_data",
+                           "s_prefetch_data_pc_rel", "s_buffer_prefetch_data"}) {
+    table.add(name, {.run = ignore, .kind = Kind::smem, .traits = kUncounted});
   }
 }
 
@@ -276,6 +394,7 @@ void add_memory(Table& table) {
   for (const char* name : {"s_dcache_inv", "s_dcache_wb", "s_dcache_inv_vol", "s_dcache_wb_vol"}) {
     table.add(name, {fence, Kind::smem});
   }
+  add_gfx11_memory(table);
 }
 
 }  // namespace emu

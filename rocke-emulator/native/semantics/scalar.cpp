@@ -1,8 +1,7 @@
-// The scalar ALU and control flow (sections 12.1 to 12.5).
+// The scalar ALU's integer and bit operations (sections 12.1 to 12.5).
 #include <algorithm>
 
 #include "base/fault.h"
-#include "loader/code_object.h"
 #include "machine/wave.h"
 #include "semantics/table.h"
 
@@ -59,15 +58,17 @@ void add_logic(Table& table, std::string_view name) {
   table.add(concat("s_", name, "_b64"),
             salu<[](bool& scc, u64 a, u64 b) { return nonzero<u64>(scc, Function(a, b)); }>());
   const Handler change_exec = [](Wave& wave, const Instruction& in) {
-    const u64 before = wave.exec(),
-              after = nonzero(wave.scc, Function(wave.uniform(in.src[0]), before));
+    const Operand exec{reg::exec, in.src[0].dwords};
+    const u64 before = wave.uniform(exec), bits = low_bits(32 * exec.dwords),
+              after = nonzero(wave.scc, Function(wave.uniform(in.src[0]), before) & bits);
     wave.set_uniform(in.dst, in.op->variant ? after : before);
-    wave.set_pair(reg::exec, after);
+    wave.set_uniform(exec, after);
   };
-  const Semantics save{
-      .run = change_exec, .kind = Kind::salu, .dst = Type::uint64, .src = {Type::uint64}};
-  table.add(concat("s_", name, "_saveexec_b64"), save);
-  table.add(concat("s_", name, "_wrexec_b64"), save.as_variant(1));
+  for (const Type type : {Type::uint32, Type::uint64}) {
+    const Semantics save{.run = change_exec, .kind = Kind::salu, .dst = type, .src = {type}};
+    table.add(concat("s_", name, "_saveexec_b", 32 * dwords_of(type)), save);
+    table.add(concat("s_", name, "_wrexec_b", 32 * dwords_of(type)), save.as_variant(1));
+  }
 }
 
 // M0 is added to the number of the source register, or of the destination.
@@ -189,129 +190,12 @@ void add_arithmetic(Table& table) {
             salu<[](bool&, u32 a, u32 b) { return (a & 0xffff) | b << 16; }>());
   table.add("s_pack_lh_b32_b16",
             salu<[](bool&, u32 a, u32 b) { return (a & 0xffff) | (b & ~0xffff); }>());
+  table.add("s_pack_hl_b32_b16", salu<[](bool&, u32 a, u32 b) { return (a >> 16) | (b << 16); }>());
+  table.add("s_add_u64", salu<[](bool&, u64 a, u64 b) { return a + b; }>());
+  table.add("s_sub_u64", salu<[](bool&, u64 a, u64 b) { return a - b; }>());
+  table.add("s_mul_u64", salu<[](bool&, u64 a, u64 b) { return a * b; }>());
   table.add("s_pack_hh_b32_b16",
             salu<[](bool&, u32 a, u32 b) { return (a >> 16) | (b & ~0xffff); }>());
-}
-
-constexpr u32 kModeRegister = 1;
-
-// The immediate of s_getreg and s_setreg names a register and a field of it.
-u32 mode_field(const Instruction& in) {
-  if (field(in.immediate, 5, 0) != kModeRegister) {
-    fail(FaultKind::unsupported_instruction,
-         "of the hardware registers, the emulator has only MODE, not number ",
-         field(in.immediate, 5, 0));
-  }
-  return low_bits(field(in.immediate, 15, 11) + 1) << field(in.immediate, 10, 6);
-}
-
-void get_register(Wave& wave, const Instruction& in) {
-  wave.set_uniform(in.dst, (wave.mode.bits & mode_field(in)) >> field(in.immediate, 10, 6));
-}
-
-void set_register(Wave& wave, const Instruction& in) {
-  const u32 mask = mode_field(in), value = wave.uniform(in.src[0]) << field(in.immediate, 10, 6);
-  wave.mode.bits = (wave.mode.bits & ~mask) | (value & mask);
-  if (!wave.mode.rounds_to_nearest()) {
-    fail(FaultKind::unsupported_instruction, "the emulator rounds only to nearest even");
-  }
-}
-
-// Section 6.6: M0 holds the index, and which operands it applies to.
-void set_index(Wave& wave, const Instruction& in) {
-  u32& m0 = wave.scalars[reg::m0];
-  m0 = (m0 & ~0xff) | (wave.uniform(in.src[0]) & 0xff);
-}
-
-void set_indexed_operands(Wave& wave, const Instruction& in) {
-  u32& m0 = wave.scalars[reg::m0];
-  m0 = (m0 & ~0xf000) | (in.immediate & 0xf) << 12;
-}
-
-void start_indexing(Wave& wave, const Instruction& in) {
-  set_index(wave, in);
-  set_indexed_operands(wave, in);
-  wave.mode.bits |= 1 << 27;
-}
-
-void stop_indexing(Wave& wave, const Instruction&) { wave.mode.bits &= ~(1 << 27); }
-
-u64 next_pc(const Wave& wave, const Instruction& in) {
-  return wave.env->object->base() + in.address + in.size;
-}
-
-void go_to(Wave& wave, const Instruction* target) {
-  if (!target) fail(FaultKind::illegal_instruction, "it jumps to where no instruction starts");
-  wave.next = target;
-}
-
-// Calls and returns too.
-void jump(Wave& wave, const Instruction& in) {
-  const CodeObject& object = *wave.env->object;
-  go_to(wave, in.op->has(kRelative) ? in.target
-                                    : object.program().at(wave.uniform(in.src[0]) - object.base()));
-  if (in.dst.present()) wave.set_uniform(in.dst, next_pc(wave, in));
-}
-
-template <bool Nonzero>
-void branch_on(Wave& wave, const Instruction& in) {
-  const bool condition = in.src[0].present() ? wave.uniform(in.src[0]) != 0 : wave.scc;
-  if (condition == Nonzero) go_to(wave, in.target);
-}
-
-template <Wave::State State>
-void enter(Wave& wave, const Instruction&) {
-  wave.state = State;
-}
-
-void trap(Wave&, const Instruction& in) {
-  constexpr i32 kDebugTrap = 3;  // With no debugger attached, it does nothing.
-  if (in.immediate != kDebugTrap) fail(FaultKind::trap, "it raised trap ", in.immediate);
-}
-
-// Every access completes at once, so only the checker gives a wait any meaning.
-void do_nothing(Wave&, const Instruction&) {}
-
-void add_control(Table& table) {
-  using enum Type;
-  const auto branch = [](Handler run, u16 tested = reg::none) {
-    return Semantics{.run = run,
-                     .kind = Kind::branch,
-                     .src = {tested == reg::none ? none : mask},
-                     .traits = kRelative,
-                     .variant = tested};
-  };
-  table.add("s_branch", branch(jump));
-  table.add("s_cbranch_scc0", branch(branch_on<false>));
-  table.add("s_cbranch_scc1", branch(branch_on<true>));
-  table.add("s_cbranch_vccz", branch(branch_on<false>, reg::vcc));
-  table.add("s_cbranch_vccnz", branch(branch_on<true>, reg::vcc));
-  table.add("s_cbranch_execz", branch(branch_on<false>, reg::exec));
-  table.add("s_cbranch_execnz", branch(branch_on<true>, reg::exec));
-  table.add("s_call_b64", {.run = jump, .kind = Kind::branch, .dst = uint64, .traits = kRelative});
-  table.add("s_setpc_b64", {.run = jump, .kind = Kind::branch, .src = {uint64}});
-  table.add("s_swappc_b64", {.run = jump, .kind = Kind::branch, .dst = uint64, .src = {uint64}});
-  const Handler get_pc = [](Wave& wave, const Instruction& in) {
-    wave.set_uniform(in.dst, next_pc(wave, in));
-  };
-  table.add("s_getpc_b64", {.run = get_pc, .kind = Kind::salu, .dst = uint64});
-  table.add("s_endpgm", {enter<Wave::State::ended>, Kind::branch});
-  table.add("s_trap", {trap, Kind::branch});
-  table.add("s_barrier", {enter<Wave::State::at_barrier>, Kind::barrier});
-  table.add("s_waitcnt", {do_nothing, Kind::wait});
-  for (const char* hint : {"s_nop", "s_sleep", "s_wakeup", "s_setprio", "s_icache_inv",
-                           "s_incperflevel", "s_decperflevel", "s_ttracedata"}) {
-    table.add(hint, {do_nothing, Kind::salu});
-  }
-  const Semantics set{.run = set_register, .kind = Kind::salu, .src = {uint32, uint32}};
-  table.add("s_getreg_b32", {.run = get_register, .kind = Kind::salu, .dst = uint32});
-  table.add("s_setreg_b32", set);
-  table.add("s_setreg_imm32_b32", set.with(kLiteralSecond));
-  table.add("s_set_gpr_idx_on", {.run = start_indexing, .kind = Kind::salu, .src = {uint32}});
-  table.add("s_set_gpr_idx_idx", {.run = set_index, .kind = Kind::salu, .src = {uint32}});
-  table.add("s_set_gpr_idx_mode", {set_indexed_operands, Kind::salu});
-  table.add("s_set_gpr_idx_off", {stop_indexing, Kind::salu});
-  table.add("v_nop", {do_nothing, Kind::valu});
 }
 
 }  // namespace
@@ -333,7 +217,6 @@ void add_scalar(Table& table) {
   add_comparisons<u32>(table, "u32");
   add_comparisons<u64>(table, "u64");
   add_arithmetic(table);
-  add_control(table);
 }
 
 }  // namespace emu

@@ -8,8 +8,9 @@ namespace {
 
 struct FullTable final : Table {
   FullTable() {
-    for (const auto add_family : {add_scalar, add_valu_integer, add_valu_float, add_valu_convert,
-                                  add_cross_lane, add_matrix, add_lds, add_memory}) {
+    for (const auto add_family :
+         {add_scalar, add_control, add_valu_integer, add_valu_float, add_valu_convert,
+          add_valu_gfx11, add_cross_lane, add_matrix, add_wmma, add_lds, add_memory}) {
       add_family(*this);
     }
   }
@@ -17,6 +18,8 @@ struct FullTable final : Table {
   void add(std::string_view mnemonic, const Semantics& semantics) override {
     entries.emplace(mnemonic, semantics);
   }
+
+  const Semantics& at(const std::string& mnemonic) const override { return entries.at(mnemonic); }
 
   std::unordered_map<std::string, Semantics> entries;
 };

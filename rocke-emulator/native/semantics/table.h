@@ -11,21 +11,29 @@ namespace emu {
 // Null if the mnemonic is not implemented.
 const Semantics* find_semantics(const std::string& mnemonic);
 
+// Runs an instruction together with its `dual`.
+void run_dual(Wave& wave, const Instruction& in);
+
 // Each file of this folder adds one family of instructions.
 class Table {
  public:
   virtual void add(std::string_view mnemonic, const Semantics& semantics) = 0;
+  // Of a mnemonic that has been added.
+  virtual const Semantics& at(const std::string& mnemonic) const = 0;
 
  protected:
   ~Table() = default;
 };
 
 void add_scalar(Table& table);
+void add_control(Table& table);
 void add_valu_integer(Table& table);
 void add_valu_float(Table& table);
 void add_valu_convert(Table& table);
+void add_valu_gfx11(Table& table);
 void add_cross_lane(Table& table);
 void add_matrix(Table& table);
+void add_wmma(Table& table);
 void add_lds(Table& table);
 void add_memory(Table& table);
 

@@ -43,8 +43,16 @@ void extend(const Instruction& in, Payload& payload);
 // Puts a load's data in the active lanes of the registers from `first` on.
 void scatter(Wave& wave, const Instruction& in, u32 first, Payload& payload);
 
+// What gfx1250's transposing loads do to the 8 elements, of `bytes` in all, that each lane has
+// read.
+void transpose_wave32(u32 bytes, Payload& payload);
+
 // Applies an atomic to memory that no other thread can see. The payload becomes the old value.
 void update_in_place(const Semantics& op, u8* memory, u32 (&payload)[4]);
+
+// Of the lanes that write at these LDS addresses, those that mean to. On gfx1250, Triton turns a
+// lane off by giving it the address 2^31 - 1, to which an immediate may be added.
+u64 without_masked_lanes(const Wave& wave, const Row& addresses, u64 lanes);
 
 // Out of range, a read gives zero and a write is dropped (section 3.6.1), unless that is checked.
 void access_lds(Wave& wave, const Instruction& in, LdsAccess access);

@@ -34,6 +34,11 @@ void extract(Row& row, u32 shift, u32 width, bool is_signed) {
 
 // Turns the bits of a register into the 32-bit value that the kernel takes.
 void widen(Row& row, const Operand& source, bool flush) {
+  if (has_two_halves(source.type) && source.part != Part::whole &&
+      source.second_part != Part::whole) {
+    const u32 low = shift_of(source.part), high = shift_of(source.second_part);
+    return transform(row, [=](u32 bits) { return (bits >> low & 0xffff) | bits >> high << 16; });
+  }
   if (source.part != Part::whole)
     extract(row, shift_of(source.part), width_of(source.part), source.sext);
   switch (source.type) {
@@ -50,10 +55,11 @@ void widen(Row& row, const Operand& source, bool flush) {
 }
 
 void apply_sign_modifiers(Row& row, const Operand& source) {
-  const bool two_halves = source.type == Type::float16x2 || source.type == Type::bfloat16x2;
-  const u32 flip =
-      two_halves ? source.neg << 15 | u32{source.second_neg} << 31 : u32{source.neg} << 31;
-  const u32 keep = ~(u32{source.abs} << 31);
+  // A 16-bit move or select takes the modifiers of a float.
+  const u32 sign = source.type == Type::uint16 ? 15 : 31;
+  const u32 flip = has_two_halves(source.type) ? source.neg << 15 | u32{source.second_neg} << 31
+                                               : u32{source.neg} << sign;
+  const u32 keep = ~(u32{source.abs} << sign);
   if (flip || source.abs) transform(row, [=](u32 value) { return (value & keep) ^ flip; });
 }
 
@@ -73,6 +79,13 @@ class Execution {
     if (in_.dst.part != Part::whole) place(data_.result[0]);
     for (u32 i = 0; i < in_.dst.dwords; ++i)
       wave_.set_row(in_.dst.reg + i, data_.result[i], lanes_);
+  }
+
+  void run_on_scalars() {
+    for (u32 i = 0; i < 3 && in_.src[i].present(); ++i) fetch(i, in_.src[i]);
+    compute();
+    if (in_.dst.present()) return wave_.set_uniform(in_.dst, data_.result[0][0]);
+    wave_.scc = data_.flags[0];
   }
 
  private:
@@ -134,8 +147,9 @@ class Execution {
   void shuffle(Pair& rows, u32 dwords) {
     Row from;
     u64 valid = dpp_sources(in_.dpp.control, from), enabled = 0;
+    const u64 readable = in_.dpp.reads_inactive ? kAllLanes : wave_.exec();
     for (u32 lane = 0; lane < kLanes; ++lane) {
-      if (!bit(lanes_, from[lane])) valid &= ~(u64{1} << lane);
+      if (!bit(readable, from[lane])) valid &= ~(u64{1} << lane);
       enabled |= u64{bit(in_.dpp.row_mask, lane / 16) && bit(in_.dpp.bank_mask, lane / 4 % 4)}
                  << lane;
     }
@@ -161,6 +175,7 @@ class Execution {
       case Type::int16: return saturate(-0x8000, 0x7fff);
       case Type::float32: return finish_f32(result);
       case Type::float16: return finish_f16(result);
+      case Type::bfloat16: return finish_bf16(result);
       case Type::float64: return finish_f64();
       default:
         if (in_.clamp && !op_.saturating) {
@@ -176,8 +191,10 @@ class Execution {
   }
 
   // Section 6.2.2: the output modifier is ignored in IEEE mode, and where subnormals are kept.
+  // GFX12 has no IEEE mode, and there the modifier itself flushes them.
   void finish_f32(Row& result) const {
-    if (wave_.mode.flushes_f32_results()) {
+    if (wave_.mode.flushes_f32_results() ||
+        (in_.omod && wave_.env->target->since(Generation::gfx12))) {
       constexpr float kScales[] = {1, 2, 4, 0.5};
       const float scale = kScales[wave_.mode.ieee() ? 0 : in_.omod];
       transform_floats(result, [=](float value) { return flush_subnormal(value * scale); });
@@ -192,6 +209,15 @@ class Execution {
           result, [](float x) { return std::isinf(x) ? x : std::clamp(x, -65504.f, 65504.f); });
     }
     transform(result, [](u32 bits) { return to_f16(bit_cast<float>(bits)); });
+  }
+
+  void finish_bf16(Row& result) const {
+    if (in_.clamp) transform_floats(result, [&](float value) { return clamp_to_unit(value); });
+    const float largest = wave_.mode.saturates_overflow() ? from_bf16(0x7f7f) : INFINITY;
+    transform(result, [=](u32 bits) {
+      const float x = bit_cast<float>(bits);
+      return to_bf16(std::isinf(x) ? x : std::clamp(x, -largest, largest));
+    });
   }
 
   void finish_f64() {
@@ -214,7 +240,7 @@ class Execution {
     u64 mask = 0;
     for (u32 lane = 0; lane < kLanes; ++lane) mask |= u64{data_.flags[lane]} << lane;
     wave_.set_uniform(in_.flag, mask & lanes_);
-    if (op_.has(kWritesExec)) wave_.set_pair(reg::exec, mask & lanes_);
+    if (op_.has(kWritesExec)) wave_.set_uniform({reg::exec, in_.flag.dwords}, mask & lanes_);
   }
 
   Wave& wave_;
@@ -256,6 +282,21 @@ void run_valu(Wave& wave, const Instruction& in) {
     return Execution(wave, apply_index(in, wave.scalars[reg::m0])).run();
   }
   Execution(wave, in).run();
+}
+
+void run_valu_on_scalars(Wave& wave, const Instruction& in) {
+  Execution(wave, in).run_on_scalars();
+}
+
+// Both operations read their sources before either writes.
+void run_dual(Wave& wave, const Instruction& in) {
+  Row* const result = &wave.row(in.dst.reg);
+  Row other[2];
+  std::copy_n(result, in.dst.dwords, other);
+  in.op->run(wave, in);
+  std::swap_ranges(result, result + in.dst.dwords, other);
+  in.dual->run(wave, *in.dual);
+  std::copy_n(other, in.dst.dwords, result);
 }
 
 Semantics typed(Semantics op, Type dst, std::array<Type, 4> sources) {

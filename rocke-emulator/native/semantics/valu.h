@@ -39,6 +39,8 @@ struct LaneData {
 };
 
 void run_valu(Wave& wave, const Instruction& in);
+// Computes one lane, whatever EXEC is. A comparison sets SCC.
+void run_valu_on_scalars(Wave& wave, const Instruction& in);
 
 // For each lane, the lane that DPP reads; and the lanes for which there is one.
 u64 dpp_sources(u32 control, Row& sources);

@@ -82,6 +82,8 @@ void add_16_bit(Table& table) {
   table.add("v_cvt_f16_i16", half(valu<convert<float, i32>>()));
   table.add("v_cvt_u16_f16", half(valu<[](float a) { return u32{to_integer<u16>(a)}; }>()));
   table.add("v_cvt_i16_f16", half(valu<[](float a) { return i32{to_integer<i16>(a)}; }>()));
+  table.add("v_cvt_pk_i16_f32", valu<pack<[](float a) { return u32{u16(to_integer<i16>(a))}; }>>());
+  table.add("v_cvt_pk_u16_f32", valu<pack<[](float a) { return u32{to_integer<u16>(a)}; }>>());
   table.add("v_cvt_pk_f16_f32", valu<pack<to_f16>>());
   table.add("v_cvt_pk_bf16_f32", valu<pack<to_bf16>>());
   table.add("v_cvt_pkrtz_f16_f32", valu<pack<to_f16_toward_zero>>());
@@ -166,6 +168,93 @@ void add_small(Table& table, std::string_view name, Small format) {
   add("scalef32_pk_", "_bf16", valu<encode_halves<from_bf16>>().with(kTied));
 }
 
+// GFX12 reverses the two bits that pick a byte, and picks a pair as a half of its register.
+float decode_picked_byte(Context context, u32 word) {
+  context.op_sel = reverse_bits(context.op_sel, 2);
+  return decode_one(context, word, 1);
+}
+
+template <auto Decode>
+auto decode_half(Context context, u32 pair) {
+  context.op_sel = 0;
+  return Decode(context, pair, 1);
+}
+
+// Section 7.6.3 of the CDNA5 ISA. With OPSEL zero, lanes i and i + 16 take their scale from the low
+// byte of lane i. The type of the results is in the variant's second byte.
+void decode_eight(Wave& wave, const Instruction& in) {
+  if (in.op_sel) {
+    fail(FaultKind::unsupported_instruction, "the emulator implements ", in.mnemonic,
+         " only with scale_sel:0");
+  }
+  const Minifloat& format = u8(in.op->variant) == fp8 ? kE4M3 : kE5M2;
+  const Type type = Type(in.op->variant >> 8);
+  const bool saturates = wave.mode.saturates_overflow();
+  Row results[8] = {};
+  for (const u32 lane : SetBits{wave.exec()}) {
+    const float scale = from_e8m0(u8(wave.lane_value(in.src[1], lane % 16)));
+    for (u32 i = 0; i < 8; ++i) {
+      const float code = format.decode(wave.row(in.src[0].reg + i / 4)[lane] >> 8 * (i % 4));
+      const float largest = type == float16 ? 65504 : from_bf16(0x7f7f);
+      float value = code * scale;
+      if (type == float32) {
+        results[i][lane] = bit_cast<u32>(value);
+        continue;
+      }
+      if (saturates && std::isfinite(code)) value = std::clamp(value, -largest, largest);
+      results[i / 2][lane] |= (type == float16 ? to_f16(value) : to_bf16(value)) << 16 * (i % 2);
+    }
+  }
+  for (u32 i = 0; i < in.dst.dwords; ++i) wave.set_row(in.dst.reg + i, results[i], wave.exec());
+}
+
+// Section 7.6.2: where finite values saturate, these make infinity NaN.
+void encode_eight(Wave& wave, const Instruction& in) {
+  const Minifloat& format = u8(in.op->variant) == fp8 ? kE4M3 : kE5M2;
+  const Type type = Type(in.op->variant >> 8);
+  const bool saturates = wave.mode.saturates_overflow();
+  Row results[2] = {};
+  for (const u32 lane : SetBits{wave.exec()}) {
+    const double scale = scale_of(bit_cast<float>(wave.lane_value(in.src[1], lane)));
+    for (u32 i = 0; i < 8; ++i) {
+      const u32 bits = wave.row(in.src[0].reg + (type == float32 ? i : i / 2))[lane];
+      const u32 part = u16(bits >> 16 * (i % 2));
+      const float value = type == float32   ? bit_cast<float>(bits)
+                          : type == float16 ? from_f16(part)
+                                            : from_bf16(part);
+      const double scaled = saturates && std::isinf(value) ? NAN : value / scale;
+      results[i / 4][lane] |= format.encode(scaled, saturates) << 8 * (i % 4);
+    }
+  }
+  for (u32 i = 0; i < 2; ++i) wave.set_row(in.dst.reg + i, results[i], wave.exec());
+}
+
+void add_gfx12_bytes(Table& table, std::string_view name, Small format) {
+  const auto add = [&](std::string_view before, std::string_view after, const Semantics& op) {
+    table.add(concat("v_cvt_", before, name, after),
+              op.as_variant(op.variant | format).with(kNoClamp));
+  };
+  const Semantics one = valu<decode_picked_byte>();
+  add("f32_", "@gfx11", one);
+  add("f16_", "", typed(one, float16, {uint32}));
+  add("pk_f32_", "@gfx11", typed(valu<decode_half<decode_to_f32>>(), uint64, {uint16}));
+  add("pk_f16_", "", typed(valu<decode_half<decode_to_halves<to_f16>>>(), uint32, {uint16}));
+  const Semantics narrow = valu<[](Context context, u32 halves) {
+    context.op_sel = 0;
+    return encode_halves<from_f16>(context, halves, 1, 0);
+  }>();
+  add("pk_", "_f16", typed(narrow, uint16, {float16x2}));
+  for (const auto& [wide, type] :
+       {std::pair{"f32", float32}, {"f16", float16}, {"bf16", bfloat16}}) {
+    const Type eight = type == float32 ? dwordx8 : dwordx4;
+    const u32 variant = u32(type) << 8;
+    add(concat("scale_pk8_", wide, "_"), "",
+        {.run = decode_eight, .dst = eight, .src = {dwordx2, uint32}, .variant = variant});
+    add("scalef32_pk8_", concat("_", wide),
+        {.run = encode_eight, .dst = dwordx2, .src = {eight, float32}, .variant = variant});
+  }
+}
+
 }  // namespace
 
 void add_valu_convert(Table& table) {
@@ -176,6 +265,8 @@ void add_valu_convert(Table& table) {
   add_small(table, "fp8", fp8);
   add_small(table, "bf8", bf8);
   add_small(table, "fp4", fp4);
+  add_gfx12_bytes(table, "fp8", fp8);
+  add_gfx12_bytes(table, "bf8", bf8);
 }
 
 }  // namespace emu

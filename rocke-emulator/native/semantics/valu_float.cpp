@@ -25,9 +25,20 @@ T max_number(T a, T b) {
   return -min_number(-a, -b);
 }
 
-template <auto Pick>
+// These give NaN if either is.
+template <class T>
+T minimum(T a, T b) {
+  return a != a || b != b ? T(NAN) : min_number(a, b);
+}
+
+template <class T>
+T maximum(T a, T b) {
+  return -minimum(-a, -b);
+}
+
+template <auto Pick, auto Then = Pick>
 float of_three(float a, float b, float c) {
-  return Pick(Pick(a, b), c);
+  return Then(Pick(a, b), c);
 }
 
 template <auto Pick>
@@ -181,6 +192,8 @@ void add_for_precision(Table& table) {
   add("mul", valu<[](T a, T b) { return a * b; }>());
   add("min", valu<min_number<T>>());
   add("max", valu<max_number<T>>());
+  add("minimum", valu<minimum<T>>());
+  add("maximum", valu<maximum<T>>());
   add("trunc", valu<[](T a) { return std::trunc(a); }>());
   add("ceil", valu<[](T a) { return std::ceil(a); }>());
   add("floor", valu<[](T a) { return std::floor(a); }>());
@@ -255,7 +268,7 @@ void add_class_tests(Table& table) {
   }>();
   const Semantics test32 = valu<is_in_class<8, 23, u32>>(),
                   test64 = valu<is_in_class<11, 52, u64>>();
-  add_comparisons(table, "f16", typed(test16, none, {float16, uint32}), kClass);
+  add_comparisons(table, "f16", typed(test16, none, {float16, uint16}), kClass);
   add_comparisons(table, "f32", test32, kClass);
   add_comparisons(table, "f64", typed(test64, none, {float64, uint32}), kClass);
 }
@@ -276,6 +289,10 @@ void add_valu_float(Table& table) {
   add_sizes(table, "med3", valu<median>().with(kKeepsHalf));
   add_sizes(table, "minimum3", valu<of_three_or_nan<min_number<float>>>());
   add_sizes(table, "maximum3", valu<of_three_or_nan<max_number<float>>>());
+  add_sizes(table, "minmax", valu<of_three<min_number<float>, max_number<float>>>());
+  add_sizes(table, "maxmin", valu<of_three<max_number<float>, min_number<float>>>());
+  add_sizes(table, "minimummaximum", valu<of_three<minimum<float>, maximum<float>>>());
+  add_sizes(table, "maximumminimum", valu<of_three<maximum<float>, minimum<float>>>());
   table.add("v_fract_f16", half(valu<fraction<float, 11>>()));
   table.add("v_frexp_exp_i16_f16", half(valu<exponent_of<float>>()));
   table.add("v_div_fixup_legacy_f16", half(valu<divide_fixup<float>>()));

@@ -14,7 +14,7 @@ from typing import Any
 from rocke import LaunchError
 from rocke_emulator._results import Counters, KernelFault
 
-TARGETS = ("gfx942", "gfx950")
+TARGETS = ("gfx942", "gfx950", "gfx1151", "gfx1201", "gfx1250")
 """The emulated architectures, in the order of the library's HIP devices."""
 
 _HANDLE = POINTER(c_void_p)

@@ -33,7 +33,7 @@ static void describe_devices() {
   OK(hipInit(0));
   OK(hipRuntimeGetVersion(&version));
   OK(hipGetDeviceCount(&count));
-  EXPECT(version >= 60000000 && count == 2);
+  EXPECT(version >= 60000000 && count == 5);
   EXPECT(hipSetDevice(count) == hipErrorInvalidDevice);
   EXPECT(hipGetLastError() == hipErrorInvalidDevice && hipGetLastError() == hipSuccess);
 
