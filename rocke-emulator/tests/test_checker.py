@@ -13,7 +13,7 @@ import pytest
 import rocke_emulator
 from rocke_emulator import KernelFault
 
-from .toolchain import assemble, compile_for_gpu
+from .toolchain import assemble, compile_for_gpu, lanes_of
 
 pytestmark = pytest.mark.usefixtures("low_instruction_limit")
 
@@ -270,7 +270,7 @@ def launch(body, waves=2, arch="gfx950", **options):
     source, output = np.zeros((2, 2048), np.uint32)[:, :1024]
     source.flags.writeable = False
     binary = assemble(body, arch)
-    return rocke_emulator.run(binary, (1,), (64 * waves,), [source, output], **options)
+    return rocke_emulator.run(binary, (1,), (lanes_of(arch) * waves,), [source, output], **options)
 
 
 @pytest.mark.parametrize("name", TWINS)
@@ -281,10 +281,14 @@ def test_the_correct_twin_passes(name):
 @pytest.mark.parametrize("name", TWINS)
 def test_the_broken_twin_is_reported_with_its_instructions(name):
     kind, words, listing = TWINS[name]
+    assert_reported(kind, words, listing)
+
+
+def assert_reported(kind, words, listing, arch="gfx950"):
     with pytest.raises(
         KernelFault, match=rf"kernel test, workgroup \(0, 0, 0\): .*{words}"
     ) as fault:
-        launch(form(listing, broken=True))
+        launch(form(listing, broken=True), arch=arch)
     assert fault.value.kind == kind
 
     lines, body = listing.strip().splitlines(), form(listing, broken=True).splitlines()

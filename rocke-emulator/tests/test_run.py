@@ -215,18 +215,21 @@ def test_random_damage_never_crashes(rng):
 
 
 @pytest.mark.usefixtures("low_instruction_limit")
-def test_random_instructions_never_crash(rng):
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1151", "gfx1201", "gfx1250"])
+def test_random_instructions_never_crash(arch, rng):
     marker = struct.pack("<I", 0xBF800123)
-    binary = assemble(".fill 4, 4, 0xbf800123")
+    binary = assemble(".fill 4, 4, 0xbf800123", arch)
     outcomes = collections.Counter()
     for _ in range(4000):
         # Half of them begin as the 64-bit encodings do, which random bits seldom would.
         first = int(rng.integers(2**32)) | int(rng.choice([0, 0xC0000000]))
-        code = struct.pack("<I", first) + rng.bytes(4)
+        code = struct.pack("<I", first) + rng.bytes(8 if arch in ("gfx1201", "gfx1250") else 4)
         try:
             run(patched(binary, binary.index(marker), code), (1,), (64,), [None, None])
             outcomes["ran"] += 1
         except KernelFault as fault:
             outcomes[fault.kind] += 1
     assert "internal_error" not in outcomes
-    assert min(outcomes["ran"], outcomes["illegal_instruction"]) > 400
+    assert min(outcomes["ran"], outcomes["illegal_instruction"]) > (
+        400 if arch == "gfx950" else 200
+    )

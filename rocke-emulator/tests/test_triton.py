@@ -15,6 +15,7 @@ from rocke_emulator._run import load_module
 pytest.importorskip("triton", reason="the kernels are compiled by Triton")
 
 from . import triton_kernels as kernels
+from .toolchain import CDNA
 
 DTYPES = {
     "fp32": np.float32,
@@ -137,7 +138,21 @@ def test_fp8_rounds_to_nearest_even(arch, fp8):
     )
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(
+    ("arch", "wanted"),
+    [
+        ("gfx1151", r"16x16x16_f16 16x16x16_bf16 16x16x16_iu8 v_dual_ v_permlanex16 \.h\b"),
+        ("gfx1201", "16x16x16_bf16 16x16x16_fp8_fp8 16x16x16_bf8_bf8 s_barrier_signal ttmp9"),
+        ("gfx1250", "16x16x32_bf16 16x16x64_fp8_fp8 16x16x64_iu8 16x16x4_f32 s_set_vgpr_msb"),
+        ("gfx1250", "ds_load_tr16_b128 ds_load_tr8_b64 global_load_async_to_lds_b128"),
+    ],
+)
+def test_the_corpus_holds_what_is_new_in_the_wave32_targets(arch, wanted):
+    assembly = "".join(kernel.assembly for kernel in kernels.corpus(arch).values())
+    assert [pattern for pattern in wanted.split() if not re.search(pattern, assembly)] == []
+
+
+@pytest.mark.parametrize("arch", CDNA)
 def test_the_corpus_holds_the_matrix_copy_and_exchange_instructions(arch):
     atoms = ["16x16x16", "32x32x8", *(["16x16x32", "32x32x16"] if arch == "gfx950" else [])]
     wanted = [f"v_mfma_f32_{atom}_{dtype}" for atom in atoms for dtype in ("f16", "bf16")]
@@ -149,8 +164,8 @@ def test_the_corpus_holds_the_matrix_copy_and_exchange_instructions(arch):
     assert [pattern for pattern in wanted if not re.search(pattern, assembly)] == []
 
 
-def main_loop_mutants(binary, driver):
-    """The code object with each barrier of its first loop removed, and each wait on vmcnt."""
+def main_loop_mutants(binary, driver, arch):
+    """The code object with each barrier of its first loop removed, and each wait for a load."""
     with load_module(driver, binary) as module:
         lines = driver.library.rocke_emulator_listing(module).decode().splitlines()
     mnemonics = {int(line.split()[0]): line.split()[3] for line in lines}
@@ -161,20 +176,27 @@ def main_loop_mutants(binary, driver):
     def immediate(address):
         return struct.unpack_from("<h", binary, address + shift)[0]
 
+    def without(binary, address):
+        return binary[: address + shift] + S_NOP + binary[address + shift + 4 :]
+
     end = next(at for at, name in mnemonics.items() if "cbranch" in name and immediate(at) < 0)
     for at in range(end + 4 + 4 * immediate(end), end, 4):
-        waits_on_vmcnt = mnemonics.get(at) == "s_waitcnt" and immediate(at) & 0xC00F != 0xC00F
-        if waits_on_vmcnt or mnemonics.get(at) == "s_barrier":
-            yield hex(at), binary[: at + shift] + S_NOP + binary[at + shift + 4 :]
+        name, vmcnt = mnemonics.get(at), 0xC00F if arch in CDNA else 0xFC00
+        waits_on_vmcnt = name == "s_waitcnt" and immediate(at) & vmcnt != vmcnt
+        if name == "s_barrier_signal":
+            wait = next(to for to in mnemonics if to > at and mnemonics[to] == "s_barrier_wait")
+            yield hex(at), without(without(binary, at), wait)
+        elif waits_on_vmcnt or name in ("s_barrier", "s_wait_loadcnt"):
+            yield hex(at), without(binary, at)
 
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_a_gemm_that_loses_a_barrier_or_a_wait_is_reported(arch, driver, rng):
-    kernel = kernels.Gemm("fp16", "RC", 16, direct_to_lds=False).compile(arch)
+    kernel = kernels.GEMMS[arch][0].compile(arch)
     a, b = rng.standard_normal((2, 64, 256)).astype(np.float16)
     arguments = [a, b, np.zeros((64, 64), np.float32), *np.int32([64, 64, 256])]
     kinds = {}
-    for address, binary in main_loop_mutants(kernel.binary, driver):
+    for address, binary in main_loop_mutants(kernel.binary, driver, arch):
         with pytest.raises(rocke_emulator.KernelFault) as fault:
             launch(dataclasses.replace(kernel, binary=binary), (1,), *arguments)
         kinds[address] = fault.value.kind

@@ -13,9 +13,10 @@ import rocke_emulator
 
 KERNELS = Path(__file__).parent / "kernels"
 LANES = np.arange(64, dtype=np.uint32)
+CDNA, WAVE32 = rocke_emulator.TARGETS[:2], rocke_emulator.TARGETS[2:]
 
 # The body starts on line 1 of its own file, with its two pointers in s[4:5] and s[6:7], the
-# workgroup's number in s2, the work-item's in v0, and four times that in v255.
+# workgroup's number in s2 (before GFX12), the work-item's in v0, and four times that in v255.
 _WRAPPER = """
 .text
 .globl test
@@ -24,7 +25,7 @@ _WRAPPER = """
 test:
   s_load_dwordx4 s[4:7], s[0:1], 0
   v_lshlrev_b32 v255, 2, v0
-  s_waitcnt lgkmcnt(0)
+  {settle}
 .file 1 "body.s"
 {body}
   s_endpgm
@@ -35,16 +36,16 @@ test:
   .amdhsa_group_segment_fixed_size {lds_bytes}
   .amdhsa_private_segment_fixed_size 16
   .amdhsa_float_denorm_mode_32 3
-  .amdhsa_next_free_vgpr 512
+  .amdhsa_next_free_vgpr {vgprs}
   .amdhsa_next_free_sgpr 96
-  .amdhsa_accum_offset 256
+  {layout}
 .end_amdhsa_kernel
 .amdgpu_metadata
 amdhsa.version: [1, 2]
 amdhsa.kernels:
   - {{.name: test, .symbol: test.kd, .kernarg_segment_size: 16, .kernarg_segment_align: 8,
-     .group_segment_fixed_size: {lds_bytes}, .private_segment_fixed_size: 16, .wavefront_size: 64,
-     .sgpr_count: 96, .vgpr_count: 512, .max_flat_workgroup_size: 512,
+     .group_segment_fixed_size: {lds_bytes}, .private_segment_fixed_size: 16,
+     .wavefront_size: {lanes}, .sgpr_count: 96, .vgpr_count: {vgprs}, .max_flat_workgroup_size: 512,
      .args: [{{.offset: 0, .size: 8, .value_kind: global_buffer}},
              {{.offset: 8, .size: 8, .value_kind: global_buffer}}]}}
 .end_amdgpu_metadata
@@ -74,13 +75,31 @@ def link(relocatable):
     return output_of([tool("ld.lld"), "-shared"], relocatable)
 
 
+def lanes_of(arch):
+    return 64 if arch in CDNA else 32
+
+
+def settle(arch):
+    """Waits for every load."""
+    return "s_waitcnt vmcnt(0) lgkmcnt(0)" if arch in CDNA else "s_wait_idle"
+
+
 @functools.cache
 def assemble(body, arch="gfx950", lds_bytes=4096):
     """The code object of a kernel with that body. Its lines are numbered as those of `body.s`."""
     lines = enumerate(body.strip().splitlines(), 1)
     located = "\n".join(f".loc 1 {number}\n{line}" for number, line in lines)
-    source = _WRAPPER.format(body=located, lds_bytes=lds_bytes)
+    source = _WRAPPER.format(
+        body=located,
+        lds_bytes=lds_bytes,
+        settle=settle(arch),
+        lanes=lanes_of(arch),
+        vgprs={"gfx1151": 256, "gfx1201": 256, "gfx1250": 1024}.get(arch, 512),
+        layout=".amdhsa_accum_offset 256" if arch in CDNA else ".amdhsa_wavefront_size32 1",
+    )
     command = [tool("llvm-mc"), "-triple=amdgcn-amd-amdhsa", f"-mcpu={arch}", "-filetype=obj"]
+    if arch in WAVE32:
+        command.append("-mattr=+real-true16")
     return link(output_of(command, source.encode()))
 
 
@@ -106,15 +125,18 @@ def on_registers(body, registers, arch="gfx950", memory=None):
     """
     rows = np.ascontiguousarray(registers).view(np.uint32).copy()
 
+    lanes = lanes_of(arch)
+    step = f"v_add{'' if arch in CDNA else '_nc'}_u32 v254, {4 * lanes}, v254"
+
     def for_each_row(access):
-        steps = (f"{access.format(row)}\nv_add_u32 v254, 256, v254" for row in range(len(rows)))
+        steps = (f"{access.format(row)}\n{step}" for row in range(len(rows)))
         return "\n".join(["v_mov_b32 v254, v255", *steps])
 
-    settle = "s_waitcnt vmcnt(0) lgkmcnt(0)\ns_mov_b64 exec, -1"
+    reset = f"{settle(arch)}\ns_mov_b64 exec, -1"
     load = for_each_row("global_load_dword v{}, v254, s[4:5]")
     store = for_each_row("global_store_dword v254, v{}, s[4:5]")
-    program = "\n".join([load, settle, body, settle, store])
-    rocke_emulator.run(assemble(program, arch), (1,), (64,), [rows, memory])
+    program = "\n".join([load, reset, body, reset, store])
+    rocke_emulator.run(assemble(program, arch), (1,), (lanes,), [rows, memory])
     return rows
 
 

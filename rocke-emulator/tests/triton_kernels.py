@@ -203,7 +203,7 @@ GEMMS = {
     ],
 }
 _WMMA_GEMMS = [
-    Gemm("fp16", "RC", 16, tile=(64, 64, 32), direct_to_lds=False, result="fp16"),
+    Gemm("fp16", "RC", 16, direct_to_lds=False, result="fp16"),
     Gemm("bf16", "CR", 16, direct_to_lds=False, result="bf16"),
     Gemm("i8", "RR", 16, result="i32"),
 ]

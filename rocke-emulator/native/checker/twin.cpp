@@ -50,6 +50,7 @@ std::optional<Fault> Twin::follow(const Wave& wave, const Instruction& in, bool 
   if (twin.next != wave.next) reached = "a branch";
 
   Site origin = read_unwritten ? here : origin_of_sources(wave.index, in);
+  const Site dual_origin = in.dual ? origin_of_sources(wave.index, *in.dual) : Site{};
   if (!origin.instruction) origin = latest_origin_;
   if (reached)
     return Fault{FaultKind::uninitialised_lds, concat("uninitialised LDS reaches ", reached),
@@ -62,11 +63,14 @@ std::optional<Fault> Twin::follow(const Wave& wave, const Instruction& in, bool 
     }
   };
   note(in.dst.reg, in.dst.dwords);
-  if (in.dual) note(in.dual->dst.reg, in.dual->dst.dwords);
   note(in.flag.reg, in.flag.dwords);
   if (in.op->has(kWritesSource)) note(in.src[0].reg, 1);
   if (wave.mode.indexes_vgprs() || in.op->has(kIndexed))
     note(reg::v0, environment_.object->program().vgprs());
+  if (in.dual) {
+    origin = dual_origin.instruction ? dual_origin : latest_origin_;
+    note(in.dual->dst.reg, in.dual->dst.dwords);
+  }
   return std::nullopt;
 }
 
@@ -94,7 +98,7 @@ Site Twin::origin_of_sources(u32 wave, const Instruction& in) const {
       if (const Site origin = origins_[wave][source.reg + i]; origin.instruction) return origin;
     }
   }
-  return in.dual ? origin_of_sources(wave, *in.dual) : Site{};
+  return {};
 }
 
 }  // namespace emu

@@ -49,8 +49,9 @@ const char* rocke_emulator_kernel_name(void* module, size_t index);
 /* The size of a kernel's explicit argument; -1 past the last one. */
 int64_t rocke_emulator_argument_size(void* function, size_t index);
 
-/* One line an instruction: address, size, whether it can be run, mnemonic, registers. It lasts
- * until the thread's next call of this function. NULL if there is no such module. */
+/* One line an instruction: address, size, whether it can be run, mnemonic, registers. A dual issue
+ * has two mnemonics, joined by "::". It lasts until the thread's next call of this function. NULL
+ * if there is no such module. */
 const char* rocke_emulator_listing(void* module);
 
 #pragma GCC visibility pop

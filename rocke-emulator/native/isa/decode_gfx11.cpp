@@ -103,7 +103,6 @@ Operand Decoder::banked(Operand operand, Slot slot) {
 }
 
 void Decoder::control() {
-  if (in_.encoding == 0xbf9f0000) return reject("it is s_code_end, which only pads the code");
   if (!sopp() || op_->kind != Kind::wait) return;
   const u32 counts = u16(in_.immediate);
   const bool is_combined = in_.mnemonic == "s_waitcnt";

@@ -49,7 +49,7 @@ class Decoder : DecoderBase {
   void place_memory_operands(Slot data);
 
   void dual_operation(const DualFields& fields, bool has_three_sources);
-  u32 extend_sources(u32 first, u32 second = 0, u32 third = 0);
+  u32 first_source(u32 first);
   void dpp(u32 form);
   Operand vector_source(u32 code, Type type, Slot slot);
   Operand short_source(u32 code, Type type, Slot slot);

@@ -16,8 +16,8 @@ bool is_dpp_control(u32 control) {
 }  // namespace
 
 // Gives the instruction its size, and returns the code of the first source, which DPP moves.
-u32 Decoder::extend_sources(u32 first, u32 second, u32 third) {
-  for (const u32 code : {first, second, third}) size_for(code);
+u32 Decoder::first_source(u32 first) {
+  size_for(first);
   if (first != kDpp && first != kDpp8 && first != kDpp8FromInactive) return first;
   allows_literal_ = false;
   wide();
@@ -58,6 +58,9 @@ Operand Decoder::vector_source(u32 code, Type type, Slot slot) {
   operand.type = type;
   if (is_16_bit(type)) operand.part = Part::low;
   if (type == Type::bfloat16x2 && is_inline_float(code)) operand.value *= 0x10001;
+  // The manuals and LLVM disagree on what the halves of such a constant hold.
+  const bool is_inline = operand.reg == reg::constant && code != kLiteral && operand.value != 0;
+  if (type == Type::float16x2 && is_inline && !op_->has(kTied)) lack("with an inline constant");
   if (type > Type::mask && !operand.is_vector()) lack("with a wide scalar source");
   return operand;
 }
@@ -103,7 +106,7 @@ void Decoder::check_modifiers() {
 
 // VOP1, VOP2 and VOPC. Lane masks are implicit: they are VCC, but for the result of v_cmpx.
 void Decoder::vop(u32 opcode, bool has_destination) {
-  const u32 word = dword(0), first = extend_sources(field(word, 8, 0));
+  const u32 word = dword(0), first = first_source(field(word, 8, 0));
   if (!select(Space::vop3, opcode)) return;
   in_.src[0] = short_source(first, op_->src[0], kSrc0);
   in_.src[1] = short_source(reg::v0 + field(word, 16, 9), op_->src[1],
@@ -130,10 +133,11 @@ void Decoder::vop(u32 opcode, bool has_destination) {
 void Decoder::vop3() {
   const u64 word = wide();
   literal_at_ = 2;
-  const u32 codes[] = {
-      extend_sources(field(word, 40, 32), field(word, 49, 41), field(word, 58, 50)),
-      field(word, 49, 41), field(word, 58, 50)};
-  if (!select(Space::vop3, field(word, 25, 16))) return;
+  const u32 codes[] = {first_source(field(word, 40, 32)), field(word, 49, 41), field(word, 58, 50)};
+  if (!select(Space::vop3, field(word, 25, 16))) {
+    for (const u32 code : codes) size_for(code);
+    return;
+  }
   if (op_->has(kLiteralSecond | kLiteralThird | kPacked)) return reject("it has no VOP3 form");
 
   // With two results (VOP3SD), the second takes the place of ABS and OPSEL.
@@ -169,10 +173,11 @@ void Decoder::vop3p() {
   literal_at_ = 2;
   if (target_.is_gfx1250() && (opcode == kLoadScale || opcode == kLoadScale16))
     return scaled_wmma();
-  const u32 codes[] = {
-      extend_sources(field(word, 40, 32), field(word, 49, 41), field(word, 58, 50)),
-      field(word, 49, 41), field(word, 58, 50)};
-  if (!select(Space::vop3p, opcode)) return;
+  const u32 codes[] = {first_source(field(word, 40, 32)), field(word, 49, 41), field(word, 58, 50)};
+  if (!select(Space::vop3p, opcode)) {
+    for (const u32 code : codes) size_for(code);
+    return;
+  }
   if (op_->wmma) return in_.size == 8 ? wmma() : reject("it takes neither a literal nor DPP");
 
   const u32 op_sel = field(word, 13, 11), op_sel_hi = field(word, 60, 59) | bit(word, 14) << 2;
@@ -193,6 +198,8 @@ void Decoder::vop3p() {
     const bool two_parts = op_->has(kPacked) || has_two_halves(type);
     if (two_parts || is_half) operand.part = half_of(selects && bit(op_sel, i));
     if (two_parts) operand.second_part = half_of(selects && bit(op_sel_hi, i));
+    const bool swizzled = i < 2 && (bit(op_sel, i) || !bit(op_sel_hi, i));
+    if (swizzled && !two_parts && !op_->has(kMixed) && operand.is_register()) lack("with OPSEL");
     if (op_->has(kSignsInNeg)) continue;
     operand.neg = bit(neg, i);
     (two_parts ? operand.second_neg : operand.abs) = bit(neg_hi, i);

@@ -161,6 +161,10 @@ void add_gfx11_control(Table& table) {
   table.add("s_sleep_var", {.run = do_nothing, .kind = Kind::salu, .src = {Type::uint32}});
   table.add("v_pipeflush", {do_nothing, Kind::valu});
   table.add("s_sendmsg@gfx11", {send_message, Kind::salu});
+  const Handler refuse = [](Wave&, const Instruction&) {
+    fail(FaultKind::illegal_instruction, "execution ran into the padding after the code");
+  };
+  table.add("s_code_end", {refuse, Kind::branch});
   table.add("s_round_mode", {set_float_mode, Kind::salu});
   table.add("s_denorm_mode", {.run = set_float_mode, .kind = Kind::salu, .variant = 4});
   const Handler add_to_pc = [](Wave& wave, const Instruction& in) {

@@ -366,11 +366,13 @@ void add_gfx11_memory(Table& table) {
   // A prefetch cannot fault.
   const Handler ignore = [](Wave&, const Instruction&) {};
   for (const char* name : {"global_prefetch_b8", "flat_prefetch_b8"})
-    table.add(name, {.run = ignore, .kind = Kind::vmem, .traits = kUncounted});
-  for (const char* name : {"s_prefetch_inst", "s_prefetch_inst_pc_rel", "s_prefetch_data",
-                           "s_prefetch_data_pc_rel", "s_buffer_prefetch_data"}) {
-    table.add(name, {.run = ignore, .kind = Kind::smem, .traits = kUncounted});
+    table.add(name, {.run = ignore, .kind = Kind::vmem, .traits = kUncounted, .bytes = 1});
+  const Semantics prefetch{.run = ignore, .kind = Kind::smem, .traits = kUncounted};
+  for (const std::string name : {"s_prefetch_inst", "s_prefetch_data"}) {
+    table.add(name, prefetch.with(kLoads));
+    table.add(name + "_pc_rel", prefetch);
   }
+  table.add("s_buffer_prefetch_data", prefetch.with(kLoads | kBuffer));
 }
 
 }  // namespace

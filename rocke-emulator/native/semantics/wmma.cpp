@@ -229,7 +229,8 @@ void accumulate(Wave& wave, const Instruction& in, Matrix<kSize>& products) {
 
 template <u32 Width>
 void run_wmma(Wave& wave, const Instruction& in) {
-  if (!wave.has_all_or_no_lanes("a WMMA")) return;
+  // The other targets ignore EXEC.
+  if (wave.env->target->is_gfx1250() && !wave.has_all_or_no_lanes("a WMMA")) return;
   const bool replicated = is_replicated(*wave.env->target);
   Input inputs[2];
   for (u32 input = 0; input < 2; ++input) {

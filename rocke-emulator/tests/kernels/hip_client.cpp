@@ -41,6 +41,11 @@ static void describe_devices() {
   OK(hipGetDeviceProperties(&device, 0));
   EXPECT(std::string(device.gcnArchName).starts_with("gfx942:") &&
          device.multiProcessorCount == 304);
+  for (const auto& [index, name] : {std::pair{2, "gfx1151"}, {3, "gfx1201"}, {4, "gfx1250"}}) {
+    OK(hipGetDeviceProperties(&device, index));
+    EXPECT(std::string(device.gcnArchName) == name && device.warpSize == 32);
+  }
+  EXPECT(device.sharedMemPerBlock == 327680);
   OK(hipGetDeviceProperties(&device, 1));
   EXPECT(std::string(device.gcnArchName).starts_with("gfx950:") && device.major == 9 &&
          device.minor == 5);
