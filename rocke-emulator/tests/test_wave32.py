@@ -190,7 +190,8 @@ def f32(value):
         ),
         (
             "gfx1250",
-            "v_mov_b32 v7, v1\nv_cvt_scalef32_pk8_fp8_f16 v[2:3], v[4:7], 4.0\nv_lshrrev_b32 v0, 16, v3",
+            "v_mov_b32 v7, v1\nv_cvt_scalef32_pk8_fp8_f16 v[2:3], v[4:7], 4.0\n"
+            "v_lshrrev_b32 v0, 16, v3",
             [f16(4, 8)],
             0x4038,
         ),
@@ -219,7 +220,8 @@ def f32(value):
         ),
         (
             "gfx1250",
-            "s_mov_b64 s[8:9], 2\nv_pk_add_f32 v[2:3], v[2:3], s[8:9] op_sel_hi:[1,0]\nv_mov_b32 v0, v3",
+            "s_mov_b64 s[8:9], 2\nv_pk_add_f32 v[2:3], v[2:3], s[8:9] op_sel_hi:[1,0]\n"
+            "v_mov_b32 v0, v3",
             [0, 0, 0],
             2,
         ),

@@ -48,9 +48,11 @@ void Checker::execute(Wave& wave, const Instruction& in) {
   queue_ = in.queue;
   read_unwritten_ = false;
   for (const Instruction* part = &in; part; part = part->dual.get()) {
-    for (const Operand& source : part->src) require_loaded(wave, source, false, kQueues);
-    require_loaded(wave, part->dst, true, queue_);
-    require_loaded(wave, part->flag, true, queue_);
+    for (const Operand& source : part->src) {
+      if (source.is_register()) require_loaded(wave, source, false, kQueues);
+    }
+    if (part->dst.is_register()) require_loaded(wave, part->dst, true, queue_);
+    if (part->flag.is_register()) require_loaded(wave, part->flag, true, queue_);
   }
 
   const bool had_signalled = wave.has_signalled;
@@ -71,7 +73,7 @@ void Checker::follow_with_twins(const Wave& wave, const Instruction& in) {
   }
 }
 
-Checker::Slots Checker::slots_of(const Operand& operand) const {
+inline Checker::Slots Checker::slots_of(const Operand& operand) const {
   const u32 first = operand.reg << half_shift_;
   const bool one_half = half_shift_ && is_half(operand);
   if (one_half) return {first + (operand.part == Part::high), 1};
@@ -80,7 +82,6 @@ Checker::Slots Checker::slots_of(const Operand& operand) const {
 
 void Checker::require_loaded(const Wave& wave, const Operand& operand, bool writing,
                              Queue own_queue) const {
-  if (!operand.is_register()) return;
   const Clock& clock = clocks_[wave.index];
   const auto [first, count] = slots_of(operand);
   const Load* const loads = scoreboards_[wave.index].data();

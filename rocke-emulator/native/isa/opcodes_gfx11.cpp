@@ -322,6 +322,7 @@ constexpr std::string_view kGlobal = R"(
 // Many instructions of GFX9 have only changed their names. Each rule applies in turn.
 constexpr std::pair<std::string_view, std::string_view> kFormerNames[] = {
     {"v_dual_", "v_"},
+    {"_t_f", "_tru_f"},
     {"s_add_co_ci", "s_addc"},
     {"s_sub_co_ci", "s_subb"},
     {"s_add_co", "s_add"},

@@ -11,6 +11,13 @@ namespace {
 
 using Pair = Row[2];
 
+// Loops over a mask's bits vectorise with this, where the host cannot shift each lane differently.
+constexpr auto kLaneBits = [] {
+  std::array<u32, 32> bits{};
+  for (u32 lane = 0; lane < 32; ++lane) bits[lane] = 1u << lane;
+  return bits;
+}();
+
 template <class Function>
 void transform(Row& row, Function function) {
   for (u32& value : row) value = function(value);
@@ -68,6 +75,7 @@ class Execution {
   Execution(Wave& wave, const Instruction& in)
       : wave_(wave), in_(in), op_(*in.op), lanes_(wave.exec()) {
     data_.context = {op_.variant, in.op_sel, u32(in.immediate), wave.mode, wave.env->target, 0};
+    data_.halves = wave.lanes() / 32;
   }
 
   void run() {
@@ -123,7 +131,11 @@ class Execution {
     Pair& copy = copies_[index];
     const u64 uniform = source.is_vector() ? 0 : wave_.uniform(source);
     if (source.type == Type::mask) {
-      for (u32 lane = 0; lane < kLanes; ++lane) copy[0][lane] = bit(uniform, lane);
+      for (u32 half = 0; half < data_.halves; ++half) {
+        const u32 bits = uniform >> 32 * half;
+        u32* const to = &copy[0][32 * half];
+        for (u32 lane = 0; lane < 32; ++lane) to[lane] = (bits & kLaneBits[lane]) != 0;
+      }
       data_.sources[index][0] = &copy[0];
       return;
     }
@@ -165,6 +177,8 @@ class Execution {
   void compute() {
     (in_.clamp && op_.saturating ? op_.saturating : op_.kernel)(data_);
     Row& result = data_.result[0];
+    // The modifiers go over the whole row, so give them defined values.
+    if (data_.halves == 1) std::fill(result.begin() + 32, result.end(), 0);
     const auto saturate = [&](i32 low, i32 high) {
       if (in_.clamp)
         transform(result, [=](u32 value) { return std::clamp(i32(value), low, high); });
@@ -221,7 +235,7 @@ class Execution {
   }
 
   void finish_f64() {
-    for (u32 lane = 0; in_.clamp && lane < kLanes; ++lane) {
+    for (u32 lane = 0; in_.clamp && lane < 32 * data_.halves; ++lane) {
       const double value = bit_cast<double>(join(data_.result[0][lane], data_.result[1][lane]));
       detail::Output<double>::put(data_, lane, clamp_to_unit(value));
     }
@@ -238,7 +252,12 @@ class Execution {
 
   void write_flags() {
     u64 mask = 0;
-    for (u32 lane = 0; lane < kLanes; ++lane) mask |= u64{data_.flags[lane]} << lane;
+    for (u32 half = 0; half < data_.halves; ++half) {
+      const u32* const flags = &data_.flags[32 * half];
+      u32 bits = 0;
+      for (u32 lane = 0; lane < 32; ++lane) bits |= -flags[lane] & kLaneBits[lane];
+      mask |= u64{bits} << 32 * half;
+    }
     wave_.set_uniform(in_.flag, mask & lanes_);
     if (op_.has(kWritesExec)) wave_.set_uniform({reg::exec, in_.flag.dwords}, mask & lanes_);
   }

@@ -36,6 +36,7 @@ struct LaneData {
   alignas(64) Row result[2];
   Row flags;
   Context context;
+  u32 halves;  // Of 32 lanes each, to compute.
 };
 
 void run_valu(Wave& wave, const Instruction& in);
@@ -48,7 +49,7 @@ u64 dpp_sources(u32 control, Row& sources);
 namespace detail {
 
 template <class T>
-T get(const Row* const (&source)[2], u32 lane) {
+T get(const Row* const (&source)[2], size_t lane) {
   if constexpr (std::is_same_v<T, bool>) {
     return (*source[0])[lane] != 0;
   } else if constexpr (sizeof(T) == 8) {
@@ -62,7 +63,7 @@ template <class T>
 struct Output {
   static constexpr Type dst = kTypeOf<T>, flag = Type::none;
   static_assert(dst != Type::none, "a lane function returns 32 or 64 bits, or a bool");
-  static void put(LaneData& data, u32 lane, T value) {
+  static void put(LaneData& data, size_t lane, T value) {
     if constexpr (sizeof(T) == 8) {
       data.result[0][lane] = bit_cast<u64>(value);
       data.result[1][lane] = bit_cast<u64>(value) >> 32;
@@ -75,13 +76,13 @@ struct Output {
 template <>
 struct Output<bool> {
   static constexpr Type dst = Type::none, flag = Type::mask;
-  static void put(LaneData& data, u32 lane, bool value) { data.flags[lane] = value; }
+  static void put(LaneData& data, size_t lane, bool value) { data.flags[lane] = value; }
 };
 
 template <class T>
 struct Output<Flagged<T>> {
   static constexpr Type dst = kTypeOf<T>, flag = Type::mask;
-  static void put(LaneData& data, u32 lane, Flagged<T> result) {
+  static void put(LaneData& data, size_t lane, Flagged<T> result) {
     Output<T>::put(data, lane, result.value);
     data.flags[lane] = result.flag;
   }
@@ -94,8 +95,9 @@ template <auto Function, class Result, size_t... Index, class... Sources>
 struct Mapped<Function, Result, std::index_sequence<Index...>, Sources...> {
   static void kernel(LaneData& data) {
     Context context = data.context;
+    const u32 lanes = 32 * data.halves;
     EMU_LANES_ARE_INDEPENDENT
-    for (u32 lane = 0; lane < kLanes; ++lane) {
+    for (size_t lane = 0; lane < lanes; ++lane) {
       if constexpr (std::is_invocable_v<decltype(Function), Sources...>) {
         Output<Result>::put(data, lane, Function(get<Sources>(data.sources[Index], lane)...));
       } else {

@@ -215,10 +215,12 @@ struct SumPlace {
 
 void accumulate(Wave& wave, const Instruction& in, Matrix<kSize>& products) {
   const Operand& addend = in.src[2];
-  if (in.op->wmma->d != kF32 || addend.neg || addend.abs || !addend.is_vector())
+  if (in.op->wmma->d != kF32 || addend.neg || addend.abs)
     return accumulate_slowly(wave, in, products);
+  Row constant;
+  if (!addend.is_vector()) constant.fill(addend.value);
   for (u32 item = 0; item < 8; ++item) {
-    const Row& row = wave.row(addend.reg + item);
+    const Row& row = addend.is_vector() ? wave.row(addend.reg + item) : constant;
     float* sums = &products.at[item * kWave];
     EMU_LANES_ARE_INDEPENDENT
     for (u32 lane = 0; lane < kWave; ++lane) sums[lane] += bit_cast<float>(row[lane]);
