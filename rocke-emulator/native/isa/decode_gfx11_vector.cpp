@@ -52,7 +52,8 @@ void Decoder::dpp(u32 form) {
 Operand Decoder::vector_source(u32 code, Type type, Slot slot) {
   // Section 4.1 of the CDNA5 ISA: an inline bf16 is the f32, of which OPSEL must pick the high
   // half.
-  const bool is_f32 = type == Type::bfloat16 && is_inline_float(code) && literal_at_ == 2;
+  const bool is_f32 = type == Type::bfloat16 && is_inline_float(code);
+  if (is_f32 && literal_at_ == 1) reject("an inline bf16 needs OPSEL, and so VOP3");
   Operand operand = banked(source(code, is_f32 ? Type::float32 : type), slot);
   if (!operand.present()) return operand;
   operand.type = type;
