@@ -46,6 +46,7 @@ add_library(rocke_emulator SHARED
   semantics/matrix.cpp
   semantics/memory.cpp
   semantics/scalar.cpp
+  semantics/scalar_memory.cpp
   semantics/table.cpp
   semantics/transfer.cpp
   semantics/valu.cpp

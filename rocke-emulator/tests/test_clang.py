@@ -51,12 +51,33 @@ def operands(dtype, count, rng):
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize(("form", "lanes"), [("lanes", 64), ("uniform", 1)])
 def test_arithmetic_has_the_bits_of_the_hosts(arch, name, form, lanes, host, rng):
+    assert_as_on_the_host((arch, "-O2"), name, form, lanes, host, rng)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARITHMETIC_TYPES)
+@pytest.mark.parametrize(
+    ("arch", "level", "halves"),
+    [
+        ("gfx1151", "-O2", "-real-true16"),
+        ("gfx1201", "-O2", "+real-true16"),
+        ("gfx1250", "-O2", "+real-true16"),
+        ("gfx1151", "-O0", "+real-true16"),
+        ("gfx1250", "-O0", "-real-true16"),
+    ],
+)
+def test_arithmetic_agrees_with_and_without_register_halves(arch, level, halves, name, host, rng):
+    build = (arch, level, "-Xclang", "-target-feature", "-Xclang", halves)
+    assert_as_on_the_host(build, name, "lanes", 64, host, rng)
+
+
+def assert_as_on_the_host(build, name, form, lanes, host, rng):
     code, width = ARITHMETIC_TYPES[name]
     inputs = operands(np.dtype(code), CASES * width, rng)
     expected, got = np.zeros((2, MOST_RESULTS, CASES * width), code)
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (inputs, expected))
     getattr(host, f"host_{name}")(*pointers, CASES)
-    binary = compile_for_gpu("arithmetic.cpp", arch, "-O2")
+    binary = compile_for_gpu("arithmetic.cpp", *build)
     arguments = [inputs, got, np.uint32(CASES)]
     rocke_emulator.run(binary, (CASES // lanes,), (lanes,), arguments, f"{form}_{name}")
 

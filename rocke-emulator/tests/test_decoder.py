@@ -71,7 +71,9 @@ def test_tritons_kernels(arch, driver, tmp_path):
 @pytest.mark.parametrize(
     "build",
     [
-        *[(name, arch, "-O2") for name in ("arithmetic.cpp", "programs.cpp") for arch in TARGETS],
+        *[("programs.cpp", arch, "-O2") for arch in TARGETS],
+        *[("arithmetic.cpp", arch, "-O2") for arch in CDNA],
+        *[pytest.param(("arithmetic.cpp", arch, "-O2"), marks=pytest.mark.slow) for arch in WAVE32],
         ("programs.cpp", "gfx942", "-O0"),
     ],
     ids=" ".join,
@@ -165,6 +167,7 @@ def every_wave32_opcode(arch):
                     yield [0xEC000000 | segment << 24 | op << 14 | base, data, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", WAVE32)
 def test_every_wave32_opcode_is_known_and_has_llvms_name_and_registers(arch, driver, tmp_path):
     padded = dict.fromkeys((*words, *[0xBF800000] * 6)[:6] for words in every_wave32_opcode(arch))

@@ -8,9 +8,9 @@ namespace {
 
 struct FullTable final : Table {
   FullTable() {
-    for (const auto add_family :
-         {add_scalar, add_control, add_valu_integer, add_valu_float, add_valu_convert,
-          add_valu_gfx11, add_cross_lane, add_matrix, add_wmma, add_lds, add_memory}) {
+    for (const auto add_family : {add_scalar, add_control, add_valu_integer, add_valu_float,
+                                  add_valu_convert, add_valu_gfx11, add_cross_lane, add_matrix,
+                                  add_wmma, add_lds, add_scalar_memory, add_memory}) {
       add_family(*this);
     }
   }

@@ -35,6 +35,7 @@ void add_cross_lane(Table& table);
 void add_matrix(Table& table);
 void add_wmma(Table& table);
 void add_lds(Table& table);
+void add_scalar_memory(Table& table);
 void add_memory(Table& table);
 
 // A predicate's index is the set of outcomes that satisfy it: less 1, equal 2, greater 4,
