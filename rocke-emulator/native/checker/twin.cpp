@@ -22,8 +22,9 @@ Twin::Twin(std::span<const Wave> waves, const Environment& environment, const Ld
     : waves_(waves.begin(), waves.end()),
       lds_(environment.lds.begin(), environment.lds.end()),
       environment_{environment.target, environment.object, lds_,
-                   environment.global, &uncounted_,        nullptr},
-      origins_(waves.size()),
+                   environment.global, &uncounted_,        nullptr,
+                   environment.waves},
+      origins_(waves.size(), Origins(reg::v0 + environment.target->vector_registers)),
       latest_origin_(first_read) {
   for (Wave& wave : waves_) wave.env = &environment_;
   for (u32 address = 0; address < lds_.size(); ++address) {
@@ -35,6 +36,7 @@ std::optional<Fault> Twin::follow(const Wave& wave, const Instruction& in, bool 
   const Site here{wave.index, &in};
   Wave& twin = waves_[wave.index];
   twin.next = &in + 1;
+  twin.has_signalled = false;  // The real wave alone keeps count of barriers.
   environment_.global->replay();
   const char* reached = nullptr;
   try {
@@ -48,6 +50,7 @@ std::optional<Fault> Twin::follow(const Wave& wave, const Instruction& in, bool 
   if (twin.next != wave.next) reached = "a branch";
 
   Site origin = read_unwritten ? here : origin_of_sources(wave.index, in);
+  const Site dual_origin = in.dual ? origin_of_sources(wave.index, *in.dual) : Site{};
   if (!origin.instruction) origin = latest_origin_;
   if (reached)
     return Fault{FaultKind::uninitialised_lds, concat("uninitialised LDS reaches ", reached),
@@ -62,7 +65,12 @@ std::optional<Fault> Twin::follow(const Wave& wave, const Instruction& in, bool 
   note(in.dst.reg, in.dst.dwords);
   note(in.flag.reg, in.flag.dwords);
   if (in.op->has(kWritesSource)) note(in.src[0].reg, 1);
-  if (wave.mode.indexes_vgprs()) note(reg::v0, environment_.object->program().vgprs());
+  if (wave.mode.indexes_vgprs() || in.op->has(kIndexed))
+    note(reg::v0, environment_.object->program().vgprs());
+  if (in.dual) {
+    origin = dual_origin.instruction ? dual_origin : latest_origin_;
+    note(in.dual->dst.reg, in.dual->dst.dwords);
+  }
   return std::nullopt;
 }
 
