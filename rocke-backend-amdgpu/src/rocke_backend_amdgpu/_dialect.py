@@ -22,9 +22,14 @@ IS_READ = f', !alias.scope !{{!{{!"reads", !{{!"rocke"}}}}}}, !noalias {_COPIES}
 
 
 def barrier(*waits: str) -> str:
-    """A workgroup fence would wait for the loads in flight. These only hold the compiler back."""
+    """A workgroup fence would wait for the loads in flight. These only hold the compiler back.
+
+    LLVM's machine code sinks a read past a fence and a barrier, to the block that uses it, unless
+    something on the way may write. The empty assembly is that.
+    """
     fence, meet = 'fence syncscope("wavefront")', "call void @llvm.amdgcn.s.barrier()"
-    return "\n".join([f"{fence} release", *waits, meet, f"{fence} acquire"])
+    writes = 'call void asm sideeffect "", "~{memory}"()'
+    return "\n".join([f"{fence} release", writes, *waits, meet, f"{fence} acquire"])
 
 
 _MFMA, _TRANSCENDENTAL = 0x8, 0x400  # the scheduler's kinds of instruction

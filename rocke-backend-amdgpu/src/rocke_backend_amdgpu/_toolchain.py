@@ -71,7 +71,7 @@ _KNOWN = {
 @functools.cache
 def _unknown_call(processor: str) -> re.Pattern[str]:
     known = "|".join(_KNOWN[processor])
-    return re.compile(rf"call [^@\n]*+(?!@llvm\.(?:{known}))")
+    return re.compile(rf'call (?!void asm sideeffect "",)[^@\n]*+(?!@llvm\.(?:{known}))')
 
 
 class Engine(Protocol):
