@@ -42,7 +42,7 @@ def emulation(request):
             yield emulation
 
 
-@pytest.fixture(params=["gfx942", "gfx950", "sm90"])
+@pytest.fixture(params=["gfx942", "gfx950", "sm90", "gfx1151", "gfx1201", "gfx1250"])
 def arch(request):
     return request.param
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term, field
+from rocke.expr import Term, field, where
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
 from rocke_backend_amdgpu import async_load_to_lds, transposing_load, wmma, wmma_target
@@ -41,22 +41,35 @@ def _advice(name: str, when: Term = True, **spec: Term) -> Heuristic:
 _IS_PAGED = field("page_size") > 0
 _IS_DECODED = field("kv_dtype") != field("dtype")
 _CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED & ~_IS_PAGED
+_IS_SIMPLE = field("spec.plain") & _CAN_COPY
+_HAS_MANY_ROWS = (field("seqlen_q") * field("spec.group") > 32) | (field("spec.tile_dv") > 128)
 _IS_ALIGNED = (field("spec.vector_a") == 8) & (field("spec.vector_b") == 8)
 _RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "staggered": False}
 
 _HEURISTICS = (
-    # Eight waves have 512 registers a lane. Staging there takes fewer instructions than copying.
-    _advice("gemm.large", tile_m=256, tile_n=256, warp_m=2, warp_n=4),
-    _advice("gemm.medium", _IS_ALIGNED, pipeline="compv4", direct_to_lds=True),
+    # Staging in registers takes fewer instructions than copying, whose addresses have 64 bits.
+    _advice("gemm.large", tile_m=256, tile_n=256, warp_m=4, warp_n=4),
+    _advice("gemm.medium", warp_n=4),
+    _advice("gemm.medium.direct", _IS_ALIGNED, pipeline="compv4", direct_to_lds=True),
     _advice("gemm.skinny", _IS_ALIGNED, direct_to_lds=True),
     *(
         _advice(f"attention.{name}.pages", _IS_PAGED, near=field("is_near"))
         for name in ("tiled", "wide", "split")
     ),
-    _advice("attention.tiled", lazy=True),
+    _advice("attention.tiled", lazy=~_IS_DECODED),
+    _advice("attention.tiled.crowded", ~_IS_SIMPLE, tile_k=32, queries="lds"),
     _advice("attention.tiled.direct", _CAN_COPY, **_RINGS),
-    _advice("attention.wide.direct", _CAN_COPY, tile_k=64, **_RINGS),
-    _advice("attention.split", tile_k=32),  # the atom's depth
+    _advice("attention.wide", tile_q=64, waves=4, queries="lds"),
+    _advice("attention.wide.direct", _CAN_COPY, **_RINGS),
+    # A step has the atom's 32 keys, and two waves share the work of bringing them.
+    _advice(
+        "attention.split",
+        waves=where(_HAS_MANY_ROWS, 4, 2),
+        tile_q=where(_HAS_MANY_ROWS, 64, 32),
+        tile_k=32,
+        k_buffers=1,
+        queries="lds",
+    ),
 )
 
 

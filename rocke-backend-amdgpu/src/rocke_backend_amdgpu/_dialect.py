@@ -60,7 +60,7 @@ _TEMPLATES = {
 }
 
 
-def _flavor(version: int, buffer_flags: int, has_agprs: bool) -> Flavor:
+def _flavor(version: int, buffer_flags: int, attributes: str, has_agprs: bool) -> Flavor:
     buffer, suffix, size = (
         ("p8:128:128", "p1", "i32") if version < 22 else ("p8:128:128:128:48", "p8.p1", "i64")
     )
@@ -76,8 +76,8 @@ def _flavor(version: int, buffer_flags: int, has_agprs: bool) -> Flavor:
         ),
         kernel_attributes=(
             f'nounwind "amdgpu-flat-work-group-size"="$threads,$threads" {no_agprs * has_agprs}'
-            '"uniform-work-group-size"="true"'
-        ),
+            f'"uniform-work-group-size"="true" {attributes}'
+        ).strip(),
         templates={
             "window": (
                 f"$tmp = select i1 $enabled, {size} {_WINDOW_BYTES}, {size} 0\n"
@@ -97,13 +97,20 @@ def flavor_of(llvm_major: int) -> str:
 
 
 def dialect(
-    *, lanes: int, lds_wait: str, buffer_flags: int, has_agprs: bool, first_llvm: int = 20
+    *,
+    lanes: int,
+    lds_wait: str,
+    buffer_flags: int,
+    has_agprs: bool,
+    attributes: str = "",
+    first_llvm: int = 20,
 ) -> Dialect:
     """Of one generation of chips.
 
     Args:
         lds_wait: Waits for the wave's accesses to LDS.
         buffer_flags: The last word of a raw buffer's descriptor.
+        attributes: More of them, for every kernel.
         first_llvm: The oldest flavor that knows the chips.
     """
     ballot = f"$tmp = call i{lanes} @llvm.amdgcn.ballot.i{lanes}(i1 $a)"
@@ -112,7 +119,7 @@ def dialect(
         triple=TRIPLE,
         calling_convention="amdgpu_kernel",
         address_spaces={"global": 1, "shared": 3, "window": 8},
-        flavors={f"llvm{v}": _flavor(v, buffer_flags, has_agprs) for v in versions},
+        flavors={f"llvm{v}": _flavor(v, buffer_flags, attributes, has_agprs) for v in versions},
         default_flavor="llvm22",
         templates={
             **_TEMPLATES,

@@ -29,8 +29,15 @@ _DIALECTS = {
         has_agprs=False,
     ),
     "gfx12": dialect(lanes=_WAVE, lds_wait=_WAIT_FOR_DS, buffer_flags=_RAW_BUFFER, has_agprs=False),
+    # Four waves a SIMD keep a lane within 256 registers. To reach more, LLVM 22 switches banks, and
+    # beside a barrier it can switch one instruction too early.
     "gfx12.5": dialect(
-        lanes=_WAVE, lds_wait=_WAIT_FOR_DS, buffer_flags=0, has_agprs=False, first_llvm=22
+        lanes=_WAVE,
+        lds_wait=_WAIT_FOR_DS,
+        buffer_flags=0,
+        has_agprs=False,
+        attributes='"amdgpu-waves-per-eu"="4"',
+        first_llvm=22,
     ),
 }
 
