@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import rocke
 import rocke_emulator
 from rocke_emulator import KernelFault
 
@@ -260,6 +261,11 @@ def test_a_wave64_kernel_is_refused():
     with pytest.raises(KernelFault, match="wave64") as fault:
         rocke_emulator.run(binary, (1,), (1,), [np.zeros(16, np.int32)], "look_up")
     assert fault.value.kind == "unsupported_instruction"
+
+
+def test_on_gfx12_a_workgroups_y_and_z_must_fit_16_bits():
+    with pytest.raises(rocke.ArgumentError, match="more than 65536 workgroups in y or z"):
+        rocke_emulator.run(assemble("s_nop 0", "gfx1201"), (1, 65537), (1,), [None, None])
 
 
 def resource(arch, records, last):

@@ -144,3 +144,22 @@ def test_on_gfx11_a_16_bit_sum_uses_the_half_that_opsel_picks():
     operands["C"] = np.tile(np.float16([100, 7]), (8, 32)).view(np.uint32)
     got = multiply("gfx1151", "v_wmma_f16_16x16x16_f16", operands, "op_sel:[0,0,1]")
     assert (got.view(np.float16).reshape(-1, 2) == [9, 39]).all()
+
+
+def test_fp6_meets_fp8_with_a_scale_for_every_16_elements(rng):
+    """Section 7.12.6 of the CDNA5 ISA. The scales of B are in the high half of the wave."""
+    a = rng.integers(-7, 8, (16, 128)).astype(ml_dtypes.float6_e2m3fn)
+    b, scales = rng.integers(-7, 8, (128, 16)), rng.integers(126, 130, (2, 32, 8), np.uint8)
+    # By lane: runs of 32 k go to the two halves in turn, and are packed with no gaps.
+    codes = a.view(np.uint8).reshape(16, 2, 2, 32).transpose(2, 0, 1, 3).reshape(32, 64, 1)
+    bits = np.unpackbits(codes, axis=2, count=6, bitorder="little").reshape(32, -1)
+    registers = np.zeros((44, 32), np.uint32)
+    registers[:12] = np.packbits(bits, axis=1, bitorder="little").view(np.uint32).T
+    registers[16:32] = lay_out(b, places_of(128, 16, 4), "fp8")
+    registers[40:] = scales.view(np.uint32).swapaxes(1, 2).reshape(4, 32)
+    body = "v_wmma_scale16_f32_16x16x128_f8f6f4 v[32:39], v[0:11], v[16:31], 0, v[40:41], v[42:43]"
+    body += " matrix_a_fmt:MATRIX_FMT_FP6 matrix_b_scale:MATRIX_SCALE_ROW1"
+    factors = np.exp2(scales - 127.0).repeat(16, axis=2)
+    expected = (a.astype(float) * factors[0, :16]) @ (b * factors[1, 16:].T)
+    got = on_registers(body, registers, "gfx1250")[32:40]
+    np.testing.assert_array_equal(got, lay_out(expected, places_of(16, 8, 1), "f32"))

@@ -141,6 +141,7 @@ void Decoder::smem() {
   if (!select(Space::smem, is_gfx12 ? field(word, 18, 13) : field(word, 25, 18))) return;
   if (!op_->has(kLoads)) return;
   in_.dst = scalars(field(word, 12, 6), (op_->bytes + 3) / 4);
+  if (2 * field(word, 5, 0) == kNull) return reject("its base is NULL");
   in_.src[kBase] = scalars(2 * field(word, 5, 0), op_->has(kBuffer) ? 4 : 2);
   in_.src[kScalarOffset] = source(field(word, 63, 57), Type::uint32);
   in_.immediate = sign_extend(word >> 32, is_gfx12 ? 24 : 21);
