@@ -62,15 +62,21 @@ def test_any_shape_strides_and_types(arch, batch, m, n, k, dtype, out_dtype, pla
     check(batch, m, n, k, dtype, out_dtype, places, arch=arch)
 
 
+def atom_shapes(arch):
+    atoms = rocke.get_target(arch).mma_atoms
+    return st.sampled_from([atom.shape for atom in atoms if atom.dtype.bits == 16])
+
+
 @st.composite
 def specs(draw, arch):
-    m, n, k = draw(st.sampled_from(rocke.get_target(arch).mma_atoms)).shape
+    m, n, k = draw(atom_shapes(arch))
     spec = {"name": "random", "warp_tile_m": m, "warp_tile_k": k}
     for axis, atom, waves in ("m", m, [1, 2, 4]), ("n", n, [1, 2]), ("k", k, [1, 1, 2]):
         spec[f"warp_{axis}"] = draw(st.sampled_from(waves))
         spec[f"tile_{axis}"] = spec[f"warp_{axis}"] * atom * draw(st.sampled_from([1, 2, 3]))
     for flag in ("direct_to_lds", "lds_swizzle", "chiplet_swizzle", "persistent"):
         spec[flag] = draw(st.booleans())
+    spec["direct_to_lds"] &= bool(rocke.get_target(arch).copy_atoms)
     spec["pipeline"] = draw(st.sampled_from(["mem", "compv3", "compv4"]))
     if spec["pipeline"] == "compv4" and spec["direct_to_lds"]:
         spec["stages"] = draw(st.integers(2, 4))
@@ -95,7 +101,7 @@ def test_any_spec_that_is_accepted_is_right(arch, data, batch, halves, dtype, ou
 
 @st.composite
 def pingpong_specs(draw, arch):
-    m, n, k = draw(st.sampled_from(rocke.get_target(arch).mma_atoms)).shape
+    m, n, k = draw(atom_shapes(arch))
     spec = {"name": "random", "pipeline": "pingpong", "warp_tile_m": m, "warp_tile_k": k}
     waves = draw(st.sampled_from([(2, 4, 1), (4, 2, 1), (8, 1, 1), (1, 4, 2), (2, 1, 4)]))
     for axis, atom, count in zip("mnk", (m, n, k), waves, strict=True):
@@ -103,6 +109,7 @@ def pingpong_specs(draw, arch):
         spec[f"tile_{axis}"] = count * atom * draw(st.sampled_from([1, 1, 2, 3]))
     for flag in ("direct_to_lds", "lds_swizzle", "chiplet_swizzle", "persistent"):
         spec[flag] = draw(st.booleans())
+    spec["direct_to_lds"] &= bool(rocke.get_target(arch).copy_atoms)
     if spec["direct_to_lds"]:
         spec["stages"] = draw(st.integers(3, 8))
     spec["epilogue"] = draw(st.sampled_from(["default", "cshuffle"]))

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+from attrs import evolve
 
 import rocke
 from rocke import lang
-from rocke.ir import bf16, f16, f32, f64, global_ptr, i8, i32, i64
+from rocke.ir import Vector, bf16, f16, f32, f64, global_ptr, i8, i32, i64
 from rocke.lang import KernelBuilder, load, maximum, store, thread_id, where
 from rocke.plugin import scalar_type
 from rocke.tile import (
@@ -256,3 +257,37 @@ def test_a_launch_that_does_not_fit_the_kernel_is_refused(arguments, message):
         store(builder.parameter("p", global_ptr), builder.parameter("n", i32))
     with pytest.raises(rocke.ArgumentError, match=message):
         rocke.compile_kernel(builder.kernel).launch(*arguments)
+
+
+def test_a_read_stays_before_the_barrier_that_frees_its_tile(arch):
+    """Its only use is in a later block, which LLVM likes to move a read to."""
+    first, second = RANDOM.standard_normal((2, 16, 64)).astype(np.float32)
+    result, shape = np.zeros_like(first), {"row": 16, "col": 64}
+
+    def body(*pointers):
+        x, y, out = (view(pointer, first, shape) for pointer in pointers)
+        stored, held = dense(shape, "col"), coalesced(shape, x)
+        (tile,) = wait(shared_memory(first.nbytes).fill(load_tile(x, held), stored))
+        kept = tile.read(
+            evolve(held, wave=held.register[:1], register=(*held.wave, *held.register[1:]))
+        )
+        slot, staged = tile.release(), load_tile(y, held)
+        lang.barrier()
+        lang.when(lang.block_id() == 0, lambda: store_tile(out, kept))
+        store_tile(y, wait(slot.fill(staged, stored))[0].read(held))
+
+    run(arch, body, first, second, result)
+    np.testing.assert_array_equal(result, first)
+
+
+@pytest.mark.parametrize("constant", [2.0, 0.5, -1.0])
+def test_vectors_of_bf16_take_small_constants(arch, constant):
+    x = np.arange(128 * 4).reshape(2, -1).astype(ml_dtypes.bfloat16)
+    expected = (x + x.dtype.type(constant)) * x.dtype.type(constant)
+
+    def body(pointer):
+        at = pointer + thread_id() * 16
+        store(at, (load(at, Vector(bf16, 8)) + constant) * constant)
+
+    run(arch, body, x, threads=64)
+    np.testing.assert_array_equal(x, expected)

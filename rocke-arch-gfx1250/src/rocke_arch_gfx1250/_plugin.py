@@ -41,7 +41,6 @@ def _advice(name: str, when: Term = True, **spec: Term) -> Heuristic:
 _IS_PAGED = field("page_size") > 0
 _IS_DECODED = field("kv_dtype") != field("dtype")
 _CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED & ~_IS_PAGED
-_IS_SIMPLE = field("spec.plain") & _CAN_COPY
 _HAS_MANY_ROWS = (field("seqlen_q") * field("spec.group") > 32) | (field("spec.tile_dv") > 128)
 _IS_ALIGNED = (field("spec.vector_a") == 8) & (field("spec.vector_b") == 8)
 _RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "staggered": False}
@@ -57,10 +56,8 @@ _HEURISTICS = (
         for name in ("tiled", "wide", "split")
     ),
     _advice("attention.tiled", lazy=~_IS_DECODED),
-    _advice("attention.tiled.crowded", ~_IS_SIMPLE, tile_k=32, queries="lds"),
     _advice("attention.tiled.direct", _CAN_COPY, **_RINGS),
-    _advice("attention.wide", tile_q=64, waves=4, queries="lds"),
-    _advice("attention.wide.direct", _CAN_COPY, **_RINGS),
+    _advice("attention.wide.direct", _CAN_COPY, tile_k=64, **_RINGS),
     # A step has the atom's 32 keys, and two waves share the work of bringing them.
     _advice(
         "attention.split",
@@ -68,7 +65,6 @@ _HEURISTICS = (
         tile_q=where(_HAS_MANY_ROWS, 64, 32),
         tile_k=32,
         k_buffers=1,
-        queries="lds",
     ),
 )
 

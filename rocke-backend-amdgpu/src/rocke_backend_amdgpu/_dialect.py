@@ -20,14 +20,21 @@ _COPIES = '!{!{!"copies", !{!"rocke"}}}'
 IS_COPY = f", !alias.scope {_COPIES}"
 IS_READ = f', !alias.scope !{{!{{!"reads", !{{!"rocke"}}}}}}, !noalias {_COPIES}'
 
+_FENCE = "call void @llvm.amdgcn.sched.barrier(i32 0)"
 
-def barrier(*waits: str) -> str:
+
+def _barrier(*waits: str, has_banks: bool) -> str:
     """A workgroup fence would wait for the loads in flight. These only hold the compiler back.
 
     LLVM's machine code sinks a read past a fence and a barrier, to the block that uses it, unless
     something on the way may write. The empty assembly is that.
+
+    Where registers lie in banks, LLVM 22 moves a switch of banks from after a barrier to before the
+    instruction that precedes it. So nothing may be scheduled beside one.
     """
     fence, meet = 'fence syncscope("wavefront")', "call void @llvm.amdgcn.s.barrier()"
+    if has_banks:
+        meet = f"{_FENCE}\n{meet}\n{_FENCE}"
     writes = 'call void asm sideeffect "", "~{memory}"()'
     return "\n".join([f"{fence} release", writes, *waits, meet, f"{fence} acquire"])
 
@@ -41,8 +48,8 @@ _TEMPLATES = {
     "lane_read": (
         "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)"
     ),
-    "schedule_join": "call void @llvm.amdgcn.sched.barrier(i32 0)",
-    "schedule_fence": "call void @llvm.amdgcn.sched.barrier(i32 0)",
+    "schedule_join": _FENCE,
+    "schedule_fence": _FENCE,
     "schedule_turn": "\n".join(
         f"call void @llvm.amdgcn.sched.group.barrier(i32 {kinds}, i32 {count}, i32 0)"
         for kinds, count in ((_MFMA, 1), (_TRANSCENDENTAL, "$exponentials"))
@@ -103,6 +110,7 @@ def dialect(
     buffer_flags: int,
     has_agprs: bool,
     attributes: str = "",
+    has_banks: bool = False,
     first_llvm: int = 20,
 ) -> Dialect:
     """Of one generation of chips.
@@ -111,6 +119,7 @@ def dialect(
         lds_wait: Waits for the wave's accesses to LDS.
         buffer_flags: The last word of a raw buffer's descriptor.
         attributes: More of them, for every kernel.
+        has_banks: A lane can have more than 256 registers, by switching between banks.
         first_llvm: The oldest flavor that knows the chips.
     """
     ballot = f"$tmp = call i{lanes} @llvm.amdgcn.ballot.i{lanes}(i1 $a)"
@@ -124,7 +133,8 @@ def dialect(
         templates={
             **_TEMPLATES,
             "lane_any": f"{ballot}\n$out = icmp ne i{lanes} $tmp, 0",
-            "barrier": barrier(lds_wait),
+            "barrier": _barrier(lds_wait, has_banks=has_banks),
+            "turn_barrier": _barrier(has_banks=has_banks),
         },
         module_flags=('!{i32 1, !"amdhsa_code_object_version", i32 500}',),
     )

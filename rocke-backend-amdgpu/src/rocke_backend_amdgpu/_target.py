@@ -7,10 +7,9 @@ from typing import Any
 
 from rocke.ir import OpDef
 from rocke.target import CopyAtom, MmaAtom, Target, TransposeAtom
-from rocke_backend_amdgpu._dialect import barrier
 
 _TURNS = (
-    OpDef("turn_barrier", llvm=barrier(), effect="write"),
+    OpDef("turn_barrier", effect="write"),
     OpDef(
         "wave_priority",
         llvm="call void @llvm.amdgcn.s.setprio(i16 $level)",

@@ -20,6 +20,8 @@ _ENCODINGS = {"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"}
 
 _RAW_BUFFER = 0x31027000  # a valid format, and only the offset is held against the size
 _WAIT_FOR_DS = "call void @llvm.amdgcn.s.wait.dscnt(i16 0)"
+# LLVM 22 gives packed bf16 arithmetic inline constants that gfx1250 reads as zero.
+_NO_BF16_ARITHMETIC = '"target-features"="-bf16-pk-insts,-bf16-trans-insts"'
 _DIALECTS = {
     # Bits 4 to 9 are lgkmcnt. The other counters are at their largest, and so are not waited for.
     "gfx11": dialect(
@@ -29,14 +31,13 @@ _DIALECTS = {
         has_agprs=False,
     ),
     "gfx12": dialect(lanes=_WAVE, lds_wait=_WAIT_FOR_DS, buffer_flags=_RAW_BUFFER, has_agprs=False),
-    # Four waves a SIMD keep a lane within 256 registers. To reach more, LLVM 22 switches banks, and
-    # beside a barrier it can switch one instruction too early.
     "gfx12.5": dialect(
         lanes=_WAVE,
         lds_wait=_WAIT_FOR_DS,
         buffer_flags=0,
         has_agprs=False,
-        attributes='"amdgpu-waves-per-eu"="4"',
+        attributes=_NO_BF16_ARITHMETIC,
+        has_banks=True,
         first_llvm=22,
     ),
 }
