@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 import rocke
 
+WMMA = ("gfx1151", "gfx1201", "gfx1250")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -21,6 +23,17 @@ settings.register_profile(
     ],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The many kernels of the property tests would take the WMMA targets too long by default."""
+    for item in items:
+        arch = item.callspec.params.get("arch") if hasattr(item, "callspec") else None
+        if arch in WMMA and item.path.name.endswith(
+            ("_properties.py", "_schedules.py", "_cases.py")
+        ):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,8 +55,13 @@ def emulation(request):
             yield emulation
 
 
-@pytest.fixture(params=["gfx942", "gfx950", "sm90", "gfx1151", "gfx1201", "gfx1250"])
+@pytest.fixture(params=["gfx942", "gfx950", "sm90", *WMMA])
 def arch(request):
+    return request.param
+
+
+@pytest.fixture(params=WMMA)
+def wmma(request):
     return request.param
 
 

@@ -114,6 +114,25 @@ def launch(selection, arrays, target):
 NAMES = ["band-d192-v128", "masked-d40", "odd-head", "packed", "paged-decode", "everything-tiled"]
 
 
+def test_a_bundle_for_a_wmma_target_is_selected_from_and_launched(wmma, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
+    product = GemmRequest(70, 72, 80, out_dtype="fp32", layout="RRR", arch=wmma)
+    attention = AttentionRequest(**SMALL, arch=wmma)
+    rocke.build_bundle(tmp_path, [product, attention])
+    a, b, q, v = normal(70, 80), normal(80, 72), normal(2, 4, 3, 16), normal(2, 2, 20, 16)
+    c, out = np.empty((70, 72), np.float32), np.empty_like(q)
+    bundle = native().Bundle(str(tmp_path), wmma, 0)
+    for family, request, arrays in (
+        ("gemm", product, {"a": a, "b": b, "c": c}),
+        ("attention", attention, {"q": q * 0, "k": v, "v": v, "out": out}),
+    ):
+        selection = bundle.select(family, fields_of(request))
+        assert selection.describe() == {**in_python(request), "is_exact": True}
+        launch(selection, arrays, rocke.get_target(wmma))
+    assert np.allclose(c, np.float64(a) @ b, rtol=0, atol=1e-4)
+    assert np.allclose(out, np.float64(v).mean(2, keepdims=True).repeat(2, 1), rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_dense_tensors_need_no_strides_and_give_right_results(name, tmp_path, monkeypatch):
     (request,) = (case.request for case in cases("attention", "gfx950") if case.name == name)

@@ -240,9 +240,10 @@ def scaled_gemm(a_format, b_format, atom, arch="gfx950"):
 
 
 @functools.cache
-def attention(arch, features=ATTENTION_FEATURES):
-    constants = {"BLOCK_Q": ATTENTION_BLOCK, "BLOCK_KV": 64, "D": features}
-    return _compile(attention_kernel, arch, [*["*bf16"] * 4, "fp32", "i32"], constants, num_warps=4)
+def attention(arch, features=ATTENTION_FEATURES, queries=ATTENTION_BLOCK, keys=64, warps=4):
+    constants = {"BLOCK_Q": queries, "BLOCK_KV": keys, "D": features}
+    types = [*["*bf16"] * 4, "fp32", "i32"]
+    return _compile(attention_kernel, arch, types, constants, num_warps=warps)
 
 
 @functools.cache
