@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import rocke
-from rocke._compile import choose_flavor
+from rocke._compile import require_flavor
 from rocke._lowering import require_fit
 from rocke.ir import optimize, parse, serialize, verify
 from rocke.ir._lower import lower
@@ -28,7 +28,7 @@ def flavors_of(target: Target) -> list[str]:
 def from_python(text: str, target: Target) -> Outputs:
     def lowered(flavor: str, lines: bool) -> str:
         try:
-            flavor, fitting = choose_flavor(target, flavor), require_fit(kernel, target)
+            flavor, fitting = require_flavor(target, flavor), require_fit(kernel, target)
             return lower(fitting, target.op_table, target.dialect, flavor, lines=lines)
         except rocke.RockeError as error:
             return _refusal(str(error))

@@ -45,11 +45,18 @@ def choose_flavor(target: Target, flavor: str | None, toolchain: Toolchain | Non
         if not compilers:
             return target.dialect.default_flavor
         flavor = (toolchain or find_toolchain(target)).flavor
+    if re.fullmatch(r"llvm\d\d", flavor) and flavor < (first := min(target.dialect.flavors)):
+        raise ArgumentError(
+            f"no LLVM flavor {flavor!r} for {target.name}; an LLVM before {first} does not know "
+            f"the target's instructions, so use {first} or later"
+        )
+    return require_flavor(target, flavor)
+
+
+def require_flavor(target: Target, flavor: str) -> str:
+    """It refuses in the words of an engine, which knows only the pack's list."""
     if flavor not in target.dialect.flavors:
-        known = sorted(target.dialect.flavors)
-        remedy = choices(flavor, known)
-        if re.fullmatch(r"llvm\d\d", flavor) and flavor < known[0]:
-            remedy = f"an LLVM before {known[0]} does not know the target's instructions; {remedy}"
+        remedy = choices(flavor, sorted(target.dialect.flavors))
         raise ArgumentError(f"no LLVM flavor {flavor!r} for {target.name}; {remedy}")
     return flavor
 
