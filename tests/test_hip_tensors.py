@@ -80,7 +80,7 @@ def test_a_tensor_on_the_wrong_device_is_named(upload):
         ({"b": upload(B.T, "gfx950")}, r"a is on GPU 0 .* but b is on GPU 1"),
         ({"a": A}, "a is on the host, but b is on GPU 0"),
         ({"arch": "gfx950"}, "which is gfx942.*but the kernel is for gfx950"),
-        ({"a": WithDLPack(A, 7)}, "device 7 of DLPack type 10, but hip has 2 devices"),
+        ({"a": WithDLPack(A, 7)}, "device 7 of DLPack type 10, but hip has 5 devices"),
         ({"a": WithInterface(A, 0)}, "a is not in the memory of any GPU"),
         ({"out": None}, "cannot allocate a WithDLPack; pass out="),
     ]:

@@ -215,6 +215,11 @@ _DOCS = {
     "tensor_copy_3d": "The copy engine brings a box of the tensor, and tells the signal.",
     "tensor_store_3d": "The copy engine starts to write a box that the wave has left in shared "
     "memory. Nothing past the tensor's edges is written.",
+    **{
+        f"tensor_{verb}_{rank}d": f"As `tensor_{verb}_3d`, for a map of {rank} axes."
+        for verb in ("copy", "store")
+        for rank in MAP_RANKS[1:]
+    },
     "tensor_store_wait": "Returns when the engine has read all the wave's boxes.",
     "registers_shrink": "A group of waves keeps only so many registers a thread.",
     "registers_grow": "It waits until it can have so many.",
