@@ -61,6 +61,18 @@ def test_any_mix_of_features(arch, data):
     assert run_case(data.draw(problems(arch))).failure is None
 
 
+def test_a_reference_that_is_all_nan_passes_nothing():
+    sizes = {"batch": 1, "nhead_q": 1, "nhead_k": 1, "seqlen_q": 2, "seqlen_k": 2, "hdim_q": 8}
+    request = AttentionRequest(**sizes, arch="gfx942")
+
+    def inputs(random):
+        made = rocke.families()["attention"].conformance.inputs(request, random)
+        made["v"][...] = np.nan
+        return made
+
+    assert "all NaN" in run_case(Case(name="nan", request=request, inputs=inputs)).failure
+
+
 @st.composite
 def for_a_producer(draw, arch):
     storage, kv_heads = draw(st.sampled_from(STORAGES)), draw(st.integers(1, 2))

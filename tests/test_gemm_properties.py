@@ -106,7 +106,8 @@ def pingpong_specs(draw, arch):
     waves = draw(st.sampled_from([(2, 4, 1), (4, 2, 1), (8, 1, 1), (1, 4, 2), (2, 1, 4)]))
     for axis, atom, count in zip("mnk", (m, n, k), waves, strict=True):
         spec[f"warp_{axis}"] = count
-        spec[f"tile_{axis}"] = count * atom * draw(st.sampled_from([1, 1, 2, 3]))
+        repeats = [n for n in (1, 1, 2, 3) if count * atom * n <= 512]
+        spec[f"tile_{axis}"] = count * atom * draw(st.sampled_from(repeats))
     for flag in ("direct_to_lds", "lds_swizzle", "chiplet_swizzle", "persistent"):
         spec[flag] = draw(st.booleans())
     spec["direct_to_lds"] &= bool(rocke.get_target(arch).copy_atoms)

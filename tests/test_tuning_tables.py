@@ -125,6 +125,7 @@ def test_an_entry_that_cannot_be_followed_is_reported_and_skipped(
         ('{"format": "rocke.tuning", "ver', "damaged"),
         ('{"format": "rocke.bench", "version": 1}', "not a tuning table"),
         ('{"format": "rocke.tuning", "version": 2, "entries": []}', "upgrade it"),
+        ('{"format": "rocke.tuning", "version": "1", "entries": []}', "damaged: its version"),
     ],
 )
 def test_a_table_that_does_not_open_leaves_the_others_in_use(following, tmp_path, text, cause):

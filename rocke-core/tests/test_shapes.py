@@ -81,6 +81,12 @@ def test_a_file_reads_as_the_clean_one_does(read, form):
     assert read(FORMS[form]) == BOTH
 
 
+def test_labels_fences_and_events_that_share_a_key_lose_no_shape(read):
+    assert read("```\nlayer,rows,row_length\n#2 proj,7,2000\n# old,1,1\n```\n") == BOTH[1:]
+    events = [{"event": "start", "arch": "toy"}, {"event": "step", "rows": 32}, SECOND]
+    assert read("\n".join(map(json.dumps, events))) == BOTH[1:]
+
+
 def test_what_is_passed_over_is_told_once(read):
     read(FORMS["log"])
     assert [note.partition(": ")[2] for note in read.notes] == [
@@ -109,6 +115,7 @@ def test_rows_name_their_family_and_arch_and_options_override_them(read, toy):
         ("rows,row_length\n1.000,2", "line 2: Rows is 1.000, which may mean 1 or 1000"),
         ("rows;row_length\n1,000;2", "may mean 1 or 1000"),
         ("rows,row_length\n4.10E+03,2", "may be rounded"),
+        ("rows,row_length\n#REF!,2\n1,2", "line 2: Rows is '#REF!'"),
         ("rows,row_length\n1.5,2", "write a whole number"),
         ("rows,row_length\n\n\n1,", "line 4: it has no value for row_length"),
         ("rows,row_length,dtpye\n1,2,bf16", "did you mean 'dtype'"),

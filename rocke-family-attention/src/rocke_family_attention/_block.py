@@ -19,6 +19,7 @@ from rocke.lang import (
     load_uniform,
     maximum,
     minimum,
+    schedule_keep,
     uniform,
     where,
 )
@@ -153,6 +154,9 @@ class Block:
             return products
         sequence = self.sequence
         j = Tile.coordinates(products.layout, "k", self.first_key(step))
+        if "mask" in self.parameters or "qq_bias" in self.parameters:  # whose loads branch
+            for chunk in products.chunks:
+                schedule_keep(chunk[0])
         if not self._spec.plain:
             products = products.each(sequence.score, self._i, j, self._head, self._slope)
         if not masked:

@@ -30,7 +30,8 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
         return drawn.astype(np.int32)
 
     queries = lengths(request.seqlen_q, "cu_seqlens_q" in names)
-    keys = lengths(request.seqlen_k, bool(names.keys() & {"cu_seqlens_k", "seqused_k"}))
+    has_lengths = bool(names.keys() & {"cu_seqlens_k", "seqused_k"})
+    keys = lengths(request.seqlen_k, has_lengths)
     keys[1:] = keys[:0:-1].copy()
     q_rows = (queries.sum(),) if "cu_seqlens_q" in names else (batch, request.seqlen_q)
     inputs: dict[str, Any] = {"q": normal(request.dtype, *q_rows, heads, request.hdim_q)}
@@ -41,7 +42,8 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
     for name, features in ("k", request.hdim_q), ("v", int(facts["hdim_v"])):
         data = normal(facts["kv_dtype"], batch, pages * (page or 1), kv_heads, features)
         used = np.arange(data.shape[1]) < keys[:, None]
-        data[~used] = np.nan
+        if has_lengths:  # without them, a sequence fills its pages
+            data[~used] = np.nan
         if page:
             data = data.reshape(-1, page, kv_heads, features)[np.argsort(table.ravel())]
         inputs[name] = data[used] if "cu_seqlens_k" in names and not page else data
@@ -111,6 +113,7 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("packed", inputs="cu_seqlens_q,cu_seqlens_k,lse", causal="bottom_right")
     yield case("packed-paged", inputs="cu_seqlens_q,cu_seqlens_k,block_table", page_size=32)
     yield case("paged-decode", seqlen_q=1, seqlen_k=1100, page_size=16, inputs=paged)
+    yield case("paged-whole", seqlen_q=4, seqlen_k=33, page_size=16, inputs="block_table")
     yield case("long-causal", batch=1, seqlen_q=350, seqlen_k=400, causal="bottom_right")
     yield case("causal-d256", batch=1, hdim_q=256, causal="bottom_right")
     ring = {"k_buffers": 3, "v_buffers": 3, "direct": bool(target.copy_atoms), "interleave": True}

@@ -17,8 +17,10 @@ MAX_BYTES = 16 * 2**20
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 100
 _OBJECT = re.compile(r'\{\s*"')
-_RULE = re.compile(r"[\s:=+-]*")
-"""An empty cell, or the line under a header."""
+_RULE = re.compile(r"[\s:=+`-]*")
+"""An empty cell, the line under a header, or a fence."""
+_NO_COMMENT = re.compile(r"#([A-Z/0]+[!?]|N/A|#+|\d+\W*[A-Za-z].*)")
+"""A spreadsheet's error, a number too wide for its column, or a label such as `#2 proj`."""
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 
 
@@ -85,7 +87,7 @@ def _table(
     width = len(list(filter(None, names)))
     for line, cells in _split(text, separator, before):
         filled = list(filter(None, cells))
-        if all(map(_RULE.fullmatch, cells)) or filled[0].startswith("#"):
+        if all(map(_RULE.fullmatch, cells)) or _is_comment(filled):
             continue
         if list(filter(None, map(column_name, cells))) == list(filter(None, names)):
             continue
@@ -100,6 +102,11 @@ def _table(
             yield Row(
                 line, [pair for pair in zip(names, cells, strict=False) if pair[0]], separator
             )
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    is_data = _NO_COMMENT.fullmatch(cells[0]) and any(cell[0].isdigit() for cell in cells[1:])
+    return cells[0].startswith("#") and not is_data
 
 
 def _objects(text: str, note: Callable[[str], None]) -> Iterator[Row]:

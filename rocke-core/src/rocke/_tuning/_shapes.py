@@ -79,8 +79,9 @@ class _Reader:
         self._known = {name for each in self._families.values() for name in each.aliases}
         self._noted: set[str] = set()
         self._headers: set[tuple[str, ...]] = set()
-        for name in self._defaults.keys() - self._known:
-            raise ArgumentError(f"no request has the field {name!r}; {choices(name, self._known)}")
+        for name in sorted(self._defaults.keys() - self._known):
+            remedy = choices(name, sorted(self._known))
+            raise ArgumentError(f"no request has the field {name!r}; {remedy}")
 
     def read(self, text: str) -> list[Request]:
         needs = "; ".join(map(str, self._families.values()))
@@ -176,6 +177,10 @@ class _Reader:
         if len(fitting) > 1:
             both = " and ".join(each.family.name for each in fitting)
             raise ArgumentError(f"it could be a shape of {both}; pass --family")
+        required = {name for each in self._families.values() for name in each.required}
+        if not fitting and not row.separator and len(given.keys() & required) < 2:
+            self._note(f"line {row.line} has no shape, and is passed over")  # another event
+            return None
         if not fitting:
             needs = "; ".join(map(str, self._families.values()))
             raise ArgumentError(f"it has too few fields for a shape: {needs}")
@@ -188,10 +193,11 @@ def _value(name: str, given: Any, kind: type, separator: str) -> object:
         return text
     if kind is bool and text.lower() in _TRUTH:
         return _TRUTH[text.lower()]
+    text = text.replace("\u2212", "-")
     if kind in (int, float) and type(given) in (int, float):
         if kind is float or isinstance(given, int) or given.is_integer():
             return kind(given)
-    elif kind is float and _NUMBER.fullmatch(text := text.replace("\u2212", "-")):
+    elif kind is float and _NUMBER.fullmatch(text):
         return float(text.replace(",", "."))
     elif kind is int and (number := _integer(name, text, separator)) is not None:
         return number

@@ -22,6 +22,7 @@ from rocke.lang._functions import (
     read_lane,
     schedule_fence,
     schedule_interleaved,
+    schedule_keep,
     sqrt,
     store,
     thread_id,
@@ -36,6 +37,6 @@ __all__ = [
     "KernelBuilder", "Value", "any_lane", "barrier", "block_id", "branch", "ceil_div", "compute",
     "const", "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load",
     "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite", "rarely", "read_lane",
-    "schedule_fence", "schedule_interleaved", "sqrt", "store", "thread_id", "uniform", "vector",
-    "wave_id", "when", "where",
+    "schedule_fence", "schedule_interleaved", "schedule_keep", "sqrt", "store", "thread_id",
+    "uniform", "vector", "wave_id", "when", "where",
 ]  # fmt: skip

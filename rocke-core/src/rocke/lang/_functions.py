@@ -181,6 +181,15 @@ def schedule_fence() -> None:
     emit("schedule_fence")
 
 
+def schedule_keep(value: Value) -> None:
+    """Ask the compiler to have this f32 by here, and not to put its work off past later branches.
+
+    Only a target that declares `schedule_keep` needs it.
+    """
+    if "schedule_keep" in tracer().ops:
+        emit("schedule_keep", value)
+
+
 def schedule_interleaved(matrix: int, *, exponentials: int) -> None:
     """Ask the compiler to order the code since the last fence in `matrix` turns.
 

@@ -38,7 +38,9 @@ def read_entries(path: Path) -> list[dict[str, Any]]:
         raise ArgumentError(f"{path} is not a tuning table, or is damaged: {error}") from None
     if not isinstance(table, dict) or table.get("format") != FORMAT:
         raise ArgumentError(f"{path} is not a tuning table: its format is not {FORMAT!r}")
-    if type(version := table.get("version")) is not int or not 1 <= version <= VERSION:
+    if type(version := table.get("version")) is not int or version < 1:
+        raise ArgumentError(f"{path} is damaged: its version is {version!r:.20}, not a count")
+    if version > VERSION:
         raise ArgumentError(
             f"{path} is version {version!r:.20}, and this rocKE reads {VERSION}; upgrade it"
         )

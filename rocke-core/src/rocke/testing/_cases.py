@@ -78,6 +78,8 @@ def run_plan(
     errors = [_compare(*pair) for pair in zip(results, expected, strict=True)]
     error, worst = (max(column) for column in zip(*errors, strict=True))
     failure = f"an error is {worst:.3g} times its tolerance" if worst > 1 else None
+    if expected[0].values.size and np.isnan(expected[0].values).all():
+        failure = "the reference is all NaN, so it checks nothing; mend the case's inputs"
     return error, worst, failure or _stray_write(buffers, before, results)
 
 

@@ -53,7 +53,9 @@ class Route:
         plain = dense(self.shape, self._order)
         atom = copy_atom(target, self._width * size, plain.block_size * size)
         if self.direct and not atom:
-            raise SpecError(f"{target.name} cannot copy {self._width * size} bytes directly")
+            raise SpecError(
+                f"{target.name} cannot copy {self._width * size} bytes directly; turn `direct` off"
+            )
         if not self.reader:
             if not target.tensor_copy or self._banks != "swizzled":
                 raise SpecError(f"the matrix instruction cannot read a {self._banks} tile")
