@@ -6,17 +6,14 @@ where a declared misspelling would compile into a call of an undefined function.
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from rocke._errors import IRError, choices
 from rocke.ir._dialect import Dialect
 from rocke.ir._metadata import Metadata
 from rocke.ir._nodes import KernelDef, Op, Region, SSAValue
 from rocke.ir._opdef import OpDef
-from rocke.ir._types import Pointer, Scalar, Token, Type, Vector, element_of
-
-_PLACEHOLDER = re.compile(r"\$(?:(\$|[a-z]\w*)|\{([a-z]\w*)(?:\.(type|suffix))?\})", re.ASCII)
+from rocke.ir._types import Pointer, Token, Type, Vector, element_of
 
 
 def lower(
@@ -25,7 +22,7 @@ def lower(
     """The LLVM module of `kernel`, with a table of source `lines` if asked."""
     spelling = dialect.flavors[flavor]
     metadata = Metadata(kernel.name, dialect.module_flags, dialect.line_tables if lines else None)
-    function = _Function(ops, dialect, {**dialect.templates, **spelling.templates}, metadata)
+    function = _Function(ops, dialect, flavor, metadata)
     parameters = ", ".join(function.parameter(*parameter) for parameter in kernel.parameters)
     function.label("entry")
     function.block(kernel.ops)
@@ -52,10 +49,6 @@ def _data(values: Iterable[SSAValue]) -> list[SSAValue]:
     return [value for value in values if not isinstance(value.type, Token)]
 
 
-def _suffix(type: Type) -> str:
-    return f"v{type.length}{type.element}" if isinstance(type, Vector) else str(type)
-
-
 def _constant(type: Type, value: int) -> str:
     element = element_of(type)
     assert element
@@ -70,18 +63,14 @@ def _constant(type: Type, value: int) -> str:
 
 class _Function:
     def __init__(
-        self,
-        ops: Mapping[str, OpDef],
-        dialect: Dialect,
-        templates: Mapping[str, str],
-        metadata: Metadata,
+        self, ops: Mapping[str, OpDef], dialect: Dialect, flavor: str, metadata: Metadata
     ) -> None:
         self.globals: list[str] = []
         self.body: list[str] = []
         self._ops = ops
-        self._spaces = dialect.address_spaces
-        self._parameter_attributes = dialect.parameter_attributes
-        self._templates = templates
+        self._dialect = dialect
+        self._flavor = flavor
+        self._type = dialect.spell
         self._metadata = metadata
         self._names: dict[SSAValue, str] = {}
         self._count = 0
@@ -90,8 +79,8 @@ class _Function:
     def parameter(self, name: str, value: SSAValue) -> str:
         self._names[value] = f"%arg.{name}"
         space = value.type.space if isinstance(value.type, Pointer) else ""
-        words = self._type(value.type), self._parameter_attributes.get(space), f"%arg.{name}"
-        return " ".join(filter(None, words))
+        extra = self._dialect.parameter_attributes.get(space)
+        return " ".join(filter(None, (self._type(value.type), extra, f"%arg.{name}")))
 
     def label(self, name: str) -> None:
         self.body.append(f"{name}:")
@@ -113,17 +102,6 @@ class _Function:
                 case _:
                     self._expand(op)
 
-    def _type(self, type: Type) -> str:
-        if isinstance(type, Scalar):
-            return type.llvm
-        if isinstance(type, Vector):
-            return f"<{type.length} x {type.element.llvm}>"
-        assert isinstance(type, Pointer)
-        if type.space not in self._spaces:
-            remedy = choices(type.space, sorted(self._spaces))
-            raise IRError(f"no address space {type.space!r}; {remedy}")
-        return f"ptr addrspace({self._spaces[type.space]})"
-
     def _fresh(self, stem: str) -> str:
         self._count += 1
         return f"{stem}{self._count}"
@@ -139,39 +117,14 @@ class _Function:
     def _allocate(self, op: Op) -> None:
         name = self._names[op.results[0]] = f"@shared.{len(self.globals)}"
         self.globals.append(
-            f"{name} = internal addrspace({self._spaces['shared']}) global "
+            f"{name} = internal addrspace({self._dialect.address_spaces['shared']}) global "
             f"[{op.integer('bytes')} x i8] undef, align {op.integer('align')}"
         )
 
     def _expand(self, op: Op) -> None:
-        declared = self._ops[op.name]
-        template = self._templates.get(op.name, declared.llvm)
-        for last in (op.results or op.operands)[-1:]:
-            template = self._templates.get(f"{op.name}.{last.type}", template)
-        if template is None:
-            raise IRError(f"{op.location or 'kernel'}: this target has no lowering for {op.name}")
         self._define(op.results)
-        names = (*declared.operands, *declared.results)
-        values = dict(zip(names, (*op.operands, *op.results), strict=True))
-        words = {"$": "$", "tmp": self._fresh("%t") if "$tmp" in template else ""}
-        for name, attribute in op.attributes.items():
-            if isinstance(attribute, tuple):
-                items = ", ".join(f"i32 {item}" for item in attribute)
-                words[name] = f"<{len(attribute)} x i32> <{items}>"
-            else:
-                words[name] = attribute if isinstance(attribute, str) else str(attribute)
-
-        def substitute(match: re.Match[str]) -> str:
-            name = match[1] or match[2]
-            if name in words and not match[3]:
-                return words[name]
-            if name not in values or isinstance(values[name].type, Token):
-                raise IRError(f"the template of {op.name} uses {match[0]}, which it does not have")
-            if match[3]:
-                return (self._type if match[3] == "type" else _suffix)(values[name].type)
-            return self._names[values[name]]
-
-        self._emit(op, *filter(None, _PLACEHOLDER.sub(substitute, template).split("\n")))
+        declared, temporary = self._ops[op.name], functools.partial(self._fresh, "%t")
+        self._emit(op, *self._dialect.expand(op, declared, self._flavor, self._names, temporary))
 
     def _phis(
         self, values: Sequence[SSAValue], *edges: tuple[Sequence[SSAValue], str]
