@@ -1,4 +1,4 @@
-"""Registers the compilers and the runtime. Each is imported when it is first used."""
+"""Registers the compilers, the runtime and the HIP lowering. Each loads on first use."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rocke.plugin import Compiler, Device, Runtime, Template, Toolchain, hookimpl
+from rocke.ir import KernelDef
+from rocke.plugin import Compiler, Device, Lowering, Runtime, Template, Toolchain, hookimpl
 from rocke.target import Target
 
 _DLPACK_ROCM = 10
@@ -29,6 +30,17 @@ def _devices(path: str | None) -> Sequence[Device]:
     from rocke_backend_amdgpu import _hip
 
     return _hip.devices(path)
+
+
+def _hip_source(kernel: KernelDef, target: Target) -> str:
+    from rocke_backend_amdgpu._source import hip_source
+
+    return hip_source(kernel, target)
+
+
+@hookimpl
+def rocke_lowerings() -> list[Lowering]:
+    return [Lowering(name="hip", lower=_hip_source)]
 
 
 @hookimpl

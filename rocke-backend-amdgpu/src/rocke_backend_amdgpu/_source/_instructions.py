@@ -1,0 +1,234 @@
+"""Translates one LLVM instruction into a C++ expression or statement."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+
+from attrs import frozen
+
+from rocke.ir import Scalar, Type, Vector, i1, i8
+from rocke_backend_amdgpu._source._expressions import (
+    Expression,
+    cast,
+    element_of,
+    listed,
+    type_name,
+)
+from rocke_backend_amdgpu._source._llvm import (
+    Instruction,
+    Untranslatable,
+    leading_type,
+    matched,
+    operand,
+    split,
+)
+from rocke_backend_amdgpu._source._writer import Writer
+
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "udiv": "/", "urem": "%", "shl": "<<", "lshr": ">>",
+    "and": "&", "or": "|", "xor": "^", "fadd": "+", "fsub": "-", "fmul": "*", "fdiv": "/",
+}  # fmt: skip
+_SIGNED_OPERATORS = {"sdiv": "/", "srem": "%", "ashr": ">>"}
+_LOGICAL_OPERATORS = {"and": "&&", "or": "||", "xor": "!="}
+_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_CONVERSIONS = ("zext", "trunc", "fpext", "fptrunc", "uitofp", "fptoui")
+_SIGNED_CONVERSIONS = ("sext", "sitofp", "fptosi")
+_ORDERINGS = "acquire|release|acq_rel|seq_cst"
+
+
+@frozen
+class Translator:
+    """`values` holds what the instructions' `%names` stand for."""
+
+    _writer: Writer
+    _values: Mapping[str, Expression]
+
+    def translate(self, instruction: Instruction) -> Expression | None:
+        """What touches memory or other lanes is written at once, and the rest is only returned."""
+        hint = "_nontemporal" * ("!nontemporal" in instruction.metadata)
+        match instruction.opcode, instruction.fields:
+            case name, [a, b] if name in _OPERATORS or name in _SIGNED_OPERATORS:
+                return self._binary(name, *self._pair(a, b))
+            case "fneg", [a]:
+                value = self._get(a)
+                return Expression(f"-({value.text})", value.type, True)
+            case "icmp" | "fcmp" as name, [a, b]:
+                predicate, _, a = a.partition(" ")
+                return self._each(lambda x, y: _compare(name, predicate, x, y), *self._pair(a, b))
+            case "select", [condition, a, b]:
+                return self._each(_select, *map(self._get, (condition, a, b)))
+            case name, [a] if " to " in a and name != "call":
+                a, _, type = a.rpartition(" to ")
+                return self._convert(name, self._get(a), leading_type(type)[0])
+            case "extractelement", [a, index]:
+                return self._items(self._get(a))[_index(index)]
+            case "insertelement", [a, item, index]:
+                items = self._items(self._get(a))
+                items[_index(index)] = self._get(item)
+                return listed(items)
+            case "shufflevector", [a, b, indices]:
+                items = [*self._items(self._get(a)), *self._items(self._get(b))]
+                return listed([items[_index(i)] for i in split(*matched("<.*> <(.*)>", indices))])
+            case "getelementptr", [step, base, count] if leading_type(step)[0] == i8:
+                pointer = self._get(base)
+                return Expression(f"{pointer} + {self._get(count).signed}", pointer.type, True)
+            case "load", [type, address, align]:
+                loaded = leading_type(type)[0]
+                function = f"load{hint}<{_alignment(align)}, {type_name(loaded)}>"
+                return self._run(_call(function, self._get(address)), loaded)
+            case "store", [stored, address, align]:
+                function = f"store{hint}<{_alignment(align)}>"
+                return self._run(_call(function, self._get(address), self._get(stored)), None)
+            case "fence", [how]:
+                scope, order = matched(rf'(?:syncscope\("([\w-]*)"\) )?({_ORDERINGS})', how)
+                fence = f'__builtin_amdgcn_fence(__ATOMIC_{order.upper()}, "{scope or ""}")'
+                return self._run(fence, None)
+            case "call", [call]:
+                return self._intrinsic(call)
+            case "call", [code, rest]:
+                return self._assembly(code, rest)
+        raise Untranslatable
+
+    def _get(self, text: str) -> Expression:
+        return operand(text, self._values)
+
+    def _pair(self, first: str, second: str) -> tuple[Expression, Expression]:
+        """The second has no type of its own."""
+        return (a := self._get(first)), operand(second, self._values, a.type)
+
+    def _run(self, text: str, result: Type | None) -> Expression | None:
+        if result:
+            return self._writer.copied(Expression(text, result))
+        self._writer.line(f"{text};")
+        return None
+
+    def _items(self, vector: Expression) -> list[Expression]:
+        if vector.items:
+            return list(vector.items)
+        type = vector.type
+        assert isinstance(type, Vector)
+        name = self._writer.named(vector)
+        return [Expression(f"{name}[{index}]", type.element) for index in range(type.length)]
+
+    def _each(self, function: Callable[..., Expression], *operands: Expression) -> Expression:
+        if not isinstance(operands[0].type, Vector):
+            return function(*operands)
+        return listed([function(*row) for row in zip(*map(self._items, operands), strict=True)])
+
+    def _binary(self, name: str, a: Expression, b: Expression) -> Expression:
+        if _has_operators(a.type) and name in _OPERATORS:
+            return Expression(f"{a} {_OPERATORS[name]} {b}", a.type, True)
+        return self._each(lambda x, y: _scalar_binary(name, x, y), a, b)
+
+    def _convert(self, name: str, a: Expression, type: Type) -> Expression:
+        if name == "bitcast":
+            if element_of(type) == i1 and getattr(type, "length", 1) == 1:  # its size is a byte's
+                bit = self._items(a)[0] if isinstance(a.type, Vector) else a
+                return listed([bit]) if isinstance(type, Vector) else bit
+            return Expression(_call(f"as<{type_name(type)}>", a), type)
+        if name == "addrspacecast":
+            return Expression(_call(type_name(type), a), type)
+        if name in _CONVERSIONS and _has_operators(a.type) and _has_operators(type):
+            return Expression(f"__builtin_convertvector({a.text}, {type_name(type)})", type)
+        if name in _CONVERSIONS or name in _SIGNED_CONVERSIONS:
+            return self._each(lambda x: _scalar_conversion(name, x, element_of(type)), a)
+        raise Untranslatable
+
+    def _intrinsic(self, call: str) -> Expression | None:
+        returned, symbol, rest = matched(r"(.*?) @(llvm\.[\w.]+)\((.*)\)", call)
+        result, arguments = _result(returned), list(map(self._get, split(rest)))
+
+        def applied(symbol: str, result: Type | None, *arguments: Expression) -> str:
+            types = [argument.type for argument in arguments]
+            return _call(self._writer.intrinsic(symbol, result, types), *arguments)
+
+        if isinstance(result, Vector) and result.element == i1:  # clang passes these as integers
+            single = re.sub(r"\.v\d+i1$", ".i1", symbol)
+            return self._each(lambda *row: Expression(applied(single, i1, *row), i1), *arguments)
+        return self._run(applied(symbol, result, *arguments), result)
+
+    def _assembly(self, code: str, rest: str) -> Expression | None:
+        returned, effects, text = matched(r'(.*?) asm (sideeffect )?"([^"]*)"', code)
+        constraints, arguments = matched(r'"([\w=&~{}\[\]:,]*)"\((.*)\)', rest)
+        result = _result(returned)
+        given = [self._writer.named(self._get(argument)).text for argument in split(arguments)]
+        if result:
+            given.insert(0, self._writer.copied(Expression("{}", result), "").text)
+        kinds = split(constraints)
+        clobbers = [f'"{kind[2:-1]}"' for kind in kinds if kind.startswith("~")]
+        places = [f'"{kind}"({value})' for kind, value in zip(kinds, given, strict=False)]
+        lists = (places[: bool(result)], places[bool(result) :], clobbers)
+        sections = _assembly_string(text) + "".join(f" : {', '.join(s)}".rstrip() for s in lists)
+        self._writer.line(f"asm{' volatile' * bool(effects)}({sections});")
+        return Expression(given[0], result) if result else None
+
+
+def _call(function: str, *arguments: Expression) -> str:
+    return f"{function}({', '.join(argument.text for argument in arguments)})"
+
+
+def _result(text: str) -> Type | None:
+    return None if text == "void" else leading_type(text)[0]
+
+
+def _index(text: str) -> int:
+    return int(*matched(r"i\d+ (\d+)", text))
+
+
+def _alignment(text: str) -> int:
+    return int(*matched(r"align (\d+)", text))
+
+
+def _has_operators(type: Type) -> bool:
+    """Whether it is a vector that C++ computes on whole."""
+    return isinstance(type, Vector) and type.element != i1
+
+
+def _scalar_binary(name: str, a: Expression, b: Expression) -> Expression:
+    type = a.type
+    assert isinstance(type, Scalar)
+    if name in _SIGNED_OPERATORS:
+        return cast(f"{a.signed} {_SIGNED_OPERATORS[name]} {b.signed}", type)
+    if type == i1 and name in _LOGICAL_OPERATORS:
+        return Expression(f"{a} {_LOGICAL_OPERATORS[name]} {b}", type, True)
+    if type.bits >= 32:
+        return Expression(f"{a} {_OPERATORS[name]} {b}", type, True)
+    # C++ would promote a narrow integer to a signed one, and round a narrow float late.
+    first = f"u32({a.text})" if type.kind == "int" else a
+    return cast(f"{first} {_OPERATORS[name]} {b}", type)
+
+
+def _scalar_conversion(name: str, a: Expression, type: Type) -> Expression:
+    if name in ("fptosi", "fptoui") and type == i1:
+        return cast(f"i32({a.text})", type)
+    if name == "fptosi":
+        return cast(f"{type}({a.text})", type)
+    return cast(a.signed if name in _SIGNED_CONVERSIONS else a.text, type)
+
+
+def _select(condition: Expression, a: Expression, b: Expression) -> Expression:
+    either = Expression(f"{condition} ? {a} : {b}", a.type, True)
+    return {"true": a, "false": b}.get(condition.text, either)
+
+
+def _compare(opcode: str, predicate: str, a: Expression, b: Expression) -> Expression:
+    """Of floats, C++ has `une` and the ordered relations but `one`."""
+    known = "([su]?)(eq|ne|[lg][te])" if opcode == "icmp" else "(o(?!ne)|u(?=ne))(eq|ne|[lg][te])"
+    kind, relation = matched(known, predicate)
+    x, y = (a.signed, b.signed) if kind == "s" else (a, b)
+    return Expression(f"{x} {_RELATIONS[relation]} {y}", i1, True)
+
+
+def _assembly_string(text: str) -> str:
+    """LLVM's escapes and operands, as C++'s."""
+
+    def escaped(match: re.Match[str]) -> str:
+        code, number, other = match.groups()
+        if number:
+            return f"%{number}"
+        character = chr(int(code, 16)) if code else other[0]
+        return {"$": "$", **{c: f"%{c}" for c in "%{|}"}}.get(character, f"\\{ord(character):03o}")
+
+    special = r"\\([\da-fA-F]{2})|\$\{?(\d+)\}?|(\$\$|\\\\?|[%{|}?\0-\x1f])"
+    return f'"{re.sub(special, escaped, text)}"'
