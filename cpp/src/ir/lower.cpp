@@ -25,8 +25,9 @@ void append_attribute(std::string& out, const Attribute& attribute) {
   if (const auto* number = std::get_if<Int>(&attribute)) return write(out, *number);
   if (const auto* word = std::get_if<std::string>(&attribute)) return write(out, *word);
   const auto& items = std::get<std::vector<Int>>(attribute);
-  write(out, "<", items.size(), " x i32> <", join(items, [](Int i) { return cat("i32 ", i); }),
-        ">");
+  write(out, "<", items.size(), " x i32> <");
+  for (size_t i = 0; i < items.size(); ++i) write(out, i ? ", i32 " : "i32 ", items[i]);
+  out += '>';
 }
 
 class Function {
@@ -75,16 +76,29 @@ class Function {
     std::string label;
   };
 
+  // An op mostly has the type that it had last time, and so the same template.
+  struct LastUse {
+    const OpDef* declared;
+    const Type* type;
+    const Template* pattern;
+  };
+
   int64_t address_space(const std::string& name) const {
     const auto& spaces = target_.address_spaces;
     if (const auto found = spaces.find(name); found != spaces.end()) return found->second;
     fail(ROCKE_ERROR_IR, "no address space ", quote(name), "; ", choices(name, keys_of(spaces)));
   }
 
+  void spell(std::string& out, const Type& type) const {
+    if (type.is_vector()) return write(out, "<", type.length, " x ", type.element->llvm, ">");
+    if (type.element) return write(out, type.element->llvm);
+    write(out, "ptr addrspace(", address_space(type.place), ")");
+  }
+
   std::string spelt(const Type& type) const {
-    if (type.is_vector()) return cat("<", type.length, " x ", type.element->llvm, ">");
-    if (type.element) return std::string(type.element->llvm);
-    return cat("ptr addrspace(", address_space(type.place), ")");
+    std::string text;
+    spell(text, type);
+    return text;
   }
 
   std::string fresh(std::string_view stem) { return cat(stem, ++count_); }
@@ -105,11 +119,20 @@ class Function {
           op.get<Int>("bytes"), " x i8] undef, align ", op.get<Int>("align"), "\n");
   }
 
-  const Template& template_of(const Op& op, const OpDef& declared) const {
-    const auto& templates = flavor_.templates;
+  const LastUse& use_of(const Op& op) {
     const Values& typed = op.results.empty() ? op.operands : op.results;
-    auto found = templates.end();
-    if (!typed.empty()) found = templates.find(cat(op.name, ".", types_[typed.back()]));
+    const Type* type = typed.empty() ? nullptr : &types_[typed.back()];
+    LastUse& last = last_uses_[op.name];
+    if (!last.pattern || (type && *type != *last.type)) {
+      const OpDef& declared = target_.declared(op.name);
+      last = {&declared, type, &template_of(op, declared, type)};
+    }
+    return last;
+  }
+
+  const Template& template_of(const Op& op, const OpDef& declared, const Type* type) const {
+    const auto& templates = flavor_.templates;
+    auto found = type ? templates.find(cat(op.name, ".", *type)) : templates.end();
     if (found == templates.end()) found = templates.find(op.name);
     if (found != templates.end()) return *found->second;
     if (declared.llvm) return *declared.llvm;
@@ -117,20 +140,21 @@ class Function {
   }
 
   void expand(const Op& op) {
-    const OpDef& declared = target_.declared(op.name);
-    const Template& pattern = template_of(op, declared);
+    const LastUse& use = use_of(op);
+    const Template& pattern = *use.pattern;
     define(op.results);
     const std::string temporary = pattern.needs_fresh_name ? fresh("%t") : "";
     text_.clear();
     for (const Template::Piece& piece : pattern.pieces) {
       text_ += piece.literal;
-      if (!piece.name.empty()) substitute(op, declared, piece, temporary);
+      if (!piece.name.empty()) substitute(op, *use.declared, piece, temporary);
       if (body.size() + text_.size() > kMaxOutputBytes) {
         fail(ROCKE_ERROR_IR, "the LLVM IR would have more than ", kMaxOutputBytes, " bytes");
       }
     }
-    for (const std::string_view line : split(text_, '\n')) {
-      if (!line.empty()) emit(op, line);
+    for (size_t start = 0, end; start < text_.size(); start = end + 1) {
+      end = std::min(text_.find('\n', start), text_.size());
+      if (end > start) emit(op, std::string_view(text_).substr(start, end - start));
     }
   }
 
@@ -147,7 +171,7 @@ class Function {
     }
     const Type& type = types_[*value];
     if (piece.part.empty()) return write(text_, names_[*value]);
-    if (piece.part == "type") return write(text_, spelt(type));
+    if (piece.part == "type") return spell(text_, type);
     if (type.is_vector()) return write(text_, "v", type.length, type.element->name);
     write(text_, type);
   }
@@ -216,6 +240,7 @@ class Function {
   const Flavor& flavor_;
   Metadata& metadata_;
   std::vector<std::string> names_;
+  std::unordered_map<std::string_view, LastUse> last_uses_;
   std::string label_, text_;
   size_t count_ = 0, allocations_ = 0;
 };
@@ -267,11 +292,14 @@ std::string lower(const Kernel& kernel, const Target& target, std::string_view f
        rest.remove_prefix(at + kThreads.size())) {
     write(attributes, rest.substr(0, at), kernel.threads);
   }
-  return cat("target datalayout = \"", spelling->second.datalayout, "\"\ntarget triple = \"",
-             target.triple, "\"\n\n", function.globals, "define ", target.calling_convention,
-             " void @", kernel.name, "(", parameters, ") #0", metadata.on_function(), " {\n",
-             function.body, "  ret void\n}\n\nattributes #0 = { ", attributes, rest, " }\n\n",
-             metadata.text());
+  // Around the body, which is too long to copy for nothing.
+  std::string text = std::move(function.body);
+  text.insert(0,
+              cat("target datalayout = \"", spelling->second.datalayout, "\"\ntarget triple = \"",
+                  target.triple, "\"\n\n", function.globals, "define ", target.calling_convention,
+                  " void @", kernel.name, "(", parameters, ") #0", metadata.on_function(), " {\n"));
+  write(text, "  ret void\n}\n\nattributes #0 = { ", attributes, rest, " }\n\n", metadata.text());
+  return text;
 }
 
 }  // namespace rocke
