@@ -38,8 +38,9 @@ def test_a_pages_python_runs_and_its_own_assertions_hold(page):
 
 def test_the_commands_succeed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    ((_, code),) = blocks(ROOT / "docs" / "commands.md", "sh")
-    for line in code.splitlines():
+    found = blocks(ROOT / "docs" / "commands.md", "sh")
+    assert found
+    for line in (line for _, code in found for line in code.splitlines()):
         assert CliRunner().invoke(main, shlex.split(line)[1:]).exit_code == 0, line
 
 

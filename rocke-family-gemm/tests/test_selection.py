@@ -94,5 +94,7 @@ def test_a_bad_request_names_the_value_and_the_remedy(fields, message):
 def test_an_output_too_large_for_any_grid_is_declined_by_each_candidate():
     with pytest.raises(rocke.UnsupportedError) as caught:
         choose(2**30, 2**19, 8)
-    assert len(caught.value.reasons) == 5
-    assert all("tiles" in reason for reason in caught.value.reasons.values())
+    reasons = dict(caught.value.reasons)
+    assert "no copy engine" in reasons.pop("producer")
+    assert len(reasons) == 4
+    assert all("tiles" in reason for reason in reasons.values())
