@@ -40,7 +40,9 @@ def clang(source, *more):
         pytest.skip("needs clang-22")
     flags = re.search(r"//   clang (.*) \\\n// (.*) FILE", source).expand(r"\1 \2").split()
     command = ["clang-22", *flags, *more, "-", "-o", "-"]
-    done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
+    done = subprocess.run(
+        command, input=source.encode(), capture_output=True, check=False, timeout=300
+    )
     assert done.returncode == 0, done.stderr.decode()[:3000]
     return done.stdout
 
@@ -113,7 +115,7 @@ def every_op_on(a, b):
             yield f"constant {number}", const(number, type)
         a = compute("fmin", compute("fmax", a, const(-100, type)), const(100, type))
     elif element != i1:
-        small = compute("and", b, const(7, type))
+        small = compute("and", b, const(element.bits - 1, type))
         for name in ("shl", "lshr", "ashr"):
             yield name, compute(name, a, small)
         for name in ("udiv", "urem", "truncdiv"):
@@ -128,6 +130,9 @@ def every_op_on(a, b):
             names = wider * (other.bits > element.bits) + narrower * (other.bits < element.bits)
         for name in names:
             yield f"{name} to {other}", compute(name, a, type=with_element(type, other))
+    if element == f32:
+        whole = compute("fptosi", a, type=with_element(type, i16))
+        yield "casts in one expression", compute("trunc", whole, type=with_element(type, i1))
     if isinstance(type, Vector):
         item = compute("extract", b, index=1)
         yield "insert", compute("insert", a, item, index=0)
@@ -193,11 +198,16 @@ def test_loops_pass_on_their_state_all_at_once():
     assert got.tolist() == expected
 
 
-def test_three_words_are_stored_without_a_fourth():
-    with KernelBuilder("three", threads=1) as builder:
-        store(builder.parameter("out", global_ptr), const(7, Vector(i32, 3)), align=4)
-    through_hip(builder.kernel).launch(1, out := np.zeros(4, np.int32))
-    assert out.tolist() == [7, 7, 7, 0]
+@pytest.mark.parametrize("length", [3, 5])
+@pytest.mark.parametrize("element", DTYPES, ids=str)
+def test_a_vector_is_moved_without_its_padding(element, length):
+    with KernelBuilder("twice", threads=1) as builder:
+        given, out = (builder.parameter(name, global_ptr) for name in ("given", "out"))
+        value = load(given, Vector(element, length), align=element.bytes)
+        store(out, value + value, align=element.bytes)
+    given, out = np.arange(length).astype(DTYPES[element]), np.full(8, 99, DTYPES[element])
+    through_hip(builder.kernel).launch(1, given, out)
+    assert out.tolist() == [*range(0, 2 * length, 2), *[99] * (8 - length)]
 
 
 @pytest.mark.parametrize("name", AMD)
@@ -228,8 +238,12 @@ def applying(llvm):
 def test_a_plugins_op_needs_only_its_llvm_template():
     lines = (
         "$tmp = fmul fast float $a, 2.5e+00",
-        '$tmp.sum = call float asm "v_add_f32 $$0, $$1, $${2} ; 100%, \\22a\\22", "=v,v,v"'
-        "(float $tmp, float 0x3FF0000000000000)",
+        "$tmp.one = insertelement <2 x float> poison, float 0x3FF0000000000000, i64 0",
+        "$tmp.all = shufflevector <2 x float> $tmp.one, <2 x float> poison, "
+        "<2 x i32> zeroinitializer",
+        "$tmp.last = extractelement <2 x float> $tmp.all, i32 1",
+        '$tmp.sum = call float asm "v_add_f32 $$0, $$1, $${2} ; $${3:c}%, \\22u128x2\\22", '
+        '"=v,v,v,i"(float $tmp, float $tmp.last, i32 10)',
         "store float $tmp.sum, ptr addrspace(1) $address, align 4, !nontemporal !{i32 1}",
     )
     assert applying("\n".join(lines)) == [1, 3.5, 6, 8.5]
@@ -242,11 +256,20 @@ def test_a_plugins_op_needs_only_its_llvm_template():
         "store volatile float $a, ptr addrspace(1) $address, align 4",
         "$tmp = fcmp ult float $a, $a",
         "call void @elsewhere(float $a)",
+        "$tmp = call <2 x i1> @llvm.is.fpclass.v2f32(<2 x float> zeroinitializer, i32 64)",
+        "$tmp.i = fptosi float $a to i32\n$tmp = extractelement <2 x i8> <i8 1, i8 2>, i32 $tmp.i",
     ],
 )
 def test_an_instruction_with_no_translation_is_refused_by_its_op(llvm):
     with pytest.raises(rocke.UnsupportedError, match=r"test_hip_source.py:\d+: mine has an instr"):
         applying(llvm)
+
+
+def test_an_address_space_that_amd_lacks_is_refused():
+    with KernelBuilder("mapped", threads=1) as builder:
+        builder.parameter("map", rocke.ir.Pointer("tensor_map"))
+    with pytest.raises(rocke.IRError, match="no address space 'tensor_map'"):
+        source_of(builder.kernel, "gfx950")
 
 
 def test_names_that_mean_something_in_cpp_stay_names():

@@ -57,7 +57,7 @@ def element_of(type: Type) -> Type:
 
 def cast(text: str, type: Type) -> Expression:
     """An integer is cut to the type's bits, where C++ would compare it with 0 for a `bool`."""
-    return Expression(f"bool(({text}) & 1)" if type == i1 else f"{type_name(type)}({text})", type)
+    return Expression(f"bool(1 & ({text}))" if type == i1 else f"{type_name(type)}({text})", type)
 
 
 def listed(items: Sequence[Expression]) -> Expression:
@@ -84,7 +84,7 @@ def constant(type: Type, value: int) -> Expression:
     if abs(number) > _LARGEST_DECIMAL:
         return Expression(f"{bits:#x}{suffix}", type)
     text = f"{number}{suffix}" if suffix and number >= 0 else f"{type_name(type)}({number})"
-    return Expression(text, type, as_signed=str(number))
+    return Expression(text, type, as_signed=f"{number}{'ll' * (type.bits == 64)}")
 
 
 def _float(type: Scalar, bits: int) -> str:

@@ -46,7 +46,6 @@ class Translator:
 
     def translate(self, instruction: Instruction) -> Expression | None:
         """What touches memory or other lanes is written at once, and the rest is only returned."""
-        hint = "_nontemporal" * ("!nontemporal" in instruction.metadata)
         match instruction.opcode, instruction.fields:
             case name, [a, b] if name in _OPERATORS or name in _SIGNED_OPERATORS:
                 return self._binary(name, *self._pair(a, b))
@@ -62,24 +61,26 @@ class Translator:
                 a, _, type = a.rpartition(" to ")
                 return self._convert(name, self._get(a), leading_type(type)[0])
             case "extractelement", [a, index]:
-                return self._items(self._get(a))[_index(index)]
+                return self._items(self._get(a))[_number(self._get(index))]
             case "insertelement", [a, item, index]:
                 items = self._items(self._get(a))
-                items[_index(index)] = self._get(item)
+                items[_number(self._get(index))] = self._get(item)
                 return listed(items)
             case "shufflevector", [a, b, indices]:
                 items = [*self._items(self._get(a)), *self._items(self._get(b))]
-                return listed([items[_index(i)] for i in split(*matched("<.*> <(.*)>", indices))])
+                return listed([items[_number(index)] for index in self._get(indices).items])
             case "getelementptr", [step, base, count] if leading_type(step)[0] == i8:
                 pointer = self._get(base)
                 return Expression(f"{pointer} + {self._get(count).signed}", pointer.type, True)
             case "load", [type, address, align]:
                 loaded = leading_type(type)[0]
-                function = f"load{hint}<{_alignment(align)}, {type_name(loaded)}>"
+                kind = _access(instruction, loaded)
+                function = f"load{kind}<{_alignment(align)}, {type_name(loaded)}>"
                 return self._run(_call(function, self._get(address)), loaded)
             case "store", [stored, address, align]:
-                function = f"store{hint}<{_alignment(align)}>"
-                return self._run(_call(function, self._get(address), self._get(stored)), None)
+                value = self._get(stored)
+                function = f"store{_access(instruction, value.type)}<{_alignment(align)}>"
+                return self._run(_call(function, self._get(address), value), None)
             case "fence", [how]:
                 scope, order = matched(rf'(?:syncscope\("([\w-]*)"\) )?({_ORDERINGS})', how)
                 fence = f'__builtin_amdgcn_fence(__ATOMIC_{order.upper()}, "{scope or ""}")'
@@ -144,7 +145,9 @@ class Translator:
             return _call(self._writer.intrinsic(symbol, result, types), *arguments)
 
         if isinstance(result, Vector) and result.element == i1:  # clang passes these as integers
-            single = re.sub(r"\.v\d+i1$", ".i1", symbol)
+            single = matched(r"(.*)\.v\d+i1", symbol)[0] + ".i1"
+            if any(argument.type != result for argument in arguments):
+                raise Untranslatable
             return self._each(lambda *row: Expression(applied(single, i1, *row), i1), *arguments)
         return self._run(applied(symbol, result, *arguments), result)
 
@@ -172,8 +175,18 @@ def _result(text: str) -> Type | None:
     return None if text == "void" else leading_type(text)[0]
 
 
-def _index(text: str) -> int:
-    return int(*matched(r"i\d+ (\d+)", text))
+def _number(index: Expression) -> int:
+    """Only a constant has one."""
+    return int(*matched(r"(\d+)l*", index.as_signed))
+
+
+def _access(instruction: Instruction, type: Type) -> str:
+    """The suffix of the function that loads or stores it."""
+    if element_of(type) == i1:  # clang 22 can hang on a nontemporal store of their vectors
+        return ""
+    if isinstance(type, Vector) and type.length == 3:  # through a pointer, clang would move four
+        return "_three"
+    return "_nontemporal" * ("!nontemporal" in instruction.metadata)
 
 
 def _alignment(text: str) -> int:
@@ -224,11 +237,11 @@ def _assembly_string(text: str) -> str:
     """LLVM's escapes and operands, as C++'s."""
 
     def escaped(match: re.Match[str]) -> str:
-        code, number, other = match.groups()
+        code, number, modifier, other = match.groups()
         if number:
-            return f"%{number}"
+            return f"%{modifier or ''}{number}"
         character = chr(int(code, 16)) if code else other[0]
         return {"$": "$", **{c: f"%{c}" for c in "%{|}"}}.get(character, f"\\{ord(character):03o}")
 
-    special = r"\\([\da-fA-F]{2})|\$\{?(\d+)\}?|(\$\$|\\\\?|[%{|}?\0-\x1f])"
+    special = r"\\([\da-fA-F]{2})|\$\{?(\d+)(?:(?::(\w))?\})?|(\$\$|\\\\?|[%{|}?\0-\x1f])"
     return f'"{re.sub(special, escaped, text)}"'

@@ -76,6 +76,7 @@ class _Body:
 
     def parameter(self, name: str, value: SSAValue) -> str:
         name, type = f"arg_{name}", value.type
+        self._target.dialect.spell(type)  # It refuses an address space that the target lacks.
         self._values[value] = Expression(
             f"global_ptr({name})" if type == global_ptr else name, type
         )

@@ -43,11 +43,14 @@ template <int Align, class T, int Space>
   {statement};
 }}"""
 _CELL = "(pointer<Cell, Space>)address"
+_THREE = "3 * sizeof(value[0])"
 _ACCESSES = {
     "load": f"return *{_CELL}",
     "store": f"*{_CELL} = value",
     "load_nontemporal": f"return __builtin_nontemporal_load({_CELL})",
     "store_nontemporal": f"__builtin_nontemporal_store(value, {_CELL})",
+    "load_three": f"T value;\n  __builtin_memcpy(&value, {_CELL}, {_THREE});\n  return value",
+    "store_three": f"__builtin_memcpy({_CELL}, &value, {_THREE})",
 }
 
 
@@ -98,7 +101,7 @@ class Writer:
 
     def declarations(self, qualifiers: str) -> list[str]:
         """Paragraphs of them. `qualifiers` are those of the functions that they define."""
-        body = "\n".join(line for line in self.lines if not line.lstrip().startswith("//"))
+        body = re.sub(r'"[^"]*"|//.*', "", "\n".join(self.lines))
         intrinsics = "\n".join(text for _, text in sorted(self._intrinsics.items()))
         vectors = (
             f"\nusing {element}x{length} = {element} __attribute__((ext_vector_type({length})));"
