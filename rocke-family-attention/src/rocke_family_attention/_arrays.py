@@ -19,6 +19,7 @@ from rocke_family_attention._tensors import (
     MAIN,
     OPTIONAL,
     known_dtype,
+    primal,
     require_partners,
     result_dtype,
 )
@@ -51,7 +52,7 @@ def bind(
     given = {name: value for name, value in options.items() if value is not None}
     settings = {name: getattr(planned, name) for name in _SETTINGS} if planned else {}
     settings |= {name: options[name] for name in _SETTINGS if name in options}
-    binding = _Binding(settings, given | {"q": q, "k": k, "v": v})
+    binding = Binding(settings, given | {"q": q, "k": k, "v": v})
     results = binding.add_results(out, planned)
     yield Call(
         request=binding.request(arch),
@@ -62,7 +63,7 @@ def bind(
     )
 
 
-class _Binding:
+class Binding:
     """Gives each tensor the axes of its `Form`, and checks it against the others."""
 
     def __init__(self, settings: dict[str, Any], given: dict[str, Any]) -> None:
@@ -85,7 +86,7 @@ class _Binding:
         if not isinstance(tensor := self._given[name], Tensor):
             kind = type(tensor).__name__
             raise ArgumentError(f"{name} is a {kind}; pass a NumPy array or a device tensor")
-        known_dtype(f"{name}'s dtype", tensor.dtype, FORMS[name].dtypes)
+        known_dtype(f"{name}'s dtype", tensor.dtype, FORMS[primal(name)].dtypes)
         if any(offset % tensor.itemsize for offset in (tensor.address, *tensor.strides)):
             raise ArgumentError(f"{name} does not lie on whole elements; pass a copy of it")
         return tensor
@@ -297,15 +298,7 @@ class _Binding:
         dtype = planned.out_dtype if planned and planned.out_dtype else result_dtype(q.dtype)
         if out is None and dtype in FP8:
             raise ArgumentError(f"a result of {dtype} is not allocated; pass it as out")
-        self._given["out"] = q.empty(shape, dtype) if out is None else out
-        out, copies = self._exactly("out", *shape), len(self.before)
-        self.tensors["out"] = self._as_bshd("out", out, self._is_packed)
-        repeats = any(n > 1 and not stride for n, stride in zip(shape, out.strides, strict=True))
-        if not out.writable or (repeats and out.size) or len(self.before) > copies:
-            raise ArgumentError("out is read-only, or its strides repeat or interleave its batches")
-        for name, tensor in self.tensors.items():
-            if name != "out" and out.may_overlap(tensor):
-                raise ArgumentError(f"out overlaps {name}; give it memory of its own")
+        out = self._add_written("out", q.empty(shape, dtype) if out is None else out, shape)
         if not self._given.get("return_lse"):
             return (out,)
         lead = () if self._is_packed else (self._batch,)
@@ -313,6 +306,20 @@ class _Binding:
         self.tensors["lse"] = self._spread("lse", lse, (self._batch, *lse.shape[-2:]))
         self.written.add("lse")
         return out, lse
+
+    def _add_written(self, name: str, given: Tensor, shape: Sequence[int]) -> Tensor:
+        self._given[name] = given
+        tensor, copies = self._exactly(name, *shape), len(self.before)
+        self.tensors[name] = self._as_bshd(name, tensor, self._is_packed)
+        repeats = any(n > 1 and not stride for n, stride in zip(shape, tensor.strides, strict=True))
+        if not tensor.writable or (repeats and tensor.size) or len(self.before) > copies:
+            raise ArgumentError(
+                f"{name} is read-only, or its strides repeat or interleave its batches"
+            )
+        for other, theirs in self.tensors.items():
+            if other != name and tensor.may_overlap(theirs):
+                raise ArgumentError(f"{name} overlaps {other}; give it memory of its own")
+        return tensor
 
     def request(self, arch: str) -> AttentionRequest:
         q, k, v, out = (self.tensors[name] for name in MAIN)
@@ -323,7 +330,9 @@ class _Binding:
                 stride // tensor.itemsize * (size > 1 < tensor.size) for size, stride in axes
             )
 
-        addresses = (self.tensors[name].address for name in MAIN if self.tensors[name].size)
+        addresses = (
+            t.address for name, t in self.tensors.items() if primal(name) in MAIN and t.size
+        )
         request = AttentionRequest(
             batch=self._batch,
             nhead_q=q.shape[2],

@@ -45,7 +45,7 @@ OVER_NEW = {
 _Body = Callable[[Parameters, Value, Value, Value, Value], None]
 
 
-def _build(
+def build_each(
     name: str, spec: AttentionSpec, target: Target, over: tuple[str, ...], body: _Body
 ) -> KernelDef:
     with KernelBuilder(name, threads=THREADS, target=target) as builder:
@@ -77,7 +77,7 @@ def _build_results(
 
         when(i < sequence.queries, write)
 
-    return _build(name, spec, target, OVER_RESULTS, body)
+    return build_each(name, spec, target, OVER_RESULTS, body)
 
 
 def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
@@ -143,7 +143,7 @@ def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
             address, exists = sequence.cache(tensor).locate({"k": cached + i, "d": feature})
             when(exists, lambda: store(address, parameters.stored(tensor, value)))
 
-    return _build(f"{spec.name}_append_{tensor}", spec, target, OVER_NEW[tensor], body)
+    return build_each(f"{spec.name}_append_{tensor}", spec, target, OVER_NEW[tensor], body)
 
 
 def _rotated(

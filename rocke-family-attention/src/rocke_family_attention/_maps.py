@@ -18,21 +18,33 @@ from rocke.plugin import TensorMap
 from rocke.tile import Mapped, panel_box
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
-from rocke_family_attention._tensors import MAIN
+from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._tensors import MAIN, primal
 
 _UNIT_BITS, _DIGIT_BITS = 3, 30
 """A shift counts in units of eight 16-bit elements, so two digits span all addresses."""
 _DIGIT = 1 << _DIGIT_BITS
 
 
+def tensor_map(tensor: str, width: int, heads: int, positions: int) -> TensorMap:
+    """For boxes of these sizes. Its axes are features, heads, positions, low and high."""
+    size, stride = (
+        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[primal(tensor)].axes]
+        for what in ("size", "stride")
+    )
+    return TensorMap(
+        array=tensor,
+        extents=(size[3], size[2], size[1], _DIGIT, _DIGIT),
+        strides=(stride[2], stride[1], 1 << _UNIT_BITS, _DIGIT << _UNIT_BITS),
+        box=(width, heads, positions, 1, 1),
+    )
+
+
 def describe(design: Design) -> dict[str, TensorMap]:
-    """The kernel's arguments. A map's axes are features, heads, positions, low and high."""
+    """The kernel's arguments."""
     engine, maps = design.target.tensor_copy, {}
     assert engine
-    for tensor, form in MAIN.items():
-        size, stride = (
-            [field(f"{tensor}_{what}_{axis}") for axis in form.axes] for what in ("size", "stride")
-        )
+    for tensor in MAIN:
         if tensor == "out":
             if not design.outbox:
                 continue
@@ -45,20 +57,14 @@ def describe(design: Design) -> dict[str, TensorMap]:
         heads = 1 if tensor in "kv" else design.spec.packed
         if tensor in "kv":
             rows = math.gcd(rows, design.spec.page_rows)
-        maps[f"map_{tensor}"] = TensorMap(
-            array=tensor,
-            extents=(size[3], size[2], size[1], _DIGIT, _DIGIT),
-            strides=(stride[2], stride[1], 1 << _UNIT_BITS, _DIGIT << _UNIT_BITS),
-            box=(width, heads, rows // heads, 1, 1),
-        )
+        maps[f"map_{tensor}"] = tensor_map(tensor, width, heads, rows // heads)
     return maps
 
 
-def _place(
-    block: Block, tensor: str, axis: str, entry: Value, start: Value, end: Value
+def locate(
+    parameters: Parameters, tensor: str, axis: str, entry: Value, start: Value, end: Value
 ) -> dict[str, Value]:
     """The last three coordinates, for these positions of one of the batch or one page."""
-    parameters = block.parameters
     extent = parameters.size(tensor, axis).to(i32)
     short = extent - minimum(end, extent)
     elements = entry.to(i64) * parameters.stride(tensor, "b")
@@ -72,7 +78,10 @@ def rows(block: Block, tensor: str, features: str) -> Mapped:
     sequence, packed = block.sequence, block.parameters.spec.packed
     start, end = (sequence.first_query + n for n in (block.first_row // packed, sequence.queries))
     entry = const(0, i32) if "cu_seqlens_q" in block.parameters else sequence.batch
-    place, described = _place(block, tensor, "q", entry, start, end), block.parameters.map(tensor)
+    place, described = (
+        locate(block.parameters, tensor, "q", entry, start, end),
+        block.parameters.map(tensor),
+    )
     return Mapped(described, {features: 0, "h": block.first_head, **place}, {"q": packed})
 
 
@@ -88,5 +97,5 @@ def keys(block: Block, tensor: str, features: str, step: Value) -> Mapped:
         entry = parameters.read("block_table", key < end, b=sequence.entry, k=page)
         is_real = (entry >= 0) & (entry < parameters.size(tensor, "b").to(i32))
         entry, end = where(is_real, entry, 0), where(is_real, maximum(end - (key - start), 0), 0)
-    place = _place(block, tensor, "k", entry, start, end)
+    place = locate(parameters, tensor, "k", entry, start, end)
     return Mapped(parameters.map(tensor), {features: 0, "g": sequence.kv_head, **place})

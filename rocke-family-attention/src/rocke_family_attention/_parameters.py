@@ -9,7 +9,7 @@ from rocke.lang import KernelBuilder, Value, branch, const, load, store
 from rocke.tile import TensorView
 from rocke_family_attention import _fp8
 from rocke_family_attention._spec import AttentionSpec
-from rocke_family_attention._tensors import FORMS, FP8, stored_type
+from rocke_family_attention._tensors import FORMS, FP8, GRADIENTS, primal, stored_type
 
 Index = Value | int
 
@@ -17,6 +17,7 @@ Index = Value | int
 class Parameters:
     def __init__(self, builder: KernelBuilder, spec: AttentionSpec) -> None:
         self.spec, self.dtypes = spec, spec.dtypes
+        self.dtypes |= {gradient: self.dtypes[x] for gradient, x in GRADIENTS.items()}
         self._builder = builder
         self._declared: dict[str, Value] = {}
 
@@ -41,8 +42,8 @@ class Parameters:
         return self.fact(f"{tensor}_stride_{axis}", i64)
 
     def view(self, tensor: str, features: str = "d") -> TensorView:
-        """Of q, k, v or out, with its last axis called `features`."""
-        axes, vector = FORMS[tensor].axes[:-1], self.spec.vector
+        """Of q, k, v, out or a gradient, with its last axis called `features`."""
+        axes, vector = FORMS[primal(tensor)].axes[:-1], self.spec.vector
         extents: dict[str, Index | None] = {axis: self.size(tensor, axis) for axis in axes}
         strides: dict[str, Index] = {axis: self.stride(tensor, axis) for axis in axes}
         extents[features] = self.size(tensor, "d")
@@ -54,7 +55,7 @@ class Parameters:
 
     def address(self, tensor: str, at: Mapping[str, Index]) -> Value:
         offset = const(0, i64)
-        for axis in FORMS[tensor].axes:
+        for axis in FORMS[primal(tensor)].axes:
             index = at[axis]
             offset += self.stride(tensor, axis) * (
                 index.to(i64) if isinstance(index, Value) else index

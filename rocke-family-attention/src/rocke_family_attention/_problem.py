@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, maximum, minimum, where
 from rocke.plugin import Fact, Input, Problem
-from rocke_family_attention._tensors import DATA, FLOATS, FORMS, MAIN, OPTIONAL, stored_type
+from rocke_family_attention._tensors import DATA, FLOATS, FORMS, MAIN, OPTIONAL, primal, stored_type
 
 MAX_SIZE = 2**29
 """Kernels count positions in 32 bits, and add a window to them."""
@@ -105,7 +105,7 @@ def _meaning() -> _Steps:
 
 
 def _element_bytes(tensor: str) -> Term:
-    if tensor in MAIN:
+    if (tensor := primal(tensor)) in MAIN:
         name = {"q": "dtype", "out": "out_dtype"}.get(tensor, "kv_dtype")
         return where(field(name) == "fp32", 4, where(_is_fp8(name), 1, 2))
     size: Term = 1
@@ -150,18 +150,21 @@ def _sizes(tensor: str) -> Mapping[str, Term]:
     return {**usual, "d": field("hdim_q"), **own.get(tensor, {})}
 
 
-def _placement(tensor: str) -> _Steps:
+def placement(tensor: str) -> _Steps:
     """By default it is dense. A main tensor that is not packed or paged is in the layout."""
-    axes, sizes = FORMS[tensor].axes, _sizes(tensor)
-    yield from (Input(f"{tensor}_size_{axis}", default=sizes[axis], least=0) for axis in axes)
+    like = primal(tensor)
+    axes, sizes = FORMS[like].axes, _sizes(like)
+    for axis in axes:
+        name, same = f"{tensor}_size_{axis}", field(f"{like}_size_{axis}")
+        yield Input(name, default=sizes[axis], least=0) if like == tensor else Fact(name, same)
 
     def dense(order: str, axis: str) -> Term:
         inner = (field(f"{tensor}_size_{other}") for other in order.partition(axis)[2])
         return functools.reduce(operator.mul, inner, 1)
 
     for axis in axes:
-        stride, packed = dense(axes, axis), _PACKED.get(tensor)
-        if tensor in MAIN and packed is not None:
+        stride, packed = dense(axes, axis), _PACKED.get(like)
+        if like in MAIN and packed is not None:
             stride = where(_IS_BHSD & ~packed, dense(f"b{axes[2]}{axes[1]}d", axis), stride)
         yield Input(f"{tensor}_stride_{axis}", default=stride)
         if axis == "b" and packed is not None:
@@ -185,7 +188,7 @@ _BROADCAST = {"mask": "bhq", "alibi_slopes": "bh", **{f"{x}_descale": "bg" for x
 
 
 def _is_absent(tensor: str) -> Term:
-    return tensor not in MAIN and ~_has(tensor)
+    return primal(tensor) not in MAIN and ~_has(tensor)
 
 
 def _coverage(tensor: str) -> _Steps:
@@ -198,13 +201,13 @@ def _coverage(tensor: str) -> _Steps:
         yield Condition(where(_is_absent(tensor), True, holds), reason)
 
 
-def _distinctness(tensor: str) -> Condition:
+def distinctness(tensor: str) -> Condition:
     """Each axis steps past all that the others with no larger strides reach."""
     sizes, strides = (
-        {axis: field(f"{tensor}_{what}_{axis}") for axis in FORMS[tensor].axes}
+        {axis: field(f"{tensor}_{what}_{axis}") for axis in FORMS[primal(tensor)].axes}
         for what in ("size", "stride")
     )
-    sizes["b"] = where(_PACKED_Q, 1, sizes["b"])
+    sizes["b"] = where(_PACKED[primal(tensor)], 1, sizes["b"])
     steps = {axis: maximum(stride, 0 - stride) for axis, stride in strides.items()}
 
     def is_clear(axis: str) -> Expr:
@@ -241,10 +244,10 @@ def _appending() -> _Steps:
     )
 
 
-def _vector(tensor: str) -> Expr:
+def longest_access(tensor: str) -> Expr:
     """The elements in its longest access. Nothing of an empty tensor is accessed."""
     sizes, (*outer, step) = (
-        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[tensor].axes]
+        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[primal(tensor)].axes]
         for what in ("size", "stride")
     )
     alignment = gcd(field("alignment"), VECTOR_BYTES)
@@ -252,10 +255,10 @@ def _vector(tensor: str) -> Expr:
     return where(minimum(*sizes) == 0, 8, where(step == 1, gcd(aligned, sizes[-1], *outer), 1))
 
 
-def _is_mappable(tensor: str) -> Expr:
+def is_mappable(tensor: str) -> Expr:
     """Whether a copy engine can be told about it, if it is aligned."""
     sizes, strides = (
-        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[tensor].axes]
+        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[primal(tensor)].axes]
         for what in ("size", "stride")
     )
     is_small = (maximum(*sizes) < 2**30) & (maximum(*strides) < 2**36)
@@ -264,11 +267,11 @@ def _is_mappable(tensor: str) -> Expr:
 
 
 def _access() -> _Steps:
-    yield Fact("vector", gcd(8, *map(_vector, MAIN)))
+    yield Fact("vector", gcd(8, *map(longest_access, MAIN)))
     steps = (field(f"{tensor}_stride_{axis}") for tensor in "kv" for axis in "kd")
     yield Fact("is_near", _all((step >= 0) & (step < 2**20) for step in steps))
     starts_on_a_page = (field("window_left") < 0) & ~_has("cache_leftpad")
-    yield Fact("is_mappable", _all(map(_is_mappable, MAIN)) & (~_IS_PAGED | starts_on_a_page))
+    yield Fact("is_mappable", _all(map(is_mappable, MAIN)) & (~_IS_PAGED | starts_on_a_page))
     yield Condition(
         (field("block_table_stride_k") == 1) | (field("block_table_size_k") <= 1),
         "block_table_stride_k is {block_table_stride_k}; a sequence's pages must be neighbours",
@@ -286,10 +289,10 @@ PROBLEM = Problem(
         *_fields(),
         *_consistency(),
         *_meaning(),
-        *(step for tensor in FORMS for step in _placement(tensor)),
+        *(step for tensor in FORMS for step in placement(tensor)),
         *_access(),
         *(step for tensor in FORMS for step in _coverage(tensor)),
-        *map(_distinctness, ("out", "lse")),
+        *map(distinctness, ("out", "lse")),
         *_appending(),
     ],
     alignments={x: field("alignment") if x in MAIN else _element_bytes(x) for x in FORMS},

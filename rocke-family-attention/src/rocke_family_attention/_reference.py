@@ -65,7 +65,7 @@ def _attention(
             for name, data in zip("qkv", (q, k, v), strict=True)
         )
         scores = rounded(q.swapaxes(0, 1) @ k.transpose(1, 2, 0) * float(facts["scale"]))
-        scores = _adjusted(request, x, b, scores)
+        scores = adjusted(request, x, b, scores)
         sink = x.get("sinks", np.full(request.nhead_q, -np.inf))[:, None]
         total = np.logaddexp(np.logaddexp.reduce(scores, axis=2, initial=-np.inf), sink)
         weights = rounded(np.exp(scores - np.where(total == -np.inf, 0, total)[..., None]))
@@ -84,7 +84,7 @@ def _cache(x: Mapping[str, Array], name: str, b: int) -> Array:
     return data[: x["seqused_k"][b]] if "seqused_k" in x else data
 
 
-def _adjusted(request: AttentionRequest, x: Mapping[str, Array], b: int, scores: Array) -> Array:
+def adjusted(request: AttentionRequest, x: Mapping[str, Array], b: int, scores: Array) -> Array:
     _, queries, keys = scores.shape
     i, j = np.ogrid[:queries, :keys]
     p = i + keys - queries

@@ -12,7 +12,7 @@ from attrs import Converter, field, frozen
 
 from rocke import ArgumentError
 from rocke.expr import Facts
-from rocke.plugin import choices
+from rocke.plugin import Problem, choices
 from rocke_family_attention._problem import MAX_SIZE, PROBLEM
 from rocke_family_attention._tensors import (
     DATA,
@@ -20,6 +20,7 @@ from rocke_family_attention._tensors import (
     FP8,
     canonical_inputs,
     known_dtype,
+    primal,
     read_inputs,
     require_partners,
 )
@@ -85,7 +86,7 @@ class Geometry:
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     strides: tuple[tuple[str, tuple[int, ...]], ...]
     alignment: int
-    """The bytes that divide the addresses of q, k, v and out."""
+    """The bytes that divide the addresses of q, k, v and out, and of their gradients."""
 
 
 @frozen(kw_only=True)
@@ -139,11 +140,11 @@ class AttentionRequest:
             raise ArgumentError("a paged cache needs both a page_size and the input block_table")
 
     def facts(self) -> Facts:
-        return _facts(self)
+        return facts_of(self)
 
 
 @functools.lru_cache(maxsize=1024)
-def _facts(request: AttentionRequest) -> Facts:
+def facts_of(request: AttentionRequest, problem: Problem = PROBLEM) -> Facts:
     fields = attrs.asdict(request, recurse=False) | dict(request._details)
     if "rotary_cos" in read_inputs(request.inputs):
         fields["inputs"] = canonical_inputs(f"{request.inputs},q_unrotated:{request.dtype}")
@@ -151,6 +152,6 @@ def _facts(request: AttentionRequest) -> Facts:
         fields["alignment"] = geometry.alignment
         for what, tensors in ("size", geometry.shapes), ("stride", geometry.strides):
             for name, values in tensors:
-                axes = zip(FORMS[name].axes, values, strict=True)
+                axes = zip(FORMS[primal(name)].axes, values, strict=True)
                 fields |= {f"{name}_{what}_{axis}": value for axis, value in axes}
-    return types.MappingProxyType(PROBLEM.facts(fields))
+    return types.MappingProxyType(problem.facts(fields))

@@ -66,6 +66,15 @@ class Sequence:
         start = maximum(first + self._offset - self._left, 0)
         return start, maximum(minimum(last + self._offset + self._right + 1, self.keys), start)
 
+    def audience(self, first: Value, last: Value) -> tuple[Value, Value]:
+        """The queries that see any of the keys from `first` to `last`, as a half-open range."""
+        start = maximum(first - self._offset - self._right, 0)
+        return start, maximum(minimum(last - self._offset + self._left + 1, self.queries), start)
+
+    def saturation(self, product: Value) -> Value:
+        """A capped score, as a share of the cap."""
+        return _tanh(product * self.scale / self.parameters.fact("softcap", f32))
+
     def slope(self, head: Value) -> Value:
         if "alibi_slopes" not in self.parameters:
             return const(0, f32)
@@ -75,8 +84,7 @@ class Sequence:
         """Scaled, then capped, then biased and masked; all but the band."""
         parameters, score = self.parameters, product * self.scale
         if parameters.spec.capped:
-            cap = parameters.fact("softcap", f32)
-            score = cap * _tanh(score / cap)
+            score = parameters.fact("softcap", f32) * self.saturation(product)
         if "alibi_slopes" in parameters:
             score -= slope * abs(i + self.context - j).to(f32)
         if "qq_bias" in parameters:

@@ -46,6 +46,12 @@ OPTIONAL = {
     "q_unrotated": Form("bqhd", FLOATS),
 }
 FORMS = MAIN | OPTIONAL
+GRADIENTS = {"dout": "out", "dq": "q", "dk": "k", "dv": "v"}
+
+
+def primal(tensor: str) -> str:
+    """Itself, or the tensor of which it is the gradient. That has the same shape and type."""
+    return GRADIENTS.get(tensor, tensor)
 
 
 def known_dtype(what: str, dtype: object, known: tuple[str, ...]) -> str:
