@@ -12,7 +12,7 @@ import numpy as np
 
 from rocke import ArgumentError
 from rocke.plugin import Call, Tensor, choices
-from rocke_family_attention._request import AttentionRequest, Geometry, count, number
+from rocke_family_attention._request import AttentionRequest, Geometry, count, number, seed_bits
 from rocke_family_attention._tensors import (
     FORMS,
     FP8,
@@ -24,7 +24,7 @@ from rocke_family_attention._tensors import (
     result_dtype,
 )
 
-_SETTINGS = ("layout", "causal", "window_left", "window_right", "scale", "softcap")
+_SETTINGS = ("layout", "causal", "window_left", "window_right", "scale", "softcap", "dropout_p")
 _OPTIONS = (
     "max_seqlen_q",
     "max_seqlen_k",
@@ -79,6 +79,7 @@ class Binding:
         self._add_main()
         self._add_lengths()
         self._add_biases()
+        self._add_seed()
         if "k_new" in given:
             self._add_new()
 
@@ -265,6 +266,16 @@ class Binding:
                 self._spread("mask", self._tensor("mask"), whole)
             )
 
+    def _add_seed(self) -> None:
+        if isinstance(seed := self._given.get("seed"), Tensor):
+            if seed.size != 1:
+                raise ArgumentError(f"seed has the shape {seed.shape}, but needs one element")
+            self.tensors["seed"] = self._tensor("seed").view((), ())
+        elif seed is not None:
+            self._details["host_seed"] = seed_bits(seed)
+        elif self._settings.get("dropout_p"):
+            raise ArgumentError("dropout needs a seed; pass an integer, or an int64 array of one")
+
     def _add_new(self) -> None:
         q, k, v = (self.tensors[name] for name in "qkv")
         if self._is_bhsd or self._is_packed or "cu_seqlens_k" in self._given:
@@ -301,9 +312,13 @@ class Binding:
         out = self._add_written("out", q.empty(shape, dtype) if out is None else out, shape)
         if not self._given.get("return_lse"):
             return (out,)
-        lead = () if self._is_packed else (self._batch,)
-        lse = q.empty((*lead, q.shape[2], q.shape[1]), "fp32")
-        self.tensors["lse"] = self._spread("lse", lse, (self._batch, *lse.shape[-2:]))
+        heads, queries = q.shape[2], q.shape[1]
+        own = (heads, queries) if self._is_packed else (self._batch, heads, queries)
+        lse = q.empty(shape[:-1] if self._is_bhsd else own, "fp32")
+        strides = (heads * queries * (not self._is_packed), queries, 1)
+        self.tensors["lse"] = lse.view(
+            (self._batch, heads, queries), [stride * lse.itemsize for stride in strides]
+        )
         self.written.add("lse")
         return out, lse
 

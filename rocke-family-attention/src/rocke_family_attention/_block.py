@@ -23,7 +23,7 @@ from rocke.lang import (
     uniform,
     where,
 )
-from rocke.layout import Point
+from rocke.layout import Layout, Point
 from rocke.tile import PagedView, TensorView, Tile, reduce
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
@@ -84,8 +84,8 @@ class Block:
         sequence, spec, depth = self.sequence, self._spec, self._spec.tile_k
         start, end = sequence.span(first, last)
         end = maximum(minimum(end, sequence.held(self._caches["k"])), start)
-        if self._run > 1:
-            self._first_seen, start = uniform(start), where(end > start, start & -self._run, start)
+        if (multiple := 2 if spec.dropout else self._run) > 1:
+            self._first_seen, start = uniform(start), where(end > start, start & -multiple, start)
         share = ceil_div(end - start, depth * spec.splits) * depth
         self._start = uniform(start + self.split * share)
         self.end = uniform(maximum(minimum(self._start + share, end), self._start))
@@ -170,6 +170,13 @@ class Block:
 
         rows = (element.without("k") for element in products.layout.elements)
         return products.each(lambda score, j: where(band(next(rows))(j), score, -math.inf), j)
+
+    def kept(self, layout: Layout, step: Value) -> Callable[[int], Value] | None:
+        """With dropout, whether the weight in each register is."""
+        if not (dropout := self.sequence.dropout):
+            return None
+        j = Tile.coordinates(layout, "k", self.first_key(step))
+        return dropout.of_tile(layout, self._head, self._i, j, paired="k")
 
     def sinks(self) -> Tile:
         """A sink counts once, so only the first split has it."""

@@ -70,6 +70,7 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
         "alibi_slopes": lambda t: (random.random((batch, heads)) / 8).astype(array_dtype(t)),
         "sinks": lambda t: normal(t, heads),
         "qq_bias": lambda t: normal(t, request.seqlen_q, request.seqlen_q),
+        "seed": lambda _: random.integers(-(2**63), 2**63, 1),
         "output_scale": lambda _: np.array([0.5], np.float32),
         **{
             f"{x}_descale": lambda _: 0.5 + random.random((batch, kv_heads), np.float32)
@@ -79,6 +80,8 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
     if unknown := names.keys() - {*makers, "lse"}:
         raise ArgumentError(f"there are no random inputs for {', '.join(sorted(unknown))}")
     inputs |= {name: makers[name](dtype) for name, dtype in names.items() if name != "lse"}
+    if request.dropout_p and "seed" not in names:
+        inputs["seed"] = int(random.integers(2**63))
     longest = request.seqlen_q if "cu_seqlens_q" in names else None
     return inputs | {"return_lse": "lse" in names, "max_seqlen_q": longest}
 
@@ -116,6 +119,7 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("paged-whole", seqlen_q=4, seqlen_k=33, page_size=16, inputs="block_table")
     yield case("long-causal", batch=1, seqlen_q=350, seqlen_k=400, causal="bottom_right")
     yield case("causal-d256", batch=1, hdim_q=256, causal="bottom_right")
+    yield case("dropout", dropout_p=0.3, window_left=41, inputs="seed,lse")
     ring = {"k_buffers": 3, "v_buffers": 3, "direct": bool(target.copy_atoms), "interleave": True}
     yield case("direct-ring", spec=ring, seqlen_k=330)
     yield case("no-lds", spec={"k_buffers": 0, "v_buffers": 0})

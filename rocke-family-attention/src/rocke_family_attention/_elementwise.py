@@ -93,6 +93,8 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
 
             product = loop(parameters.fact("hdim_q"), term, const(0, f32))
             value = parameters.fetch("v", *values.locate({"k": j, "d": feature}))
+            if sequence.dropout:
+                value *= sequence.dropout.keeps(head, i, j).to(f32)
             score = sequence.score(product, i, j, head, slope)
             return state.merge(Softmax(score, const(1, f32), value))
 

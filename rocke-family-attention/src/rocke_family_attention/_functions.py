@@ -1,25 +1,32 @@
 """The calling conventions of PyTorch, FlashAttention 2 and vLLM, with one more keyword, `arch`.
 
-In all of them a row that sees no key gives 0, and a log-sum-exp of minus infinity.
+In all of them a row that sees no key gives 0, and a log-sum-exp of minus infinity. Dropout's
+`seed` is an integer, or an int64 array of one that the kernel reads. By default `random` draws it.
 """
 
 from __future__ import annotations
 
+import random
 from typing import Any
 
 import rocke
-from rocke_family_attention._request import number
+from rocke_family_attention._request import probability
 
 _Window = tuple[int, int]
 
 
 def _attend(
-    *arrays: Any, dropout_p: float = 0.0, window_size: _Window = (-1, -1), **options: Any
+    *arrays: Any,
+    dropout_p: float = 0.0,
+    seed: Any = None,
+    window_size: _Window = (-1, -1),
+    **options: Any,
 ) -> Any:
-    if number("dropout_p", dropout_p):
-        raise rocke.ArgumentError(
-            f"dropout_p is {dropout_p}, but dropout is not implemented; pass 0"
-        )
+    if probability("dropout_p", dropout_p):
+        options |= {
+            "dropout_p": dropout_p,
+            "seed": random.getrandbits(64) if seed is None else seed,
+        }
     try:
         left, right = window_size
     except (TypeError, ValueError):
@@ -47,15 +54,19 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    seed: Any = None,
+    return_lse: bool = False,
     arch: str | None = None,
 ) -> Any:
     """Shapes are `[..., heads, positions, features]`, and causal is top-left.
 
-    The mask broadcasts. True means attend, and a float is added to the score.
+    The mask broadcasts. True means attend, and a float is added to the score. `return_lse` gives
+    `(out, lse)`, where lse is `[..., heads, queries]`.
     """
     return _attend(
         query, key, value, mask=attn_mask, dropout_p=dropout_p, scale=scale, arch=arch,
-        causal=_alignment(is_causal, "top_left"), enable_gqa=bool(enable_gqa),
+        causal=_alignment(is_causal, "top_left"), enable_gqa=bool(enable_gqa), seed=seed,
+        return_lse=bool(return_lse),
     )  # fmt: skip
 
 
@@ -72,6 +83,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    seed: Any = None,
     arch: str | None = None,
 ) -> Any:
     """Shapes are `[batch, positions, heads, features]`, and causal is bottom-right.
@@ -80,7 +92,8 @@ def flash_attn_func(
     """
     result = _flash(
         q, k, v, dropout_p=dropout_p, scale=softmax_scale, causal=causal, window_size=window_size,
-        softcap=softcap, alibi_slopes=alibi_slopes, return_lse=bool(return_attn_probs), arch=arch,
+        softcap=softcap, alibi_slopes=alibi_slopes, return_lse=bool(return_attn_probs), seed=seed,
+        arch=arch,
     )  # fmt: skip
     return (*result, None) if return_attn_probs else result
 
@@ -103,6 +116,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Any = None,
     *,
+    seed: Any = None,
     arch: str | None = None,
 ) -> Any:
     """`flash_attn_func` on packed sequences: `[total, heads, features]`."""
@@ -110,7 +124,7 @@ def flash_attn_varlen_func(
         q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k, dropout_p=dropout_p, scale=softmax_scale, causal=causal,
         window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes,
-        return_lse=bool(return_attn_probs), block_table=block_table, arch=arch,
+        return_lse=bool(return_attn_probs), block_table=block_table, seed=seed, arch=arch,
     )  # fmt: skip
     return (*result, None) if return_attn_probs else result
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from attrs import evolve
+
 from rocke.lang import Value, narrow_finite
 from rocke.tile import Product, SharedTile, Slot, Tile, store_coalesced, store_tile
 from rocke_family_attention import _fp8
@@ -43,7 +45,8 @@ class Math:
         self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
     ) -> Scores:
         scores = self._block.scores(products, step, masked=masked)
-        return self._weigher.shift(state, scores, lazy=lazy)
+        shifted = self._weigher.shift(state, scores, lazy=lazy)
+        return evolve(shifted, kept=self._block.kept(scores.layout, step))
 
     def rounded(self, weights: Tile) -> Tile:
         """A NaN among them may be lost, but it is in the total too."""

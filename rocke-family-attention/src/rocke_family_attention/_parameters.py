@@ -63,7 +63,7 @@ class Parameters:
         return self.pointer(tensor) + offset * stored_type(self.dtypes[tensor]).bytes
 
     def read(self, tensor: str, valid: Value | None = None, **at: Index) -> Value:
-        """One element, as an i32 or an fp32. It is 0 unless `valid`."""
+        """One element, as an integer of 32 bits or more, or an fp32. It is 0 unless `valid`."""
         return self.fetch(tensor, self.address(tensor, at), valid)
 
     def fetch(self, tensor: str, address: Value, valid: Value | None) -> Value:
@@ -73,7 +73,9 @@ class Parameters:
             stored = load(address, type)
         else:
             stored = branch(valid, lambda: load(address, type), lambda: const(0, type))
-        return stored.to(i32) if dtype in ("int32", "bool") else _fp8.decode(stored, dtype)
+        if dtype in ("int32", "int64", "bool"):
+            return stored.to(i32) if dtype == "bool" else stored
+        return _fp8.decode(stored, dtype)
 
     def write(self, tensor: str, value: Value, **at: Index) -> None:
         store(self.address(tensor, at), self.stored(tensor, value))

@@ -15,6 +15,8 @@ MAX_SIZE = 2**29
 
 VECTOR_BYTES = 16
 
+DROPOUT_IS_NOT_PAGED = "dropout is for training, and takes no paged cache; leave one of them out"
+
 _Steps = Iterator[Input | Fact | Condition]
 
 
@@ -54,11 +56,13 @@ def _fields() -> _Steps:
     yield from (_count(name, -1, -1) for name in ("window_left", "window_right"))
     yield Input("scale", float, field("hdim_q") ** -0.5)
     yield Input("softcap", float, 0.0)
+    yield Input("dropout_p", float, 0.0)
     yield Input("layout", str, "BHSD", words=("BHSD", "BSHD"))
     yield _count("page_size", 0, 0)
     yield Input("inputs", str, "", items={name: form.dtypes for name, form in OPTIONAL.items()})
     # In Python, a call's own arguments give these.
     yield Input("gain", float, 1.0)
+    yield Input("host_seed", default=0)
     yield from (_count(name, 0, 0) for name in ("splits", "appended"))
     yield Input("is_interleaved", default=True, least=0, most=1)
     yield Input("alignment", default=VECTOR_BYTES, least=1)
@@ -72,6 +76,9 @@ def _consistency() -> _Steps:
     for name in ("scale", "softcap", "gain"):
         yield Condition(_is_fp32(field(name)), f"{name} is {{{name}}}; keep it in fp32's range")
     yield Condition(field("softcap") >= 0, "softcap is {softcap}; pass a positive number, or 0")
+    p = field("dropout_p")
+    yield Condition((p >= 0) & (p <= 1), "dropout_p is {dropout_p}; it must be 0 to 1")
+    yield Condition((p == 0) | (field("page_size") == 0), DROPOUT_IS_NOT_PAGED)
     yield Condition(
         (field("kv_dtype") == field("dtype")) | _is_fp8("kv_dtype"),
         "q is {dtype}, but k and v are {kv_dtype}; use one type, or an fp8 for k and v",

@@ -33,6 +33,7 @@ _EXACT: Mapping[str, Term] = {
     **{name: field(name) for name in ("dtype", "kv_dtype", "out_dtype", "page_size", "inputs")},
     "group": _GROUP,
     "capped": field("is_capped"),
+    "dropout": field("dropout_p") > 0,
 }
 INFERRED: Mapping[str, Term] = {
     **_EXACT,
@@ -45,16 +46,8 @@ INFERRED: Mapping[str, Term] = {
 
 _FACTS = (
     *("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q", "hdim_v", "appended"),
-    *(
-        "left",
-        "right",
-        "is_bottom_right",
-        "is_banded",
-        "is_interleaved",
-        "scale",
-        "softcap",
-        "gain",
-    ),
+    *("left", "right", "is_bottom_right", "is_banded", "is_interleaved"),
+    *("scale", "softcap", "gain", "dropout_p", "host_seed"),
     *(
         f"{t}_{x}_{axis}"
         for t, form in FORMS.items()

@@ -69,8 +69,29 @@ def _attention(
         sink = x.get("sinks", np.full(request.nhead_q, -np.inf))[:, None]
         total = np.logaddexp(np.logaddexp.reduce(scores, axis=2, initial=-np.inf), sink)
         weights = rounded(np.exp(scores - np.where(total == -np.inf, 0, total)[..., None]))
+        if request.dropout_p:
+            seed = int(np.ravel(inputs["seed"])[0])
+            weights *= dropout_factors(request.dropout_p, seed, b, weights.shape)
         rows[mine], lse[mine] = (weights @ v.swapaxes(0, 1)).swapaxes(0, 1), total.T
     return out / x.get("output_scale", 1), lse.swapaxes(-1, -2)
+
+
+def dropout_factors(p: float, seed: int, sequence: int, shape: tuple[int, ...]) -> Array:
+    """What multiplies a sequence's weights, by head, query and key."""
+    head, i, j = (x.astype(np.uint64) for x in np.ogrid[tuple(map(slice, shape))])
+    high, key = divmod(seed % 2**64, 2**32)
+    x, y = philox(np.uint64([sequence ^ high]), head, key)
+    words = philox(x + i // 2, y + j // 2, key)
+    draws = np.where(i % 2, words[1], words[0]) >> j % 2 * 16 & 0xFFFF
+    return np.where(draws >= int(np.float32(p) * 2**16), 1 / (1 - p) if p < 1 else 0, 0)
+
+
+def philox(first: Array, second: Array, key: int) -> tuple[Array, Array]:
+    """Philox-2x32-10, of the low words of uint64."""
+    for turn in range(10):
+        high, low = np.divmod(first % 2**32 * 0xD256D193, 2**32)
+        first, second = (high ^ second ^ key + turn * 0x9E3779B9) % 2**32, low
+    return first, second
 
 
 def _cache(x: Mapping[str, Array], name: str, b: int) -> Array:

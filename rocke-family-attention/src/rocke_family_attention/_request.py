@@ -13,7 +13,7 @@ from attrs import Converter, field, frozen
 from rocke import ArgumentError
 from rocke.expr import Facts
 from rocke.plugin import Problem, choices
-from rocke_family_attention._problem import MAX_SIZE, PROBLEM
+from rocke_family_attention._problem import DROPOUT_IS_NOT_PAGED, MAX_SIZE, PROBLEM
 from rocke_family_attention._tensors import (
     DATA,
     FORMS,
@@ -69,6 +69,21 @@ def number(name: str, value: object) -> float:
     raise ArgumentError(f"{name} is {value!r}; pass a finite number in fp32's range")
 
 
+def probability(name: str, value: object) -> float:
+    if not 0 <= number(name, value) <= 1:
+        raise ArgumentError(f"{name} is {value}; it must be 0 to 1")
+    return number(name, value)
+
+
+def seed_bits(seed: object) -> int:
+    """As a signed number."""
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise ArgumentError(f"seed is {seed!r:.40}; pass an integer, or an int64 array of one")
+    if not -(2**63) <= int(seed) < 2**64:
+        raise ArgumentError(f"seed is {seed}; it must fit in 64 bits")
+    return (int(seed) + 2**63) % 2**64 - 2**63
+
+
 def _one_of(*known: str) -> Any:
     def read(name: str, value: object) -> str:
         for option in known:
@@ -110,6 +125,7 @@ class AttentionRequest:
     window_right: int = _window("Keys seen after it; -1 is all")
     scale: float | None = _converted(number, "Of the scores, if not hdim_q ** -0.5", default=None)
     softcap: float = _converted(number, "Scores become cap * tanh(score / cap)", default=0.0)
+    dropout_p: float = _converted(probability, "The share of weights dropped", default=0.0)
     layout: str = _converted(_one_of("BHSD", "BSHD"), "Of unpacked tensors", default="BHSD")
     page_size: int = _count(0, "Keys in a page of the cache; 0 if it is not paged", default=0)
     inputs: str = field(
@@ -138,6 +154,8 @@ class AttentionRequest:
         require_partners(inputs := read_inputs(self.inputs))
         if bool(self.page_size) != ("block_table" in inputs):
             raise ArgumentError("a paged cache needs both a page_size and the input block_table")
+        if self.dropout_p and self.page_size:
+            raise ArgumentError(DROPOUT_IS_NOT_PAGED)
 
     def facts(self) -> Facts:
         return facts_of(self)

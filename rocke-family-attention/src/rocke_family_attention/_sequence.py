@@ -7,6 +7,7 @@ import math
 from rocke.ir import f32, i32
 from rocke.lang import Value, const, exp2, maximum, minimum, where
 from rocke.tile import TensorView
+from rocke_family_attention._dropout import Dropout
 from rocke_family_attention._parameters import Parameters
 
 LOG2_E = math.log2(math.e)
@@ -35,6 +36,9 @@ class Sequence:
         q, k, v = (parameters.factor(f"{x}_descale", b=batch, g=kv_head) for x in "qkv")
         self.scale = parameters.fact("scale", f32) * q * k
         self.gain = parameters.fact("gain", f32) * v / parameters.factor("output_scale")
+        self.dropout = Dropout(parameters, batch) if parameters.spec.dropout else None
+        if self.dropout:
+            self.gain *= self.dropout.gain
 
     def _packed(self, starts: str, length: str) -> tuple[Value, Value]:
         if starts not in self.parameters:

@@ -97,6 +97,7 @@ class AttentionSpec:
     vector: int = 8
     near: bool = True
     capped: bool = False
+    dropout: bool = False
     plain: bool = False
     page_size: int = 0
     inputs: str = attrs.field(default="", converter=canonical_inputs)

@@ -40,6 +40,7 @@ OPTIONAL = {
     "qq_bias": Form("qk", FLOATS),
     **dict.fromkeys(("q_descale", "k_descale", "v_descale"), Form("bg", ("fp32",))),
     "output_scale": Form("", ("fp32",)),
+    "seed": Form("", ("int64",)),
     "lse": Form("bhq", ("fp32",)),
     **dict.fromkeys(("k_new", "v_new"), Form("bkgd", DATA)),
     **dict.fromkeys(("rotary_cos", "rotary_sin"), Form("kd", FLOATS)),

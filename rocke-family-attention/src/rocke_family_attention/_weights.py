@@ -9,6 +9,7 @@ most steps then need no exchange between lanes, no subtraction and no rescaling.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -16,7 +17,18 @@ from collections.abc import Callable
 from attrs import evolve, frozen
 
 from rocke.ir import Scalar, f32
-from rocke.lang import Value, any_lane, branch, exp2, fma, maximum, narrow_finite, rarely, vector
+from rocke.lang import (
+    Value,
+    any_lane,
+    branch,
+    exp2,
+    fma,
+    maximum,
+    narrow_finite,
+    rarely,
+    vector,
+    where,
+)
 from rocke.tile import Deferred, Tile, reduce, reduce_in_threads
 from rocke_family_attention._sequence import LOG2_E
 from rocke_family_attention._softmax import Softmax, below
@@ -31,7 +43,8 @@ _LARGEST_BIAS = 256
 class Scores:
     """The weights are `exp2(values * rate + bias)`. `total` has decayed, but lacks them.
 
-    The output is to be multiplied by `decay`, if `has_moved`. None means always.
+    The output is to be multiplied by `decay`, if `has_moved`. None means always. With dropout,
+    `kept` says of each register whether its weight counts in the output too, and not just the total.
     """
 
     values: Tile
@@ -40,6 +53,10 @@ class Scores:
     total: Tile
     decay: Tile
     has_moved: Value | None = None
+    kept: Callable[[int], Value] | None = None
+
+    def dropped(self, register: int, weight: Value) -> Value:
+        return where(self.kept(register), weight, 0) if self.kept else weight
 
     def rescaled(self, output: Tile) -> Tile:
         if self.has_moved is None:
@@ -93,7 +110,11 @@ class Weigher:
     def weigh(self, scores: Scores, output: Tile) -> tuple[Tile, Softmax[Tile]]:
         """The weights, and the state with them counted and with that output."""
         weights = scores.values.map(fma, self._rate, scores.bias).map(exp2)
-        return weights, Softmax(scores.peak, scores.total + _over_keys(weights), output)
+        state = Softmax(scores.peak, scores.total + _over_keys(weights), output)
+        if scores.kept:
+            registers = itertools.count()
+            weights = weights.each(lambda weight: scores.dropped(next(registers), weight))
+        return weights, state
 
     def weigh_gradually(
         self, scores: Scores, dtype: Scalar
@@ -107,7 +128,7 @@ class Weigher:
             row = rows.elements.index(layout.elements[register].without("k"))
             result = exp2(fma(values[register], self._rate, biases[row]))
             totals[row] += result
-            return result
+            return scores.dropped(register, result)
 
         def pair(first: int) -> Value:
             return narrow_finite(vector([weight(first), weight(first + 1)]), dtype)
