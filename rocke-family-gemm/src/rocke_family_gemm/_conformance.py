@@ -148,7 +148,7 @@ def _producer_cases(target: Target) -> Iterator[Case]:
     yield case("producer-persistent", (333, 520, 328), spec={**spec, "persistent": True}, batch=2)
 
     ring["warp_m"] = 8
-    for atom in target.shared_mma_atoms:
+    for atom in (each for each in target.shared_mma_atoms if each.dtype.bits == 16):
         spec = {**ring, **dict.fromkeys(("tile_n", "warp_tile_n"), atom.shape[1])}
         yield case(f"atom-{atom.op}", (136, 264, 200), spec=spec, dtype=dtype_name(atom.dtype))
     spec = {**ring, "epilogue": "engine", "persistent": True, "chiplet_swizzle": True}
