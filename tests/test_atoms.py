@@ -17,8 +17,8 @@ CALCULATED = Path(__file__).parents[2] / "shared" / "data" / "matrix_layouts.jso
 @pytest.mark.parametrize(
     ("arch", "generation", "count"),
     [
-        ("gfx942", "cdna3", 4),
-        ("gfx950", "cdna3", 4),
+        ("gfx942", "cdna3", 14),
+        ("gfx950", "cdna3", 14),
         ("gfx1151", "rdna3", 3),
         ("gfx1201", "rdna4", 5),
     ],

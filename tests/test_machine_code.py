@@ -164,5 +164,6 @@ def test_every_form_that_we_emit_is_also_in_a_kernel_of_tritons(amd):
         choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
         ours.update(form for kernel in choice.compile().kernels for form in forms(kernel.binary))
     target = rocke.get_target(amd)
-    assert len(ours) >= 1 + len(target.mma_atoms + target.copy_atoms + target.transpose_atoms)
+    products = [atom for atom in target.mma_atoms if atom.dtype.bits == 16]
+    assert len(ours) >= 1 + len([*products, *target.copy_atoms, *target.transpose_atoms])
     assert ours - theirs == set()

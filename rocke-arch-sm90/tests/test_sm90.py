@@ -38,7 +38,7 @@ def test_an_atom_compiles_to_its_instruction(atom, monkeypatch):
         store(p, *mma.contract(a, b, plus=mma.zeros()).chunks)
 
     kernel = compile_with(body)
-    assert f"m16n8k16.row.col.f32.{atom.dtype}.{atom.dtype}.f32" in kernel.assembly()
+    assert f"mma.sync.aligned.m16n8k{32 // atom.dtype.bytes}.row.col." in kernel.assembly()
     assert ".target sm_90a\n" in kernel.assembly()
     if _toolchain.find_ptxas():
         assert kernel.resources.vector_registers > 8

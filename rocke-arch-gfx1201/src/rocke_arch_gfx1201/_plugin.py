@@ -5,7 +5,7 @@ from __future__ import annotations
 from rocke.expr import Term, field
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
-from rocke_backend_amdgpu import bf16_by_addition, wmma, wmma_target
+from rocke_backend_amdgpu import bf16_by_addition, float8_conversions, wmma, wmma_target
 
 # Not documented. Assumed: as many consecutive lanes as fill the banks once.
 _PHASES = {4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8), 16: (1, 2, 4)}
@@ -19,6 +19,7 @@ _TARGET = wmma_target(
     banks=BankRule(banks=32, read=_PHASES, write=_PHASES),
     instructions=(
         *(wmma("gfx12", terms) for terms in ("f16", "bf16", "iu8", "fp8", "bf8")),
+        *float8_conversions("ocp"),
         bf16_by_addition(),
     ),
 )

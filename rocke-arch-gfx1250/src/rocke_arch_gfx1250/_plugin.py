@@ -5,7 +5,13 @@ from __future__ import annotations
 from rocke.expr import Term, field, where
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
-from rocke_backend_amdgpu import async_load_to_lds, transposing_load, wmma, wmma_target
+from rocke_backend_amdgpu import (
+    async_load_to_lds,
+    float8_conversions,
+    transposing_load,
+    wmma,
+    wmma_target,
+)
 
 # Not documented. Assumed: as many consecutive lanes as fill the banks once.
 _PHASES = {4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8, 16), 16: (1, 2, 4, 8)}
@@ -20,6 +26,7 @@ _TARGET = wmma_target(
     banks=BankRule(banks=64, read=_PHASES, write=_PHASES),
     instructions=(
         *(wmma("gfx12.5", terms) for terms in ("f16", "bf16", "iu8", "fp8", "bf8")),
+        *float8_conversions("ocp"),
         *map(async_load_to_lds, (4, 8, 16)),
         transposing_load(),
     ),

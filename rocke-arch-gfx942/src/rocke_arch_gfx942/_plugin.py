@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from rocke.expr import Term, field
-from rocke.ir import bf16, f16
+from rocke.ir import bf16, f16, i8
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
-from rocke_backend_amdgpu import bf16_by_addition, cdna_target, load_to_lds, mfma
+from rocke_backend_amdgpu import (
+    bf16_by_addition,
+    cdna_target,
+    float8_conversions,
+    float8_mfmas,
+    load_to_lds,
+    mfma,
+)
 
 _TARGET = cdna_target(
     "gfx942",
@@ -25,6 +32,10 @@ _TARGET = cdna_target(
         mfma(32, 8, f16, "f32.32x32x8f16"),
         mfma(16, 16, bf16, "f32.16x16x16bf16.1k"),
         mfma(32, 8, bf16, "f32.32x32x8bf16.1k"),
+        mfma(16, 32, i8, "i32.16x16x32.i8"),
+        mfma(32, 16, i8, "i32.32x32x16.i8"),
+        *float8_mfmas("fnuz"),
+        *float8_conversions("fnuz"),
         load_to_lds(4),
         bf16_by_addition(),
     ),

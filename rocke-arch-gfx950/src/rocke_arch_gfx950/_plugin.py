@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from rocke.expr import Term, field, where
-from rocke.ir import bf16, f16
+from rocke.ir import bf16, f16, i8
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
-from rocke_backend_amdgpu import cdna_target, load_to_lds, mfma, transposing_read
+from rocke_backend_amdgpu import (
+    cdna_target,
+    f8f6f4_mfmas,
+    float8_conversions,
+    float8_mfmas,
+    load_to_lds,
+    mfma,
+    transposing_read,
+)
 
 _TARGET = cdna_target(
     "gfx950",
@@ -32,9 +40,17 @@ _TARGET = cdna_target(
         mfma(32, 8, bf16, "f32.32x32x8bf16.1k"),
         mfma(16, 32, bf16, "f32.16x16x32.bf16"),
         mfma(32, 16, bf16, "f32.32x32x16.bf16"),
+        mfma(16, 32, i8, "i32.16x16x32.i8"),
+        mfma(32, 16, i8, "i32.32x32x16.i8"),
+        mfma(16, 64, i8, "i32.16x16x64.i8"),
+        mfma(32, 32, i8, "i32.32x32x32.i8"),
+        *float8_mfmas("ocp"),
+        *f8f6f4_mfmas(),
+        *float8_conversions("ocp", to_halves=True),
         load_to_lds(4),
         load_to_lds(16),
-        transposing_read(),
+        transposing_read(16),
+        transposing_read(8),
     ),
 )
 

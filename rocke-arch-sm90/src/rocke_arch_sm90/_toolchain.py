@@ -18,7 +18,9 @@ from rocke.plugin import Resources, isolated
 from rocke_arch_sm90._dialect import TRIPLE
 from rocke_arch_sm90._shared import dynamic_bytes, make_dynamic
 
-_PROCESSOR, _FEATURES = "sm_90a", "+ptx83"
+_PROCESSOR = "sm_90a"
+_NEEDS_PTX_84 = re.compile(r"mma\.sync\S*\.e[45]m[32]\.")
+"""Only such a kernel asks for a driver of CUDA 12.4."""
 _REVISION = 2
 """Part of the cache key. Raise it when the options below change the output."""
 
@@ -45,7 +47,7 @@ def _translate(llvm_ir: str) -> bytes:
     except RuntimeError as error:
         raise CompileError(f"LLVM rejects the kernel: {error}") from None
     machine = binding.Target.from_triple(TRIPLE).create_target_machine(
-        cpu=_PROCESSOR, features=_FEATURES, opt=3
+        cpu=_PROCESSOR, features="+ptx84" if _NEEDS_PTX_84.search(llvm_ir) else "+ptx83", opt=3
     )
     options = binding.create_pipeline_tuning_options(speed_level=3)
     # Packing sums into pairs would move them while wgmma is still writing them.

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocke.ir import OpDef, Queue, Scalar, Vector, bf16, f32, i16
-from rocke.layout import Layout, steps
-from rocke.target import BankRule, CopyAtom, MmaAtom, Target, TransposeAtom
+from rocke.ir import OpDef, Queue
+from rocke.target import BankRule, CopyAtom, Target, TransposeAtom
 from rocke_backend_amdgpu._dialect import IS_COPY, IS_READ, MASKED_OFFSET, dialect
+from rocke_backend_amdgpu._mfma import WAVE
 from rocke_backend_amdgpu._target import Instruction, amd_target
 
-_WAVE = 64
 _QUEUE = "vmem"
 
 _WAITCNT = OpDef(
@@ -27,39 +26,11 @@ def _waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
 
 
 _DIALECT = dialect(
-    lanes=_WAVE,
+    lanes=WAVE,
     lds_wait=f"call void @llvm.amdgcn.s.waitcnt(i32 {_waitcnt(lgkm=0)})",
     buffer_flags=0x27000,  # 32-bit data, no swizzle
     has_agprs=True,
 )
-
-
-def mfma(size: int, depth: int, dtype: Scalar, intrinsic: str) -> tuple[MmaAtom, OpDef]:
-    """A `size` x `size` x `depth` MFMA with fp32 sums, by LLVM's name after `llvm.amdgcn.mfma.`."""
-    held, groups = size * depth // _WAVE, _WAVE // size
-
-    def operand(axis: str) -> Layout:
-        lanes = steps(axis, 1, size) + steps("k", held, depth)
-        return Layout({axis: size, "k": depth}, steps("k", 1, held), lanes)
-
-    # Four rows a lane, then the groups of lanes, then more registers.
-    acc = Layout(
-        {"m": size, "n": size},
-        register=steps("m", 1, 4) + steps("m", 4 * groups, size),
-        lane=steps("n", 1, size) + steps("m", 4, 4 * groups),
-    )
-    # The intrinsics that predate LLVM's bfloat type take its bits as integers.
-    terms = Vector(i16 if dtype == bf16 and intrinsic.endswith(".1k") else dtype, held)
-    sums = Vector(f32, size * size // _WAVE)
-    op = OpDef(
-        f"amdgpu.mfma_f32_{size}x{size}x{depth}_{dtype}",
-        {"a": str(terms), "b": str(terms), "acc": str(sums)},
-        {"out": str(sums)},
-        f"$out = call ${{out.type}} @llvm.amdgcn.mfma.{intrinsic}"
-        "(${a.type} $a, ${b.type} $b, ${acc.type} $acc, i32 0, i32 0, i32 0)",
-    )
-    listing, a, b = f"v_mfma_f32_{size}x{size}x{depth}_?{dtype}", operand("m"), operand("n")
-    return MmaAtom(op=op.name, dtype=dtype, acc_dtype=f32, a=a, b=b, acc=acc, listing=listing), op
 
 
 def load_to_lds(size: int) -> tuple[CopyAtom, OpDef]:
@@ -77,19 +48,23 @@ def load_to_lds(size: int) -> tuple[CopyAtom, OpDef]:
     return CopyAtom(op=op.name, bytes=size, listing=listing), op
 
 
-def transposing_read() -> tuple[TransposeAtom, OpDef]:
-    """`ds_read_b64_tr_b16`: `result[l][n] = read[(l & 48) + 4 * n + l % 16 // 4][l % 4]`."""
+def transposing_read(bits: int = 16) -> tuple[TransposeAtom, OpDef]:
+    """`ds_read_b64_tr_b16` or `_b8`. With c elements in a lane's 64 bits,
+    `result[l][n] = read[(l & 48) + 16 // c * n + l % 16 // c][l % c]`.
+    """
+    name, result = f"ds_read_b64_tr_b{bits}", {16: "i16x4", 8: "i32x2"}[bits]
     op = OpDef(
-        "amdgpu.ds_read_b64_tr_b16",
+        f"amdgpu.{name}",
         {"address": "ptr<shared>"},
-        {"out": "i16x4"},
-        "$out = call <4 x i16> @llvm.amdgcn.ds.read.tr16.b64.v4i16(ptr addrspace(3) $address)"
-        + IS_READ,
+        {"out": result},
+        f"$out = call ${{out.type}} @llvm.amdgcn.ds.read.tr{bits}.b64.${{out.suffix}}"
+        f"(ptr addrspace(3) $address){IS_READ}",
         effect="read",
     )
-    lane = (("lane", 2), ("lane", 3), ("register", 0), ("register", 1), ("lane", 4), ("lane", 5))
-    register, listing = (("lane", 0), ("lane", 1)), "ds_read_b64_tr_b16"
-    return TransposeAtom(op=op.name, bits=16, register=register, lane=lane, listing=listing), op
+    own, lanes = (64 // bits).bit_length() - 1, [("lane", bit) for bit in range(6)]
+    lane = (*lanes[own:4], *(("register", bit) for bit in range(own)), *lanes[4:])
+    register = tuple(lanes[:own])
+    return TransposeAtom(op=op.name, bits=bits, register=register, lane=lane, listing=name), op
 
 
 def cdna_target(
@@ -113,7 +88,7 @@ def cdna_target(
         processor=processor or name,
         description=description,
         is_default=is_default,
-        wave_size=_WAVE,
+        wave_size=WAVE,
         shared_bytes=lds_bytes,
         compute_units=compute_units,
         dies=dies,

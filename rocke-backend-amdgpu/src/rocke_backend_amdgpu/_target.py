@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocke.ir import OpDef
-from rocke.target import CopyAtom, MmaAtom, Target, TransposeAtom
+from rocke.target import CopyAtom, MmaAtom, ScaledMmaAtom, Target, TransposeAtom
 
 _TURNS = (
     OpDef("turn_barrier", effect="write"),
@@ -49,7 +49,8 @@ def amd_target(instructions: Sequence[Instruction], **fields: Any) -> Target:
         api="hip",
         max_threads=1024,
         max_grid_threads=2**32 - 1,
-        mma_atoms=tuple(atom for atom in atoms if isinstance(atom, MmaAtom)),
+        mma_atoms=tuple(atom for atom in atoms if type(atom) is MmaAtom),
+        scaled_mma_atoms=tuple(atom for atom in atoms if isinstance(atom, ScaledMmaAtom)),
         copy_atoms=tuple(atom for atom in atoms if isinstance(atom, CopyAtom)),
         transpose_atoms=tuple(atom for atom in atoms if isinstance(atom, TransposeAtom)),
         ops=(_UNIFORM_LOAD, *_TURNS, *(op for _, op in instructions)),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from rocke.ir import OpDef, Queue, Scalar, Vector, bf16, f16, f32, i8, i16, i32
 from rocke.layout import Layout, Point, steps
 from rocke.target import BankRule, CopyAtom, MmaAtom, Target, TransposeAtom
 from rocke_backend_amdgpu._dialect import IS_COPY, IS_READ, dialect
+from rocke_backend_amdgpu._float8 import FORMATS
 from rocke_backend_amdgpu._target import Instruction, amd_target
 
 Generation = Literal["gfx11", "gfx12", "gfx12.5"]
@@ -16,7 +17,7 @@ Terms = Literal["f16", "bf16", "iu8", "fp8", "bf8"]
 
 _WAVE, _SIZE = 32, 16
 _QUEUE = "async"
-_ENCODINGS = {"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"}
+_ENCODINGS = FORMATS["ocp"]
 
 _RAW_BUFFER = 0x31027000  # a valid format, and only the offset is held against the size
 _WAIT_FOR_DS = "call void @llvm.amdgcn.s.wait.dscnt(i16 0)"
@@ -79,7 +80,7 @@ def wmma(generation: Generation, terms: Terms) -> tuple[MmaAtom, OpDef]:
         f"$out = call ${{out.type}} @llvm.amdgcn.{name.replace('_', '.')}"
         f".${{out.suffix}}.${{a.suffix}}({_arguments(generation, terms)})",
     )
-    kinds = {"dtype": dtype, "acc_dtype": acc_dtype}
+    kinds: dict[str, Any] = {"dtype": dtype, "acc_dtype": acc_dtype}
     encoding = _ENCODINGS.get(terms, "")
     return MmaAtom(op=op.name, a=a, b=b, acc=acc, encoding=encoding, listing=name, **kinds), op
 

@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 
 from rocke._devices import local_devices
 from rocke._dlpack import read_capsule
-from rocke._dtypes import dtype_name, numpy_dtype
+from rocke._dtypes import dtype_name, library_name, numpy_dtype
 from rocke._errors import ArgumentError, UnsupportedError
 from rocke._registry import registry
 from rocke.plugin import Device, Storage, Tensor
@@ -153,7 +153,7 @@ class Torch:
 
     def allocate(self, shape: tuple[int, ...], dtype: str, transposed: bool) -> Tensor:
         torch = sys.modules["torch"]
-        options = {"dtype": getattr(torch, numpy_dtype(dtype).name), "device": self.source.device}
+        options = {"dtype": getattr(torch, library_name(dtype)), "device": self.source.device}
         return _from_torch("", _allocate(torch.empty, shape, transposed, **options))
 
     def native(self, tensor: Tensor) -> Any:

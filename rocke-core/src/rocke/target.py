@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from typing import SupportsIndex
 
 import attrs
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
+from rocke._dtypes import dtype_name
 from rocke.ir import CORE_OPS, Dialect, OpDef, Queue, Scalar
 from rocke.layout import Layout
 
 __all__ = [
-    "BankRule", "CopyAtom", "MmaAtom", "RegisterPool", "SharedMmaAtom", "Target", "TensorCopyAtom",
-    "TransposeAtom",
+    "BankRule", "CopyAtom", "MmaAtom", "RegisterPool", "ScaledMmaAtom", "SharedMmaAtom", "Target",
+    "TensorCopyAtom", "TransposeAtom",
 ]  # fmt: skip
 
 _PACK_VERSION = 1
@@ -29,20 +30,35 @@ class _Atom:
 
 
 @frozen(kw_only=True)
-class MmaAtom(_Atom):
-    """One matrix instruction of a wave: `acc[m, n] += sum over k of a[m, k] * b[n, k]`.
+class _ProductAtom(_Atom):
+    """Where the bytes of i8 operands are floats, `encoding` is the `dtype_name` of a's, and
+    `b_encoding` of b's. The k axis counts bytes, even where each packs two numbers.
 
-    `op` takes a, b and acc, and gives the new acc. Operands are bit-cast to the types it declares.
-    Where the bytes of an i8 operand are floats, `encoding` is their name in ml_dtypes.
+    Attributes:
+        attributes: Of the op, where several atoms share one.
+        sum_bits: The bits that a running sum keeps, if they are fewer than its type has.
     """
 
     op: str
     dtype: Scalar
     acc_dtype: Scalar
     a: Layout
-    b: Layout
     acc: Layout
     encoding: str = ""
+    b_encoding: str = Factory(lambda self: self.encoding, takes_self=True)
+    attributes: Mapping[str, str] = field(factory=dict, hash=False)
+    sum_bits: int | None = None
+
+    @property
+    def name(self) -> str:
+        """It tells a target's atoms apart."""
+        return "_".join([self.op, *self.attributes.values()])
+
+    @property
+    def formats(self) -> tuple[str, str]:
+        """What a and b hold, by `dtype_name`. Choose an atom by this: i8 stands for many."""
+        plain = dtype_name(self.dtype)
+        return self.encoding or plain, self.b_encoding or plain
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -50,7 +66,34 @@ class MmaAtom(_Atom):
 
 
 @frozen(kw_only=True)
-class SharedMmaAtom(_Atom):
+class MmaAtom(_ProductAtom):
+    """One matrix instruction of a wave: `acc[m, n] += sum over k of a[m, k] * b[n, k]`.
+
+    `op` takes a, b and acc, and gives the new acc. Operands are bit-cast to the types it declares.
+    """
+
+    b: Layout
+
+
+@frozen(kw_only=True)
+class ScaledMmaAtom(MmaAtom):
+    """One that first multiplies each block of neighbouring terms by a power of two.
+
+    `op` then also takes a scale for a and one for b, each a `float8_e8m0fnu` in the low byte of an
+    i32. In the layouts `a_scale` and `b_scale`, k counts the blocks.
+    """
+
+    a_scale: Layout
+    b_scale: Layout
+
+    @property
+    def block(self) -> int:
+        """Its extent along k."""
+        return self.shape[2] // self.a_scale.shape["k"]
+
+
+@frozen(kw_only=True)
+class SharedMmaAtom(_ProductAtom):
     """An asynchronous matrix instruction of several waves, which reads b from shared memory.
 
     Operands lie there as the target's `tensor_copy` leaves them. `op` takes the addresses of a and
@@ -58,24 +101,17 @@ class SharedMmaAtom(_Atom):
     an i32 vector in the layout `a`. For an operand x in shared memory, the attribute `x_offset`
     adds bytes to its address, `x_panel` is the bytes from one panel to the next, and
     `x_transposed` is 1 where the rows do not run along k. With `accumulate` 0, acc is ignored.
+    Unless it `can_transpose`, the rows must run along k. Integer sums are bit-cast to f32.
 
     `begin` takes and gives the registers before a run of them. `commit` gives the run's token, and
     `end` takes and gives the registers after a wait on that.
     """
 
-    op: str
     op_from_registers: str
     begin: str
     commit: str
     end: str
-    dtype: Scalar
-    acc_dtype: Scalar
-    a: Layout
-    acc: Layout
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.acc.shape["m"], self.acc.shape["n"], self.a.shape["k"]
+    can_transpose: bool = True
 
 
 @frozen(kw_only=True)
@@ -182,6 +218,7 @@ class Target:
     dies: int = 1
     banks: BankRule
     mma_atoms: tuple[MmaAtom, ...] = ()
+    scaled_mma_atoms: tuple[ScaledMmaAtom, ...] = ()
     shared_mma_atoms: tuple[SharedMmaAtom, ...] = ()
     tensor_copy: TensorCopyAtom | None = None
     register_pool: RegisterPool | None = None

@@ -42,8 +42,9 @@ def layout(
         raise ArgumentError("--banks is for the operands a and b; acc is not in shared memory")
     target = get_target(arch)
     atoms: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
-    if not (atom := next((each for each in atoms if wanted.lower() in each.op.lower()), None)):
-        remedy = choices(wanted, (each.op for each in atoms))
+    atoms += target.scaled_mma_atoms
+    if not (atom := next((each for each in atoms if wanted.lower() in each.name.lower()), None)):
+        remedy = choices(wanted, (each.name for each in atoms))
         raise ArgumentError(f"{target.name} has no atom {wanted!r}; {remedy}")
     shape = _sizes("--tile", tile, "mnk", atom.shape)
     parts = _sizes("--waves", waves, "mn", (1 << len(atom.acc.wave), 1))
@@ -59,7 +60,7 @@ def layout(
         elif banks == "padded":
             stored = padded(stored, span(shape["k"]), atom.dtype, target, held)
         shared = stored, atom.dtype, target
-    svg = draw(held, title=f"{operand} of {atom.op}", shared=shared)
+    svg = draw(held, title=f"{operand} of {atom.name}", shared=shared)
     if output:
         write_file(output, svg.encode())
     else:

@@ -145,7 +145,7 @@ def _check_declaration(op: OpDef) -> None:
             raise IRError(f"{name!r} is not a name; use letters, digits, dots and underscores")
     if op.name in ("for", "if", "yield", "at"):
         raise IRError("its name is a word of the IR's own")
-    for pattern in (*op.operands.values(), *op.results.values()):
+    for pattern in dict.fromkeys((*op.operands.values(), *op.results.values())):
         if not _GENERIC.fullmatch(pattern):
             _concrete(pattern)
     if not all(map(_VARIABLE.fullmatch, op.where)):

@@ -31,12 +31,13 @@ from rocke.lang._functions import (
     wave_id,
     where,
 )
+from rocke.lang._narrow import decode, encode
 from rocke.lang._value import Value, compute, const, emit
 
 __all__ = [
     "KernelBuilder", "Value", "any_lane", "barrier", "block_id", "branch", "ceil_div", "compute",
-    "const", "current_target", "divmod_unsigned", "emit", "exp2", "fma", "lane_id", "load",
-    "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite", "rarely", "read_lane",
-    "schedule_fence", "schedule_interleaved", "schedule_keep", "sqrt", "store", "thread_id",
-    "uniform", "vector", "wave_id", "when", "where",
+    "const", "current_target", "decode", "divmod_unsigned", "emit", "encode", "exp2", "fma",
+    "lane_id", "load", "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite",
+    "rarely", "read_lane", "schedule_fence", "schedule_interleaved", "schedule_keep", "sqrt",
+    "store", "thread_id", "uniform", "vector", "wave_id", "when", "where",
 ]  # fmt: skip

@@ -13,14 +13,22 @@ import numpy as np
 from attrs import evolve, frozen
 
 from rocke._compile import CompiledKernel
-from rocke._dtypes import numpy_dtype, scalar_type
+from rocke._dtypes import FLOAT4_PAIRS, POWERS_OF_TWO, numpy_dtype, scalar_type
 from rocke._interop import convert
 from rocke._launch import MapArgument, Step, run
-from rocke.ir import KernelDef, Scalar, f16, global_ptr, i32, tensor_map_ptr
+from rocke.ir import KernelDef, Scalar, f16, global_ptr, i8, i32, tensor_map_ptr
 from rocke.lang import KernelBuilder, Value, const
 from rocke.layout import Layout, steps
 from rocke.plugin import Array
-from rocke.target import CopyAtom, MmaAtom, SharedMmaAtom, Target, TensorCopyAtom, TransposeAtom
+from rocke.target import (
+    CopyAtom,
+    MmaAtom,
+    ScaledMmaAtom,
+    SharedMmaAtom,
+    Target,
+    TensorCopyAtom,
+    TransposeAtom,
+)
 from rocke.tile import (
     Job,
     Mapped,
@@ -56,11 +64,16 @@ class Probe:
 
 
 def probes(target: Target) -> Iterator[Probe]:
-    for atom in target.mma_atoms:
-        yield _product(target, atom, atom.op, in_registers="mn")
+    """Where atoms share their ops, each op and each set of attributes is tried, not each pair."""
+    for atom in (*target.mma_atoms, *target.scaled_mma_atoms):
+        yield _product(target, atom, atom.name, in_registers="mn")
+    seen: set[object] = set()
     for shared in target.shared_mma_atoms:
-        yield _product(target, shared, shared.op, in_registers="")
-        yield _product(target, shared, shared.op_from_registers, in_registers="m")
+        if shared.op not in seen:
+            yield _product(target, shared, shared.op_from_registers, in_registers="m")
+        if not seen >= (parts := {shared.op, tuple(shared.attributes.values())}):
+            yield _product(target, shared, shared.name, in_registers="")
+        seen |= parts
     yield from (_copy(target, copy) for copy in target.copy_atoms)
     yield from (_transpose(target, read) for read in target.transpose_atoms)
     if target.tensor_copy:
@@ -84,34 +97,56 @@ def _integers(dtype: Scalar, *shape: int, most: int = 2000) -> Array:
 def _product(
     target: Target, atom: MmaAtom | SharedMmaAtom, name: str, *, in_registers: str
 ) -> Probe:
-    shape = {"m": atom.shape[0], "n": atom.shape[1], "k": max(64, atom.shape[2])}
-    (along,) = atom.acc.register[0]
+    rows, columns, depth = atom.shape
+    shape = {"m": rows, "n": columns, "k": max(128 // atom.dtype.bytes, 2 * depth)}
+    (along,), width = atom.acc.register[0], 16 // atom.dtype.bytes
     mma = Mma(atom, shape, {"m": 1 << len(atom.acc.wave)}, over="k", along=along)
 
     def operand(builder: KernelBuilder, axis: str) -> Tile | SharedTile:
         own = {axis: shape[axis], "k": shape["k"]}
-        view = _view(builder, axis, atom.dtype, own)
+        view = _view(builder, axis, atom.dtype, own, width)
         if axis in in_registers:
             return load_tile(view, mma.operand(axis))
-        route = Route(target, own, atom.dtype, fastest="k", width=1, reader=None, direct=False)
+        route = Route(target, own, atom.dtype, fastest="k", width=width, reader=None, direct=False)
         return wait(route.fetch(shared_memory(route.tile_bytes), view))[0]
+
+    def scales(builder: KernelBuilder, axis: str) -> Tile:
+        layout = mma.scales(axis)
+        return load_tile(_view(builder, f"{axis}_scales", i8, layout.shape), layout)
+
+    blocks = shape["k"] // atom.block if isinstance(atom, ScaledMmaAtom) else 0
 
     def build() -> KernelDef:
         with KernelBuilder("product", threads=mma.threads, target=target) as builder:
-            sums = mma.contract(operand(builder, "m"), operand(builder, "n"))
+            a, b = operand(builder, "m"), operand(builder, "n")
+            both = (scales(builder, "m"), scales(builder, "n")) if blocks else ()
+            sums = mma.start(a, b, scales=both).result()
             store_tile(_view(builder, "c", atom.acc_dtype, {x: shape[x] for x in "mn"}), sums)
         return builder.kernel
 
     def launch(kernel: CompiledKernel) -> tuple[Array, Array]:
-        terms = _integers(atom.dtype, shape["m"] + shape["n"], shape["k"], most=8)
-        if isinstance(atom, MmaAtom) and atom.encoding:
-            terms = terms.astype(getattr(ml_dtypes, atom.encoding))
-        a, b = np.split(terms, [shape["m"]])
-        c = np.zeros((len(a), len(b)), numpy_dtype(atom.acc_dtype))
-        kernel.launch(1, *(x.view(numpy_dtype(atom.dtype)) for x in (a, b)), c)
-        return c, a.astype(np.float64) @ b.astype(np.float64).T
+        random = np.random.default_rng(0)
+        stored, exact = zip(
+            *(_terms(random, mma.format(x), shape[x], shape["k"]) for x in "mn"), strict=True
+        )
+        powers = [2.0 ** random.integers(-1, 2, (len(x), blocks)) for x in exact if blocks]
+        for terms, power in zip(exact, powers, strict=False):
+            terms *= power.repeat(terms.shape[1] // power.shape[1], axis=1)
+        c = np.zeros((shape["m"], shape["n"]), numpy_dtype(atom.acc_dtype))
+        kernel.launch(1, *stored, *(x.astype(numpy_dtype(POWERS_OF_TWO)) for x in powers), c)
+        return c, exact[0] @ exact[1].T
 
     return Probe(name, atom.listing, build, launch)
+
+
+def _terms(random: np.random.Generator, dtype: str, rows: int, depth: int) -> tuple[Array, Array]:
+    """As they are stored, and in float64."""
+    if dtype != FLOAT4_PAIRS:
+        numbers = random.integers(-8, 8, (rows, depth)).astype(np.float64)
+        return numbers.astype(numpy_dtype(dtype)), numbers
+    codes = random.integers(0, 16, (rows, 2 * depth), np.uint8)
+    numbers = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+    return codes[:, ::2] | codes[:, 1::2] << 4, numbers
 
 
 def _moved(

@@ -27,6 +27,8 @@ class Route:
         reader: The layout in which threads read a tile, or None if a matrix instruction does.
         direct: Tiles are copied straight to shared memory, not staged in registers.
         banks: What is done about bank conflicts.
+        layout: With no `reader`, how the instruction wants the tile, if not as `panels` along
+            `fastest`. Only a staged tile can be transposed, or have its terms reordered.
     """
 
     def __init__(
@@ -40,13 +42,18 @@ class Route:
         reader: Layout | None,
         direct: bool,
         banks: Banks = "swizzled",
+        layout: Layout | None = None,
     ) -> None:
         self.shape, self.dtype, self.reader, self.direct = shape, dtype, reader, direct
         self._target, self._fastest, self._width, self._banks = target, fastest, width, banks
         # A direct copy keeps the tensor's order. Staging transposes to the order of the reads.
         reads = reader.register[:1] if reader and not direct else ()
+        reads = layout.offset[:1] if layout else reads
         self._order = next((axis for basis in reads for axis in basis), fastest)
         self._unswizzled = self._lay_out()
+        if layout and (reader or (direct and (self._order, layout) != (fastest, self._unswizzled))):
+            raise SpecError("a layout of its own is for a staged tile that has no reader")
+        self._wanted = layout
 
     def _lay_out(self) -> Layout:
         target, size = self._target, self.dtype.bytes
@@ -59,7 +66,7 @@ class Route:
         if not self.reader:
             if not target.tensor_copy or self._banks != "swizzled":
                 raise SpecError(f"the matrix instruction cannot read a {self._banks} tile")
-            return panels(self.shape, self._fastest, self.dtype, target.tensor_copy)
+            return panels(self.shape, self._order, self.dtype, target.tensor_copy)
         if self._banks != "padded":
             return plain
         # What a wave copies directly lands in one piece.
@@ -73,12 +80,19 @@ class Route:
 
     @functools.cached_property
     def _staged(self) -> Layout:
-        return in_vectors(self.shape, self.dtype, self._fastest, self._width, then=self._order)
+        held = in_vectors(self.shape, self.dtype, self._fastest, self._width, then=self._order)
+        if not self._wanted or self._order == self._fastest:
+            return held
+        # A thread takes those rows that are to be neighbours.
+        own = dict(zip(self._unswizzled.offset, self._wanted.offset, strict=True))
+        dimensions = (held.register, held.lane, held.wave)
+        register, lane, wave = ([own.get(basis, basis) for basis in x] for x in dimensions)
+        return Layout(self.shape, register, lane, wave)
 
     @functools.cached_property
     def _shared(self) -> Layout:
         if not self.reader or self._banks != "swizzled":
-            return self._unswizzled
+            return self._wanted or self._unswizzled
         writes = [] if self.direct else [self._staged]
         return swizzled(
             self.shape, self._order, self.dtype, self._target, reads=[self.reader], writes=writes

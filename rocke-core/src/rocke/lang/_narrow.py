@@ -1,0 +1,124 @@
+"""Converts to and from the types that are kept as bytes, which `Value.to` takes for integers.
+
+A target with instructions for a format declares ops on four numbers at a time:
+
+    decode_<format>_<type>      i32 -> four of f32, f16 or bf16
+    encode_<format>             f32x4 -> i32, for NaN and what does not round past the range
+    encode_clamped_<format>     f32x4 -> i32, for anything
+
+Without them it takes integer arithmetic, which gives the same bytes but for a NaN's.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from rocke._dtypes import FLOAT4_PAIRS, FLOAT8, POWERS_OF_TWO, Float8, dtype_name, scalar_type
+from rocke.ir import Scalar, Vector, bf16, f16, f32, i8, i16, i32
+from rocke.ir._types import with_element
+from rocke.lang._functions import maximum, minimum, vector, where
+from rocke.lang._tracer import fail, tracer
+from rocke.lang._value import Value, compute, traced
+
+_ROUNDER = 1.5 * 2**23
+"""Added to a small fp32, it leaves the nearest integer in the low bits."""
+
+
+def decode(stored: Value, dtype: object, to: Scalar = f32) -> Value:
+    """A scalar or a vector as a tensor of `dtype` holds it, as the float type `to`.
+
+    The 8-bit floats and int8 are exact in f32, f16 and bf16.
+    """
+    name = dtype_name(dtype)
+    if traced(stored, "what is decoded").dtype != scalar_type(name):
+        fail(f"{name} is kept as {scalar_type(name)}, not as {stored.dtype}")
+    if name == FLOAT4_PAIRS:
+        fail(f"only a matrix instruction reads {name}")
+    if name == POWERS_OF_TWO:
+        return _power_of_two(stored).to(to)
+    if name not in FLOAT8:
+        return stored.to(to)
+    ops = (f"decode_{name}_{wide}" for wide in (to, f32, f16))
+    if op := next(filter(tracer().ops.__contains__, ops), None):
+        return _exactly(_in_fours(stored, lambda four: compute(op, four.bitcast(i32))), to)
+    return _exactly(_decoded(stored, FLOAT8[name]), to)
+
+
+def encode(value: Value, dtype: object, *, in_range: bool = False) -> Value:
+    """A scalar or a vector of f32 as a tensor of `dtype` holds it, rounded to nearest even.
+
+    For the 8-bit floats and int8 it is first clamped to the finite range, unless `in_range`
+    promises that it lies there. A NaN stays one, or in int8 becomes any number.
+    """
+    name = dtype_name(dtype)
+    if traced(value, "what is encoded").dtype != f32:
+        fail(f"only f32 is encoded, not {value.dtype}; convert it with .to(f32)")
+    if name in (FLOAT4_PAIRS, POWERS_OF_TWO):
+        fail(f"a kernel cannot round to {name}")
+    if name == "int8":
+        inside = value if in_range else minimum(maximum(value, -128), 127)
+        return _as(inside + _ROUNDER, i32).to(i8)
+    if name not in FLOAT8:
+        return value.to(scalar_type(name))
+    form, op = FLOAT8[name], f"encode_clamped_{name}"
+    if op not in tracer().ops:
+        op = f"encode_{name}"
+        if not in_range:
+            clamped = minimum(maximum(value, -form.largest), form.largest)
+            value = where(value != value, value, clamped)
+    if op in tracer().ops:
+        return _in_fours(value, lambda four: compute(op, four).bitcast(Vector(i8, 4)))
+    return _encoded(value, form)
+
+
+def _as(value: Value, element: Scalar) -> Value:
+    return value.bitcast(with_element(value.type, element))
+
+
+def _in_fours(value: Value, convert: Callable[[Value], Value]) -> Value:
+    if not isinstance(value.type, Vector):
+        return _in_fours(vector([value]), convert)[0]
+    count = value.length
+    if count <= 4:
+        return convert(value.pick([min(at, count - 1) for at in range(4)])).pick(range(count))
+    half = -(-count // 8) * 4
+    halves = range(half), [min(at, count - 1) for at in range(half, 2 * half)]
+    low, high = (_in_fours(value.pick(indices), convert) for indices in halves)
+    return low.pick(range(count), then=high)
+
+
+def _exactly(value: Value, to: Scalar) -> Value:
+    """A bf16 is the upper half of an fp32, and where that is all of it, nothing needs rounding."""
+    if to != bf16 or value.dtype == bf16:
+        return value.to(to)
+    return _as((_as(value.to(f32), i32) >> 16).to(i16), bf16)
+
+
+def _power_of_two(stored: Value) -> Value:
+    """The least is a subnormal fp32, and the last is NaN."""
+    byte = stored.to(i32) & 0xFF
+    return _as(where((byte == 0) | (byte == 0xFF), byte << 23 | 1 << 22, byte << 23), f32)
+
+
+def _decoded(stored: Value, form: Float8) -> Value:
+    """With its bits in an fp32's places, a number is right but for a power of two."""
+    byte, shift = stored.to(i32), 23 - form.fraction_bits
+    number = _as(byte << shift & (1 << 31 | 0x7F << shift), f32) * 2.0 ** (127 - form.bias)
+    if form.nan == 0x80:
+        return where(byte == -0x80, math.nan, number)
+    special = where(byte & 3 == 0, number * math.inf, math.nan) if form.has_infinity else math.nan
+    return where(abs(number) > form.largest, special, number)
+
+
+def _encoded(value: Value, form: Float8) -> Value:
+    size, shift = abs(value), 23 - form.fraction_bits
+    bits = _as(size, i32) - (127 - form.bias << 23)
+    normal = bits + ((1 << shift - 1) - 1) + (bits >> shift & 1) >> shift
+    # In this sum the last place is the subnormals' step.
+    subnormal = _as(size + 2.0 ** (shift + 1 - form.bias), i32) & 0x7F
+    code = where(size < 2.0 ** (1 - form.bias), subnormal, normal)
+    signed = code | _as(value, i32) >> 24 & 0x80
+    if form.nan == 0x80:
+        signed = where(code == 0, 0, signed)
+    return where(value != value, form.nan, signed).to(i8)
