@@ -31,8 +31,10 @@ def test_the_example_launches_a_kernel(emulation):
 def test_a_pages_python_runs_and_its_own_assertions_hold(page):
     names = {"__name__": "manual"}
     for _, code in blocks(page, "python"):
-        if "import torch" in code and not rocke.get_device_arch():
-            pytest.skip("needs torch and a GPU")
+        if '"cuda"' in code and not rocke.get_device_arch():
+            pytest.skip("needs a GPU")
+        for optional in re.findall(r"^import (\w*torch)$", code, re.MULTILINE):
+            pytest.importorskip(optional)
         exec(code, names)
 
 
