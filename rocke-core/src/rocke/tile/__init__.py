@@ -11,7 +11,7 @@ from rocke.tile._exchange import (
     store_coalesced,
 )
 from rocke.tile._global import coalesced, load_tile, store_tile
-from rocke.tile._jobs import Job, Workgroup, run_jobs
+from rocke.tile._jobs import Job, Walk, Workgroup, run_jobs
 from rocke.tile._mma import Mma, Product
 from rocke.tile._outbox import Outbox
 from rocke.tile._pacing import Deferred
@@ -26,8 +26,8 @@ from rocke.tile._view import Mapped, TensorView
 __all__ = [
     "Channel", "Crew", "Deferred", "Job", "Loan", "Mapped", "Mma", "Outbox", "PagedView", "Parcel",
     "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot", "Stream", "TensorView",
-    "Tile", "Turns", "Workgroup", "coalesced", "copy_atom", "dense", "draw", "load_tile", "padded",
-    "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves", "reduce_in_threads",
-    "relayout", "run_jobs", "shared_memory", "store_coalesced", "store_tile", "swizzled", "take",
-    "wait",
+    "Tile", "Turns", "Walk", "Workgroup", "coalesced", "copy_atom", "dense", "draw", "load_tile",
+    "padded", "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves",
+    "reduce_in_threads", "relayout", "run_jobs", "shared_memory", "store_coalesced", "store_tile",
+    "swizzled", "take", "wait",
 ]  # fmt: skip

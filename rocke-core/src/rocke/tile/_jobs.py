@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from attrs import frozen
 
-from rocke.lang import Value, block_id, loop
+from rocke.lang import Value, block_id, loop, maximum, where
 from rocke.lang._state import State
 from rocke.lang._tracer import fail, tracer
 from rocke.target import Target
@@ -31,6 +31,22 @@ class Job(Generic[State]):
     state: State
     consume: Consume[State]
     finish: Callable[[State, Slot], Slot]
+
+
+class Walk:
+    """Where a job's steps start, in the order in which a schedule takes them.
+
+    With it, a step can load what the next one needs beside its tiles, and keep that in the state.
+    """
+
+    def __init__(self, streams: Sequence[Stream], over: str, schedule: Schedule) -> None:
+        self._depth = streams[0].shape[over]
+        self._last = wide(maximum(count_steps(streams, over) - 1, 0)) * self._depth
+        self.first = wide(0) if schedule.producer else self._last
+
+    def after(self, start: Value) -> Value:
+        """After the final step comes the first again."""
+        return where(start == self._last, 0, start + self._depth)
 
 
 @frozen(kw_only=True)

@@ -86,24 +86,50 @@ class Mma(MmaLayouts):
         both operands.
         """
         layout, sums = self.sums, self.zeros() if plus is None else plus
-        require_workgroup(layout)
         if sums.layout != layout or sums.dtype != self.atom.acc_dtype:
             fail("the sum is not in this product's layout and type; start from its zeros()")
-        can_decode = decode and isinstance(self.atom, MmaAtom)
-        if a.dtype != self.atom.dtype or (b.dtype != self.atom.dtype and not can_decode):
-            fail(f"{self.atom.op} multiplies {self.atom.dtype}, not {a.dtype} and {b.dtype}")
         if len(scales) != (count := 2 * isinstance(self.atom, ScaledMmaAtom)):
             fail(f"{self.atom.op} takes {count} tiles of scales, not {len(scales)}")
-        if self._names["m"] not in a.layout.shape:
-            a, b = b, a
-        width = len(self.atom.acc.elements)
-        starts = range(0, len(layout.elements), width)
-        registers = {layout.elements[at]: range(at, at + width) for at in starts}
+        (a, b), registers = self._ordered(a, b, decode), self._registers()
         if isinstance(self.atom, MmaAtom):
             chunks = self._in_registers(self.atom, a, b, sums, registers, decode, paced, scales)
             result = Tile(layout, chunks)
             return Product(lambda: result)
-        return self._in_shared_memory(self.atom, a, b, sums, registers, adds=plus is not None)
+        sum_up = self._in_shared_memory(self.atom, a, b, sums, registers, adds=plus is not None)
+        return Product(lambda: Tile(layout, sum_up()))
+
+    def fold(
+        self, combine: Callable[..., Value], total: Tile, a: _Operand, b: _Operand, *others: Tile
+    ) -> Tile:
+        """`total.map(combine, self.contract(a, b), *others)`, in fewer registers.
+
+        An asynchronous atom's sums are combined before the next atom's are begun.
+        """
+        if isinstance(self.atom, MmaAtom):
+            return total.map(combine, self.contract(a, b), *others)
+        (a, b), zeros = self._ordered(a, b, None), self.zeros()
+        columns = [tile.read(self.sums).in_chunks(1).chunks for tile in (total, *others)]
+        rows, chunks = list(zip(*columns, strict=True)), list[Value]()
+        for origin, indices in self._registers().items():
+            sums = self._in_shared_memory(self.atom, a, b, zeros, {origin: indices}, adds=False)()
+            for (before, *more), own in zip(rows[len(chunks) :], sums, strict=False):
+                chunks.append(combine(before, own, *more))
+        return Tile(self.sums, tuple(chunks))
+
+    def _ordered(
+        self, a: _Operand, b: _Operand, decode: _Decode | None
+    ) -> tuple[_Operand, _Operand]:
+        """As the atom takes them."""
+        require_workgroup(self.sums)
+        can_decode = decode and isinstance(self.atom, MmaAtom)
+        if a.dtype != self.atom.dtype or (b.dtype != self.atom.dtype and not can_decode):
+            fail(f"{self.atom.op} multiplies {self.atom.dtype}, not {a.dtype} and {b.dtype}")
+        return (a, b) if self._names["m"] in a.layout.shape else (b, a)
+
+    def _registers(self) -> dict[Point, range]:
+        """Of each atom's sums, by their origin."""
+        elements, width = self.sums.elements, len(self.atom.acc.elements)
+        return {elements[at]: range(at, at + width) for at in range(0, len(elements), width)}
 
     def _in_registers(
         self,
@@ -174,7 +200,7 @@ class Mma(MmaLayouts):
         plus: Tile,
         registers: Mapping[Point, range],
         adds: bool,
-    ) -> Product:
+    ) -> Callable[[], tuple[Value, ...]]:
         m, n = self._names["m"], self._names["n"]
         extent, part = self.shape[self.over], self._part(self.over)
         depths = [at for at in range(0, extent, atom.shape[2]) if at % span(extent) < part]
@@ -206,16 +232,16 @@ class Mma(MmaLayouts):
                 sums[origin] = emit(op, x, y, *total, type=None, **attributes, **atom.attributes)
         token = compute(atom.commit)
 
-        def finish() -> Tile:
+        def finish() -> tuple[Value, ...]:
             for operand in (a, b):
                 if isinstance(operand, SharedTile):
                     operand.require_held()
             tracer().spend(token.ssa, "product")
             emit("wait", token)
             items = (item for total in sums.values() for item in emit(atom.end, *total))
-            return Tile(plus.layout, tuple(vector([x.bitcast(plus.dtype)]) for x in items))
+            return tuple(vector([item.bitcast(plus.dtype)]) for item in items)
 
-        return Product(finish)
+        return finish
 
     def _panels(self, tile: _Operand, axis: str, name: str) -> _Fragment:
         engine, shape = current_target().tensor_copy, self._operand_shape(axis)
