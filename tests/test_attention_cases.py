@@ -234,7 +234,7 @@ def test_a_plan_takes_the_rotary_tables_that_its_request_names(arch):
     ("call", "message"),
     [
         (lambda: flash_attn_func(Q, K, V, dropout_p=1.1), "dropout_p is 1.1; it must be 0 to 1"),
-        (lambda: sdpa(Q, K, V, dropout_p=0.5, seed=0.5), "seed is 0.5; pass an integer"),
+        (lambda: flash_attn_func(Q, K, V, dropout_p=0.5, seed=0.5), "seed is 0.5; pass an integer"),
         (lambda: flash_attn_func(Q, K[..., :16], V), "q and k must agree in features"),
         (lambda: flash_attn_func(Q, K, V[:, :4]), "k and v in the rest"),
         (lambda: flash_attn_func(Q, K, V.astype(np.float32)), "use one type"),

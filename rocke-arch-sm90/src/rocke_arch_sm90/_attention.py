@@ -46,7 +46,7 @@ _PRODUCER: dict[str, Term] = {
 
 
 def _jobs(rows: Expr | int) -> Expr:
-    packed = gcd(field("nhead_q") // field("nhead_k"), 16)
+    packed = where(field("block_q") > 0, 1, gcd(field("nhead_q") // field("nhead_k"), 16))
     return (
         field("batch") * (field("nhead_q") // packed) * ceil_div(field("seqlen_q") * packed, rows)
     )
@@ -86,6 +86,7 @@ def _fills(rows: int) -> Expr:
 
 _ONE_GROUP: dict[str, Term] = {"tile_q": 64, "waves": 4}
 _IS_PLAIN = field("spec.plain")
+_HAS_LARGE_BLOCKS = _HAS_PRODUCER & (gcd(field("block_q"), field("block_k"), 64) == 64)
 
 HEURISTICS = (
     # Several workgroups of one warpgroup share a multiprocessor, and fill each other's gaps.
@@ -110,6 +111,16 @@ HEURISTICS = (
         k_buffers=3,
         v_buffers=3,
         persistent=_is_persistent(256),
+    ),
+    _advice("sparse.producer", _HAS_LARGE_BLOCKS, **_PRODUCER, **_ONE_GROUP),
+    _advice(
+        "sparse.producer-128",
+        _HAS_LARGE_BLOCKS & _fills(128) & (field("block_q") % 128 == 0) & (field("seqlen_q") > 64),
+        tile_q=128,
+        tile_k=gcd(field("block_k"), where(_IS_PLAIN & (_HEAD <= 128), 128, 64)),
+        waves=8,
+        pingpong=_HEAD <= 128,
+        persistent=_is_persistent(128),
     ),
     _advice("wide", _IS_16_BITS, **_WARPGROUPS),
     _advice("wide.producer", _HAS_PRODUCER, **_PRODUCER, persistent=_is_persistent(128)),

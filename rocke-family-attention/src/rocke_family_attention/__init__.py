@@ -1,6 +1,7 @@
 """Forward attention for rocKE."""
 
 from rocke_family_attention._functions import (
+    block_sparse_attention,
     flash_attn_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
@@ -13,6 +14,7 @@ from rocke_family_attention._spec import AttentionSpec
 __all__ = [
     "AttentionRequest",
     "AttentionSpec",
+    "block_sparse_attention",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",

@@ -24,7 +24,10 @@ from rocke_family_attention._tensors import (
     result_dtype,
 )
 
-_SETTINGS = ("layout", "causal", "window_left", "window_right", "scale", "softcap", "dropout_p")
+_SETTINGS = (
+    *("layout", "causal", "window_left", "window_right", "scale", "softcap"),
+    *("dropout_p", "block_q", "block_k"),
+)
 _OPTIONS = (
     "max_seqlen_q",
     "max_seqlen_k",
@@ -79,6 +82,7 @@ class Binding:
         self._add_main()
         self._add_lengths()
         self._add_biases()
+        self._add_blocks()
         self._add_seed()
         if "k_new" in given:
             self._add_new()
@@ -260,11 +264,34 @@ class Binding:
         if "mask" in given:
             if self._is_packed or self._seqlen_k != self._capacity:
                 raise ArgumentError("a mask needs unpacked queries, and a column for every key")
-            lead = self._q_shape[:-3] if self._is_bhsd else (batch,)
-            whole = (*lead, q.shape[2], q.shape[1], self._capacity)
-            self.tensors["mask"] = self._one_batch_axis(
-                self._spread("mask", self._tensor("mask"), whole)
+            self._add_by_head("mask", q.shape[1], self._capacity)
+
+    def _add_by_head(self, name: str, *shape: int) -> None:
+        """It broadcasts to the batch's axes, the heads and then `shape`, of one or two axes."""
+        lead = self._q_shape[:-3] if self._is_bhsd else (self._batch,)
+        whole = self._spread(name, self._tensor(name), (*lead, self.tensors["q"].shape[2], *shape))
+        more = 2 - len(shape)
+        whole = self._one_batch_axis(
+            whole.view(whole.shape + (1,) * more, whole.strides + (0,) * more)
+        )
+        self.tensors[name] = whole.view(whole.shape[: 4 - more], whole.strides[: 4 - more])
+
+    def _add_blocks(self) -> None:
+        lengths = {"block_q": self._seqlen_q, "block_k": self._seqlen_k}
+        sizes = {name: count(name, self._settings.get(name, 0)) for name in lengths}
+        if not all(sizes.values()):
+            if self._given.keys() & {"block_mask", "block_indices"}:
+                raise ArgumentError("sparse attention needs a block size; set block_q and block_k")
+            return
+        rows, columns = (-(-lengths[name] // size) for name, size in sizes.items())
+        if "block_mask" in self._given:
+            self._add_by_head("block_mask", rows, columns)
+        if "block_indices" in self._given:
+            self._add_by_head(
+                "block_indices", rows, *self._tensor("block_indices").shape[-1:] or [1]
             )
+        if "block_counts" in self._given:
+            self._add_by_head("block_counts", rows)
 
     def _add_seed(self) -> None:
         if isinstance(seed := self._given.get("seed"), Tensor):

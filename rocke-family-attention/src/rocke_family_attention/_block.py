@@ -1,6 +1,6 @@
 """One workgroup's part of the problem: a tile of rows, and the tiles of keys that they see.
 
-Rows are the queries of heads that share one KV head: of all of them, but for a producer.
+Rows are the queries of the spec's `packed` heads, which share one KV head.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ from rocke.layout import Layout, Point
 from rocke.tile import PagedView, TensorView, Tile, reduce
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
+from rocke_family_attention._sparse import ListWalk
+from rocke_family_attention._walks import Band, BandWalk, Walk
 
 
 def _between(start: Value, end: Value) -> Callable[[Value], Value]:
@@ -47,11 +49,6 @@ def count_jobs(parameters: Parameters) -> Value:
 
 
 class Block:
-    """The walk takes the tiles at the band's right edge, last first, and then the others in order.
-
-    So only its first step can be ragged, and only its first `masked_steps` meet an edge.
-    """
-
     def __init__(self, parameters: Parameters, scores: Tile, job: Value) -> None:
         self.parameters, self._spec = parameters, (spec := parameters.spec)
         tiles, packs = _count_tiles(parameters), parameters.fact("nhead_q") // spec.packed
@@ -72,7 +69,7 @@ class Block:
         self.first_row = uniform(tiles - 1 - tile) * spec.tile_q
         first, last = ((self.first_row + row) // spec.packed for row in (0, spec.tile_q - 1))
         self.has_rows = first < sequence.queries
-        self._plan_walk(first, minimum(last, sequence.queries - 1))
+        self.walk = self._plan_walk(Band(sequence, first, last))
 
         rows = reduce(scores, Value.__add__, over="k").layout
         row = Tile.coordinates(rows, "q", self.first_row)
@@ -80,50 +77,36 @@ class Block:
         self._head = row.each(lambda row: self.first_head + row % spec.packed)
         self._slope = self._head.each(sequence.slope)
 
-    def _plan_walk(self, first: Value, last: Value) -> None:
-        sequence, spec, depth = self.sequence, self._spec, self._spec.tile_k
-        start, end = sequence.span(first, last)
-        end = maximum(minimum(end, sequence.held(self._caches["k"])), start)
-        if (multiple := 2 if spec.dropout else self._run) > 1:
-            self._first_seen, start = uniform(start), where(end > start, start & -multiple, start)
-        share = ceil_div(end - start, depth * spec.splits) * depth
-        self._start = uniform(start + self.split * share)
-        self.end = uniform(maximum(minimum(self._start + share, end), self._start))
-        self.steps = ceil_div(self.end - self._start, depth)
-
-        # Every row sees the keys from the last one's start to the first one's end.
-        low, high = (
-            minimum(maximum(key, self._start), self.end) - self._start
-            for key in sequence.span(last, first)
-        )
-        self._right_steps = uniform(self.steps - high // depth)
-        self.masked_steps = uniform(minimum(self._right_steps + ceil_div(low, depth), self.steps))
-
-    def first_key(self, step: Value) -> Value:
-        tile = where(step < self._right_steps, self.steps - 1 - step, step - self._right_steps)
-        return self._start + tile * self._spec.tile_k
+    def _plan_walk(self, band: Band) -> Walk:
+        spec = self._spec
+        if spec.is_sparse:
+            return ListWalk(self.sequence, band, self.first_head, self.first_row, self.split)
+        grain = 2 if spec.dropout else self._run
+        return BandWalk(band, spec.tile_k, grain, self.split, spec.splits)
 
     def keys_at(self, tensor: str, step: Value, *, is_whole: bool) -> TensorView:
         """A step's keys or values. `is_whole` promises that it is not the first."""
-        view = self._caches[tensor].limit(k=self.end)
+        view = self._caches[tensor].limit(k=self.walk.end)
         view = view.unchecked("k") if is_whole else view
-        first = self.first_key(step)
-        view = view.at(k=first.to(i64)).when(step < self.steps)
+        first = self.walk.first_key(step)
+        view = view.at(k=first.to(i64)).when(step < self.walk.steps)
         if self._run == 1:
             return view
         find = functools.partial(self._find_runs, tensor, step, is_whole)
-        return PagedView.of(view, "k", self._run, find, absent=self._first_seen - first)
+        return PagedView.of(view, "k", self._run, find, absent=self.walk.first_seen - first)
 
     def _find_runs(
         self, tensor: str, step: Value, is_whole: bool, starts: Iterable[Value]
     ) -> list[TensorView]:
         """A run past the end is not read, and the last page stands in for it."""
         parameters, sequence, size = self.parameters, self.sequence, self._spec.page_size
-        keys = [self.first_key(step) + start for start in starts]
-        places = [divmod_unsigned(k if is_whole else minimum(k, self.end - 1), size) for k in keys]
+        keys = [self.walk.first_key(step) + start for start in starts]
+        places = [
+            divmod_unsigned(k if is_whole else minimum(k, self.walk.end - 1), size) for k in keys
+        ]
         table = parameters.address("block_table", {"b": sequence.entry, "k": 0})
         entries = branch(
-            step < self.steps,
+            step < self.walk.steps,
             lambda: [load_uniform(table + page.to(i64) * 4) for page, _ in places],
             lambda: [const(0, i32) for _ in places],
         )
@@ -153,7 +136,7 @@ class Block:
         if self._spec.plain and not masked:
             return products
         sequence = self.sequence
-        j = Tile.coordinates(products.layout, "k", self.first_key(step))
+        j = Tile.coordinates(products.layout, "k", self.walk.first_key(step))
         if "mask" in self.parameters or "qq_bias" in self.parameters:  # whose loads branch
             for chunk in products.chunks:
                 schedule_keep(chunk[0])
@@ -166,7 +149,7 @@ class Block:
         def band(row: Point) -> Callable[[Value], Value]:
             i = self._i.registers([self._i.layout.elements.index(row)])[0]
             start, end = sequence.span(i, i)
-            return _between(start, minimum(end, self.end))
+            return _between(start, minimum(end, self.walk.end))
 
         rows = (element.without("k") for element in products.layout.elements)
         return products.each(lambda score, j: where(band(next(rows))(j), score, -math.inf), j)
@@ -175,7 +158,7 @@ class Block:
         """With dropout, whether the weight in each register is."""
         if not (dropout := self.sequence.dropout):
             return None
-        j = Tile.coordinates(layout, "k", self.first_key(step))
+        j = Tile.coordinates(layout, "k", self.walk.first_key(step))
         return dropout.of_tile(layout, self._head, self._i, j, paired="k")
 
     def sinks(self) -> Tile:

@@ -59,6 +59,8 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
     )
 
     mask_shape = (batch, 1, request.seqlen_q, pages * (page or 1))
+    blocks = (batch, heads, int(facts["block_mask_size_q"]), int(facts["block_mask_size_k"]))
+    lists = (*blocks[:3], blocks[3] + 2)  # two of each are out of range
     makers: dict[str, Callable[[str], Array]] = {
         "cu_seqlens_q": lambda _: np.cumsum([0, *queries], dtype=np.int32),
         "cu_seqlens_k": lambda _: np.cumsum([0, *keys], dtype=np.int32),
@@ -67,6 +69,9 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
         "mask": lambda t: (
             random.random(mask_shape) < 0.7 if t == "bool" else normal(t, *mask_shape)
         ),
+        "block_mask": lambda _: random.random(blocks) < 0.5,
+        "block_indices": lambda t: (random.random(lists).argsort() - 1).astype(t),
+        "block_counts": lambda t: random.integers(0, lists[3], lists[:3]).astype(t),
         "alibi_slopes": lambda t: (random.random((batch, heads)) / 8).astype(array_dtype(t)),
         "sinks": lambda t: normal(t, heads),
         "qq_bias": lambda t: normal(t, request.seqlen_q, request.seqlen_q),
@@ -120,6 +125,8 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("long-causal", batch=1, seqlen_q=350, seqlen_k=400, causal="bottom_right")
     yield case("causal-d256", batch=1, hdim_q=256, causal="bottom_right")
     yield case("dropout", dropout_p=0.3, window_left=41, inputs="seed,lse")
+    blocks: dict[str, Any] = {"seqlen_q": 150, "seqlen_k": 330, "block_q": 64, "block_k": 64}
+    yield case("sparse-mask", **blocks, causal="bottom_right", inputs="block_mask,lse")
     ring = {"k_buffers": 3, "v_buffers": 3, "direct": bool(target.copy_atoms), "interleave": True}
     yield case("direct-ring", spec=ring, seqlen_k=330)
     yield case("no-lds", spec={"k_buffers": 0, "v_buffers": 0})

@@ -86,9 +86,6 @@ class Dropout:
 def _philox(first: Value, second: Value, key: Value) -> _Words:
     for _ in range(_ROUNDS):
         product = (first.to(i64) & 0xFFFFFFFF) * _MULTIPLIER
-        first, second, key = (
-            (product >> 32).to(i32) ^ key ^ second,
-            product.to(i32),
-            key + _KEY_STEP,
-        )
+        first, second = (product >> 32).to(i32) ^ key ^ second, product.to(i32)
+        key += _KEY_STEP
     return first, second

@@ -7,29 +7,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rocke.ir import KernelDef, f32, i32, i64
+from rocke.ir import KernelDef, f32, i32
 from rocke.lang import (
-    KernelBuilder,
     Value,
-    block_id,
     const,
-    divmod_unsigned,
     load,
     loop,
+    maximum,
     minimum,
     store,
-    thread_id,
     when,
     where,
 )
 from rocke.target import Target
+from rocke_family_attention._each import build_each
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._partials import partials
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._softmax import Softmax
+from rocke_family_attention._sparse import each_block
 from rocke_family_attention._spec import AttentionSpec
-
-THREADS = 256
 
 _AT_ONCE = 32
 """The parts of a split that a thread loads before it waits for any."""
@@ -41,22 +38,6 @@ OVER_NEW = {
     "v": ("batch", "appended", "nhead_k", "hdim_v"),
 }
 """The facts that give a kernel's sequences, positions, heads and features."""
-
-_Body = Callable[[Parameters, Value, Value, Value, Value], None]
-
-
-def build_each(
-    name: str, spec: AttentionSpec, target: Target, over: tuple[str, ...], body: _Body
-) -> KernelDef:
-    with KernelBuilder(name, threads=THREADS, target=target) as builder:
-        parameters, indices = Parameters(builder, spec), []
-        rest = block_id().to(i64) * THREADS + thread_id().to(i64)
-        for fact in reversed(over):
-            rest, index = divmod_unsigned(rest, parameters.fact(fact).to(i64))
-            indices.append(index.to(i32))
-        feature, head, position, batch = indices
-        when(rest == 0, lambda: body(parameters, batch, position, head, feature))
-    return builder.kernel
 
 
 def _build_results(
@@ -100,7 +81,15 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
 
         start, end = sequence.span(i, i)
         end = minimum(end, sequence.held(keys))
-        return loop(end, step, Softmax.of_sink(sequence.sink(head), const(0, f32)), start=start)
+
+        def block(first: Value, state: Softmax[Value]) -> Softmax[Value]:
+            last = minimum(first + parameters.fact("block_k"), end)
+            return loop(last, step, state, start=maximum(first, start))
+
+        state = Softmax.of_sink(sequence.sink(head), const(0, f32))
+        if spec.is_sparse:
+            return each_block(sequence, head, i, end, block, state)
+        return loop(end, step, state, start=start)
 
     return _build_results(spec.name, spec, target, attend)
 

@@ -170,7 +170,7 @@ class Delivery(Feed[Channel]):
 def send(design: Design, block: Block, channels: Sequence[Channel]) -> list[Channel]:
     """The producer's side of a `Delivery`. Unless V is early, it runs a step behind K."""
     spec, (q, k, v) = design.spec, channels
-    steps, lag = maximum(block.steps, int(spec.interleave)), int(not spec.early_v)
+    steps, lag = maximum(block.walk.steps, int(spec.interleave)), int(not spec.early_v)
 
     def sent(channel: Channel, tensor: str, step: Value) -> Channel:
         return channel.send(_parcel(design, block, tensor, step))

@@ -10,7 +10,7 @@ import random
 from typing import Any
 
 import rocke
-from rocke_family_attention._request import probability
+from rocke_family_attention._request import count, probability
 
 _Window = tuple[int, int]
 
@@ -23,10 +23,8 @@ def _attend(
     **options: Any,
 ) -> Any:
     if probability("dropout_p", dropout_p):
-        options |= {
-            "dropout_p": dropout_p,
-            "seed": random.getrandbits(64) if seed is None else seed,
-        }
+        drawn = random.getrandbits(64) if seed is None else seed
+        options |= {"dropout_p": dropout_p, "seed": drawn}
     try:
         left, right = window_size
     except (TypeError, ValueError):
@@ -42,6 +40,11 @@ def _alignment(causal: Any, alignment: str) -> str | None:
 
 def _flash(*arrays: Any, causal: bool, **options: Any) -> Any:
     return _attend(*arrays, layout="BSHD", causal=_alignment(causal, "bottom_right"), **options)
+
+
+def _sdpa(*arrays: Any, is_causal: bool, enable_gqa: bool, return_lse: bool, **options: Any) -> Any:
+    flags: dict[str, Any] = {"enable_gqa": bool(enable_gqa), "return_lse": bool(return_lse)}
+    return _attend(*arrays, causal=_alignment(is_causal, "top_left"), **flags, **options)
 
 
 def scaled_dot_product_attention(
@@ -63,10 +66,44 @@ def scaled_dot_product_attention(
     The mask broadcasts. True means attend, and a float is added to the score. `return_lse` gives
     `(out, lse)`, where lse is `[..., heads, queries]`.
     """
-    return _attend(
-        query, key, value, mask=attn_mask, dropout_p=dropout_p, scale=scale, arch=arch,
-        causal=_alignment(is_causal, "top_left"), enable_gqa=bool(enable_gqa), seed=seed,
-        return_lse=bool(return_lse),
+    return _sdpa(
+        query, key, value, mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
+        enable_gqa=enable_gqa, seed=seed, return_lse=return_lse, arch=arch,
+    )  # fmt: skip
+
+
+def block_sparse_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    block_mask: Any = None,
+    *,
+    block_indices: Any = None,
+    block_counts: Any = None,
+    block_size: int | tuple[int, int] = 128,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    arch: str | None = None,
+) -> Any:
+    """`scaled_dot_product_attention` over some blocks of the scores. The others cost nothing.
+
+    Args:
+        block_mask: Booleans, `[..., heads, query blocks, key blocks]`. True means attend.
+        block_indices: Or, for each block of queries, distinct blocks of keys, in any order:
+            `[..., heads, query blocks, any]`. One that is out of range, such as -1, is skipped.
+        block_counts: How many of those are used, if not all: `[..., heads, query blocks]`.
+        block_size: The queries and the keys of a block, or one number for both.
+    """
+    sizes = tuple(block_size) if isinstance(block_size, tuple | list) else (block_size,) * 2
+    if len(sizes) != 2:
+        raise rocke.ArgumentError(f"block_size is {block_size!r}; pass (queries, keys), or one")
+    block_q, block_k = (count("block_size", size, 1) for size in sizes)
+    return _sdpa(
+        query, key, value, block_mask=block_mask, block_indices=block_indices,
+        block_counts=block_counts, block_q=block_q, block_k=block_k, is_causal=is_causal,
+        scale=scale, enable_gqa=enable_gqa, return_lse=return_lse, arch=arch,
     )  # fmt: skip
 
 

@@ -88,7 +88,7 @@ def rows(block: Block, tensor: str, features: str) -> Mapped:
 def keys(block: Block, tensor: str, features: str, step: Value) -> Mapped:
     """A step's tile of k or of v. In a paged cache, each lane has a part that lies in one page."""
     sequence, parameters, spec = block.sequence, block.parameters, block.parameters.spec
-    start, end = (sequence.first_key + n for n in (block.first_key(step), block.end))
+    start, end = (sequence.first_key + n for n in (block.walk.first_key(step), block.walk.end))
     entry = const(0, i32) if "cu_seqlens_k" in parameters else sequence.entry
     if spec.page_size:
         # Past the end, any page would do: nothing of it is in range.

@@ -32,6 +32,10 @@ class Parameters:
     def pointer(self, name: str) -> Value:
         return self.fact(name, global_ptr)
 
+    def scratch(self, region: str) -> Value:
+        """Where a part of the workspace begins."""
+        return self.pointer("workspace") + self.fact(f"{region}_offset", i64)
+
     def map(self, tensor: str) -> Value:
         return self.fact(f"map_{tensor}", tensor_map_ptr)
 

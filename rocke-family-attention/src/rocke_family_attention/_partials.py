@@ -23,7 +23,7 @@ def partials(sequence: Sequence) -> tuple[TensorView, TensorView, TensorView]:
     parameters, splits = sequence.parameters, sequence.parameters.spec.splits
     names = ("batch", "seqlen_q", "nhead_q", "hdim_v")
     batch, queries, heads, features = (parameters.fact(name).to(i64) for name in names)
-    rows, base = queries * heads * splits, parameters.pointer("workspace")
+    rows, base = queries * heads * splits, parameters.scratch("partials")
     first = sequence.batch.to(i64) * rows
     extents = {"q": minimum(sequence.queries.to(i64), queries), "h": None, "split": None}
     strides: dict[str, Value | int] = {"q": heads * splits, "h": splits, "split": 1}

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from rocke.plugin import Candidate, Family, hookimpl
 from rocke_family_attention._arrays import bind
+from rocke_family_attention._candidates import CANDIDATES
 from rocke_family_attention._conformance import CONFORMANCE
 from rocke_family_attention._design import validate
 from rocke_family_attention._problem import PROBLEM, SERVED
-from rocke_family_attention._program import CANDIDATES, INFERRED, program
+from rocke_family_attention._program import INFERRED, program
 from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._space import SPACE
 from rocke_family_attention._spec import spec_fields

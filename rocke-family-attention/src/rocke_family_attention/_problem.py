@@ -15,7 +15,7 @@ MAX_SIZE = 2**29
 
 VECTOR_BYTES = 16
 
-DROPOUT_IS_NOT_PAGED = "dropout is for training, and takes no paged cache; leave one of them out"
+_BLOCKS = ("block_mask", "block_indices", "block_counts")
 
 _Steps = Iterator[Input | Fact | Condition]
 
@@ -58,7 +58,7 @@ def _fields() -> _Steps:
     yield Input("softcap", float, 0.0)
     yield Input("dropout_p", float, 0.0)
     yield Input("layout", str, "BHSD", words=("BHSD", "BSHD"))
-    yield _count("page_size", 0, 0)
+    yield from (_count(name, 0, 0) for name in ("page_size", "block_q", "block_k"))
     yield Input("inputs", str, "", items={name: form.dtypes for name, form in OPTIONAL.items()})
     # In Python, a call's own arguments give these.
     yield Input("gain", float, 1.0)
@@ -66,6 +66,30 @@ def _fields() -> _Steps:
     yield from (_count(name, 0, 0) for name in ("splits", "appended"))
     yield Input("is_interleaved", default=True, least=0, most=1)
     yield Input("alignment", default=VECTOR_BYTES, least=1)
+
+
+_IS_PAGED, _IS_SPARSE = field("page_size") > 0, _has("block_mask", "block_indices")
+
+COMBINATIONS = (
+    Condition(
+        _has("block_table") == _IS_PAGED,
+        "a paged cache needs both a page_size and the input block_table",
+    ),
+    Condition(
+        (field("dropout_p") == 0) | ~_IS_PAGED,
+        "dropout is for training, and takes no paged cache; leave one of them out",
+    ),
+    Condition(
+        _all((field(size) > 0) == _IS_SPARSE for size in ("block_q", "block_k")),
+        "sparse attention needs a block size, and block_mask or block_indices",
+    ),
+    Condition(
+        ~(_has("block_mask") & _has("block_indices")),
+        "block_mask and block_indices both choose the blocks; pass one of them",
+    ),
+    Condition(~(_IS_SPARSE & _IS_PAGED), "sparse attention takes no paged cache; pass a dense one"),
+)
+"""Of the features. They read only a request's own fields."""
 
 
 def _consistency() -> _Steps:
@@ -78,15 +102,11 @@ def _consistency() -> _Steps:
     yield Condition(field("softcap") >= 0, "softcap is {softcap}; pass a positive number, or 0")
     p = field("dropout_p")
     yield Condition((p >= 0) & (p <= 1), "dropout_p is {dropout_p}; it must be 0 to 1")
-    yield Condition((p == 0) | (field("page_size") == 0), DROPOUT_IS_NOT_PAGED)
     yield Condition(
         (field("kv_dtype") == field("dtype")) | _is_fp8("kv_dtype"),
         "q is {dtype}, but k and v are {kv_dtype}; use one type, or an fp8 for k and v",
     )
-    yield Condition(
-        (field("page_size") > 0) == _has("block_table"),
-        "a paged cache needs both a page_size and the input block_table",
-    )
+    yield from COMBINATIONS
     yield Condition(
         (field("appended") == 0) | _has("k_new"), "appended is {appended}, but there is no k_new"
     )
@@ -121,7 +141,6 @@ def _element_bytes(tensor: str) -> Term:
     return size
 
 
-_IS_PAGED = field("page_size") > 0
 _IS_INDEXED = _IS_PAGED | _has("cache_batch_idx")
 _PAGES = ceil_div(field("seqlen_k"), maximum(field("page_size"), 1))
 _PACKED_Q, _PACKED_K = _has("cu_seqlens_q"), _has("cu_seqlens_k") & ~_IS_PAGED
@@ -135,7 +154,9 @@ def _sizes(tensor: str) -> Mapping[str, Term]:
     usual = {"b": batch, "q": queries, "h": field("nhead_q"), "g": field("nhead_k")}
     like_q, like_k = ({axis: field(f"{x}_size_{axis}") for axis in "b" + x} for x in "qk")
     entries = where(_IS_PAGED, batch * _PAGES, where(_PACKED_K, 1, batch))
+    blocks = {x: ceil_div(field(f"seqlen_{x}"), maximum(field(f"block_{x}"), 1)) for x in "qk"}
     own: dict[str, Mapping[str, Term]] = {
+        **dict.fromkeys(_BLOCKS, blocks),
         "q": {"b": where(_PACKED_Q, 1, batch), "q": where(_PACKED_Q, batch, 1) * queries},
         "k": {
             "b": where(_IS_INDEXED & (entries > 0), MAX_SIZE, entries),
@@ -185,13 +206,18 @@ def _least_sizes(tensor: str) -> Mapping[str, Term]:
         "q": {"q": _PACKED_Q},
         "k": {"b": _IS_INDEXED, "k": has_lengths},
         "block_table": {"b": _has("cache_batch_idx"), "k": has_lengths},
+        "block_indices": {"k": True},
         "qq_bias": dict.fromkeys("qk", True),
         "rotary_cos": {"d": True},
     }
     return {**sizes, **{x: where(c, 0, sizes[x]) for x, c in is_open.get(tensor, {}).items()}}
 
 
-_BROADCAST = {"mask": "bhq", "alibi_slopes": "bh", **{f"{x}_descale": "bg" for x in "qkv"}}
+_BROADCAST = {
+    **dict.fromkeys(("mask", *_BLOCKS), "bhq"),
+    "alibi_slopes": "bh",
+    **{f"{x}_descale": "bg" for x in "qkv"},
+}
 
 
 def _is_absent(tensor: str) -> Term:

@@ -1,4 +1,4 @@
-"""What a spec launches, for which requests it is right, and the candidates. All of it is data."""
+"""What a spec launches, and for which requests it is right. All of it is data."""
 
 from __future__ import annotations
 
@@ -6,32 +6,38 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 
-from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum, where
+from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum
 from rocke.ir import KernelDef
-from rocke.plugin import Candidate, Launch, Program
+from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke_family_attention import _maps
 from rocke_family_attention._design import Design
+from rocke_family_attention._each import THREADS
 from rocke_family_attention._elementwise import (
     OVER_NEW,
     OVER_RESULTS,
-    THREADS,
     build_append,
     build_merge,
     build_scalar,
 )
 from rocke_family_attention._partials import workspace_bytes
 from rocke_family_attention._problem import MAX_SIZE
+from rocke_family_attention._sparse import build_lists, list_bytes, list_facts
 from rocke_family_attention._spec import AttentionSpec
 from rocke_family_attention._tensors import FORMS
 from rocke_family_attention._tiled import build_tiled
 
-_GROUP = field("nhead_q") // field("nhead_k")
-_ROWS = field("seqlen_q") * _GROUP
+_Stage = tuple[str, Callable[[AttentionSpec, Target], KernelDef], Term]
+"""A kernel's suffix, its builder and its workgroups."""
+
+_REGION_ALIGNMENT = 128
+
+GROUP = field("nhead_q") // field("nhead_k")
+ROWS = field("seqlen_q") * GROUP
 
 _EXACT: Mapping[str, Term] = {
     **{name: field(name) for name in ("dtype", "kv_dtype", "out_dtype", "page_size", "inputs")},
-    "group": _GROUP,
+    "group": GROUP,
     "capped": field("is_capped"),
     "dropout": field("dropout_p") > 0,
 }
@@ -47,7 +53,7 @@ INFERRED: Mapping[str, Term] = {
 _FACTS = (
     *("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q", "hdim_v", "appended"),
     *("left", "right", "is_bottom_right", "is_banded", "is_interleaved"),
-    *("scale", "softcap", "gain", "dropout_p", "host_seed"),
+    *("scale", "softcap", "gain", "dropout_p", "host_seed", "block_q", "block_k"),
     *(
         f"{t}_{x}_{axis}"
         for t, form in FORMS.items()
@@ -58,41 +64,60 @@ _FACTS = (
 _ARGUMENTS = {name: field(name) for name in _FACTS} | {t: t for t in (*FORMS, "workspace")}
 
 
-def _blocks(tile_q: Expr | int, packed: Expr | int = _GROUP) -> Expr:
+def row_tiles(tile_q: Expr | int, packed: Expr | int) -> Expr:
     packs = field("batch") * (field("nhead_q") // packed)
     return packs * ceil_div(field("seqlen_q") * packed, tile_q)
 
 
+def _threads(*sizes: Expr) -> Expr:
+    return ceil_div(functools.reduce(operator.mul, sizes), THREADS)
+
+
+def _stages(spec: AttentionSpec, target: Target) -> Iterator[_Stage]:
+    """In launch order."""
+    for x, source in ("q", "q_unrotated"), ("k", "k_new"), ("v", "v_new"):
+        if source in spec.dtypes:
+            build = functools.partial(build_append, tensor=x)
+            yield f"_append_{x}", build, _threads(*map(field, OVER_NEW[x]))
+    for_results = _threads(*map(field, OVER_RESULTS))
+    if spec.kernel == "scalar":
+        yield "", build_scalar, for_results
+        return
+    if spec.is_sparse:
+        yield "_lists", build_lists, _threads(row_tiles(spec.tile_q, 1))
+    jobs = row_tiles(spec.tile_q, spec.packed) * spec.splits
+    in_pairs = minimum(ceil_div(jobs, 2), target.compute_units)
+    yield "", build_tiled, in_pairs if spec.persistent else jobs
+    if spec.splits > 1:
+        yield "_merge", build_merge, for_results
+
+
+def _regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
+    """The parts of the workspace, and their bytes."""
+    if spec.splits > 1:
+        yield "partials", workspace_bytes(spec.splits)
+    if spec.is_sparse and spec.kernel == "tiled":
+        yield "lists", list_bytes(spec)
+
+
 def program(spec: AttentionSpec, target: Target) -> Program:
-    is_mapped = spec.producer and spec.kernel == "tiled"
-    arguments = {**_ARGUMENTS, **(_maps.describe(Design(spec, target)) if is_mapped else {})}
-
-    def launch(suffix: str, build: Callable[[], KernelDef], grid: Expr) -> Launch:
-        return Launch(name=spec.name + suffix, build=build, grid=(grid,), arguments=arguments)
-
-    def threads(facts: tuple[str, ...]) -> Expr:
-        return ceil_div(functools.reduce(operator.mul, map(field, facts)), THREADS)
+    arguments: dict[str, Term | TensorMap] = {**_ARGUMENTS, **list_facts(spec)}
+    if spec.producer and spec.kernel == "tiled":
+        arguments |= _maps.describe(Design(spec, target))
+    workspace: Expr | int = 0
+    for region, size in _regions(spec):
+        start = (workspace + (_REGION_ALIGNMENT - 1)) // _REGION_ALIGNMENT * _REGION_ALIGNMENT
+        arguments[f"{region}_offset"], workspace = start, start + size
 
     launches = [
-        launch(
-            f"_append_{x}", functools.partial(build_append, spec, target, x), threads(OVER_NEW[x])
+        Launch(
+            name=spec.name + suffix,
+            build=functools.partial(build, spec, target),
+            grid=(grid,),
+            arguments=arguments,
         )
-        for x, source in (("q", "q_unrotated"), ("k", "k_new"), ("v", "v_new"))
-        if source in spec.dtypes
+        for suffix, build, grid in _stages(spec, target)
     ]
-    if spec.kernel == "scalar":
-        launches.append(
-            launch("", functools.partial(build_scalar, spec, target), threads(OVER_RESULTS))
-        )
-    else:
-        jobs = _blocks(spec.tile_q, spec.packed) * spec.splits
-        grid = minimum(ceil_div(jobs, 2), target.compute_units) if spec.persistent else jobs
-        launches.append(launch("", functools.partial(build_tiled, spec, target), grid))
-    if spec.splits > 1:
-        launches.append(
-            launch("_merge", functools.partial(build_merge, spec, target), threads(OVER_RESULTS))
-        )
-
     largest = max(THREADS, (spec.waves << spec.producer) * target.wave_size)
     most = min(2**31 - 1, target.max_grid_threads // largest)
     fits = (
@@ -102,7 +127,7 @@ def program(spec: AttentionSpec, target: Target) -> Program:
     return Program(
         launches=tuple(launches),
         conditions=(*_conditions(spec), *fits),
-        workspace_bytes=workspace_bytes(spec.splits) if spec.splits > 1 else 0,
+        workspace_bytes=workspace,
     )
 
 
@@ -123,9 +148,16 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
     if spec.kernel == "tiled":
         fits = (field("hdim_q") <= spec.tile_d) & (field("hdim_v") <= spec.tile_dv)
         yield Condition(fits, f"the heads exceed the spec's {spec.tile_d} and {spec.tile_dv}")
-        yield Condition(_ROWS <= MAX_SIZE, f"a KV head has over {MAX_SIZE} queries")
+        yield Condition(ROWS <= MAX_SIZE, f"a KV head has over {MAX_SIZE} queries")
+        if spec.is_sparse:
+            yield Condition(
+                (field("block_q") % spec.tile_q == 0) & (field("block_k") % spec.tile_k == 0),
+                f"a tile of {spec.tile_q}x{spec.tile_k} does not divide {{block_q}}x{{block_k}}",
+            )
+            is_short = list_facts(spec)["list_slots"] <= MAX_SIZE
+            yield Condition(is_short, f"a list could have over {MAX_SIZE} tiles")
         if spec.persistent:
-            is_few = _blocks(spec.tile_q, spec.packed) * spec.splits <= MAX_SIZE
+            is_few = row_tiles(spec.tile_q, spec.packed) * spec.splits <= MAX_SIZE
             yield Condition(is_few, f"there are over {MAX_SIZE} tiles of rows")
         if spec.producer:
             yield Condition(
@@ -133,62 +165,3 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
                 "a producer needs strides that are neither negative nor huge, and no window or "
                 "padding on the left of a paged cache",
             )
-
-
-def _splits() -> Term:
-    """As many as give each compute unit eight waves, with at least 256 keys each."""
-    seen = minimum(field("seqlen_k"), field("left") + field("right") + field("seqlen_q"))
-    waves = _blocks(field("spec.tile_q")) * field("spec.waves")
-    splits: Term = 1
-    for parts in (2, 4, 8, 16, 32, 64, 128):
-        is_idle = waves * parts <= field("target.compute_units") * 8
-        splits = where(is_idle & (seen >= parts * 256), parts, splits)
-    return where(field("splits") == 0, splits, field("splits"))
-
-
-_PREFILL: Mapping[str, Term] = {"tile_q": 128, "waves": 8, "splits": maximum(field("splits"), 1)}
-_IS_WIDE = maximum(field("hdim_q"), field("hdim_v")) > 128
-_IS_ALONE = field("spec.waves") == 1
-"""One wave has nobody to share K with."""
-
-CANDIDATES = (
-    Candidate(
-        name="tiled",
-        family="attention",
-        description="for prefill and mixed batches",
-        spec={
-            **_PREFILL,
-            "tile_k": where(_IS_WIDE | (field("kv_dtype") != field("dtype")), 32, 64),
-        },
-        rank=20,
-    ),
-    Candidate(
-        name="wide",
-        family="attention",
-        description="for prefill with heads of up to 256 features",
-        spec={**_PREFILL, "tile_k": 32},
-        rank=15,
-        conditions=(Condition(_IS_WIDE, "the heads have at most 128 features"),),
-    ),
-    Candidate(
-        name="split",
-        family="attention",
-        description="best when a KV head has at most 64 queries",
-        spec={
-            "waves": where(_IS_WIDE | (_ROWS > 32), 4, where(_ROWS > 16, 2, 1)),
-            "tile_q": field("spec.waves") * 16,
-            "tile_k": where(_IS_ALONE, 16, 32),
-            "k_buffers": where(_IS_ALONE, 0, 1),
-            "mask_free": False,
-            "splits": _splits(),
-        },
-        rank=where(_ROWS <= 64, 10, 30),
-    ),
-    Candidate(
-        name="scalar",
-        family="attention",
-        description="slow, but takes fp32 and any head size",
-        spec={"kernel": "scalar"},
-        rank=90,
-    ),
-)

@@ -80,7 +80,7 @@ def dropout_factors(p: float, seed: int, sequence: int, shape: tuple[int, ...]) 
     """What multiplies a sequence's weights, by head, query and key."""
     head, i, j = (x.astype(np.uint64) for x in np.ogrid[tuple(map(slice, shape))])
     high, key = divmod(seed % 2**64, 2**32)
-    x, y = philox(np.uint64([sequence ^ high]), head, key)
+    x, y = philox(np.array([sequence ^ high], np.uint64), head, key)
     words = philox(x + i // 2, y + j // 2, key)
     draws = np.where(i % 2, words[1], words[0]) >> j % 2 * 16 & 0xFFFF
     return np.where(draws >= int(np.float32(p) * 2**16), 1 / (1 - p) if p < 1 else 0, 0)
@@ -105,6 +105,17 @@ def _cache(x: Mapping[str, Array], name: str, b: int) -> Array:
     return data[: x["seqused_k"][b]] if "seqused_k" in x else data
 
 
+def _blocks(x: Mapping[str, Array], b: int, count: int) -> Array:
+    """Whether each is kept, by head, block of queries and block of keys."""
+    if "block_mask" in x:
+        return np.asarray(x["block_mask"][b])
+    indices = x["block_indices"][b]
+    if "block_counts" in x:
+        is_used = np.arange(indices.shape[-1]) < x["block_counts"][b, ..., None]
+        indices = np.where(is_used, indices, -1)
+    return np.asarray((indices[..., None] == np.arange(count)).any(axis=-2))
+
+
 def adjusted(request: AttentionRequest, x: Mapping[str, Array], b: int, scores: Array) -> Array:
     _, queries, keys = scores.shape
     i, j = np.ogrid[:queries, :keys]
@@ -119,6 +130,9 @@ def adjusted(request: AttentionRequest, x: Mapping[str, Array], b: int, scores: 
     if "mask" in x:
         mask = x["mask"][b, ..., :keys]
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if request.block_q:
+        blocks = _blocks(x, b, -(-keys // request.block_k))
+        scores = np.where(blocks[:, i // request.block_q, j // request.block_k], scores, -np.inf)
     distance = j - (i if request.causal == "top_left" else p)
     right = 0 if request.causal else request.window_right
     hidden = (distance > right) & (right >= 0) | (distance < -request.window_left) & (

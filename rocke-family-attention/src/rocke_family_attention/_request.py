@@ -13,11 +13,12 @@ from attrs import Converter, field, frozen
 from rocke import ArgumentError
 from rocke.expr import Facts
 from rocke.plugin import Problem, choices
-from rocke_family_attention._problem import DROPOUT_IS_NOT_PAGED, MAX_SIZE, PROBLEM
+from rocke_family_attention._problem import COMBINATIONS, MAX_SIZE, PROBLEM
 from rocke_family_attention._tensors import (
     DATA,
     FORMS,
     FP8,
+    OPTIONAL,
     canonical_inputs,
     known_dtype,
     primal,
@@ -128,6 +129,8 @@ class AttentionRequest:
     dropout_p: float = _converted(probability, "The share of weights dropped", default=0.0)
     layout: str = _converted(_one_of("BHSD", "BSHD"), "Of unpacked tensors", default="BHSD")
     page_size: int = _count(0, "Keys in a page of the cache; 0 if it is not paged", default=0)
+    block_q: int = _count(0, "Queries in a block of sparse attention", default=0)
+    block_k: int = _count(0, "Keys in such a block", default=0)
     inputs: str = field(
         default="",
         converter=canonical_inputs,
@@ -152,10 +155,11 @@ class AttentionRequest:
                 "use one type, or an fp8 for k and v"
             )
         require_partners(inputs := read_inputs(self.inputs))
-        if bool(self.page_size) != ("block_table" in inputs):
-            raise ArgumentError("a paged cache needs both a page_size and the input block_table")
-        if self.dropout_p and self.page_size:
-            raise ArgumentError(DROPOUT_IS_NOT_PAGED)
+        own = attrs.asdict(self, recurse=False)
+        own |= {f"inputs.{name}": inputs.get(name, "") for name in OPTIONAL}
+        for condition in COMBINATIONS:
+            if reason := condition.failure(own):
+                raise ArgumentError(reason)
 
     def facts(self) -> Facts:
         return facts_of(self)

@@ -58,10 +58,12 @@ def walk(
         carried = step(const(0, i32), carried, masked=True)
     else:
         turns.wait()
-    middle = maximum(block.masked_steps if spec.mask_free else block.steps, first)
+    middle = maximum(block.walk.masked_steps if spec.mask_free else block.walk.steps, first)
     carried = loop(middle, functools.partial(step, masked=True), carried, start=first)
     if spec.mask_free:
-        carried = loop(block.steps, functools.partial(step, masked=False), carried, start=middle)
+        carried = loop(
+            block.walk.steps, functools.partial(step, masked=False), carried, start=middle
+        )
 
     state, feed = carried.softmax, feed.resumed(carried.feed)
     feed.drop_queries()

@@ -112,8 +112,14 @@ class AttentionSpec:
         return main | read_inputs(self.inputs)
 
     @property
+    def is_sparse(self) -> bool:
+        return not self.dtypes.keys().isdisjoint(("block_mask", "block_indices"))
+
+    @property
     def packed(self) -> int:
         """The heads in a tile of rows. The engine's boxes, of 16 rows or more, hold whole packs."""
+        if self.is_sparse:  # each head has blocks of its own
+            return 1
         return math.gcd(self.group, 16) if self.producer else self.group
 
     @property

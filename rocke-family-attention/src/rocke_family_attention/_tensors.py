@@ -1,7 +1,8 @@
 """Every tensor that attention can touch: its axes and its possible types.
 
 The axes are b (the batch), q (queries), k (keys), h (query heads), g (KV heads) and d (features).
-Packed sequences have a batch stride of 0. A paged cache has its pages along b.
+Packed sequences have a batch stride of 0. A paged cache has its pages along b. The tensors that
+choose blocks count those along q and k.
 """
 
 from __future__ import annotations
@@ -35,6 +36,9 @@ OPTIONAL = {
     **dict.fromkeys(("cache_batch_idx", "cache_leftpad"), Form("b", ("int32",))),
     "block_table": Form("bk", ("int32",)),
     "mask": Form("bhqk", ("bool", *FLOATS)),
+    "block_mask": Form("bhqk", ("bool",)),
+    "block_indices": Form("bhqk", ("int32", "int64")),
+    "block_counts": Form("bhq", ("int32", "int64")),
     "alibi_slopes": Form("bh", FLOATS),
     "sinks": Form("h", FLOATS),
     "qq_bias": Form("qk", FLOATS),
@@ -78,6 +82,8 @@ def require_partners(names: Container[str]) -> None:
     for first, second in ("k_new", "v_new"), ("rotary_cos", "rotary_sin"):
         if (first in names) != (second in names):
             raise ArgumentError(f"{first} and {second} go together; pass both or neither")
+    if "block_counts" in names and "block_indices" not in names:
+        raise ArgumentError("block_counts counts block_indices; pass those too, or leave it out")
     if "rotary_cos" in names and "k_new" not in names:
         raise ArgumentError("rotary_cos rotates new keys; pass those too, or leave it out")
 

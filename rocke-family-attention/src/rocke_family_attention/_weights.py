@@ -44,7 +44,7 @@ class Scores:
     """The weights are `exp2(values * rate + bias)`. `total` has decayed, but lacks them.
 
     The output is to be multiplied by `decay`, if `has_moved`. None means always. With dropout,
-    `kept` says of each register whether its weight counts in the output too, and not just the total.
+    `kept` says of each register whether its weight counts in the output, and not just the total.
     """
 
     values: Tile

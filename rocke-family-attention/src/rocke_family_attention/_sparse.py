@@ -1,0 +1,159 @@
+"""Block-sparse attention: a first kernel lists the tiles of keys that each tile of rows takes.
+
+The lists are in the workspace, as the i32 first keys of the tiles. Each is in a walk's order:
+
+    first, edges, inner | the ragged tile | tiles that meet an edge -> ... <- the other tiles
+
+`first` is the first slot in use, and the tiles that meet an edge end at the slot `edges`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from rocke.expr import Expr, ceil_div, field
+from rocke.ir import KernelDef, i32, i64
+from rocke.lang import (
+    Value,
+    branch,
+    const,
+    load_uniform,
+    loop,
+    maximum,
+    minimum,
+    store,
+    uniform,
+    when,
+    where,
+)
+from rocke.target import Target
+from rocke_family_attention._each import build_each
+from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._sequence import Sequence
+from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._walks import Band
+
+_State = TypeVar("_State")
+_Counts = tuple[Value, Value, Value]
+
+OVER_LISTS = ("batch", "nhead_q", "row_tiles")
+_HEADER = 3
+
+
+def list_facts(spec: AttentionSpec) -> dict[str, Expr]:
+    """A list has a slot for each tile that could be kept, and one for the ragged tile."""
+    blocks = field("block_mask_size_k" if "block_mask" in spec.dtypes else "block_indices_size_k")
+    return {
+        "row_tiles": ceil_div(field("seqlen_q"), spec.tile_q),
+        "list_slots": blocks * (field("block_k") // spec.tile_k) + 1,
+    }
+
+
+def list_bytes(spec: AttentionSpec) -> Expr:
+    tiles, slots = list_facts(spec).values()
+    return field("batch") * field("nhead_q") * tiles * (slots + _HEADER) * i32.bytes
+
+
+def each_block(
+    sequence: Sequence,
+    head: Value,
+    i: Value,
+    end: Value,
+    body: Callable[[Value, _State], _State],
+    state: _State,
+) -> _State:
+    """Folds `body` over the first keys, below `end`, of the blocks that are kept for query i."""
+    parameters, size = sequence.parameters, sequence.parameters.fact("block_k")
+    row = {"b": sequence.batch, "h": head, "q": i // parameters.fact("block_q")}
+    blocks = ((end + size - 1) // size).to(i64)
+    if is_masked := "block_mask" in parameters:
+        count = minimum(parameters.size("block_mask", "k"), blocks)
+    else:
+        count = parameters.size("block_indices", "k")
+    if "block_counts" in parameters:
+        count = minimum(parameters.read("block_counts", None, **row).to(i64), count)
+
+    def visit(n: Value, state: _State) -> _State:
+        if is_masked:
+            block, is_kept = n, parameters.read("block_mask", None, **row, k=n) != 0
+        else:
+            block = parameters.read("block_indices", None, **row, k=n).to(i64)
+            is_kept = (block >= 0) & (block < blocks)
+        return branch(is_kept, lambda: body(block.to(i32) * size, state), lambda: state)
+
+    return loop(count, visit, state)
+
+
+class _List:
+    def __init__(self, sequence: Sequence, head: Value, tile: Value) -> None:
+        parameters = sequence.parameters
+        heads, tiles = (parameters.fact(name).to(i64) for name in OVER_LISTS[1:])
+        number = (sequence.batch.to(i64) * heads + head.to(i64)) * tiles + tile.to(i64)
+        self.last = parameters.fact("list_slots") - 1
+        words = number * (self.last + 1 + _HEADER).to(i64)
+        self._base = parameters.scratch("lists") + words * i32.bytes
+        self.header = [self._base + n * i32.bytes for n in range(_HEADER)]
+
+    def slot(self, index: Value) -> Value:
+        return self._base + (index + _HEADER).to(i64) * i32.bytes
+
+
+def build_lists(spec: AttentionSpec, target: Target) -> KernelDef:
+    """A thread writes each list."""
+    depth = spec.tile_k
+
+    def write(parameters: Parameters, batch: Value, head: Value, tile: Value) -> None:
+        sequence, row = Sequence(parameters, batch, head // spec.group), tile * spec.tile_q
+        band, tiles = Band(sequence, row, row + spec.tile_q - 1), _List(sequence, head, tile)
+
+        def add(key: Value, counts: _Counts) -> _Counts:
+            first, edges, inner = counts
+            is_ragged = key + depth > band.end
+            is_inner = ~is_ragged & (key >= band.low) & (key + depth <= band.high)
+            store(tiles.slot(where(is_ragged, 0, where(is_inner, tiles.last - inner, edges))), key)
+            is_edge = ~(is_ragged | is_inner)
+            return where(is_ragged, 0, first), edges + is_edge.to(i32), inner + is_inner.to(i32)
+
+        def add_block(key: Value, counts: _Counts) -> _Counts:
+            start = maximum(key, band.start // depth * depth)
+            end = minimum(key + parameters.fact("block_k"), band.end)
+            return loop(end, add, counts, start=start, step=depth)
+
+        def fill() -> None:
+            empty = const(1, i32), const(1, i32), const(0, i32)
+            end = where(band.end > band.start, band.end, 0)
+            counts = each_block(sequence, head, row, end, add_block, empty)
+            for address, count in zip(tiles.header, counts, strict=True):
+                store(address, count)
+
+        when(row < sequence.queries, fill)
+
+    return build_each(f"{spec.name}_lists", spec, target, OVER_LISTS, write)
+
+
+class ListWalk:
+    """One split's share of a list."""
+
+    def __init__(
+        self, sequence: Sequence, band: Band, head: Value, row: Value, split: Value
+    ) -> None:
+        spec = sequence.parameters.spec
+        self._tiles = _List(sequence, head, row // spec.tile_q)
+        self.first_seen, self.end = uniform(band.start), uniform(band.end)
+        first, self._edges, inner = branch(
+            row < sequence.queries,
+            lambda: [load_uniform(address) for address in self._tiles.header],
+            lambda: [const(0, i32) for _ in self._tiles.header],
+        )
+        last = self._edges + inner
+        share = (last - first + spec.splits - 1) // spec.splits
+        self._first = uniform(minimum(first + split * share, last))
+        self.steps = uniform(minimum(share, last - self._first))
+        self.masked_steps = uniform(minimum(maximum(self._edges - self._first, 0), self.steps))
+
+    def first_key(self, step: Value) -> Value:
+        index = self._first + step
+        index = where(index < self._edges, index, self._tiles.last - (index - self._edges))
+        slot = self._tiles.slot(uniform(index))
+        return uniform(branch(step < self.steps, lambda: load_uniform(slot), lambda: self.end))
