@@ -51,8 +51,9 @@ class _Recording:
     written: list[int]
     """The arguments that are written."""
     note_writes: Callable[[list[Any]], None]
-    apart: list[tuple[int, int, int, int]]
-    """Two tensors and the bytes that each spans. One is written, so they must not overlap."""
+    apart: list[tuple[int, int, int, int, bool]]
+    """Two tensors, the bytes that each spans, and whether they may be the very same. One is
+    written, so they must not overlap otherwise."""
     result: int | tuple[int, ...]
     steps: list[Step]
     prepared: dict[tuple[int, ...], list[Callable[[int], None]]] = Factory(dict)
@@ -60,8 +61,9 @@ class _Recording:
     def prepare(self, addresses: tuple[int, ...]) -> list[Callable[[int], None]] | None:
         if not all(addresses[number] for number in self.filled):
             return None
-        for first, second, first_size, second_size in self.apart:
-            if -first_size < addresses[first] - addresses[second] < second_size:
+        for first, second, first_size, second_size, may_coincide in self.apart:
+            distance = addresses[first] - addresses[second]
+            if -first_size < distance < second_size and (distance or not may_coincide):
                 return None
         if len(self.prepared) >= _MAX_ADDRESSES:
             self.prepared.clear()
@@ -151,9 +153,9 @@ class Replayer:
             written=[numbers[name] for name in call.outputs if numbers[name] < len(given)],
             note_writes=sys.modules["torch"].autograd.graph.increment_version,
             apart=[
-                (numbers[first], numbers[second], sizes[first], sizes[second])
-                for first, second in itertools.combinations(sizes, 2)
-                if {first, second} & written and numbers[first] != numbers[second]
+                (numbers[x], numbers[y], sizes[x], sizes[y], bool({(x, y), (y, x)} & call.in_place))
+                for x, y in itertools.combinations(sizes, 2)
+                if {x, y} & written and numbers[x] != numbers[y]
             ],
             result=result if isinstance(call.result, tuple) else result[0],
             steps=[step for step in execution.steps if all(step.grid)],

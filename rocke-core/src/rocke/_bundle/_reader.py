@@ -126,6 +126,9 @@ class Bundle:
             if verdict.spec is not None:
                 fields = stored_fields(family, verdict.spec)
                 programs = self._programs.get((*place, verdict.candidate), [])
+                # A program that is older than an option has no condition to refuse it with.
+                used = {name for name, value in fields.items() if value}
+                programs = [each for each in programs if used <= each.spec.keys()]
                 distances = [(1 + _distance(fields, p.spec), p) for p in programs]
                 yield from sorted(distances, key=lambda pair: pair[0])
 

@@ -86,6 +86,7 @@ class Call:
         outputs: The names of the tensors that are written.
         result: The user gets the arrays that these are, or are views of.
         before, after: Copies to make round the kernels, each a destination and a source.
+        in_place: Pairs of an input and an output that may start at one address, for this form.
     """
 
     request: Request
@@ -94,6 +95,7 @@ class Call:
     result: Tensor | tuple[Tensor, ...]
     before: Sequence[tuple[Tensor, Tensor]] = ()
     after: Sequence[tuple[Tensor, Tensor]] = ()
+    in_place: frozenset[tuple[str, str]] = frozenset()
 
 
 @frozen(kw_only=True)
