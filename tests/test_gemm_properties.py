@@ -1,15 +1,14 @@
 """Random problems and random specs against float64. The reference here is not the family's."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rocke
+from gemm_helpers import BF16, amid_nan
 from rocke_family_gemm import GemmRequest, matmul, validate_spec
 
-BF16 = ml_dtypes.bfloat16
 INPUTS = st.sampled_from([np.float16, BF16])
 OUTPUTS = st.sampled_from([np.float16, BF16, np.float32])
 PLAIN = st.fixed_dictionaries({"transposed": st.booleans(), "pad": st.sampled_from([0, 8, 2])})
@@ -21,14 +20,6 @@ ODD = st.fixed_dictionaries(
         "steps": st.tuples(*[st.sampled_from([1, 1, 1, 2, -1])] * 2),
     }
 )
-
-
-def amid_nan(shape, dtype, transposed, pad, skip=0, steps=(1, 1)):
-    *batch, rows, columns = (*shape[:-2], *shape[:-3:-1]) if transposed else shape
-    height, width = rows * abs(steps[0]), columns * abs(steps[1])
-    buffer = np.full((*batch, height + 2, skip + width + pad), np.nan, dtype)
-    view = buffer[..., 1:-1, skip : skip + width][..., :: steps[0], :: steps[1]]
-    return buffer, view.swapaxes(-1, -2) if transposed else view
 
 
 def check(batch, m, n, k, dtype, out_dtype, places, **options):

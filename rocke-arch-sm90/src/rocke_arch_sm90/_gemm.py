@@ -26,10 +26,10 @@ class _Tile(NamedTuple):
 
 
 # From 64 rows on they use wgmma. The deepest ones give a narrow C enough tiles with no split.
-_FIRST = _Tile(64, 64, 128, 6)
+_FIRST, _FIRST_GATED = _Tile(64, 64, 128, 6), _Tile(64, 128, 64, 8)
 _TILES = (
     *(_Tile(128, n, 64, stages) for n, stages in ((320, 3), (256, 4), (192, 4), (128, 6))),
-    *(_Tile(64, 256, 64, 4), _Tile(64, 128, 64, 8), _FIRST),
+    *(_Tile(64, 256, 64, 4), _FIRST_GATED, _FIRST),
     *(_Tile(32, 128, 128, 4), _Tile(32, 64, 128, 4), _Tile(16, 64, 128, 4)),
     *(_Tile(16, 32, 256, 4, 4), _Tile(16, 16, 512, 3, 4), _Tile(16, 8, 512, 4, 4)),
 )
@@ -55,6 +55,9 @@ _ENGINE_STORES = (field("order_c") == "R") & (
 )
 
 
+_IS_GATED = field("activation") == "gated_silu"
+
+
 def _suits(tile: _Tile) -> Expr:
     """The engine's rows have 64 elements, and it is slow to read past the edge of A."""
     suits = maximum(_M, 16) * 2 > tile.m
@@ -62,7 +65,13 @@ def _suits(tile: _Tile) -> Expr:
         suits &= (field("order_a") == "R") & (tile.m >= _M if tile.k < 512 else True)
     if tile.n < 64 or tile.n > 256:
         suits &= field("order_b") == "C"
-    return suits & _ENGINE_STORES if tile.n > 256 else suits
+    # A gate halves the tile, and each half needs an atom and the engine's rows.
+    if tile.n not in ((128, 256) if tile.m >= 64 else (16, 32, 64, 128)):
+        suits &= ~_IS_GATED
+    elif tile.n == 64:
+        suits &= ~_IS_GATED | (field("order_b") == "C")
+    # The widest leaves too few registers for a residual.
+    return suits & _ENGINE_STORES & (field("inputs.residual") == "") if tile.n > 256 else suits
 
 
 def _split(tile: _Tile) -> Expr:
@@ -100,6 +109,7 @@ def _advice(name: str, when: Term, **spec: Term) -> Heuristic:
 
 def _tiles() -> Iterator[Heuristic]:
     yield _advice("producer", True, **_spec(_FIRST, 1))
+    yield _advice("producer.0-gated", _IS_GATED, **_spec(_FIRST_GATED, 1))
     is_too_tall = field("spec.tile_m") >= maximum(_M, 16) * 2
     for tile in _TILES:
         name, suits, split = "producer.{}x{}".format(*tile), _suits(tile), _split(tile)

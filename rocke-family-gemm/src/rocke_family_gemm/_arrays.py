@@ -11,8 +11,10 @@ import numpy as np
 
 from rocke import ArgumentError
 from rocke.plugin import Call, Tensor
+from rocke_family_gemm._broadcast import Fused, broadcast
+from rocke_family_gemm._inputs import GATED, OF_SUMS
 from rocke_family_gemm._problem import INPUT_DTYPES, OUTPUT_DTYPES, VECTOR_BYTES
-from rocke_family_gemm._request import GemmRequest, known_dtype, overlaps_itself
+from rocke_family_gemm._request import GemmRequest, known_activation, known_dtype, overlaps_itself
 
 
 def bind(
@@ -23,29 +25,43 @@ def bind(
     out: Tensor | None = None,
     *,
     out_dtype: object = None,
+    activation: object = None,
+    epilogue: object = None,
+    **inputs: object,
 ) -> Iterator[Call]:
     """The tensors as they lie; then, for a plan that cannot take those, dense copies of some."""
+    if planned:
+        activation = planned.activation if activation is None else activation
+        epilogue = planned.epilogue if epilogue is None else epilogue
     dtype = _result_dtype(planned, a, b, out, out_dtype)
-    left, right, shape = _operands(a, b)
+    left, right, product = _operands(a, b)
+    has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
+    shape = result_shape(product, right.shape[-1], activation)
     if out is not None:
         _check_output(out, shape)
-    has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
     given = out and _as_matrices(out, has_rows, has_columns)
     found = _order(left, "R") + _order(right, "C") + (_order(given, "R") if given else "R")
     layout = planned.layout if planned else found
 
+    def spread(name: str, tensor: Tensor) -> Tensor:
+        whole = broadcast(name, tensor, product if name in OF_SUMS else shape)
+        return _as_matrices(whole, has_rows, has_columns)
+
+    fused = Fused.of(inputs, spread, planned.inputs if planned else "")
     result = out or a.empty(shape, dtype, transposed=layout[2] == "C" and has_rows and has_columns)
-    matrices = {"a": left, "b": right, "c": _as_matrices(result, has_rows, has_columns)}
+    c = _as_matrices(result, has_rows, has_columns)
+    matrices = {"a": left, "b": right, "c": c, **fused.arrays}
+    orders = dict(zip("abc", layout, strict=True)) | dict.fromkeys(fused.arrays, layout[2])
     is_aliased = overlaps_itself(result.shape, result.strides) or any(
-        map(result.may_overlap, (a, b))
+        map(result.may_overlap, (a, b, *fused.clobbered_by(c)))
     )
 
     def call(copied: set[str]) -> Call:
         stacks, before, after = {}, [], []
-        for (name, tensor), order in zip(matrices.items(), layout, strict=True):
+        for name, tensor in matrices.items():
             stack = None if name in copied or (name == "c" and is_aliased) else _stack(tensor)
             if stack is None:
-                copy = tensor.empty(tensor.shape, tensor.dtype, transposed=order == "C")
+                copy = tensor.empty(tensor.shape, tensor.dtype, transposed=orders[name] == "C")
                 stack = _stack(copy)
                 if name == "c":
                     after.append((tensor, copy))
@@ -53,20 +69,30 @@ def bind(
                     before.append((copy, tensor))
             assert stack
             stacks[name] = stack
-        request, outputs = _describe(stacks, layout, arch), frozenset("c")
+        fields = {"activation": activation, "epilogue": epilogue, **fused.fields(stacks, layout[2])}
         return Call(
-            request=request,
+            request=_describe(stacks, layout, arch, fields),
             tensors=stacks,
-            outputs=outputs,
+            outputs=frozenset("c"),
             result=result,
             before=before,
             after=after,
+            in_place=frozenset((name, "c") for name in fused.alike(c)),
         )
 
     yield call(set())
     turned = {name for name, has, needs in zip("abc", found, layout, strict=True) if has != needs}
     yield call(turned - ({"c"} if out is None else set()))
-    yield call(set("abc"))
+    yield call(set(fused.arrays))
+    yield call(set(matrices))
+
+
+def result_shape(product: tuple[int, ...], columns: int, activation: object) -> tuple[int, ...]:
+    if known_activation(activation) != GATED:
+        return product
+    if columns % 2:
+        raise ArgumentError(f"b has {columns} columns; {GATED} needs two halves, [gate | up]")
+    return (*product[:-1], columns // 2)
 
 
 def _result_dtype(
@@ -151,9 +177,12 @@ def _order(tensor: Tensor, default: str) -> str:
     return "R" if columns <= rows else "C"
 
 
-def _describe(stacks: Mapping[str, Tensor], layout: str, arch: str) -> GemmRequest:
-    fields: dict[str, Any] = {"out_dtype": stacks["c"].dtype, "layout": layout, "arch": arch}
-    for (operand, stack), order in zip(stacks.items(), layout, strict=True):
+def _describe(
+    stacks: Mapping[str, Tensor], layout: str, arch: str, fields: dict[str, Any]
+) -> GemmRequest:
+    fields |= {"out_dtype": stacks["c"].dtype, "layout": layout, "arch": arch}
+    for operand, order in zip("abc", layout, strict=True):
+        stack = stacks[operand]
         if stack.size:
             batch, rows, columns = (stride // stack.itemsize for stride in stack.strides)
             lead, step = (rows, columns) if order == "R" else (columns, rows)

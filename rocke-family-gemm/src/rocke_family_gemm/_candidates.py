@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from rocke.expr import Condition, Expr, Term, field, where
 from rocke.plugin import Candidate
+from rocke_family_gemm._problem import IS_GATED
 from rocke_family_gemm._program import tiles
 
 _M, _N, _K = field("M"), field("N"), field("K")
 _UNITS = field("target.compute_units")
 _TILES = tiles(field("spec.tile_m"), field("spec.tile_n"))
+_FEW_ROWS = where(_M <= 16, 16, where(_M <= 32, 32, 64))
 
 
 def _split(least_depth: int) -> Term:
@@ -30,7 +32,7 @@ def _aligned(elements: int) -> tuple[Condition, ...]:
     )
 
 
-def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, int]) -> dict[str, Term]:
+def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, Term]) -> dict[str, Term]:
     return {
         "name": f"gemm_{name}",
         **dict(zip(("tile_m", "tile_n", "tile_k"), tile, strict=True)),
@@ -63,7 +65,7 @@ CANDIDATES = (
         family="gemm",
         description="best when M is at most 64",
         spec={
-            **_spec("skinny", (where(_M <= 16, 16, where(_M <= 32, 32, 64)), 64, 128), (1, 4)),
+            **_spec("skinny", (_FEW_ROWS, 64, 128), (1, where(IS_GATED, 2, 4))),
             "pipeline": "compv4",
             "split_k": _split(512),
         },

@@ -16,14 +16,12 @@ from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
 from rocke_family_gemm._design import design
+from rocke_family_gemm._inputs import NUMBER, OF_SUMS, read_inputs
 from rocke_family_gemm._problem import INPUT_DTYPES, LAYOUTS, OPERANDS, VECTOR_BYTES
 from rocke_family_gemm._request import GemmRequest
 
 _GUARD = 64
 """Elements of NaN on either side of each matrix."""
-
-_PRECISION = {"fp16": (11, -14), "bf16": (8, -126), "fp32": (24, -126)}
-"""The significant bits, and the exponent of the smallest normal number."""
 
 
 def _allocate(request: GemmRequest, operand: str) -> Array:
@@ -49,21 +47,40 @@ def _inputs(
     a, b, out = (_allocate(request, operand) for operand in OPERANDS)
     for array in (a, b):
         array[...] = random.standard_normal(array.shape, np.float32) if fill is None else fill
-    return {"a": a, "b": b, "out": out}
+    sizes = request.M, request.N, out.shape[-1]
+    fused = fused_inputs(request.inputs, random, out.shape[:-2], sizes, request.layout[2])
+    options = {"activation": request.activation, "epilogue": request.epilogue}
+    return {"a": a, "b": b, "out": out, **fused, **{k: v for k, v in options.items() if v}}
+
+
+def fused_inputs(
+    inputs: str,
+    random: np.random.Generator,
+    batch: tuple[int, ...],
+    sizes: tuple[int, int, int],
+    order: str,
+) -> dict[str, Any]:
+    """Dense ones. `sizes` are M, N and C's columns."""
+    made: dict[str, Any] = {}
+    for name, kind in read_inputs(inputs).items():
+        rows = sizes[0] if "m" in kind.axes else 1
+        columns = sizes[1 if name in OF_SUMS else 2] if "n" in kind.axes else 1
+        stack = batch if name == "residual" else ()
+        if order == "R":
+            values = random.standard_normal((*stack, rows, columns), np.float32)
+        else:
+            values = random.standard_normal((*stack, columns, rows), np.float32).swapaxes(-1, -2)
+        is_number = kind.dtype == NUMBER
+        made[name] = random.uniform(0.5, 2) if is_number else values.astype(numpy_dtype(kind.dtype))
+    return made
 
 
 def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
-    """The tolerance is one rounding to C's type, after a sum in fp32 taken in any order.
+    from rocke_family_gemm._reference import finished, product, rounded  # Dispatch needs none.
 
-    The sum's rounding errors are each within 2^-24 of the sum of the terms' sizes, and add up like
-    a random walk.
-    """
-    a, b = (inputs[name].astype(np.float64) for name in "ab")
-    exact = a @ b
-    summing = (4 + math.sqrt(request.K)) * 2.0**-23 * (np.abs(a) @ np.abs(b))
-    digits, least = _PRECISION[request.out_dtype or request.dtype]
-    exponent = np.floor(np.log2(np.abs(exact) + summing + 2.0**least))
-    return [Expected(exact, summing + np.exp2(exponent - digits))]
+    sums = product(inputs["a"], inputs["b"])
+    result = finished(sums, inputs, request.activation, request.epilogue)
+    return [rounded(result, request.out_dtype or request.dtype)]
 
 
 def _case(
@@ -132,6 +149,20 @@ def _cases(target: Target) -> Iterator[Case]:
     tiny = {"tile_m": 32, "tile_n": 16, "tile_k": 32, "warp_m": 2, "warp_n": 1}
     spec = {**tiny, "persistent": True, "chiplet_swizzle": True, "epilogue": "cshuffle"}
     yield case("persistent", (7 * 32 - 5, 16 * (target.compute_units // 3), 40), spec=spec)
+    yield from _fused_cases(target)
+
+
+def _fused_cases(target: Target) -> Iterator[Case]:
+    case = functools.partial(_case, target)
+    inputs = "bias:fp32,residual:bf16,output_scale:number"
+    yield case("fused", (67, 88, 40), "general", inputs=inputs, activation="gelu", batch=2)
+    fields: dict[str, Any] = {"inputs": "bias:bf16,y0:fp32_row", "epilogue": "tanh(x / 64) * y0"}
+    yield case("fused-gated-split", (17, 144, 1096), activation="gated_silu", **fields)
+    if target.tensor_copy:
+        ring = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "warp_m": 8, "warp_n": 1}
+        spec = {**ring, "pipeline": "producer", "epilogue": "engine", "persistent": True}
+        fields = {"inputs": inputs, "activation": "gated_silu", "layout": "RRR"}
+        yield case("fused-engine", (300, 400, 136), spec=spec, **fields)
 
 
 def _producer_cases(target: Target) -> Iterator[Case]:
@@ -158,9 +189,10 @@ def _producer_cases(target: Target) -> Iterator[Case]:
 
 
 def _peers(torch: Any, inputs: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
-    """`torch.matmul` writes only its operands' type."""
+    """`torch.matmul` writes only its operands' type, and has no epilogue."""
     a, b, out = (inputs[name] for name in ("a", "b", "out"))
-    return {"torch": lambda: torch.matmul(a, b, out=out)} if out.dtype == a.dtype else {}
+    is_plain = out.dtype == a.dtype and len(inputs) == 3
+    return {"torch": lambda: torch.matmul(a, b, out=out)} if is_plain else {}
 
 
 _SHAPES = {

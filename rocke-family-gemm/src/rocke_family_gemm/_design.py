@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,16 @@ from typing import Any
 
 from attrs import frozen
 
-from rocke import SpecError
+from rocke import ArgumentError, SpecError
 from rocke.ir import Scalar, f32
+from rocke.lang import Value
 from rocke.layout import span
 from rocke.plugin import scalar_type
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Mma, Outbox, Schedule, Workgroup, copy_atom, panels
+from rocke_family_gemm._inputs import GATED, Kind, read_inputs
 from rocke_family_gemm._problem import VECTOR_BYTES, axes
+from rocke_family_gemm._request import known_formula
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
 _MAX_SUMS = 256
@@ -47,6 +51,19 @@ class Design:
     schedule: Schedule
 
     @property
+    def halves(self) -> int:
+        """With a gate, a job has two products: each is `mma`, on its own half of B."""
+        return _halves(self.spec)
+
+    def columns(self, of_b: Value) -> Value:
+        """Those of C."""
+        return of_b if self.halves == 1 else of_b // self.halves
+
+    @property
+    def inputs(self) -> dict[str, Kind]:
+        return read_inputs(self.spec.inputs or "")
+
+    @property
     def product(self) -> Operand:
         """What the main kernel writes: C, or the partial sums of a split K."""
         if self.spec.split_k == 1:
@@ -56,7 +73,7 @@ class Design:
 
     @property
     def workgroup(self) -> Workgroup:
-        spec, tile = self.spec, self.spec.tile_m * self.spec.tile_n
+        spec, tile = self.spec, self.mma.shape["m"] * self.mma.shape["n"]
         return Workgroup(
             target=self.target,
             schedule=self.schedule,
@@ -109,7 +126,16 @@ class Design:
             spec.pipeline,
             spec.epilogue,
         ]
-        return "_".join([*parts, *(name for name, chosen in options.items() if chosen)])
+        parts += (name for name, chosen in options.items() if chosen)
+        if spec.inputs or spec.formula:
+            # Written out, they would be too long for a file's name.
+            text = f"{spec.inputs} {spec.vector_inputs} {spec.formula}"
+            parts += [*self.inputs, hashlib.sha256(text.encode()).hexdigest()[:16]]
+        return "_".join([*parts, *filter(None, [spec.activation])])
+
+
+def _halves(spec: UniversalGemmSpec) -> int:
+    return 2 if spec.activation == GATED else 1
 
 
 def design(fields: Mapping[str, Any], target: Target) -> Design:
@@ -138,7 +164,12 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
         "wave_size": target.wave_size,
         "block_size": mma.threads,
     }
-    spec = UniversalGemmSpec.from_dict(filled | given.to_dict())
+    vector = {"vector_inputs": given.vector_inputs or 1 if given.inputs else None}
+    spec = UniversalGemmSpec.from_dict(filled | given.to_dict() | vector)
+    try:
+        known_formula(spec.formula, spec.inputs or "")
+    except ArgumentError as error:
+        raise SpecError(str(error)) from None
     result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
     schedule.require(target, mma.threads)
     _check_threads(result)
@@ -172,7 +203,9 @@ def _mma(spec: UniversalGemmSpec, dtype: str, operands: Sequence[Operand], targe
     ]
     atoms = [atom for atom in atoms if atom.dtype == scalar_type(dtype)]
     wanted = (spec.warp_tile_m, spec.warp_tile_n, spec.warp_tile_k)
-    shape = {"m": spec.tile_m, "n": spec.tile_n, "k": spec.tile_k}
+    if spec.tile_n % _halves(spec):
+        raise SpecError(f"tile_n is {spec.tile_n}; {GATED} needs an even one")
+    shape = {"m": spec.tile_m, "n": spec.tile_n // _halves(spec), "k": spec.tile_k}
     waves = {"m": spec.warp_m, "n": spec.warp_n, "k": spec.warp_k}
 
     refusals = []
@@ -191,7 +224,8 @@ def _mma(spec: UniversalGemmSpec, dtype: str, operands: Sequence[Operand], targe
             except SpecError as error:
                 refusals.append((atom.shape, error))
     if refusals:
-        raise min(refusals, key=lambda refusal: refusal[0])[1]
+        reason = min(refusals, key=lambda refusal: refusal[0])[1]
+        raise SpecError(f"{GATED} halves tile_n, and {reason}") if _halves(spec) > 1 else reason
     shapes = (wanted, *sorted(atom.shape for atom in atoms))
     asked, *known = (f"({','.join(str(n or '_') for n in shape)})" for shape in shapes)
     raise SpecError(
@@ -231,7 +265,7 @@ def _check_threads(design: Design) -> None:
         raise SpecError(
             f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer warps"
         )
-    if (sums := len(design.mma.sums.elements)) > _MAX_SUMS:
+    if (sums := len(design.mma.sums.elements) * design.halves) > _MAX_SUMS:
         raise SpecError(f"{sums} sums a thread > {_MAX_SUMS} cap; use more warps or a smaller tile")
 
 

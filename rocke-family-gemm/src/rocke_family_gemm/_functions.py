@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import rocke
 from rocke_family_gemm._design import design
+from rocke_family_gemm._inputs import OF_FORMULA
 from rocke_family_gemm._kernels import build_product
 from rocke_family_gemm._spec import UniversalGemmSpec, spec_fields
 
 _Spec = UniversalGemmSpec | Mapping[str, object]
+_NONE = ()
 
 
 def matmul(
     a: Any,
     b: Any,
     *,
+    bias: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
+    output_scale: Any = None,
+    epilogue: Callable[..., Any] | str | None = None,
+    epilogue_inputs: Sequence[Any] = _NONE,
     out: Any = None,
     out_dtype: object = None,
     arch: str | None = None,
@@ -26,13 +34,26 @@ def matmul(
 ) -> Any:
     """`a @ b`, for fp16 or bf16 arrays of any strides. Sums are fp32, rounded once at the end.
 
+    The result is `epilogue((activation(a @ b + bias) + residual) * output_scale)`.
+
     Args:
+        bias, residual, output_scale: Each a number, or an array of fp16, bf16 or fp32 that
+            broadcasts. `residual` may be `out` itself.
+        activation: `relu`, `gelu`, `gelu_tanh`, `silu`, or `gated_silu`: `silu(gate) * up`, where
+            the columns of `b` and of `bias` are `[gate | up]`. The result then has half of them.
+        epilogue: A function of a traced value, which `rocke_family_gemm.elementwise` works on.
+        epilogue_inputs: Up to four more numbers or arrays that broadcast: its further arguments.
         out: Receives the result, and is returned.
         out_dtype: fp16, bf16 or fp32. By default that of `out`, or else that of the operands.
         arch: By default that of the tensors' GPU. For NumPy arrays, the local GPU's, or else the
             default target, which is then emulated.
         spec: Build this kernel, and not the one that dispatch would choose.
     """
+    fused = {}
+    is_plain = bias is activation is residual is output_scale is epilogue is None
+    if not (is_plain and epilogue_inputs is _NONE):
+        fused = {"bias": bias, "activation": activation, "residual": residual}
+        fused |= {"output_scale": output_scale, **traced(epilogue, epilogue_inputs)}
     return rocke.run(
         "gemm",
         a,
@@ -43,7 +64,21 @@ def matmul(
         spec=spec,
         stream=stream,
         workspace=workspace,
+        **fused,
     )
+
+
+def traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
+    """As a plan's options. A call is recognised by those, so the function must not be one."""
+    if not isinstance(inputs, tuple | list) or len(inputs) > len(OF_FORMULA):
+        raise rocke.ArgumentError(
+            f"epilogue_inputs must be a tuple of up to {len(OF_FORMULA)} arrays or numbers"
+        )
+    if epilogue is not None:
+        from rocke_family_gemm._formula import formula_of  # Few calls have one.
+
+        epilogue = formula_of(epilogue, len(inputs))
+    return {"epilogue": epilogue, **dict(zip(OF_FORMULA, inputs, strict=False))}
 
 
 def validate_spec(spec: _Spec, arch: str | None = None) -> UniversalGemmSpec:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -32,6 +31,7 @@ from rocke.tile import (
     store_tile,
 )
 from rocke_family_gemm._design import Design, Operand
+from rocke_family_gemm._epilogue import Epilogue
 
 
 def _band(design: Design) -> int:
@@ -51,38 +51,46 @@ def build_product(design: Design) -> KernelDef:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mnk"}
         a, b, c = (_tensor(builder, design, x, sizes) for x in (design.a, design.b, design.product))
         jobs, outbox = builder.parameter("jobs", i32), design.outbox
-        memory = outbox.allocate() if outbox else None
+        epilogue = Epilogue.declare(builder, design, sizes) if spec.split_k == 1 else None
+        memory, width = outbox.allocate() if outbox else None, design.columns(sizes["n"])
 
-        def multiply(sums: Tile, tiles: Sequence[Tile | SharedTile], _: Value) -> Tile:
-            return mma.contract(tiles[0], tiles[1], plus=sums)
+        def multiply(sums: list[Tile], tiles: Sequence[Tile | SharedTile], _: Value) -> list[Tile]:
+            products = [mma.start(tiles[0], *pair) for pair in zip(tiles[1:], sums, strict=True)]
+            return [product.result() for product in products]
 
-        def write(destination: TensorView, sums: Tile, scratch: Slot) -> Slot:
+        def store(destination: TensorView, tile: Tile, scratch: Slot) -> Slot:
             if outbox and memory is not None and destination.mapped:
-                outbox.store(memory, destination.mapped, sums.to(c.dtype))
-                return scratch
-            if spec.warp_k > 1:
-                sums, scratch = reduce_across_waves(sums, operator.add, scratch, over="k")
-            if spec.epilogue == "cshuffle":
-                return store_coalesced(destination, sums.to(c.dtype), scratch)
-            store_tile(destination, sums.to(c.dtype))
+                outbox.store(memory, destination.mapped, tile)
+            elif spec.epilogue == "cshuffle":
+                return store_coalesced(destination, tile, scratch)
+            else:
+                store_tile(destination, tile)
             return scratch
 
-        def job(index: Value) -> Job[Tile]:
+        def job(index: Value) -> Job[list[Tile]]:
             if spec.chiplet_swizzle:
                 index = _gather_by_die(index, jobs, target.dies)
-            plane, m, n = _place(index, sizes, mma.shape, _band(design))
+            plane, m, n = _place(index, {**sizes, "n": width}, mma.shape, _band(design))
             batch, part = divmod_unsigned(plane, spec.split_k)
-            operands = [a.select(plane=batch).at(m=m), b.select(plane=batch).at(n=n)]
+            operands = [a.select(plane=batch).at(m=m)]
+            operands += (x.at(n=n) for x in _halves(design, b.select(plane=batch), width))
             if spec.split_k > 1:
                 depth = ceil_div(sizes["k"], spec.tile_k * spec.split_k) * spec.tile_k
                 operands = [x.at(k=part.to(i64) * depth).limit(k=depth) for x in operands]
-            return Job(
-                streams=[mma.stream(operand) for operand in operands],
-                over="k",
-                state=mma.zeros(),
-                consume=multiply,
-                finish=functools.partial(write, c.select(plane=plane).at(m=m, n=n)),
-            )
+            streams, state = [mma.stream(x) for x in operands], [mma.zeros()] * design.halves
+            written = [c.select(plane=plane)]
+            written = written if epilogue else _halves(design, written[0], width)
+            destinations = [view.at(m=m, n=n) for view in written]
+
+            def finish(sums: list[Tile], scratch: Slot) -> Slot:
+                for half, each in enumerate(sums if spec.warp_k > 1 else ()):
+                    sums[half], scratch = reduce_across_waves(each, operator.add, scratch, over="k")
+                tiles = [epilogue.at(batch, m, n)(sums)] if epilogue else sums
+                for destination, tile in zip(destinations, tiles, strict=True):
+                    scratch = store(destination, tile, scratch)
+                return scratch
+
+            return Job(streams=streams, over="k", state=state, consume=multiply, finish=finish)
 
         stride = target.compute_units if spec.persistent else None
         run_jobs(job, workgroup, count=jobs, stride=stride)
@@ -102,16 +110,30 @@ def sum_threads(design: Design) -> int:
 
 
 def build_sum(design: Design) -> KernelDef:
-    """Adds the partial sums in their own order, so every run gives the same bits."""
+    """Adds the partial sums in their own order, so every run gives the same bits; and finishes."""
     name, parts, tile = f"{design.kernel_name}_sum", design.spec.split_k, sum_tile(design)
     with KernelBuilder(name, threads=sum_threads(design), target=design.target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mn"}
         partial, c = (_tensor(builder, design, x, sizes) for x in (design.product, design.c))
-        batch, m, n = _place(block_id(), sizes, tile, band=1)
-        planes = [partial.select(plane=batch * parts + part).at(m=m, n=n) for part in range(parts)]
-        first, *others = (load_tile(plane, coalesced(tile, plane)) for plane in planes)
-        store_tile(c.select(plane=batch).at(m=m, n=n), sum(others, first).to(c.dtype))
+        epilogue, width = Epilogue.declare(builder, design, sizes), design.columns(sizes["n"])
+        batch, m, n = _place(block_id(), {**sizes, "n": width}, tile, band=1)
+
+        def total(half: TensorView) -> Tile:
+            planes = [half.select(plane=batch * parts + part).at(m=m, n=n) for part in range(parts)]
+            first, *others = (load_tile(plane, coalesced(tile, plane)) for plane in planes)
+            return sum(others, first)
+
+        sums = list(map(total, _halves(design, partial, width)))
+        store_tile(c.select(plane=batch).at(m=m, n=n), epilogue.at(batch, m, n)(sums))
     return builder.kernel
+
+
+def _halves(design: Design, view: TensorView, width: Value) -> list[TensorView]:
+    """The gate's columns and the up's; or with no gate, all of them.
+
+    A copy engine reads on from the gate into the up, but those sums lie past the edge of C.
+    """
+    return [view] if design.halves == 1 else [view.limit(n=width), view.at(n=width)]
 
 
 def _tensor(
@@ -126,6 +148,7 @@ def _tensor(
         outer: builder.parameter(f"ld{name}", i64),
         inner: builder.parameter(f"inc{name}", i64) if operand.vector == 1 else 1,
     }
+    sizes = {**sizes, "n": design.columns(sizes["n"])} if operand is design.c else sizes
     extents = {"plane": None, outer: sizes[outer], inner: sizes[inner]}
     mapped = None
     if operand in design.mapped:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rocke.expr import Condition, Expr, field, maximum, minimum, where
 from rocke.plugin import Fact, Input, Problem
+from rocke_family_gemm._inputs import ACTIVATIONS, GATED, KINDS, placement_steps
 
 INPUT_DTYPES = ("fp16", "bf16")
 OUTPUT_DTYPES = ("fp16", "bf16", "fp32")
@@ -18,6 +19,8 @@ _AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n")}
 OPERANDS = tuple(_AXES)
 
 _MOST = 2**62 - 1
+
+IS_GATED = field("activation") == GATED
 
 
 def axes(operand: str, layout: str) -> tuple[str, str]:
@@ -38,6 +41,7 @@ def _placement(x: str) -> Iterator[Input | Fact | Condition]:
     by_rows = (field("layout") == layout for layout in LAYOUTS if layout[OPERANDS.index(x)] == "R")
     yield Fact(f"order_{x}", where(functools.reduce(operator.or_, by_rows), "R", "C"))
     rows, columns = (field(axis.upper()) for axis in _AXES[x])
+    columns = where(IS_GATED, columns // 2, columns) if x == "c" else columns
     yield Fact(f"outer_{x}", where(field(f"order_{x}") == "R", rows, columns))
     yield Fact(f"inner_{x}", where(field(f"order_{x}") == "R", columns, rows))
 
@@ -75,10 +79,15 @@ PROBLEM = Problem(
         Input("dtype", str, "fp16", words=INPUT_DTYPES),
         Input("out_dtype", str, field("dtype"), words=OUTPUT_DTYPES),
         Input("layout", str, "RCR", words=LAYOUTS),
+        Input("inputs", str, "", items={name: tuple(kinds) for name, kinds in KINDS.items()}),
+        Input("activation", str, "", words=("", *ACTIVATIONS)),
+        Input("epilogue", str, ""),
+        Condition(~IS_GATED | (field("N") % 2 == 0), f"N is {{N}}; {GATED} needs an even one"),
         *(step for operand in OPERANDS for step in _placement(operand)),
         Condition(_c_is_distinct(), "C overlaps itself; raise ldc, incc or batch_stride_c"),
+        *placement_steps(),
     ],
-    alignments={operand: field(f"align_{operand}") for operand in OPERANDS},
+    alignments={array: field(f"align_{array}") for array in (*OPERANDS, *KINDS)},
 )
 
 SERVED: Sequence[Mapping[str, Sequence[object]]] = (

@@ -10,8 +10,9 @@ from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
 from rocke_family_gemm._design import Design, design
+from rocke_family_gemm._inputs import Placement
 from rocke_family_gemm._kernels import build_product, build_sum, sum_threads, sum_tile
-from rocke_family_gemm._problem import OPERANDS, VECTOR_BYTES, element_bytes
+from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
 _MAX_JOBS, _MAX_K = 2**28, 2**33
@@ -19,14 +20,19 @@ _MAX_JOBS, _MAX_K = 2**28, 2**33
 
 
 def tiles(rows: Expr | int, columns: Expr | int) -> Expr:
-    """How many tiles of that size cover C."""
+    """How many tiles of that size cover the product."""
     return field("batch") * ceil_div(field("M"), rows) * ceil_div(field("N"), columns)
 
 
 def _longest_vector(operand: str) -> Expr:
     aligned = gcd(field(f"align_{operand}"), VECTOR_BYTES) // element_bytes(operand)
-    multiples = (field(prefix + operand) for prefix in ("inner_", "ld", "batch_stride_"))
+    multiples = [field(prefix + operand) for prefix in ("inner_", "ld", "batch_stride_")]
+    if operand == "b":  # whose second half begins where the gate ends
+        multiples.append(where(IS_GATED & (field("order_b") == "R"), field("N") // 2, 0))
     return where(field(f"inc{operand}") == 1, gcd(aligned, *multiples), 1)
+
+
+_LD_PARTIAL = where(field("order_c") == "R", field("N"), field("M"))
 
 
 def _is_near(operand: str) -> Expr:
@@ -34,10 +40,10 @@ def _is_near(operand: str) -> Expr:
     lead, step = field(f"ld{operand}"), field(f"inc{operand}")
     reach = (lead + step) * MAX_TILE * (4 if operand == "c" else 2)
     near = (lead >= 0) & (step >= 0) & (reach <= 2**31)
-    return near & (field("inner_c") * MAX_TILE * 4 < 2**31) if operand == "c" else near
+    return near & (_LD_PARTIAL * MAX_TILE * 4 < 2**31) if operand == "c" else near
 
 
-_IS_NEAR = _is_near("a") & _is_near("b") & _is_near("c")
+_IS_NEAR = _is_near("a") & _is_near("b") & _is_near("c") & field("near_inputs")
 
 
 def _is_mappable(operand: str) -> Expr:
@@ -63,6 +69,8 @@ INFERRED: Mapping[str, Term] = {
     "batched": field("batch") > 1,
     "wide": ~_IS_NEAR,
     **{f"vector_{operand}": _longest_vector(operand) for operand in OPERANDS},
+    **{name: field(name) for name in ("inputs", "activation", "vector_inputs")},
+    "formula": field("epilogue"),
 }
 
 
@@ -74,9 +82,11 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         **dict(_tensor_maps(plan)),
         **{name: field(name) for name in ("M", "N", "K", *names)},
         **{operand: operand for operand in OPERANDS},
+        **{name: name for name in plan.inputs},
+        **{fact: field(fact) for name in plan.inputs for fact in Placement(name).fields()},
         "partial": "workspace",
         "batch_stride_partial": field("M") * field("N"),
-        "ldpartial": field("inner_c"),
+        "ldpartial": _LD_PARTIAL,
         "incpartial": 1,
         "jobs": jobs,
     }
@@ -92,7 +102,7 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         return Program(launches=(product,), conditions=conditions)
 
     tile, most = sum_tile(plan), _most_workgroups(sum_threads(plan), target)
-    pieces = tiles(tile["m"], tile["n"])
+    pieces = tiles(tile["m"], tile["n"] * plan.halves)
     build = functools.partial(build_sum, plan)
     total = Launch(name=f"{plan.kernel_name}_sum", build=build, grid=(pieces,), arguments=arguments)
     return Program(
@@ -122,6 +132,19 @@ def _most_workgroups(threads: int, target: Target) -> int:
     return min(_MAX_JOBS, target.max_grid_threads // threads)
 
 
+def _epilogue_conditions(spec: UniversalGemmSpec) -> Iterator[Condition]:
+    fused = {"inputs": spec.inputs, "activation": spec.activation, "epilogue": spec.formula}
+    for fact, value in fused.items():
+        reason = f"{fact} is '{{{fact}}}', but the spec has {value or 'none'}"
+        yield Condition(field(fact) == (value or ""), reason)
+    if spec.vector_inputs:
+        yield Condition(
+            field("vector_inputs") >= spec.vector_inputs,
+            f"vector_inputs={spec.vector_inputs} must divide the lengths, strides and addresses of "
+            "the inputs that lie along C's rows",
+        )
+
+
 def _conditions(plan: Design) -> Iterator[Condition]:
     spec = plan.spec
     for fact, value in (
@@ -132,6 +155,7 @@ def _conditions(plan: Design) -> Iterator[Condition]:
         yield Condition(
             field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}"
         )
+    yield from _epilogue_conditions(spec)
     yield Condition(field("K") <= _MAX_K, f"K is {{K}}; the limit is {_MAX_K}")
     if not spec.batched:
         yield Condition(field("batch") <= 1, "batch is {batch}, but the spec is not batched")

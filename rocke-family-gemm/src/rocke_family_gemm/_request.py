@@ -14,6 +14,14 @@ from attrs import Converter, field, frozen
 from rocke import ArgumentError
 from rocke.expr import Facts
 from rocke.plugin import choices, dtype_name
+from rocke_family_gemm._inputs import (
+    ACTIVATIONS,
+    GATED,
+    OF_FORMULA,
+    Placement,
+    read_inputs,
+    spell_inputs,
+)
 from rocke_family_gemm._problem import (
     INPUT_DTYPES,
     LAYOUTS,
@@ -81,6 +89,41 @@ def _layout(value: object) -> str:
     return layout
 
 
+def known_activation(value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise ArgumentError(f"activation is {value!r:.60}; pass a name, or a function as epilogue")
+    if (name := (value or "").strip().lower()) and name not in ACTIVATIONS:
+        raise ArgumentError(f"activation {value!r:.40} is unknown; {choices(name, ACTIVATIONS)}")
+    return name or None
+
+
+def known_inputs(value: object) -> str:
+    return "" if value is None else spell_inputs(read_inputs(value))
+
+
+def known_formula(epilogue: object, inputs: str) -> str | None:
+    """`inputs` must have all that it reads, and none that only a formula could read."""
+    own = [name for name in read_inputs(inputs) if name in OF_FORMULA]
+    if epilogue is None or (isinstance(epilogue, str) and not epilogue):
+        if own:
+            raise ArgumentError(f"there is no epilogue to read {own[0]}; pass one, or leave it out")
+        return None
+    from rocke_family_gemm._formula import formula_of, inputs_of  # Few requests have one.
+
+    formula = formula_of(epilogue, len(own))
+    if missing := [name for name in inputs_of(formula) if name not in own]:
+        raise ArgumentError(f"the epilogue reads {missing[0]}, which is not among the inputs")
+    return formula
+
+
+def _optional(read: Any, help: str, default: str | None = None) -> Any:
+    return field(default=default, converter=read, kw_only=True, metadata={"help": help})
+
+
+def _formula(value: object, request: Any) -> str | None:
+    return known_formula(value, request.inputs)
+
+
 @frozen
 class GemmRequest:
     """A matrix product, summed in fp32. Strides count elements, and default to dense matrices."""
@@ -109,8 +152,18 @@ class GemmRequest:
     align_a: int = _alignment("A")
     align_b: int = _alignment("B")
     align_c: int = _alignment("C")
+    inputs: str = _optional(known_inputs, "The epilogue's, as in bias:fp32,residual:bf16", "")
+    activation: str | None = _optional(known_activation, ", ".join(ACTIVATIONS))
+    epilogue: str | None = _optional(
+        Converter(_formula, takes_self=True), "A formula in x and the inputs y0 to y3, applied last"
+    )
+    _placements: tuple[Placement, ...] = field(
+        default=(), kw_only=True, repr=False, metadata={"option": False}
+    )
 
     def __attrs_post_init__(self) -> None:
+        if self.activation == GATED and self.N % 2:
+            raise ArgumentError(f"N is {self.N}; {GATED} needs an even one, for its two halves")
         is_dense = (self.ldc, self.incc, self.batch_stride_c) == (None, 1, None)
         if not is_dense and overlaps_itself(*(geometry := self.geometry("c"))):
             shape, strides = geometry
@@ -136,4 +189,7 @@ class GemmRequest:
 
 @functools.lru_cache(maxsize=1024)
 def _facts(request: GemmRequest) -> Facts:
-    return types.MappingProxyType(PROBLEM.facts(attrs.asdict(request, recurse=False)))
+    fields = attrs.asdict(request, recurse=False)
+    for placement in request._placements:
+        fields |= placement.fields()
+    return types.MappingProxyType(PROBLEM.facts(fields))

@@ -11,6 +11,7 @@ import attrs
 from rocke.expr import Term, evaluate
 from rocke.plugin import Space
 from rocke.target import Target
+from rocke_family_gemm._inputs import GATED
 from rocke_family_gemm._problem import VECTOR_BYTES
 from rocke_family_gemm._program import INFERRED, tiles
 from rocke_family_gemm._request import GemmRequest
@@ -132,13 +133,14 @@ def _smaller(request: GemmRequest) -> GemmRequest:
     def cut(size: int, most: int) -> int:
         return size if size <= most else most - 8 + size % 8
 
+    halves = 2 if request.activation == GATED else 1
     sizes: dict[str, Any] = {
         "M": cut(request.M, 304),
-        "N": cut(request.N, 304),
+        "N": cut(request.N // halves, 304 // halves) * halves,
         "K": cut(request.K, 1104),
     }
     dense: dict[str, Any] = {p + x: None for p in ("ld", "batch_stride_") for x in "abc"}
-    return attrs.evolve(request, **sizes, **dense, batch=min(request.batch, 2))
+    return attrs.evolve(request, **sizes, **dense, placements=(), batch=min(request.batch, 2))
 
 
 SPACE = Space(specs=_specs, smaller=_smaller)

@@ -12,7 +12,7 @@ from attrs import field, frozen
 from rocke import ArgumentError, SpecError
 from rocke.plugin import choices
 from rocke_family_gemm._problem import INPUT_DTYPES, LAYOUTS, OUTPUT_DTYPES
-from rocke_family_gemm._request import known_dtype
+from rocke_family_gemm._request import known_activation, known_dtype, known_inputs
 
 MAX_TILE = 512
 MAX_SPLIT = 64
@@ -47,14 +47,31 @@ def _one_of(*known: object) -> _Reader:
     return read
 
 
-def _dtype(*known: str) -> _Reader:
-    def read(name: str, value: object) -> str:
+def _as_in_request(known: Callable[[Any], object]) -> _Reader:
+    def read(name: str, value: object) -> object:
         try:
-            return known_dtype(name, value, known)
+            return known(value) or None
         except ArgumentError as error:
             raise SpecError(str(error)) from None
 
     return read
+
+
+def _dtype(*known: str) -> _Reader:
+    def read(name: str, value: object) -> object:
+        return _as_in_request(lambda x: known_dtype(name, x, known))(name, value)
+
+    return read
+
+
+def _formula(value: object) -> str:
+    if not isinstance(value, str):
+        raise SpecError(f"formula is {value!r:.60}; pass text, as a request's epilogue has it")
+    if not value:
+        return value
+    from rocke_family_gemm._formula import formula_of  # Few specs have one.
+
+    return formula_of(value, 0)
 
 
 def _flag(name: str, value: object) -> bool:
@@ -97,6 +114,8 @@ class UniversalGemmSpec:
         vector_a, vector_b, vector_c: The elements in one access to global memory [16 bytes].
         batched: [False].
         wide: Address with 64 bits, for strides that are negative or huge [False].
+        inputs, activation, formula: The request's, whose `epilogue` is the formula [none].
+        vector_inputs: The elements in one access to the inputs that lie along C's rows [1].
     """
 
     name: str = _field(_text)
@@ -129,6 +148,10 @@ class UniversalGemmSpec:
     wide: bool | None = _field(_flag, None)
     wave_size: int | None = _field(_count(2**16), None)
     block_size: int | None = _field(_count(2**16), None)
+    inputs: str | None = _field(_as_in_request(known_inputs), None)
+    activation: str | None = _field(_as_in_request(known_activation), None)
+    formula: str | None = _field(_as_in_request(_formula), None)
+    vector_inputs: int | None = _field(_one_of(1, 2, 4, 8), None)
 
     def __init__(self, **fields: object) -> None:
         given = spec_fields(fields)
@@ -167,8 +190,7 @@ def spec_fields(spec: object) -> dict[str, Any]:
     for name, value in pairs:
         if name not in _READERS:
             raise SpecError(f"a GEMM spec has no field {name!r}; {choices(name, _READERS)}")
-        if value is not None:
-            value = _READERS[name](name, value)
-            if fields.setdefault(name, value) != value:
-                raise SpecError(f"{name} is given as both {fields[name]!r} and {value!r}")
+        value = None if value is None else _READERS[name](name, value)
+        if value is not None and fields.setdefault(name, value) != value:
+            raise SpecError(f"{name} is given as both {fields[name]!r} and {value!r}")
     return fields

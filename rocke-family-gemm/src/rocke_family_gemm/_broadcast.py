@@ -1,0 +1,128 @@
+"""From a user's bias, residual and the like to the epilogue's inputs."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from attrs import frozen
+
+from rocke import ArgumentError
+from rocke.plugin import Tensor, choices
+from rocke_family_gemm._inputs import (
+    DTYPES,
+    LEAST_AXES,
+    NUMBER,
+    Kind,
+    Placement,
+    read_inputs,
+    spell_inputs,
+)
+from rocke_family_gemm._problem import VECTOR_BYTES
+from rocke_family_gemm._request import known_dtype
+
+
+@frozen
+class Fused:
+    """The inputs of one call. Each array is a stack of matrices, with C's batch axes."""
+
+    kinds: Mapping[str, Kind]
+    arrays: Mapping[str, Tensor]
+    numbers: Mapping[str, float]
+
+    @classmethod
+    def of(
+        cls, given: Mapping[str, object], spread: Callable[[str, Tensor], Tensor], planned: str
+    ) -> Fused:
+        kinds, arrays, values, wanted = {}, {}, {}, read_inputs(planned)
+        for name, value in given.items():
+            if name not in LEAST_AXES:
+                raise ArgumentError(f"there is no option {name!r}; {choices(name, LEAST_AXES)}")
+            if isinstance(value, Tensor):
+                matrices = spread(name, value)
+                kinds[name] = _kind(name, matrices, wanted.get(name))
+                arrays[name] = _distinct(matrices, kinds[name])
+            elif value is not None:
+                kinds[name], values[name] = Kind(NUMBER, ""), _number(name, value)
+        return cls(kinds, arrays, values)
+
+    def alike(self, c: Tensor) -> list[str]:
+        """Those that may be C itself, because a thread reads an element before it writes it."""
+
+        def form(x: Tensor) -> object:
+            strides = [stride * (n > 1) for n, stride in zip(x.shape, x.strides, strict=True)]
+            return x.itemsize, x.shape, strides
+
+        return [name for name, array in self.arrays.items() if form(array) == form(c)]
+
+    def clobbered_by(self, c: Tensor) -> list[Tensor]:
+        """Those that must not overlap C."""
+        same = [name for name in self.alike(c) if self.arrays[name].address == c.address]
+        return [array for name, array in self.arrays.items() if name not in same]
+
+    def fields(self, stacks: Mapping[str, Tensor], order: str) -> dict[str, Any]:
+        """The request's, where the arrays lie as `stacks` and C in that order."""
+        placements = [_placement(x, stacks[x], self.kinds[x], order) for x in self.arrays]
+        placements += [Placement(name, value=value) for name, value in self.numbers.items()]
+        return {"inputs": spell_inputs(self.kinds), "placements": tuple(sorted(placements))}
+
+
+def _number(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real | np.generic) or isinstance(value, np.complexfloating):
+        raise ArgumentError(f"{name} is a {type(value).__name__}; pass an array or a number")
+    try:
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    except (OverflowError, ValueError, TypeError):
+        raise ArgumentError(f"{name} is {value!r:.40}; pass a number that a float holds") from None
+
+
+def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """By NumPy's rules, with a stride of 0 along each axis that it lacks or has one element on."""
+    known_dtype(f"{name}'s dtype", tensor.dtype, DTYPES)
+    axes = list(zip(tensor.shape, tensor.strides, strict=True))
+    while len(axes) > len(shape) and axes[0][0] == 1:
+        del axes[0]
+    axes[:0] = [(1, 0)] * (len(shape) - len(axes))
+    if len(axes) > len(shape) or any(
+        n not in (1, m) for (n, _), m in zip(axes, shape, strict=True)
+    ):
+        raise ArgumentError(
+            f"{name} has the shape {tensor.shape}, which does not broadcast to {tuple(shape)}"
+        )
+    return tensor.view(shape, [stride * (n > 1) for n, stride in axes])
+
+
+def _kind(name: str, matrices: Tensor, planned: Kind | None) -> Kind:
+    """The plan's, if that can read it. A plan for elements can read a row, with a stride of 0."""
+    varying = (axis for axis, stride in zip("mn", matrices.strides[-2:], strict=True) if stride)
+    axes = "".join(sorted({*varying, *LEAST_AXES[name]}))
+    is_covered = planned and {*axes} <= {*planned.axes}
+    return Kind(matrices.dtype, planned.axes if planned and is_covered else axes)
+
+
+def _distinct(matrices: Tensor, kind: Kind) -> Tensor:
+    """With one element along each axis that it does not vary along, so that a copy is small."""
+    *batch, m, n = matrices.shape
+    shape = (*batch, m if "m" in kind.axes else min(m, 1), n if "n" in kind.axes else min(n, 1))
+    return matrices.view(shape, matrices.strides)
+
+
+def _placement(name: str, stack: Tensor, kind: Kind, order: str) -> Placement:
+    """`order` is C's. The stride of an axis with one element must not spoil a vector."""
+    if not stack.size:
+        return Placement(name)
+    batch, rows, columns = (
+        stride // stack.itemsize * (n > 1)
+        for n, stride in zip(stack.shape, stack.strides, strict=True)
+    )
+    lead, step = {
+        "": (0, 1),
+        "m": (0, rows),
+        "n": (0, columns),
+        "mn": (rows, columns) if order == "R" else (columns, rows),
+    }[kind.axes]
+    return Placement(name, batch, lead, step, math.gcd(stack.address, VECTOR_BYTES))

@@ -1,0 +1,136 @@
+"""The epilogue's inputs: which there are, how each is spread over C, and where it lies.
+
+A request lists those that it has, each with its kind: `"bias:fp32,y0:bf16_row"`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from rocke import ArgumentError
+from rocke.expr import Expr, Term, ceil_div, field, gcd, where
+from rocke.plugin import Fact, Input, choices
+
+DTYPES = ("fp32", "fp16", "bf16")
+NUMBER = "number"
+"""The kind of an input that is no array, but an argument of the kernel."""
+
+SPREADS = {"tensor": "", "row": "m", "column": "n", "element": "mn"}
+"""The axes along which an input varies: `row` has one value for each row."""
+
+OF_FORMULA = ("y0", "y1", "y2", "y3")
+LEAST_AXES = {"bias": "n", "output_scale": "", "residual": "mn", **dict.fromkeys(OF_FORMULA, "")}
+"""Every input, and the axes that it is taken to vary along even where it does not."""
+
+OF_SUMS = ("bias",)
+"""Those that come before the activation. With a gate, they are as wide as B, not as C."""
+
+GATED = "gated_silu"
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", GATED)
+
+LONGEST_VECTOR = 8
+_MOST = 2**62 - 1
+
+
+class Kind(NamedTuple):
+    dtype: str
+    axes: str
+
+
+class Placement(NamedTuple):
+    """Of one input. Strides count elements, and `align` bytes.
+
+    `inc` steps along its one axis. With two, it steps along C's inner axis, and `ld` the other.
+    """
+
+    name: str
+    batch_stride: int | None = None
+    ld: int | None = None
+    inc: int | None = None
+    align: int | None = None
+    value: float | None = None
+
+    def fields(self) -> dict[str, float | None]:
+        """By the names of `PROBLEM`'s inputs."""
+        return {f"{field}_{self.name}": getattr(self, field) for field in self._fields[1:]}
+
+
+def _kinds(least: str) -> dict[str, Kind]:
+    spreads = {f"_{name}": axes for name, axes in SPREADS.items() if {*axes} > {*least}}
+    arrays = {
+        dtype + suffix: Kind(dtype, axes)
+        for suffix, axes in {"": least, **spreads}.items()
+        for dtype in DTYPES
+    }
+    return {**arrays, NUMBER: Kind(NUMBER, "")}
+
+
+KINDS: Mapping[str, Mapping[str, Kind]] = {name: _kinds(x) for name, x in LEAST_AXES.items()}
+"""For each input, by the word that stands for them. The first is the default."""
+
+
+def read_inputs(text: object) -> dict[str, Kind]:
+    if not isinstance(text, str):
+        raise ArgumentError(
+            f"inputs is {text!r:.60}; pass a list such as 'bias:fp32,residual:bf16'"
+        )
+    inputs: dict[str, Kind] = {}
+    for item in filter(str.strip, text.split(",")):
+        name, _, word = map(str.strip, item.lower().partition(":"))
+        if name not in KINDS:
+            raise ArgumentError(f"inputs cannot have {name!r:.40}; {choices(name, KINDS)}")
+        if (word := word or next(iter(KINDS[name]))) not in KINDS[name]:
+            raise ArgumentError(f"{name} cannot be {word!r:.40}; {choices(word, KINDS[name])}")
+        if inputs.setdefault(name, KINDS[name][word]) != KINDS[name][word]:
+            raise ArgumentError(f"inputs has two kinds of {name}; keep one")
+    return dict(sorted(inputs.items()))
+
+
+def spell_inputs(inputs: Mapping[str, Kind]) -> str:
+    """The one spelling of the list, which is also the C runtime's."""
+    words = ((name, word, kind) for name in sorted(inputs) for word, kind in KINDS[name].items())
+    return ",".join(f"{name}:{word}" for name, word, kind in words if kind == inputs[name])
+
+
+def _is_one_of(name: str, kinds: Mapping[str, Kind]) -> Expr:
+    return functools.reduce(operator.or_, (field(f"inputs.{name}") == word for word in kinds))
+
+
+def placement_steps() -> Iterator[Input | Fact]:
+    """They follow C's. By default an input is dense, and the batch shares all but `residual`."""
+    inner, outer = field("inner_c"), field("outer_c")
+    stride = functools.partial(Input, least=-_MOST - 1, most=_MOST)
+    vectors: list[Term] = []
+    nearness: list[Expr] = []
+    for name, kinds in KINDS.items():
+        is_stacked = (field("batch") > 1) & (field(f"inputs.{name}") != "")
+        dense = where(is_stacked, outer * inner, 0) if name == "residual" else 0
+        yield stride(f"batch_stride_{name}", default=dense)
+        yield stride(f"ld_{name}", default=inner)
+        yield stride(f"inc_{name}", default=1)
+        yield Input(f"align_{name}", default=16, least=2, most=_MOST)
+        yield Input(f"value_{name}", float, 1.0)
+
+        lead, step, aligned = (field(f"{x}_{name}") for x in ("ld", "inc", "align"))
+        words = {
+            axes: _is_one_of(name, {w: k for w, k in kinds.items() if k.axes == axes})
+            for axes in SPREADS.values()
+            if axes and any(kind.axes == axes for kind in kinds.values())
+        }
+        is_inner = words["mn"] | where(
+            field("order_c") == "R", words.get("n", False), words.get("m", False)
+        )
+        is_fp32 = _is_one_of(name, {w: k for w, k in kinds.items() if k.dtype == "fp32"})
+        # A vector of over 16 bytes is read in parts.
+        elements = where(aligned % 16 == 0, LONGEST_VECTOR, ceil_div(aligned, where(is_fp32, 4, 2)))
+        whole = gcd(elements, where(words["mn"], lead, 0), field(f"batch_stride_{name}"))
+        is_absent = field(f"inputs.{name}") == ""
+        vectors.append(where(is_absent | ~is_inner, 0, where(step == 1, whole, 1)))
+        nearness.append(is_absent | (lead >= 0) & (step >= 0) & (lead + step <= 2**20))
+
+    has_none = field("inputs") == ""
+    yield Fact("vector_inputs", where(has_none, 1, gcd(LONGEST_VECTOR, inner, *vectors)))
+    yield Fact("near_inputs", has_none | functools.reduce(operator.and_, nearness))
