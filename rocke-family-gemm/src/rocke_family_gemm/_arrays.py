@@ -16,6 +16,8 @@ from rocke_family_gemm._inputs import GATED, OF_SUMS
 from rocke_family_gemm._problem import INPUT_DTYPES, OUTPUT_DTYPES, VECTOR_BYTES
 from rocke_family_gemm._request import GemmRequest, known_activation, known_dtype, overlaps_itself
 
+_Copies = list[tuple[Tensor, Tensor]]
+
 
 def bind(
     planned: GemmRequest | None,
@@ -33,14 +35,14 @@ def bind(
     if planned:
         activation = planned.activation if activation is None else activation
         epilogue = planned.epilogue if epilogue is None else epilogue
-    dtype = _result_dtype(planned, a, b, out, out_dtype)
+    dtype = result_dtype(planned, a, b, out, out_dtype)
     left, right, product = _operands(a, b)
     has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
     shape = result_shape(product, right.shape[-1], activation)
     if out is not None:
-        _check_output(out, shape)
+        check_output(out, shape)
     given = out and _as_matrices(out, has_rows, has_columns)
-    found = _order(left, "R") + _order(right, "C") + (_order(given, "R") if given else "R")
+    found = order_of(left, "R") + order_of(right, "C") + (order_of(given, "R") if given else "R")
     layout = planned.layout if planned else found
 
     def spread(name: str, tensor: Tensor) -> Tensor:
@@ -57,18 +59,7 @@ def bind(
     )
 
     def call(copied: set[str]) -> Call:
-        stacks, before, after = {}, [], []
-        for name, tensor in matrices.items():
-            stack = None if name in copied or (name == "c" and is_aliased) else _stack(tensor)
-            if stack is None:
-                copy = tensor.empty(tensor.shape, tensor.dtype, transposed=orders[name] == "C")
-                stack = _stack(copy)
-                if name == "c":
-                    after.append((tensor, copy))
-                else:
-                    before.append((copy, tensor))
-            assert stack
-            stacks[name] = stack
+        stacks, before, after = stacked(matrices, orders, copied | ({"c"} if is_aliased else set()))
         fields = {"activation": activation, "epilogue": epilogue, **fused.fields(stacks, layout[2])}
         return Call(
             request=_describe(stacks, layout, arch, fields),
@@ -87,6 +78,25 @@ def bind(
     yield call(set(matrices))
 
 
+def stacked(
+    matrices: Mapping[str, Tensor], orders: Mapping[str, str], copied: set[str]
+) -> tuple[dict[str, Tensor], _Copies, _Copies]:
+    """Each with one batch axis, and the copies to make before and after. Those lie in `orders`."""
+    stacks, before, after = {}, [], []
+    for name, tensor in matrices.items():
+        stack = None if name in copied else _stack(tensor)
+        if stack is None:
+            copy = tensor.empty(tensor.shape, tensor.dtype, transposed=orders[name] == "C")
+            stack = _stack(copy)
+            if name == "c":
+                after.append((tensor, copy))
+            else:
+                before.append((copy, tensor))
+        assert stack
+        stacks[name] = stack
+    return stacks, before, after
+
+
 def result_shape(product: tuple[int, ...], columns: int, activation: object) -> tuple[int, ...]:
     if known_activation(activation) != GATED:
         return product
@@ -95,7 +105,7 @@ def result_shape(product: tuple[int, ...], columns: int, activation: object) -> 
     return (*product[:-1], columns // 2)
 
 
-def _result_dtype(
+def result_dtype(
     planned: GemmRequest | None, a: Tensor, b: Tensor, out: Tensor | None, out_dtype: object
 ) -> str:
     for name, value in ("a", a), ("b", b), ("out", a if out is None else out):
@@ -149,7 +159,7 @@ def _operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
     return spread(left), spread(right), (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
 
 
-def _check_output(out: Tensor, shape: tuple[int, ...]) -> None:
+def check_output(out: Tensor, shape: tuple[int, ...]) -> None:
     if out.shape != shape:
         raise ArgumentError(f"out has the shape {out.shape}, but the product has {shape}")
     if not out.writable:
@@ -170,7 +180,7 @@ def _stack(tensor: Tensor) -> Tensor | None:
     return tensor.view(shape, (batch[-1][1] if batch else 0, *tensor.strides[-2:]))
 
 
-def _order(tensor: Tensor, default: str) -> str:
+def order_of(tensor: Tensor, default: str) -> str:
     if min(tensor.shape[-2:]) <= 1:
         return default
     rows, columns = (abs(stride) or math.inf for stride in tensor.strides[-2:])
@@ -181,6 +191,14 @@ def _describe(
     stacks: Mapping[str, Tensor], layout: str, arch: str, fields: dict[str, Any]
 ) -> GemmRequest:
     fields |= {"out_dtype": stacks["c"].dtype, "layout": layout, "arch": arch}
+    fields |= strides_of(stacks, layout)
+    batch, m, k = stacks["a"].shape
+    return GemmRequest(m, stacks["b"].shape[2], k, stacks["a"].dtype, batch=batch, **fields)
+
+
+def strides_of(stacks: Mapping[str, Tensor], layout: str) -> dict[str, int]:
+    """And the alignments, by the names of a request's fields."""
+    fields: dict[str, int] = {}
     for operand, order in zip("abc", layout, strict=True):
         stack = stacks[operand]
         if stack.size:
@@ -189,5 +207,4 @@ def _describe(
             fields |= {f"batch_stride_{operand}": batch, f"ld{operand}": lead}
             fields[f"inc{operand}"] = step
             fields[f"align_{operand}"] = math.gcd(stack.address, VECTOR_BYTES)
-    batch, m, k = stacks["a"].shape
-    return GemmRequest(m, stacks["b"].shape[2], k, stacks["a"].dtype, batch=batch, **fields)
+    return fields

@@ -41,7 +41,7 @@ def _allocate(request: GemmRequest, operand: str) -> Array:
     return stack[0] if request.batch == 1 else stack
 
 
-def _inputs(
+def gemm_inputs(
     request: GemmRequest, random: np.random.Generator, fill: float | None = None
 ) -> dict[str, Array]:
     a, b, out = (_allocate(request, operand) for operand in OPERANDS)
@@ -115,7 +115,7 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("empty-batch", (8, 8, 8), batch=0)
     for depth in (1, 7, 133):
         request = GemmRequest(19, 21, depth, lda=depth + 3, ldb=depth + 5, ldc=24, arch=target.name)
-        ones = functools.partial(_inputs, request, fill=1)
+        ones = functools.partial(gemm_inputs, request, fill=1)
         yield Case(name=f"ones-k{depth}", request=request, inputs=ones)
 
     small = {"tile_m": 64, "tile_n": 64, "tile_k": 32, "warp_m": 2, "warp_n": 2}
@@ -208,7 +208,7 @@ _SHAPES = {
 CONFORMANCE = Conformance(
     example=GemmRequest(512, 512, 512, "bf16"),
     cases=_cases,
-    inputs=_inputs,
+    inputs=gemm_inputs,
     expect=_expect,
     benchmarks={
         name: [GemmRequest(*shape, "bf16") for shape in shapes] for name, shapes in _SHAPES.items()

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
 
-from rocke.ir import KernelDef, global_ptr, i32, i64, tensor_map_ptr
+from rocke.ir import KernelDef, global_ptr, i64, tensor_map_ptr
 from rocke.lang import (
     KernelBuilder,
     Value,
     block_id,
+    branch,
     ceil_div,
     divmod_unsigned,
-    minimum,
-    uniform,
 )
 from rocke.tile import (
     Job,
@@ -32,45 +32,40 @@ from rocke.tile import (
 )
 from rocke_family_gemm._design import Design, Operand
 from rocke_family_gemm._epilogue import Epilogue
+from rocke_family_gemm._walk import Walker, every_tile, place_in_bands
 
 
-def _band(design: Design) -> int:
-    """With `chiplet_swizzle`, consecutive workgroups walk C in bands of this many rows of tiles.
-
-    Those that share a cache at one time then cover about a square.
-    """
-    spec, target = design.spec, design.target
-    rows = math.isqrt(target.compute_units // target.dies * spec.tile_n // spec.tile_m)
-    return 1 << max(rows.bit_length() - 1, 0) if spec.chiplet_swizzle else 1
-
-
-def build_product(design: Design) -> KernelDef:
+def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
     """Each job is one tile of C, or that tile's sum over one part of K."""
     spec, mma, target, workgroup = design.spec, design.mma, design.target, design.workgroup
     with KernelBuilder(design.kernel_name, threads=workgroup.threads, target=target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mnk"}
         a, b, c = (_tensor(builder, design, x, sizes) for x in (design.a, design.b, design.product))
-        jobs, outbox = builder.parameter("jobs", i32), design.outbox
+        width, outbox = design.columns(sizes["n"]), design.outbox
+        walk = walker(builder, design, {"m": sizes["m"], "n": width})
         epilogue = Epilogue.declare(builder, design, sizes) if spec.split_k == 1 else None
-        memory, width = outbox.allocate() if outbox else None, design.columns(sizes["n"])
+        memory = outbox.allocate() if outbox else None
 
         def multiply(sums: list[Tile], tiles: Sequence[Tile | SharedTile], _: Value) -> list[Tile]:
             products = [mma.start(tiles[0], *pair) for pair in zip(tiles[1:], sums, strict=True)]
             return [product.result() for product in products]
 
-        def store(destination: TensorView, tile: Tile, scratch: Slot) -> Slot:
-            if outbox and memory is not None and destination.mapped:
-                outbox.store(memory, destination.mapped, tile)
-            elif spec.epilogue == "cshuffle":
-                return store_coalesced(destination, tile, scratch)
-            else:
-                store_tile(destination, tile)
+        def store(view: TensorView, rows: Value | None, tile: Tile, scratch: Slot) -> Slot:
+            own = view if rows is None else view.limit(m=rows)
+            if spec.epilogue == "cshuffle":
+                return store_coalesced(own, tile, scratch)
+            direct = functools.partial(store_tile, own, tile)
+            if not (outbox and memory is not None and view.mapped):
+                direct()
+            elif rows is None:
+                outbox.store(memory, view.mapped, tile)
+            else:  # The engine stops only at the edge of C.
+                whole = functools.partial(outbox.store, memory, view.mapped, tile)
+                branch(rows >= spec.tile_m, whole, direct)
             return scratch
 
         def job(index: Value) -> Job[list[Tile]]:
-            if spec.chiplet_swizzle:
-                index = _gather_by_die(index, jobs, target.dies)
-            plane, m, n = _place(index, {**sizes, "n": width}, mma.shape, _band(design))
+            plane, m, n, rows = walk.place(index)
             batch, part = divmod_unsigned(plane, spec.split_k)
             operands = [a.select(plane=batch).at(m=m)]
             operands += (x.at(n=n) for x in _halves(design, b.select(plane=batch), width))
@@ -87,13 +82,12 @@ def build_product(design: Design) -> KernelDef:
                     sums[half], scratch = reduce_across_waves(each, operator.add, scratch, over="k")
                 tiles = [epilogue.at(batch, m, n)(sums)] if epilogue else sums
                 for destination, tile in zip(destinations, tiles, strict=True):
-                    scratch = store(destination, tile, scratch)
+                    scratch = store(destination, rows, tile, scratch)
                 return scratch
 
             return Job(streams=streams, over="k", state=state, consume=multiply, finish=finish)
 
-        stride = target.compute_units if spec.persistent else None
-        run_jobs(job, workgroup, count=jobs, stride=stride)
+        run_jobs(job, workgroup, count=walk.jobs, stride=walk.stride)
         if outbox:
             outbox.close()
     return builder.kernel
@@ -116,7 +110,7 @@ def build_sum(design: Design) -> KernelDef:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mn"}
         partial, c = (_tensor(builder, design, x, sizes) for x in (design.product, design.c))
         epilogue, width = Epilogue.declare(builder, design, sizes), design.columns(sizes["n"])
-        batch, m, n = _place(block_id(), {**sizes, "n": width}, tile, band=1)
+        batch, m, n, _ = place_in_bands(block_id(), {**sizes, "n": width}, tile, band=1)
 
         def total(half: TensorView) -> Tile:
             planes = [half.select(plane=batch * parts + part).at(m=m, n=n) for part in range(parts)]
@@ -156,25 +150,3 @@ def _tensor(
         mapped = Mapped(builder.parameter(f"map_{name}", tensor_map_ptr), origin)
     near = not design.spec.wide
     return TensorView(base, operand.dtype, extents, strides, inner, operand.vector, near, mapped)
-
-
-def _gather_by_die(job: Value, jobs: Value, dies: int) -> Value:
-    """Workgroups go to the dies in turn. This gives each die's a run of consecutive jobs."""
-    turn, die = divmod_unsigned(job, dies)
-    each, spare = divmod_unsigned(jobs, dies)
-    return die * each + minimum(die, spare) + turn
-
-
-def _place(
-    job: Value, sizes: Mapping[str, Value], tile: Mapping[str, int], band: int
-) -> tuple[Value, Value, Value]:
-    """A job's plane (its batch and part of K), and the origin of its tile."""
-    rows, columns = (ceil_div(sizes[axis], tile[axis]).to(i32) for axis in "mn")
-    plane, index = divmod_unsigned(job, rows * columns)
-    if band > 1:
-        bands, index = divmod_unsigned(index, columns * band)
-        column, row = divmod_unsigned(index, minimum(rows - bands * band, band))
-        row += bands * band
-    else:
-        row, column = divmod_unsigned(index, columns)
-    return uniform(plane), uniform(row).to(i64) * tile["m"], uniform(column).to(i64) * tile["n"]

@@ -15,7 +15,7 @@ from rocke_family_gemm._kernels import build_product, build_sum, sum_threads, su
 from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
-_MAX_JOBS, _MAX_K = 2**28, 2**33
+MAX_JOBS, _MAX_K = 2**28, 2**33
 """Kernels count their jobs and their steps in 32 bits, with room to spare."""
 
 
@@ -74,30 +74,37 @@ INFERRED: Mapping[str, Term] = {
 }
 
 
-def program(spec: UniversalGemmSpec, target: Target) -> Program:
-    plan = design(spec.to_dict(), target)
-    jobs = tiles(spec.tile_m, spec.tile_n) * spec.split_k
+def arguments_of(plan: Design) -> dict[str, Term | TensorMap]:
+    """All but the walk's."""
     names = (prefix + x for x in OPERANDS for prefix in ("batch_stride_", "ld", "inc"))
-    arguments: dict[str, Term | TensorMap] = {
+    return {
         **dict(_tensor_maps(plan)),
         **{name: field(name) for name in ("M", "N", "K", *names)},
-        **{operand: operand for operand in OPERANDS},
-        **{name: name for name in plan.inputs},
+        **{array: array for array in (*OPERANDS, *plan.inputs)},
         **{fact: field(fact) for name in plan.inputs for fact in Placement(name).fields()},
         "partial": "workspace",
         "batch_stride_partial": field("M") * field("N"),
         "ldpartial": _LD_PARTIAL,
         "incpartial": 1,
-        "jobs": jobs,
     }
+
+
+def conditions_of(plan: Design, jobs: Expr) -> tuple[Condition, ...]:
+    threads = plan.workgroup.threads
+    most = MAX_JOBS if plan.spec.persistent else _most_workgroups(threads, plan.target)
+    return *_conditions(plan), Condition(jobs <= most, f"C has over {most} tiles")
+
+
+def program(spec: UniversalGemmSpec, target: Target) -> Program:
+    plan = design(spec.to_dict(), target)
+    jobs = tiles(spec.tile_m, spec.tile_n) * spec.split_k
+    arguments, conditions = {**arguments_of(plan), "jobs": jobs}, conditions_of(plan, jobs)
     product = Launch(
         name=plan.kernel_name,
         build=functools.partial(build_product, plan),
         grid=(minimum(jobs, target.compute_units) if spec.persistent else jobs,),
         arguments=arguments,
     )
-    most = _MAX_JOBS if spec.persistent else _most_workgroups(plan.workgroup.threads, target)
-    conditions = (*_conditions(plan), Condition(jobs <= most, f"C has over {most} tiles"))
     if spec.split_k == 1:
         return Program(launches=(product,), conditions=conditions)
 
@@ -129,7 +136,7 @@ def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:
 
 
 def _most_workgroups(threads: int, target: Target) -> int:
-    return min(_MAX_JOBS, target.max_grid_threads // threads)
+    return min(MAX_JOBS, target.max_grid_threads // threads)
 
 
 def _epilogue_conditions(spec: UniversalGemmSpec) -> Iterator[Condition]:

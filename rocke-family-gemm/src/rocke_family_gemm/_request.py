@@ -42,7 +42,7 @@ def overlaps_itself(shape: Iterable[int], strides: Iterable[int]) -> bool:
     return False
 
 
-def _integer(least: int, help: str, **options: Any) -> Any:
+def integer_field(least: int, help: str, **options: Any) -> Any:
     def convert(value: object, attribute: Any) -> int | None:
         if value is None and attribute.default is None:
             return None
@@ -57,12 +57,12 @@ def _integer(least: int, help: str, **options: Any) -> Any:
 
 
 def _stride(help: str, default: int | None = None) -> Any:
-    return _integer(-(2**62), help, default=default, kw_only=True)
+    return integer_field(-(2**62), help, default=default, kw_only=True)
 
 
 def _alignment(operand: str) -> Any:
     help = f"Bytes that divide the address of {operand}"
-    return _integer(1, help, default=VECTOR_BYTES, kw_only=True)
+    return integer_field(1, help, default=VECTOR_BYTES, kw_only=True)
 
 
 def known_dtype(what: str, value: object, known: tuple[str, ...]) -> str:
@@ -75,11 +75,11 @@ def known_dtype(what: str, value: object, known: tuple[str, ...]) -> str:
     return name
 
 
-def _input_dtype(value: object) -> str:
+def input_dtype(value: object) -> str:
     return known_dtype("dtype", value, INPUT_DTYPES)
 
 
-def _output_dtype(value: object) -> str | None:
+def output_dtype(value: object) -> str | None:
     return None if value is None else known_dtype("out_dtype", value, OUTPUT_DTYPES)
 
 
@@ -116,11 +116,11 @@ def known_formula(epilogue: object, inputs: str) -> str | None:
     return formula
 
 
-def _optional(read: Any, help: str, default: str | None = None) -> Any:
+def text_field(read: Any, help: str, default: str | None = None) -> Any:
     return field(default=default, converter=read, kw_only=True, metadata={"help": help})
 
 
-def _formula(value: object, request: Any) -> str | None:
+def own_formula(value: object, request: Any) -> str | None:
     return known_formula(value, request.inputs)
 
 
@@ -128,17 +128,17 @@ def _formula(value: object, request: Any) -> str | None:
 class GemmRequest:
     """A matrix product, summed in fp32. Strides count elements, and default to dense matrices."""
 
-    M: int = _integer(0, "Rows of A and C")
-    N: int = _integer(0, "Columns of B and C")
-    K: int = _integer(0, "Columns of A, and rows of B")
-    dtype: str = field(default="fp16", converter=_input_dtype, metadata={"help": "Of A and B"})
+    M: int = integer_field(0, "Rows of A and C")
+    N: int = integer_field(0, "Columns of B and C")
+    K: int = integer_field(0, "Columns of A, and rows of B")
+    dtype: str = field(default="fp16", converter=input_dtype, metadata={"help": "Of A and B"})
     out_dtype: str | None = field(
-        default=None, converter=_output_dtype, kw_only=True, metadata={"help": "Of C, if not dtype"}
+        default=None, converter=output_dtype, kw_only=True, metadata={"help": "Of C, if not dtype"}
     )
     layout: str = field(
         default="RCR", converter=_layout, kw_only=True, metadata={"help": "Row- or column-major"}
     )
-    batch: int = _integer(0, "How many products", default=1, kw_only=True)
+    batch: int = integer_field(0, "How many products", default=1, kw_only=True)
     arch: str | None = field(default=None, kw_only=True)
     lda: int | None = _stride("From one row of A to the next (column, if column-major)")
     ldb: int | None = _stride("The same for B")
@@ -152,10 +152,11 @@ class GemmRequest:
     align_a: int = _alignment("A")
     align_b: int = _alignment("B")
     align_c: int = _alignment("C")
-    inputs: str = _optional(known_inputs, "The epilogue's, as in bias:fp32,residual:bf16", "")
-    activation: str | None = _optional(known_activation, ", ".join(ACTIVATIONS))
-    epilogue: str | None = _optional(
-        Converter(_formula, takes_self=True), "A formula in x and the inputs y0 to y3, applied last"
+    inputs: str = text_field(known_inputs, "The epilogue's, as in bias:fp32,residual:bf16", "")
+    activation: str | None = text_field(known_activation, ", ".join(ACTIVATIONS))
+    epilogue: str | None = text_field(
+        Converter(own_formula, takes_self=True),
+        "A formula in x and y0 to y3, applied last",
     )
     _placements: tuple[Placement, ...] = field(
         default=(), kw_only=True, repr=False, metadata={"option": False}
