@@ -39,8 +39,6 @@ from rocke.tile._shared import SharedTile, Slot, settled
 from rocke.tile._view import Mapped
 
 _SIGNAL_BYTES = 8
-_PRODUCER_REGISTERS = 32
-"""The fewest that leave it room to work out where a job lies."""
 
 
 def copy_engine() -> TensorCopyAtom:
@@ -179,12 +177,14 @@ class Crew:
         consumers: The threads that do the math.
         channels: Each one's count of buffers, and the bytes of one of them.
         scratch_bytes: More shared memory, for the consumers.
+        producer_registers: The fewest that leave it room to work out where a job lies.
     """
 
     target: Target
     consumers: int
     channels: Sequence[tuple[int, int]]
     scratch_bytes: int = 0
+    producer_registers: int = 32
 
     @property
     def threads(self) -> int:
@@ -254,7 +254,7 @@ class Crew:
             return min(registers // threads // pool.step * pool.step, pool.most)
 
         total = each(pool.registers, self.threads) * self.threads
-        consumer = each(total - _PRODUCER_REGISTERS * others, self.consumers)
+        consumer = each(total - self.producer_registers * others, self.consumers)
         return consumer, each(total - consumer * self.consumers, others)
 
 

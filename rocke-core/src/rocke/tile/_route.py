@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from rocke._errors import SpecError
@@ -25,6 +25,7 @@ class Route:
     Args:
         fastest, width: Those of the views.
         reader: The layout in which threads read a tile, or None if a matrix instruction does.
+        also: More layouts in which threads read it. The swizzle serves them too.
         direct: Tiles are copied straight to shared memory, not staged in registers.
         banks: What is done about bank conflicts.
         layout: With no `reader`, how the instruction wants the tile, if not as `panels` along
@@ -43,6 +44,7 @@ class Route:
         direct: bool,
         banks: Banks = "swizzled",
         layout: Layout | None = None,
+        also: Sequence[Layout] = (),
     ) -> None:
         self.shape, self.dtype, self.reader, self.direct = shape, dtype, reader, direct
         self._target, self._fastest, self._width, self._banks = target, fastest, width, banks
@@ -53,7 +55,7 @@ class Route:
         self._unswizzled = self._lay_out()
         if layout and (reader or (direct and (self._order, layout) != (fastest, self._unswizzled))):
             raise SpecError("a layout of its own is for a staged tile that has no reader")
-        self._wanted = layout
+        self._wanted, self._also = layout, also
 
     def _lay_out(self) -> Layout:
         target, size = self._target, self.dtype.bytes
@@ -93,9 +95,9 @@ class Route:
     def _shared(self) -> Layout:
         if not self.reader or self._banks != "swizzled":
             return self._wanted or self._unswizzled
-        writes = [] if self.direct else [self._staged]
+        reads, writes = [self.reader, *self._also], [] if self.direct else [self._staged]
         return swizzled(
-            self.shape, self._order, self.dtype, self._target, reads=[self.reader], writes=writes
+            self.shape, self._order, self.dtype, self._target, reads=reads, writes=writes
         )
 
     def load(self, view: TensorView) -> Tile:
