@@ -11,3 +11,7 @@ class TestConformance(FamilySuite):
     @pytest.mark.slow
     def test_the_ir_verifies_reads_back_and_lowers_alike(self, case):
         super().test_the_ir_verifies_reads_back_and_lowers_alike(case)
+
+
+class TestBackwardConformance(TestConformance):
+    family = "attention_backward"

@@ -1,5 +1,11 @@
-"""Forward attention for rocKE."""
+"""Attention for rocKE, and its gradients."""
 
+from rocke_family_attention._backward._functions import (
+    flash_attn_backward,
+    flash_attn_varlen_backward,
+    scaled_dot_product_attention_backward,
+)
+from rocke_family_attention._backward._request import AttentionBackwardRequest
 from rocke_family_attention._functions import (
     block_sparse_attention,
     flash_attn_func,
@@ -12,12 +18,16 @@ from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._spec import AttentionSpec
 
 __all__ = [
+    "AttentionBackwardRequest",
     "AttentionRequest",
     "AttentionSpec",
     "block_sparse_attention",
+    "flash_attn_backward",
     "flash_attn_func",
+    "flash_attn_varlen_backward",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "scaled_dot_product_attention",
+    "scaled_dot_product_attention_backward",
     "unified_attention",
 ]

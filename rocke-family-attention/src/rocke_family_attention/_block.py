@@ -31,7 +31,7 @@ from rocke_family_attention._sparse import ListWalk
 from rocke_family_attention._walks import Band, BandWalk, Walk
 
 
-def _between(start: Value, end: Value) -> Callable[[Value], Value]:
+def between(start: Value, end: Value) -> Callable[[Value], Value]:
     """With one comparison: counted from the lowest integer, what lies before `start` wraps."""
     lowest = -(2**31)
     shift, limit = lowest - start, functools.cache(lambda: maximum(end - start, 0) + lowest)
@@ -149,7 +149,7 @@ class Block:
         def band(row: Point) -> Callable[[Value], Value]:
             i = self._i.registers([self._i.layout.elements.index(row)])[0]
             start, end = sequence.span(i, i)
-            return _between(start, minimum(end, self.walk.end))
+            return between(start, minimum(end, self.walk.end))
 
         rows = (element.without("k") for element in products.layout.elements)
         return products.each(lambda score, j: where(band(next(rows))(j), score, -math.inf), j)

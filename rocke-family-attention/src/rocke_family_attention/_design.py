@@ -30,6 +30,24 @@ def validate(fields: Mapping[str, Any], target: Target) -> AttentionSpec:
     return spec
 
 
+def best_atom(
+    target: Target, dtype: Scalar, rows: int, columns: int, terms: int
+) -> MmaAtom | SharedMmaAtom:
+    """Of so many rows, or with 0 the fewest, the deepest and widest that divides the product."""
+    every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
+    every = [atom for atom in every if atom.shape[1].bit_count() == 1]
+    atoms = [atom for atom in every if atom.dtype == dtype and rows in (0, atom.shape[0])]
+    if not atoms:
+        sizes = sorted({atom.shape[0] for atom in every})
+        raise SpecError(f"{target.name} has no {dtype} atom of {rows} rows, only {sizes}")
+
+    def misfit(atom: MmaAtom | SharedMmaAtom) -> tuple[int, ...]:
+        m, n, k = atom.shape
+        return m, terms % k > 0, -k, columns % n > 0, -n
+
+    return min(atoms, key=misfit)
+
+
 class Design:
     """Of the tiled kernel.
 
@@ -45,15 +63,16 @@ class Design:
 
         tile, waves = {"q": spec.tile_q, "k": spec.tile_k}, {"q": spec.waves}
         self.slice = spec.tile_d // spec.k_slices
+        atom = functools.partial(best_atom, target, self.dtype, spec.atom)
         self.of_scores = Mma(
-            self._atom(spec.tile_k, self.slice),
+            atom(spec.tile_k, self.slice),
             {**tile, "d": self.slice},
             waves,
             over="d",
             along="k",
         )
         self.of_values = Mma(
-            self._atom(spec.tile_dv, spec.tile_k),
+            atom(spec.tile_dv, spec.tile_k),
             {**tile, "dv": spec.tile_dv},
             waves,
             over="k",
@@ -116,24 +135,6 @@ class Design:
             return self.crew.shared_bytes + (self.outbox.bytes if self.outbox else 0)
         parts = sum(self.q_sizes), sum(self.ring_sizes)
         return sum(parts) if self.spec.queries == "lds" else max(parts)
-
-    def _atom(self, columns: int, terms: int) -> MmaAtom | SharedMmaAtom:
-        """Of the spec's size, the deepest and widest that divides the product."""
-        spec, target = self.spec, self.target
-        every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
-        every = [atom for atom in every if atom.shape[1].bit_count() == 1]
-        atoms = [a for a in every if a.dtype == self.dtype and spec.atom in (0, a.shape[0])]
-        if not atoms:
-            sizes = sorted({atom.shape[0] for atom in every})
-            raise SpecError(
-                f"{target.name} has no {self.dtype} atom of {spec.atom} rows, only {sizes}"
-            )
-
-        def misfit(atom: MmaAtom | SharedMmaAtom) -> tuple[int, ...]:
-            m, n, k = atom.shape
-            return m, terms % k > 0, -k, columns % n > 0, -n
-
-        return min(atoms, key=misfit)
 
     def _route(self, tensor: str, shape: dict[str, int], reader: Layout | None) -> Route:
         spec = self.spec

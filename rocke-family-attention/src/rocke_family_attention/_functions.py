@@ -25,26 +25,31 @@ def _attend(
     if probability("dropout_p", dropout_p):
         drawn = random.getrandbits(64) if seed is None else seed
         options |= {"dropout_p": dropout_p, "seed": drawn}
+    left, right = window_sides(window_size)
+    return rocke.run("attention", *arrays, window_left=left, window_right=right, **options)
+
+
+def window_sides(window_size: _Window) -> _Window:
     try:
         left, right = window_size
     except (TypeError, ValueError):
         raise rocke.ArgumentError(f"window_size is {window_size!r}; pass (left, right)") from None
-    return rocke.run("attention", *arrays, window_left=left, window_right=right, **options)
+    return left, right
 
 
-def _alignment(causal: Any, alignment: str) -> str | None:
+def causal_as(causal: Any, alignment: str) -> str | None:
     if getattr(causal, "shape", ()) != () or causal not in (False, True):
         raise rocke.ArgumentError(f"causal is {causal!r:.40}; pass True or False")
     return alignment if causal else None
 
 
 def _flash(*arrays: Any, causal: bool, **options: Any) -> Any:
-    return _attend(*arrays, layout="BSHD", causal=_alignment(causal, "bottom_right"), **options)
+    return _attend(*arrays, layout="BSHD", causal=causal_as(causal, "bottom_right"), **options)
 
 
 def _sdpa(*arrays: Any, is_causal: bool, enable_gqa: bool, return_lse: bool, **options: Any) -> Any:
     flags: dict[str, Any] = {"enable_gqa": bool(enable_gqa), "return_lse": bool(return_lse)}
-    return _attend(*arrays, causal=_alignment(is_causal, "top_left"), **flags, **options)
+    return _attend(*arrays, causal=causal_as(is_causal, "top_left"), **flags, **options)
 
 
 def scaled_dot_product_attention(

@@ -1,9 +1,10 @@
-"""Registers the family and its candidates."""
+"""Registers the families and their candidates."""
 
 from __future__ import annotations
 
 from rocke.plugin import Candidate, Family, hookimpl
 from rocke_family_attention._arrays import bind
+from rocke_family_attention._backward import _family as backward
 from rocke_family_attention._candidates import CANDIDATES
 from rocke_family_attention._conformance import CONFORMANCE
 from rocke_family_attention._design import validate
@@ -31,9 +32,9 @@ _FAMILY = Family(
 
 @hookimpl
 def rocke_families() -> list[Family]:
-    return [_FAMILY]
+    return [_FAMILY, backward.FAMILY]
 
 
 @hookimpl
 def rocke_candidates() -> tuple[Candidate, ...]:
-    return CANDIDATES
+    return (*CANDIDATES, *backward.CANDIDATES)

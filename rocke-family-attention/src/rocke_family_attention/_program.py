@@ -61,7 +61,7 @@ _FACTS = (
         for x in ("size", "stride")
     ),
 )
-_ARGUMENTS = {name: field(name) for name in _FACTS} | {t: t for t in (*FORMS, "workspace")}
+ARGUMENTS = {name: field(name) for name in _FACTS} | {t: t for t in (*FORMS, "workspace")}
 
 
 def row_tiles(tile_q: Expr | int, packed: Expr | int) -> Expr:
@@ -101,7 +101,7 @@ def _regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
 
 
 def program(spec: AttentionSpec, target: Target) -> Program:
-    arguments: dict[str, Term | TensorMap] = {**_ARGUMENTS, **list_facts(spec)}
+    arguments: dict[str, Term | TensorMap] = {**ARGUMENTS, **list_facts(spec)}
     if spec.producer and spec.kernel == "tiled":
         arguments |= _maps.describe(Design(spec, target))
     workspace: Expr | int = 0

@@ -6,7 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rocke.ir import KernelDef
-from rocke.lang import KernelBuilder, Value, block_id, branch, ceil_div, loop, minimum
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    block_id,
+    branch,
+    ceil_div,
+    current_target,
+    loop,
+    minimum,
+)
 from rocke.target import Target
 from rocke.tile import Channel, Slot, Turns, shared_memory
 from rocke_family_attention import _maps
@@ -72,16 +81,25 @@ def _each_job(
     carried: _Carried,
 ) -> None:
     """A job with no rows is skipped."""
-    jobs, stride = count_jobs(parameters), 2 * design.target.compute_units
+    jobs = count_jobs(parameters)
 
     def run(job: Value, carried: _Carried) -> _Carried:
         block = Block(parameters, design.of_scores.zeros(), minimum(job, jobs - 1))
         return branch(block.has_rows & (job < jobs), lambda: body(block, carried), lambda: carried)
 
+    deal(run, jobs, carried, persistent=design.spec.persistent)
+
+
+def deal(
+    run: Callable[[Value, _Carried], _Carried], jobs: Value, carried: _Carried, *, persistent: bool
+) -> None:
+    """Runs this workgroup's jobs. A persistent one takes pairs, and may get one past the last."""
+    stride = 2 * current_target().compute_units
+
     def in_pairs(turn: Value, carried: _Carried) -> _Carried:
         return run((turn >> 1) * stride + 2 * block_id() + (turn & 1), carried)
 
-    if design.spec.persistent:
+    if persistent:
         loop(2 * ceil_div(jobs - 2 * block_id(), stride), in_pairs, carried)
     else:
         run(block_id(), carried)

@@ -1,0 +1,53 @@
+"""The cases that every target must pass, and their inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rocke.plugin import Case
+from rocke.target import Target
+from rocke_family_attention._backward._request import AttentionBackwardRequest, forward_of
+from rocke_family_attention._conformance import CONFORMANCE as FORWARD
+
+
+def inputs(request: AttentionBackwardRequest, random: np.random.Generator) -> dict[str, Any]:
+    """A forward case's, with its reference's results. The gradients start as NaN."""
+    forward = attrs.evolve(forward_of(request), inputs=f"{request.inputs},lse")
+    made = dict(FORWARD.inputs(forward, random))
+    out, lse = (expected.values for expected in FORWARD.expect(forward, made))
+    dtype = made["out"].dtype
+    del made["return_lse"]
+    return {
+        **made,
+        "dout": random.standard_normal(out.shape, np.float32).astype(dtype),
+        "out": out.astype(dtype),
+        "lse": lse.astype(np.float32),
+        "max_seqlen_k": request.seqlen_k if "cu_seqlens_k" in made else None,
+        **{f"d{name}": np.full(made[name].shape, np.nan, dtype) for name in "qkv"},
+    }
+
+
+def cases(target: Target) -> Iterator[Case]:
+    def case(name: str, **fields: Any) -> Case:
+        sizes = {"batch": 1, "nhead_q": 4, "nhead_k": 2, "seqlen_q": 150, "seqlen_k": 170}
+        usual = {**sizes, "hdim_q": 32, "dtype": "bf16", "arch": target.name}
+        return Case(name=name, request=AttentionBackwardRequest(**{**usual, **fields}))
+
+    packed: dict[str, Any] = {
+        "batch": 3,
+        "seqlen_q": 70,
+        "seqlen_k": 90,
+        "causal": "bottom_right",
+        "window_left": 40,
+        "softcap": 3.0,
+        "dropout_p": 0.25,
+        "inputs": "cu_seqlens_q,cu_seqlens_k,alibi_slopes,seed",
+    }
+    yield case("causal", hdim_q=64, causal="top_left")
+    yield case("everything-packed", **packed, hdim_v=24, dtype="fp16")
+    if target.is_default:  # it has nothing of the target's own
+        yield case("scalar", seqlen_q=5, seqlen_k=9, hdim_q=8, dtype="fp32", inputs="mask:fp32")

@@ -1,0 +1,101 @@
+"""The family and its candidates. What is behind them is loaded when it is first needed."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rocke.expr import Term, ceil_div, field
+from rocke.plugin import Call, Candidate, Conformance, Family, Space, Tensor
+from rocke_family_attention._backward._problem import PROBLEM, SERVED
+from rocke_family_attention._backward._request import AttentionBackwardRequest
+
+
+def _later(module: str, name: str) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        return function(*arguments, **options)
+
+    return call
+
+
+def _bind(
+    planned: AttentionBackwardRequest | None,
+    arch: str,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    **options: Any,
+) -> Iterator[Call]:
+    tensors = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse}
+    yield _later("_arrays", "bind")(planned, arch, tensors, options)
+
+
+EXACT: Mapping[str, Term] = {
+    "dtype": field("dtype"),
+    "inputs": field("inputs"),
+    "group": field("nhead_q") // field("nhead_k"),
+    "capped": field("is_capped"),
+    "dropout": field("dropout_p") > 0,
+}
+"""The fields in which a spec must agree with a request."""
+
+FAMILY = Family(
+    name="attention_backward",
+    description="The gradients of attention",
+    request=AttentionBackwardRequest,
+    spec_fields=_later("_spec", "spec_fields"),
+    inferred={
+        **EXACT,
+        "tile_d": ceil_div(field("hdim_q"), 32) * 32,
+        "tile_dv": ceil_div(field("hdim_v"), 32) * 32,
+        "plain": field("is_plain"),
+        "vector": field("vector"),
+        "near": field("is_near"),
+    },
+    validate=_later("_design", "validate"),
+    program=_later("_program", "program"),
+    bind=_bind,
+    conformance=Conformance(
+        example=AttentionBackwardRequest(
+            batch=1, nhead_q=4, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64, dtype="bf16"
+        ),
+        cases=_later("_conformance", "cases"),
+        inputs=_later("_conformance", "inputs"),
+        expect=_later("_reference", "expect"),
+        # The five products that any way needs, of which three are over q's features.
+        flops=2
+        * field("batch")
+        * field("nhead_q")
+        * field("seqlen_q")
+        * field("seqlen_k")
+        * (3 * field("hdim_q") + 2 * field("hdim_v")),
+    ),
+    problem=PROBLEM,
+    served=SERVED,
+    space=Space(specs=_later("_space", "specs"), smaller=_later("_space", "smaller")),
+)
+
+CANDIDATES = (
+    Candidate(
+        name="tiled",
+        family=FAMILY.name,
+        description="on the matrix units",
+        spec={
+            "together": field("spec.tile_d") + field("spec.tile_dv") <= 256,
+            "mask_free": field("spec.plain"),
+        },
+        rank=20,
+    ),
+    Candidate(
+        name="scalar",
+        family=FAMILY.name,
+        description="slow, but takes fp32 and any head size",
+        spec={"kernel": "scalar", "tile_d": 1, "tile_dv": 1, "vector": 1, "near": False},
+        rank=90,
+    ),
+)

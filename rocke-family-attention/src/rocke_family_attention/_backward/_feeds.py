@@ -1,0 +1,121 @@
+"""How one job's tiles reach its waves: they fetch them, or a producer delivers them.
+
+A feed is changed in place. What a loop has to carry of it is its `state`. Tiles go by their
+features, as in `Design`.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Generic, Self, TypeVar
+
+from rocke.ir import i32
+from rocke.lang import Value, const, loop
+from rocke.tile import Channel, Parcel, Ring, SharedTile, Slot, Tile, load_tile, take, wait
+from rocke_family_attention._backward._design import Design
+from rocke_family_attention._backward._job import Job
+
+Operand = Tile | SharedTile
+
+_Line = TypeVar("_Line", Ring, Channel)
+
+
+class Feed(Generic[_Line]):
+    def __init__(self, design: Design, job: Job) -> None:
+        self._design, self._job = design, job
+        self.state: dict[str, _Line] = {}
+        self.held: dict[str, Operand] = {}
+
+    def resumed(self, state: dict[str, _Line]) -> Self:
+        feed = copy.copy(self)
+        feed.state = dict(state)
+        return feed
+
+    def take(self) -> dict[str, Operand]:
+        """The next step's two tiles."""
+        raise NotImplementedError
+
+    def put_back(self, features: str, tile: Operand) -> None:
+        assert isinstance(tile, SharedTile)
+        name = self._design.passing[features]
+        self.state[name] = self.state[name].put_back(tile)
+
+
+class Fetching(Feed[Ring]):
+    def __init__(self, design: Design, job: Job, memory: Slot) -> None:
+        super().__init__(design, job)
+        routes, counts = design.routes, design.slots
+        sizes = [routes[name].tile_bytes for name in routes for _ in range(counts[name])]
+        self._loan, free = memory.split(sizes)
+        slots = {name: [free.pop(0) for _ in range(counts[name])] for name in routes}
+        if design.spec.held == "lds":
+            coming = [routes[x].fetch(slots[x][0], job.view(x)) for x in design.held.values()]
+            self.held.update(zip(design.held, wait(*coming), strict=True))
+        else:
+            for x, name in design.held.items():
+                self.held[x] = load_tile(job.view(name), design.pairs[x].operand(design.own))
+        self._sources = {
+            name: functools.partial(lambda name, step, _: job.view(name, step), name)
+            for name in design.passing.values()
+        }
+        for name, source in self._sources.items():
+            self.state[name] = Ring.start(routes[name], slots[name], source)
+        for count in range(1, design.buffers):
+            self._top_up(count)
+
+    def _top_up(self, count: int) -> None:
+        for name, source in self._sources.items():
+            self.state[name] = self.state[name].top_up(count, source)
+
+    def take(self) -> dict[str, Operand]:
+        self._top_up(1)
+        tiles, rings = take(*self.state.values())
+        self.state = dict(zip(self.state, rings, strict=True))
+        self._top_up(self._design.buffers - 1)
+        return dict(zip(self._design.passing, tiles, strict=True))
+
+    def close(self) -> Slot:
+        slots = [slot for ring in self.state.values() for slot in ring.close()]
+        slots += [tile.release() for tile in self.held.values() if isinstance(tile, SharedTile)]
+        return self._loan.reclaim(slots)
+
+
+def _parcel(design: Design, job: Job, name: str, step: Value | None = None) -> Parcel:
+    return Parcel(job.mapped(name, step), design.routes[name].shape, design.dtype)
+
+
+class Delivery(Feed[Channel]):
+    def __init__(self, design: Design, job: Job, channels: Sequence[Channel]) -> None:
+        super().__init__(design, job)
+        self.state = dict(zip(design.routes, channels, strict=True))
+        self.held = {x: self._receive(name) for x, name in design.held.items()}
+
+    def _receive(self, name: str, step: Value | None = None) -> Operand:
+        parcel = _parcel(self._design, self._job, name, step)
+        (tile,), self.state[name] = self.state[name].receive(parcel)
+        return tile
+
+    def take(self) -> dict[str, Operand]:
+        return {x: self._receive(name, const(0, i32)) for x, name in self._design.passing.items()}
+
+    def close(self) -> list[Channel]:
+        for x, name in self._design.held.items():
+            tile = self.held[x]
+            assert isinstance(tile, SharedTile)
+            self.state[name] = self.state[name].put_back(tile)
+        return list(self.state.values())
+
+
+def send(design: Design, job: Job, channels: Sequence[Channel]) -> list[Channel]:
+    """The producer's side of a `Delivery`."""
+    state = dict(zip(design.routes, channels, strict=True))
+
+    def both(step: Value, pair: dict[str, Channel]) -> dict[str, Channel]:
+        return {name: line.send(_parcel(design, job, name, step)) for name, line in pair.items()}
+
+    for name in design.held.values():
+        state[name] = state[name].send(_parcel(design, job, name))
+    state |= loop(job.steps, both, {name: state[name] for name in design.passing.values()})
+    return list(state.values())

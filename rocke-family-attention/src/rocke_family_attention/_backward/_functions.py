@@ -1,0 +1,102 @@
+"""The gradients of the drop-in functions. Each gives `(dq, dk, dv)`, shaped as q, k and v.
+
+After the result's gradient, each takes the forward call's q, k and v, its result and log-sum-exp,
+and then its options. With dropout, `seed` must be that call's too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import rocke
+from rocke_family_attention._functions import causal_as, window_sides
+
+_Window = tuple[int, int]
+
+
+def _flash(*arrays: Any, causal: bool, window_size: _Window, **options: Any) -> Any:
+    left, right = window_sides(window_size)
+    return rocke.run(
+        "attention_backward", *arrays, layout="BSHD", causal=causal_as(causal, "bottom_right"),
+        window_left=left, window_right=right, **options,
+    )  # fmt: skip
+
+
+def scaled_dot_product_attention_backward(
+    grad_out: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    out: Any,
+    lse: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    seed: Any = None,
+    arch: str | None = None,
+) -> Any:
+    """Of `scaled_dot_product_attention`. The mask gets no gradient."""
+    return rocke.run(
+        "attention_backward", grad_out, query, key, value, out, lse, mask=attn_mask,
+        dropout_p=dropout_p, causal=causal_as(is_causal, "top_left"), scale=scale,
+        enable_gqa=bool(enable_gqa), seed=seed, arch=arch,
+    )  # fmt: skip
+
+
+def flash_attn_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    *,
+    seed: Any = None,
+    arch: str | None = None,
+) -> Any:
+    """Of `flash_attn_func`. Every run is deterministic, and the slopes get no gradient."""
+    return _flash(
+        dout, q, k, v, out, lse, dropout_p=dropout_p, scale=softmax_scale, causal=causal,
+        window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes, seed=seed, arch=arch,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    *,
+    seed: Any = None,
+    arch: str | None = None,
+) -> Any:
+    """Of `flash_attn_varlen_func`. Rows that are in no sequence get gradients of 0."""
+    return _flash(
+        dout, q, k, v, out, lse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, dropout_p=dropout_p,
+        scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, seed=seed, arch=arch,
+    )  # fmt: skip

@@ -1,0 +1,112 @@
+"""One workgroup's part of the problem: the rows that it holds, and the tiles that they meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from attrs import evolve
+
+from rocke.ir import i32
+from rocke.lang import Value, ceil_div, const, divmod_unsigned, maximum, minimum, uniform, where
+from rocke.tile import Mapped, TensorView
+from rocke_family_attention._backward._design import FEATURES, Design
+from rocke_family_attention._backward._terms import RUN
+from rocke_family_attention._block import between
+from rocke_family_attention._maps import locate
+from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._sequence import Sequence
+from rocke_family_attention._tensors import MAIN, primal
+
+_ABREAST = 8
+"""Up to so many heads take their tiles side by side: the last long jobs then start early enough,
+and the cache still holds what the running ones share."""
+
+
+def count_jobs(design: Design, parameters: Parameters) -> Value:
+    heads = parameters.fact("batch") * parameters.fact(f"nhead_{design.own}")
+    return heads * _count_tiles(design, parameters)
+
+
+def _count_tiles(design: Design, parameters: Parameters) -> Value:
+    return ceil_div(parameters.fact(f"seqlen_{design.own}"), design.rows)
+
+
+class Job:
+    """The walk starts with the tiles at the band's far edge, and then goes round to the near one.
+
+    So only its first `masked_steps` meet an edge. Keys meet each tile once for each of their heads.
+    """
+
+    def __init__(self, design: Design, parameters: Parameters, number: Value) -> None:
+        self._design, self._parameters, group = design, parameters, design.spec.group
+        holds_queries, tiles = design.own == "q", _count_tiles(design, parameters)
+        heads = parameters.fact(f"nhead_{design.own}")
+        every = parameters.fact("batch") * heads
+        abreast = const(1, i32) if design.spec.persistent else minimum(every & -every, _ABREAST)
+        rest, within = divmod_unsigned(number, abreast)
+        rest, tile = divmod_unsigned(rest, tiles)
+        batch, head = map(uniform, divmod_unsigned(rest * abreast + within, heads))
+        self.sequence = Sequence(parameters, batch, head // group if holds_queries else head)
+        self._first_head, self._heads = (head, 1) if holds_queries else (head * group, group)
+        self._reach = self.sequence.span if holds_queries else self.sequence.audience
+        self._count = self.sequence.queries if holds_queries else self.sequence.keys
+
+        # Under a causal mask the last queries and the first keys have the most work, so they start
+        # first. A persistent workgroup takes its jobs in pairs, each of a long one and a short one.
+        if design.spec.persistent:
+            tile = where(tile & 1 == 0, tile >> 1, tiles - 1 - (tile >> 1))
+        self.first_row = uniform(tiles - 1 - tile if holds_queries else tile) * design.rows
+        self.has_rows = self.first_row < self._count
+        self._plan_walk(self.first_row, minimum(self.first_row + design.rows, self._count) - 1)
+
+    def _plan_walk(self, first: Value, last: Value) -> None:
+        depth, (start, end) = self._design.step, self._reach(first, last)
+        # Neighbouring queries share a load of statistics, and neighbouring keys their random words.
+        multiple = RUN if self._design.walked == "q" else 1 + self._design.spec.dropout
+        start = where(end > start, start & -multiple, start)
+        self._start, self._end = uniform(start), uniform(end)
+        self._tiles = ceil_div(self._end - self._start, depth)
+        self.steps = self._tiles * self._heads
+
+        # Every row meets what lies from the last one's start to the first one's end.
+        low, high = (minimum(maximum(at, start), end) - start for at in self._reach(last, first))
+        self._far = uniform(high // depth)
+        masked = minimum(self._tiles - self._far + ceil_div(low, depth), self._tiles)
+        self.masked_steps = uniform(masked) * self._heads
+
+    def position(self, step: Value) -> Value:
+        """Where a step's tile begins."""
+        tile = divmod_unsigned(step, self._heads)[0] + self._far
+        return self._start + where(tile < self._tiles, tile, tile - self._tiles) * self._design.step
+
+    def head(self, step: Value | None = None) -> Value:
+        """A step's query head, or the first."""
+        return self._first_head + (0 if step is None else divmod_unsigned(step, self._heads)[1])
+
+    def band(self, row: Value) -> Callable[[Value], Value]:
+        """Whether one of its rows meets a position of the walk."""
+        start, end = self._reach(row, row)
+        return between(start, minimum(end, self._end))
+
+    def _part(self, tensor: str, step: Value | None) -> tuple[str, dict[str, Value], Value, Value]:
+        """The axis, the head, and from where to where in the packed tensor that is to be read."""
+        sequence, (_, axis, heads, _) = self.sequence, tuple(MAIN[primal(tensor)].axes)
+        first = sequence.first_query if axis == "q" else sequence.first_key
+        head = {heads: self.head(step) if axis == "q" else sequence.kv_head}
+        if step is None:
+            return axis, head, first + self.first_row, first + self._count
+        return axis, head, first + self.position(step), first + self._end
+
+    def view(self, tensor: str, step: Value | None = None) -> TensorView:
+        """A step's tile, or that of its own rows."""
+        axis, head, start, end = self._part(tensor, step)
+        view = self._parameters.view(tensor, FEATURES[tensor]).select(b=self.sequence.batch, **head)
+        view = evolve(view, near=self._design.spec.near).limit(**{axis: end}).at(**{axis: start})
+        return view if step is None else view.when(step < self.steps)
+
+    def mapped(self, tensor: str, step: Value | None = None) -> Mapped:
+        """`view`, for the copy engine."""
+        parameters, (axis, head, start, end) = self._parameters, self._part(tensor, step)
+        entry = const(0, i32) if "cu_seqlens_q" in parameters else self.sequence.batch
+        place = locate(parameters, tensor, axis, entry, start, end)
+        return Mapped(parameters.map(tensor), {FEATURES[tensor]: 0, **head, **place})

@@ -1,0 +1,161 @@
+"""The tiled kernels' math, over whole tiles. `_tiled` decides when each part of it runs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+
+from attrs import evolve, frozen
+
+from rocke.ir import f32, i32
+from rocke.lang import Value, narrow_finite, schedule_keep, vector, where
+from rocke.layout import Layout, Point, span, steps
+from rocke.tile import Tile, load_tile, reduce, reduce_in_threads, store_tile
+from rocke_family_attention._backward._design import Design
+from rocke_family_attention._backward._job import Job
+from rocke_family_attention._backward._terms import Terms, statistics
+
+_VECTOR = 8
+
+
+@frozen(eq=False)
+class Sums:
+    """The gradients so far, by their features; and each thread's part of a row's total weight."""
+
+    gradients: dict[str, Tile]
+    total: Tile | None
+
+
+@frozen(eq=False)
+class Weights:
+    """One step's, and what its `pull - delta` is multiplied by. Dropout negates what it drops."""
+
+    weights: Tile
+    steepness: Tile
+
+
+def _of_queries(scores: Layout) -> Layout:
+    """One element for each query, in every thread that has a score of it."""
+    lane, wave = ([basis.without("k") for basis in bases] for bases in (scores.lane, scores.wave))
+    register = [basis for basis in scores.register if "q" in basis]
+    return Layout({"q": scores.shape["q"]}, register, lane, wave)
+
+
+def _with_features(rows: Layout, count: int) -> Layout:
+    """The lanes that share a row take vectors of it in turn."""
+    spare = list(steps("dv", _VECTOR, span(count)))
+    lane = [basis or (spare.pop(0) if spare else basis) for basis in rows.lane]
+    register = (*steps("dv", 1, _VECTOR), *spare, *rows.register)
+    return Layout({**rows.shape, "dv": count}, register, lane, rows.wave)
+
+
+class Math:
+    def __init__(self, design: Design, job: Job) -> None:
+        self._design, self._job, self._spec = design, job, design.spec
+        self._queries, self._terms = _of_queries(design.scores), Terms(job.sequence, job.head())
+        self._has_shares = "share" in statistics(job.sequence.parameters.spec)
+        self._own = self._measure() if design.own == "q" else {}
+
+    def _measure(self) -> dict[str, Tile]:
+        """The statistics of its own queries, which it also leaves in the workspace."""
+        job, layout = self._job, _with_features(self._queries, self._spec.tile_dv)
+        lse = load_tile(job.sequence.lse().select(h=job.head()).at(q=job.first_row), self._queries)
+        out, dout = (load_tile(job.view(name), layout).to(f32) for name in ("out", "dout"))
+        own = {
+            "level": lse.each(self._terms.level),
+            "delta": reduce(out * dout, operator.add, over="dv"),
+        }
+        for name, tile in own.items():
+            store_tile(self._terms.statistic(name).at(q=job.first_row), tile)
+        return own
+
+    def nothing(self) -> Sums:
+        design = self._design
+        counts = design.own == "q" and self._has_shares
+        total = _over_keys(design.pairs["d"].zeros()) if counts else None
+        return Sums({x: product.zeros() for x, product in design.sums.items()}, total)
+
+    def statistic(self, name: str, step: Value, *, masked: bool) -> Tile:
+        """Of a step's queries."""
+        if self._own:
+            return self._own[name]
+        view = Terms(self._job.sequence, self._job.head(step)).statistic(name)
+        view = view.at(q=self._job.position(step))
+        return load_tile(view if masked else evolve(view.unchecked("q"), near=False), self._queries)
+
+    def weigh(self, products: Tile, step: Value, level: Tile, *, masked: bool) -> Weights:
+        design, job, layout = self._design, self._job, products.layout
+        terms, starts = Terms(job.sequence, job.head(step)), {design.own: job.first_row}
+        at = {x: Tile.coordinates(layout, x, starts.get(x, job.position(step))) for x in "qk"}
+        if "mask" in job.sequence.parameters:  # whose loads branch
+            for chunk in products.chunks:
+                schedule_keep(chunk[0])
+        weights = products.each(terms.weight, level, at["q"], at["k"])
+        if self._has_shares and not self._own:  # a job that holds the queries is still summing
+            weights *= self.statistic("share", step, masked=masked)
+        steepness = weights.each(terms.steepness, products)
+        tiles = [weights, steepness]
+        if masked:
+            tiles = [self._is_seen(at).map(where, tile, 0) for tile in tiles]
+        if dropout := job.sequence.dropout:
+            head = Tile.full(self._queries, job.head(step), i32, 1)
+            keeps = dropout.of_tile(layout, head, at["q"], at["k"], paired=design.walked)
+            is_kept = Tile(layout, tuple(vector([keeps(n)]) for n in range(len(layout.elements))))
+            tiles = [is_kept.map(where, tile, -tile) for tile in tiles]
+        return Weights(*tiles)
+
+    def _is_seen(self, at: Mapping[str, Tile]) -> Tile:
+        own, walked = at[self._design.own], at[self._design.walked]
+        elements = own.layout.elements
+
+        @functools.cache
+        def band(row: Point) -> Callable[[Value], Value]:
+            return self._job.band(own.registers([elements.index(row)])[0])
+
+        rows = (element.without(self._design.walked) for element in elements)
+        return walked.each(lambda position: band(next(rows))(position))
+
+    def counted(self, sums: Sums, weights: Weights) -> Sums:
+        if sums.total is None:
+            return sums
+        return evolve(sums, total=sums.total + _over_keys(weights.weights.map(abs)))
+
+    def kept(self, weights: Weights) -> Tile:
+        if not self._spec.dropout:
+            return weights.weights
+        return weights.weights.map(lambda weight: where(weight < 0, 0, weight))
+
+    def changes(self, weights: Weights, pulls: Tile, delta: Tile, *, masked: bool) -> Tile:
+        def change(steepness: Value, pull: Value, delta: Value) -> Value:
+            size, is_kept = (
+                (abs(steepness), steepness > 0) if self._spec.dropout else (steepness, None)
+            )
+            result = self._terms.change(size, pull, delta, is_kept)
+            # Outside the band, a pull may come from memory that holds anything.
+            return where(steepness == 0, 0, result) if masked else result
+
+        return weights.steepness.each(change, pulls, delta)
+
+    def rounded(self, terms: Tile, features: str) -> Tile:
+        """As the operand of a sum."""
+        layouts = self._design.sums[features].atom.a, terms.layout
+        fragment = math.gcd(*(len(layout.elements) for layout in layouts))
+        return terms.in_chunks(fragment).map(lambda x: narrow_finite(x, self._design.dtype))
+
+    def finish(self, sums: Sums) -> dict[str, Tile]:
+        """The results, by name."""
+        design, gradients = self._design, sums.gradients
+        if sums.total is not None:
+            share = reduce(sums.total, operator.add, over="k").each(self._terms.share)
+            store_tile(self._terms.statistic("share").at(q=self._job.first_row), share)
+            gradients = {"d": gradients["d"] * share}
+        return {
+            name: (gradients[x].in_chunks(2) * self._terms.factor(name)).to(design.dtype)
+            for x, name in design.results.items()
+        }
+
+
+def _over_keys(tile: Tile) -> Tile:
+    return reduce_in_threads(tile, operator.add, over="k").in_chunks(1)

@@ -1,0 +1,118 @@
+"""The fields of a backward pass's kernels."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from attrs import frozen
+
+from rocke import SpecError
+from rocke.plugin import choices
+from rocke_family_attention._problem import MAX_SIZE
+from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._tensors import FLOATS, canonical_inputs
+
+_CHOICES: Mapping[str, tuple[object, ...] | range] = {
+    "kernel": ("tiled", "scalar"),
+    "atom": range(1, 65),
+    **dict.fromkeys(("dq_waves", "dkv_waves"), (1, 2, 4, 8, 16)),
+    **dict.fromkeys(("dq_step", "dkv_step"), (16, 32, 64, 128, 256)),
+    **dict.fromkeys(("dq_buffers", "dkv_buffers"), range(1, 5)),
+    "held": ("registers", "lds"),
+    "dtype": FLOATS,
+    **dict.fromkeys(("tile_d", "tile_dv", "group"), range(1, MAX_SIZE + 1)),
+    "vector": (1, 2, 4, 8),
+}
+
+
+@frozen(kw_only=True)
+class BackwardSpec:
+    """The first fields are choices, and those from `dtype` on follow from the request.
+
+    In the kernel for dq, a workgroup holds some queries and walks the keys. In that for dk and dv,
+    it holds some keys and walks the queries of all the heads that share them.
+
+    Attributes:
+        kernel: `tiled` runs on the matrix units. `scalar` has a thread for each result.
+        atom: The rows of the matrix instruction. Each wave, or team of waves, holds so many.
+        dq_step, dkv_step: The keys, or the queries, of one step.
+        dq_buffers, dkv_buffers: The steps that LDS holds.
+        together: One kernel gives both dk and dv. Otherwise each has its own, with half the sums.
+        held: What a workgroup holds stays in `registers`, or is read from `lds` at each step.
+        direct: Tiles are copied straight to LDS, not staged in registers.
+        mask_free: The tiles that lie wholly inside the band get a loop of their own.
+        producer: A wave of its own brings the tiles through the copy engine.
+        pingpong: With a producer, the teams of waves take turns at the matrix unit.
+        persistent: One workgroup for each compute unit loops over the jobs.
+        near: Every tile can be reached with 32-bit offsets.
+    """
+
+    kernel: str = "tiled"
+    atom: int = 16
+    dq_waves: int = 4
+    dq_step: int = 32
+    dq_buffers: int = 1
+    dkv_waves: int = 4
+    dkv_step: int = 32
+    dkv_buffers: int = 1
+    together: bool = True
+    held: str = "registers"
+    direct: bool = False
+    mask_free: bool = True
+    producer: bool = False
+    pingpong: bool = False
+    persistent: bool = False
+    dtype: str = "fp16"
+    tile_d: int = 128
+    tile_dv: int = 128
+    group: int = 1
+    vector: int = 8
+    near: bool = True
+    capped: bool = False
+    dropout: bool = False
+    plain: bool = False
+    inputs: str = attrs.field(default="", converter=canonical_inputs)
+
+    def __attrs_post_init__(self) -> None:
+        spec_fields(attrs.asdict(self))
+
+    @property
+    def forward(self) -> AttentionSpec:
+        """What the parts that both directions share need to know."""
+        shared = ("group", "vector", "near", "capped", "dropout", "plain")
+        return AttentionSpec(
+            **{name: getattr(self, name) for name in shared},
+            dtype=self.dtype,
+            kv_dtype=self.dtype,
+            out_dtype=self.dtype,
+            inputs=f"{self.inputs},lse",
+        )
+
+    @property
+    def name(self) -> str:
+        digest = hashlib.sha256(repr(self).encode()).hexdigest()[:12]
+        head = f"_d{self.tile_d}" * (self.kernel == "tiled")
+        return f"attention_backward_{self.kernel}_{self.dtype}{head}_{digest}"
+
+
+_TYPES = {field.name: type(field.default) for field in attrs.fields(BackwardSpec)}
+
+
+def spec_fields(spec: object) -> dict[str, Any]:
+    if isinstance(spec, BackwardSpec):
+        return attrs.asdict(spec)
+    if not isinstance(spec, Mapping):
+        raise SpecError(f"a backward spec is a mapping of its fields, not {spec!r:.60}")
+    for name, value in spec.items():
+        if name not in _TYPES:
+            raise SpecError(f"a backward spec has no field {name!r}; {choices(name, _TYPES)}")
+        if type(value) is not _TYPES[name]:
+            raise SpecError(f"{name} is {value!r}; pass a value of type {_TYPES[name].__name__}")
+        if value not in (known := _CHOICES.get(name, (value,))):
+            if isinstance(known, range):
+                raise SpecError(f"{name} is {value}; it must be {known[0]} to {known[-1]}")
+            raise SpecError(f"{name} {value!r} is not supported; {choices(value, known)}")
+    return dict(spec)
