@@ -24,8 +24,9 @@ def _advice(name: str, when: Term, **spec: Term) -> Heuristic:
     )
 
 
-# wgmma reads K and V in panels of 64 features.
-_TILE_D, _TILE_DV = (ceil_div(field(head), 64) * 64 for head in ("hdim_q", "hdim_v"))
+# wgmma reads Q, K and V in panels of 128 bytes.
+_PANEL = where(field("products") == "", 64, 128)
+_TILE_D, _TILE_DV = ceil_div(field("hdim_q"), _PANEL) * _PANEL, ceil_div(field("hdim_v"), 64) * 64
 _HEAD = maximum(_TILE_D, _TILE_DV)
 _WARPGROUPS: dict[str, Term] = {
     "atom": 64,
@@ -88,6 +89,21 @@ _ONE_GROUP: dict[str, Term] = {"tile_q": 64, "waves": 4}
 _IS_PLAIN = field("spec.plain")
 _HAS_LARGE_BLOCKS = _HAS_PRODUCER & (gcd(field("block_q"), field("block_k"), 64) == 64)
 
+_IS_FP8 = field("products") == "fp8"
+_FP8_STEPS: dict[str, Term] = {
+    "tile_k": 128,
+    "direct": field("spec.near") & (field("spec.vector") == 16),
+}
+_HAS_DENSE_FP8 = (
+    _IS_FP8
+    & field("is_mappable")
+    & field("is_near")
+    & (field("vector") == 16)
+    & (field("page_size") == 0)
+    & (field("inputs.cu_seqlens_k") == "")
+    & (field("inputs.seqused_k") == "")
+)
+
 HEURISTICS = (
     # Several workgroups of one warpgroup share a multiprocessor, and fill each other's gaps.
     _advice("tiled", _IS_16_BITS, **_WARPGROUPS, **_ONE_GROUP, interleave=True),
@@ -104,13 +120,27 @@ HEURISTICS = (
     # With 64 features the exponentials take longer than the products, so more waves help.
     _advice(
         "tiled.producer-256",
-        _fills(256) & (_HEAD == 64) & _IS_PLAIN & (field("page_size") == 0),
+        _fills(256)
+        & (_HEAD == 64)
+        & _IS_PLAIN
+        & (field("page_size") == 0)
+        & ~field("spec.dropout"),
         tile_q=256,
         tile_k=64,
         waves=16,
         k_buffers=3,
         v_buffers=3,
         persistent=_is_persistent(256),
+    ),
+    _advice("tiled.fp8", _IS_FP8, **_WARPGROUPS | _ONE_GROUP | _FP8_STEPS),
+    _advice("tiled.fp8-producer", _HAS_DENSE_FP8, **_PRODUCER | _FP8_STEPS),
+    _advice(
+        "tiled.fp8-producer-128",
+        _HAS_DENSE_FP8 & (_jobs(128) * 4 >= _UNITS * 3),
+        tile_q=128,
+        waves=8,
+        pingpong=True,
+        persistent=_is_persistent(128),
     ),
     _advice("sparse.producer", _HAS_LARGE_BLOCKS, **_PRODUCER, **_ONE_GROUP),
     _advice(

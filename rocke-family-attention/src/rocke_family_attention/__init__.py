@@ -11,6 +11,8 @@ from rocke_family_attention._functions import (
     flash_attn_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
+    fp8_attention,
+    sage_attention,
     scaled_dot_product_attention,
     unified_attention,
 )
@@ -27,6 +29,8 @@ __all__ = [
     "flash_attn_varlen_backward",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fp8_attention",
+    "sage_attention",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_backward",
     "unified_attention",

@@ -26,7 +26,7 @@ from rocke_family_attention._tensors import (
 
 _SETTINGS = (
     *("layout", "causal", "window_left", "window_right", "scale", "softcap"),
-    *("dropout_p", "block_q", "block_k"),
+    *("dropout_p", "products", "block_q", "block_k"),
 )
 _OPTIONS = (
     "max_seqlen_q",

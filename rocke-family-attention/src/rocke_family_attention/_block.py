@@ -26,6 +26,7 @@ from rocke.lang import (
 from rocke.layout import Layout, Point
 from rocke.tile import PagedView, TensorView, Tile, reduce
 from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._prepared import BLOCK
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._sparse import ListWalk
 from rocke_family_attention._walks import Band, BandWalk, Walk
@@ -49,6 +50,8 @@ def count_jobs(parameters: Parameters) -> Value:
 
 
 class Block:
+    """Its tiles `i` and `head` give each row's query and head."""
+
     def __init__(self, parameters: Parameters, scores: Tile, job: Value) -> None:
         self.parameters, self._spec = parameters, (spec := parameters.spec)
         tiles, packs = _count_tiles(parameters), parameters.fact("nhead_q") // spec.packed
@@ -73,15 +76,20 @@ class Block:
 
         rows = reduce(scores, Value.__add__, over="k").layout
         row = Tile.coordinates(rows, "q", self.first_row)
-        self._i = row.each(lambda row: row // spec.packed)
-        self._head = row.each(lambda row: self.first_head + row % spec.packed)
-        self._slope = self._head.each(sequence.slope)
+        self.i = row.each(lambda row: row // spec.packed)
+        self.head = row.each(lambda row: self.first_head + row % spec.packed)
+        self._slope = self.head.each(sequence.slope)
 
     def _plan_walk(self, band: Band) -> Walk:
         spec = self._spec
         if spec.is_sparse:
             return ListWalk(self.sequence, band, self.first_head, self.first_row, self.split)
-        grain = 2 if spec.dropout else self._run
+        grain = max(
+            self._run,
+            2 if spec.dropout else 1,
+            min(spec.tile_k, BLOCK) if spec.products == "int8" else 1,
+            spec.tile_k if spec.transposes_values else 1,
+        )
         return BandWalk(band, spec.tile_k, grain, self.split, spec.splits)
 
     def keys_at(self, tensor: str, step: Value, *, is_whole: bool) -> TensorView:
@@ -118,9 +126,7 @@ class Block:
         ]
 
     def queries(self, tensor: str, features: str) -> TensorView:
-        sequence = self.sequence
-        view = self.parameters.view(tensor, features).select(b=sequence.batch)
-        return self.rows_of(view.at(q=sequence.first_query).limit(q=sequence.queries))
+        return self.rows_of(self.sequence.rows(tensor, features))
 
     def rows_of(self, view: TensorView) -> TensorView:
         """From one over queries, heads and features."""
@@ -141,13 +147,13 @@ class Block:
             for chunk in products.chunks:
                 schedule_keep(chunk[0])
         if not self._spec.plain:
-            products = products.each(sequence.score, self._i, j, self._head, self._slope)
+            products = products.each(sequence.score, self.i, j, self.head, self._slope)
         if not masked:
             return products
 
         @functools.cache
         def band(row: Point) -> Callable[[Value], Value]:
-            i = self._i.registers([self._i.layout.elements.index(row)])[0]
+            i = self.i.registers([self.i.layout.elements.index(row)])[0]
             start, end = sequence.span(i, i)
             return between(start, minimum(end, self.walk.end))
 
@@ -159,8 +165,8 @@ class Block:
         if not (dropout := self.sequence.dropout):
             return None
         j = Tile.coordinates(layout, "k", self.walk.first_key(step))
-        return dropout.of_tile(layout, self._head, self._i, j, paired="k")
+        return dropout.of_tile(layout, self.head, self.i, j, paired="k")
 
     def sinks(self) -> Tile:
         """A sink counts once, so only the first split has it."""
-        return self._head.each(lambda h: where(self.split == 0, self.sequence.sink(h), -math.inf))
+        return self.head.each(lambda h: where(self.split == 0, self.sequence.sink(h), -math.inf))

@@ -22,12 +22,15 @@ def _splits(packed: Expr | int) -> Term:
 
 _PREFILL: Mapping[str, Term] = {"tile_q": 128, "waves": 8, "splits": maximum(field("splits"), 1)}
 _IS_WIDE = maximum(field("hdim_q"), field("hdim_v")) > 128
+_IS_LOADED = _IS_WIDE | (field("kv_dtype") != field("dtype"))
+"""The output, or the decoding of fp8, takes many of the registers."""
+_IS_FP8 = field("products") == "fp8"
 _IS_ALONE = field("spec.waves") == 1
 """One wave has nobody to share K with."""
 
 _QUERIES = field("seqlen_q")
 _MOST_ROWS = where(_QUERIES <= 16, 16, where(_QUERIES <= 32, 32, where(_QUERIES <= 64, 64, 128)))
-_HAS_LONG_STEPS = (field("spec.waves") >= 4) & ~_IS_WIDE & (field("kv_dtype") == field("dtype"))
+_HAS_LONG_STEPS = (field("spec.waves") >= 4) & ~_IS_LOADED
 
 CANDIDATES = (
     Candidate(
@@ -36,7 +39,7 @@ CANDIDATES = (
         description="for prefill and mixed batches",
         spec={
             **_PREFILL,
-            "tile_k": where(_IS_WIDE | (field("kv_dtype") != field("dtype")), 32, 64),
+            "tile_k": where(_IS_LOADED & ~_IS_FP8, 32, 64),
         },
         rank=20,
     ),
@@ -55,7 +58,7 @@ CANDIDATES = (
         spec={
             "waves": where(_IS_WIDE | (ROWS > 32), 4, where(ROWS > 16, 2, 1)),
             "tile_q": field("spec.waves") * 16,
-            "tile_k": where(_IS_ALONE, 16, 32),
+            "tile_k": where(_IS_ALONE & ~_IS_FP8, 16, 32),
             "k_buffers": where(_IS_ALONE, 0, 1),
             "mask_free": False,
             "splits": _splits(GROUP),

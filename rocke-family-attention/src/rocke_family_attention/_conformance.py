@@ -127,6 +127,13 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("dropout", dropout_p=0.3, window_left=41, inputs="seed,lse")
     blocks: dict[str, Any] = {"seqlen_q": 150, "seqlen_k": 330, "block_q": 64, "block_k": 64}
     yield case("sparse-mask", **blocks, causal="bottom_right", inputs="block_mask,lse")
+    formats = {atom.formats[0] for atom in target.mma_atoms}
+    band: dict[str, Any] = {"hdim_q": 128, "seqlen_k": 330, "causal": "bottom_right"}
+    for dtype in sorted(formats & {"float8_e4m3fn", "float8_e4m3fnuz"}):
+        inputs = "q_descale,k_descale,v_descale,lse"
+        yield case("fp8-products", **band, dtype=dtype, products="fp8", inputs=inputs)
+    if "int8" in formats:
+        yield case("int8-products", **band, products="int8", inputs="lse")
     ring = {"k_buffers": 3, "v_buffers": 3, "direct": bool(target.copy_atoms), "interleave": True}
     yield case("direct-ring", spec=ring, seqlen_k=330)
     yield case("no-lds", spec={"k_buffers": 0, "v_buffers": 0})

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from rocke import SpecError
-from rocke.ir import Scalar, bf16, f16
+from rocke.ir import Scalar, f32, i8
 from rocke.layout import Layout
+from rocke.plugin import dtype_name
 from rocke.target import MmaAtom, SharedMmaAtom, Target
-from rocke.tile import Crew, Mma, Outbox, Route
+from rocke.tile import Crew, Mma, Outbox, Route, Tile
+from rocke_family_attention._problem import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec, spec_fields
 from rocke_family_attention._tensors import FP8, stored_type
 
@@ -18,6 +20,7 @@ MAX_HEAD = 256
 """Of the tiled kernel."""
 
 _MAX_SUMS = 256
+_PLACES_KEYS = ("cu_seqlens_k", "seqused_k", "block_table")
 
 
 def validate(fields: Mapping[str, Any], target: Target) -> AttentionSpec:
@@ -25,21 +28,25 @@ def validate(fields: Mapping[str, Any], target: Target) -> AttentionSpec:
     spec = AttentionSpec(**spec_fields(fields))
     if spec.kernel == "tiled":
         Design(spec, target)
+    elif spec.products:
+        raise SpecError(f"the scalar kernel has no {spec.products} products")
     elif spec.splits > 1:
         raise SpecError("the scalar kernel does not split its keys")
     return spec
 
 
 def best_atom(
-    target: Target, dtype: Scalar, rows: int, columns: int, terms: int
+    target: Target, dtype: object, rows: int, columns: int, terms: int
 ) -> MmaAtom | SharedMmaAtom:
     """Of so many rows, or with 0 the fewest, the deepest and widest that divides the product."""
     every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
-    every = [atom for atom in every if atom.shape[1].bit_count() == 1]
-    atoms = [atom for atom in every if atom.dtype == dtype and rows in (0, atom.shape[0])]
-    if not atoms:
+    name, known = dtype_name(dtype), sorted({atom.formats[0] for atom in every})
+    every = [x for x in every if x.formats == (name, name) and x.shape[1].bit_count() == 1]
+    if not every:
+        raise SpecError(f"{target.name} cannot multiply {name}, only {', '.join(known)}")
+    if not (atoms := [atom for atom in every if rows in (0, atom.shape[0])]):
         sizes = sorted({atom.shape[0] for atom in every})
-        raise SpecError(f"{target.name} has no {dtype} atom of {rows} rows, only {sizes}")
+        raise SpecError(f"{target.name} has no {name} atom of {rows} rows, only {sizes}")
 
     def misfit(atom: MmaAtom | SharedMmaAtom) -> tuple[int, ...]:
         m, n, k = atom.shape
@@ -54,25 +61,28 @@ class Design:
     Attributes:
         of_scores: The product of one slice of the queries and the keys.
         of_values: That of the weights and the values. The weights go to it in place.
+        dtype: That of the weights.
     """
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         self.spec, self.target = spec, target
-        self.dtype: Scalar = f16 if spec.dtype == "fp16" else bf16
+        # Without fp8 products, fp8 is decoded to bf16, or to the type of Q.
+        of_values = "bf16" if spec.dtype in FP8 and not spec.products else spec.dtype
+        of_scores = "int8" if spec.products == "int8" else of_values
+        self.dtype = stored_type(of_values)
         self._check_fields()
 
         tile, waves = {"q": spec.tile_q, "k": spec.tile_k}, {"q": spec.waves}
         self.slice = spec.tile_d // spec.k_slices
-        atom = functools.partial(best_atom, target, self.dtype, spec.atom)
         self.of_scores = Mma(
-            atom(spec.tile_k, self.slice),
+            best_atom(target, of_scores, spec.atom, spec.tile_k, self.slice),
             {**tile, "d": self.slice},
             waves,
             over="d",
             along="k",
         )
         self.of_values = Mma(
-            atom(spec.tile_dv, spec.tile_k),
+            best_atom(target, of_values, spec.atom, spec.tile_dv, spec.tile_k),
             {**tile, "dv": spec.tile_dv},
             waves,
             over="k",
@@ -86,7 +96,7 @@ class Design:
         if isinstance(self.of_scores.atom, SharedMmaAtom) and spec.queries != "lds":
             raise SpecError(f"an atom of {spec.atom} rows reads Q from LDS; set queries to lds")
 
-        stays = spec.queries == "lds" and stored_type(spec.dtype) == self.dtype
+        stays = spec.queries == "lds" and self._stored("q") == self.of_scores.atom.dtype
         reader = self.of_scores.reader("q") if stays else self.of_scores.operand("q")
         self.q = self._route("q", {"q": spec.tile_q, "d": self.slice}, reader)
         self.k = self._route("k", {"k": spec.tile_k, "d": self.slice}, self.of_scores.reader("k"))
@@ -94,6 +104,19 @@ class Design:
             "v", {"k": spec.tile_k, "dv": spec.tile_dv}, self.of_values.reader("dv")
         )
         self._check_resources()
+
+    def scores(self) -> Tile:
+        """Zeros in the form of a step's."""
+        zeros = self.of_scores.zeros()
+        return Tile.full(zeros.layout, 0, f32, zeros.width)
+
+    @functools.cached_property
+    def transposed(self) -> Layout | None:
+        """How V lies in LDS, if the atom reads it there and only in rows of keys."""
+        atom, engine, spec = self.of_values.atom, self.target.tensor_copy, self.spec
+        if not (engine and isinstance(atom, SharedMmaAtom)) or atom.can_transpose:
+            return None
+        return self.of_values.in_shared_memory({"k": spec.tile_k, "dv": spec.tile_dv}, "k", engine)
 
     @property
     def q_sizes(self) -> list[int]:
@@ -114,11 +137,11 @@ class Design:
 
     @functools.cached_property
     def outbox(self) -> Outbox | None:
-        """With a producer, for a whole result in Q's type. It gets the LDS that is left."""
-        if self.spec.splits > 1 or self.spec.out_dtype != self.spec.dtype:
+        """With a producer, for a whole result of 16 bits. It gets the LDS that is left."""
+        if self.spec.splits > 1 or (dtype := stored_type(self.spec.out_dtype)).bits != 16:
             return None
         room = self.target.shared_bytes - self.crew.shared_bytes
-        return Outbox.of(self.target, self.of_values.sums, self.dtype, "dv", room)
+        return Outbox.of(self.target, self.of_values.sums, dtype, "dv", room)
 
     @property
     def teams(self) -> int:
@@ -136,22 +159,29 @@ class Design:
         parts = sum(self.q_sizes), sum(self.ring_sizes)
         return sum(parts) if self.spec.queries == "lds" else max(parts)
 
+    def _stored(self, tensor: str) -> Scalar:
+        is_quantised = self.spec.products == "int8" and tensor != "v"
+        return i8 if is_quantised else stored_type(self.spec.dtypes[tensor])
+
     def _route(self, tensor: str, shape: dict[str, int], reader: Layout | None) -> Route:
         spec = self.spec
         buffers = {"q": 0, "k": spec.k_buffers, "v": spec.v_buffers}[tensor]
-        dtype = stored_type(spec.dtypes[tensor])
-        if tensor != "q" and not reader and not (buffers and dtype == self.dtype):
+        dtype, mma = self._stored(tensor), self.of_values if tensor == "v" else self.of_scores
+        if tensor != "q" and not reader and not (buffers and dtype == mma.atom.dtype):
             raise SpecError(f"an atom of {spec.atom} rows reads K and V from LDS, in Q's type")
         banks: Literal["padded", "swizzled"] = "padded" if spec.banks == "padded" else "swizzled"
+        is_quantised = dtype != stored_type(spec.dtypes[tensor])
+        layout = self.transposed if tensor == "v" else None
         return Route(
             self.target,
             shape,
             dtype,
             fastest=list(shape)[-1],
-            width=spec.vector,
+            width=VECTOR_BYTES if is_quantised else min(spec.vector, VECTOR_BYTES // dtype.bytes),
             reader=reader,
-            direct=spec.direct and buffers > 0,
+            direct=spec.direct and buffers > 0 and not layout,
             banks=banks,
+            layout=layout,
         )
 
     def _check_fields(self) -> None:
@@ -164,6 +194,8 @@ class Design:
             )
         if spec.tile_d % spec.k_slices:
             raise SpecError(f"{spec.k_slices} slices do not divide a head of {spec.tile_d}")
+        if spec.products and spec.tile_k.bit_count() != 1:
+            raise SpecError(f"{spec.products} products need a tile_k that is a power of two")
         if spec.producer:
             self._check_producer()
         elif spec.direct and (spec.page_size or not spec.near):
@@ -177,13 +209,16 @@ class Design:
             raise SpecError(f"{self.target.name} has no copy engine for a producer")
         rows = engine.period // engine.row_bytes
         sizes = {atom.shape[0] for atom in self.target.shared_mma_atoms}
+        row_bytes = spec.vector * stored_type(spec.kv_dtype).bytes
+        has_lengths = not spec.dtypes.keys().isdisjoint(_PLACES_KEYS)
         for holds, need in (
             (spec.atom in sizes, f"an atom that reads LDS itself, of {sorted(sizes)} rows"),
             (spec.direct and spec.staggered, "direct copies and staggered waits"),
             (spec.k_slices == 1, "K in one slice"),
-            (spec.dtype == spec.kv_dtype not in FP8, "Q, K and V in 16 bits"),
+            (spec.kv_dtype not in FP8 or spec.products, "K and V that are not to be decoded"),
+            (not (spec.transposes_values and has_lengths), "dense keys of one length for fp8"),
             (spec.page_rows % rows == 0, f"pages that are a multiple of {rows} keys"),
-            (spec.vector * 2 >= engine.alignment, f"rows aligned to {engine.alignment} bytes"),
+            (row_bytes >= engine.alignment, f"rows aligned to {engine.alignment} bytes"),
         ):
             if not holds:
                 raise SpecError(f"a producer needs {need}")

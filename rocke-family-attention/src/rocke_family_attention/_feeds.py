@@ -10,6 +10,8 @@ import functools
 from collections.abc import Sequence
 from typing import Generic, Self, TypeVar
 
+from attrs import evolve
+
 from rocke.ir import i32
 from rocke.lang import Value, const, loop, maximum, minimum
 from rocke.tile import (
@@ -137,7 +139,10 @@ def _parcel(design: Design, block: Block, tensor: str, step: Value | None = None
     route, features = getattr(design, tensor), "dv" if tensor == "v" else "d"
     if tensor == "q":
         return Parcel(_maps.rows(block, tensor, features), route.shape, route.dtype)
-    mapped = _maps.keys(block, tensor, features, const(0, i32) if step is None else step)
+    step = const(0, i32) if step is None else step
+    if tensor == "v" and design.spec.transposes_values:
+        return Parcel(_maps.transposed_values(block, step), route.shape, route.dtype)
+    mapped = _maps.keys(block, tensor, features, step)
     return Parcel(mapped, route.shape, route.dtype, design.spec.page_parts)
 
 
@@ -156,7 +161,8 @@ class Delivery(Feed[Channel]):
         for tensor in tensors:
             parcel = _parcel(self._design, self._block, tensor)
             tiles, self.state[tensor] = self.state[tensor].receive(parcel)
-            taken += tiles
+            wanted = self._design.transposed if tensor == "v" else None
+            taken += [evolve(tile, layout=wanted or tile.layout) for tile in tiles]
         return taken
 
     def put_back(self, tensor: str, tile: Operand) -> None:

@@ -77,6 +77,56 @@ def scaled_dot_product_attention(
     )  # fmt: skip
 
 
+def fp8_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    *,
+    attn_mask: Any = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    out: Any = None,
+    arch: str | None = None,
+) -> Any:
+    """`scaled_dot_product_attention` of fp8 arrays, with both products in their type.
+
+    A real value is the stored one times its descale: a number, or an fp32 array that broadcasts to
+    `[batch, KV heads]`. The result is bf16, unless `out` is given.
+    """
+    return _sdpa(
+        query, key, value, out, products="fp8", q_descale=q_descale, k_descale=k_descale,
+        v_descale=v_descale, mask=attn_mask, is_causal=is_causal, scale=scale,
+        enable_gqa=enable_gqa, return_lse=return_lse, arch=arch,
+    )  # fmt: skip
+
+
+def sage_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    arch: str | None = None,
+) -> Any:
+    """`scaled_dot_product_attention` of fp16 or bf16 arrays, with the scores' product in int8.
+
+    The keys lose their mean, and then every 64 queries or keys are quantised with one scale.
+    """
+    return _sdpa(
+        query, key, value, products="int8", mask=attn_mask, is_causal=is_causal, scale=scale,
+        enable_gqa=enable_gqa, return_lse=return_lse, arch=arch,
+    )  # fmt: skip
+
+
 def block_sparse_attention(
     query: Any,
     key: Any,
@@ -226,13 +276,17 @@ def unified_attention(
     qq_bias: Any = None,
     sinks: Any = None,
     *,
+    products: str | None = None,
     arch: str | None = None,
 ) -> Any:
-    """Packed queries against a paged cache that already holds this step's keys. Writes `out`."""
+    """Packed queries against a paged cache that already holds this step's keys. Writes `out`.
+
+    With `products="fp8"`, fp8 queries are multiplied as in `fp8_attention`, and not decoded.
+    """
     return _flash(
         q, k, v, out, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=seqused_k,
         max_seqlen_k=max_seqlen_k, scale=softmax_scale, causal=causal, window_size=window_size,
         block_table=block_table, softcap=softcap, q_descale=q_descale, k_descale=k_descale,
         v_descale=v_descale, alibi_slopes=alibi_slopes, output_scale=output_scale, qq_bias=qq_bias,
-        sinks=sinks, arch=arch,
+        sinks=sinks, products=products, arch=arch,
     )  # fmt: skip

@@ -11,54 +11,79 @@ from __future__ import annotations
 
 import math
 
+from attrs import evolve
+
+from rocke import expr
 from rocke.expr import field
 from rocke.ir import i32, i64
 from rocke.lang import Value, const, divmod_unsigned, lane_id, maximum, minimum, where
 from rocke.plugin import TensorMap
+from rocke.target import TensorCopyAtom
 from rocke.tile import Mapped, panel_box
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._tensors import MAIN, primal
+from rocke_family_attention._prepared import REGION_ALIGNMENT, prepared_facts, value_tile
+from rocke_family_attention._problem import VECTOR_BYTES
+from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._tensors import MAIN, primal, stored_type
 
-_UNIT_BITS, _DIGIT_BITS = 3, 30
-"""A shift counts in units of eight 16-bit elements, so two digits span all addresses."""
+_DIGIT_BITS = 30
+"""A shift counts in units of 16 bytes, so two digits span all addresses."""
 _DIGIT = 1 << _DIGIT_BITS
 
 
-def tensor_map(tensor: str, width: int, heads: int, positions: int) -> TensorMap:
+def tensor_map(tensor: str, width: int, heads: int, positions: int, itemsize: int = 2) -> TensorMap:
     """For boxes of these sizes. Its axes are features, heads, positions, low and high."""
     size, stride = (
         [field(f"{tensor}_{what}_{axis}") for axis in MAIN[primal(tensor)].axes]
         for what in ("size", "stride")
     )
+    unit = VECTOR_BYTES // itemsize
     return TensorMap(
         array=tensor,
         extents=(size[3], size[2], size[1], _DIGIT, _DIGIT),
-        strides=(stride[2], stride[1], 1 << _UNIT_BITS, _DIGIT << _UNIT_BITS),
+        strides=(stride[2], stride[1], unit, _DIGIT * unit),
         box=(width, heads, positions, 1, 1),
     )
 
 
 def describe(design: Design) -> dict[str, TensorMap]:
     """The kernel's arguments."""
-    engine, maps = design.target.tensor_copy, {}
+    spec, engine = design.spec, design.target.tensor_copy
     assert engine
-    for tensor in MAIN:
-        if tensor == "out":
-            if not design.outbox:
-                continue
-            width, rows = design.outbox.box.values()
-        else:
-            route = getattr(design, tensor)
-            width, rows = panel_box(
-                route.shape, list(route.shape)[-1], route.dtype, engine
-            ).values()
-        heads = 1 if tensor in "kv" else design.spec.packed
-        if tensor in "kv":
-            rows = math.gcd(rows, design.spec.page_rows)
-        maps[f"map_{tensor}"] = tensor_map(tensor, width, heads, rows // heads)
+    maps = {"map_v": _transposed_values(design, engine)} if spec.transposes_values else {}
+    for tensor in "qk" if maps else "qkv":
+        route, heads = getattr(design, tensor), spec.packed if tensor == "q" else 1
+        width, rows = panel_box(route.shape, list(route.shape)[-1], route.dtype, engine).values()
+        rows = rows // heads if tensor == "q" else math.gcd(rows, spec.page_rows)
+        described = tensor_map(tensor, width, heads, rows, route.dtype.bytes)
+        is_quantised = spec.products == "int8" and tensor != "v"
+        maps[f"map_{tensor}"] = _quantised(spec, described) if is_quantised else described
+    if design.outbox:
+        width, rows = design.outbox.box.values()
+        maps["map_out"] = tensor_map("out", width, spec.packed, rows // spec.packed)
     return maps
+
+
+def _quantised(spec: AttentionSpec, given: TensorMap) -> TensorMap:
+    """The map of the copy in the workspace."""
+    facts, axes = prepared_facts(spec), MAIN[given.array].axes
+    strides = (facts[f"prepared_{given.array}_stride_{axis}"] for axis in (axes[2], axes[1]))
+    others = (expr.maximum(extent, 1) for extent in given.extents[1:])
+    extents: tuple[expr.Term, ...] = (spec.tile_d, *others)
+    return evolve(given, array="workspace", extents=extents, strides=(*strides, *given.strides[2:]))
+
+
+def _transposed_values(design: Design, engine: TensorCopyAtom) -> TensorMap:
+    """Its axes are keys, features, and the workspace's rows."""
+    spec, box = design.spec, panel_box(design.v.shape, "k", design.v.dtype, engine)
+    return TensorMap(
+        array="workspace",
+        extents=(spec.tile_k, spec.tile_dv, 2**31 - 1),
+        strides=(spec.tile_k, REGION_ALIGNMENT),
+        box=(*box.values(), 1),
+    )
 
 
 def locate(
@@ -67,8 +92,9 @@ def locate(
     """The last three coordinates, for these positions of one of the batch or one page."""
     extent = parameters.size(tensor, axis).to(i32)
     short = extent - minimum(end, extent)
-    elements = entry.to(i64) * parameters.stride(tensor, "b")
-    units = (elements - short.to(i64) * parameters.stride(tensor, axis)) >> _UNIT_BITS
+    elements = parameters.offset(tensor) + entry.to(i64) * parameters.stride(tensor, "b")
+    unit = VECTOR_BYTES // stored_type(parameters.dtypes[tensor]).bytes
+    units = (elements - short.to(i64) * parameters.stride(tensor, axis)) // unit
     low, high = (x.to(i32) & _DIGIT - 1 for x in (units, units >> _DIGIT_BITS))
     return {axis: start + where(extent == 0, 1, short), "low": low, "high": high}
 
@@ -99,3 +125,10 @@ def keys(block: Block, tensor: str, features: str, step: Value) -> Mapped:
         entry, end = where(is_real, entry, 0), where(is_real, maximum(end - (key - start), 0), 0)
     place = locate(parameters, tensor, "k", entry, start, end)
     return Mapped(parameters.map(tensor), {features: 0, "g": sequence.kv_head, **place})
+
+
+def transposed_values(block: Block, step: Value) -> Mapped:
+    """A step's tile. Past the keys, the last one stands in."""
+    parameters, tile = block.parameters, block.walk.first_key(step) // block.parameters.spec.tile_k
+    start = value_tile(block.sequence, minimum(tile, parameters.fact("value_tiles") - 1))
+    return Mapped(parameters.map("v"), {"k": 0, "dv": 0, "row": start // REGION_ALIGNMENT})

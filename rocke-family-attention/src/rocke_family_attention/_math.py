@@ -6,9 +6,8 @@ import math
 
 from attrs import evolve
 
-from rocke.lang import Value, narrow_finite
+from rocke.lang import Value, decode, narrow_finite
 from rocke.tile import Product, SharedTile, Slot, Tile, store_coalesced, store_tile
-from rocke_family_attention import _fp8
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
 from rocke_family_attention._partials import partials
@@ -19,22 +18,27 @@ Operand = Tile | SharedTile
 
 
 class Math:
+    slack = 8
+    """fp16 holds 2 to this power with room to spare."""
+    can_pace = True
+
     def __init__(self, design: Design, block: Block) -> None:
         self._design, self._block, self._spec = design, block, design.spec
-        self._weigher = Weigher(block.unit)
+        self._weigher = Weigher(block.unit, self.slack)
         self.weigh = self._weigher.weigh
         # Where threads read the operands, and a step's weights need no exchange between lanes.
-        self.is_paced = self._spec.lazy and not self._spec.interleave and bool(design.v.reader)
+        can_pace = self.can_pace and bool(design.v.reader)
+        self.is_paced = can_pace and self._spec.lazy and not self._spec.interleave
 
     def nothing(self) -> Softmax[Tile]:
-        return self._weigher.begin(self._design.of_scores.zeros(), self._design.of_values.zeros())
+        return self._weigher.begin(self._design.scores(), self._design.of_values.zeros())
 
     def queries(self, stored: Operand) -> Operand:
         """In the atom's type."""
-        if stored.dtype == self._design.dtype:
+        if stored.dtype == self._design.of_scores.atom.dtype:
             return stored
         held = stored.read(self._design.of_scores.operand("q"))
-        return held.map(lambda chunk: _fp8.decode(chunk, self._spec.dtype).to(self._design.dtype))
+        return held.map(lambda chunk: decode(chunk, self._spec.dtype, self._design.dtype))
 
     def multiply(self, queries: Operand, keys: Operand, plus: Tile | None) -> Product:
         return self._design.of_scores.start(
@@ -67,7 +71,7 @@ class Math:
 
     def _decode(self, stored: Value) -> Value:
         """fp8 stays as it is until it is in registers."""
-        return _fp8.decode(stored, self._spec.kv_dtype).to(self._design.dtype)
+        return decode(stored, self._spec.kv_dtype, self._design.dtype)
 
     def finish(self, state: Softmax[Tile]) -> Tile:
         """Writes the log-sum-exp, and gives the result."""
@@ -91,8 +95,11 @@ class Math:
         store_tile(block.queries("out", "dv"), result)
         return scratch
 
+    def _end(self, state: Softmax[Tile]) -> Softmax[Tile]:
+        return self._weigher.end(state)
+
     def _whole(self, state: Softmax[Tile]) -> Softmax[Tile]:
-        state = self._weigher.end(state)
+        state = self._end(state)
         if "sinks" not in self._block.parameters:
             return state
         return state.merge(Softmax.of_sink(self._block.sinks(), self._design.of_values.zeros()))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from rocke.ir import Type, f32, global_ptr, i32, i64, tensor_map_ptr
-from rocke.lang import KernelBuilder, Value, branch, const, load, store
+from rocke.lang import KernelBuilder, Value, branch, const, decode, encode, load, store
 from rocke.tile import TensorView
-from rocke_family_attention import _fp8
+from rocke_family_attention._problem import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec
-from rocke_family_attention._tensors import FORMS, FP8, GRADIENTS, primal, stored_type
+from rocke_family_attention._tensors import FORMS, GRADIENTS, primal, stored_type
 
 Index = Value | int
 
@@ -45,9 +45,17 @@ class Parameters:
     def stride(self, tensor: str, axis: str) -> Value:
         return self.fact(f"{tensor}_stride_{axis}", i64)
 
+    def offset(self, tensor: str) -> Value:
+        """The elements from the start of its map to its own."""
+        return const(0, i64)
+
+    def width(self, tensor: str) -> int:
+        """The elements in its longest access."""
+        return min(self.spec.vector, VECTOR_BYTES // stored_type(self.dtypes[tensor]).bytes)
+
     def view(self, tensor: str, features: str = "d") -> TensorView:
         """Of q, k, v, out or a gradient, with its last axis called `features`."""
-        axes, vector = FORMS[primal(tensor)].axes[:-1], self.spec.vector
+        axes, vector = FORMS[primal(tensor)].axes[:-1], self.width(tensor)
         extents: dict[str, Index | None] = {axis: self.size(tensor, axis) for axis in axes}
         strides: dict[str, Index] = {axis: self.stride(tensor, axis) for axis in axes}
         extents[features] = self.size(tensor, "d")
@@ -79,15 +87,14 @@ class Parameters:
             stored = branch(valid, lambda: load(address, type), lambda: const(0, type))
         if dtype in ("int32", "int64", "bool"):
             return stored.to(i32) if dtype == "bool" else stored
-        return _fp8.decode(stored, dtype)
+        return decode(stored, dtype)
 
     def write(self, tensor: str, value: Value, **at: Index) -> None:
         store(self.address(tensor, at), self.stored(tensor, value))
 
     def stored(self, tensor: str, value: Value) -> Value:
         """An fp32, as that tensor holds it."""
-        dtype = self.dtypes[tensor]
-        return _fp8.encode(value, dtype) if dtype in FP8 else value.to(stored_type(dtype))
+        return encode(value, self.dtypes[tensor])
 
     def factor(self, tensor: str, **at: Index) -> Value:
         """An optional scale."""

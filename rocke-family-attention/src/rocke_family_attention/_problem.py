@@ -8,7 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, maximum, minimum, where
 from rocke.plugin import Fact, Input, Problem
-from rocke_family_attention._tensors import DATA, FLOATS, FORMS, MAIN, OPTIONAL, primal, stored_type
+from rocke_family_attention._tensors import (
+    DATA,
+    FLOATS,
+    FORMS,
+    MAIN,
+    OPTIONAL,
+    PRODUCTS,
+    primal,
+    stored_type,
+)
 
 MAX_SIZE = 2**29
 """Kernels count positions in 32 bits, and add a window to them."""
@@ -52,6 +61,7 @@ def _fields() -> _Steps:
     yield Input("dtype", str, "fp16", words=DATA)
     yield Input("kv_dtype", str, field("dtype"), words=DATA)
     yield Input("out_dtype", str, where(_is_fp8("dtype"), "bf16", field("dtype")), words=DATA)
+    yield Input("products", str, "", words=PRODUCTS)
     yield Input("causal", str, "", words=("", "top_left", "bottom_right"))
     yield from (_count(name, -1, -1) for name in ("window_left", "window_right"))
     yield Input("scale", float, field("hdim_q") ** -0.5)
@@ -88,6 +98,18 @@ COMBINATIONS = (
         "block_mask and block_indices both choose the blocks; pass one of them",
     ),
     Condition(~(_IS_SPARSE & _IS_PAGED), "sparse attention takes no paged cache; pass a dense one"),
+    Condition(
+        (field("products") != "fp8") | (_is_fp8("dtype") & (field("kv_dtype") == field("dtype"))),
+        "fp8 products need q, k and v in one fp8 type, not {dtype} and {kv_dtype}",
+    ),
+    Condition(
+        (field("products") != "int8") | ~(_is_fp8("kv_dtype") | (field("dtype") == "fp32")),
+        "int8 products need q, k and v in fp16 or bf16, not {dtype} and {kv_dtype}",
+    ),
+    Condition(
+        (field("products") != "int8") | ~(_IS_PAGED | _has("cache_batch_idx")),
+        "int8 products quantise every key at each call, and take no paged or indexed cache",
+    ),
 )
 """Of the features. They read only a request's own fields."""
 
@@ -277,15 +299,17 @@ def _appending() -> _Steps:
     )
 
 
-def longest_access(tensor: str) -> Expr:
+def longest_access(tensor: str, most: int = 8) -> Expr:
     """The elements in its longest access. Nothing of an empty tensor is accessed."""
     sizes, (*outer, step) = (
         [field(f"{tensor}_{what}_{axis}") for axis in MAIN[primal(tensor)].axes]
         for what in ("size", "stride")
     )
     alignment = gcd(field("alignment"), VECTOR_BYTES)
-    aligned = where(alignment == VECTOR_BYTES, 8, maximum(alignment // _element_bytes(tensor), 1))
-    return where(minimum(*sizes) == 0, 8, where(step == 1, gcd(aligned, sizes[-1], *outer), 1))
+    aligned = where(
+        alignment == VECTOR_BYTES, most, maximum(alignment // _element_bytes(tensor), 1)
+    )
+    return where(minimum(*sizes) == 0, most, where(step == 1, gcd(aligned, sizes[-1], *outer), 1))
 
 
 def is_mappable(tensor: str) -> Expr:
@@ -301,6 +325,9 @@ def is_mappable(tensor: str) -> Expr:
 
 def _access() -> _Steps:
     yield Fact("vector", gcd(8, *map(longest_access, MAIN)))
+    can_double = (field("products") == "fp8") & (field("vector") == 8)
+    doubled = gcd(*(longest_access(tensor, VECTOR_BYTES) for tensor in "qkv"))
+    yield Fact("vector", where(can_double, doubled, field("vector")))
     steps = (field(f"{tensor}_stride_{axis}") for tensor in "kv" for axis in "kd")
     yield Fact("is_near", _all((step >= 0) & (step < 2**20) for step in steps))
     starts_on_a_page = (field("window_left") < 0) & ~_has("cache_leftpad")

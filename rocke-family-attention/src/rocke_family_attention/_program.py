@@ -21,6 +21,13 @@ from rocke_family_attention._elementwise import (
     build_scalar,
 )
 from rocke_family_attention._partials import workspace_bytes
+from rocke_family_attention._prepared import (
+    MEAN_PARTS,
+    REGION_ALIGNMENT,
+    prepared_facts,
+    prepared_regions,
+)
+from rocke_family_attention._preparing import build_quantise, build_sums, build_transpose
 from rocke_family_attention._problem import MAX_SIZE
 from rocke_family_attention._sparse import build_lists, list_bytes, list_facts
 from rocke_family_attention._spec import AttentionSpec
@@ -30,20 +37,22 @@ from rocke_family_attention._tiled import build_tiled
 _Stage = tuple[str, Callable[[AttentionSpec, Target], KernelDef], Term]
 """A kernel's suffix, its builder and its workgroups."""
 
-_REGION_ALIGNMENT = 128
-
 GROUP = field("nhead_q") // field("nhead_k")
 ROWS = field("seqlen_q") * GROUP
 
 _EXACT: Mapping[str, Term] = {
     **{name: field(name) for name in ("dtype", "kv_dtype", "out_dtype", "page_size", "inputs")},
+    "products": field("products"),
     "group": GROUP,
     "capped": field("is_capped"),
     "dropout": field("dropout_p") > 0,
 }
+_TERMS = where(field("products") == "", 32, 64)
+"""Every target has an atom that takes so many features, or a divisor of them."""
+
 INFERRED: Mapping[str, Term] = {
     **_EXACT,
-    "tile_d": ceil_div(field("hdim_q"), 32) * 32,
+    "tile_d": ceil_div(field("hdim_q"), _TERMS) * _TERMS,
     "tile_dv": ceil_div(field("hdim_v"), 32) * 32,
     "plain": field("is_plain"),
     "vector": field("vector"),
@@ -83,6 +92,14 @@ def _stages(spec: AttentionSpec, target: Target) -> Iterator[_Stage]:
     if spec.kernel == "scalar":
         yield "", build_scalar, for_results
         return
+    kv_heads, facts = field("batch") * field("nhead_k"), prepared_facts(spec)
+    if spec.products == "int8":
+        yield "_sums", build_sums, kv_heads * MEAN_PARTS
+        for x in "qk":
+            blocks = field("batch") * field(f"nhead_{x}") * facts[f"{x}_blocks"]
+            yield f"_quantise_{x}", functools.partial(build_quantise, tensor=x), blocks
+    if spec.transposes_values:
+        yield "_transpose", build_transpose, kv_heads * facts["value_tiles"]
     if spec.is_sparse:
         yield "_lists", build_lists, _threads(row_tiles(spec.tile_q, 1))
     jobs = row_tiles(spec.tile_q, spec.packed) * spec.splits
@@ -98,15 +115,20 @@ def _regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
         yield "partials", workspace_bytes(spec.splits)
     if spec.is_sparse and spec.kernel == "tiled":
         yield "lists", list_bytes(spec)
+    yield from prepared_regions(spec)
 
 
 def program(spec: AttentionSpec, target: Target) -> Program:
-    arguments: dict[str, Term | TensorMap] = {**ARGUMENTS, **list_facts(spec)}
+    arguments: dict[str, Term | TensorMap] = {
+        **ARGUMENTS,
+        **list_facts(spec),
+        **prepared_facts(spec),
+    }
     if spec.producer and spec.kernel == "tiled":
         arguments |= _maps.describe(Design(spec, target))
     workspace: Expr | int = 0
     for region, size in _regions(spec):
-        start = (workspace + (_REGION_ALIGNMENT - 1)) // _REGION_ALIGNMENT * _REGION_ALIGNMENT
+        start = (workspace + (REGION_ALIGNMENT - 1)) // REGION_ALIGNMENT * REGION_ALIGNMENT
         arguments[f"{region}_offset"], workspace = start, start + size
 
     launches = [

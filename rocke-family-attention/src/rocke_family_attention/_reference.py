@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,43 +23,54 @@ def array_dtype(name: str) -> np.dtype[Any]:
 
 
 def expect(request: AttentionRequest, inputs: Mapping[str, Any]) -> list[Expected]:
-    """The tolerance is twice the plain implementation's largest error, or one rounding if more."""
+    """The tolerance is twice the plain implementation's largest error, or one rounding if more.
+
+    For int8 products, that quantises too. For fp8 products, `_spread` is added.
+    """
     working = array_dtype("bf16" if request.dtype in FP8 else request.dtype)
-    exact, lse = _attention(request, inputs, lambda x: x)
-    plain, _ = _attention(request, inputs, lambda x: x.astype(working).astype(np.float64))
+    exact, lse, spread = _attention(request, inputs, None)
+    plain, plain_lse, _ = _attention(request, inputs, working)
     result = inputs["out"].dtype
     limits = _ml_dtypes().finfo(result)
     exact, plain = (np.clip(x, float(limits.min), float(limits.max)) for x in (exact, plain))
     error = np.abs(plain.astype(result).astype(np.float64) - exact).max(initial=0)
     rounding = np.abs(exact).max(initial=0) * max(float(limits.eps) / 2, 2.0**-20)
-    expected = [
-        Expected(exact, max(2 * error, rounding)),
-        Expected(lse, 2.0**-16 * (1 + np.abs(lse)).clip(max=2**120)),
-    ]
+    of_lse = 2.0 ** (-9 if request.products == "fp8" else -16) * (1 + np.abs(lse)).clip(max=2**120)
+    if request.products == "int8":
+        is_finite = np.isfinite(lse)
+        of_lse += 2 * np.abs(plain_lse[is_finite] - lse[is_finite]).max(initial=0)
+    expected = [Expected(exact, max(2 * error, rounding) + spread), Expected(lse, of_lse)]
     return expected[: 1 + bool(inputs.get("return_lse"))]
 
 
 def _attention(
-    request: AttentionRequest, inputs: Mapping[str, Any], rounded: Callable[[Array], Array]
-) -> tuple[Array, Array]:
+    request: AttentionRequest, inputs: Mapping[str, Any], working: np.dtype[Any] | None
+) -> tuple[Array, Array, Array | float]:
+    """The result, the log-sum-exp and the spread: exact, or by way of the `working` type."""
+
+    def rounded(data: Array) -> Array:
+        return data if working is None else data.astype(working).astype(np.float64)
+
     x = {
         k: v.astype(np.float64) if v.dtype.kind in "fV" else v
         for k, v in inputs.items()
         if isinstance(v, np.ndarray)
     }
     is_packed, facts = "cu_seqlens_q" in x, request.facts()
-    out = np.zeros(x["out"].shape)
+    both = np.zeros((2, *x["out"].shape))
     if request.layout == "BHSD" and not request.page_size and not is_packed:
         x |= {name: x[name].swapaxes(1, 2) for name in "qkv" if x[name].ndim == 4}
-        rows = out.swapaxes(1, 2)
+        rows, spreads = both.swapaxes(2, 3)
     else:
-        rows = out
+        rows, spreads = both
     lse = np.zeros(rows.shape[:-1])
     kv_head = np.arange(request.nhead_q) // (request.nhead_q // request.nhead_k)
 
     for b in range(request.batch):
         mine = slice(*x["cu_seqlens_q"][b : b + 2]) if is_packed else b
         q, k, v = x["q"][mine], _cache(x, "k", b)[:, kv_head], _cache(x, "v", b)[:, kv_head]
+        if request.products == "int8" and working is not None:
+            q, k = _smoothed_and_quantised(q, k)
         q, k, v = (
             data * x[f"{name}_descale"][b, kv_head, None] if f"{name}_descale" in x else data
             for name, data in zip("qkv", (q, k, v), strict=True)
@@ -72,8 +83,37 @@ def _attention(
         if request.dropout_p:
             seed = int(np.ravel(inputs["seed"])[0])
             weights *= dropout_factors(request.dropout_p, seed, b, weights.shape)
+        if request.products == "fp8" and working is None:
+            spreads[mine] = _spread(request.dtype, weights, v.swapaxes(0, 1)).swapaxes(0, 1)
         rows[mine], lse[mine] = (weights @ v.swapaxes(0, 1)).swapaxes(0, 1), total.T
-    return out / x.get("output_scale", 1), lse.swapaxes(-1, -2)
+    out, spread = both / x.get("output_scale", 1)
+    return out, lse.swapaxes(-1, -2), np.abs(spread) if request.products == "fp8" else 0.0
+
+
+def _spread(dtype: str, weights: Array, values: Array) -> Array:
+    """How far rounding the weights to fp8 moves each result.
+
+    It is the worst case, or three times the root of the squares, which is 7 standard deviations.
+    """
+    limits = _ml_dtypes().finfo(array_dtype(dtype))
+    least = weights.max(axis=-1, keepdims=True, initial=0) * 2.0**-7 * float(limits.tiny)
+    errors = np.maximum(weights, least * (weights > 0)) * float(limits.eps) / 2
+    return np.asarray(np.minimum(errors @ np.abs(values), 3 * np.sqrt(errors**2 @ values**2)))
+
+
+def _smoothed_and_quantised(q: Array, k: Array) -> tuple[Array, Array]:
+    """With one more feature, which brings the mean back. Positions come first."""
+
+    def quantised(data: Array) -> Array:
+        blocks = np.split(data, range(64, len(data), 64))
+        steps = (np.abs(x).max((0, 2), keepdims=True, initial=2.0**-100) / 127 for x in blocks)
+        return np.concatenate(
+            [np.rint(x / step) * step for x, step in zip(blocks, steps, strict=True)]
+        )
+
+    mean = k.sum(axis=0) / max(len(k), 1)
+    offsets, ones = (q * mean).sum(axis=2, keepdims=True), np.ones((*k.shape[:2], 1))
+    return np.dstack([quantised(q), offsets]), np.dstack([quantised(k - mean), ones])
 
 
 def dropout_factors(p: float, seed: int, sequence: int, shape: tuple[int, ...]) -> Array:

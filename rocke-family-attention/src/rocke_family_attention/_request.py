@@ -19,6 +19,7 @@ from rocke_family_attention._tensors import (
     FORMS,
     FP8,
     OPTIONAL,
+    PRODUCTS,
     canonical_inputs,
     known_dtype,
     primal,
@@ -119,6 +120,9 @@ class AttentionRequest:
     dtype: str = _dtype("Of q", "fp16")
     kv_dtype: str | None = _dtype("Of k and v, if not dtype")
     out_dtype: str | None = _dtype("Of the result, if not dtype, or bf16 for fp8")
+    products: str | None = _converted(
+        _one_of(*PRODUCTS[1:]), "fp8 for both, or int8 for q and k (Sage)", default=None
+    )
     causal: str | None = _converted(
         _one_of("top_left", "bottom_right"), "top_left or bottom_right", default=None
     )
@@ -155,7 +159,7 @@ class AttentionRequest:
                 "use one type, or an fp8 for k and v"
             )
         require_partners(inputs := read_inputs(self.inputs))
-        own = attrs.asdict(self, recurse=False)
+        own = attrs.asdict(self, recurse=False) | {"kv_dtype": self.kv_dtype or self.dtype}
         own |= {f"inputs.{name}": inputs.get(name, "") for name in OPTIONAL}
         for condition in COMBINATIONS:
             if reason := condition.failure(own):

@@ -46,6 +46,11 @@ class Sequence:
         first, end = (self.parameters.read(starts, b=self.batch + step) for step in (0, 1))
         return first, end - first
 
+    def rows(self, tensor: str, features: str = "d") -> TensorView:
+        """Its part of q or of out, over its queries, all the heads and the features."""
+        view = self.parameters.view(tensor, features).select(b=self.batch)
+        return view.at(q=self.first_query).limit(q=self.queries)
+
     def cache(self, tensor: str, features: str = "d") -> TensorView:
         """Its keys or its values, over k and the features. Nothing beyond them is ever read."""
         parameters, entry = self.parameters, self.entry

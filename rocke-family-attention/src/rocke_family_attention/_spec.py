@@ -13,7 +13,7 @@ from attrs import frozen
 from rocke import SpecError
 from rocke.plugin import choices
 from rocke_family_attention._problem import MAX_SIZE
-from rocke_family_attention._tensors import DATA, canonical_inputs, read_inputs
+from rocke_family_attention._tensors import DATA, PRODUCTS, canonical_inputs, read_inputs
 
 _RANGES = {
     "tile_q": (1, 256),
@@ -31,7 +31,8 @@ _CHOICES = {
     "kernel": ("tiled", "scalar"),
     "queries": ("direct", "registers", "lds"),
     "banks": ("swizzled", "padded"),
-    "vector": (1, 2, 4, 8),
+    "vector": (1, 2, 4, 8, 16),
+    "products": PRODUCTS,
     **dict.fromkeys(("dtype", "kv_dtype", "out_dtype"), DATA),
 }
 
@@ -63,7 +64,7 @@ class AttentionSpec:
         persistent: One workgroup for each compute unit loops over the tiles of rows.
         tile_d, tile_dv: The head sizes, rounded up.
         group: The query heads of one KV head.
-        vector: The elements in one access to q, k, v or out.
+        vector: The elements in one access to q, k, v or out, as far as 16 bytes hold them.
         near: K and V can be reached with 32-bit offsets.
         plain: A score is its product times a positive number, so it can be scaled late.
     """
@@ -91,6 +92,7 @@ class AttentionSpec:
     dtype: str = "fp16"
     kv_dtype: str = "fp16"
     out_dtype: str = "fp16"
+    products: str = ""
     tile_d: int = 128
     tile_dv: int = 128
     group: int = 1
@@ -114,6 +116,11 @@ class AttentionSpec:
     @property
     def is_sparse(self) -> bool:
         return not self.dtypes.keys().isdisjoint(("block_mask", "block_indices"))
+
+    @property
+    def transposes_values(self) -> bool:
+        """In a kernel of their own. The copy engine cannot, and an 8-bit atom needs it."""
+        return self.producer and self.products == "fp8"
 
     @property
     def packed(self) -> int:

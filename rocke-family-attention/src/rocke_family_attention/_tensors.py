@@ -18,6 +18,7 @@ from rocke.plugin import choices, dtype_name, scalar_type
 FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 FLOATS = ("fp32", "fp16", "bf16")
 DATA = (*FLOATS, *FP8)
+PRODUCTS = ("", "fp8", "int8")
 
 
 class Form(NamedTuple):
@@ -70,7 +71,7 @@ def known_dtype(what: str, dtype: object, known: tuple[str, ...]) -> str:
 
 def stored_type(dtype: str) -> Scalar:
     """fp8 and truth values are kept as bytes."""
-    return i8 if dtype in (*FP8, "bool") else scalar_type(dtype)
+    return i8 if dtype == "bool" else scalar_type(dtype)
 
 
 def result_dtype(of_q: str) -> str:

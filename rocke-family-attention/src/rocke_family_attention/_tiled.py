@@ -22,8 +22,9 @@ from rocke_family_attention import _maps
 from rocke_family_attention._block import Block, count_jobs
 from rocke_family_attention._design import Design
 from rocke_family_attention._feeds import Delivery, Fetching, send
-from rocke_family_attention._math import Math
+from rocke_family_attention._narrow_math import math_for
 from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._prepared import Quantised
 from rocke_family_attention._schedule import walk
 from rocke_family_attention._spec import AttentionSpec
 
@@ -33,13 +34,15 @@ _Carried = TypeVar("_Carried")
 def build_tiled(spec: AttentionSpec, target: Target) -> KernelDef:
     design = Design(spec, target)
     with KernelBuilder(spec.name, threads=design.threads, target=target) as builder:
-        (_with_producer if spec.producer else _alone)(design, Parameters(builder, spec))
+        given = Parameters(builder, spec)
+        parameters = Quantised(given) if spec.products == "int8" else given
+        (_with_producer if spec.producer else _alone)(design, parameters)
     return builder.kernel
 
 
 def _alone(design: Design, parameters: Parameters) -> None:
     def attend(block: Block, memory: Slot) -> Slot:
-        math = Math(design, block)
+        math = math_for(design, block)
         feed = Fetching.start(design, block, math, memory)
         state, feed = walk(design, block, math, feed, Turns(1))
         return math.write(state, feed.close())
@@ -58,7 +61,7 @@ def _with_producer(design: Design, parameters: Parameters) -> None:
         turns = Turns(design.teams if design.spec.pingpong else 1)
 
         def attend(block: Block, channels: Sequence[Channel]) -> Sequence[Channel]:
-            math = Math(design, block)
+            math = math_for(design, block)
             feed = Delivery.start(design, block, channels)
             state, feed = walk(design, block, math, feed, turns)
             if outbox and memory is not None:
@@ -84,7 +87,7 @@ def _each_job(
     jobs = count_jobs(parameters)
 
     def run(job: Value, carried: _Carried) -> _Carried:
-        block = Block(parameters, design.of_scores.zeros(), minimum(job, jobs - 1))
+        block = Block(parameters, design.scores(), minimum(job, jobs - 1))
         return branch(block.has_rows & (job < jobs), lambda: body(block, carried), lambda: carried)
 
     deal(run, jobs, carried, persistent=design.spec.persistent)

@@ -33,8 +33,6 @@ from rocke.tile import Deferred, Tile, reduce, reduce_in_threads
 from rocke_family_attention._sequence import LOG2_E
 from rocke_family_attention._softmax import Softmax, below
 
-_SLACK = 8
-"""A weight may reach 2 to this power, which fp16 holds with room to spare."""
 _LARGEST_BIAS = 256
 """Up to this, rounding the bias moves a weight by less than 2**-16 of itself."""
 
@@ -73,10 +71,10 @@ def _scalars(tile: Tile) -> list[Value]:
 
 
 class Weigher:
-    """For scores that count in a positive `unit`."""
+    """For scores that count in a positive `unit`. A lazy weight may reach 2 to the `slack`."""
 
-    def __init__(self, unit: Value) -> None:
-        self._unit, self._rate = unit, unit * LOG2_E
+    def __init__(self, unit: Value, slack: int) -> None:
+        self._unit, self._rate, self._slack = unit, unit * LOG2_E, slack
 
     def begin(self, scores: Tile, output: Tile) -> Softmax[Tile]:
         """The state before any key. Both tiles are zeros."""
@@ -102,7 +100,8 @@ class Weigher:
         if not lazy:
             return move()
         bias, ones = state.peak * -self._rate, Tile.full(state.peak.layout, 1, f32, 1)
-        is_near = (tops.map(fma, self._rate, bias) <= _SLACK) & (bias.map(abs) <= _LARGEST_BIAS)
+        is_low = tops.map(fma, self._rate, bias) <= self._slack
+        is_near = is_low & (bias.map(abs) <= _LARGEST_BIAS)
         moves = any_lane(~functools.reduce(operator.and_, (chunk[0] for chunk in is_near.chunks)))
         stay = Scores(scores, bias, state.peak, state.total, ones)
         return evolve(branch(rarely(moves), move, lambda: stay), has_moved=moves)

@@ -1,0 +1,99 @@
+"""How the tiled kernel's math differs with 8-bit products."""
+
+from __future__ import annotations
+
+import functools
+
+from attrs import evolve
+
+from rocke.ir import f32
+from rocke.lang import (
+    Value,
+    branch,
+    const,
+    encode,
+    fma,
+    load,
+    load_uniform,
+    maximum,
+    minimum,
+    uniform,
+    vector,
+)
+from rocke.tile import Product, Tile
+from rocke_family_attention._block import Block
+from rocke_family_attention._design import Design
+from rocke_family_attention._math import Math, Operand
+from rocke_family_attention._prepared import BLOCK, Scales
+from rocke_family_attention._softmax import Softmax
+from rocke_family_attention._weights import Scores
+
+LIFT = 7
+"""In fp8 the largest weight is 2 to this power, so that small ones keep their digits."""
+
+
+class Float8Math(Math):
+    """Both products are in fp8. The peak is always the true one, so its weight is exact."""
+
+    slack = 0
+    can_pace = False
+
+    def score(
+        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
+    ) -> Scores:
+        scores = super().score(state, products, step, masked=masked, lazy=lazy)
+        return evolve(scores, bias=scores.bias + LIFT)
+
+    def rounded(self, weights: Tile) -> Tile:
+        held = weights.read(self._design.of_values.operand("q")).in_chunks(4)
+        return held.map(lambda x: encode(x, self._spec.kv_dtype, in_range=True))
+
+    def add(self, weights: Tile, values: Operand, output: Tile) -> Product:
+        """An atom whose sums are short would lose small terms beside a long sequence's output."""
+        if not self._design.of_values.atom.sum_bits:
+            return super().add(weights, values, output)
+        own = self._design.of_values.start(weights, values)
+        return Product(lambda: output + own.result())
+
+    def _end(self, state: Softmax[Tile]) -> Softmax[Tile]:
+        state = super()._end(state)
+        return Softmax(state.peak, state.total * 2.0**-LIFT, state.output * 2.0**-LIFT)
+
+
+class Int8Math(Math):
+    """A product is the integer sum times both blocks' scales, plus the query's offset."""
+
+    def __init__(self, design: Design, block: Block) -> None:
+        super().__init__(design, block)
+        of_queries, self._of_keys = (Scales(block.sequence, x) for x in "qk")
+
+        def read(address: Value, i: Value) -> Value:
+            return branch(
+                i < block.sequence.queries, lambda: load(address, f32), lambda: const(0, f32)
+            )
+
+        self._scales = block.i.each(
+            lambda i, h: read(of_queries.of_block(h, i // BLOCK), i), block.head
+        )
+        self._offsets = block.i.each(lambda i, h: read(of_queries.offset(h, i), i), block.head)
+
+    def score(
+        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
+    ) -> Scores:
+        sequence, layout = self._block.sequence, products.layout
+        first = self._block.walk.first_key(step) // BLOCK
+        last = (sequence.held(sequence.cache("k")) - 1) // BLOCK
+
+        @functools.cache
+        def scale(block: int) -> Value:
+            """Past the keys, any will do."""
+            own = uniform(maximum(minimum(first + block, last), 0))
+            return load_uniform(self._of_keys.of_block(sequence.kv_head, own)).bitcast(f32)
+
+        of_keys = Tile(layout, tuple(vector([scale(at["k"] // BLOCK)]) for at in layout.elements))
+        products = products.to(f32).map(fma, of_keys * self._scales, self._offsets)
+        return super().score(state, products, step, masked=masked, lazy=lazy)
+
+
+def math_for(design: Design, block: Block) -> Math:
+    return {"": Math, "fp8": Float8Math, "int8": Int8Math}[design.spec.products](design, block)
