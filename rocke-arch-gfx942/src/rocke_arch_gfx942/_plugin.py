@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term, field
+from rocke.expr import Term, field, where
 from rocke.ir import bf16, f16, i8
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
@@ -74,8 +74,8 @@ _HEURISTICS = (
         spec={
             "pipeline": "pingpong",
             "tile_m": 256,
-            "tile_n": 256,
-            "tile_k": 32,
+            "tile_n": where(field("block_k") == 128, 128, 256),  # for a second set of sums
+            "tile_k": 64 // field("bytes_ab"),
             "warp_m": 2,
             "warp_n": 4,
         },

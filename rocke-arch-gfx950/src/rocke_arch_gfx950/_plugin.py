@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term, field, where
+from rocke.expr import Term, field, minimum, where
 from rocke.ir import bf16, f16, i8
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
@@ -55,14 +55,17 @@ _TARGET = cdna_target(
 )
 
 
-def _direct(candidate: str, **spec: Term) -> Heuristic:
+_BYTES = field("bytes_ab")
+
+
+def _direct(name: str, when: Term = True, **spec: Term) -> Heuristic:
     """Copies of 16 bytes a lane go straight to a ring of buffers, and spare the registers."""
     return Heuristic(
-        name=f"gfx950.gemm.{candidate}",
+        name=f"gfx950.gemm.{name}",
         family="gemm",
-        candidate=candidate,
+        candidate=name.partition(".")[0],
         targets=("gfx950",),
-        when=(field("spec.vector_a") == 8) & (field("spec.vector_b") == 8),
+        when=(minimum(field("spec.vector_a"), field("spec.vector_b")) * _BYTES == 16) & when,
         spec={"pipeline": "compv4", "direct_to_lds": True, **spec},
     )
 
@@ -86,7 +89,13 @@ _IS_LEAN = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED
 _CAN_COPY = _IS_LEAN & ~_IS_PAGED
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
-_LARGE_TILE = {"tile_m": 256, "tile_n": 256, "tile_k": 32, "warp_m": 2, "warp_n": 4}
+_LARGE_TILE: dict[str, Term] = {
+    "tile_m": 256,
+    "tile_n": 256,
+    "tile_k": 64 // _BYTES,
+    "warp_m": 2,
+    "warp_n": 4,
+}
 # K is fetched before the scores and V after them, so each wait leaves the other in flight.
 _TWO_RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "early_v": False}
 
@@ -113,6 +122,16 @@ _HEURISTICS = (
     _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
     # Four shallow steps fit where two deep ones would, so two stay in flight across each wait.
     _direct("large", **_LARGE_TILE, pipeline="pingpong", stages=4),
+    # Block scales need a second set of sums, and are best applied only once to each block.
+    _direct(
+        "large.blocks",
+        field("block_k") == 128,
+        tile_n=128,
+        tile_k=128 // _BYTES,
+        warp_m=4,
+        warp_n=2,
+        stages=3,
+    ),
     _direct("medium", stages=3),
     _direct("skinny", stages=3),
 )

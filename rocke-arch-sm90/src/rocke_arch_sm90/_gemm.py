@@ -5,8 +5,12 @@ Each tile is a heuristic, which replaces the spec so far if its estimate is lowe
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from attrs import evolve
 
 from rocke.expr import Expr, Term, ceil_div, field, maximum, minimum, where
 from rocke.plugin import Heuristic
@@ -14,6 +18,16 @@ from rocke_arch_sm90._target import TARGET
 
 _M, _N, _K, _BATCH = map(field, ("M", "N", "K", "batch"))
 _UNITS = field("target.compute_units")
+_BYTES = field("bytes_ab")
+_WORDS = _K * _BYTES // 2
+"""K in 16-bit terms, as the tiles count it. Bytes are moved and multiplied twice as fast."""
+_HAS_BLOCKS = field("block_k") > 0
+_FOLDS = _HAS_BLOCKS | (_BYTES == 1) & (field("dtype") != "int8") & ~field("spec.fast_accum")
+_IS_K_MAJOR = (field("order_a") == "R") & (field("order_b") == "C")
+_IS_FNUZ = functools.reduce(
+    operator.or_,
+    (field(x) == f"float8_{kind}fnuz" for x in ("dtype", "dtype_b") for kind in ("e4m3", "e5m2")),
+)
 _Size = Expr | int
 
 
@@ -41,18 +55,19 @@ def _count(m: _Size, n: _Size) -> Expr:
 
 def _estimate(m: _Size, n: _Size, k: _Size, split: _Size) -> Expr:
     """In microseconds, less the launch. The factors are fitted to sweeps of 220 shapes."""
-    depth = ceil_div(_K, k * split) * k
+    depth = ceil_div(_WORDS, k * split) * k
     product, feed = where(m < 64, 1.16e-6, 0.157e-6) * m * n, 12.1e-6 * (m + n)
     busy = ceil_div(_count(m, n) * split, _UNITS) * (depth * (product + feed) + 0.12)
-    memory = 0.81e-6 * _BATCH * (_M * _K + _N * _K + _M * _N)
+    memory = 0.81e-6 * _BATCH * ((_M + _N) * _WORDS + _M * _N)
     adding = where(split > 1, 1.75 + 2e-6 * _BATCH * _M * _N * split, 0)
     return (busy**3 + memory**3) ** (1 / 3) + adding  # the slower of the two, with a soft corner
 
 
-_SO_FAR = _estimate(*(field(f"spec.{x}") for x in ("tile_m", "tile_n", "tile_k", "split_k")))
-_ENGINE_STORES = (field("order_c") == "R") & (
-    field("spec.vector_c") == where(field("out_dtype") == "fp32", 4, 8)
-)
+_ROWS, _COLUMNS = field("spec.tile_m"), field("spec.tile_n")
+_STEP_BYTES = field("spec.tile_k") * _BYTES
+_SO_FAR = _estimate(_ROWS, _COLUMNS, _STEP_BYTES // 2, field("spec.split_k"))
+_ENGINE_STORES = (field("order_c") == "R") & (field("spec.vector_c") * field("bytes_c") == 16)
+_ENGINE_STORES &= field("bytes_c") > 1
 
 
 _IS_GATED = field("activation") == "gated_silu"
@@ -70,13 +85,15 @@ def _suits(tile: _Tile) -> Expr:
         suits &= ~_IS_GATED
     elif tile.n == 64:
         suits &= ~_IS_GATED | (field("order_b") == "C")
-    # The widest leaves too few registers for a residual.
-    return suits & _ENGINE_STORES & (field("inputs.residual") == "") if tile.n > 256 else suits
+    if tile.n <= 256:
+        return suits
+    # The widest leaves too few registers for a residual, or for one step's sums.
+    return suits & _ENGINE_STORES & (field("inputs.residual") == "") & ~_FOLDS
 
 
 def _split(tile: _Tile) -> Expr:
     """As many parts as idle multiprocessors can take. Each count is a kernel, so few are used."""
-    parts = minimum(_UNITS // maximum(_count(tile.m, tile.n), 1), _K // 512, 16)
+    parts = minimum(_UNITS // maximum(_count(tile.m, tile.n), 1), _WORDS // 512, 16)
     return where(parts < 4, parts, where(parts < 8, parts // 2 * 2, parts // 4 * 4))
 
 
@@ -84,11 +101,13 @@ def _spec(tile: _Tile, split: Term) -> dict[str, Term]:
     """wgmma takes four waves along M. Of two such groups, one multiplies while the other waits."""
     is_wgmma = tile.m >= 64
     return {
-        **{f"tile_{axis}": getattr(tile, axis) for axis in "mnk"},
+        "tile_m": tile.m,
+        "tile_n": tile.n,
+        "tile_k": minimum(tile.k * 2 // _BYTES, where(_HAS_BLOCKS, 128, 512)),
         "warp_m": tile.m // 16 if is_wgmma else 1,
         "warp_n": 1 if is_wgmma else 4 // tile.warp_k,
         "warp_k": tile.warp_k,
-        "stages": tile.stages,
+        "stages": where(_HAS_BLOCKS & (tile.k > 128), 8, tile.stages),
         "split_k": split,
         "persistent": is_wgmma,
         "chiplet_swizzle": is_wgmma,
@@ -119,12 +138,16 @@ def _tiles() -> Iterator[Heuristic]:
 
 
 _IS_WHOLE = field("spec.persistent") & (field("spec.split_k") == 1)
-_ROWS, _COLUMNS = field("spec.tile_m"), field("spec.tile_n")
 _BESIDE_C = (TARGET.shared_bytes - 1024 - 2 * _ROWS * _COLUMNS) // (
-    2 * (_ROWS + _COLUMNS) * field("spec.tile_k")
+    (_ROWS + _COLUMNS) * _STEP_BYTES
 )
 # Without a producer, eight waves and cp.async keep mma.sync's operands within the registers.
-_CP_ASYNC: dict[str, Term] = {"pipeline": "compv4", "direct_to_lds": True, "warp_n": 4}
+# Bytes that do not lie along K are staged instead, which transposes them.
+_CP_ASYNC: dict[str, Term] = {
+    "pipeline": "compv4",
+    "direct_to_lds": (_BYTES == 2) | _IS_K_MAJOR,
+    "warp_n": 4,
+}
 
 HEURISTICS = (
     *_tiles(),
@@ -132,17 +155,19 @@ HEURISTICS = (
     # Over many long jobs, one deep ring keeps more bytes in flight than two workgroups do.
     _advice(
         "producer.deep",
-        (_COLUMNS == 32) & (_K >= 2048) & (_count(_ROWS, _COLUMNS) > 2 * _UNITS),
+        (_COLUMNS == 32) & (_WORDS >= 2048) & (_count(_ROWS, _COLUMNS) > 2 * _UNITS),
         stages=8,
     ),
     # wgmma's sums lie in pairs, so without the engine whole rows go out through LDS.
     _advice(
         "producer.shuffled",
-        _IS_WHOLE & ~_ENGINE_STORES & (field("out_dtype") != "fp32"),
+        _IS_WHOLE & ~_ENGINE_STORES & (field("bytes_c") < 4),
         epilogue="cshuffle",
         stages=minimum(_BESIDE_C, 6),
     ),
+    # wgmma cannot transpose bytes, nor take what must be widened first.
+    evolve(_advice("producer.unfit", (_BYTES == 1) & (~_IS_K_MAJOR | _IS_FNUZ)), rank=70),
     _advice("large", True, tile_m=128, warp_m=2, **_CP_ASYNC),
     _advice("medium", True, **_CP_ASYNC),
-    _advice("skinny", True, tile_k=64, **_CP_ASYNC),
+    _advice("skinny", True, tile_k=128 // _BYTES, **_CP_ASYNC),
 )

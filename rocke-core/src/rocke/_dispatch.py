@@ -92,6 +92,7 @@ class Choice:
                 outcome = f"lost with rank {verdict.rank}"
             advice = f"; tuned by {', '.join(verdict.heuristics)}" if verdict.heuristics else ""
             lines.append(f"  {verdict.candidate}: {outcome} ({verdict.description}{advice})")
+        lines += (f"  note: {note}" for note in self._program.notes)
         return "\n".join([*lines, *(f"  warning: {problem}" for problem in self._problems)])
 
     @property

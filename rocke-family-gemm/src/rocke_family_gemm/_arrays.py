@@ -11,9 +11,11 @@ import numpy as np
 
 from rocke import ArgumentError
 from rocke.plugin import Call, Tensor
+from rocke_family_gemm import _formats
 from rocke_family_gemm._broadcast import Fused, broadcast
+from rocke_family_gemm._formats import FLOAT4, INPUT_DTYPES, OUTPUT_DTYPES, can_multiply
 from rocke_family_gemm._inputs import GATED, OF_SUMS
-from rocke_family_gemm._problem import INPUT_DTYPES, OUTPUT_DTYPES, VECTOR_BYTES
+from rocke_family_gemm._problem import VECTOR_BYTES
 from rocke_family_gemm._request import GemmRequest, known_activation, known_dtype, overlaps_itself
 
 _Copies = list[tuple[Tensor, Tensor]]
@@ -29,13 +31,16 @@ def bind(
     out_dtype: object = None,
     activation: object = None,
     epilogue: object = None,
+    fast_accum: object = None,
     **inputs: object,
 ) -> Iterator[Call]:
     """The tensors as they lie; then, for a plan that cannot take those, dense copies of some."""
     if planned:
         activation = planned.activation if activation is None else activation
         epilogue = planned.epilogue if epilogue is None else epilogue
-    dtype = result_dtype(planned, a, b, out, out_dtype)
+        fast_accum = planned.fast_accum if fast_accum is None else fast_accum
+    is_plain = all(x is None for x in (known_activation(activation), epilogue, *inputs.values()))
+    dtype = result_dtype(planned, a, b, out, out_dtype, is_plain=is_plain)
     left, right, product = _operands(a, b)
     has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
     shape = result_shape(product, right.shape[-1], activation)
@@ -49,7 +54,7 @@ def bind(
         whole = broadcast(name, tensor, product if name in OF_SUMS else shape)
         return _as_matrices(whole, has_rows, has_columns)
 
-    fused = Fused.of(inputs, spread, planned.inputs if planned else "")
+    fused = Fused.of(inputs, spread, planned.inputs if planned else "", scaled_shapes(left, right))
     result = out or a.empty(shape, dtype, transposed=layout[2] == "C" and has_rows and has_columns)
     c = _as_matrices(result, has_rows, has_columns)
     matrices = {"a": left, "b": right, "c": c, **fused.arrays}
@@ -61,6 +66,7 @@ def bind(
     def call(copied: set[str]) -> Call:
         stacks, before, after = stacked(matrices, orders, copied | ({"c"} if is_aliased else set()))
         fields = {"activation": activation, "epilogue": epilogue, **fused.fields(stacks, layout[2])}
+        fields["fast_accum"] = False if fast_accum is None else fast_accum
         return Call(
             request=_describe(stacks, layout, arch, fields),
             tensors=stacks,
@@ -97,6 +103,15 @@ def stacked(
     return stacks, before, after
 
 
+def numbers_along_k(a: Tensor) -> int:
+    return a.shape[-1] * (2 if a.dtype == FLOAT4 else 1)
+
+
+def scaled_shapes(a: Tensor, b: Tensor) -> dict[str, tuple[int, ...]]:
+    depth = numbers_along_k(a)
+    return {"scale_a": (*a.shape[:-1], depth), "scale_b": (*b.shape[:-2], depth, b.shape[-1])}
+
+
 def result_shape(product: tuple[int, ...], columns: int, activation: object) -> tuple[int, ...]:
     if known_activation(activation) != GATED:
         return product
@@ -106,17 +121,23 @@ def result_shape(product: tuple[int, ...], columns: int, activation: object) -> 
 
 
 def result_dtype(
-    planned: GemmRequest | None, a: Tensor, b: Tensor, out: Tensor | None, out_dtype: object
+    planned: GemmRequest | None,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    out_dtype: object,
+    *,
+    is_plain: bool,
 ) -> str:
     for name, value in ("a", a), ("b", b), ("out", a if out is None else out):
         if not isinstance(value, Tensor):
             kind = type(value).__name__
             raise ArgumentError(f"{name} is a {kind}; pass a NumPy array or a device tensor")
     known_dtype("a's dtype", a.dtype, INPUT_DTYPES)
-    if known_dtype("b's dtype", b.dtype, INPUT_DTYPES) != a.dtype:
+    if not can_multiply(a.dtype, known_dtype("b's dtype", b.dtype, INPUT_DTYPES)):
         raise ArgumentError(f"a is {a.dtype} and b is {b.dtype}; convert one of them")
 
-    result = planned.out_dtype or planned.dtype if planned else a.dtype
+    result = planned.dtype_of("c") if planned else _formats.result_dtype(a.dtype, is_plain=is_plain)
     if out_dtype is not None:
         result = known_dtype("out_dtype", out_dtype, OUTPUT_DTYPES)
     if out is None:
@@ -192,8 +213,9 @@ def _describe(
 ) -> GemmRequest:
     fields |= {"out_dtype": stacks["c"].dtype, "layout": layout, "arch": arch}
     fields |= strides_of(stacks, layout)
-    batch, m, k = stacks["a"].shape
-    return GemmRequest(m, stacks["b"].shape[2], k, stacks["a"].dtype, batch=batch, **fields)
+    a, b = stacks["a"], stacks["b"]
+    fields |= {"dtype": a.dtype, "dtype_b": b.dtype, "batch": a.shape[0]}
+    return GemmRequest(a.shape[1], b.shape[2], numbers_along_k(a), **fields)
 
 
 def strides_of(stacks: Mapping[str, Tensor], layout: str) -> dict[str, int]:

@@ -14,8 +14,10 @@ from rocke import ArgumentError
 from rocke.plugin import Tensor, choices
 from rocke_family_gemm._inputs import (
     DTYPES,
+    KINDS,
     LEAST_AXES,
     NUMBER,
+    SCALES,
     Kind,
     Placement,
     read_inputs,
@@ -35,13 +37,20 @@ class Fused:
 
     @classmethod
     def of(
-        cls, given: Mapping[str, object], spread: Callable[[str, Tensor], Tensor], planned: str
+        cls,
+        given: Mapping[str, object],
+        spread: Callable[[str, Tensor], Tensor],
+        planned: str,
+        scaled: Mapping[str, tuple[int, ...]],
     ) -> Fused:
+        """`scaled` has the shape of each scale's operand, as a stack of matrices of numbers."""
         kinds, arrays, values, wanted = {}, {}, {}, read_inputs(planned)
         for name, value in given.items():
             if name not in LEAST_AXES:
                 raise ArgumentError(f"there is no option {name!r}; {choices(name, LEAST_AXES)}")
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and name in SCALES:
+                kinds[name], arrays[name] = _scale(name, value, scaled[name], wanted.get(name))
+            elif isinstance(value, Tensor):
                 matrices = spread(name, value)
                 kinds[name] = _kind(name, matrices, wanted.get(name))
                 arrays[name] = _distinct(matrices, kinds[name])
@@ -56,7 +65,8 @@ class Fused:
             strides = [stride * (n > 1) for n, stride in zip(x.shape, x.strides, strict=True)]
             return x.itemsize, x.shape, strides
 
-        return [name for name, array in self.arrays.items() if form(array) == form(c)]
+        own = (name for name in self.arrays if name not in SCALES)
+        return [name for name in own if form(self.arrays[name]) == form(c)]
 
     def clobbered_by(self, c: Tensor) -> list[Tensor]:
         """Those that must not overlap C."""
@@ -83,6 +93,10 @@ def _number(name: str, value: object) -> float:
 def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """By NumPy's rules, with a stride of 0 along each axis that it lacks or has one element on."""
     known_dtype(f"{name}'s dtype", tensor.dtype, DTYPES)
+    return _stretched(name, tensor, shape)
+
+
+def _stretched(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     axes = list(zip(tensor.shape, tensor.strides, strict=True))
     while len(axes) > len(shape) and axes[0][0] == 1:
         del axes[0]
@@ -94,6 +108,37 @@ def broadcast(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
             f"{name} has the shape {tensor.shape}, which does not broadcast to {tuple(shape)}"
         )
     return tensor.view(shape, [stride * (n > 1) for n, stride in axes])
+
+
+def _scale(
+    name: str, scale: Tensor, operand: tuple[int, ...], planned: Kind | None
+) -> tuple[Kind, Tensor]:
+    """Its shape tells its kind. Where two kinds have that shape they mean the same."""
+    *batch, rows, columns = operand
+    turn = 1 if SCALES[name] == "m" else -1
+    length, terms = (rows, columns)[::turn]
+    kinds = [kind for kind in KINDS[name].values() if kind.dtype != NUMBER]
+    known_dtype(f"{name}'s dtype", scale.dtype, tuple(dict.fromkeys(x.dtype for x in kinds)))
+    given = scale.shape
+    if len(given) < 2:
+        scale = scale.view((scale.size, 1)[::turn], (sum(scale.strides), 0)[::turn])
+
+    def shape_of(kind: Kind) -> tuple[int, ...]:
+        if kind.block:
+            return (-(-length // kind.block[0]), -(-terms // kind.block[1]))[::turn]
+        return (length if kind.axes else 1, 1)[::turn]
+
+    kinds = [kind for kind in kinds if kind.dtype == scale.dtype]
+    matching = [kind for kind in kinds if shape_of(kind) == scale.shape[-2:]]
+    if not matching:
+        words = {kind: word for word, kind in KINDS[name].items()}
+        known = ", ".join(f"{shape_of(kind)} for {words[kind]}" for kind in kinds)
+        raise ArgumentError(
+            f"{name} has the shape {given}; for an operand of {(rows, columns)}, pass {known}"
+        )
+    is_covered = planned in matching or (planned in kinds and not matching[0].axes)
+    kind = planned if planned and is_covered else matching[0]
+    return kind, _stretched(name, scale, (*batch, *shape_of(kind)))
 
 
 def _kind(name: str, matrices: Tensor, planned: Kind | None) -> Kind:
@@ -123,6 +168,8 @@ def _placement(name: str, stack: Tensor, kind: Kind, order: str) -> Placement:
         "": (0, 1),
         "m": (0, rows),
         "n": (0, columns),
+        "mk": (rows, columns),
+        "nk": (columns, rows),
         "mn": (rows, columns) if order == "R" else (columns, rows),
     }[kind.axes]
     return Placement(name, batch, lead, step, math.gcd(stack.address, VECTOR_BYTES))

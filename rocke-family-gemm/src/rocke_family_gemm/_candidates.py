@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from rocke.expr import Condition, Expr, Term, field, where
+from rocke.expr import Condition, Expr, Term, field, minimum, where
 from rocke.plugin import Candidate
 from rocke_family_gemm._problem import IS_GATED
 from rocke_family_gemm._program import tiles
 
 _M, _N, _K = field("M"), field("N"), field("K")
+_BYTES = field("bytes_ab")
+_HAS_BLOCKS = field("block_k") == 128
 _UNITS = field("target.compute_units")
 _TILES = tiles(field("spec.tile_m"), field("spec.tile_n"))
 _FEW_ROWS = where(_M <= 16, 16, where(_M <= 32, 32, 64))
@@ -21,15 +23,20 @@ def _split(least_depth: int) -> Term:
     return split
 
 
-def _aligned(elements: int) -> tuple[Condition, ...]:
+def _aligned(size: int) -> tuple[Condition, ...]:
     def vectors(operand: str) -> Expr:
-        return field(f"spec.vector_{operand}") >= elements
+        return field(f"spec.vector_{operand}") * _BYTES >= size
 
     return (
-        Condition(vectors("a"), f"the rows of A are not aligned to {elements} elements"),
-        Condition(vectors("b"), f"the rows of B are not aligned to {elements} elements"),
+        Condition(vectors("a"), f"the rows of A are not aligned to {size} bytes"),
+        Condition(vectors("b"), f"the rows of B are not aligned to {size} bytes"),
         Condition(~field("spec.wide"), "a stride is negative or huge"),
     )
+
+
+def _depth(size: int) -> Term:
+    """The terms in that many bytes, or those of one block of scales."""
+    return where(_HAS_BLOCKS, minimum(size // _BYTES, 128), size // _BYTES)
 
 
 def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, Term]) -> dict[str, Term]:
@@ -45,49 +52,50 @@ CANDIDATES = (
         name="producer",
         family="gemm",
         description="best where a copy engine can bring the tiles",
-        spec={**_spec("producer", (128, 128, 64), (2, 2)), "pipeline": "producer"},
+        spec={**_spec("producer", (128, 128, _depth(128)), (2, 2)), "pipeline": "producer"},
         rank=5,
-        conditions=_aligned(8),
+        conditions=_aligned(16),
     ),
     Candidate(
         name="large",
         family="gemm",
         description="best when its tiles fill three quarters of the GPU",
         spec={
-            **_spec("large", (256, 128, 64), (4, 2)),
+            # Block scales need a second set of sums.
+            **_spec("large", (where(_HAS_BLOCKS, 128, 256), 128, _depth(128)), (4, 2)),
             "chiplet_swizzle": True,
         },
         rank=where((_M > 128) & (_N > 128) & (_TILES * 4 >= _UNITS * 3), 10, 50),
-        conditions=_aligned(8),
+        conditions=_aligned(16),
     ),
     Candidate(
         name="skinny",
         family="gemm",
         description="best when M is at most 64",
         spec={
-            **_spec("skinny", (_FEW_ROWS, 64, 128), (1, where(IS_GATED, 2, 4))),
+            **_spec("skinny", (_FEW_ROWS, 64, _depth(256)), (1, where(IS_GATED, 2, 4))),
             "pipeline": "compv4",
             "split_k": _split(512),
         },
         rank=where(_M <= 64, 20, 60),
-        conditions=_aligned(4),
+        conditions=_aligned(8),
     ),
     Candidate(
         name="medium",
         family="gemm",
         description="for other aligned problems",
         spec={
-            **_spec("medium", (128, 128, 64), (2, 2)),
+            **_spec("medium", (128, 128, _depth(128)), (2, 2)),
             "split_k": _split(1024),
         },
         rank=30,
-        conditions=_aligned(4),
+        conditions=_aligned(8),
     ),
     Candidate(
         name="general",
         family="gemm",
         description="takes any alignment and any strides",
-        spec={**_spec("general", (64, 64, 32), (2, 2)), "persistent": _TILES > 2**20},
+        spec={**_spec("general", (64, 64, _depth(64)), (2, 2)), "persistent": _TILES > 2**20},
         rank=40,
     ),
 )

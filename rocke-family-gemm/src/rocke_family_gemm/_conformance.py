@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from rocke import SpecError
+from rocke import SpecError, get_target
 from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
 from rocke_family_gemm._design import design
-from rocke_family_gemm._inputs import NUMBER, OF_SUMS, read_inputs
-from rocke_family_gemm._problem import INPUT_DTYPES, LAYOUTS, OPERANDS, VECTOR_BYTES
+from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES
+from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind, read_inputs
+from rocke_family_gemm._problem import LAYOUTS, OPERANDS, VECTOR_BYTES
 from rocke_family_gemm._request import GemmRequest
 
 _GUARD = 64
@@ -25,12 +26,14 @@ _GUARD = 64
 
 
 def _allocate(request: GemmRequest, operand: str) -> Array:
-    """The operand with the request's strides and alignment, amid NaN."""
-    dtype = numpy_dtype(request.out_dtype or request.dtype if operand == "c" else request.dtype)
+    """The operand with the request's strides and alignment, amid NaN or what stands in for it."""
+    dtype = numpy_dtype(request.dtype_of(operand))
     shape, strides = request.geometry(operand)
     reaches = [stride * max(0, extent - 1) for extent, stride in zip(shape, strides, strict=True)]
     before, after = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-    buffer = np.full(before + after + 3 * _GUARD, np.nan, dtype)
+    buffer = np.full(
+        before + after + 3 * _GUARD, 119 if dtype.kind == "i" or dtype.names else np.nan, dtype
+    )
 
     start = (_GUARD + before) * dtype.itemsize
     alignment = math.gcd(getattr(request, f"align_{operand}"), VECTOR_BYTES)
@@ -46,11 +49,35 @@ def gemm_inputs(
 ) -> dict[str, Array]:
     a, b, out = (_allocate(request, operand) for operand in OPERANDS)
     for array in (a, b):
-        array[...] = random.standard_normal(array.shape, np.float32) if fill is None else fill
+        array[...] = random_operand(random, array) if fill is None else fill
     sizes = request.M, request.N, out.shape[-1]
     fused = fused_inputs(request.inputs, random, out.shape[:-2], sizes, request.layout[2])
+    fused |= scale_inputs(request.inputs, random, request.M, request.N, request.K)
     options = {"activation": request.activation, "epilogue": request.epilogue}
     return {"a": a, "b": b, "out": out, **fused, **{k: v for k, v in options.items() if v}}
+
+
+def random_operand(random: np.random.Generator, like: Array) -> Array:
+    if like.dtype.kind == "i" or like.dtype.names:
+        return random.integers(0, 256, like.shape, np.uint8).view(like.dtype)
+    return random.standard_normal(like.shape, np.float32)
+
+
+def scale_inputs(
+    inputs: str, random: np.random.Generator, rows: int, columns: int, depth: int
+) -> dict[str, Any]:
+    """Dense ones, which a batch shares."""
+
+    def scale(name: str, kind: Kind) -> Any:
+        if kind.dtype == NUMBER:
+            return random.uniform(0.5, 2)
+        length = (rows if name == "scale_a" else columns) if kind.axes else 1
+        group, terms = kind.block or (1, 0)
+        shape = -(-length // group), -(-depth // terms) if terms else 1
+        values = np.exp2(random.uniform(-3, 1, shape)).astype(numpy_dtype(kind.dtype))
+        return values if name == "scale_a" else values.T
+
+    return {x: scale(x, kind) for x, kind in read_inputs(inputs).items() if x in SCALES}
 
 
 def fused_inputs(
@@ -63,6 +90,8 @@ def fused_inputs(
     """Dense ones. `sizes` are M, N and C's columns."""
     made: dict[str, Any] = {}
     for name, kind in read_inputs(inputs).items():
+        if name in SCALES:
+            continue
         rows = sizes[0] if "m" in kind.axes else 1
         columns = sizes[1 if name in OF_SUMS else 2] if "n" in kind.axes else 1
         stack = batch if name == "residual" else ()
@@ -76,11 +105,24 @@ def fused_inputs(
 
 
 def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
-    from rocke_family_gemm._reference import finished, product, rounded  # Dispatch needs none.
+    from rocke_family_gemm._reference import finished, product, real, rounded  # Few need them.
 
-    sums = product(inputs["a"], inputs["b"])
+    kinds = read_inputs(request.inputs)
+    a, b = (
+        real(inputs[x], inputs.get(f"scale_{x}"), kinds.get(f"scale_{x}"), is_b=x == "b")
+        for x in "ab"
+    )
+    sums = product(a, b, lost_share(request))
     result = finished(sums, inputs, request.activation, request.epilogue)
-    return [rounded(result, request.out_dtype or request.dtype)]
+    return [rounded(result, request.dtype_of("c"))]
+
+
+def lost_share(request: GemmRequest) -> float:
+    """Of the sum of the terms' sizes, what the target's short sums may lose on random data."""
+    target, formats = get_target(request.arch), (request.dtype, request.dtype_of("b"))
+    atoms = (*target.mma_atoms, *target.shared_mma_atoms)
+    bits = min((x.sum_bits for x in atoms if x.sum_bits and x.formats == formats), default=None)
+    return 2.0 ** (4 - bits) * (1 + request.fast_accum * request.K / 2048) if bits else 0
 
 
 def _case(
@@ -134,7 +176,7 @@ def _cases(target: Target) -> Iterator[Case]:
     for copy in target.copy_atoms:
         spec = {**small, "direct_to_lds": True, "vector_a": copy.bytes // 2}
         yield case(f"copy-{copy.op}", (72, 88, 72), spec=spec)
-    for atom in (each for each in target.mma_atoms if dtype_name(each.dtype) in INPUT_DTYPES):
+    for atom in (each for each in target.mma_atoms if dtype_name(each.dtype) in HALVES):
         spec = small | dict(
             zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)
         )
@@ -150,6 +192,7 @@ def _cases(target: Target) -> Iterator[Case]:
     spec = {**tiny, "persistent": True, "chiplet_swizzle": True, "epilogue": "cshuffle"}
     yield case("persistent", (7 * 32 - 5, 16 * (target.compute_units // 3), 40), spec=spec)
     yield from _fused_cases(target)
+    yield from _narrow_cases(target)
 
 
 def _fused_cases(target: Target) -> Iterator[Case]:
@@ -163,6 +206,28 @@ def _fused_cases(target: Target) -> Iterator[Case]:
         spec = {**ring, "pipeline": "producer", "epilogue": "engine", "persistent": True}
         fields = {"inputs": inputs, "activation": "gated_silu", "layout": "RRR"}
         yield case("fused-engine", (300, 400, 136), spec=spec, **fields)
+
+
+def _narrow_cases(target: Target) -> Iterator[Case]:
+    """In the target's own 8-bit floats if it has any, and then in ones that it must widen."""
+    case = functools.partial(_case, target)
+    is_fnuz = any(atom.encoding.endswith("fnuz") for atom in target.mma_atoms)
+    (fp8, bf8), (foreign, _) = (FLOAT8[1::2], FLOAT8[::2])[:: 1 if is_fnuz else -1]
+    rows, blocks = "scale_a:fp32_row,scale_b:fp32_column", "scale_a:fp32_1x128,scale_b:fp32_128x128"
+    yield case("fp8-rows", (67, 88, 208), "general", dtype=foreign, inputs=rows, layout="RRR")
+    if target.wave_size < 64 and not target.shared_mma_atoms:
+        return
+    yield case("fp8-blocks", (40, 136, 336), dtype=fp8, dtype_b=bf8, inputs=blocks)
+    yield case("int8", (17, 72, 1104), dtype="int8")
+    if target.scaled_mma_atoms:
+        powers = "scale_a:e8m0_1x32,scale_b:e8m0_32x1"
+        yield case("mxfp8", (67, 88, 208), "general", dtype=fp8, inputs=powers)
+        yield case("mxfp4", (67, 88, 416), "general", dtype=FLOAT4, inputs=powers)
+    if target.shared_mma_atoms:
+        ring = {"tile_m": 128, "tile_n": 256, "tile_k": 128, "warp_m": 8, "warp_n": 1}
+        spec = {**ring, "pipeline": "producer", "epilogue": "engine", "persistent": True}
+        for name, inputs in ("rows", rows), ("blocks", blocks):
+            yield case(f"fp8-engine-{name}", (300, 400, 400), spec=spec, dtype=fp8, inputs=inputs)
 
 
 def _producer_cases(target: Target) -> Iterator[Case]:

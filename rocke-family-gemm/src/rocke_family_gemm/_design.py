@@ -15,16 +15,20 @@ from rocke import ArgumentError, SpecError
 from rocke.ir import Scalar, f32
 from rocke.lang import Value
 from rocke.layout import span
-from rocke.plugin import scalar_type
-from rocke.target import MmaAtom, SharedMmaAtom, Target
+from rocke.plugin import dtype_name, scalar_type
+from rocke.target import ScaledMmaAtom, SharedMmaAtom, Target
 from rocke.tile import Mma, Outbox, Schedule, Workgroup, copy_atom, panels
-from rocke_family_gemm._inputs import GATED, Kind, read_inputs
+from rocke_family_gemm._atoms import WIDE, atoms_for
+from rocke_family_gemm._formats import FLOAT4, can_multiply, result_dtype
+from rocke_family_gemm._inputs import GATED, SCALES, Kind, read_inputs
 from rocke_family_gemm._problem import VECTOR_BYTES, axes
 from rocke_family_gemm._request import known_formula
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
 _MAX_SUMS = 256
 """For each thread. With more, a kernel does little but spill, and takes minutes to compile."""
+_MAX_FOLDED_SUMS = 192
+"""For each thread, with those of one atom of several waves, that leave room for the rest."""
 
 
 @frozen
@@ -64,12 +68,47 @@ class Design:
         return read_inputs(self.spec.inputs or "")
 
     @property
+    def blocks(self) -> dict[str, Kind]:
+        """The inputs that vary along K, and so belong to the steps and not to the epilogue."""
+        return {name: kind for name, kind in self.inputs.items() if kind.block}
+
+    def block_of(self, scale: str) -> dict[str, int]:
+        """The elements that one of its values is for."""
+        rows, terms = self.blocks[scale].block
+        return {SCALES[scale]: rows, "k": terms // 2 if self.spec.dtype_a == FLOAT4 else terms}
+
+    @property
+    def is_microscaled(self) -> bool:
+        return isinstance(self.mma.atom, ScaledMmaAtom)
+
+    @property
+    def is_widened(self) -> bool:
+        return self.mma.atom.dtype != self.a.dtype
+
+    @property
+    def folds(self) -> bool:
+        return _folds(self.spec, self.mma)
+
+    @property
+    def sum_dtype(self) -> Scalar:
+        return f32 if self.folds else self.mma.atom.acc_dtype
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        spec, name, bits = self.spec, self.target.name, self.mma.atom.sum_bits
+        if self.is_widened:
+            pair = " and ".join(dict.fromkeys(map(str, (spec.dtype_a, spec.dtype_b))))
+            return (f"{name} has no matrix instruction for {pair}; they widen exactly to {WIDE}",)
+        span = f"{spec.tile_k} terms, and are then added in fp32" if self.folds else "all of K"
+        return (f"the sums keep about {bits} bits over {span}",) if bits else ()
+
+    @property
     def product(self) -> Operand:
         """What the main kernel writes: C, or the partial sums of a split K."""
         if self.spec.split_k == 1:
             return self.c
         vector = min(self.c.vector, VECTOR_BYTES // f32.bytes)
-        return Operand("partial", f32, self.c.outer, self.c.inner, vector)
+        return Operand("partial", self.sum_dtype, self.c.outer, self.c.inner, vector)
 
     @property
     def workgroup(self) -> Workgroup:
@@ -115,10 +154,12 @@ class Design:
             f"split{spec.split_k}": spec.split_k > 1,
             "batched": spec.batched,
             "wide": spec.wide,
+            "fast": spec.fast_accum,
         }
         parts = [
             re.sub(r"\W|^(?=\d)", "_", spec.name, flags=re.ASCII),
-            f"{spec.dtype_a}_{spec.dtype_c}_{spec.layout}".lower(),
+            *(_short(str(dtype)) for dtype in dict.fromkeys((spec.dtype_a, spec.dtype_b))),
+            f"{_short(str(spec.dtype_c))}_{spec.layout}".lower(),
             f"t{spec.tile_m}x{spec.tile_n}x{spec.tile_k}",
             f"w{spec.warp_m}x{spec.warp_n}x{spec.warp_k}",
             f"a{spec.warp_tile_m}x{spec.warp_tile_n}x{spec.warp_tile_k}",
@@ -134,6 +175,17 @@ class Design:
         return "_".join([*parts, *filter(None, [spec.activation])])
 
 
+def _short(dtype: str) -> str:
+    return dtype.split("_")[1] if "_" in dtype else dtype
+
+
+def _folds(spec: UniversalGemmSpec, mma: Mma) -> bool:
+    """Whether each step's product starts from zero, and is then added to sums in fp32."""
+    has_blocks = any(kind.block for kind in read_inputs(spec.inputs or "").values())
+    is_short = mma.atom.sum_bits is not None and not spec.fast_accum
+    return is_short or (has_blocks and not isinstance(mma.atom, ScaledMmaAtom))
+
+
 def _halves(spec: UniversalGemmSpec) -> int:
     return 2 if spec.activation == GATED else 1
 
@@ -142,19 +194,24 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     """Raises `SpecError` unless the kernels for these fields are correct on `target`."""
     given = UniversalGemmSpec.from_dict(fields)
     dtype, layout = given.dtype_a or given.dtype_b or "fp16", given.layout or "RCR"
-    if given.dtype_b not in (None, dtype):
+    if not can_multiply(dtype, dtype_b := given.dtype_b or dtype):
         raise SpecError(f"dtype_a {dtype} and dtype_b {given.dtype_b} differ; use one for both")
-    out_dtype = given.dtype_c or dtype
+    usual = result_dtype(dtype, is_plain=not (given.inputs or given.activation or given.formula))
+    if (out_dtype := given.dtype_c or usual) == "int32" != usual:
+        raise SpecError("dtype_c int32 is for int8 with no inputs and no epilogue; use a float")
     a = _operand("a", dtype, layout, given.vector_a)
-    b = _operand("b", dtype, layout, given.vector_b)
+    b = _operand("b", dtype_b, layout, given.vector_b)
     c = _operand("c", out_dtype, layout, given.vector_c)
 
-    mma, schedule = _mma(given, dtype, (a, b, c), target), _schedule(given)
-    atom = mma.atom.shape
+    mma, schedule = _mma(given, (dtype, dtype_b), (a, b, c), target), _schedule(given)
+    atom, sums = mma.atom.shape, dtype_name(mma.atom.acc_dtype)
+    if given.dtype_acc not in (None, sums):
+        raise SpecError(f"dtype_acc is {given.dtype_acc}, but {dtype} is summed in {sums}")
     filled = {
         **dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom, strict=True)),
         "dtype_a": dtype,
-        "dtype_b": dtype,
+        "dtype_b": dtype_b,
+        "dtype_acc": sums,
         "dtype_c": out_dtype,
         "layout": layout,
         **{f"vector_{operand.name}": operand.vector for operand in (a, b, c)},
@@ -173,6 +230,7 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
     schedule.require(target, mma.threads)
     _check_threads(result)
+    _check_blocks(result)
     if schedule.direct:
         _check_direct_copies(result)
     if (needed := result.workgroup.shared_bytes) > target.shared_bytes:
@@ -193,15 +251,12 @@ def _operand(name: str, dtype: str, layout: str, vector: int | None) -> Operand:
     return Operand(name, scalar, *axes(name, layout), vector or longest)
 
 
-def _mma(spec: UniversalGemmSpec, dtype: str, operands: Sequence[Operand], target: Target) -> Mma:
+def _mma(
+    spec: UniversalGemmSpec, dtypes: tuple[str, str], operands: Sequence[Operand], target: Target
+) -> Mma:
     """With the best atom that matches the spec and divides its tile."""
     *inputs, c = operands
-    from_shared = target.shared_mma_atoms if spec.pipeline == "producer" else ()
-    atoms: list[MmaAtom | SharedMmaAtom] = [
-        *sorted(from_shared, key=lambda atom: -math.prod(atom.shape)),
-        *sorted(target.mma_atoms, key=lambda atom: (atom.shape[0] * atom.shape[1], -atom.shape[2])),
-    ]
-    atoms = [atom for atom in atoms if atom.dtype == scalar_type(dtype)]
+    atoms, formats = atoms_for(spec, dtypes, target)
     wanted = (spec.warp_tile_m, spec.warp_tile_n, spec.warp_tile_k)
     if spec.tile_n % _halves(spec):
         raise SpecError(f"tile_n is {spec.tile_n}; {GATED} needs an even one")
@@ -215,7 +270,10 @@ def _mma(spec: UniversalGemmSpec, dtype: str, operands: Sequence[Operand], targe
             is_square, (natural,) = atom.shape[0] == atom.shape[1], atom.acc.register[0]
             try:
                 mma = Mma(atom, shape, waves, over="k", along=c.inner if is_square else natural)
+                if mma.format("m") != formats[0]:
+                    continue
                 if isinstance(atom, SharedMmaAtom) and (engine := target.tensor_copy):
+                    _require_room_to_fold(spec, mma)
                     for x in inputs:
                         mma.require_panels(
                             {n: shape[n] for n in (x.outer, x.inner)}, x.inner, engine
@@ -226,12 +284,29 @@ def _mma(spec: UniversalGemmSpec, dtype: str, operands: Sequence[Operand], targe
     if refusals:
         reason = min(refusals, key=lambda refusal: refusal[0])[1]
         raise SpecError(f"{GATED} halves tile_n, and {reason}") if _halves(spec) > 1 else reason
-    shapes = (wanted, *sorted(atom.shape for atom in atoms))
+    shapes = (wanted, *sorted({atom.shape for atom in atoms}))
     asked, *known = (f"({','.join(str(n or '_') for n in shape)})" for shape in shapes)
     raise SpecError(
-        f"unsupported {dtype} warp_tile {asked} on {target.name}; "
+        f"unsupported {formats[0]} warp_tile {asked} on {target.name}; "
         f"choose from {', '.join(known) or '(none)'}"
     )
+
+
+def _require_room_to_fold(spec: UniversalGemmSpec, mma: Mma) -> None:
+    sums = len(mma.sums.elements) * _halves(spec) + len(mma.atom.acc.elements)
+    if _folds(spec, mma) and sums > _MAX_FOLDED_SUMS:
+        raise SpecError(
+            f"with one step's, {sums} sums a thread > {_MAX_FOLDED_SUMS} cap; "
+            "use a smaller tile or warp_tile_n"
+        )
+
+
+def _check_blocks(design: Design) -> None:
+    for name in design.blocks if design.folds else ():
+        if (terms := design.block_of(name)["k"]) % design.spec.tile_k:
+            raise SpecError(
+                f"tile_k is {design.spec.tile_k}; it must divide the {terms} of {name}'s blocks"
+            )
 
 
 def _schedule(spec: UniversalGemmSpec) -> Schedule:

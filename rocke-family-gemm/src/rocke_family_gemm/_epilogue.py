@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve, frozen
 
 from rocke.ir import f32, global_ptr, i64
-from rocke.lang import KernelBuilder, Value, const, load
+from rocke.lang import KernelBuilder, Value, const, encode, load
 from rocke.layout import Layout, Point
 from rocke.plugin import scalar_type
 from rocke.tile import TensorView, Tile, load_tile
 from rocke_family_gemm._design import Design
-from rocke_family_gemm._inputs import NUMBER, OF_FORMULA, OF_SUMS, Kind
+from rocke_family_gemm._formats import FLOAT8
+from rocke_family_gemm._inputs import NUMBER, OF_FORMULA, OF_SUMS, SCALES, Kind
 from rocke_family_gemm._math import OPERATIONS
 
 
@@ -33,7 +34,8 @@ class Epilogue:
         cls, builder: KernelBuilder, design: Design, sizes: Mapping[str, Value]
     ) -> Epilogue:
         """`sizes` are those of the product."""
-        inputs = {x: _declare(builder, design, x, kind, sizes) for x, kind in design.inputs.items()}
+        kinds = {name: kind for name, kind in design.inputs.items() if not kind.block}
+        inputs = {x: _declare(builder, design, x, kind, sizes) for x, kind in kinds.items()}
         return cls(design, inputs, design.columns(sizes["n"]))
 
     def at(self, plane: Value, m: Value, n: Value) -> Epilogue:
@@ -47,6 +49,8 @@ class Epilogue:
     def __call__(self, sums: Sequence[Tile]) -> Tile:
         """A tile of C, from the sums: of the gate and of the up, if there is a gate."""
         spec = self.design.spec
+        if spec.dtype_c == "int32":
+            return sums[0]
         first, *others = (self._linear(each, half) for half, each in enumerate(sums))
         x = first.map(OPERATIONS[spec.activation], *others) if spec.activation else first
         if "residual" in self.inputs:
@@ -55,10 +59,18 @@ class Epilogue:
             x *= self._read("output_scale", x.layout)
         if spec.formula:
             x = self._formula(spec.formula, x)
-        return x.to(self.design.c.dtype)
+        if spec.dtype_c in FLOAT8:  # Chips convert several at once.
+            x = x.in_chunks(min(4, 1 << len(x.layout.register)))
+        return x.map(lambda chunk: encode(chunk, spec.dtype_c))
 
     def _linear(self, sums: Tile, half: int) -> Tile:
         """What comes before the activation, and so has a value for each column of B."""
+        sums = sums.to(f32)
+        scales = [self._read(name, sums.layout, half) for name in SCALES if name in self.inputs]
+        if len(scales) == 2 and any(isinstance(scale, Value) for scale in scales):
+            scales = [scales[0] * scales[1]]
+        for scale in scales:
+            sums *= scale
         if "bias" in self.inputs:
             sums += self._read("bias", sums.layout, half)
         return sums

@@ -19,6 +19,8 @@ def matmul(
     a: Any,
     b: Any,
     *,
+    scale_a: Any = None,
+    scale_b: Any = None,
     bias: Any = None,
     activation: str | None = None,
     residual: Any = None,
@@ -27,16 +29,21 @@ def matmul(
     epilogue_inputs: Sequence[Any] = _NONE,
     out: Any = None,
     out_dtype: object = None,
+    fast_accum: bool = False,
     arch: str | None = None,
     spec: _Spec | None = None,
     stream: object = None,
     workspace: Any = None,
 ) -> Any:
-    """`a @ b`, for fp16 or bf16 arrays of any strides. Sums are fp32, rounded once at the end.
+    """`a @ b`, for arrays of any strides: fp16, bf16, 8-bit floats, int8 or packed fp4.
 
-    The result is `epilogue((activation(a @ b + bias) + residual) * output_scale)`.
+    The result is `epilogue((activation((scale_a * a) @ (scale_b * b) + bias) + residual) *
+    output_scale)`, in fp32 and rounded once.
 
     Args:
+        scale_a, scale_b: Each a number, or an array whose shape tells what a value is for: the
+            whole operand; a row of `a`, or a column of `b`; or 128 terms of one of those, or of
+            128 of them. With the type `float8_e8m0fnu`, it is for 32 terms of one.
         bias, residual, output_scale: Each a number, or an array of fp16, bf16 or fp32 that
             broadcasts. `residual` may be `out` itself.
         activation: `relu`, `gelu`, `gelu_tanh`, `silu`, or `gated_silu`: `silu(gate) * up`, where
@@ -44,7 +51,10 @@ def matmul(
         epilogue: A function of a traced value, which `rocke_family_gemm.elementwise` works on.
         epilogue_inputs: Up to four more numbers or arrays that broadcast: its further arguments.
         out: Receives the result, and is returned.
-        out_dtype: fp16, bf16 or fp32. By default that of `out`, or else that of the operands.
+        out_dtype: fp16, bf16, fp32, an 8-bit float, or int32 for a plain product of int8. By
+            default that of `out`; or that of 16-bit operands, int32 where it can be, or else bf16.
+        fast_accum: Where the matrix unit sums 8-bit floats with fewer bits than fp32, leave all
+            of K to it. That is faster.
         arch: By default that of the tensors' GPU. For NumPy arrays, the local GPU's, or else the
             default target, which is then emulated.
         spec: Build this kernel, and not the one that dispatch would choose.
@@ -54,6 +64,8 @@ def matmul(
     if not (is_plain and epilogue_inputs is _NONE):
         fused = {"bias": bias, "activation": activation, "residual": residual}
         fused |= {"output_scale": output_scale, **traced(epilogue, epilogue_inputs)}
+    if not (scale_a is scale_b is None and fast_accum is False):
+        fused |= {"scale_a": scale_a, "scale_b": scale_b, "fast_accum": fast_accum}
     return rocke.run(
         "gemm",
         a,

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from rocke import ArgumentError
-from rocke.expr import Expr, Term, ceil_div, field, gcd, where
+from rocke.expr import Expr, Term, ceil_div, field, gcd, maximum, where
 from rocke.plugin import Fact, Input, choices
+from rocke_family_gemm._formats import is_one_of
 
 DTYPES = ("fp32", "fp16", "bf16")
 NUMBER = "number"
@@ -22,11 +23,18 @@ SPREADS = {"tensor": "", "row": "m", "column": "n", "element": "mn"}
 """The axes along which an input varies: `row` has one value for each row."""
 
 OF_FORMULA = ("y0", "y1", "y2", "y3")
-LEAST_AXES = {"bias": "n", "output_scale": "", "residual": "mn", **dict.fromkeys(OF_FORMULA, "")}
+SCALES = {"scale_a": "m", "scale_b": "n"}
+"""With the axis that each shares with C."""
+LEAST_AXES = {"bias": "n", "output_scale": "", "residual": "mn"}
+LEAST_AXES |= dict.fromkeys((*OF_FORMULA, *SCALES), "")
 """Every input, and the axes that it is taken to vary along even where it does not."""
 
-OF_SUMS = ("bias",)
+OF_SUMS = ("bias", *SCALES)
 """Those that come before the activation. With a gate, they are as wide as B, not as C."""
+
+POWERS = "float8_e8m0fnu"
+BLOCKS = (("fp32", 1, 128), ("fp32", 128, 128), (POWERS, 1, 32))
+"""The scales that vary along K: their type, and the rows of A (columns of B) and terms of each."""
 
 GATED = "gated_silu"
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", GATED)
@@ -36,14 +44,18 @@ _MOST = 2**62 - 1
 
 
 class Kind(NamedTuple):
+    """Only a scale has a `block`: the rows and the terms that one value is for."""
+
     dtype: str
     axes: str
+    block: tuple[int, ...] = ()
 
 
 class Placement(NamedTuple):
     """Of one input. Strides count elements, and `align` bytes.
 
     `inc` steps along its one axis. With two, it steps along C's inner axis, and `ld` the other.
+    For blocks, it steps along K.
     """
 
     name: str
@@ -68,7 +80,20 @@ def _kinds(least: str) -> dict[str, Kind]:
     return {**arrays, NUMBER: Kind(NUMBER, "")}
 
 
-KINDS: Mapping[str, Mapping[str, Kind]] = {name: _kinds(x) for name, x in LEAST_AXES.items()}
+def _scale_kinds(axis: str) -> dict[str, Kind]:
+    """A block is named as it lies in the operand: `fp32_1x128` for A, but `fp32_128x1` for B."""
+    kinds = {word: kind for word, kind in _kinds("").items() if kind.axes in ("", axis)}
+    for dtype, *block in BLOCKS:
+        rows, columns = block if axis == "m" else block[::-1]
+        word = f"{'e8m0' if dtype == POWERS else dtype}_{rows}x{columns}"
+        kinds[word] = Kind(dtype, f"{axis}k", tuple(block))
+    return kinds
+
+
+KINDS: Mapping[str, Mapping[str, Kind]] = {
+    name: _scale_kinds(SCALES[name]) if name in SCALES else _kinds(least)
+    for name, least in LEAST_AXES.items()
+}
 """For each input, by the word that stands for them. The first is the default."""
 
 
@@ -96,7 +121,17 @@ def spell_inputs(inputs: Mapping[str, Kind]) -> str:
 
 
 def _is_one_of(name: str, kinds: Mapping[str, Kind]) -> Expr:
-    return functools.reduce(operator.or_, (field(f"inputs.{name}") == word for word in kinds))
+    return is_one_of(f"inputs.{name}", kinds)
+
+
+def _terms(name: str) -> Expr:
+    """How many one of a scale's values is for, or 0 if it is for all."""
+    terms: Term = 0
+    for word, kind in KINDS[name].items():
+        terms = (
+            where(field(f"inputs.{name}") == word, kind.block[1], terms) if kind.block else terms
+        )
+    return where(field(f"inputs.{name}") == "", 0, terms)
 
 
 def placement_steps() -> Iterator[Input | Fact]:
@@ -109,9 +144,12 @@ def placement_steps() -> Iterator[Input | Fact]:
         is_stacked = (field("batch") > 1) & (field(f"inputs.{name}") != "")
         dense = where(is_stacked, outer * inner, 0) if name == "residual" else 0
         yield stride(f"batch_stride_{name}", default=dense)
-        yield stride(f"ld_{name}", default=inner)
+        if name in SCALES:
+            yield Fact(f"block_{name}", _terms(name))
+        blocks = ceil_div(field("K"), maximum(field(f"block_{name}"), 1))
+        yield stride(f"ld_{name}", default=blocks if name in SCALES else inner)
         yield stride(f"inc_{name}", default=1)
-        yield Input(f"align_{name}", default=16, least=2, most=_MOST)
+        yield Input(f"align_{name}", default=16, least=1 if name in SCALES else 2, most=_MOST)
         yield Input(f"value_{name}", float, 1.0)
 
         lead, step, aligned = (field(f"{x}_{name}") for x in ("ld", "inc", "align"))
@@ -120,17 +158,19 @@ def placement_steps() -> Iterator[Input | Fact]:
             for axes in SPREADS.values()
             if axes and any(kind.axes == axes for kind in kinds.values())
         }
-        is_inner = words["mn"] | where(
+        is_matrix = words.get("mn", False)
+        is_inner = is_matrix | where(
             field("order_c") == "R", words.get("n", False), words.get("m", False)
         )
         is_fp32 = _is_one_of(name, {w: k for w, k in kinds.items() if k.dtype == "fp32"})
         # A vector of over 16 bytes is read in parts.
         elements = where(aligned % 16 == 0, LONGEST_VECTOR, ceil_div(aligned, where(is_fp32, 4, 2)))
-        whole = gcd(elements, where(words["mn"], lead, 0), field(f"batch_stride_{name}"))
+        whole = gcd(elements, where(is_matrix, lead, 0), field(f"batch_stride_{name}"))
         is_absent = field(f"inputs.{name}") == ""
         vectors.append(where(is_absent | ~is_inner, 0, where(step == 1, whole, 1)))
         nearness.append(is_absent | (lead >= 0) & (step >= 0) & (lead + step <= 2**20))
 
+    yield Fact("block_k", maximum(*(field(f"block_{name}") for name in SCALES)))
     has_none = field("inputs") == ""
     yield Fact("vector_inputs", where(has_none, 1, gcd(LONGEST_VECTOR, inner, *vectors)))
     yield Fact("near_inputs", has_none | functools.reduce(operator.and_, nearness))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from rocke.ir import KernelDef, global_ptr, i64, tensor_map_ptr
 from rocke.lang import (
@@ -19,7 +19,6 @@ from rocke.lang import (
 from rocke.tile import (
     Job,
     Mapped,
-    SharedTile,
     Slot,
     TensorView,
     Tile,
@@ -32,6 +31,7 @@ from rocke.tile import (
 )
 from rocke_family_gemm._design import Design, Operand
 from rocke_family_gemm._epilogue import Epilogue
+from rocke_family_gemm._steps import Steps, Sums, declare_blocks
 from rocke_family_gemm._walk import Walker, every_tile, place_in_bands
 
 
@@ -44,11 +44,8 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
         width, outbox = design.columns(sizes["n"]), design.outbox
         walk = walker(builder, design, {"m": sizes["m"], "n": width})
         epilogue = Epilogue.declare(builder, design, sizes) if spec.split_k == 1 else None
+        blocks = declare_blocks(builder, design, sizes)
         memory = outbox.allocate() if outbox else None
-
-        def multiply(sums: list[Tile], tiles: Sequence[Tile | SharedTile], _: Value) -> list[Tile]:
-            products = [mma.start(tiles[0], *pair) for pair in zip(tiles[1:], sums, strict=True)]
-            return [product.result() for product in products]
 
         def store(view: TensorView, rows: Value | None, tile: Tile, scratch: Slot) -> Slot:
             own = view if rows is None else view.limit(m=rows)
@@ -64,20 +61,26 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
                 branch(rows >= spec.tile_m, whole, direct)
             return scratch
 
-        def job(index: Value) -> Job[list[Tile]]:
+        def job(index: Value) -> Job[Sums]:
             plane, m, n, rows = walk.place(index)
             batch, part = divmod_unsigned(plane, spec.split_k)
             operands = [a.select(plane=batch).at(m=m)]
             operands += (x.at(n=n) for x in _halves(design, b.select(plane=batch), width))
+            first: Value | int = 0
             if spec.split_k > 1:
                 depth = ceil_div(sizes["k"], spec.tile_k * spec.split_k) * spec.tile_k
-                operands = [x.at(k=part.to(i64) * depth).limit(k=depth) for x in operands]
-            streams, state = [mma.stream(x) for x in operands], [mma.zeros()] * design.halves
+                first = part.to(i64) * depth
+                operands = [x.at(k=first).limit(k=depth) for x in operands]
+            streams = [mma.stream(x) for x in operands]
+            scales = {axis: view.select(plane=batch) for axis, view in blocks.items()}
+            steps = Steps(design, streams, scales, (m, n, n + width), first)
+            state = steps.begin()
             written = [c.select(plane=plane)]
             written = written if epilogue else _halves(design, written[0], width)
             destinations = [view.at(m=m, n=n) for view in written]
 
-            def finish(sums: list[Tile], scratch: Slot) -> Slot:
+            def finish(last: Sums, scratch: Slot) -> Slot:
+                sums = list(last.tiles)
                 for half, each in enumerate(sums if spec.warp_k > 1 else ()):
                     sums[half], scratch = reduce_across_waves(each, operator.add, scratch, over="k")
                 tiles = [epilogue.at(batch, m, n)(sums)] if epilogue else sums
@@ -85,7 +88,7 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
                     scratch = store(destination, rows, tile, scratch)
                 return scratch
 
-            return Job(streams=streams, over="k", state=state, consume=multiply, finish=finish)
+            return Job(streams=streams, over="k", state=state, consume=steps, finish=finish)
 
         run_jobs(job, workgroup, count=walk.jobs, stride=walk.stride)
         if outbox:

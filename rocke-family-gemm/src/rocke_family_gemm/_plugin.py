@@ -15,7 +15,7 @@ from rocke_family_gemm._spec import spec_fields
 
 _FAMILY = Family(
     name="gemm",
-    description="Matrix products of fp16 or bf16, summed in fp32",
+    description="Matrix products of 16-, 8- and 4-bit operands, with scales and epilogues",
     request=GemmRequest,
     spec_fields=spec_fields,
     inferred=INFERRED,

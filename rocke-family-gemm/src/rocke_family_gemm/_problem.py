@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rocke.expr import Condition, Expr, field, maximum, minimum, where
 from rocke.plugin import Fact, Input, Problem
+from rocke_family_gemm._formats import HALVES, type_steps
 from rocke_family_gemm._inputs import ACTIVATIONS, GATED, KINDS, placement_steps
 
-INPUT_DTYPES = ("fp16", "bf16")
-OUTPUT_DTYPES = ("fp16", "bf16", "fp32")
 LAYOUTS = tuple(a + b + c for a in "RC" for b in "RC" for c in "RC")
 VECTOR_BYTES = 16
 
@@ -29,8 +28,8 @@ def axes(operand: str, layout: str) -> tuple[str, str]:
     return (rows, columns) if layout[OPERANDS.index(operand)] == "R" else (columns, rows)
 
 
-def element_bytes(operand: str) -> Expr | int:
-    return where(field("out_dtype") == "fp32", 4, 2) if operand == "c" else 2
+def element_bytes(operand: str) -> Expr:
+    return field("bytes_c" if operand == "c" else "bytes_ab")
 
 
 def _size(stride: Expr) -> Expr:
@@ -40,7 +39,7 @@ def _size(stride: Expr) -> Expr:
 def _placement(x: str) -> Iterator[Input | Fact | Condition]:
     by_rows = (field("layout") == layout for layout in LAYOUTS if layout[OPERANDS.index(x)] == "R")
     yield Fact(f"order_{x}", where(functools.reduce(operator.or_, by_rows), "R", "C"))
-    rows, columns = (field(axis.upper()) for axis in _AXES[x])
+    rows, columns = (field("depth" if axis == "k" else axis.upper()) for axis in _AXES[x])
     columns = where(IS_GATED, columns // 2, columns) if x == "c" else columns
     yield Fact(f"outer_{x}", where(field(f"order_{x}") == "R", rows, columns))
     yield Fact(f"inner_{x}", where(field(f"order_{x}") == "R", columns, rows))
@@ -76,12 +75,11 @@ PROBLEM = Problem(
     [
         *(Input(size, least=0, most=_MOST) for size in "MNK"),
         Input("batch", default=1, least=0, most=_MOST),
-        Input("dtype", str, "fp16", words=INPUT_DTYPES),
-        Input("out_dtype", str, field("dtype"), words=OUTPUT_DTYPES),
         Input("layout", str, "RCR", words=LAYOUTS),
         Input("inputs", str, "", items={name: tuple(kinds) for name, kinds in KINDS.items()}),
         Input("activation", str, "", words=("", *ACTIVATIONS)),
         Input("epilogue", str, ""),
+        *type_steps(),
         Condition(~IS_GATED | (field("N") % 2 == 0), f"N is {{N}}; {GATED} needs an even one"),
         *(step for operand in OPERANDS for step in _placement(operand)),
         Condition(_c_is_distinct(), "C overlaps itself; raise ldc, incc or batch_stride_c"),
@@ -92,11 +90,11 @@ PROBLEM = Problem(
 
 SERVED: Sequence[Mapping[str, Sequence[object]]] = (
     {
-        "dtype": INPUT_DTYPES,
+        "dtype": HALVES,
         "M": (1, 32, 64, 256, 1024, 8192),
         "N": (256, 1024, 4096, 8192),
         "K": (256, 1024, 2048, 4096, 16384),
     },
     # This kernel takes any sizes, alignment and batch.
-    {"dtype": INPUT_DTYPES, "M": (33,), "N": (33,), "K": (33,), "batch": (2,)},
+    {"dtype": HALVES, "M": (33,), "N": (33,), "K": (33,), "batch": (2,)},
 )

@@ -38,7 +38,7 @@ _LD_PARTIAL = where(field("order_c") == "R", field("N"), field("M"))
 def _is_near(operand: str) -> Expr:
     """Whether any tile, even of C's partial sums in fp32, lies within 2 GiB of its start."""
     lead, step = field(f"ld{operand}"), field(f"inc{operand}")
-    reach = (lead + step) * MAX_TILE * (4 if operand == "c" else 2)
+    reach = (lead + step) * MAX_TILE * (4 if operand == "c" else element_bytes(operand))
     near = (lead >= 0) & (step >= 0) & (reach <= 2**31)
     return near & (_LD_PARTIAL * MAX_TILE * 4 < 2**31) if operand == "c" else near
 
@@ -63,7 +63,7 @@ _IS_MAPPABLE = (
 INFERRED: Mapping[str, Term] = {
     "name": "gemm",
     "dtype_a": field("dtype"),
-    "dtype_b": field("dtype"),
+    "dtype_b": field("dtype_b"),
     "dtype_c": field("out_dtype"),
     "layout": field("layout"),
     "batched": field("batch") > 1,
@@ -71,6 +71,7 @@ INFERRED: Mapping[str, Term] = {
     **{f"vector_{operand}": _longest_vector(operand) for operand in OPERANDS},
     **{name: field(name) for name in ("inputs", "activation", "vector_inputs")},
     "formula": field("epilogue"),
+    "fast_accum": (field("fast_accum") == 1) & (field("bytes_ab") == 1),
 }
 
 
@@ -79,7 +80,8 @@ def arguments_of(plan: Design) -> dict[str, Term | TensorMap]:
     names = (prefix + x for x in OPERANDS for prefix in ("batch_stride_", "ld", "inc"))
     return {
         **dict(_tensor_maps(plan)),
-        **{name: field(name) for name in ("M", "N", "K", *names)},
+        **{name: field(name) for name in ("M", "N", *names)},
+        "K": field("depth"),
         **{array: array for array in (*OPERANDS, *plan.inputs)},
         **{fact: field(fact) for name in plan.inputs for fact in Placement(name).fields()},
         "partial": "workspace",
@@ -106,7 +108,7 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         arguments=arguments,
     )
     if spec.split_k == 1:
-        return Program(launches=(product,), conditions=conditions)
+        return Program(launches=(product,), conditions=conditions, notes=plan.notes)
 
     tile, most = sum_tile(plan), _most_workgroups(sum_threads(plan), target)
     pieces = tiles(tile["m"], tile["n"] * plan.halves)
@@ -116,6 +118,7 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         launches=(product, total),
         conditions=(*conditions, Condition(pieces <= most, "C is too large to split K")),
         workspace_bytes=field("batch") * field("M") * field("N") * (spec.split_k * 4),
+        notes=plan.notes,
     )
 
 
@@ -156,6 +159,7 @@ def _conditions(plan: Design) -> Iterator[Condition]:
     spec = plan.spec
     for fact, value in (
         ("dtype", spec.dtype_a),
+        ("dtype_b", spec.dtype_b),
         ("out_dtype", spec.dtype_c),
         ("layout", spec.layout),
     ):
@@ -163,6 +167,10 @@ def _conditions(plan: Design) -> Iterator[Condition]:
             field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}"
         )
     yield from _epilogue_conditions(spec)
+    if spec.fast_accum:
+        yield Condition(
+            field("fast_accum") == 1, "the spec has fast_accum, but the request has not"
+        )
     yield Condition(field("K") <= _MAX_K, f"K is {{K}}; the limit is {_MAX_K}")
     if not spec.batched:
         yield Condition(field("batch") <= 1, "batch is {batch}, but the spec is not batched")

@@ -8,14 +8,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-from rocke.plugin import Array, Expected
+from rocke.plugin import Array, Expected, dtype_name, numpy_dtype
+from rocke_family_gemm._formats import FLOAT4, FLOAT8
 from rocke_family_gemm._formula import evaluate
-from rocke_family_gemm._inputs import GATED, OF_FORMULA
-
-_PRECISION = {"fp16": (11, -14), "bf16": (8, -126), "fp32": (24, -126)}
-"""The significant bits, and the exponent of the smallest normal number."""
+from rocke_family_gemm._inputs import GATED, OF_FORMULA, Kind
 
 _ROUNDING, _APPROXIMATION, _TINY = 2.0**-24, 2.0**-21, 2.0**-126
 
@@ -27,18 +26,43 @@ class Bounded(NamedTuple):
     error: Array | float
 
 
-def product(a: Array, b: Array) -> Bounded:
+def real(operand: Array, scale: Any, kind: Kind | None, *, is_b: bool) -> Array:
+    """The numbers that A or B stands for, in float64."""
+
+    def turn(array: Array) -> Array:
+        return array.swapaxes(-1, -2) if is_b else array
+
+    rows = turn(operand)
+    if dtype_name(rows.dtype) == FLOAT4:
+        pairs = np.stack([(codes := rows[FLOAT4]) & 15, codes >> 4], -1)
+        rows = pairs.reshape(*rows.shape[:-1], 2 * rows.shape[-1]).view(ml_dtypes.float4_e2m1fn)
+    rows = rows.astype(np.float64)
+    if kind:
+        factors = turn(np.atleast_2d(_exact(scale).values))
+        for axis, size in zip((-2, -1), kind.block, strict=False):
+            factors = factors.take(np.arange(rows.shape[axis]) // size, axis)
+        rows = rows * factors
+    return turn(rows)
+
+
+def product(a: Array, b: Array, lost: float = 0) -> Bounded:
     """Summed in fp32, in any order.
 
     The rounding errors are each within 2^-24 of the sum of the terms' sizes, and add up like a
-    random walk.
+    random walk. A matrix unit with short sums has `lost` that share of it too.
     """
     a, b = a.astype(np.float64), b.astype(np.float64)
-    return Bounded(a @ b, (4 + math.sqrt(a.shape[-1])) * 2.0**-23 * (np.abs(a) @ np.abs(b)))
+    share = (4 + math.sqrt(a.shape[-1])) * 2.0**-23 + lost
+    return Bounded(a @ b, share * (np.abs(a) @ np.abs(b)))
 
 
 def rounded(result: Bounded, dtype: str) -> Expected:
-    digits, least = _PRECISION[dtype]
+    if dtype == "int32":
+        return Expected((result.values + 2**31) % 2**32 - 2**31, 0)
+    limits = ml_dtypes.finfo(numpy_dtype(dtype))  # type: ignore[no-untyped-call]
+    digits, least = limits.nmant + 1, limits.minexp
+    if dtype in FLOAT8:
+        result = Bounded(result.values.clip(-float(limits.max), float(limits.max)), result.error)
     exponent = np.floor(np.log2(np.abs(result.values) + result.error + 2.0**least))
     return Expected(result.values, result.error + np.exp2(exponent - digits))
 

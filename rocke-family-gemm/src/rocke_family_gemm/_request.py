@@ -9,11 +9,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import attrs
+import numpy as np
 from attrs import Converter, field, frozen
 
 from rocke import ArgumentError
 from rocke.expr import Facts
-from rocke.plugin import choices, dtype_name
+from rocke.plugin import choices, dtype_name, scalar_type
+from rocke_family_gemm._formats import (
+    FLOAT4,
+    INPUT_DTYPES,
+    OUTPUT_DTYPES,
+    can_multiply,
+    result_dtype,
+)
 from rocke_family_gemm._inputs import (
     ACTIVATIONS,
     GATED,
@@ -23,10 +31,8 @@ from rocke_family_gemm._inputs import (
     spell_inputs,
 )
 from rocke_family_gemm._problem import (
-    INPUT_DTYPES,
     LAYOUTS,
     OPERANDS,
-    OUTPUT_DTYPES,
     PROBLEM,
     VECTOR_BYTES,
 )
@@ -89,6 +95,22 @@ def _layout(value: object) -> str:
     return layout
 
 
+def _second_dtype(value: object, request: Any) -> str | None:
+    if value is None or (name := known_dtype("dtype_b", value, INPUT_DTYPES)) == request.dtype:
+        return None
+    if not can_multiply(request.dtype, name):
+        raise ArgumentError(
+            f"dtype is {request.dtype} and dtype_b is {name}; only 8-bit floats mix"
+        )
+    return name
+
+
+def _truth(value: object) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise ArgumentError(f"fast_accum is {value!r:.40}; pass True or False")
+    return bool(value)
+
+
 def known_activation(value: object) -> str | None:
     if not isinstance(value, str | None):
         raise ArgumentError(f"activation is {value!r:.60}; pass a name, or a function as epilogue")
@@ -126,14 +148,20 @@ def own_formula(value: object, request: Any) -> str | None:
 
 @frozen
 class GemmRequest:
-    """A matrix product, summed in fp32. Strides count elements, and default to dense matrices."""
+    """A matrix product, summed in fp32 or int32. Strides count elements, and default to dense ones.
+
+    An element of fp4 is a pair of neighbours along K, but `K` counts the numbers.
+    """
 
     M: int = integer_field(0, "Rows of A and C")
     N: int = integer_field(0, "Columns of B and C")
     K: int = integer_field(0, "Columns of A, and rows of B")
     dtype: str = field(default="fp16", converter=input_dtype, metadata={"help": "Of A and B"})
     out_dtype: str | None = field(
-        default=None, converter=output_dtype, kw_only=True, metadata={"help": "Of C, if not dtype"}
+        default=None,
+        converter=output_dtype,
+        kw_only=True,
+        metadata={"help": "Of C: by default a 16-bit dtype, int32 or bf16"},
     )
     layout: str = field(
         default="RCR", converter=_layout, kw_only=True, metadata={"help": "Row- or column-major"}
@@ -152,11 +180,20 @@ class GemmRequest:
     align_a: int = _alignment("A")
     align_b: int = _alignment("B")
     align_c: int = _alignment("C")
-    inputs: str = text_field(known_inputs, "The epilogue's, as in bias:fp32,residual:bf16", "")
+    inputs: str = text_field(
+        known_inputs, "The scales and the epilogue's, as in bias:fp32,residual:bf16", ""
+    )
     activation: str | None = text_field(known_activation, ", ".join(ACTIVATIONS))
     epilogue: str | None = text_field(
         Converter(own_formula, takes_self=True),
         "A formula in x and y0 to y3, applied last",
+    )
+    dtype_b: str | None = text_field(Converter(_second_dtype, takes_self=True), "If not dtype")
+    fast_accum: bool = field(
+        default=False,
+        converter=_truth,
+        kw_only=True,
+        metadata={"help": "Let the matrix unit keep sums of 8-bit floats in fewer bits"},
     )
     _placements: tuple[Placement, ...] = field(
         default=(), kw_only=True, repr=False, metadata={"option": False}
@@ -165,6 +202,13 @@ class GemmRequest:
     def __attrs_post_init__(self) -> None:
         if self.activation == GATED and self.N % 2:
             raise ArgumentError(f"N is {self.N}; {GATED} needs an even one, for its two halves")
+        if self.dtype == FLOAT4 and self.K % 2:
+            raise ArgumentError(f"K is {self.K}; fp4 comes in pairs, so it must be even")
+        if self.out_dtype == "int32" and not (self.dtype == "int8" and self._is_plain):
+            raise ArgumentError(
+                "only a product of int8 with no scales and no epilogue gives int32; "
+                "ask for a float as out_dtype"
+            )
         is_dense = (self.ldc, self.incc, self.batch_stride_c) == (None, 1, None)
         if not is_dense and overlaps_itself(*(geometry := self.geometry("c"))):
             shape, strides = geometry
@@ -173,9 +217,19 @@ class GemmRequest:
                 "raise ldc, incc or batch_stride_c"
             )
         for operand in OPERANDS:
-            size = 4 if operand == "c" and self.out_dtype == "fp32" else 2
+            size = scalar_type(self.dtype_of(operand)).bytes
             if (alignment := getattr(self, f"align_{operand}")) % size:
                 raise ArgumentError(f"align_{operand} is {alignment}; use a multiple of {size}")
+
+    @property
+    def _is_plain(self) -> bool:
+        return not (self.inputs or self.activation or self.epilogue)
+
+    def dtype_of(self, operand: str) -> str:
+        """Of `"a"`, `"b"` or `"c"`."""
+        if operand == "c":
+            return self.out_dtype or result_dtype(self.dtype, is_plain=self._is_plain)
+        return self.dtype_b if operand == "b" and self.dtype_b else self.dtype
 
     def geometry(self, operand: str) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
         """The extents and the strides of `"a"`, `"b"` or `"c"`: batch, outer axis, inner axis."""

@@ -11,6 +11,7 @@ import attrs
 from rocke.expr import Term, evaluate
 from rocke.plugin import Space
 from rocke.target import Target
+from rocke_family_gemm._formats import HALVES
 from rocke_family_gemm._inputs import GATED
 from rocke_family_gemm._problem import VECTOR_BYTES
 from rocke_family_gemm._program import INFERRED, tiles
@@ -18,7 +19,6 @@ from rocke_family_gemm._request import GemmRequest
 
 _Fields = Mapping[str, Term]
 
-_ITEM_BYTES = 2
 _LEAST_DEPTH = 256
 """Of a part of K."""
 _SIZES = ("tile_m", "tile_n", "tile_k", "warp_m", "warp_n", "warp_k")
@@ -26,6 +26,8 @@ _PLAIN: _Fields = {"direct_to_lds": False, "epilogue": "default", "persistent": 
 
 
 class _Tile(NamedTuple):
+    """`k` counts 16-bit terms. Narrower ones fill the same bytes."""
+
     candidate: str
     m: int
     n: int
@@ -68,8 +70,9 @@ _WITH_PRODUCER = (
 def _specs(request: GemmRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
     facts = request.facts()
     vector = min(evaluate(INFERRED[f"vector_{x}"], facts) for x in "ab")
-    is_aligned = vector >= 4 and not evaluate(INFERRED["wide"], facts)
-    is_whole = is_aligned and vector * _ITEM_BYTES == VECTOR_BYTES
+    size, block = int(facts["bytes_ab"]), int(facts["block_k"])
+    is_aligned = vector * size >= 8 and not evaluate(INFERRED["wide"], facts)
+    is_whole = is_aligned and vector * size == VECTOR_BYTES
     has_producer = is_whole and target.tensor_copy is not None
     fitting: dict[str, None] = {}
     for tile in _WITH_PRODUCER if has_producer else _TILES if is_aligned else _UNALIGNED:
@@ -80,7 +83,9 @@ def _specs(request: GemmRequest, target: Target) -> Iterator[tuple[str, _Fields]
             shape = dict(zip(_SIZES, sizes, strict=True))
             schedules = _with_producer(tile, target) if has_producer else _alone(target, is_whole)
             for schedule, split in itertools.product(schedules, _splits(count, request, target)):
-                yield tile.candidate, {**shape, **_PLAIN, **schedule, "split_k": split}
+                fields: dict[str, Any] = {**shape, **_PLAIN, **schedule, "split_k": split}
+                fields["tile_k"] = min(fields["tile_k"] * 2 // size, 128 if block == 128 else 512)
+                yield tile.candidate, fields
     yield from ((candidate, {}) for candidate in fitting)
 
 
@@ -113,7 +118,7 @@ def _alone(target: Target, is_whole: bool) -> Iterator[_Fields]:
 
 def _with_producer(tile: _Tile, target: Target) -> Iterator[_Fields]:
     """A ring that leaves a seventh of the LDS for the way out; or room for a second workgroup."""
-    step = (tile.m + tile.n) * tile.k * _ITEM_BYTES
+    step = (tile.m + tile.n) * tile.k * 2
 
     def ring(room: int) -> _Fields:
         return {"pipeline": "producer", "stages": min(8, max(2, room // step))}
@@ -128,10 +133,11 @@ def _with_producer(tile: _Tile, target: Target) -> Iterator[_Fields]:
 
 
 def _smaller(request: GemmRequest) -> GemmRequest:
-    """Each size keeps its remainder by 8, and so its alignment, and has a ragged last tile."""
+    """Each size keeps its alignment, and has a ragged last tile."""
+    grain = 8 if {request.dtype, request.dtype_of("c")} <= {*HALVES, "fp32"} else 32
 
     def cut(size: int, most: int) -> int:
-        return size if size <= most else most - 8 + size % 8
+        return size if size <= most else (most - 1) // grain * grain + size % grain
 
     halves = 2 if request.activation == GATED else 1
     sizes: dict[str, Any] = {

@@ -11,7 +11,8 @@ from attrs import field, frozen
 
 from rocke import ArgumentError, SpecError
 from rocke.plugin import choices
-from rocke_family_gemm._problem import INPUT_DTYPES, LAYOUTS, OUTPUT_DTYPES
+from rocke_family_gemm._formats import INPUT_DTYPES, OUTPUT_DTYPES
+from rocke_family_gemm._problem import LAYOUTS
 from rocke_family_gemm._request import known_activation, known_dtype, known_inputs
 
 MAX_TILE = 512
@@ -94,7 +95,7 @@ class UniversalGemmSpec:
     with the value in brackets.
 
     Attributes:
-        tile_m, tile_n, tile_k: What a workgroup computes in one step.
+        tile_m, tile_n, tile_k: What a workgroup computes in one step. Of fp4, K counts pairs.
         warp_m, warp_n, warp_k: Into how many parts its waves divide that.
         warp_tile_m, warp_tile_n, warp_tile_k: The matrix instruction [the best that fits].
         pipeline: `mem` has one LDS buffer, `compv3` adds prefetch, `compv4` double-buffers.
@@ -109,13 +110,15 @@ class UniversalGemmSpec:
         chiplet_swizzle: Give each die a compact block of C, for the sake of its cache.
         persistent: Launch one workgroup for each compute unit, and loop over the tiles.
         split_k: Divide K among this many workgroups. A second kernel adds their sums, in order.
-        dtype_a, dtype_b, dtype_c: [fp16, and then the same as `dtype_a`].
+        dtype_a, dtype_b, dtype_c: [fp16, `dtype_a`, and as for a request].
         layout: [RCR].
         vector_a, vector_b, vector_c: The elements in one access to global memory [16 bytes].
         batched: [False].
         wide: Address with 64 bits, for strides that are negative or huge [False].
         inputs, activation, formula: The request's, whose `epilogue` is the formula [none].
         vector_inputs: The elements in one access to the inputs that lie along C's rows [1].
+        fast_accum: Where the atom keeps fewer bits than fp32, do not add its sums up in fp32 after
+            each step.
     """
 
     name: str = _field(_text)
@@ -139,11 +142,11 @@ class UniversalGemmSpec:
     dtype_a: str | None = _field(_dtype(*INPUT_DTYPES), None)
     dtype_b: str | None = _field(_dtype(*INPUT_DTYPES), None)
     dtype_c: str | None = _field(_dtype(*OUTPUT_DTYPES), None)
-    dtype_acc: str = _field(_dtype("fp32"), "fp32")
+    dtype_acc: str | None = _field(_dtype("fp32", "int32"), None)
     layout: str | None = _field(_one_of(*LAYOUTS), None)
-    vector_a: int | None = _field(_one_of(1, 2, 4, 8), None)
-    vector_b: int | None = _field(_one_of(1, 2, 4, 8), None)
-    vector_c: int | None = _field(_one_of(1, 2, 4, 8), None)
+    vector_a: int | None = _field(_one_of(1, 2, 4, 8, 16), None)
+    vector_b: int | None = _field(_one_of(1, 2, 4, 8, 16), None)
+    vector_c: int | None = _field(_one_of(1, 2, 4, 8, 16), None)
     batched: bool | None = _field(_flag, None)
     wide: bool | None = _field(_flag, None)
     wave_size: int | None = _field(_count(2**16), None)
@@ -152,6 +155,7 @@ class UniversalGemmSpec:
     activation: str | None = _field(_as_in_request(known_activation), None)
     formula: str | None = _field(_as_in_request(_formula), None)
     vector_inputs: int | None = _field(_one_of(1, 2, 4, 8), None)
+    fast_accum: bool = _field(_flag, False)
 
     def __init__(self, **fields: object) -> None:
         given = spec_fields(fields)

@@ -70,11 +70,16 @@ class Launch:
 
 @frozen(kw_only=True)
 class Program:
-    """What one spec runs. It is right for every request that meets its conditions."""
+    """What one spec runs. It is right for every request that meets its conditions.
+
+    Attributes:
+        notes: What a user should know of how it gets there. The explanation has them.
+    """
 
     launches: tuple[Launch, ...]
     conditions: tuple[Condition, ...] = ()
     workspace_bytes: Term = 0
+    notes: tuple[str, ...] = ()
 
 
 @frozen(kw_only=True)

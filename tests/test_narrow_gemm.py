@@ -1,0 +1,212 @@
+"""GEMM of 8- and 4-bit operands, against float64. Nothing here is the family's own reference."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rocke
+from gemm_helpers import assert_fused
+from rocke.plugin import numpy_dtype
+from rocke_family_gemm import GemmRequest, matmul
+
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+E4M3_FNUZ, E5M2_FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
+E8M0, E2M1, PAIRS = ml_dtypes.float8_e8m0fnu, ml_dtypes.float4_e2m1fn, numpy_dtype("fp4")
+FLOAT8 = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
+BLOCKS = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, 128), "128x128": (128, 128), "mx": (1, 32)}
+
+
+@pytest.fixture(params=["gfx942", "gfx950", "sm90"])
+def arch(request):
+    return request.param
+
+
+def own_formats(arch):
+    return (E4M3_FNUZ, E5M2_FNUZ) if arch == "gfx942" else (E4M3, E5M2)
+
+
+def operand(random, shape, dtype, *, small=False, order="C", pad=0):
+    """Rows of terms amid bytes that would spoil a sum, and the numbers that they stand for."""
+    numbers = random.integers(-2, 3, shape) if small else random.normal(0, 2, shape)
+    if dtype == np.int8 and not small:
+        numbers = random.integers(-128, 128, shape)
+    stored = numbers.astype(E2M1 if dtype == PAIRS else dtype)
+    codes = stored.view(np.uint8)
+    codes = codes[..., ::2] | codes[..., 1::2] << 4 if dtype == PAIRS else codes
+    turned = codes if order == "C" else codes.swapaxes(-1, -2)
+    poison = 0x80 if dtype in (E4M3_FNUZ, E5M2_FNUZ) else 0x7F
+    buffer = np.full((*turned.shape[:-1], turned.shape[-1] + pad), poison, np.uint8)
+    view = buffer[..., : turned.shape[-1]]
+    view[...] = turned
+    view = view.view(dtype)
+    return view if order == "C" else view.swapaxes(-1, -2), stored.astype(np.float64)
+
+
+def scaled(random, numbers, kind, *, exact=False):
+    """Scales of that kind for these rows, and the rows times them."""
+    if kind is None:
+        return None, numbers
+    *batch, rows, terms = numbers.shape
+    height, width = (n or max(m, 1) for n, m in zip(BLOCKS[kind], (rows, terms), strict=True))
+    shape = (
+        -(-rows // height) if BLOCKS[kind][0] else 1,
+        -(-terms // width) if BLOCKS[kind][1] else 1,
+    )
+    powers = random.uniform(-2, 2, (*batch, *shape))
+    scales = np.exp2(powers.round() if exact else powers).astype(E8M0 if kind == "mx" else "f4")
+    spread = scales.astype(np.float64).repeat(height, -2).repeat(width, -1)
+    return scales, numbers * spread[..., :rows, :terms]
+
+
+def turned(array):
+    return None if array is None else array.swapaxes(-1, -2)
+
+
+def check(arch, shape, dtypes, kinds, *, small=False, orders="CC", pad=0, batch=(), **options):
+    """With `small` terms and powers of two as scales, every sum is exact, on any chip."""
+    (m, n, k), random = shape, np.random.default_rng(shape)
+    (a, x), (b, y) = (
+        operand(random, (*batch, rows, k), dtype, small=small, order=order, pad=pad)
+        for rows, dtype, order in zip((m, n), dtypes, orders, strict=True)
+    )
+    (scale_a, x), (scale_b, y) = (
+        scaled(random, rows, kind, exact=small) for rows, kind in zip((x, y), kinds, strict=True)
+    )
+    scales = {"scale_a": scale_a, "scale_b": turned(scale_b)}
+    out = matmul(a, turned(b), **scales, out_dtype="fp32", arch=arch, **options)
+    share = (8 + k**0.5) * 2.0**-23
+    if arch == "sm90" and dtypes[0] in (E4M3, E5M2):
+        share += 2.0**-10 * (1 + options.get("fast_accum", 0) * k / 2048)
+    assert out.shape == (*batch, m, n)
+    assert (abs(out - x @ turned(y)) <= (0 if small else share) * (abs(x) @ abs(turned(y)))).all()
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(E4M3, 128), (E4M3_FNUZ, 32)])
+def test_the_format_belongs_to_the_tensor_and_not_to_the_gpu(arch, dtype, expected):
+    a = np.full((16, 32), 0x40, np.uint8).view(dtype)
+    result = matmul(a, a.T, arch=arch)
+    assert result.dtype == ml_dtypes.bfloat16
+    assert (result == expected).all()
+    explanation = rocke.dispatch(GemmRequest(16, 16, 32, dtype, arch=arch)).explanation
+    assert ("widen exactly to fp16" in explanation) == (dtype not in own_formats(arch))
+
+
+@pytest.mark.parametrize("dtype", [E5M2, pytest.param(E5M2_FNUZ, marks=pytest.mark.slow)])
+def test_every_byte_is_multiplied_as_it_is(arch, dtype):
+    a, b = np.zeros((256, 16), dtype), np.ones((16, 16), dtype)
+    a[:, 3] = np.arange(256, dtype=np.uint8).view(dtype)
+    result = matmul(a, b.T, out_dtype="fp32", arch=arch)
+    np.testing.assert_array_equal(result[:, 5], a[:, 3].astype(np.float32))
+
+
+SIZES = st.tuples(st.integers(0, 150), st.integers(0, 280), st.integers(0, 400))
+KINDS = st.sampled_from([None, "tensor", "row", "1x128", "128x128"])
+ORDERS = st.sampled_from(["CC", "CC", "CF", "FC", "FF"])
+
+
+@settings(max_examples=10)
+@given(st.tuples(st.integers(65, 128), st.integers(129, 280), st.integers(9, 25)), st.booleans())
+def test_block_scales_with_ragged_edges(arch, sizes, small):
+    m, n, k = sizes
+    dtypes = own_formats(arch)[:1] * 2
+    check(arch, (m, n // 8 * 8 + 8, 16 * k), dtypes, ("1x128", "128x128"), small=small, pad=16)
+
+
+@pytest.mark.slow
+@settings(max_examples=8)
+@given(
+    st.data(), SIZES, st.tuples(KINDS, KINDS), ORDERS, st.sampled_from([0, 3, 16]), st.booleans()
+)
+def test_any_shape_formats_scales_and_strides(arch, data, shape, kinds, orders, pad, small):
+    pairs = st.tuples(*[st.sampled_from(FLOAT8)] * 2) | st.just((np.int8, np.int8))
+    dtypes = data.draw(st.permutations(own_formats(arch)) | pairs)
+    batch = data.draw(st.sampled_from([(), (2,)]))
+    check(arch, shape, dtypes, kinds, small=small, orders=orders, pad=pad, batch=batch)
+
+
+@pytest.mark.parametrize("dtypes", [(E5M2, E4M3), (PAIRS, PAIRS)], ids=["mxfp8", "mxfp4"])
+@settings(max_examples=6)
+@given(st.tuples(st.integers(2, 70), st.integers(1, 40), st.integers(1, 150)), st.booleans())
+def test_microscaled_operands_with_ragged_edges(dtypes, sizes, small):
+    m, n, k = sizes
+    check("gfx950", (m, 2 * n + 1, 4 * k + 2), dtypes, ("mx", "mx"), small=small, pad=2)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "reason"),
+    [
+        ("gfx942", "fp8_fnuz", "gfx942 has none"),
+        ("gfx1250", "fp4", "gfx1250 has none"),
+        ("gfx950", "fp8_fnuz", "takes float8_e4m3fn, .* not float8_e4m3fnuz"),
+    ],
+)
+def test_microscaling_declines_where_there_is_no_instruction(arch, dtype, reason):
+    request = GemmRequest(64, 64, 64, dtype, inputs="scale_a:e8m0_1x32", arch=arch)
+    with pytest.raises(rocke.UnsupportedError, match=reason):
+        rocke.dispatch(request)
+
+
+def test_int8_is_exact_beyond_what_fp32_holds(arch):
+    a, b = np.full((3, 2064), 127, np.int8), np.full((8, 2064), -127, np.int8)
+    a[:, 0] = 2
+    result = matmul(a, b.T, arch=arch)
+    assert result.dtype == np.int32
+    assert (result == -127 * (127 * 2063 + 2)).all()
+
+
+def test_scales_come_before_the_epilogue_and_a_gate_may_end_within_a_block(arch):
+    random, dtype = np.random.default_rng(0), own_formats(arch)[0]
+    (a, x), (b, y) = (operand(random, (rows, 272), dtype, small=True) for rows in (70, 400))
+    scale_a, x = scaled(random, x, "row", exact=True)
+    scale_b, y = scaled(random, y, "128x128", exact=True)
+    fused = {"bias": random.integers(-9, 9, 400).astype("f4"), "activation": "gated_silu"}
+    out = matmul(a, b.T, scale_a=scale_a[:, 0], scale_b=scale_b.T, **fused, arch=arch)
+    assert_fused(out, x @ y.T, **fused)
+
+
+def test_a_result_in_fp8_is_scaled_clamped_and_rounded(arch):
+    random, dtype = np.random.default_rng(0), own_formats(arch)[0]
+    (a, x), (b, y) = (operand(random, (rows, 64), dtype, small=True) for rows in (33, 48))
+    out = matmul(a, b.T, scale_a=4, output_scale=5, out_dtype=dtype, arch=arch)
+    exact, largest = 20 * x @ y.T, float(ml_dtypes.finfo(dtype).max)
+    assert (abs(exact) > largest).any()
+    assert (out == exact.clip(-largest, largest).astype(dtype)).all()
+
+
+def test_a_plan_for_blocks_takes_other_sizes_and_a_single_scale():
+    inputs = "scale_a:fp32_1x128,scale_b:fp32_128x128"
+    plan = rocke.dispatch(GemmRequest(128, 256, 256, "fp8", inputs=inputs, arch="gfx950")).compile()
+    a, b = np.ones((1, 16), E4M3), np.ones((8, 16), E4M3)
+    assert (plan(a, b.T, scale_a=np.float32([2]), scale_b=np.float32([[3]])) == 96).all()
+    with pytest.raises(rocke.ArgumentError, match="inputs is 'scale_a:fp32_1x128'"):
+        plan(a, b.T, scale_a=np.float32([2]))
+
+
+A, B = np.ones((6, 300), E4M3), np.ones((300, 200), E4M3)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "message"),
+    [
+        (
+            A,
+            B,
+            {"scale_a": np.ones((6, 2), "f4")},
+            r"\(6, 1\) for fp32_row, \(6, 3\) for fp32_1x128",
+        ),
+        (A, B, {"scale_b": np.ones((2, 3), "f4")}, r"\(3, 2\) for fp32_128x128"),
+        (A, B, {"scale_a": np.ones(200, "f4")}, r"scale_a has the shape \(200,\)"),
+        (A, B, {"scale_a": np.ones((2, 6, 1), "f4")}, "does not broadcast"),
+        (A, B, {"scale_b": np.ones((10, 200), "u1")}, "'uint8' is not supported"),
+        (A, B, {"scale_a": np.ones((6, 10), E8M0), "scale_b": np.ones((3, 2), "f4")}, "e8m0 for"),
+        (A, B.astype(np.int8), {}, "a is float8_e4m3fn and b is int8"),
+        (A, B, {"out_dtype": "int32"}, "only a product of int8"),
+        (A.astype("i1"), B.astype("i1"), {"out_dtype": "int32", "bias": 1}, "no epilogue"),
+        (A, B, {"fast_accum": "yes"}, "pass True or False"),
+    ],
+)
+def test_bad_input_is_refused_with_the_remedy(a, b, options, message):
+    with pytest.raises(rocke.RockeError, match=message):
+        matmul(a, b, **options, arch="gfx950")
