@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 
-from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum
+from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum, where
 from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
