@@ -112,8 +112,13 @@ class Mma(MmaLayouts):
         rows, chunks = list(zip(*columns, strict=True)), list[Value]()
         for origin, indices in self._registers().items():
             sums = self._in_shared_memory(self.atom, a, b, zeros, {origin: indices}, adds=False)()
-            for (before, *more), own in zip(rows[len(chunks) :], sums, strict=False):
-                chunks.append(combine(before, own, *more))
+            pairs = zip(rows[len(chunks) :], sums, strict=False)
+            combined = (combine(before, own, *more)[0] for (before, *more), own in pairs)
+            # Or a compiler puts this off until the next atom is under way, and keeps both.
+            kept = emit(self.atom.end, *(item.bitcast(f32) for item in combined))
+            chunks += (vector([item.bitcast(total.dtype)]) for item in kept)
+            if len(chunks) < len(rows):
+                emit("schedule_join")
         return Tile(self.sums, tuple(chunks))
 
     def _ordered(
