@@ -43,6 +43,5 @@ HEURISTICS = (
         dkv_waves=8,
         dq_step=where(_IS_SIMPLE, 128, 64),
         pingpong=True,
-        persistent=True,
     ),
 )

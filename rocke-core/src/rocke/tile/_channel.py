@@ -153,7 +153,9 @@ class Channel:
         for tile in tiles:
             tile.release()
         # Without this, the next copy can overtake a read that the thread has only issued.
-        if any(map(_reads_shared_memory, walk(tracer().blocks[-1]))):
+        latest = reversed(tracer().blocks[-1])
+        unfenced = itertools.takewhile(lambda op: op.name != "tensor_copy_fence", latest)
+        if any(map(_reads_shared_memory, walk(list(unfenced)))):
             emit("tensor_copy_fence")
         emit("signal_arrive", self._buffers.free(self._held[0]))
         return evolve(self, held=self._held[1:])

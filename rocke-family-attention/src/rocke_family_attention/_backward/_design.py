@@ -6,12 +6,16 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from attrs import evolve
+
 from rocke import ArgumentError, SpecError
-from rocke.layout import Layout
+from rocke.ir import f32
+from rocke.layout import Layout, steps
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route
 from rocke_family_attention._backward._request import require_differentiable
 from rocke_family_attention._backward._spec import BackwardSpec, spec_fields
+from rocke_family_attention._backward._statistics import RUN, STATISTICS, parts
 from rocke_family_attention._design import MAX_HEAD, best_atom
 from rocke_family_attention._tensors import stored_type
 
@@ -74,6 +78,7 @@ class Design:
         results: The gradients that it writes.
         pairs: The products of a held tile and a step's: the scores, and the weights' gradients.
         sums: The products that give the results. Their first operands go to them in place.
+        held, passing: The tensors that stay for a job, and those of which each step has a tile.
     """
 
     def __init__(self, spec: BackwardSpec, target: Target, results: tuple[str, ...]) -> None:
@@ -103,7 +108,7 @@ class Design:
             product.operand(self.own)
 
         self.held = {x: _TENSORS[self.own][x] for x in paired}
-        self.passing = _TENSORS[self.walked]
+        self.passing = dict(_TENSORS[self.walked])
         self.routes = {
             name: self._route({self.own: self.rows, x: self.features[x]}, [mma.reader(self.own)])
             for (x, mma), name in zip(self.pairs.items(), self.held.values(), strict=True)
@@ -113,7 +118,29 @@ class Design:
             uses = (self.pairs, self.walked), (self.sums, x)
             readers = [products[x].reader(axis) for products, axis in uses if x in products]
             self.routes[name] = self._route({self.walked: self.step, x: self.features[x]}, readers)
+        if self.walked == "q":
+            self.passing[STATISTICS], self.routes[STATISTICS] = STATISTICS, self._of_statistics()
         self._check_resources()
+
+    @functools.cached_property
+    def queries(self) -> Layout:
+        """One element for each query, in every thread that has a score of it."""
+        scores = self.scores
+        lane, wave = ([x.without("k") for x in bases] for bases in (scores.lane, scores.wave))
+        register = [basis for basis in scores.register if "q" in basis]
+        return Layout({"q": scores.shape["q"]}, register, lane, wave)
+
+    @functools.cached_property
+    def statistics(self) -> Layout:
+        """`queries` for each part in turn. The copy engine brings a whole panel of parts."""
+        count, engine = (
+            1 << (len(parts(self.spec.forward)) - 1).bit_length(),
+            self.target.tensor_copy,
+        )
+        if engine and self.spec.producer:
+            count = engine.period // engine.row_bytes
+        register = (*self.queries.register, *steps("part", 1, count))
+        return evolve(self.queries, shape={"part": count, "q": self.step}, register=register)
 
     @property
     def slots(self) -> dict[str, int]:
@@ -165,6 +192,13 @@ class Design:
             reader=readers[0],
             also=[reader for reader in readers[1:] if reader],
             direct=self.spec.direct,
+        )
+
+    def _of_statistics(self) -> Route:
+        is_sent, layout = self.spec.producer, self.statistics
+        reader = None if is_sent else layout
+        return Route(
+            self.target, layout.shape, f32, fastest="q", width=RUN, reader=reader, direct=is_sent
         )
 
     def _check_resources(self) -> None:

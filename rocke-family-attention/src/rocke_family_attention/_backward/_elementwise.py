@@ -21,8 +21,9 @@ from rocke.lang import (
     where,
 )
 from rocke.target import Target
+from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._problem import RESULTS
-from rocke_family_attention._backward._terms import Terms, statistics
+from rocke_family_attention._backward._terms import Terms
 from rocke_family_attention._each import THREADS, build_each
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
@@ -47,7 +48,7 @@ class _Pair:
     """Query i of one head, and key j."""
 
     def __init__(self, sequence: Sequence, head: Value, i: Value, j: Value) -> None:
-        self._parameters, self._i, self._j = sequence.parameters, i, j
+        self._sequence, self._parameters, self._i, self._j = sequence, sequence.parameters, i, j
         self.terms, self._head, self._dropout = Terms(sequence, head), head, sequence.dropout
         self._at = {"b": sequence.batch, "h": head, "q": sequence.first_query + i}
         self._at |= {"g": sequence.kv_head, "k": sequence.first_key + j}
@@ -66,7 +67,7 @@ class _Pair:
         return loop(count, term, const(0, f32))
 
     def address(self, statistic: str) -> Value:
-        return self.terms.statistic(statistic).locate({"q": self._i})[0]
+        return _statistics.part(self._sequence, self._head, statistic).locate({"q": self._i})[0]
 
     def summands(self, known: Mapping[str, Value]) -> _Summands:
         """From the query's statistics."""
@@ -93,7 +94,7 @@ def _of_a_query(parameters: Parameters, batch: Value, i: Value, head: Value, d: 
 
         start, end = sequence.span(i, i)
         total, gradient = loop(end, step, (zero, zero), start=start)
-        if "share" in statistics(parameters.spec):
+        if "share" in _statistics.parts(parameters.spec):
             known["share"] = row.terms.share(total)
         row.write("dq", d, gradient * known.get("share", 1))
         for name, value in known.items():
@@ -110,7 +111,7 @@ def _of_a_key(result: str) -> Callable[[Parameters, Value, Value, Value, Value],
         def of_head(member: Value, total: Value) -> Value:
             def step(i: Value, total: Value) -> Value:
                 pair = _Pair(sequence, kv_head * group + member, i, j)
-                known = {x: load(pair.address(x), f32) for x in statistics(parameters.spec)}
+                known = {x: load(pair.address(x), f32) for x in _statistics.parts(parameters.spec)}
                 _, weight, change = pair.summands(known)
                 if result == "dv":
                     return total + weight * pair.read("dout", d)

@@ -11,11 +11,14 @@ import functools
 from collections.abc import Sequence
 from typing import Generic, Self, TypeVar
 
-from rocke.ir import i32
+from attrs import evolve
+
+from rocke.ir import i8, i32
 from rocke.lang import Value, const, loop
 from rocke.tile import Channel, Parcel, Ring, SharedTile, Slot, Tile, load_tile, take, wait
 from rocke_family_attention._backward._design import Design
 from rocke_family_attention._backward._job import Job
+from rocke_family_attention._backward._statistics import STATISTICS
 
 Operand = Tile | SharedTile
 
@@ -34,7 +37,7 @@ class Feed(Generic[_Line]):
         return feed
 
     def take(self) -> dict[str, Operand]:
-        """The next step's two tiles."""
+        """The next step's tiles."""
         raise NotImplementedError
 
     def put_back(self, features: str, tile: Operand) -> None:
@@ -83,7 +86,11 @@ class Fetching(Feed[Ring]):
 
 
 def _parcel(design: Design, job: Job, name: str, step: Value | None = None) -> Parcel:
-    return Parcel(job.mapped(name, step), design.routes[name].shape, design.dtype)
+    route = design.routes[name]
+    if name != STATISTICS:
+        return Parcel(job.mapped(name, step), route.shape, route.dtype)
+    in_bytes = {**route.shape, "q": design.step * route.dtype.bytes}
+    return Parcel(job.mapped(name, step), in_bytes, i8)
 
 
 class Delivery(Feed[Channel]):
@@ -95,7 +102,9 @@ class Delivery(Feed[Channel]):
     def _receive(self, name: str, step: Value | None = None) -> Operand:
         parcel = _parcel(self._design, self._job, name, step)
         (tile,), self.state[name] = self.state[name].receive(parcel)
-        return tile
+        route = self._design.routes[name]
+        layout = evolve(parcel, shape=route.shape, dtype=route.dtype).layout
+        return evolve(tile, layout=layout, dtype=route.dtype)
 
     def take(self) -> dict[str, Operand]:
         return {x: self._receive(name, const(0, i32)) for x, name in self._design.passing.items()}

@@ -9,8 +9,9 @@ from attrs import evolve
 from rocke.ir import i32
 from rocke.lang import Value, ceil_div, const, divmod_unsigned, maximum, minimum, uniform, where
 from rocke.tile import Mapped, TensorView
+from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._design import FEATURES, Design
-from rocke_family_attention._backward._terms import RUN
+from rocke_family_attention._backward._statistics import RUN, STATISTICS
 from rocke_family_attention._block import between
 from rocke_family_attention._maps import locate
 from rocke_family_attention._parameters import Parameters
@@ -74,8 +75,10 @@ class Job:
         masked = minimum(self._tiles - self._far + ceil_div(low, depth), self._tiles)
         self.masked_steps = uniform(masked) * self._heads
 
-    def position(self, step: Value) -> Value:
-        """Where a step's tile begins."""
+    def position(self, step: Value | None = None) -> Value:
+        """Where a step's tile begins, or its own rows."""
+        if step is None:
+            return self.first_row
         tile = divmod_unsigned(step, self._heads)[0] + self._far
         return self._start + where(tile < self._tiles, tile, tile - self._tiles) * self._design.step
 
@@ -93,19 +96,24 @@ class Job:
         sequence, (_, axis, heads, _) = self.sequence, tuple(MAIN[primal(tensor)].axes)
         first = sequence.first_query if axis == "q" else sequence.first_key
         head = {heads: self.head(step) if axis == "q" else sequence.kv_head}
-        if step is None:
-            return axis, head, first + self.first_row, first + self._count
-        return axis, head, first + self.position(step), first + self._end
+        end = self._count if step is None else self._end
+        return axis, head, first + self.position(step), first + end
 
     def view(self, tensor: str, step: Value | None = None) -> TensorView:
         """A step's tile, or that of its own rows."""
-        axis, head, start, end = self._part(tensor, step)
-        view = self._parameters.view(tensor, FEATURES[tensor]).select(b=self.sequence.batch, **head)
-        view = evolve(view, near=self._design.spec.near).limit(**{axis: end}).at(**{axis: start})
+        if tensor == STATISTICS:
+            view = _statistics.view(self.sequence, self.head(step)).at(q=self.position(step))
+        else:
+            axis, head, start, end = self._part(tensor, step)
+            whole = self._parameters.view(tensor, FEATURES[tensor])
+            own = evolve(whole, near=self._design.spec.near).select(b=self.sequence.batch, **head)
+            view = own.limit(**{axis: end}).at(**{axis: start})
         return view if step is None else view.when(step < self.steps)
 
     def mapped(self, tensor: str, step: Value | None = None) -> Mapped:
         """`view`, for the copy engine."""
+        if tensor == STATISTICS:
+            return _statistics.mapped(self.sequence, self.head(step), self.position(step))
         parameters, (axis, head, start, end) = self._parameters, self._part(tensor, step)
         entry = const(0, i32) if "cu_seqlens_q" in parameters else self.sequence.batch
         place = locate(parameters, tensor, axis, entry, start, end)

@@ -12,10 +12,13 @@ from attrs import evolve, frozen
 from rocke.ir import f32, i32
 from rocke.lang import Value, narrow_finite, schedule_keep, vector, where
 from rocke.layout import Layout, Point, span, steps
-from rocke.tile import Tile, load_tile, reduce, reduce_in_threads, store_tile
+from rocke.tile import SharedTile, Tile, load_tile, reduce, reduce_in_threads, store_tile
+from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._design import Design
+from rocke_family_attention._backward._feeds import Operand
 from rocke_family_attention._backward._job import Job
-from rocke_family_attention._backward._terms import Terms, statistics
+from rocke_family_attention._backward._statistics import STATISTICS
+from rocke_family_attention._backward._terms import Terms
 
 _VECTOR = 8
 
@@ -36,13 +39,6 @@ class Weights:
     steepness: Tile
 
 
-def _of_queries(scores: Layout) -> Layout:
-    """One element for each query, in every thread that has a score of it."""
-    lane, wave = ([basis.without("k") for basis in bases] for bases in (scores.lane, scores.wave))
-    register = [basis for basis in scores.register if "q" in basis]
-    return Layout({"q": scores.shape["q"]}, register, lane, wave)
-
-
 def _with_features(rows: Layout, count: int) -> Layout:
     """The lanes that share a row take vectors of it in turn."""
     spare = list(steps("dv", _VECTOR, span(count)))
@@ -54,8 +50,8 @@ def _with_features(rows: Layout, count: int) -> Layout:
 class Math:
     def __init__(self, design: Design, job: Job) -> None:
         self._design, self._job, self._spec = design, job, design.spec
-        self._queries, self._terms = _of_queries(design.scores), Terms(job.sequence, job.head())
-        self._has_shares = "share" in statistics(job.sequence.parameters.spec)
+        self._queries, self._terms = design.queries, Terms(job.sequence, job.head())
+        self._parts = _statistics.parts(job.sequence.parameters.spec)
         self._own = self._measure() if design.own == "q" else {}
 
     def _measure(self) -> dict[str, Tile]:
@@ -68,43 +64,52 @@ class Math:
             "delta": reduce(out * dout, operator.add, over="dv"),
         }
         for name, tile in own.items():
-            store_tile(self._terms.statistic(name).at(q=job.first_row), tile)
+            self._leave(name, tile)
         return own
+
+    def _leave(self, name: str, tile: Tile) -> None:
+        job = self._job
+        store_tile(_statistics.part(job.sequence, job.head(), name).at(q=job.first_row), tile)
 
     def nothing(self) -> Sums:
         design = self._design
-        counts = design.own == "q" and self._has_shares
+        counts = design.own == "q" and "share" in self._parts
         total = _over_keys(design.pairs["d"].zeros()) if counts else None
         return Sums({x: product.zeros() for x, product in design.sums.items()}, total)
 
-    def statistic(self, name: str, step: Value, *, masked: bool) -> Tile:
+    def _statistic(self, name: str, tiles: Mapping[str, Operand]) -> Tile:
         """Of a step's queries."""
         if self._own:
             return self._own[name]
-        view = Terms(self._job.sequence, self._job.head(step)).statistic(name)
-        view = view.at(q=self._job.position(step))
-        return load_tile(view if masked else evolve(view.unchecked("q"), near=False), self._queries)
+        shared, count = tiles[STATISTICS], len(self._queries.elements)
+        assert isinstance(shared, SharedTile)
+        read, first = shared.reader(self._design.statistics), self._parts.index(name) * count
+        return Tile(self._queries, tuple(read([first + n]) for n in range(count)))
 
-    def weigh(self, products: Tile, step: Value, level: Tile, *, masked: bool) -> Weights:
+    def weigh(
+        self, products: Tile, tiles: Mapping[str, Operand], step: Value, *, masked: bool
+    ) -> Weights:
         design, job, layout = self._design, self._job, products.layout
         terms, starts = Terms(job.sequence, job.head(step)), {design.own: job.first_row}
         at = {x: Tile.coordinates(layout, x, starts.get(x, job.position(step))) for x in "qk"}
         if "mask" in job.sequence.parameters:  # whose loads branch
             for chunk in products.chunks:
                 schedule_keep(chunk[0])
-        weights = products.each(terms.weight, level, at["q"], at["k"])
-        if self._has_shares and not self._own:  # a job that holds the queries is still summing
-            weights *= self.statistic("share", step, masked=masked)
+        weights = products.each(terms.weight, self._statistic("level", tiles), at["q"], at["k"])
+        if (
+            "share" in self._parts and not self._own
+        ):  # a job that holds the queries is still summing
+            weights *= self._statistic("share", tiles)
         steepness = weights.each(terms.steepness, products)
-        tiles = [weights, steepness]
+        both = [weights, steepness]
         if masked:
-            tiles = [self._is_seen(at).map(where, tile, 0) for tile in tiles]
+            both = [self._is_seen(at).map(where, tile, 0) for tile in both]
         if dropout := job.sequence.dropout:
             head = Tile.full(self._queries, job.head(step), i32, 1)
             keeps = dropout.of_tile(layout, head, at["q"], at["k"], paired=design.walked)
             is_kept = Tile(layout, tuple(vector([keeps(n)]) for n in range(len(layout.elements))))
-            tiles = [is_kept.map(where, tile, -tile) for tile in tiles]
-        return Weights(*tiles)
+            both = [is_kept.map(where, tile, -tile) for tile in both]
+        return Weights(*both)
 
     def _is_seen(self, at: Mapping[str, Tile]) -> Tile:
         own, walked = at[self._design.own], at[self._design.walked]
@@ -127,7 +132,9 @@ class Math:
             return weights.weights
         return weights.weights.map(lambda weight: where(weight < 0, 0, weight))
 
-    def changes(self, weights: Weights, pulls: Tile, delta: Tile, *, masked: bool) -> Tile:
+    def changes(
+        self, weights: Weights, pulls: Tile, tiles: Mapping[str, Operand], *, masked: bool
+    ) -> Tile:
         def change(steepness: Value, pull: Value, delta: Value) -> Value:
             size, is_kept = (
                 (abs(steepness), steepness > 0) if self._spec.dropout else (steepness, None)
@@ -136,7 +143,7 @@ class Math:
             # Outside the band, a pull may come from memory that holds anything.
             return where(steepness == 0, 0, result) if masked else result
 
-        return weights.steepness.each(change, pulls, delta)
+        return weights.steepness.each(change, pulls, self._statistic("delta", tiles))
 
     def rounded(self, terms: Tile, features: str) -> Tile:
         """As the operand of a sum."""
@@ -149,7 +156,7 @@ class Math:
         design, gradients = self._design, sums.gradients
         if sums.total is not None:
             share = reduce(sums.total, operator.add, over="k").each(self._terms.share)
-            store_tile(self._terms.statistic("share").at(q=self._job.first_row), share)
+            self._leave("share", share)
             gradients = {"d": gradients["d"] * share}
         return {
             name: (gradients[x].in_chunks(2) * self._terms.factor(name)).to(design.dtype)

@@ -11,11 +11,11 @@ from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
+from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._design import FEATURES, Design, designs
 from rocke_family_attention._backward._elementwise import OVER, build_clear, build_scalar
 from rocke_family_attention._backward._family import EXACT
 from rocke_family_attention._backward._spec import BackwardSpec
-from rocke_family_attention._backward._terms import workspace_bytes
 from rocke_family_attention._backward._tiled import build_tiled
 from rocke_family_attention._each import THREADS
 from rocke_family_attention._maps import tensor_map
@@ -45,7 +45,7 @@ def program(spec: BackwardSpec, target: Target) -> Program:
         name = spec.name if part == "dq" else f"{spec.name}_{part}"
         most = min(2**31 - 1, target.max_grid_threads // threads)
         conditions.append(Condition(grid <= most, f"it needs over {most} workgroups"))
-        arguments = {**_ARGUMENTS, **more}
+        arguments = {**_ARGUMENTS, "line": _statistics.line_length(spec.forward), **more}
         launches.append(
             Launch(
                 name=name, build=functools.partial(build, name), grid=(grid,), arguments=arguments
@@ -72,7 +72,7 @@ def program(spec: BackwardSpec, target: Target) -> Program:
     return Program(
         launches=tuple(launches),
         conditions=tuple(conditions),
-        workspace_bytes=workspace_bytes(spec.forward),
+        workspace_bytes=_statistics.workspace_bytes(spec.forward),
     )
 
 
@@ -82,12 +82,13 @@ def _maps(design: Design) -> Mapping[str, TensorMap]:
     boxes: dict[str, Mapping[str, int]] = {
         name: panel_box(route.shape, FEATURES[name], route.dtype, engine)
         for name, route in design.routes.items()
+        if name in FEATURES
     }
     boxes |= {name: outbox.box for name, outbox in design.outboxes.items()}
     sizes = {name: tuple(box.values()) for name, box in boxes.items()}
-    return {
-        f"map_{name}": tensor_map(name, width, 1, rows) for name, (width, rows) in sizes.items()
-    }
+    maps = {name: tensor_map(name, width, 1, rows) for name, (width, rows) in sizes.items()}
+    maps[_statistics.STATISTICS] = _statistics.tensor_map(design.spec.forward, engine)
+    return {f"map_{name}": described for name, described in maps.items()}
 
 
 def _conditions(spec: BackwardSpec) -> Iterator[Condition]:
@@ -108,6 +109,8 @@ def _conditions(spec: BackwardSpec) -> Iterator[Condition]:
     yield Condition(fits, f"the heads exceed the spec's {spec.tile_d} and {spec.tile_dv}")
     is_few = field("seqlen_q") * spec.group <= MAX_SIZE
     yield Condition(is_few, f"a KV head has over {MAX_SIZE} queries")
+    is_short = _statistics.line_length(spec.forward) <= _statistics.MAX_LINE
+    yield Condition(is_short, f"the batch has over {_statistics.MAX_LINE} queries, with padding")
     if spec.producer:
         yield Condition(
             field("is_mappable"), "a producer needs strides that are not negative or huge"

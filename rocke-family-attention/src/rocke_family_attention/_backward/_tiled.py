@@ -123,38 +123,32 @@ def _step(
     sums: Sums,
     masked: bool,
 ) -> Sums:
-    is_async = not design.pairs["d"].reader(design.own)
-    statistic = functools.cache(lambda name: math.statistic(name, index, masked=masked))
-    level = statistic("level")
-    if not is_async:
-        statistic("delta")
     tiles = feed.take()
     turns.wait()
     schedule_fence()
-    pairs = {
-        x: product.start(feed.held[x], tiles[x], paced=True) for x, product in design.pairs.items()
-    }
+    pairs = {x: mma.start(feed.held[x], tiles[x], paced=True) for x, mma in design.pairs.items()}
     turns.give()
 
-    weights = math.weigh(pairs["d"].result(), index, level, masked=masked)
-    sums, terms = math.counted(sums, weights), {"dv": math.kept(weights)}
-    if "dv" in pairs:
-        delta = statistic("delta")
+    weights, terms = math.weigh(pairs["d"].result(), tiles, index, masked=masked), {}
+    sums = math.counted(sums, weights)
+    if "dv" in design.sums:
+        terms["dv"] = math.rounded(math.kept(weights), "dv")
+    if "d" in design.sums:
         schedule_interleaved(0, exponentials=0)
         pulls = pairs["dv"].result()
-    for x in sorted(tiles.keys() - design.sums.keys()):
-        feed.put_back(x, tiles[x])
-    if "dv" in pairs:
-        terms["d"] = math.changes(weights, pulls, delta, masked=masked)
-    rounded = {x: math.rounded(terms[x], x) for x in terms if x in design.sums}
+        if "dv" not in design.sums:
+            feed.put_back("dv", tiles.pop("dv"))
+        terms["d"] = math.rounded(math.changes(weights, pulls, tiles, masked=masked), "d")
 
     turns.wait()
     schedule_fence()
     products = {
-        x: design.sums[x].start(rounded[x], tiles[x], sums.gradients[x], paced=True)
-        for x in rounded
+        x: design.sums[x].start(tile, tiles[x], sums.gradients[x], paced=True)
+        for x, tile in terms.items()
     }
     turns.give()
+    for x in [x for x in tiles if x not in products]:
+        feed.put_back(x, tiles[x])
     gradients = {}
     for x, product in products.items():
         gradients[x] = product.result()

@@ -1,0 +1,81 @@
+"""The workspace: a few numbers for each query, which the kernel for dq leaves for the others.
+
+Each head has a line for each *part*, with all the sequences one after another:
+
+    level    lse, as `Terms.weight` takes it
+    delta    the mean of the row's pulls
+    share    the reciprocal of the sum of its weights; only with a mask of floats, since beside
+             one of -1e9, lse has no digits left for that sum
+"""
+
+from __future__ import annotations
+
+from rocke.expr import Expr, ceil_div, field
+from rocke.ir import f32, i64
+from rocke.lang import Value
+from rocke.plugin import TensorMap
+from rocke.target import TensorCopyAtom
+from rocke.tile import Mapped, TensorView
+from rocke_family_attention._sequence import Sequence
+from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._tensors import FLOATS
+
+STATISTICS = "statistics"
+
+RUN = 4
+"""A sequence starts at a multiple of this, and is padded to one."""
+
+MAX_LINE = 2**26
+"""A tiled kernel reaches a head's lines with 32-bit offsets."""
+
+
+def parts(spec: AttentionSpec) -> tuple[str, ...]:
+    return ("level", "delta", "share") if spec.dtypes.get("mask") in FLOATS else ("level", "delta")
+
+
+def line_length(spec: AttentionSpec) -> Expr:
+    """The kernels' argument `line`."""
+    rows = field("q_size_q") * (1 if "cu_seqlens_q" in spec.dtypes else field("batch"))
+    return (ceil_div(rows, RUN) + field("batch")) * RUN
+
+
+def workspace_bytes(spec: AttentionSpec) -> Expr:
+    return line_length(spec) * field("nhead_q") * len(parts(spec)) * f32.bytes
+
+
+def _start(sequence: Sequence) -> Value:
+    parameters, batch = sequence.parameters, sequence.batch.to(i64)
+    is_packed = "cu_seqlens_q" in parameters
+    first = sequence.first_query.to(i64) if is_packed else batch * parameters.size("q", "q")
+    return (first & -RUN) + batch * RUN
+
+
+def view(sequence: Sequence, head: Value) -> TensorView:
+    """Over the parts, and the sequence's queries with the padding after them."""
+    parameters = sequence.parameters
+    line, count = parameters.fact("line", i64), len(parts(parameters.spec))
+    start = head.to(i64) * count * line + _start(sequence)
+    base = parameters.pointer("workspace") + start * f32.bytes
+    extents: dict[str, Value | int] = {"part": count, "q": sequence.queries + (RUN - 1) & -RUN}
+    return TensorView(base, f32, extents, {"part": line, "q": 1}, "q", RUN, near=True)
+
+
+def part(sequence: Sequence, head: Value, name: str) -> TensorView:
+    return view(sequence, head).select(part=parts(sequence.parameters.spec).index(name))
+
+
+def tensor_map(spec: AttentionSpec, engine: TensorCopyAtom) -> TensorMap:
+    """The workspace is bytes. A box has more rows than there are parts, and those are zeros."""
+    line, count = line_length(spec) * f32.bytes, len(parts(spec))
+    return TensorMap(
+        array="workspace",
+        extents=(line, count, field("nhead_q")),
+        strides=(line, line * count),
+        box=(engine.row_bytes, engine.period // engine.row_bytes, 1),
+    )
+
+
+def mapped(sequence: Sequence, head: Value, query: Value) -> Mapped:
+    """From that query on, in bytes. It goes on past the sequence's end."""
+    first = (_start(sequence) + query.to(i64)) * f32.bytes
+    return Mapped(sequence.parameters.map(STATISTICS), {"q": first, "part": 0, "h": head})
