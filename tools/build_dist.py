@@ -1,7 +1,8 @@
 """Builds every distribution's sdist, and from that its wheel.
 
 With --wheelhouse, the folder also gets the wheels of all that they depend on, so that
-`pip install --no-index --find-links FOLDER rocke-family-attention` needs no network.
+`pip install --no-index --find-links FOLDER rocke-family-attention` needs no network. torch is left
+out: it takes gigabytes, and its build must suit the machine's GPU.
 """
 
 from __future__ import annotations
@@ -18,18 +19,23 @@ from engine_build import ROOT, run
 DISTRIBUTIONS = [*sorted(ROOT.glob("rocke-*/")), ROOT / "cpp"]
 
 
+def wheels_without_torch(folder: Path) -> list[Path]:
+    """Ours, but for the one that would bring torch."""
+    return sorted({*folder.glob("rocke_*.whl")} - {*folder.glob("rocke_torch-*")})
+
+
 def build_all(folder: Path, *, wheelhouse: bool) -> None:
     """The folder changes only once all are built."""
     with tempfile.TemporaryDirectory() as staging:
         for source in DISTRIBUTIONS:
             print(f"building {source.name}", flush=True)
             run(sys.executable, "-m", "build", "--outdir", staging, source)
-        wheels = sorted(Path(staging).glob("*.whl"))
-        for wheel in wheels:
+        for wheel in sorted(Path(staging).glob("*.whl")):
             if not any(name.endswith("/py.typed") for name in zipfile.ZipFile(wheel).namelist()):
                 sys.exit(f"{wheel.name} has no py.typed")
         if wheelhouse:
             # Ours are all named by their files, so no index is asked for them.
+            wheels = wheels_without_torch(Path(staging))
             run(sys.executable, "-m", "pip", "download", "--dest", staging, *wheels)
         shutil.copytree(staging, folder, dirs_exist_ok=True)
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import manual
-from build_dist import DISTRIBUTIONS, build_all
+from build_dist import DISTRIBUTIONS, build_all, wheels_without_torch
 from engine_build import ROOT, environment, run
 
 _TEST_TOOLS = ("pytest", "pytest-xdist", "hypothesis")
@@ -22,6 +22,13 @@ import rocke
 from rocke_family_attention import AttentionRequest
 sizes = dict(batch=4, nhead_q=32, nhead_k=8, seqlen_q=4096, seqlen_k=4096, hdim_q=128)
 assert rocke.dispatch(AttentionRequest(**sizes, arch="gfx950")).compile().kernels[0].binary
+"""
+
+_BACKEND = """
+from importlib.metadata import distribution
+(point,) = (own := distribution("rocke-torch")).entry_points
+assert (point.group, point.name) == ("torch_dynamo_backends", "rocke")
+assert own.locate_file(point.module.replace(".", "/") + ".py").exists()
 """
 
 
@@ -65,8 +72,16 @@ def one_family_is_enough(alone: Environment) -> None:
     alone.call("rocke", "run", "attention")
 
 
+def torch_is_optional(alone: Environment, wheels: Path) -> None:
+    """rocke-torch's own tests need torch, which CI installs only once, in a lane of its own."""
+    if any(wheels.glob("torch-*")):
+        sys.exit("a distribution other than rocke-torch depends on torch")
+    alone.install("--no-deps", "rocke-torch")
+    alone.call("python", "-c", _BACKEND)
+
+
 def examples_and_manual(full: Environment, wheels: Path) -> None:
-    full.install(*wheels.glob("rocke_*.whl"), *_TEST_TOOLS)
+    full.install(*wheels_without_torch(wheels), *_TEST_TOOLS)
     for page in ("bundles", "engine"):
         clone = full.folder / page
         for part in ("cpp", "examples"):
@@ -99,6 +114,9 @@ def main() -> None:
         run(sys.executable, "-m", "pip", "download", "--dest", wheels, *_TEST_TOOLS)
         for source in DISTRIBUTIONS:
             alone = Environment(scratch / source.name, wheels)
+            if source.name == "rocke-torch":
+                torch_is_optional(alone, wheels)
+                continue
             alone.install("rocke-engine" if source.name == "cpp" else source.name, *_TEST_TOOLS)
             alone.test(source)
         examples_and_manual(Environment(scratch / "full", wheels, with_pip=True), wheels)

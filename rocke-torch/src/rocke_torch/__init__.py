@@ -1,0 +1,20 @@
+"""rocKE for PyTorch: ops with autograd, and a backend for `torch.compile`."""
+
+from rocke_torch._attention import (
+    flash_attn_func,
+    flash_attn_varlen_func,
+    scaled_dot_product_attention,
+)
+from rocke_torch._backend import Backend
+from rocke_torch._gemm import linear, matmul
+from rocke_torch._report import Decision
+
+__all__ = [
+    "Backend",
+    "Decision",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "linear",
+    "matmul",
+    "scaled_dot_product_attention",
+]
