@@ -1,9 +1,14 @@
-"""Arrays amid NaN, and epilogues in float64. Nothing here is the family's own reference."""
+"""What the GEMM tests share. The float64 here is not the family's own reference."""
 
+import contextlib
 import math
 
 import ml_dtypes
 import numpy as np
+import pytest
+
+import rocke
+from rocke._devices import device_for
 
 BF16 = ml_dtypes.bfloat16
 
@@ -46,3 +51,16 @@ def assert_fused(out, sums, bias=0, activation=None, residual=0, output_scale=1)
     error += (abs(exact) + error) * float(type.eps) / 2 + float(type.smallest_subnormal)
     assert out.shape == exact.shape
     assert (abs(out.astype(float) - exact) <= error).all()
+
+
+def run_in_c(folder, family, fields, arrays, monkeypatch):
+    """Select from a bundle for gfx942 as a C program does, and launch on the emulator."""
+    monkeypatch.setenv("ROCKE_HIP_LIB", str(pytest.importorskip("rocke_emulator").library_path()))
+    engine = pytest.importorskip("rocke_engine._engine").native()
+    selection = engine.Bundle(str(folder), "gfx942", 0).select(family, fields)
+    with device_for(rocke.get_target("gfx942")) as (device, _), contextlib.ExitStack() as stack:
+        addresses = {
+            name: stack.enter_context(device.register(x.ctypes.data, x.nbytes, writable=True))
+            for name, x in arrays.items()
+        }
+        selection.launch(addresses, 0, 0)

@@ -1,6 +1,5 @@
 """Fused epilogues as a user meets them: their values, their identity, their errors, bundles."""
 
-import contextlib
 import math
 from pathlib import Path
 
@@ -9,11 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 import rocke
-import rocke_emulator
-from gemm_helpers import ACTIVATIONS, BF16, assert_fused, eighths, erf
+from gemm_helpers import ACTIVATIONS, BF16, assert_fused, eighths, erf, run_in_c
 from rocke._cli.main import main
-from rocke._devices import device_for
-from rocke_engine._engine import native
 from rocke_family_gemm import GemmRequest, matmul
 from rocke_family_gemm import elementwise as ew
 
@@ -204,18 +200,11 @@ def test_a_bundle_serves_its_epilogues_to_python_and_to_c_and_no_others(tmp_path
             matmul(A, B, output_scale=3, epilogue=lambda y: y, **options)
     assert_fused(result, SUMS, activation="silu", output_scale=-3, **arrays)
 
-    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
-    in_c, fields = native().Bundle(str(tmp_path), "gfx942", 0), {**sizes, **FUSED}
-    with pytest.raises(RuntimeError, match="epilogue is '', but the spec has -x"):
-        in_c.select("gemm", fields)
-    selection = in_c.select("gemm", {**fields, "epilogue": "-x", "value_output_scale": 3.0})
     arrays |= {"a": A, "b": B, "c": np.empty_like(result)}
-    with device_for(rocke.get_target("gfx942")) as (device, _), contextlib.ExitStack() as stack:
-        addresses = {
-            name: stack.enter_context(device.register(x.ctypes.data, x.nbytes, writable=True))
-            for name, x in arrays.items()
-        }
-        selection.launch(addresses, 0, 0)
+    fields = {**sizes, **FUSED, "value_output_scale": 3.0}
+    with pytest.raises(RuntimeError, match="epilogue is '', but the spec has -x"):
+        run_in_c(tmp_path, "gemm", fields, arrays, monkeypatch)
+    run_in_c(tmp_path, "gemm", {**fields, "epilogue": "-x"}, arrays, monkeypatch)
     assert (arrays["c"] == result).all()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rocke.expr import Term, field, maximum, where
 from rocke.plugin import Heuristic, hookimpl
 from rocke.target import BankRule, Target
-from rocke_backend_amdgpu import bf16_by_addition, wmma, wmma_target
+from rocke_backend_amdgpu import bf16_by_addition, shared_advice, wmma, wmma_target
 
 # Not documented. Assumed: as many consecutive lanes as fill the banks once.
 _PHASES = {4: (1, 2, 4, 8, 16), 8: (1, 2, 4, 8), 16: (1, 2, 4)}
@@ -73,4 +73,4 @@ def rocke_targets() -> list[Target]:
 
 @hookimpl
 def rocke_heuristics() -> tuple[Heuristic, ...]:
-    return _HEURISTICS
+    return shared_advice(_HEURISTICS, of="gemm", to="grouped_gemm")

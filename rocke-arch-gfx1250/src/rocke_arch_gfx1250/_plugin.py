@@ -8,6 +8,7 @@ from rocke.target import BankRule, Target
 from rocke_backend_amdgpu import (
     async_load_to_lds,
     float8_conversions,
+    shared_advice,
     transposing_load,
     wmma,
     wmma_target,
@@ -83,4 +84,4 @@ def rocke_targets() -> list[Target]:
 
 @hookimpl
 def rocke_heuristics() -> tuple[Heuristic, ...]:
-    return _HEURISTICS
+    return shared_advice(_HEURISTICS, of="gemm", to="grouped_gemm")

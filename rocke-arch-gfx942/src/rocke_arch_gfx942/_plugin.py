@@ -13,6 +13,7 @@ from rocke_backend_amdgpu import (
     float8_mfmas,
     load_to_lds,
     mfma,
+    shared_advice,
 )
 
 _TARGET = cdna_target(
@@ -103,4 +104,4 @@ def rocke_targets() -> list[Target]:
 
 @hookimpl
 def rocke_heuristics() -> tuple[Heuristic, ...]:
-    return _HEURISTICS
+    return shared_advice(_HEURISTICS, of="gemm", to="grouped_gemm")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rocke.plugin import Compiler, Device, Heuristic, Runtime, Toolchain, hookimpl
 from rocke.target import Target
-from rocke_arch_sm90 import _attention, _backward, _gemm
+from rocke_arch_sm90 import _attention, _backward, _gemm, _grouped_gemm
 from rocke_arch_sm90._target import TARGET
 
 _DLPACK_CUDA = 2
@@ -31,7 +31,12 @@ def rocke_targets() -> list[Target]:
 
 @hookimpl
 def rocke_heuristics() -> tuple[Heuristic, ...]:
-    return (*_attention.HEURISTICS, *_backward.HEURISTICS, *_gemm.HEURISTICS)
+    return (
+        *_attention.HEURISTICS,
+        *_backward.HEURISTICS,
+        *_gemm.HEURISTICS,
+        *_grouped_gemm.HEURISTICS,
+    )
 
 
 @hookimpl

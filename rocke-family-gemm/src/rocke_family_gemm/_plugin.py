@@ -1,4 +1,4 @@
-"""Registers the family and its candidates."""
+"""Registers the families and their candidates."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from rocke_family_gemm._arrays import bind
 from rocke_family_gemm._candidates import CANDIDATES
 from rocke_family_gemm._conformance import CONFORMANCE
 from rocke_family_gemm._design import design
+from rocke_family_gemm._grouped import _family as grouped
 from rocke_family_gemm._problem import PROBLEM, SERVED
 from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest
@@ -31,9 +32,9 @@ _FAMILY = Family(
 
 @hookimpl
 def rocke_families() -> list[Family]:
-    return [_FAMILY]
+    return [_FAMILY, grouped.FAMILY]
 
 
 @hookimpl
 def rocke_candidates() -> tuple[Candidate, ...]:
-    return CANDIDATES
+    return (*CANDIDATES, *grouped.CANDIDATES)

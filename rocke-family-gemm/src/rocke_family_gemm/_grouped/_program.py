@@ -1,0 +1,58 @@
+"""What a spec launches for a grouped request. It is GEMM's spec, design and kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import evolve
+
+from rocke import SpecError
+from rocke.expr import Term, ceil_div, field, minimum, where
+from rocke.ir import KernelDef
+from rocke.plugin import Launch, Program, TensorMap
+from rocke.target import Target
+from rocke_family_gemm import _program as gemm
+from rocke_family_gemm._design import design
+from rocke_family_gemm._grouped._problem import FILLED, LAYOUTS
+from rocke_family_gemm._kernels import build_product
+from rocke_family_gemm._spec import UniversalGemmSpec
+
+INFERRED: Mapping[str, Term] = {**gemm.INFERRED, "batched": True}
+
+
+def validate(fields: Mapping[str, Any], target: Target) -> UniversalGemmSpec:
+    spec = (plan := design(fields, target)).spec
+    if "scale_a" in plan.blocks and plan.block_of("scale_a")["m"] > 1:
+        raise SpecError("a group can begin inside a block of scale_a's rows; give each row its own")
+    if spec.split_k > 1:
+        raise SpecError(f"split_k is {spec.split_k}, but a grouped GEMM is one launch; leave it 1")
+    if spec.layout not in LAYOUTS:  # or a vector would run over from one group into the next
+        raise SpecError(f"layout is {spec.layout}; a grouped GEMM's is {' or '.join(LAYOUTS)}")
+    return spec
+
+
+def program(spec: UniversalGemmSpec, target: Target) -> Program:
+    plan = design(spec.to_dict(), target)
+    name = f"grouped_{plan.kernel_name}"
+
+    def build() -> KernelDef:
+        from rocke_family_gemm._grouped._walk import by_group  # Dispatch does not need it.
+
+        return evolve(build_product(plan, by_group), name=name)
+
+    # At worst, each group's last tile has one row.
+    rows = where(FILLED > 0, (field("total") + FILLED * (spec.tile_m - 1)) // spec.tile_m, 0)
+    jobs = rows * ceil_div(field("N"), spec.tile_n)
+    size = where(field("sizes_dtype") == "int64", 8, 4)
+    arguments: dict[str, Term | TensorMap] = {
+        **gemm.arguments_of(plan),
+        "M": field("total"),
+        "groups": field("groups"),
+        "group_sizes": "group_sizes",
+        "stride_group_sizes": field("inc_group_sizes") * size,
+        "to_high_word": size - 4,
+    }
+    grid = minimum(jobs, target.compute_units) if spec.persistent else jobs
+    launch = Launch(name=name, build=build, grid=(grid,), arguments=arguments)
+    return Program(launches=(launch,), conditions=gemm.conditions_of(plan, jobs), notes=plan.notes)

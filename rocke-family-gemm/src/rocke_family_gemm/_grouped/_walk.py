@@ -1,0 +1,120 @@
+"""Finds each job's group from the sizes, on the device.
+
+Jobs go through the groups in order, and each group's rows begin a new tile. Every lane sums a run
+of the groups once, and keeps where that run begins. A job then searches the lanes, and one run.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+
+from attrs import frozen
+
+from rocke.ir import global_ptr, i32, i64
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    ceil_div,
+    const,
+    current_target,
+    divmod_unsigned,
+    lane_id,
+    load,
+    loop,
+    minimum,
+    read_lane,
+    uniform,
+    where,
+)
+from rocke_family_gemm._design import Design
+from rocke_family_gemm._program import MAX_JOBS
+from rocke_family_gemm._walk import Place, Walk, band, by_die, place_in_bands
+
+
+@frozen(eq=False)
+class _Start:
+    """Where a group begins: its first row, and how many rows of tiles come before it."""
+
+    group: Value
+    row: Value
+    tile: Value
+
+
+class _Groups:
+    """Whatever the array holds, no size is negative, and no group reaches past `total`."""
+
+    def __init__(self, builder: KernelBuilder, total: Value, tile_rows: int) -> None:
+        self._base = builder.parameter("group_sizes", global_ptr)
+        self._stride = builder.parameter("stride_group_sizes", i64)
+        self._to_high_word = builder.parameter("to_high_word", i32)
+        self._count, self._total = builder.parameter("groups", i32), total
+        self._tile_rows, lanes = tile_rows, current_target().wave_size
+        self._run, zero = ceil_div(self._count, lanes), const(0, i32)
+
+        first = lane_id() * self._run
+        rows = loop(self._run, lambda at, row: row + self._size(first + at, row), zero)
+        row = _before(rows, lambda a, b: minimum(a + b, total))
+        tiles = loop(self._run, lambda _, x: self._after(x)[0], _Start(first, row, zero)).tile
+        self._of_lane = _Start(first, row, _before(tiles, operator.add))
+        self.tiles = uniform(read_lane(self._of_lane.tile + tiles, const(lanes - 1, i32)))
+
+    def find(self, tile: Value) -> tuple[_Start, Value]:
+        """The last group that begins by this row of tiles, which so is not empty; and its size."""
+        own, lane = self._of_lane, const(0, i32)
+        for bit in reversed(range(current_target().wave_size.bit_length() - 1)):
+            further = lane + (1 << bit)
+            lane = where(read_lane(own.tile, further) <= tile, further, lane)
+
+        def step(_: Value, state: tuple[_Start, Value]) -> tuple[_Start, Value]:
+            """It stays at the group once it is there."""
+            start, (after, size) = state[0], self._after(state[0])
+            pairs = (after.group, start.group), (after.row, start.row), (after.tile, start.tile)
+            return _Start(*(where(after.tile <= tile, *pair) for pair in pairs)), size
+
+        first = _Start(lane * self._run, read_lane(own.row, lane), read_lane(own.tile, lane))
+        start, size = loop(self._run, step, (first, const(0, i32)))
+        return _Start(uniform(start.group), uniform(start.row), uniform(start.tile)), uniform(size)
+
+    def _after(self, start: _Start) -> tuple[_Start, Value]:
+        """The next group, and this one's size."""
+        size = self._size(start.group, start.row)
+        tile = start.tile + divmod_unsigned(size + (self._tile_rows - 1), self._tile_rows)[0]
+        return _Start(start.group + 1, start.row + size, tile), size
+
+    def _size(self, group: Value, row: Value) -> Value:
+        """Of one that begins at `row`. An int32 is its own high word, so one kernel reads both."""
+        address = self._base + minimum(group, self._count - 1).to(i64) * self._stride
+        low, high = load(address, i32), load(address + self._to_high_word, i32)
+        room, is_vast = self._total - row, (low < 0) | ((high > 0) & (self._to_high_word > 0))
+        size = where(is_vast, room, minimum(low, room))
+        return where((high < 0) | (group >= self._count), 0, size)
+
+
+def _before(value: Value, add: Callable[[Value, Value], Value]) -> Value:
+    """The sum over the lower lanes."""
+    lane, lanes = lane_id(), current_target().wave_size
+
+    def from_below(value: Value, by: int) -> Value:
+        return where(lane >= by, read_lane(value, (lane - by) & lanes - 1), 0)
+
+    for bit in range(lanes.bit_length() - 1):
+        value = add(value, from_below(value, 1 << bit))
+    return from_below(value, 1)
+
+
+def by_group(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value]) -> Walk:
+    """The grid is for the most jobs that there can be, and the rest of it does nothing."""
+    tile = design.mma.shape
+    groups = _Groups(builder, sizes["m"].to(i32), tile["m"])
+    columns = ceil_div(sizes["n"], tile["n"]).to(i32)
+    jobs = groups.tiles * columns
+
+    def place(job: Value) -> Place:
+        job = by_die(design, job, jobs)
+        start, size = groups.find(divmod_unsigned(job, columns)[0])
+        own = {"m": size.to(i64), "n": sizes["n"]}
+        _, m, n, _ = place_in_bands(job - start.tile * columns, own, tile, band(design))
+        return Place(start.group, start.row.to(i64) + m, n, own["m"] - m)
+
+    return Walk(jobs, design.target.compute_units if design.spec.persistent else MAX_JOBS, place)
