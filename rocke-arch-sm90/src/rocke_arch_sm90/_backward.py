@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rocke.expr import Term, ceil_div, field, maximum, where
+from rocke.expr import Term, ceil_div, field, maximum, minimum, where
 from rocke.plugin import Heuristic
 
 
-def _advice(name: str, when: Term, **spec: Term) -> Heuristic:
+def _advice(name: str, when: Term, priority: int = 0, /, **spec: Term) -> Heuristic:
     return Heuristic(
         name=f"sm90.attention_backward.{name}",
         family="attention_backward",
@@ -14,34 +14,58 @@ def _advice(name: str, when: Term, **spec: Term) -> Heuristic:
         targets=("sm90",),
         when=when,
         spec=spec,
+        priority=priority,
     )
 
 
 # wgmma reads its operands in panels of 64 features.
 _TILE_D, _TILE_DV = (ceil_div(field(head), 64) * 64 for head in ("hdim_q", "hdim_v"))
+_HEAD = maximum(_TILE_D, _TILE_DV)
 _HAS_PRODUCER = field("is_mappable") & (field("vector") == 8)
-_IS_NARROW = maximum(_TILE_D, _TILE_DV) <= 128
 _IS_SIMPLE = field("is_plain") & (field("dropout_p") == 0)
+_SEEN = minimum(field("seqlen_k"), field("left") + field("right") + field("seqlen_q"))
+
+_UNITS = field("target.compute_units")
+_DQ_JOBS, _DKV_JOBS = (
+    field("batch") * field(f"nhead_{x}") * ceil_div(field(f"seqlen_{x}"), 128) for x in "qk"
+)
+_FILLS = _UNITS * where(field("is_banded"), 1.5, 0.75) <= _DKV_JOBS
+"""Under a causal mask, the longest job takes twice the mean."""
+
+
+def _pairs_fill() -> Term:
+    """Persistent workgroups take two jobs at a time, and cannot know which sequences are long."""
+    places = ceil_div(_DKV_JOBS, 2 * _UNITS) * 2 * _UNITS
+    return (field("inputs.cu_seqlens_k") == "") & (places * 0.92 <= _DKV_JOBS)
+
+
+_FIRST = -1
 
 HEURISTICS = (
     _advice(
-        "1-warpgroup",
+        "wgmma",
         True,
+        _FIRST,
         atom=64,
         held="lds",
         tile_d=_TILE_D,
         tile_dv=_TILE_DV,
-        together=_IS_NARROW,
+        together=_HEAD <= 128,
         dq_step=64,
         dkv_step=64,
     ),
-    _advice("2-producer", _HAS_PRODUCER, producer=True, direct=True, dq_buffers=2, dkv_buffers=2),
+    _advice("producer", _HAS_PRODUCER, producer=True, direct=True, dq_buffers=2, dkv_buffers=2),
+    # Otherwise two workgroups share a multiprocessor, and each starts while the other works.
     _advice(
-        "3-two-warpgroups",
-        _HAS_PRODUCER & _IS_NARROW,
+        "dq-128",
+        _HAS_PRODUCER & (_HEAD == 128) & (_SEEN > 1024) & (_DQ_JOBS >= _UNITS),
         dq_waves=8,
-        dkv_waves=8,
         dq_step=where(_IS_SIMPLE, 128, 64),
-        pingpong=True,
+    ),
+    _advice("dkv-128", _HAS_PRODUCER & (_HEAD <= 128) & _FILLS, dkv_waves=8, pingpong=True),
+    _advice(
+        "dkv-persistent",
+        _HAS_PRODUCER & (_HEAD == 128) & _IS_SIMPLE & _pairs_fill(),
+        persistent=True,
     ),
 )

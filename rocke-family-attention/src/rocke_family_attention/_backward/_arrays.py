@@ -63,6 +63,7 @@ class _Backward(Binding):
         q, v = self.tensors["q"], self.tensors["v"]
         known_dtype("the backward pass's dtype", q.dtype, FLOATS)
         self._require_type("k", v)
+        self._details |= {"total_q": q.shape[1], "total_k": v.shape[1]}
         for name in ("out", "dout"):
             tensor = self._exactly(name, *self._q_shape[:-1], v.shape[3])
             self._require_type(name, tensor)

@@ -90,6 +90,7 @@ class Design:
             if self.own == "q"
             else (spec.dkv_waves, spec.dkv_step, spec.dkv_buffers)
         )
+        self.is_persistent = spec.persistent and self.own == "k"
         self.features = {"d": spec.tile_d, "dv": spec.tile_dv}
         self.teams = max(self.waves >> len(self._atom(self.step, spec.tile_d).acc.wave), 1)
         self.rows = self.teams * spec.atom

@@ -15,6 +15,7 @@ from rocke.lang import (
     divmod_unsigned,
     load,
     loop,
+    maximum,
     store,
     thread_id,
     when,
@@ -144,7 +145,8 @@ def build_clear(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
 
 def _clear(parameters: Parameters, result: str) -> None:
     axes = MAIN[primal(result)].axes
-    rows, heads, features = (parameters.size(result, axis) for axis in axes[1:])
+    rows = parameters.fact(f"total_{axes[1]}", i64)
+    heads, features = (parameters.size(result, axis) for axis in axes[2:])
     first, end = (
         parameters.read(f"cu_seqlens_{axes[1]}", b=b).to(i64) for b in (0, parameters.fact("batch"))
     )
@@ -156,5 +158,5 @@ def _clear(parameters: Parameters, result: str) -> None:
         parameters.write(result, const(0, f32), **dict(zip(axes, at, strict=True)))
 
     start, stride = block_id() * THREADS + thread_id(), parameters.fact("workgroups") * THREADS
-    count = (rows - end + first) * heads * features
+    count = (first + maximum(rows - end, 0)) * heads * features
     loop(count, clear, None, start=start.to(i64), step=stride.to(i64))

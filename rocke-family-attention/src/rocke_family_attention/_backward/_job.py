@@ -43,7 +43,7 @@ class Job:
         holds_queries, tiles = design.own == "q", _count_tiles(design, parameters)
         heads = parameters.fact(f"nhead_{design.own}")
         every = parameters.fact("batch") * heads
-        abreast = const(1, i32) if design.spec.persistent else minimum(every & -every, _ABREAST)
+        abreast = const(1, i32) if design.is_persistent else minimum(every & -every, _ABREAST)
         rest, within = divmod_unsigned(number, abreast)
         rest, tile = divmod_unsigned(rest, tiles)
         batch, head = map(uniform, divmod_unsigned(rest * abreast + within, heads))
@@ -54,7 +54,7 @@ class Job:
 
         # Under a causal mask the last queries and the first keys have the most work, so they start
         # first. A persistent workgroup takes its jobs in pairs, each of a long one and a short one.
-        if design.spec.persistent:
+        if design.is_persistent:
             tile = where(tile & 1 == 0, tile >> 1, tiles - 1 - (tile >> 1))
         self.first_row = uniform(tiles - 1 - tile if holds_queries else tile) * design.rows
         self.has_rows = self.first_row < self._count

@@ -31,6 +31,11 @@ def _steps() -> Iterator[Input | Fact | Condition]:
         & (field("lse_size_b") >= field("batch")),
         "lse is too small for the problem",
     )
+    # The default sizes of packed tensors are only upper bounds, so they cannot say what to clear.
+    for side in "qk":
+        yield Input(total := f"total_{side}", default=0, least=0)
+        size = f"{side}_size_{side}"
+        yield Condition(field(total) <= field(size), f"{total} exceeds {size}; set that too")
     for tensor in GRADIENTS:
         yield from forward.placement(tensor)
     yield from map(forward.distinctness, RESULTS)

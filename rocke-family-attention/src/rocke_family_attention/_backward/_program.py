@@ -29,7 +29,11 @@ _PLACES = (
     for axis in MAIN[tensor].axes
     for what in ("size", "stride")
 )
-_ARGUMENTS = {**ARGUMENTS, **{name: field(name) for name in _PLACES}, **{x: x for x in GRADIENTS}}
+_ARGUMENTS = {
+    **ARGUMENTS,
+    **{name: field(name) for name in (*_PLACES, "total_q", "total_k")},
+    **{name: name for name in GRADIENTS},
+}
 
 
 def program(spec: BackwardSpec, target: Target) -> Program:
@@ -62,11 +66,13 @@ def program(spec: BackwardSpec, target: Target) -> Program:
             tiles = ceil_div(field(f"seqlen_{design.own}"), design.rows)
             jobs = field("batch") * field(f"nhead_{design.own}") * tiles
             conditions.append(Condition(jobs <= MAX_SIZE, f"there are over {MAX_SIZE} tiles"))
-            grid = minimum(ceil_div(jobs, 2), target.compute_units) if spec.persistent else jobs
+            grid = (
+                minimum(ceil_div(jobs, 2), target.compute_units) if design.is_persistent else jobs
+            )
             build = functools.partial(build_tiled, design=design)
             launch("_".join(design.results.values()), build, grid, design.threads, **_maps(design))
     if "cu_seqlens_q" in spec.forward.dtypes:
-        grid = minimum(maximum(field("q_size_q"), field("k_size_k")), target.compute_units)
+        grid = minimum(maximum(field("total_q"), field("total_k")), target.compute_units)
         clear = functools.partial(build_clear, spec=spec.forward, target=target)
         launch("clear", clear, grid, THREADS, workgroups=grid)
     return Program(

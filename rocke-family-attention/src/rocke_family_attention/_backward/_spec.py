@@ -46,7 +46,7 @@ class BackwardSpec:
         mask_free: The tiles that lie wholly inside the band get a loop of their own.
         producer: A wave of its own brings the tiles through the copy engine.
         pingpong: With a producer, the teams of waves take turns at the matrix unit.
-        persistent: One workgroup for each compute unit loops over the jobs.
+        persistent: For dk and dv, one workgroup for each compute unit loops over the jobs.
         near: Every tile can be reached with 32-bit offsets.
     """
 

@@ -10,7 +10,7 @@ Each head has a line for each *part*, with all the sequences one after another:
 
 from __future__ import annotations
 
-from rocke.expr import Expr, ceil_div, field
+from rocke.expr import Expr, ceil_div, field, maximum
 from rocke.ir import f32, i64
 from rocke.lang import Value
 from rocke.plugin import TensorMap
@@ -40,7 +40,8 @@ def line_length(spec: AttentionSpec) -> Expr:
 
 
 def workspace_bytes(spec: AttentionSpec) -> Expr:
-    return line_length(spec) * field("nhead_q") * len(parts(spec)) * f32.bytes
+    """Never 0, since a map needs an array."""
+    return maximum(line_length(spec), RUN) * field("nhead_q") * len(parts(spec)) * f32.bytes
 
 
 def _start(sequence: Sequence) -> Value:

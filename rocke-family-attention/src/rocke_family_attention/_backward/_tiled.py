@@ -97,7 +97,7 @@ def _each_job(
         job = Job(design, parameters, minimum(number, jobs - 1))
         return branch(job.has_rows & (number < jobs), lambda: body(job, carried), lambda: carried)
 
-    deal(run, jobs, carried, persistent=design.spec.persistent)
+    deal(run, jobs, carried, persistent=design.is_persistent)
 
 
 def _walk(design: Design, job: Job, math: Math, feed: _Feed, turns: Turns) -> tuple[Sums, _Feed]:
