@@ -69,7 +69,7 @@ def plans_through_hip(monkeypatch):
 
 
 @pytest.mark.usefixtures("plans_through_hip")
-@pytest.mark.parametrize("family", ["gemm", "attention"])
+@pytest.mark.parametrize("family", ["gemm", "grouped_gemm", "attention"])
 @pytest.mark.parametrize(
     "name", [n if n == "gfx950" else pytest.param(n, marks=pytest.mark.slow) for n in AMD]
 )

@@ -35,7 +35,11 @@ REQUESTS += [
 ]
 
 
-@pytest.mark.parametrize("case", cases("gemm", "sm90") + REQUESTS, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    cases("gemm", "sm90") + cases("grouped_gemm", "sm90") + REQUESTS,
+    ids=lambda case: case.name,
+)
 def test_a_kernel_has_no_spills_and_no_serialised_wgmma(case):
     choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
     for kernel in choice.compile().kernels:

@@ -45,14 +45,19 @@ def _tile(m: int, n: int, stages: int) -> dict[str, Term]:
     return {"tile_m": m, "tile_n": n, "warp_m": m // 16, "warp_n": 1, "stages": stages}
 
 
-_SO_FAR = _estimate(field("spec.tile_m"), field("spec.tile_n"))
+def _is_better(m: int, n: int) -> Expr:
+    """The sums of a wide tile leave too few registers for block scales."""
+    is_faster = _estimate(m, n) < _estimate(field("spec.tile_m"), field("spec.tile_n"))
+    return is_faster & (field("block_k") == 0) if n > 128 else is_faster
+
+
 _SHARED = ("producer.engine", "producer.shuffled", "producer.unfit")
 """What is said of a GEMM's producer that holds whatever its tile is."""
 
 HEURISTICS = (
     _advice("producer", True, **_tile(*_FIRST), persistent=True, chiplet_swizzle=True),
     *(
-        _advice(f"producer.{m}x{n}", _estimate(m, n) < _SO_FAR, **_tile(m, n, stages))
+        _advice(f"producer.{m}x{n}", _is_better(m, n), **_tile(m, n, stages))
         for m, n, stages in _OTHERS
     ),
     *(
