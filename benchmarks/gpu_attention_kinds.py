@@ -23,7 +23,7 @@ from rocke_family_attention import (
 from rocke_family_attention._reference import dropout_factors
 
 SHAPES = [(4, 4096, 128, False), (4, 4096, 128, True), (1, 16384, 128, False), (4, 4096, 64, False)]
-BLOCK, DROPOUT, ROWS = 128, 0.1, 1024
+BLOCK, DROPOUT, ROWS = 128, 0.1, 256
 """`ROWS` are checked."""
 
 
@@ -73,10 +73,8 @@ def compare(batch: int, length: int, features: int, causal: bool) -> None:
     seconds = interleaved(torch, {name: run for name, (run, *_) in kinds.items()}, ROUNDS)
     print(f"{batch}x{length} D{features}{' causal' * causal}")
     for name, time in seconds.items():
-        share = time / seconds["dense"]
-        print(
-            f"  {name:8} {time * 1e6:7.0f} us  {share:.2f} of dense's time  error {errors[name]:.4f}"
-        )
+        share = f"{time / seconds['dense']:.2f} of dense's time"
+        print(f"  {name:8} {time * 1e6:7.0f} us  {share}  error {errors[name]:.4f}")
 
 
 if __name__ == "__main__":

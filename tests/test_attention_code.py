@@ -61,6 +61,18 @@ def counters_for(spec, request, steps):
     return emulation.counters
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dropout", "sparse", "fp8", "int8"])
+def test_the_other_kinds_of_prefill_have_no_spills(amd, kind):
+    fields = {
+        "dropout": {"dropout_p": 0.1},
+        "sparse": {"block_q": 128, "block_k": 128, "inputs": "block_mask"},
+        "fp8": {"products": "fp8", "dtype": "fp8_fnuz" if amd == "gfx942" else "fp8"},
+        "int8": {"products": "int8"},
+    }
+    assert {k.resources.spills for k in prefill(amd, **fields[kind]).compile().kernels} == {0}
+
+
 @every_kind
 def test_a_dispatched_kernel_has_no_spills_and_its_loop_no_bank_conflicts(amd, features, kind):
     choice = prefill(amd, features, **KINDS[kind])

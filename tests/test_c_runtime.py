@@ -112,6 +112,7 @@ def launch(selection, arrays, target):
 
 
 NAMES = ["band-d192-v128", "masked-d40", "odd-head", "packed", "paged-decode", "everything-tiled"]
+NAMES += ["dropout", "sparse-mask", "fp8-products", "int8-products"]
 
 
 def test_a_bundle_for_a_wmma_target_is_selected_from_and_launched(wmma, tmp_path, monkeypatch):

@@ -28,6 +28,13 @@ REQUESTS += [
     Case(name=f"prefill-d{size}", request=AttentionRequest(**SIZES, hdim_q=size, arch="sm90"))
     for size in (64, 128, 256)
 ]
+REQUESTS += [
+    Case(name=name, request=AttentionRequest(**SIZES, **fields, hdim_q=128, arch="sm90"))
+    for name, fields in {
+        "sparse": {"block_q": 128, "block_k": 128, "inputs": "block_mask"},
+        "fp8-products": {"products": "fp8", "dtype": "fp8"},
+    }.items()
+]
 PAGED = {"page_size": 16, "inputs": "block_table,seqused_k", "hdim_q": 128, "arch": "sm90"}
 REQUESTS += [
     Case(name=f"paged-{n}", request=AttentionRequest(**SIZES | {"seqlen_q": n}, **PAGED))

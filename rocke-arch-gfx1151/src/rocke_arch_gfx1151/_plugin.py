@@ -60,6 +60,7 @@ _HEURISTICS = (
     _advice("attention.tiled.crowded", _IS_LARGE & ~_IS_SIMPLE, tile_k=16, queries="lds"),
     _advice("attention.tiled.decoded", _IS_LARGE & _IS_DECODED, mask_free=False),
     _advice("attention.split.shared", _IS_LARGE, **_SHARED),
+    _advice("attention.sparse", _IS_LARGE, tile_k=16, queries="lds", lazy=True),
     _advice("attention.wide", tile_q=64, tile_k=16, waves=4, queries="lds"),
     _advice("gemm.large", field("layout") != "RCR", tile_k=32),
     _advice("gemm.medium", warp_n=4),

@@ -54,10 +54,13 @@ _HEURISTICS = (
         for name in ("tiled", "wide", "split")
     ),
     _advice("attention.tiled", lazy=~_IS_DECODED),
-    _advice("attention.tiled.crowded", ~_IS_SIMPLE, tile_k=32, queries="lds"),
+    _advice(
+        "attention.tiled.crowded", ~_IS_SIMPLE | field("spec.dropout"), tile_k=32, queries="lds"
+    ),
     _advice("attention.tiled.decoded", _IS_DECODED, mask_free=False),
     _advice("attention.split.crowded", ~_IS_SIMPLE, queries="lds"),
     _advice("attention.split.wide", field("spec.tile_dv") > 128, tile_k=16, queries="lds"),
+    _advice("attention.sparse", field("spec.tile_k") > 32, tile_k=32),
     _advice("attention.wide", tile_q=64, tile_k=16, waves=4, queries="lds"),
     _advice("gemm.medium", warp_n=4),
 )

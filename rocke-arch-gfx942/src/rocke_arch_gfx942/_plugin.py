@@ -55,11 +55,13 @@ def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term)
     )
 
 
-_FIRST = -1
+_FIRST, _LAST = -1, 1
+_IS_FP8 = field("products") == "fp8"
 _IS_PAGED = field("page_size") > 0
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_DECODED = field("kv_dtype") != field("dtype")
-_IS_LEAN = field("spec.near") & (field("spec.vector") == 8) & field("spec.plain") & ~_IS_DECODED
+_IS_LEAN = field("spec.near") & (field("spec.vector") >= 8) & field("spec.plain") & ~_IS_DECODED
+_HAS_LARGE_BLOCKS = (field("spec.tile_q") == 128) & (field("spec.tile_k") == 64)
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
 _ROWS = 1.0 * field("batch") * field("nhead_q") * field("seqlen_q")
 _FILLS = field("target.compute_units") * 256 <= _ROWS
@@ -86,14 +88,17 @@ _HEURISTICS = (
         _attention(f"{name}.pages", _IS_PAGED, _FIRST, near=field("is_near"))
         for name in ("tiled", "wide", "split")
     ),
-    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
+    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide", "sparse")),
     # Two workgroups of four waves share a compute unit. Half of K waits in half the registers.
     _attention("tiled", _IS_NARROW, atom=32, waves=4, k_slices=2, k_buffers=2),
     # One workgroup of eight stages each tile once for them all.
     _attention("tiled.long", _IS_NARROW & _IS_LEAN & _IS_LONG & _FILLS, tile_q=256, waves=8),
+    _attention("sparse", _IS_NARROW & _HAS_LARGE_BLOCKS, atom=32, waves=4, k_slices=2, k_buffers=2),
     _attention("wide", ~_IS_DECODED, tile_k=64, k_slices=2, k_buffers=2),
     # Decoding fp8 takes more registers than two waves of a SIMD can each have.
     _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
+    # So does transposing a long tile of it.
+    *(_attention(f"{name}.bytes", _IS_FP8, _LAST, tile_k=32) for name in ("tiled", "wide")),
 )
 
 

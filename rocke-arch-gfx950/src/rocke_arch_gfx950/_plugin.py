@@ -86,9 +86,10 @@ def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term)
 _FIRST = -1
 _IS_PAGED = field("page_size") > 0
 _IS_DECODED = field("kv_dtype") != field("dtype")
-_IS_LEAN = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED
+_IS_LEAN = field("spec.near") & (field("spec.vector") >= 8) & ~_IS_DECODED
 _CAN_COPY = _IS_LEAN & ~_IS_PAGED
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
+_HAS_LARGE_BLOCKS = (field("spec.tile_q") == 128) & (field("spec.tile_k") == 64)
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
 _LARGE_TILE: dict[str, Term] = {
     "tile_m": 256,
@@ -106,7 +107,7 @@ _HEURISTICS = (
         _attention(f"{name}.pages", _IS_PAGED, _FIRST, near=field("is_near"))
         for name in ("tiled", "wide", "split")
     ),
-    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide")),
+    *(_attention(f"{name}.lazy", lazy=True) for name in ("tiled", "wide", "sparse")),
     # A wave's 32 rows share each read of LDS, and a long tile of keys shares the barriers.
     _attention("tiled.32x32", _IS_NARROW, atom=32, waves=4),
     _attention("tiled.direct", _CAN_COPY, **_TWO_RINGS),
@@ -114,9 +115,11 @@ _HEURISTICS = (
         "tiled.long",
         _IS_LEAN & _IS_NARROW & _IS_LONG & field("spec.plain"),
         tile_q=256,
-        tile_k=where(_IS_PAGED, 64, 128),
+        tile_k=where(_IS_PAGED | field("spec.dropout"), 64, 128),
         waves=8,
     ),
+    _attention("sparse.32x32", _IS_NARROW & _HAS_LARGE_BLOCKS, atom=32, waves=4),
+    _attention("sparse.direct", _CAN_COPY & _IS_NARROW & _HAS_LARGE_BLOCKS, **_TWO_RINGS),
     # A wave has its SIMD's 512 registers to itself.
     _attention("wide.direct", _CAN_COPY, atom=32, waves=4, tile_k=64, **_TWO_RINGS),
     # Decoding fp8 takes more registers than two waves of a SIMD can each have.

@@ -59,9 +59,11 @@ _SEEN = minimum(field("seqlen_k"), field("left") + field("right") + field("seqle
 def _is_persistent(rows: int) -> Expr:
     """A new workgroup costs about 90 keys' time, but the hardware deals those out more evenly.
 
-    Persistent ones take two jobs at a time, and cannot know which sequences are long.
+    Persistent ones take two jobs at a time, and cannot know which sequences are long. Sparse
+    attention is taken to keep a quarter of its blocks.
     """
-    keys, jobs = where(field("is_banded"), _SEEN // 2, _SEEN) + 128, _jobs(rows)
+    seen = _SEEN // where(field("is_banded"), 2, 1) // where(field("block_q") > 0, 4, 1)
+    keys, jobs = seen + 128, _jobs(rows)
     in_pairs = ceil_div(jobs, 2 * _UNITS) * 2.0 * _UNITS * keys
     is_even = (field("inputs.cu_seqlens_q") == "") & (field("inputs.seqused_k") == "")
     return is_even & (jobs < 2**28) & (in_pairs < (jobs + _UNITS * 0.3) * (keys + 90))

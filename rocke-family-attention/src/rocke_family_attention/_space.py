@@ -23,8 +23,10 @@ _LEAST_KEYS = 128
 
 def _specs(request: AttentionRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
     rows = request.seqlen_q * request.nhead_q // request.nhead_k
-    yield from ((candidate, {}) for candidate in ("tiled", "wide", "split"))
-    if rows <= _FEW_ROWS:
+    yield from ((candidate, {}) for candidate in ("tiled", "wide", "split", "sparse"))
+    if request.block_q:
+        yield from (("sparse", fields) for fields in _prefill(request, target, request.seqlen_q))
+    elif rows <= _FEW_ROWS:
         yield from (("split", fields) for fields in _decode(request, target))
     else:
         is_wide = max(request.hdim_q, request.hdim_v or 0) > 128
