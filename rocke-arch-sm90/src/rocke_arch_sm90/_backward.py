@@ -6,7 +6,7 @@ from rocke.expr import Term, ceil_div, field, maximum, minimum, where
 from rocke.plugin import Heuristic
 
 
-def _advice(name: str, when: Term, priority: int = 0, /, **spec: Term) -> Heuristic:
+def _advice(name: str, when: Term, **spec: Term) -> Heuristic:
     return Heuristic(
         name=f"sm90.attention_backward.{name}",
         family="attention_backward",
@@ -14,7 +14,6 @@ def _advice(name: str, when: Term, priority: int = 0, /, **spec: Term) -> Heuris
         targets=("sm90",),
         when=when,
         spec=spec,
-        priority=priority,
     )
 
 
@@ -39,32 +38,46 @@ def _pairs_fill() -> Term:
     return (field("inputs.cu_seqlens_k") == "") & (places * 0.92 <= _DKV_JOBS)
 
 
-_FIRST = -1
+_SHORT_STEP = where(_HEAD == 64, 32, 16)
 
 HEURISTICS = (
+    # Without the engine, tiles are staged in registers, which only short steps leave room for.
     _advice(
-        "wgmma",
-        True,
-        _FIRST,
-        atom=64,
+        "staged",
+        ~_HAS_PRODUCER,
         held="lds",
+        dq_waves=8,
+        dkv_waves=8,
+        dq_step=_SHORT_STEP,
+        dkv_step=_SHORT_STEP,
+    ),
+    _advice(
+        "producer",
+        _HAS_PRODUCER,
+        atom=64,
         tile_d=_TILE_D,
         tile_dv=_TILE_DV,
         together=_HEAD <= 128,
+        held="lds",
+        producer=True,
+        direct=True,
         dq_step=64,
         dkv_step=64,
+        dq_buffers=2,
+        dkv_buffers=2,
     ),
-    _advice("producer", _HAS_PRODUCER, producer=True, direct=True, dq_buffers=2, dkv_buffers=2),
-    # Otherwise two workgroups share a multiprocessor, and each starts while the other works.
+    # With 64 rows, two workgroups share a multiprocessor, and each starts while the other works.
     _advice(
-        "dq-128",
+        "producer.dq-128",
         _HAS_PRODUCER & (_HEAD == 128) & (_SEEN > 1024) & (_DQ_JOBS >= _UNITS),
         dq_waves=8,
         dq_step=where(_IS_SIMPLE, 128, 64),
     ),
-    _advice("dkv-128", _HAS_PRODUCER & (_HEAD <= 128) & _FILLS, dkv_waves=8, pingpong=True),
     _advice(
-        "dkv-persistent",
+        "producer.dkv-128", _HAS_PRODUCER & (_HEAD <= 128) & _FILLS, dkv_waves=8, pingpong=True
+    ),
+    _advice(
+        "producer.persistent",
         _HAS_PRODUCER & (_HEAD == 128) & _IS_SIMPLE & _pairs_fill(),
         persistent=True,
     ),
