@@ -55,7 +55,7 @@ _RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "stag
 
 _HEURISTICS = (
     # Staging in registers takes fewer instructions than copying, whose addresses have 64 bits.
-    _advice("gemm.large", tile_m=256, tile_n=256, warp_m=4, warp_n=4),
+    _advice("gemm.large", field("block_k") == 0, tile_m=256, tile_n=256, warp_m=4, warp_n=4),
     _advice("gemm.medium", warp_n=4),
     _advice("gemm.medium.direct", _IS_ALIGNED, pipeline="compv4", direct_to_lds=True),
     _advice("gemm.skinny", _IS_ALIGNED, direct_to_lds=True),

@@ -87,8 +87,8 @@ def _suits(tile: _Tile) -> Expr:
         suits &= ~_IS_GATED | (field("order_b") == "C")
     if tile.n <= 256:
         return suits
-    # The widest leaves too few registers for a residual, or for one step's sums.
-    return suits & _ENGINE_STORES & (field("inputs.residual") == "") & ~_FOLDS
+    # The widest leaves too few registers for one step's sums.
+    return suits & _ENGINE_STORES & ~_FOLDS
 
 
 def _split(tile: _Tile) -> Expr:
@@ -147,6 +147,7 @@ _CP_ASYNC: dict[str, Term] = {
     "pipeline": "compv4",
     "direct_to_lds": (_BYTES == 2) | _IS_K_MAJOR,
     "warp_n": 4,
+    "tile_k": 64,
 }
 
 HEURISTICS = (
@@ -169,5 +170,5 @@ HEURISTICS = (
     evolve(_advice("producer.unfit", (_BYTES == 1) & (~_IS_K_MAJOR | _IS_FNUZ)), rank=70),
     _advice("large", True, tile_m=128, warp_m=2, **_CP_ASYNC),
     _advice("medium", True, **_CP_ASYNC),
-    _advice("skinny", True, tile_k=128 // _BYTES, **_CP_ASYNC),
+    _advice("skinny", True, **_CP_ASYNC),
 )

@@ -11,7 +11,7 @@ from typing import SupportsIndex
 import attrs
 from attrs import Factory, field, frozen
 
-from rocke._dtypes import dtype_name
+from rocke._dtypes import FLOAT8, dtype_name
 from rocke.ir import CORE_OPS, Dialect, OpDef, Queue, Scalar
 from rocke.layout import Layout
 
@@ -237,7 +237,10 @@ class Target:
     def facts(self) -> Mapping[str, int]:
         """What a selection rule may read, as `field("target.dies")` and so on."""
         names = ("wave_size", "max_threads", "shared_bytes", "compute_units", "dies")
+        formats = {atom.formats for atom in self.mma_atoms}
         return {
+            **{f"target.multiplies_{name}": (name, name) in formats for name in FLOAT8},
+            "target.mixes_formats": any(a != b for a, b in formats),
             **{f"target.{name}": getattr(self, name) for name in names},
             "target.tensor_copy": self.tensor_copy is not None,
             "target.copy_bytes": max((atom.bytes for atom in self.copy_atoms), default=0),

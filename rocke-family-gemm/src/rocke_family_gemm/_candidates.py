@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from rocke.expr import Condition, Expr, Term, field, minimum, where
 from rocke.plugin import Candidate
+from rocke_family_gemm._formats import FLOAT8
 from rocke_family_gemm._problem import IS_GATED
 from rocke_family_gemm._program import tiles
 
@@ -13,6 +17,17 @@ _HAS_BLOCKS = field("block_k") == 128
 _UNITS = field("target.compute_units")
 _TILES = tiles(field("spec.tile_m"), field("spec.tile_n"))
 _FEW_ROWS = where(_M <= 16, 16, where(_M <= 32, 32, 64))
+
+
+def _is_foreign(fact: str) -> Expr:
+    lacks = ((field(fact) == name) & ~field(f"target.multiplies_{name}") for name in FLOAT8)
+    return functools.reduce(operator.or_, lacks)
+
+
+_IS_MIXED = field("dtype") != field("dtype_b")
+_IS_WIDENED = (_BYTES == 1) & (
+    _is_foreign("dtype") | _IS_MIXED & (_is_foreign("dtype_b") | ~field("target.mixes_formats"))
+)
 
 
 def _split(least_depth: int) -> Term:
@@ -35,8 +50,9 @@ def _aligned(size: int) -> tuple[Condition, ...]:
 
 
 def _depth(size: int) -> Term:
-    """The terms in that many bytes, or those of one block of scales."""
-    return where(_HAS_BLOCKS, minimum(size // _BYTES, 128), size // _BYTES)
+    """The terms in that many bytes of registers, or those of one block of scales."""
+    terms = size // where(_IS_WIDENED, 2, _BYTES)
+    return where(_HAS_BLOCKS, minimum(terms, 128), terms)
 
 
 def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, Term]) -> dict[str, Term]:
@@ -66,7 +82,10 @@ CANDIDATES = (
             "chiplet_swizzle": True,
         },
         rank=where((_M > 128) & (_N > 128) & (_TILES * 4 >= _UNITS * 3), 10, 50),
-        conditions=_aligned(16),
+        conditions=(
+            *_aligned(16),
+            Condition(~_IS_WIDENED, "its tiles leave no registers to widen {dtype} in"),
+        ),
     ),
     Candidate(
         name="skinny",

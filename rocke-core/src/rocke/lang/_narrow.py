@@ -22,7 +22,7 @@ from rocke.lang._tracer import fail, tracer
 from rocke.lang._value import Value, compute, traced
 
 _ROUNDER = 1.5 * 2**23
-"""Added to a small fp32, it leaves the nearest integer in the low bits."""
+"""Added to a small fp32, it rounds that to the nearest integer."""
 
 
 def decode(stored: Value, dtype: object, to: Scalar = f32) -> Value:
@@ -42,7 +42,8 @@ def decode(stored: Value, dtype: object, to: Scalar = f32) -> Value:
     ops = (f"decode_{name}_{wide}" for wide in (to, f32, f16))
     if op := next(filter(tracer().ops.__contains__, ops), None):
         return _exactly(_in_fours(stored, lambda four: compute(op, four.bitcast(i32))), to)
-    return _exactly(_decoded(stored, FLOAT8[name]), to)
+    form = FLOAT8[name]
+    return _as_half(stored, form) if to == f16 else _exactly(_decoded(stored, form), to)
 
 
 def encode(value: Value, dtype: object, *, in_range: bool = False) -> Value:
@@ -58,7 +59,8 @@ def encode(value: Value, dtype: object, *, in_range: bool = False) -> Value:
         fail(f"a kernel cannot round to {name}")
     if name == "int8":
         inside = value if in_range else minimum(maximum(value, -128), 127)
-        return _as(inside + _ROUNDER, i32).to(i8)
+        # The sum's low byte is the result, but CUDA 13.0 converts a float that is stored as a byte.
+        return (inside + _ROUNDER - _ROUNDER).to(i32).to(i8)
     if name not in FLOAT8:
         return value.to(scalar_type(name))
     form, op = FLOAT8[name], f"encode_clamped_{name}"
@@ -109,6 +111,20 @@ def _decoded(stored: Value, form: Float8) -> Value:
         return where(byte == -0x80, math.nan, number)
     special = where(byte & 3 == 0, number * math.inf, math.nan) if form.has_infinity else math.nan
     return where(abs(number) > form.largest, special, number)
+
+
+def _as_half(stored: Value, form: Float8) -> Value:
+    """As `_decoded`, but with masks for its choices, so that chips can work on pairs."""
+    bits = stored.to(i16) << 8
+    if form.has_infinity:
+        return _as(bits, f16)
+    placed = bits >> 1 & 0xBF80 if form.fraction_bits == 3 else bits
+    number = _as(_as(placed, f16) * 2.0 ** (15 - form.bias), i16)
+    if form.fraction_bits == 2:  # whose last exponent is no infinity
+        is_last = (bits & 0x7C00) + 0x0400 >> 15
+        number = number & ~is_last | bits - 0x0400 & is_last
+    is_nan = bits & ~(bits - 1) if form.nan == 0x80 else (bits & 0x7F00) + 0x0100
+    return _as(number | is_nan >> 15, f16)
 
 
 def _encoded(value: Value, form: Float8) -> Value:
