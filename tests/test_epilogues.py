@@ -92,6 +92,29 @@ def test_a_kernel_is_known_by_what_its_function_computes():
     assert identity("x + y0", inputs="y0:fp32_row") != identity("x + y0", inputs="y0:fp32_column")
 
 
+def test_torch_functions_and_methods_mean_what_ours_do():
+    torch = pytest.importorskip("torch")
+    functional = torch.nn.functional
+
+    def theirs(x):
+        y = torch.where(x > 0, functional.gelu(x, approximate="tanh"), functional.relu(-x))
+        return torch.clamp(y, max=6) * functional.sigmoid(x) + x.clamp(-1, 1).pow(2)
+
+    def ours(x):
+        y = ew.where(x > 0, ew.gelu_tanh(x), ew.relu(-x))
+        return ew.minimum(y, 6) * ew.sigmoid(x) + ew.clamp(x, -1, 1) ** 2
+
+    assert identity(theirs) == identity(ours)
+    for function, message in (
+        (lambda x: torch.add(x, x, alpha=2), "add cannot be traced with 2 operands, alpha"),
+        (lambda x: functional.relu(x, inplace=True), "with 1 operands, inplace"),
+        (lambda x: torch.ones(3) * x, "pass an array in epilogue_inputs"),
+        (torch.sin, "torch's sin cannot be traced"),
+    ):
+        with pytest.raises(rocke.ArgumentError, match=message):
+            identity(function)
+
+
 def test_a_function_follows_what_it_closes_over():
     settings = {}
 
@@ -141,6 +164,8 @@ def test_a_formula_reads_back_as_itself(function):
         ({"epilogue": lambda x: x * np.ones(48)}, "pass an array in epilogue_inputs"),
         ({"epilogue": lambda x: x + 1 / 0}, r"py:\d+: ZeroDivisionError"),
         ({"epilogue": lambda x: x**1.5}, "write exp"),
+        ({"epilogue": lambda x: 10**400}, "too large for a float"),
+        ({"epilogue": lambda x: x.sum()}, "a traced value has no 'sum'"),
         ({"epilogue": lambda x: None}, "returned None"),
         ({"epilogue": lambda x, y: x}, "cannot take x and 0 epilogue_inputs"),
         ({"epilogue": lambda x: sum([x] * 300)}, "steps > 256 cap"),

@@ -12,19 +12,22 @@ import ast
 import functools
 import math
 import numbers
+import operator
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rocke import ArgumentError
 from rocke.plugin import choices
+from rocke_family_gemm import _traced
 from rocke_family_gemm._inputs import OF_FORMULA
+from rocke_family_gemm._traced import Step, Traced, apply, as_traced
 
 MAX_STEPS = 256
-_MAX_TEXT, _MAX_NESTING, _MAX_POWER = 2**14, 16, 64
+_MAX_TEXT, _MAX_NESTING = 2**14, 16
 _ARGUMENTS = ("x", *OF_FORMULA)
 
 _SIGNS = {
@@ -40,151 +43,7 @@ FUNCTIONS = {
 }
 """And how many operands each takes."""
 
-Step = tuple[Any, ...]
-"""An operation and the numbers of earlier steps; or `("number", text)`; or an argument's name."""
-
 _Result = TypeVar("_Result")
-
-
-def _operators(name: str) -> tuple[Callable[..., Traced], Callable[..., Traced]]:
-    return (lambda a, b: apply(name, a, b)), (lambda a, b: apply(name, b, a))
-
-
-class Traced:
-    """An fp32 value of one element of C, while the epilogue is traced. A truth is 1 or 0."""
-
-    __slots__ = ("number", "steps")
-
-    def __init__(self, steps: list[Step], step: Step) -> None:
-        self.steps, self.number = steps, len(steps)
-        steps.append(step)
-
-    __add__, __radd__ = _operators("add")
-    __sub__, __rsub__ = _operators("sub")
-    __mul__, __rmul__ = _operators("mul")
-    __truediv__, __rtruediv__ = _operators("div")
-    __and__, __rand__ = _operators("and")
-    __or__, __ror__ = _operators("or")
-    __lt__, __gt__ = _operators("lt")
-    __le__, __ge__ = _operators("le")
-    __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> Traced:  # type: ignore[override]
-        return apply("eq", self, other)
-
-    def __ne__(self, other: object) -> Traced:  # type: ignore[override]
-        return apply("ne", self, other)
-
-    def __neg__(self) -> Traced:
-        return apply("neg", self)
-
-    def __pos__(self) -> Traced:
-        return self
-
-    def __abs__(self) -> Traced:
-        return apply("abs", self)
-
-    def __invert__(self) -> Traced:
-        return apply("eq", self, 0)
-
-    def __pow__(self, power: Any) -> Traced:
-        if not (isinstance(power, numbers.Real) and power in _POWERS):
-            raise ArgumentError(
-                f"a power is 0.5, -0.5 or a whole number up to {_MAX_POWER}, not {power!r:.40}; "
-                "write exp(power * log(x))"
-            )
-        if power < 0:
-            return apply("div", 1, self**-power)
-        if power <= 1:
-            return self if power == 1 else apply("sqrt", self) if power else _operand(self.steps, 1)
-        root = self ** (power // 2)
-        return root * root * self if power % 2 else root * root
-
-    def __bool__(self) -> NoReturn:
-        raise ArgumentError(
-            "a traced value has no truth in Python; for `if`, max(), min(), `and` and `or`, use "
-            "where(), maximum(), minimum(), & and |"
-        )
-
-    def __float__(self) -> NoReturn:
-        raise ArgumentError(f"a traced value is no Python number; {_REMEDY}")
-
-    def __repr__(self) -> str:
-        return "<traced value>"
-
-    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Traced:
-        name = function.__name__ if method == "__call__" else f"{function.__name__}.{method}"
-        return self._as_numpy(name, operands, options)
-
-    def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Traced:
-        return self._as_numpy(function.__name__, operands, options)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        raise ArgumentError(
-            f"torch's {function.__name__} cannot be traced; {_REMEDY}, and pass tensors in "
-            "epilogue_inputs"
-        )
-
-    def _as_numpy(self, name: str, operands: Any, options: Mapping[str, Any]) -> Traced:
-        if name not in _NUMPY or options:
-            what = f"{name} with keywords" if name in _NUMPY else name
-            raise ArgumentError(f"NumPy's {what} cannot be traced; {_REMEDY}")
-        return _NUMPY[name](*operands)
-
-
-_POWERS = {0.5, -0.5, *range(-_MAX_POWER, _MAX_POWER + 1)}
-_REMEDY = "use the functions of rocke_family_gemm.elementwise"
-
-
-def apply(name: str, *operands: Any) -> Traced:
-    for first in operands:
-        if type(first) is Traced:
-            steps = first.steps
-            return Traced(steps, (name, *[_operand(steps, x).number for x in operands]))
-    raise ArgumentError(f"{name}() needs a traced value: call it inside an epilogue, on its x")
-
-
-def _operand(steps: list[Step], value: Any) -> Traced:
-    if type(value) is Traced:
-        if value.steps is not steps:
-            raise ArgumentError("a traced value was kept from another call; use this call's own")
-        return value
-    if not isinstance(value, (float, int, np.bool_, numbers.Real)):
-        raise ArgumentError(
-            f"a {type(value).__name__} is neither a traced value nor a number; pass an array in "
-            "epilogue_inputs, and take it as an argument"
-        )
-    return Traced(steps, ("number", float(value).hex()))  # as text, so that -0 is not 0
-
-
-def clamp(x: Traced, low: Any = None, high: Any = None) -> Traced:
-    x = x if low is None else apply("maximum", x, low)
-    return x if high is None else apply("minimum", x, high)
-
-
-def _named(name: str, *, swapped: bool = False) -> Callable[..., Traced]:
-    return lambda *operands: apply(name, *operands[:: -1 if swapped else 1])
-
-
-_NUMPY: Mapping[str, Callable[..., Traced]] = {
-    **{x: _named(x) for x in ("add", "exp", "log", "sqrt", "tanh", "maximum", "minimum")},
-    "subtract": _named("sub"),
-    "multiply": _named("mul"),
-    "divide": _named("div"),
-    "less": _named("lt"),
-    "less_equal": _named("le"),
-    "greater": _named("lt", swapped=True),
-    "greater_equal": _named("le", swapped=True),
-    "equal": _named("eq"),
-    "not_equal": _named("ne"),
-    "negative": _named("neg"),
-    "absolute": _named("abs"),
-    "square": lambda x: x * x,
-    "power": lambda x, power: x**power,
-    "clip": clamp,
-    "where": lambda condition, a, b: apply("where", condition, a, b),
-}
 
 
 def formula_of(epilogue: object, inputs: int) -> str:
@@ -203,16 +62,17 @@ def formula_of(epilogue: object, inputs: int) -> str:
         raise ArgumentError(_blame(error, inputs)) from error
     if not isinstance(result, (Traced, numbers.Real)):
         raise ArgumentError(f"the epilogue returned {result!r:.60}; return one traced value")
-    last = _operand(steps, result).number
+    last = as_traced(steps, result).number
     return _spell(tuple(steps[: last + 1]))
 
 
 def _blame(error: Exception, inputs: int) -> str:
-    cause = str(error) if isinstance(error, ArgumentError) else f"{type(error).__name__}: {error}"
+    is_ours = isinstance(error, ArgumentError)
+    cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    if not (theirs := [frame for frame in frames if frame.filename != __file__]):
-        return f"the epilogue cannot take x and {inputs} epilogue_inputs: {cause}"
-    return f"the epilogue failed at {theirs[0].filename}:{theirs[0].lineno}: {cause}"
+    if theirs := [frame for frame in frames if frame.filename not in (__file__, _traced.__file__)]:
+        return f"the epilogue failed at {theirs[0].filename}:{theirs[0].lineno}: {cause}"
+    return cause if is_ours else f"the epilogue cannot take x and {inputs} epilogue_inputs: {cause}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -264,22 +124,11 @@ def _literal(bits: str) -> str:
 
 
 _SYNTAX: Mapping[type, Callable[..., Traced]] = {
-    ast.Add: _named("add"),
-    ast.Sub: _named("sub"),
-    ast.Mult: _named("mul"),
-    ast.Div: _named("div"),
-    ast.BitAnd: _named("and"),
-    ast.BitOr: _named("or"),
-    ast.Lt: _named("lt"),
-    ast.LtE: _named("le"),
-    ast.Eq: _named("eq"),
-    ast.NotEq: _named("ne"),
-    ast.Gt: _named("lt", swapped=True),
-    ast.GtE: _named("le", swapped=True),
-    ast.USub: _named("neg"),
-    ast.UAdd: Traced.__pos__,
-    ast.Invert: Traced.__invert__,
-}
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.Invert: operator.invert,
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.USub: operator.neg, ast.UAdd: operator.pos,
+}  # fmt: skip
 
 
 @functools.lru_cache(maxsize=1024)
@@ -289,7 +138,7 @@ def steps_of(formula: str) -> tuple[Step, ...]:
     names: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
 
     def traced(node: ast.expr) -> Traced:
-        return _operand(steps, value(node))
+        return as_traced(steps, value(node))
 
     def value(node: ast.expr) -> Any:
         match node:
@@ -301,7 +150,7 @@ def steps_of(formula: str) -> tuple[Step, ...]:
                 raise ArgumentError(f"{name!r:.40} is unknown; {choices(name, _ARGUMENTS)}")
             case ast.UnaryOp(sign, operand) if type(sign) in _SYNTAX:
                 if isinstance(x := value(operand), Traced) or not isinstance(sign, ast.USub):
-                    return _SYNTAX[type(sign)](_operand(steps, x))
+                    return _SYNTAX[type(sign)](as_traced(steps, x))
                 return -x
             case ast.BinOp(left, ast.Pow(), right):
                 return traced(left) ** value(right)
@@ -334,7 +183,8 @@ def steps_of(formula: str) -> tuple[Step, ...]:
             case _:
                 raise ArgumentError("it must end in a value")
     except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError) as error:
-        raise ArgumentError(f"the epilogue {formula!r:.60} is no formula: {error}") from None
+        cause = str(error) or "it nests too deeply"
+        raise ArgumentError(f"the epilogue {formula!r:.60} is no formula: {cause}") from None
     return tuple(steps[: result.number + 1])
 
 

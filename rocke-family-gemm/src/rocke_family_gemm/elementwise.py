@@ -7,8 +7,8 @@ All of it is in fp32, and a NaN among the operands gives NaN, as in torch.
 
 from __future__ import annotations
 
-from rocke_family_gemm import _formula
-from rocke_family_gemm._formula import Traced, apply
+from rocke_family_gemm import _traced
+from rocke_family_gemm._traced import Traced, apply
 
 __all__ = [
     "Traced", "clamp", "erf", "exp", "gelu", "gelu_tanh", "log", "maximum", "minimum", "relu",
@@ -72,7 +72,7 @@ def maximum(a: _Operand, b: _Operand) -> Traced:
 
 def clamp(x: Traced, low: _Operand | None = None, high: _Operand | None = None) -> Traced:
     """`minimum(maximum(x, low), high)`."""
-    return _formula.clamp(x, low, high)
+    return _traced.clamp(x, low, high)
 
 
 def where(condition: Traced, a: _Operand, b: _Operand) -> Traced:
