@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Mapping
 
@@ -96,20 +95,10 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
     return builder.kernel
 
 
-def sum_tile(design: Design) -> dict[str, int]:
-    """The tile of the kernel that adds the partial sums."""
-    outer, inner = design.c.outer, design.c.inner
-    return {outer: math.gcd(design.mma.shape[outer], 16), inner: min(design.mma.shape[inner], 64)}
-
-
-def sum_threads(design: Design) -> int:
-    return 4 * design.target.wave_size
-
-
-def build_sum(design: Design) -> KernelDef:
+def build_sum(design: Design, tile: Mapping[str, int], threads: int) -> KernelDef:
     """Adds the partial sums in their own order, so every run gives the same bits; and finishes."""
-    name, parts, tile = f"{design.kernel_name}_sum", design.spec.split_k, sum_tile(design)
-    with KernelBuilder(name, threads=sum_threads(design), target=design.target) as builder:
+    name, parts = f"{design.kernel_name}_sum", design.spec.split_k
+    with KernelBuilder(name, threads=threads, target=design.target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mn"}
         partial, c = (_tensor(builder, design, x, sizes) for x in (design.product, design.c))
         epilogue, width = Epilogue.declare(builder, design, sizes), design.columns(sizes["n"])

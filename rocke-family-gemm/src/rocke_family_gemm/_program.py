@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Iterator, Mapping
 
 from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, maximum, minimum, where
+from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
 from rocke_family_gemm._design import Design, design
 from rocke_family_gemm._inputs import Placement
-from rocke_family_gemm._kernels import build_product, build_sum, sum_threads, sum_tile
 from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
@@ -103,23 +103,45 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
     arguments, conditions = {**arguments_of(plan), "jobs": jobs}, conditions_of(plan, jobs)
     product = Launch(
         name=plan.kernel_name,
-        build=functools.partial(build_product, plan),
+        build=lambda: _build_product(plan),
         grid=(minimum(jobs, target.compute_units) if spec.persistent else jobs,),
         arguments=arguments,
     )
     if spec.split_k == 1:
         return Program(launches=(product,), conditions=conditions, notes=plan.notes)
 
-    tile, most = sum_tile(plan), _most_workgroups(sum_threads(plan), target)
-    pieces = tiles(tile["m"], tile["n"] * plan.halves)
-    build = functools.partial(build_sum, plan)
-    total = Launch(name=f"{plan.kernel_name}_sum", build=build, grid=(pieces,), arguments=arguments)
+    tile, threads = _sum_tile(plan), 4 * target.wave_size
+    pieces, most = tiles(tile["m"], tile["n"] * plan.halves), _most_workgroups(threads, target)
+    total = Launch(
+        name=f"{plan.kernel_name}_sum",
+        build=lambda: _build_sum(plan, tile, threads),
+        grid=(pieces,),
+        arguments=arguments,
+    )
     return Program(
         launches=(product, total),
         conditions=(*conditions, Condition(pieces <= most, "C is too large to split K")),
         workspace_bytes=field("batch") * field("M") * field("N") * (spec.split_k * 4),
         notes=plan.notes,
     )
+
+
+def _build_product(plan: Design) -> KernelDef:
+    from rocke_family_gemm._kernels import build_product  # Dispatch does not need the kernels.
+
+    return build_product(plan)
+
+
+def _build_sum(plan: Design, tile: Mapping[str, int], threads: int) -> KernelDef:
+    from rocke_family_gemm._kernels import build_sum
+
+    return build_sum(plan, tile, threads)
+
+
+def _sum_tile(plan: Design) -> dict[str, int]:
+    """The tile of the kernel that adds the partial sums."""
+    outer, inner = plan.c.outer, plan.c.inner
+    return {outer: math.gcd(plan.mma.shape[outer], 16), inner: min(plan.mma.shape[inner], 64)}
 
 
 def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:

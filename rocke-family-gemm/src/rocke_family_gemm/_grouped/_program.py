@@ -15,7 +15,6 @@ from rocke.target import Target
 from rocke_family_gemm import _program as gemm
 from rocke_family_gemm._design import design
 from rocke_family_gemm._grouped._problem import FILLED, LAYOUTS
-from rocke_family_gemm._kernels import build_product
 from rocke_family_gemm._spec import UniversalGemmSpec
 
 INFERRED: Mapping[str, Term] = {**gemm.INFERRED, "batched": True}
@@ -37,7 +36,8 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
     name = f"grouped_{plan.kernel_name}"
 
     def build() -> KernelDef:
-        from rocke_family_gemm._grouped._walk import by_group  # Dispatch does not need it.
+        from rocke_family_gemm._grouped._walk import by_group  # Dispatch needs neither.
+        from rocke_family_gemm._kernels import build_product
 
         return evolve(build_product(plan, by_group), name=name)
 
