@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import rocke
+from rocke._dlpack import read_capsule
 from rocke.ir import Vector, bf16, f16, f32, global_ptr, i8
 from rocke.lang import KernelBuilder, block_id, decode, encode, load, store, thread_id
 from rocke.plugin import dtype_name, numpy_dtype, scalar_type
@@ -75,6 +76,15 @@ def test_the_format_is_named_by_the_type_and_not_by_the_gpu():
     for other in (ml_dtypes.float8_e4m3, ml_dtypes.float4_e2m1fn, np.uint8):
         with pytest.raises(rocke.ArgumentError, match="unknown dtype"):
             dtype_name(other)
+
+
+@pytest.mark.parametrize("name", [*FLOAT8, "float8_e8m0fnu", "float4_e2m1fn_x2"])
+def test_a_capsule_from_torch_names_its_format(name):
+    torch = pytest.importorskip("torch")
+    fields = read_capsule(
+        torch.zeros(3, 8, dtype=torch.uint8).view(getattr(torch, name)).__dlpack__()
+    )
+    assert (fields["dtype"], fields["itemsize"], fields["shape"]) == (name, 1, (3, 8))
 
 
 def chained_atoms():

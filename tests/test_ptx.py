@@ -40,6 +40,10 @@ REQUESTS += [
     Case(name=f"paged-{n}", request=AttentionRequest(**SIZES | {"seqlen_q": n}, **PAGED))
     for n in (1, 4096)
 ]
+REQUESTS += [
+    Case(name=f"fp8-{name}", request=GemmRequest(4096, 4096, 4096, "fp8", **fields, arch="sm90"))
+    for name, fields in {"transposed": {"layout": "RRR"}, "fast": {"fast_accum": True}}.items()
+]
 
 
 @pytest.mark.parametrize(

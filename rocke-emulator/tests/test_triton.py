@@ -49,8 +49,8 @@ def test_gemm_is_within_rounding_of_float64(arch, gemm, rng):
     m, n, k = 2 * gemm.tile[0], gemm.tile[1], 7 * gemm.tile[2]
     spread = 30 if gemm.dtype == "i8" else 1
     a, b = (
-        rng.normal(0, spread, shape).astype(DTYPES[gemm.dtype], order={"R": "C", "C": "F"}[layout])
-        for shape, layout in zip([(m, k), (k, n)], gemm.layout, strict=True)
+        rng.normal(0, spread, shape).astype(DTYPES[dtype], order={"R": "C", "C": "F"}[layout])
+        for shape, layout, dtype in zip([(m, k), (k, n)], gemm.layout, gemm.dtypes, strict=True)
     )
     c = np.zeros((m, n), DTYPES[gemm.result])
     counters = launch(gemm.compile(arch), (2, 1), a, b, c, *np.int32([m, n, k]))

@@ -157,10 +157,15 @@ class Gemm:
     stages: int = 2
     direct_to_lds: bool | None = None
     result: str = "fp32"
+    dtype_b: str | None = None
+
+    @property
+    def dtypes(self):
+        return self.dtype, self.dtype_b or self.dtype
 
     def __str__(self):
-        route = "-direct" if self.direct_to_lds else ""
-        return f"gemm-{self.dtype}-{self.layout}-{self.atom}-k{self.tile[2]}-x{self.stages}{route}"
+        route, types = "-direct" if self.direct_to_lds else "", "-".join(dict.fromkeys(self.dtypes))
+        return f"gemm-{types}-{self.layout}-{self.atom}-k{self.tile[2]}-x{self.stages}{route}"
 
     @functools.cache  # noqa: B019  The few configurations live as long as the module.
     def compile(self, arch):
@@ -168,7 +173,7 @@ class Gemm:
         return _compile(
             gemm_kernel,
             arch,
-            [f"*{self.dtype}", f"*{self.dtype}", f"*{self.result}", "i32", "i32", "i32"],
+            [*(f"*{x}" for x in (*self.dtypes, self.result)), "i32", "i32", "i32"],
             {**sizes, "LAYOUT": self.layout},
             aligned=("m", "n", "k"),
             async_copy=self.direct_to_lds,
@@ -186,10 +191,17 @@ _SHARED_GEMMS = [
     Gemm("bf16", "RR", 32, direct_to_lds=False, result="bf16"),
     Gemm("bf16", "RC", 16, stages=3, direct_to_lds=True),
     Gemm("i8", "RR", 16, result="i32"),
+    Gemm("i8", "RC", 32, result="i32"),
     BENCHMARK_GEMM,
 ]
 GEMMS = {
-    "gfx942": [*_SHARED_GEMMS, Gemm("fp8e4b8", "RC", 16), Gemm("fp8e5b16", "RR", 32)],
+    "gfx942": [
+        *_SHARED_GEMMS,
+        Gemm("fp8e4b8", "RC", 32),
+        Gemm("fp8e4b8", "RC", 16),
+        Gemm("fp8e4b8", "RC", 16, dtype_b="fp8e5b16"),
+        Gemm("fp8e5b16", "RR", 32),
+    ],
     "gfx950": [
         *_SHARED_GEMMS,
         Gemm("fp16", "CR", 16, stages=4, direct_to_lds=True),
@@ -199,6 +211,7 @@ GEMMS = {
         Gemm("fp16", "RC", 32, tile=(64, 64, 8)),
         Gemm("bf16", "RC", 32, tile=(64, 64, 8)),
         Gemm("fp8e4nv", "RC", 16),
+        Gemm("fp8e4nv", "RC", 16, tile=(32, 32, 128), dtype_b="fp8e5"),
         Gemm("fp8e5", "RR", 32),
     ],
 }

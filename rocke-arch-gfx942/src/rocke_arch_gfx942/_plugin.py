@@ -57,6 +57,9 @@ def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term)
 
 _FIRST, _LAST = -1, 1
 _IS_FP8 = field("products") == "fp8"
+_IS_TURNED = (field("order_a") == "C") | (field("order_b") == "R")
+_IS_CROWDED = (field("block_k") == 128) | (field("bytes_ab") == 1) & _IS_TURNED
+"""A second set of sums for block scales takes registers, and so does transposing bytes."""
 _IS_PAGED = field("page_size") > 0
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_DECODED = field("kv_dtype") != field("dtype")
@@ -77,7 +80,7 @@ _HEURISTICS = (
         spec={
             "pipeline": "pingpong",
             "tile_m": 256,
-            "tile_n": where(field("block_k") == 128, 128, 256),  # for a second set of sums
+            "tile_n": where(_IS_CROWDED, 128, 256),
             "tile_k": 64 // field("bytes_ab"),
             "warp_m": 2,
             "warp_n": 4,

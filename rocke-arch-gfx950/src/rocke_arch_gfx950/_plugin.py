@@ -136,6 +136,8 @@ _HEURISTICS = (
         warp_n=2,
         stages=3,
     ),
+    # The larger atom needs half as many scales.
+    _direct("large.fp4", field("dtype") == "float4_e2m1fn_x2", warp_tile_m=32),
     _direct("medium", stages=3),
     _direct("skinny", stages=3),
 )

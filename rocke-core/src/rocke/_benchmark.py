@@ -174,4 +174,5 @@ def _upload(torch: Any, array: Array) -> Any:
     tensor = torch.empty_strided(bits.shape, bits.stride(), dtype=bits.dtype, device="cuda")
     distinct = tuple(slice(None if stride else 1) for stride in bits.stride())
     tensor[distinct] = bits[distinct]
-    return tensor.view(getattr(torch, array.dtype.name))
+    (name,) = array.dtype.names or [array.dtype.name]  # a packed type is a record's one field
+    return tensor.view(getattr(torch, name))

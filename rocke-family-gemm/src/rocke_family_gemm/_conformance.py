@@ -23,17 +23,21 @@ from rocke_family_gemm._request import GemmRequest
 
 _GUARD = 64
 """Elements of NaN on either side of each matrix."""
+_POISON = 0x77
+"""It stands in for NaN, and is large as int8 and as fp4."""
+
+
+def _has_nan(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind != "i" and dtype_name(dtype) != FLOAT4
 
 
 def _allocate(request: GemmRequest, operand: str) -> Array:
-    """The operand with the request's strides and alignment, amid NaN or what stands in for it."""
+    """The operand with the request's strides and alignment, amid NaN."""
     dtype = numpy_dtype(request.dtype_of(operand))
     shape, strides = request.geometry(operand)
     reaches = [stride * max(0, extent - 1) for extent, stride in zip(shape, strides, strict=True)]
     before, after = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-    buffer = np.full(
-        before + after + 3 * _GUARD, 119 if dtype.kind == "i" or dtype.names else np.nan, dtype
-    )
+    buffer = np.full(before + after + 3 * _GUARD, np.nan if _has_nan(dtype) else _POISON, dtype)
 
     start = (_GUARD + before) * dtype.itemsize
     alignment = math.gcd(getattr(request, f"align_{operand}"), VECTOR_BYTES)
@@ -58,7 +62,7 @@ def gemm_inputs(
 
 
 def random_operand(random: np.random.Generator, like: Array) -> Array:
-    if like.dtype.kind == "i" or like.dtype.names:
+    if not _has_nan(like.dtype):
         return random.integers(0, 256, like.shape, np.uint8).view(like.dtype)
     return random.standard_normal(like.shape, np.float32)
 
@@ -256,7 +260,7 @@ def _producer_cases(target: Target) -> Iterator[Case]:
 def _peers(torch: Any, inputs: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
     """`torch.matmul` writes only its operands' type, and has no epilogue."""
     a, b, out = (inputs[name] for name in ("a", "b", "out"))
-    is_plain = out.dtype == a.dtype and len(inputs) == 3
+    is_plain = out.dtype == a.dtype and a.element_size() == 2 and len(inputs) == 3
     return {"torch": lambda: torch.matmul(a, b, out=out)} if is_plain else {}
 
 
