@@ -23,7 +23,8 @@ def _steps() -> Iterator[Input | Fact | Condition]:
         "q is {dtype}, k and v are {kv_dtype} and out is {out_dtype}; use one type",
     )
     yield Condition(
-        (field("gain") == 1) & (field("splits") == 0), "a backward pass has no gain and no splits"
+        (field("gain") == 1) & (field("splits") == 0) & (field("products") == ""),
+        "a backward pass has no gain, no splits and no 8-bit products",
     )
     yield Condition(
         (field("lse_size_h") >= field("nhead_q"))

@@ -1,4 +1,4 @@
-"""The float64 gradients, and the error of a plain implementation in low precision."""
+"""The float64 gradients, and the error that rounding the matrix units' operands brings."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ _OF_SUMS = 2.0**-20
 def expect(request: AttentionBackwardRequest, inputs: Mapping[str, Any]) -> list[Expected]:
     """From dout, q, k and v alone.
 
-    The tolerance is twice the plain implementation's largest error, and one rounding.
+    The tolerance is twice the largest error of rounding out, the weights, the scores' gradients
+    and the result; one more rounding; and fp32's share.
     """
     dtype = array_dtype(request.dtype)
 
@@ -60,8 +61,8 @@ def _gradients(
     for b in range(request.batch):
         q, dout = (own(x[name], "q", b) for name in ("q", "dout"))
         k, v = (np.repeat(own(x[name], "k", b), group, axis=0) for name in "kv")
-        kept, changes, extents = _coefficients(request, inputs, x, b, (q, k, v, dout), rounded)
-        for results, of_scores, f in (exact, changes, np.asarray), (sizes, extents, np.abs):
+        terms, extents = _coefficients(request, inputs, x, b, (q, k, v, dout), rounded)
+        for results, (kept, of_scores), f in (exact, terms, np.asarray), (sizes, extents, np.abs):
             own(results[0], "q", b)[...] = of_scores @ f(k)
             for result, left, right in (results[1], of_scores, q), (results[2], kept, dout):
                 by_head = left.mT @ f(right)
@@ -77,10 +78,10 @@ def _coefficients(
     b: int,
     sequence: tuple[Array, ...],
     rounded: Callable[[Array], Array],
-) -> tuple[Array, Array, Array]:
-    """The weights after dropout; the products' gradients; and those if nothing cancelled."""
+) -> tuple[tuple[Array, Array], ...]:
+    """The weights after dropout, and the products' gradients. Then what fp32's errors grow with."""
     (q, k, v, dout), scale = sequence, float(request.facts()["scale"])
-    products = rounded(q @ k.mT * scale)
+    products = q @ k.mT * scale
     scores = adjusted(forward_of(request), x, b, products)
     peak = scores.max(axis=2, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
@@ -90,9 +91,11 @@ def _coefficients(
         seed = int(np.ravel(inputs["seed"])[0])
         factors = dropout_factors(request.dropout_p, seed, b, weights.shape)
     kept = rounded(weights) * factors
-    out = rounded(kept @ v)
+    out = rounded(weights * factors @ v)
 
     slope = 1 - np.tanh(products / request.softcap) ** 2 if request.softcap else 1
     pulls, delta = dout @ v.mT * factors, (dout * out).sum(axis=2, keepdims=True)
     extents = abs(dout) @ abs(v).mT * factors + abs(dout * out).sum(axis=2, keepdims=True)
-    return kept, rounded(weights * slope * (pulls - delta)) * scale, weights * extents * abs(scale)
+    changes = rounded(weights * slope * (pulls - delta)) * scale
+    doubts = weights * (1 + abs(products))
+    return (kept, changes), (doubts * factors, doubts * extents * abs(scale))
