@@ -208,6 +208,30 @@ def test_attention_that_is_declined_is_left_to_pytorch(
     assert reason in backend.explanation
 
 
+def test_a_request_for_pytorchs_unfused_attention_is_followed(place, calls):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def function(q):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(q, q, q)
+
+    ours, backend = compiled(place, function)
+    place.assert_agree(ours, function, place.randn(1, 2, 8, 32))
+    assert not calls
+    assert "sdpa_kernel allows no fused kernel" in backend.explanation
+
+
+def test_sizes_may_depend_on_the_data(place, calls):
+    def function(x, w, b, r):
+        rows = x[0][x[0, :, 0] > 0]
+        torch._check(rows.shape[0] > 1)
+        q = F.linear(rows, w, b).relu()[None, None]
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    place.assert_agree(compiled(place, function)[0], function, *layer(place, 24), steps=4)
+    assert calls == {"gemm": 1, "attention": 1}
+
+
 def test_it_is_found_by_name_and_logs_what_it_does(place, calls, caplog):
     ours = torch.compile(lambda x, w: x @ w.T, backend="rocke", options={"emulate": place.emulate})
     with caplog.at_level(logging.INFO, "rocke.torch"):

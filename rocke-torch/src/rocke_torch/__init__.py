@@ -7,14 +7,30 @@ from rocke_torch._attention import (
 )
 from rocke_torch._backend import Backend
 from rocke_torch._gemm import linear, matmul
+from rocke_torch._inference import (
+    block_sparse_attention,
+    flash_attn_with_kvcache,
+    fp8_attention,
+    grouped_matmul,
+    sage_attention,
+    scaled_matmul,
+    unified_attention,
+)
 from rocke_torch._report import Decision
 
 __all__ = [
     "Backend",
     "Decision",
+    "block_sparse_attention",
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fp8_attention",
+    "grouped_matmul",
     "linear",
     "matmul",
+    "sage_attention",
     "scaled_dot_product_attention",
+    "scaled_matmul",
+    "unified_attention",
 ]

@@ -21,6 +21,7 @@ import rocke
 import rocke_family_attention as family
 from rocke_torch._attention import scaled_dot_product_attention, with_four_axes
 from rocke_torch._bridge import arch_of, in_forward_mode
+from rocke_torch._library import HALVES
 from rocke_torch._report import Decision, source_of
 
 _NAME = "scaled_dot_product_attention"
@@ -94,7 +95,9 @@ def _hint(size: Any) -> int:
     """The size that it had when the graph was traced. This adds no guard."""
     if isinstance(size, int):
         return size
-    return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, _UNKNOWN_SIZE)))
 
 
 def _require_support(
@@ -114,11 +117,18 @@ def _require_support(
     arch = arch_of(query.device, emulate)
     if in_forward_mode() or any(map(_is_special, tensors)):
         raise rocke.UnsupportedError("its tensors are nested, of a subclass, or under torch.func")
+    kernels = torch.backends.cuda
+    if not (
+        kernels.flash_sdp_enabled()
+        or kernels.mem_efficient_sdp_enabled()
+        or kernels.cudnn_sdp_enabled()
+    ):
+        raise rocke.UnsupportedError("sdpa_kernel allows no fused kernel")
     needs_gradient = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
     if any(needs_gradient[3:]):
         raise rocke.UnsupportedError("its mask requires a gradient")
     q, k, v, mask, _ = with_four_axes(query, key, value, attn_mask, enable_gqa)
-    if q.dtype not in (torch.float16, torch.bfloat16):
+    if q.dtype not in HALVES:
         raise rocke.UnsupportedError(f"it is of {q.dtype}, and not fp16 or bf16")
     if k.shape[:3] != v.shape[:3]:
         raise rocke.UnsupportedError("its keys and values have different numbers of heads")

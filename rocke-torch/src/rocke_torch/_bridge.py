@@ -5,34 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 import rocke
-
-_BITS = {1: torch.uint8, 2: torch.int16}
-
-
-def _name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+from rocke.plugin import numpy_dtype
 
 
 def as_array(tensor: Tensor) -> Any:
     """Over the same memory. torch cannot export the types that NumPy has only from ml_dtypes."""
-    if extension := getattr(ml_dtypes, _name(tensor.dtype), None):
-        return tensor.detach().view(_BITS[tensor.itemsize]).numpy().view(extension)
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(numpy_dtype(tensor.dtype))
+    if tensor.is_floating_point() and tensor.itemsize == 1:
+        return tensor.detach().view(torch.uint8).numpy().view(numpy_dtype(tensor.dtype))
     return tensor.detach().numpy()
 
 
 def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
     """Over the same memory."""
-    if hasattr(ml_dtypes, array.dtype.name):
-        bits = torch.from_numpy(array.view(_name(_BITS[array.itemsize])))
-        return bits.view(getattr(torch, array.dtype.name))
-    return torch.from_numpy(array)
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, array.dtype.name))
 
 
 def arch_of(device: torch.device, emulate: str | None) -> str:

@@ -11,7 +11,16 @@ from torch import Tensor
 import rocke
 import rocke_family_gemm
 from rocke_torch._bridge import call
-from rocke_torch._library import autocast, common_shape, define, packed, require_numbers, spread
+from rocke_torch._library import (
+    FLOATS,
+    HALVES,
+    autocast,
+    common_shape,
+    define,
+    packed,
+    require_numbers,
+    spread,
+)
 
 aten = torch.ops.aten
 
@@ -83,22 +92,11 @@ def _gemm(
     out_dtype: torch.dtype | None = None,
     emulate: str | None = None,
 ) -> Tensor:
-    _check(a, b, bias, activation, residual)
-    epilogue = {
-        "bias": bias,
-        "activation": activation,
-        "residual": residual,
-        "output_scale": output_scale,
-    }
-    epilogue = {k: v for k, v in epilogue.items() if v is not None}
+    _check(a, b, bias, activation, residual, out_dtype)
     result: Tensor = call(
-        rocke_family_gemm.matmul,
-        emulate,
-        packed(a, 2),
-        packed(b, 2),
-        out_dtype=out_dtype,
-        **epilogue,
-    )
+        rocke_family_gemm.matmul, emulate, packed(a, 2), packed(b, 2), bias=bias,
+        activation=activation, residual=residual, output_scale=output_scale, out_dtype=out_dtype,
+    )  # fmt: skip
     return result
 
 
@@ -112,13 +110,25 @@ def _fake(
     out_dtype: torch.dtype | None = None,
     emulate: str | None = None,
 ) -> Tensor:
-    return a.new_empty(_check(a, b, bias, activation, residual), dtype=out_dtype)
+    return a.new_empty(_check(a, b, bias, activation, residual, out_dtype), dtype=out_dtype)
 
 
 def _check(
-    a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
 ) -> tuple[int, ...]:
     """The result's shape. Broadcasting is left to `matmul`, where autograd sees it."""
+    if a.dtype != b.dtype or a.dtype not in HALVES:
+        raise rocke.ArgumentError(
+            f"a and b are {a.dtype} and {b.dtype}; make both fp16 or both bf16, or use autocast, "
+            "or scaled_matmul for narrower types"
+        )
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise rocke.ArgumentError(f"out_dtype is {out_dtype}; choose from fp16, bf16 and fp32")
     left, right = tuple(a.shape), tuple(b.shape)
     if len(left) not in (2, 3) or (*left[:-2], left[-1]) != right[:-1]:
         raise rocke.ArgumentError(

@@ -10,6 +10,9 @@ from torch import Tensor
 
 import rocke
 
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+
 
 def define(
     name: str,
@@ -19,25 +22,33 @@ def define(
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
     writes: tuple[str, ...] = (),
+    schema: str | None = None,
 ) -> None:
-    """Makes `torch.ops.rocke.<name>`, with the schema of the kernel's annotations."""
+    """Makes `torch.ops.rocke.<name>`, by default with the schema of the kernel's annotations."""
 
     def refuse(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise rocke.UnsupportedError(
-            f"rocke::{name} has no gradient; detach its inputs, or use PyTorch's own op here"
+            f"rocke::{name} has no gradient; detach its inputs, or use PyTorch's own ops here"
         )
 
-    op = torch.library.custom_op(f"rocke::{name}", kernel, mutates_args=writes)
-    op.register_fake(fake)
-    if not writes:  # torch takes no formula for those, and refuses their gradients itself
+    def checked_fake(*arguments: Any) -> Any:
+        """It also serves a call with one meta tensor among real ones, and would give garbage."""
+        if len(devices := {str(x.device) for x in arguments if isinstance(x, Tensor)}) > 1:
+            raise rocke.ArgumentError(
+                f"the tensors are on {' and '.join(sorted(devices))}; move them to one device"
+            )
+        return fake(*arguments)
+
+    op = torch.library.custom_op(f"rocke::{name}", kernel, mutates_args=writes, schema=schema)
+    op.register_fake(checked_fake)
+    if not writes:  # torch takes no formula for those
         op.register_autograd(backward or refuse, setup_context=save)
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """As autocast gives it to PyTorch's own matrix products."""
     kind = tensor.device.type
-    is_eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    if is_eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+    if tensor.dtype in FLOATS and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
 

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import rocke
 from rocke_torch._bridge import arch_of
+from rocke_torch._library import FLOATS, HALVES
 from rocke_torch._report import Decision, source_of
 
 aten = torch.ops.aten
@@ -27,7 +28,6 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default)
 _ACTIVATIONS = {aten.relu.default: "relu", aten.gelu.default: "gelu", aten.silu.default: "silu"}
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 _STEPS = (*_ACTIVATIONS, aten.add.Tensor, *_SCALINGS)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _STAGES = ("bias", "activation", "residual", "output_scale")
 """In the order in which the kernel applies them."""
 
@@ -74,7 +74,7 @@ class _Fusion:
         *addend, a, b = product.args
         for value in map(_value, (a, b)):
             arch_of(value.device, emulate)
-            if value.dtype not in (torch.float16, torch.bfloat16) or value.layout != torch.strided:
+            if value.dtype not in HALVES or value.layout != torch.strided:
                 raise _DeclinedError(f"it is of {value.dtype}, and not dense fp16 or bf16")
         if any(factor != 1 for factor in product.kwargs.values()):
             raise _DeclinedError("alpha or beta is not 1")
@@ -97,7 +97,7 @@ class _Fusion:
         if any(len(node.users) > 1 for node in chain):
             raise _DeclinedError("its input has another use, or the backward pass needs it")
         before, after = _value(chain[-1]), _value(step)
-        if after.dtype not in _FLOATS:
+        if after.dtype not in FLOATS:
             raise _DeclinedError(f"it promotes the result to {after.dtype}")
         if not (_are_equal(after.shape, before.shape) and _is_dense(after)):
             raise _DeclinedError("it changes the shape or the strides of the result")
@@ -129,7 +129,7 @@ class _Fusion:
         value, result, columns = _value(addend), _value(running), _value(self.b).shape[-1]
         if not isinstance(value, Tensor) or value.layout != torch.strided or not value.dim():
             raise _DeclinedError("it adds a scalar or a sparse tensor")
-        if value.dtype not in _FLOATS:
+        if value.dtype not in FLOATS:
             raise _DeclinedError(f"it adds {value.dtype}")
         is_row = _are_equal(value.shape, [*[1] * (value.dim() - 1), columns])
         is_whole = _are_equal(value.shape, result.shape)
