@@ -64,6 +64,14 @@ _HEURISTICS = (
     _advice("attention.wide", tile_q=64, tile_k=16, waves=4, queries="lds"),
     _advice("gemm.large", field("layout") != "RCR", tile_k=32),
     _advice("gemm.medium", warp_n=4),
+    _advice("attention_backward.tiled", dq_step=16, dkv_step=16),
+    _advice("attention_backward.tiled.crowded", _IS_LARGE, held="lds", together=False),
+    _advice(
+        "attention_backward.tiled.wide",
+        field("spec.tile_d") + field("spec.tile_dv") > 256,
+        dq_waves=2,
+        dkv_waves=2,
+    ),
 )
 
 

@@ -63,6 +63,19 @@ _HEURISTICS = (
     _advice("attention.sparse", field("spec.tile_k") > 32, tile_k=32),
     _advice("attention.wide", tile_q=64, tile_k=16, waves=4, queries="lds"),
     _advice("gemm.medium", warp_n=4),
+    _advice(
+        "attention_backward.tiled.crowded",
+        field("spec.tile_d") + field("spec.tile_dv") > 128,
+        held="lds",
+        dkv_step=16,
+    ),
+    _advice(
+        "attention_backward.tiled.wide",
+        field("spec.tile_d") + field("spec.tile_dv") > 256,
+        dq_step=16,
+        dq_waves=2,
+        dkv_waves=2,
+    ),
 )
 
 

@@ -43,6 +43,17 @@ _TARGET = cdna_target(
 )
 
 
+def _backward(name: str, when: Term, **spec: Term) -> Heuristic:
+    return Heuristic(
+        name=f"gfx942.attention_backward.{name}",
+        family="attention_backward",
+        candidate="tiled",
+        targets=("gfx942",),
+        when=when,
+        spec=spec,
+    )
+
+
 def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term) -> Heuristic:
     return Heuristic(
         name=f"gfx942.attention.{name}",
@@ -102,6 +113,15 @@ _HEURISTICS = (
     _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
     # So does transposing a long tile of it.
     *(_attention(f"{name}.bytes", _IS_FP8, _LAST, tile_k=32) for name in ("tiled", "wide")),
+    # A wave's 32 rows share each read of LDS. For dk and dv at D128, it has its SIMD to itself.
+    _backward(
+        "32x32",
+        _IS_NARROW
+        & field("spec.near")
+        & (field("spec.vector") == 8)
+        & (field("inputs.mask") == ""),
+        atom=32,
+    ),
 )
 
 

@@ -71,6 +71,17 @@ def _direct(name: str, when: Term = True, **spec: Term) -> Heuristic:
     )
 
 
+def _backward(name: str, when: Term, **spec: Term) -> Heuristic:
+    return Heuristic(
+        name=f"gfx950.attention_backward.{name}",
+        family="attention_backward",
+        candidate="tiled",
+        targets=("gfx950",),
+        when=when,
+        spec=spec,
+    )
+
+
 def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term) -> Heuristic:
     return Heuristic(
         name=f"gfx950.attention.{name}",
@@ -140,6 +151,9 @@ _HEURISTICS = (
     _direct("large.fp4", field("dtype") == "float4_e2m1fn_x2", warp_tile_m=32),
     _direct("medium", stages=3),
     _direct("skinny", stages=3),
+    _backward("direct", _CAN_COPY, direct=True, dq_buffers=2, dkv_buffers=2),
+    # A wave's 32 rows share each read of LDS. For dk and dv at D128, it has its SIMD to itself.
+    _backward("32x32", _IS_NARROW & _IS_LEAN & (field("inputs.mask") == ""), atom=32),
 )
 
 
