@@ -115,7 +115,7 @@ def test_activation_checkpointing_drops_the_same_weights_again(place, calls, is_
 
     def function(q, k, v):
         attend = F.scaled_dot_product_attention if is_compiled else sdpa(place)
-        return checkpoint(lambda: attend(q, k, v, dropout_p=0.25), use_reentrant=False)
+        return checkpoint(attend, q, k, v, dropout_p=0.25, use_reentrant=False)
 
     if is_compiled:
         backend = rocke_torch.Backend(emulate=place.emulate)
