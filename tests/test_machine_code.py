@@ -136,6 +136,22 @@ def test_a_derived_partial_wait_survives_llvm_22_and_is_tightened_by_20(amd):
     assert vm_waits(loop) == expected
 
 
+@pytest.mark.parametrize(
+    ("dtype", "inputs"),
+    [
+        ("fp8", "scale_a:fp32_1x128,scale_b:fp32_128x128"),
+        ("fp4", "scale_a:e8m0_1x32,scale_b:e8m0_32x1"),
+    ],
+)
+def test_on_gfx950_block_scales_neither_spill_nor_drain_the_copies(dtype, inputs):
+    if is_llvm20("gfx950"):
+        pytest.skip("LLVM 20 waits for every copy to LDS before it reads LDS")
+    request = GemmRequest(4096, 4096, 4096, dtype, inputs=inputs, arch="gfx950")
+    (kernel,) = rocke.dispatch(request).compile().kernels
+    assert kernel.resources.spills == 0
+    assert min(vm_waits(main_loop(kernel.binary))) > 0
+
+
 @pytest.mark.parametrize(("swizzle", "conflicts"), [(True, False), (False, True)])
 def test_the_swizzle_removes_bank_conflicts(amd, emulation, swizzle, conflicts):
     request, spec = GemmRequest(256, 256, 128, arch=amd), {"lds_swizzle": swizzle}

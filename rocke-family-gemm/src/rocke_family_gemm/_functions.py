@@ -8,7 +8,6 @@ from typing import Any
 import rocke
 from rocke_family_gemm._design import design
 from rocke_family_gemm._inputs import OF_FORMULA
-from rocke_family_gemm._kernels import build_product
 from rocke_family_gemm._spec import UniversalGemmSpec, spec_fields
 
 _Spec = UniversalGemmSpec | Mapping[str, object]
@@ -100,4 +99,6 @@ def validate_spec(spec: _Spec, arch: str | None = None) -> UniversalGemmSpec:
 
 def build_universal_gemm(spec: _Spec, arch: str | None = None) -> rocke.KernelDef:
     """The IR of a spec's main kernel. Raises `rocke.SpecError` if the spec is not legal."""
+    from rocke_family_gemm._kernels import build_product  # Dispatch does not need the kernels.
+
     return build_product(design(spec_fields(spec), rocke.get_target(arch)))

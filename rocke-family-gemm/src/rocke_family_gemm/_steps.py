@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from attrs import evolve, frozen
 
 from rocke.ir import f32, global_ptr, i8, i32, i64
-from rocke.lang import KernelBuilder, Value, ceil_div, decode, fma, minimum
+from rocke.lang import KernelBuilder, Value, ceil_div, decode, fma, minimum, schedule_fence
 from rocke.layout import Layout, Point, span
 from rocke.tile import SharedTile, Stream, TensorView, Tile, Walk, load_tile
 from rocke_family_gemm._design import Design
@@ -82,21 +82,30 @@ class Steps:
         return Sums([zeros] * self._design.halves, self._load(self._walk.first))
 
     def __call__(self, sums: Sums, tiles: Sequence[Tile | SharedTile], start: Value) -> Sums:
+        following = self._walk.after(start)
+        if self._design.schedule.producer or not sums.scales:
+            coming = self._load(following)
+            return Sums(self._multiply(sums, tiles), coming)
+        # Loaded any earlier they would need other registers, and moving them would wait for every
+        # copy in flight.
+        totals = self._multiply(sums, tiles)
+        schedule_fence()
+        return Sums(totals, self._load(following))
+
+    def _multiply(self, sums: Sums, tiles: Sequence[Tile | SharedTile]) -> list[Tile]:
         design, mma = self._design, self._mma
-        coming = self._load(self._walk.after(start))
         a, *halves = map(self._widened, tiles, self._axes) if design.is_widened else tiles
         pairs = list(enumerate(zip(halves, sums.tiles, strict=True), 1))
         if design.folds:
-            totals = [
+            return [
                 mma.fold(_add_scaled, total, a, b, *self._factors(sums.scales, number))
                 for number, (b, total) in pairs
             ]
-            return Sums(totals, coming)
         products = [
             mma.start(a, b, total, scales=self._powers(sums.scales, number))
             for number, (b, total) in pairs
         ]
-        return Sums([product.result() for product in products], coming)
+        return [product.result() for product in products]
 
     def _widened(self, tile: Tile | SharedTile, axis: str) -> Tile:
         spec, held = self._design.spec, tile.read(self._mma.operand(axis))
