@@ -30,6 +30,7 @@ def compare(batch: int, length: int, features: int, causal: bool) -> float | Non
     try:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             result = torch.nn.functional.scaled_dot_product_attention(*leaves, **options)
+        expected = torch.autograd.grad(result, leaves, dout, retain_graph=True)
     except RuntimeError:
         print(f"{name:22} cuDNN declines")
         return None
@@ -40,7 +41,7 @@ def compare(batch: int, length: int, features: int, causal: bool) -> float | Non
     def cudnn() -> Any:
         return torch.autograd.grad(result, leaves, dout, retain_graph=True)
 
-    for mine, theirs in zip(ours(), cudnn(), strict=True):
+    for mine, theirs in zip(ours(), expected, strict=True):
         if not (mine.float() - theirs.float()).norm() < 2**-7 * theirs.float().norm():
             raise SystemExit(f"{name} differs from cuDNN's result")
     seconds = interleaved(torch, {"rocKE": ours, "cuDNN": cudnn}, ROUNDS)

@@ -76,7 +76,7 @@ def test_any_sizes_and_band(arch, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["packed", "d128"])
+@pytest.mark.parametrize("kind", ["dropout", "d128"])
 def test_any_sizes_and_band_with_wmma(wmma, kind):
     check_drawn(wmma, KINDS[kind], 3)
 
@@ -84,10 +84,14 @@ def test_any_sizes_and_band_with_wmma(wmma, kind):
 ALONE = {"producer": False, "pingpong": False}
 SCHEDULES = [
     ("gfx942", {"atom": 16, "held": "lds", "together": False, "persistent": True}),
-    ("gfx950", {"direct": True, "dq_buffers": 3, "dkv_buffers": 1, "mask_free": False}),
+    (
+        "gfx950",
+        {"direct": True, "dq_buffers": 3, "dkv_buffers": 1, "mask_free": False, "splits": 2},
+    ),
     ("sm90", {**ALONE, "atom": 16, "held": "registers", "dq_step": 32, "dkv_step": 32}),
-    ("sm90", {**ALONE, "dq_waves": 4, "dkv_waves": 4}),
+    ("sm90", {**ALONE, "dq_buffers": 1}),
     ("sm90", {"persistent": True, "pingpong": True, "dq_waves": 8, "dkv_waves": 8, "dq_step": 128}),
+    ("sm90", {"splits": 2, "pingpong": True, "dkv_waves": 8}),
     ("sm90", {"persistent": False, "pingpong": False, "together": False, "dq_buffers": 1}),
 ]
 
@@ -364,12 +368,19 @@ def test_a_bad_request_is_refused(fields, message):
         ({"producer": True}, "no copy engine"),
         ({"dropout": True}, "the request's dropout"),
         ({"tile_d": 64}, "the heads exceed"),
+        ({"splits": 3}, "3 splits do not divide a group of 4 heads"),
         ({"dq_waves": 3}, "dq_waves 3 is not supported"),
     ],
 )
 def test_an_illegal_spec_is_refused_with_the_reason(spec, message):
     with pytest.raises(rocke.SpecError, match=message):
         rocke.dispatch(attrs.evolve(LARGE, arch="gfx950"), candidate="tiled", spec=spec)
+
+
+def test_heads_are_split_only_where_compute_units_would_idle():
+    few = attrs.evolve(LARGE, batch=1, nhead_q=4, nhead_k=1, arch="gfx950")
+    requests = few, attrs.evolve(few, batch=64), attrs.evolve(few, seqlen_q=64)
+    assert [rocke.dispatch(request).spec.splits for request in requests] == [4, 1, 1]
 
 
 @pytest.mark.parametrize("features", [pytest.param(64, marks=pytest.mark.slow), 128])

@@ -28,7 +28,7 @@ _UNITS = field("target.compute_units")
 _DQ_JOBS, _DKV_JOBS = (
     field("batch") * field(f"nhead_{x}") * ceil_div(field(f"seqlen_{x}"), 128) for x in "qk"
 )
-_FILLS = _UNITS * where(field("is_banded"), 1.5, 0.75) <= _DKV_JOBS
+_FILLS = _UNITS * where(field("is_banded"), 1.5, 0.75) <= _DKV_JOBS * field("spec.splits")
 """Under a causal mask, the longest job takes twice the mean."""
 
 
@@ -78,7 +78,7 @@ HEURISTICS = (
     ),
     _advice(
         "producer.persistent",
-        _HAS_PRODUCER & (_HEAD == 128) & _IS_SIMPLE & _pairs_fill(),
+        _HAS_PRODUCER & (_HEAD == 128) & _IS_SIMPLE & (field("spec.splits") == 1) & _pairs_fill(),
         persistent=True,
     ),
 )

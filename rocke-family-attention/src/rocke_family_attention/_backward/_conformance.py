@@ -32,10 +32,11 @@ def inputs(request: AttentionBackwardRequest, random: np.random.Generator) -> di
 
 
 def cases(target: Target) -> Iterator[Case]:
-    def case(name: str, **fields: Any) -> Case:
+    def case(name: str, spec: Any = None, **fields: Any) -> Case:
         sizes = {"batch": 1, "nhead_q": 4, "nhead_k": 2, "seqlen_q": 150, "seqlen_k": 170}
         usual = {**sizes, "hdim_q": 32, "dtype": "bf16", "arch": target.name}
-        return Case(name=name, request=AttentionBackwardRequest(**{**usual, **fields}))
+        request = AttentionBackwardRequest(**{**usual, **fields})
+        return Case(name=name, request=request, candidate=spec and "tiled", spec=spec)
 
     packed: dict[str, Any] = {
         "batch": 3,
@@ -48,6 +49,7 @@ def cases(target: Target) -> Iterator[Case]:
         "inputs": "cu_seqlens_q,cu_seqlens_k,alibi_slopes,seed",
     }
     yield case("causal", hdim_q=64, causal="top_left")
-    yield case("everything-packed", **packed, hdim_v=24, dtype="fp16")
+    if target.wave_size == 64 or target.tensor_copy:
+        yield case("everything-split", {"splits": 2}, **packed, hdim_v=24, dtype="fp16")
     if target.is_default:  # it has nothing of the target's own
         yield case("scalar", seqlen_q=5, seqlen_k=9, hdim_q=8, dtype="fp32", inputs="mask:fp32")

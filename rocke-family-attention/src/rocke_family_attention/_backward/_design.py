@@ -36,6 +36,8 @@ def validate(fields: Mapping[str, Any], target: Target) -> BackwardSpec:
         raise SpecError(str(error)) from None
     if spec.kernel == "tiled":
         designs(spec, target)
+    elif spec.splits > 1:
+        raise SpecError("the scalar kernel does not split its heads")
     return spec
 
 
@@ -51,6 +53,8 @@ def _check_fields(spec: BackwardSpec, target: Target) -> None:
         raise SpecError("the matrix units take 16-bit floats, not fp32")
     if max(spec.tile_d, spec.tile_dv) > MAX_HEAD:
         raise SpecError(f"a head of more than {MAX_HEAD} features does not fit in the registers")
+    if spec.group % spec.splits:
+        raise SpecError(f"{spec.splits} splits do not divide a group of {spec.group} heads")
     reads_lds = any(atom.shape[0] == spec.atom for atom in target.shared_mma_atoms)
     # Before CUDA 13.3, ptxas can give away the registers of a wgmma operand that a loop keeps.
     if reads_lds and spec.held != "lds":
@@ -91,6 +95,7 @@ class Design:
             else (spec.dkv_waves, spec.dkv_step, spec.dkv_buffers)
         )
         self.is_persistent = spec.persistent and self.own == "k"
+        self.splits = spec.splits if self.own == "k" else 1
         self.features = {"d": spec.tile_d, "dv": spec.tile_dv}
         self.teams = max(self.waves >> len(self._atom(self.step, spec.tile_d).acc.wave), 1)
         self.rows = self.teams * spec.atom
@@ -156,8 +161,8 @@ class Design:
 
     @functools.cached_property
     def outboxes(self) -> dict[str, Outbox]:
-        """With a producer, by result. They share the LDS that is left."""
-        if not self.spec.producer:
+        """With a producer, for each whole result. They share the LDS that is left."""
+        if not self.spec.producer or self.splits > 1:
             return {}
         room = (self.target.shared_bytes - self.crew.shared_bytes) // len(self.results)
         return {

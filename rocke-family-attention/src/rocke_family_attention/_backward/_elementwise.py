@@ -1,8 +1,12 @@
-"""The kernels that need no matrix unit: the scalar fallback, and the clearing of unused rows."""
+"""The kernels that need no matrix unit.
+
+They are the scalar fallback, the merge of a split, and the clearing of unused rows.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -23,7 +27,10 @@ from rocke.lang import (
 )
 from rocke.target import Target
 from rocke_family_attention._backward import _statistics
+from rocke_family_attention._backward._design import FEATURES
+from rocke_family_attention._backward._partials import partials
 from rocke_family_attention._backward._problem import RESULTS
+from rocke_family_attention._backward._spec import BackwardSpec
 from rocke_family_attention._backward._terms import Terms
 from rocke_family_attention._each import THREADS, build_each
 from rocke_family_attention._parameters import Parameters
@@ -132,6 +139,23 @@ def _of_a_key(result: str) -> Callable[[Parameters, Value, Value, Value, Value],
 def build_scalar(name: str, spec: AttentionSpec, target: Target, result: str) -> KernelDef:
     body = _of_a_query if result == "dq" else _of_a_key(result)
     return build_each(name, spec, target, OVER[result], body)
+
+
+def build_merge(name: str, spec: BackwardSpec, target: Target, result: str) -> KernelDef:
+    """The parts are added in their own order, so every run gives the same bits."""
+
+    def body(parameters: Parameters, batch: Value, j: Value, kv_head: Value, d: Value) -> None:
+        sequence, features = Sequence(parameters, batch, kv_head), FEATURES[result]
+        view = partials(sequence, spec, features)
+
+        def merge() -> None:
+            places = (view.locate({"split": n, "k": j, features: d}) for n in range(spec.splits))
+            total = functools.reduce(operator.add, (load(address, f32) for address, _ in places))
+            parameters.write(result, total, b=batch, k=sequence.first_key + j, g=kv_head, d=d)
+
+        when(j < sequence.keys, merge)
+
+    return build_each(name, spec.forward, target, OVER[result], body)
 
 
 def build_clear(name: str, spec: AttentionSpec, target: Target) -> KernelDef:

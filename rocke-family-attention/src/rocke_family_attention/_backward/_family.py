@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rocke.expr import Term, ceil_div, field
+from rocke.expr import Term, ceil_div, field, where
 from rocke.plugin import Call, Candidate, Conformance, Family, Space, Tensor
 from rocke_family_attention._backward._problem import PROBLEM, SERVED
 from rocke_family_attention._backward._request import AttentionBackwardRequest
@@ -80,6 +80,17 @@ FAMILY = Family(
     space=Space(specs=_later("_space", "specs"), smaller=_later("_space", "smaller")),
 )
 
+
+def _splits() -> Term:
+    """As many as leave a compute unit a few tiles of 128 keys. Causal ones differ in length."""
+    jobs = field("batch") * field("nhead_k") * ceil_div(field("seqlen_k"), 128)
+    most = field("target.compute_units") * where(field("is_banded"), 4, 2)
+    splits: Term = 1
+    for parts in (2, 3, 4, 5, 6, 7, 8, 16):
+        splits = where((field("spec.group") % parts == 0) & (jobs * parts <= most), parts, splits)
+    return where(field("seqlen_q") >= 512, splits, 1)
+
+
 CANDIDATES = (
     Candidate(
         name="tiled",
@@ -87,6 +98,7 @@ CANDIDATES = (
         description="on the matrix units",
         spec={
             "together": field("spec.tile_d") + field("spec.tile_dv") <= 256,
+            "splits": _splits(),
             "mask_free": field("spec.plain"),
         },
         rank=20,

@@ -11,6 +11,7 @@ from rocke.lang import Value, ceil_div, const, divmod_unsigned, maximum, minimum
 from rocke.tile import Mapped, TensorView
 from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._design import FEATURES, Design
+from rocke_family_attention._backward._partials import partials
 from rocke_family_attention._backward._statistics import RUN, STATISTICS
 from rocke_family_attention._block import between
 from rocke_family_attention._maps import locate
@@ -25,7 +26,7 @@ and the cache still holds what the running ones share."""
 
 def count_jobs(design: Design, parameters: Parameters) -> Value:
     heads = parameters.fact("batch") * parameters.fact(f"nhead_{design.own}")
-    return heads * _count_tiles(design, parameters)
+    return heads * design.splits * _count_tiles(design, parameters)
 
 
 def _count_tiles(design: Design, parameters: Parameters) -> Value:
@@ -41,14 +42,15 @@ class Job:
     def __init__(self, design: Design, parameters: Parameters, number: Value) -> None:
         self._design, self._parameters, group = design, parameters, design.spec.group
         holds_queries, tiles = design.own == "q", _count_tiles(design, parameters)
-        heads = parameters.fact(f"nhead_{design.own}")
+        heads = parameters.fact(f"nhead_{design.own}") * design.splits
         every = parameters.fact("batch") * heads
         abreast = const(1, i32) if design.is_persistent else minimum(every & -every, _ABREAST)
         rest, within = divmod_unsigned(number, abreast)
         rest, tile = divmod_unsigned(rest, tiles)
         batch, head = map(uniform, divmod_unsigned(rest * abreast + within, heads))
-        self.sequence = Sequence(parameters, batch, head // group if holds_queries else head)
-        self._first_head, self._heads = (head, 1) if holds_queries else (head * group, group)
+        self._heads = 1 if holds_queries else group // design.splits
+        self._first_head, self._split = head * self._heads, head % design.splits
+        self.sequence = Sequence(parameters, batch, self._first_head // group)
         self._reach = self.sequence.span if holds_queries else self.sequence.audience
         self._count = self.sequence.queries if holds_queries else self.sequence.keys
 
@@ -109,6 +111,13 @@ class Job:
             own = evolve(whole, near=self._design.spec.near).select(b=self.sequence.batch, **head)
             view = own.limit(**{axis: end}).at(**{axis: start})
         return view if step is None else view.when(step < self.steps)
+
+    def destination(self, result: str) -> TensorView:
+        """Of the result, or of a split's part of it."""
+        if self._design.splits == 1:
+            return self.view(result)
+        parts = partials(self.sequence, self._design.spec, FEATURES[result])
+        return parts.select(split=self._split).at(k=self.first_row)
 
     def mapped(self, tensor: str, step: Value | None = None) -> Mapped:
         """`view`, for the copy engine."""

@@ -152,14 +152,15 @@ class Math:
         return terms.in_chunks(fragment).map(lambda x: narrow_finite(x, self._design.dtype))
 
     def finish(self, sums: Sums) -> dict[str, Tile]:
-        """The results, by name."""
+        """The results, by name. A split's parts of them stay in fp32."""
         design, gradients = self._design, sums.gradients
         if sums.total is not None:
             share = reduce(sums.total, operator.add, over="k").each(self._terms.share)
             self._leave("share", share)
             gradients = {"d": gradients["d"] * share}
+        dtype = design.dtype if design.splits == 1 else f32
         return {
-            name: (gradients[x].in_chunks(2) * self._terms.factor(name)).to(design.dtype)
+            name: (gradients[x].in_chunks(2) * self._terms.factor(name)).to(dtype)
             for x, name in design.results.items()
         }
 

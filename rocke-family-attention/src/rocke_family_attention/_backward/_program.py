@@ -5,15 +5,21 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum
 from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
-from rocke_family_attention._backward import _statistics
+from rocke_family_attention._backward import _partials, _statistics
 from rocke_family_attention._backward._design import FEATURES, Design, designs
-from rocke_family_attention._backward._elementwise import OVER, build_clear, build_scalar
+from rocke_family_attention._backward._elementwise import (
+    OVER,
+    build_clear,
+    build_merge,
+    build_scalar,
+)
 from rocke_family_attention._backward._family import EXACT
 from rocke_family_attention._backward._spec import BackwardSpec
 from rocke_family_attention._backward._tiled import build_tiled
@@ -36,50 +42,59 @@ _ARGUMENTS = {
 }
 
 
+class _Part(NamedTuple):
+    """One launch. `build` takes the kernel's name."""
+
+    suffix: str
+    build: Callable[[str], KernelDef]
+    grid: Expr
+    threads: int = THREADS
+    arguments: Mapping[str, Term | TensorMap] = {}
+
+
 def program(spec: BackwardSpec, target: Target) -> Program:
     launches, conditions = [], list(_conditions(spec))
-
-    def launch(
-        part: str,
-        build: Callable[[str], KernelDef],
-        grid: Expr,
-        threads: int,
-        **more: Term | TensorMap,
-    ) -> None:
-        name = spec.name if part == "dq" else f"{spec.name}_{part}"
-        most = min(2**31 - 1, target.max_grid_threads // threads)
-        conditions.append(Condition(grid <= most, f"it needs over {most} workgroups"))
-        arguments = {**_ARGUMENTS, "line": _statistics.line_length(spec.forward), **more}
-        launches.append(
-            Launch(
-                name=name, build=functools.partial(build, name), grid=(grid,), arguments=arguments
-            )
-        )
-
-    if spec.kernel == "scalar":
-        for result, facts in OVER.items():
-            each = functools.partial(build_scalar, spec=spec.forward, target=target, result=result)
-            count = functools.reduce(operator.mul, map(field, facts))
-            launch(result, each, ceil_div(count, THREADS), THREADS)
-    else:
-        for design in designs(spec, target):
-            tiles = ceil_div(field(f"seqlen_{design.own}"), design.rows)
-            jobs = field("batch") * field(f"nhead_{design.own}") * tiles
-            conditions.append(Condition(jobs <= MAX_SIZE, f"there are over {MAX_SIZE} tiles"))
-            grid = (
-                minimum(ceil_div(jobs, 2), target.compute_units) if design.is_persistent else jobs
-            )
-            build = functools.partial(build_tiled, design=design)
-            launch("_".join(design.results.values()), build, grid, design.threads, **_maps(design))
-    if "cu_seqlens_q" in spec.forward.dtypes:
-        grid = minimum(maximum(field("total_q"), field("total_k")), target.compute_units)
-        clear = functools.partial(build_clear, spec=spec.forward, target=target)
-        launch("clear", clear, grid, THREADS, workgroups=grid)
+    first = _statistics.workspace_bytes(spec.forward)
+    shared = {**_ARGUMENTS, "line": _statistics.line_length(spec.forward), "partials_offset": first}
+    for part in _parts(spec, target):
+        name = spec.name if part.suffix == "dq" else f"{spec.name}_{part.suffix}"
+        build, arguments = functools.partial(part.build, name), {**shared, **part.arguments}
+        launches.append(Launch(name=name, build=build, grid=(part.grid,), arguments=arguments))
+        most = min(2**31 - 1, target.max_grid_threads // part.threads)
+        conditions.append(Condition(part.grid <= most, f"it needs over {most} workgroups"))
     return Program(
         launches=tuple(launches),
         conditions=tuple(conditions),
-        workspace_bytes=_statistics.workspace_bytes(spec.forward),
+        workspace_bytes=first + _partials.workspace_bytes(spec) if spec.splits > 1 else first,
     )
+
+
+def _parts(spec: BackwardSpec, target: Target) -> Iterator[_Part]:
+    def for_each(result: str) -> Expr:
+        return ceil_div(functools.reduce(operator.mul, map(field, OVER[result])), THREADS)
+
+    if spec.kernel == "scalar":
+        for result in OVER:
+            build = functools.partial(build_scalar, spec=spec.forward, target=target, result=result)
+            yield _Part(result, build, for_each(result))
+    else:
+        yield from map(_tiled, designs(spec, target))
+    for result in ("dk", "dv") * (spec.splits > 1):
+        build = functools.partial(build_merge, spec=spec, target=target, result=result)
+        yield _Part(f"merge_{result}", build, for_each(result))
+    if "cu_seqlens_q" in spec.forward.dtypes:
+        grid = minimum(maximum(field("total_q"), field("total_k")), target.compute_units)
+        build = functools.partial(build_clear, spec=spec.forward, target=target)
+        yield _Part("clear", build, grid, arguments={"workgroups": grid})
+
+
+def _tiled(design: Design) -> _Part:
+    tiles = ceil_div(field(f"seqlen_{design.own}"), design.rows)
+    grid = field("batch") * field(f"nhead_{design.own}") * design.splits * tiles
+    if design.is_persistent:
+        grid = minimum(ceil_div(grid, 2), design.target.compute_units)
+    build = functools.partial(build_tiled, design=design)
+    return _Part("_".join(design.results.values()), build, grid, design.threads, _maps(design))
 
 
 def _maps(design: Design) -> Mapping[str, TensorMap]:
@@ -117,6 +132,11 @@ def _conditions(spec: BackwardSpec) -> Iterator[Condition]:
     yield Condition(is_few, f"a KV head has over {MAX_SIZE} queries")
     is_short = _statistics.line_length(spec.forward) <= _statistics.MAX_LINE
     yield Condition(is_short, f"the batch has over {_statistics.MAX_LINE} queries, with padding")
+    if spec.persistent:
+        jobs = (
+            field("batch") * field("nhead_k") * spec.splits * ceil_div(field("seqlen_k"), spec.atom)
+        )
+        yield Condition(jobs <= MAX_SIZE, f"there may be over {MAX_SIZE} tiles of keys")
     if spec.producer:
         yield Condition(
             field("is_mappable"), "a producer needs strides that are not negative or huge"

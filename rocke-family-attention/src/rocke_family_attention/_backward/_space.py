@@ -23,6 +23,8 @@ def specs(
         fields = {"waves": waves, "step": step, "buffers": buffers}
         yield "tiled", {f"{kernel}_{name}": value for name, value in fields.items()}
     yield from (("tiled", {"together": together}) for together in (False, True))
+    if request.batch * request.nhead_k * request.seqlen_k <= 512 * target.compute_units:
+        yield from (("tiled", {"splits": splits}) for splits in (1, 2, 4, 8))
     if target.tensor_copy:
         for pingpong, persistent in itertools.product((False, True), repeat=2):
             yield "tiled", {"pingpong": pingpong, "persistent": persistent}

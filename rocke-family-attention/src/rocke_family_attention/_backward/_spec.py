@@ -21,6 +21,7 @@ _CHOICES: Mapping[str, tuple[object, ...] | range] = {
     **dict.fromkeys(("dq_waves", "dkv_waves"), (1, 2, 4, 8, 16)),
     **dict.fromkeys(("dq_step", "dkv_step"), (16, 32, 64, 128, 256)),
     **dict.fromkeys(("dq_buffers", "dkv_buffers"), range(1, 5)),
+    "splits": range(1, 65),
     "held": ("registers", "lds"),
     "dtype": FLOATS,
     **dict.fromkeys(("tile_d", "tile_dv", "group"), range(1, MAX_SIZE + 1)),
@@ -41,6 +42,8 @@ class BackwardSpec:
         dq_step, dkv_step: The keys, or the queries, of one step.
         dq_buffers, dkv_buffers: The steps that LDS holds.
         together: One kernel gives both dk and dv. Otherwise each has its own, with half the sums.
+        splits: For dk and dv, divide the heads of a group among this many workgroups. More kernels
+            add up their results.
         held: What a workgroup holds stays in `registers`, or is read from `lds` at each step.
         direct: Tiles are copied straight to LDS, not staged in registers.
         mask_free: The tiles that lie wholly inside the band get a loop of their own.
@@ -59,6 +62,7 @@ class BackwardSpec:
     dkv_step: int = 32
     dkv_buffers: int = 1
     together: bool = True
+    splits: int = 1
     held: str = "registers"
     direct: bool = False
     mask_free: bool = True

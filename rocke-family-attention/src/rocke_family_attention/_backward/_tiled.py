@@ -52,9 +52,9 @@ def _alone(design: Design, parameters: Parameters) -> None:
         memory = feed.close()
         for name, tile in equations.finish(sums).items():
             if math.prod(tile.layout.shape.values()) * tile.dtype.bytes <= memory.size:
-                memory = store_coalesced(job.view(name), tile, memory)
+                memory = store_coalesced(job.destination(name), tile, memory)
             else:
-                store_tile(job.view(name), tile)
+                store_tile(job.destination(name), tile)
         return memory
 
     _each_job(design, parameters, differentiate, shared_memory(design.lds_bytes))
@@ -74,7 +74,10 @@ def _with_producer(design: Design, parameters: Parameters) -> None:
             sums, feed = _walk(design, job, equations, Delivery(design, job, channels), turns)
             channels = feed.close()
             for name, tile in equations.finish(sums).items():
-                design.outboxes[name].store(memory[name], job.mapped(name), tile)
+                if name in memory:
+                    design.outboxes[name].store(memory[name], job.mapped(name), tile)
+                else:
+                    store_tile(job.destination(name), tile)
             return channels
 
         _each_job(design, parameters, differentiate, channels)
