@@ -126,6 +126,12 @@ def test_any_shape_formats_scales_and_strides(arch, data, shape, kinds, orders, 
     check(arch, shape, dtypes, kinds, small=small, orders=orders, pad=pad, batch=batch)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [E4M3, np.int8])
+def test_the_wmma_targets_take_bytes_and_block_scales_too(wmma, dtype):
+    check(wmma, (20, 136, 272), (dtype, dtype), ("1x128", "128x128"), small=True, pad=16)
+
+
 @pytest.mark.parametrize("dtypes", [(E5M2, E4M3), (PAIRS, PAIRS)], ids=["mxfp8", "mxfp4"])
 @settings(max_examples=6)
 @given(st.tuples(st.integers(2, 70), st.integers(1, 40), st.integers(1, 150)), st.booleans())

@@ -38,7 +38,7 @@ def assert_same_numbers(got, expected):
     np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(expected[zeros]))
 
 
-@pytest.mark.parametrize("length", [0, 6])
+@pytest.mark.parametrize("length", [pytest.param(0, marks=pytest.mark.slow), 6])
 def test_every_byte_decodes_exactly(arch, length):
     pairs = [(name, to) for name in (*FLOAT8, "int8") for to in (f32, f16, bf16)]
     pairs.append(("e8m0", f32))
@@ -49,7 +49,7 @@ def test_every_byte_decodes_exactly(arch, length):
             assert_same_numbers(result, codes.view(numpy_dtype(name)))
 
 
-@pytest.mark.parametrize("length", [0, 10])
+@pytest.mark.parametrize("length", [pytest.param(0, marks=pytest.mark.slow), 10])
 def test_encoding_clamps_and_rounds_to_nearest_even(arch, length):
     every = np.unique([CODES.view(numpy_dtype(name)).astype(np.float32) for name in FLOAT8])
     every = np.union1d(every[np.isfinite(every)], np.arange(-130, 130, 0.5, np.float32))
