@@ -24,6 +24,8 @@ from rocke_family_attention._reference import philox
 on_three = pytest.mark.parametrize("arch", ["gfx942", "gfx950", "sm90"])
 on_two = pytest.mark.parametrize("arch", ["gfx950", "sm90"])
 
+SIZES = {"batch": 1, "nhead_q": 1, "nhead_k": 1, "seqlen_q": 9, "seqlen_k": 9, "hdim_q": 64}
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float16)
@@ -117,6 +119,12 @@ def test_dropout_keeps_its_share_and_each_weight_by_itself(arch):
 
 
 @on_two
+def test_no_two_sequences_drop_alike_under_seeds_that_differ_in_their_high_word(arch):
+    weights = np.concatenate([dropped(arch, 0.5, 5 + (n << 32)) for n in range(3)])
+    assert len({sequence.tobytes() for sequence in weights}) == 6
+
+
+@on_two
 def test_a_seed_means_the_same_as_a_number_and_in_an_array_and_none_is_a_new_one(arch):
     assert (dropped(arch, 0.5, 2**64 - 3) == dropped(arch, 0.5, np.int64([-3]))).all()
     assert (dropped(arch, 0.5, None) != dropped(arch, 0.5, None)).any()
@@ -149,6 +157,32 @@ def test_lists_skip_what_is_out_of_range_or_past_their_count(arch):
     np.testing.assert_allclose(out, exact(Q, K, V, seen_by(MASK))[0], atol=1e-3)
 
 
+def test_a_packed_batch_may_be_far_shorter_than_its_block_mask():
+    q, k, v = (x[0, :, :40].swapaxes(0, 1) for x in (Q, K, V))
+    starts = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.int32([0, 40]))
+    blocks = {"block_q": 64, "block_k": 64, "max_seqlen_q": 150, "max_seqlen_k": 300}
+    out = rocke.run("attention", q, k, v, **starts, **blocks, block_mask=MASK, arch="gfx950")
+    right, _ = exact(*(x[:, :, :40] for x in (Q, K, V)), seen_by(MASK)[:, :40, :40])
+    np.testing.assert_allclose(out, right[0].swapaxes(0, 1), atol=2e-3)
+
+
+@pytest.mark.parametrize("table", ["block_mask", "block_indices"])
+def test_a_requests_own_inputs_fit_its_plan_and_its_workspace(table):
+    """As `rocke run` and `rocke tune` make them."""
+    request = AttentionRequest(
+        **SIZES | {"batch": 4, "seqlen_k": 64},
+        block_q=16,
+        block_k=16,
+        inputs=f"{table},cu_seqlens_q,cu_seqlens_k",
+        arch="gfx950",
+    )
+    conformance, plan = rocke.families()["attention"].conformance, rocke.dispatch(request).compile()
+    made = conformance.inputs(request, np.random.default_rng(0))
+    out = plan(**made, workspace=np.full(plan.workspace_bytes, -1, np.int8))
+    (right,) = conformance.expect(request, made)
+    np.testing.assert_allclose(out, right.values, rtol=0, atol=right.tolerance)
+
+
 def test_the_work_is_in_proportion_to_the_blocks_kept():
     q, kv, work = normal(1, 2, 128, 64), normal(1, 2, 1024, 64), []
     for kept in 4, 16:
@@ -178,6 +212,26 @@ def test_fp8_loses_no_small_terms_over_a_long_sequence(arch):
     np.testing.assert_allclose(out.astype(np.float64), 2.25, rtol=2**-7)
 
 
+@pytest.mark.parametrize("arch", ["sm90"])
+def test_a_row_with_no_block_reads_no_transposed_value(arch):
+    q = np.ones((1, 1, 256, 128), ml_dtypes.float8_e4m3fn)
+    blocks = {"block_q": 128, "block_k": 128, "inputs": "block_mask"}
+    sizes = SIZES | {"seqlen_q": 256, "seqlen_k": 256, "hdim_q": 128}
+    request = AttentionRequest(**sizes, **blocks, dtype="fp8", products="fp8", arch=arch)
+    plan, v = rocke.dispatch(request, candidate="tiled").compile(), q.copy()
+    assert plan.spec.transposes_values
+    v[:, :, 128:] = np.nan
+    out = plan(q, q, v, block_mask=np.array([[True, False], [False, False]]))
+    assert (out[0, 0] == (np.arange(256) < 128)[:, None]).all()
+
+
+@pytest.mark.parametrize("fields", [{"products": "int8"}, {"products": "fp8", "dtype": "fp8"}])
+def test_an_empty_batch_has_a_workspace_for_the_maps_that_lie_in_it(fields):
+    sizes = SIZES | {"batch": 0, "seqlen_q": 99}
+    plan = rocke.dispatch(AttentionRequest(**sizes, **fields, arch="sm90")).compile()
+    assert plan.spec.producer and plan.workspace_bytes
+
+
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
 def test_the_products_are_8_bit_instructions(amd, kind):
     name = f"{kind}-products"
@@ -191,12 +245,18 @@ def test_the_products_are_8_bit_instructions(amd, kind):
     ("target", "dtype"), [("gfx942", "fp8"), ("gfx950", "fp8_fnuz"), ("gfx1151", "fp8")]
 )
 def test_a_format_that_the_chip_cannot_multiply_is_declined(target, dtype):
-    sizes = {"batch": 1, "nhead_q": 1, "nhead_k": 1, "seqlen_q": 9, "seqlen_k": 9, "hdim_q": 64}
     with pytest.raises(rocke.UnsupportedError, match=f"{target} cannot multiply float8_e4m3fn"):
-        rocke.dispatch(AttentionRequest(**sizes, dtype=dtype, products="fp8", arch=target))
+        rocke.dispatch(AttentionRequest(**SIZES, dtype=dtype, products="fp8", arch=target))
+
+
+def test_blocks_too_small_for_fp8_are_declined_with_the_least_that_would_do():
+    blocks = {"block_q": 16, "block_k": 16, "inputs": "block_mask", "arch": "gfx950"}
+    with pytest.raises(rocke.UnsupportedError, match=r"sparse: .* use a multiple of 32"):
+        rocke.dispatch(AttentionRequest(**SIZES, **blocks, dtype="fp8", products="fp8"))
 
 
 STARTS, TABLE = np.int32([0, 2]), np.int32([[0]])
+FP8 = Q.astype(ml_dtypes.float8_e4m3fn)
 
 
 @pytest.mark.parametrize(
@@ -212,6 +272,8 @@ STARTS, TABLE = np.int32([0, 2]), np.int32([[0]])
             "pass one of them",
         ),
         (lambda: fp8_attention(Q, K, V), "one fp8 type, not fp16"),
+        (lambda: fp8_attention(FP8, FP8, FP8, 1e30, 1e30), "overflows fp32"),
+        (lambda: AttentionRequest(**SIZES, inputs="mask,cu_seqlens_q"), "needs unpacked queries"),
         (lambda: sage_attention(*(np.float32(x) for x in (Q, K, V))), "fp16 or bf16, not fp32"),
         (lambda: sdpa(Q, K, V, dropout_p=0.1, seed=2**64), "must fit in 64 bits"),
         (lambda: sdpa(Q, K, V, dropout_p=0.1, seed=np.int64([1, 2])), "needs one element"),

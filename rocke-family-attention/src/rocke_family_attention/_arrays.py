@@ -277,7 +277,9 @@ class Binding:
         self.tensors[name] = whole.view(whole.shape[: 4 - more], whole.strides[: 4 - more])
 
     def _add_blocks(self) -> None:
-        lengths = {"block_q": self._seqlen_q, "block_k": self._seqlen_k}
+        """They span the bounds as given, however few positions a packed batch happens to have."""
+        own = {"q": self._seqlen_q, "k": self._seqlen_k}
+        lengths = {f"block_{x}": int(self._given.get(f"max_seqlen_{x}", own[x])) for x in own}
         sizes = {name: count(name, self._settings.get(name, 0)) for name in lengths}
         if not all(sizes.values()):
             if self._given.keys() & {"block_mask", "block_indices"}:
@@ -394,4 +396,6 @@ class Binding:
             ),
         )
         scale = float(request.facts()["scale"]) * self._score_factor
+        if max(abs(scale), abs(self._details["gain"])) >= 2.0**127:
+            raise ArgumentError("a product of the scales and descales overflows fp32; lower them")
         return attrs.evolve(request, details=(*self._details.items(), ("scale", scale)))

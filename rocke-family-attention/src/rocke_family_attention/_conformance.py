@@ -60,7 +60,7 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
 
     mask_shape = (batch, 1, request.seqlen_q, pages * (page or 1))
     blocks = (batch, heads, int(facts["block_mask_size_q"]), int(facts["block_mask_size_k"]))
-    lists = (*blocks[:3], blocks[3] + 2)  # two of each are out of range
+    choices = (*blocks[:3], blocks[3] + 2)  # two of each list's are out of range
     makers: dict[str, Callable[[str], Array]] = {
         "cu_seqlens_q": lambda _: np.cumsum([0, *queries], dtype=np.int32),
         "cu_seqlens_k": lambda _: np.cumsum([0, *keys], dtype=np.int32),
@@ -70,8 +70,8 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
             random.random(mask_shape) < 0.7 if t == "bool" else normal(t, *mask_shape)
         ),
         "block_mask": lambda _: random.random(blocks) < 0.5,
-        "block_indices": lambda t: (random.random(lists).argsort() - 1).astype(t),
-        "block_counts": lambda t: random.integers(0, lists[3], lists[:3]).astype(t),
+        "block_indices": lambda t: (random.random(choices).argsort()[..., 2:] - 1).astype(t),
+        "block_counts": lambda t: random.integers(0, choices[3], blocks[:3]).astype(t),
         "alibi_slopes": lambda t: (random.random((batch, heads)) / 8).astype(array_dtype(t)),
         "sinks": lambda t: normal(t, heads),
         "qq_bias": lambda t: normal(t, request.seqlen_q, request.seqlen_q),
@@ -87,6 +87,8 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
     inputs |= {name: makers[name](dtype) for name, dtype in names.items() if name != "lse"}
     if request.dropout_p and "seed" not in names:
         inputs["seed"] = int(random.integers(2**63))
+    if request.block_k and has_lengths:
+        inputs["max_seqlen_k"] = request.seqlen_k
     longest = request.seqlen_q if "cu_seqlens_q" in names else None
     return inputs | {"return_lse": "lse" in names, "max_seqlen_q": longest}
 

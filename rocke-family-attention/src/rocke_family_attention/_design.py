@@ -38,7 +38,10 @@ def validate(fields: Mapping[str, Any], target: Target) -> AttentionSpec:
 def best_atom(
     target: Target, dtype: object, rows: int, columns: int, terms: int
 ) -> MmaAtom | SharedMmaAtom:
-    """Of so many rows, or with 0 the fewest, the deepest and widest that divides the product."""
+    """Of so many rows, or with 0 the fewest, the deepest and widest that divides the product.
+
+    If none does, it is the shallowest, so that the product's error names the least remedy.
+    """
     every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
     name, known = dtype_name(dtype), sorted({atom.formats[0] for atom in every})
     every = [x for x in every if x.formats == (name, name) and x.shape[1].bit_count() == 1]
@@ -50,7 +53,7 @@ def best_atom(
 
     def misfit(atom: MmaAtom | SharedMmaAtom) -> tuple[int, ...]:
         m, n, k = atom.shape
-        return m, terms % k > 0, -k, columns % n > 0, -n
+        return m, k if terms % k else -k, columns % n > 0, -n
 
     return min(atoms, key=misfit)
 

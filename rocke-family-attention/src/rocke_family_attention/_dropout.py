@@ -3,10 +3,12 @@
 So every kernel agrees on it, forward and backward, whatever its tiles. With Philox-2x32-10 (Salmon
 and others, "Parallel random numbers: as easy as 1, 2, 3") under the seed's low word as its key:
 
-    x, y = philox(sequence ^ the seed's high word, head)    where a head's counters begin
+    x, y = philox(sequence + W * seed's high word, head)    where a head's counters begin
     words = philox(x + i // 2, y + j // 2)                  for two queries and two keys
 
 Query i and key j take half `j % 2` of word `i % 2`, and are kept if that is at least `65536 * p`.
+W is Philox's own key step. Without it, seeds whose high words are close would give one sequence
+the weights of another.
 """
 
 from __future__ import annotations
@@ -31,7 +33,7 @@ class Dropout:
     def __init__(self, parameters: Parameters, batch: Value) -> None:
         is_read = "seed" in parameters
         seed = parameters.read("seed") if is_read else parameters.fact("host_seed", i64)
-        self._key, self._sequence = seed.to(i32), batch ^ (seed >> 32).to(i32)
+        self._key, self._sequence = seed.to(i32), batch + (seed >> 32).to(i32) * _KEY_STEP
         p = parameters.fact("dropout_p", f32)
         self._least = (p * 2**16).to(i32)
         self.gain = where(p < 1, 1 / (1 - p), 0)

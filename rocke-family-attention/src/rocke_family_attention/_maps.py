@@ -128,7 +128,9 @@ def keys(block: Block, tensor: str, features: str, step: Value) -> Mapped:
 
 
 def transposed_values(block: Block, step: Value) -> Mapped:
-    """A step's tile. Past the keys, the last one stands in."""
-    parameters, tile = block.parameters, block.walk.first_key(step) // block.parameters.spec.tile_k
-    start = value_tile(block.sequence, minimum(tile, parameters.fact("value_tiles") - 1))
-    return Mapped(parameters.map("v"), {"k": 0, "dv": 0, "row": start // REGION_ALIGNMENT})
+    """A step's tile. An empty walk's one step gets zeros, from past the map's edge."""
+    parameters, spec, walk = block.parameters, block.parameters.spec, block.walk
+    is_real = step < walk.steps
+    start = value_tile(block.sequence, where(is_real, walk.first_key(step) // spec.tile_k, 0))
+    first = where(is_real, const(0, i32), spec.tile_k)
+    return Mapped(parameters.map("v"), {"k": first, "dv": 0, "row": start // REGION_ALIGNMENT})

@@ -86,6 +86,10 @@ COMBINATIONS = (
         "a paged cache needs both a page_size and the input block_table",
     ),
     Condition(
+        ~(_has("mask") & _has("cu_seqlens_q")),
+        "a mask needs unpacked queries; pad them, or leave it out",
+    ),
+    Condition(
         (field("dropout_p") == 0) | ~_IS_PAGED,
         "dropout is for training, and takes no paged cache; leave one of them out",
     ),

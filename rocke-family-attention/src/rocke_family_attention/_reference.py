@@ -120,7 +120,7 @@ def dropout_factors(p: float, seed: int, sequence: int, shape: tuple[int, ...]) 
     """What multiplies a sequence's weights, by head, query and key."""
     head, i, j = (x.astype(np.uint64) for x in np.ogrid[tuple(map(slice, shape))])
     high, key = divmod(seed % 2**64, 2**32)
-    x, y = philox(np.array([sequence ^ high], np.uint64), head, key)
+    x, y = philox(np.array([sequence + high * 0x9E3779B9], np.uint64), head, key)
     words = philox(x + i // 2, y + j // 2, key)
     draws = np.where(i % 2, words[1], words[0]) >> j % 2 * 16 & 0xFFFF
     return np.where(draws >= int(np.float32(p) * 2**16), 1 / (1 - p) if p < 1 else 0, 0)
