@@ -15,9 +15,9 @@ from rocke import SpecError, get_target
 from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
-from rocke_family_gemm._design import design
 from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES
 from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind, read_inputs
+from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import LAYOUTS, OPERANDS, VECTOR_BYTES
 from rocke_family_gemm._request import GemmRequest
 

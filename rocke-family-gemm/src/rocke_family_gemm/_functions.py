@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import rocke
-from rocke_family_gemm._design import design
 from rocke_family_gemm._inputs import OF_FORMULA
+from rocke_family_gemm._legality import design
 from rocke_family_gemm._spec import UniversalGemmSpec, spec_fields
 
 _Spec = UniversalGemmSpec | Mapping[str, object]

@@ -6,8 +6,8 @@ from rocke.plugin import Candidate, Family, hookimpl
 from rocke_family_gemm._arrays import bind
 from rocke_family_gemm._candidates import CANDIDATES
 from rocke_family_gemm._conformance import CONFORMANCE
-from rocke_family_gemm._design import design
 from rocke_family_gemm._grouped import _family as grouped
+from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import PROBLEM, SERVED
 from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest

@@ -10,8 +10,9 @@ from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
-from rocke_family_gemm._design import Design, design
+from rocke_family_gemm._design import Design
 from rocke_family_gemm._inputs import Placement
+from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 

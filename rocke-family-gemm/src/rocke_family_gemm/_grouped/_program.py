@@ -13,8 +13,8 @@ from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke_family_gemm import _program as gemm
-from rocke_family_gemm._design import design
 from rocke_family_gemm._grouped._problem import FILLED, LAYOUTS
+from rocke_family_gemm._legality import design
 from rocke_family_gemm._spec import UniversalGemmSpec
 
 INFERRED: Mapping[str, Term] = {**gemm.INFERRED, "batched": True}
