@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from rocke.ir import f32, i32
-from rocke.lang import Value, const, exp2, maximum, minimum, where
+from rocke.lang import Value, const, exp2, fma, maximum, minimum, where
 from rocke.tile import TensorView
 from rocke_family_attention._dropout import Dropout
 from rocke_family_attention._parameters import Parameters
@@ -82,7 +82,7 @@ class Sequence:
 
     def saturation(self, product: Value) -> Value:
         """A capped score, as a share of the cap."""
-        return _tanh(product * self.scale / self.parameters.fact("softcap", f32))
+        return _tanh(product * self.scale * (1 / self.parameters.fact("softcap", f32)))
 
     def slope(self, head: Value) -> Value:
         if "alibi_slopes" not in self.parameters:
@@ -122,7 +122,15 @@ class Sequence:
 
 
 def _tanh(x: Value) -> Value:
-    """Near 0 the quotient loses its digits, and the series has them."""
+    """It is `1 / mean - 1` in size. Near 0 that loses its digits, and the series has them.
+
+    A division would take most of a kernel's time. The mean lies between 1/2 and 1, where a parabola
+    is within 1/99 of its reciprocal, and two of Newton's steps make that fp32's precision.
+    """
+    mean = fma(exp2(abs(x) * (-2 * LOG2_E)), 0.5, 0.5)
+    inverse = fma(fma(mean, 256 / 99, -64 / 11), mean, 140 / 33)
+    for _ in range(2):
+        inverse = fma(fma(-mean, inverse, 1), inverse, inverse)
     square = x * x
     series = x * (1 + square * (square * (2 / 15) - 1 / 3))
-    return where(abs(x) < 0.1, series, 1 - 2 / (exp2(x * (2 * LOG2_E)) + 1))
+    return where(abs(x) < 0.1, series, where(x < 0, 1 - inverse, inverse - 1))
