@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rocke
+from rocke._tuning._counting import Tally
 from rocke.plugin import Case
 from rocke.testing import run_case
 from rocke_arch_sm90._toolchain import assemble, find_ptxas
@@ -375,6 +376,14 @@ def test_a_bad_request_is_refused(fields, message):
 def test_an_illegal_spec_is_refused_with_the_reason(spec, message):
     with pytest.raises(rocke.SpecError, match=message):
         rocke.dispatch(attrs.evolve(LARGE, arch="gfx950"), candidate="tiled", spec=spec)
+
+
+def test_counting_a_large_problem_needs_no_forward_pass(monkeypatch):
+    request = attrs.evolve(LARGE, batch=1, **KINDS["packed"], arch="gfx950")
+    monkeypatch.setattr("rocke_family_attention._reference._attention", None)
+    made = Tally.prepare(None, request)
+    assert made["lse"].shape == (4, 4096)
+    assert made["out"].shape == made["dout"].shape == made["dq"].shape == (4096, 4, 32)
 
 
 def test_heads_are_split_only_where_compute_units_would_idle():

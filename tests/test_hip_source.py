@@ -83,6 +83,13 @@ def test_a_case_of_each_candidate_agrees_with_float64(family, name):
         assert run_case(case).failure is None, case.name
 
 
+@pytest.mark.usefixtures("plans_through_hip")
+@pytest.mark.slow
+def test_the_backward_cases_agree_with_float64():
+    for case in cases("attention_backward", "gfx950"):
+        assert run_case(case).failure is None, case.name
+
+
 def inputs_of(type, random):
     """Each is paired with a few edge values too."""
     shape = (2, LANES, getattr(type, "length", 1))

@@ -43,7 +43,9 @@ class Tally:
         self._failures: dict[tuple[Any, Request], str | None] = {}
 
     def prepare(self, request: Request) -> Mapping[str, Any]:
-        return family_of(request).conformance.inputs(request, np.random.default_rng(0))
+        family = family_of(request)
+        make = (family.space and family.space.stand_ins) or family.conformance.inputs
+        return make(request, np.random.default_rng(0))
 
     def trials(
         self,
@@ -55,13 +57,17 @@ class Tally:
         space = workshop.family.space
         small = space.smaller(request) if space and space.smaller else request
         conformance = workshop.family.conformance
+
+        def checked() -> Mapping[str, Any]:
+            return conformance.inputs(small, np.random.default_rng(0))
+
         if any((point.spec, small) not in self._failures for point in points):
-            expected = conformance.expect(small, self.prepare(small))
+            expected = conformance.expect(small, checked())
 
         def trial(point: Point) -> Trial:
             try:
                 if (point.spec, small) not in self._failures:
-                    plan, inputs = workshop.plan(point, small), self.prepare(small)
+                    plan, inputs = workshop.plan(point, small), checked()
                     with emulate(check=True):
                         self._failures[point.spec, small] = run_plan(plan, inputs, expected)[2]
                 if failure := self._failures[point.spec, small]:

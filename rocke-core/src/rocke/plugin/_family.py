@@ -152,10 +152,13 @@ class Space(NamedTuple):
             spec. Those that dispatch would refuse are left out, so they need not all be legal.
         smaller: A request that the same specs serve, and that an emulator runs in moments. With no
             GPU, results are checked on it. By default they are checked on the request itself.
+        stand_ins: Inputs for the runs whose work is only counted, where the conformance's are too
+            costly to make at full size. Their results are not compared.
     """
 
     specs: Callable[[Any, Target], Iterable[tuple[str, Mapping[str, Term]]]]
     smaller: Callable[[Any], Request] | None = None
+    stand_ins: Callable[[Any, np.random.Generator], Mapping[str, Any]] | None = None
 
 
 @frozen(kw_only=True, eq=False)

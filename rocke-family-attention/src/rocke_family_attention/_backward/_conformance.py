@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import numpy as np
 
 from rocke.plugin import Case
@@ -14,21 +13,28 @@ from rocke_family_attention._backward._request import AttentionBackwardRequest, 
 from rocke_family_attention._conformance import CONFORMANCE as FORWARD
 
 
-def inputs(request: AttentionBackwardRequest, random: np.random.Generator) -> dict[str, Any]:
-    """A forward case's, with its reference's results. The gradients start as NaN."""
-    forward = attrs.evolve(forward_of(request), inputs=f"{request.inputs},lse")
-    made = dict(FORWARD.inputs(forward, random))
-    out, lse = (expected.values for expected in FORWARD.expect(forward, made))
-    dtype = made["out"].dtype
+def stand_ins(request: AttentionBackwardRequest, random: np.random.Generator) -> dict[str, Any]:
+    """A forward case's inputs, but with zeros for its results. The gradients start as NaN."""
+    made = dict(FORWARD.inputs(forward_of(request), random))
+    shape, dtype, is_packed = made["out"].shape, made["out"].dtype, "cu_seqlens_q" in made
+    rows = (request.nhead_q, shape[0] if is_packed else request.seqlen_q)
     del made["return_lse"]
     return {
         **made,
-        "dout": random.standard_normal(out.shape, np.float32).astype(dtype),
-        "out": out.astype(dtype),
-        "lse": lse.astype(np.float32),
-        "max_seqlen_k": request.seqlen_k if "cu_seqlens_k" in made else None,
+        "dout": random.standard_normal(shape, np.float32).astype(dtype),
+        "out": np.zeros(shape, dtype),
+        "lse": np.zeros(rows if is_packed else (request.batch, *rows), np.float32),
+        "max_seqlen_k": request.seqlen_k if is_packed else None,
         **{f"d{name}": np.full(made[name].shape, np.nan, dtype) for name in "qkv"},
     }
+
+
+def inputs(request: AttentionBackwardRequest, random: np.random.Generator) -> dict[str, Any]:
+    """With the forward reference's results."""
+    made = stand_ins(request, random)
+    out, lse = FORWARD.expect(forward_of(request), {**made, "return_lse": True})
+    made["out"][...], made["lse"][...] = out.values, lse.values
+    return made
 
 
 def cases(target: Target) -> Iterator[Case]:

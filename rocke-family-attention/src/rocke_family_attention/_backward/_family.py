@@ -77,7 +77,11 @@ FAMILY = Family(
     ),
     problem=PROBLEM,
     served=SERVED,
-    space=Space(specs=_later("_space", "specs"), smaller=_later("_space", "smaller")),
+    space=Space(
+        specs=_later("_space", "specs"),
+        smaller=_later("_space", "smaller"),
+        stand_ins=_later("_conformance", "stand_ins"),
+    ),
 )
 
 
