@@ -92,6 +92,13 @@ def test_a_kernel_is_known_by_what_its_function_computes():
     assert identity("x + y0", inputs="y0:fp32_row") != identity("x + y0", inputs="y0:fp32_column")
 
 
+def test_a_constant_may_be_numpys_and_a_formula_may_clamp():
+    def function(x):
+        return ew.clamp(x * BF16(2), 0, 6) + (np.float32(1) < x)
+
+    assert identity(function) == identity("clamp(x * 2, 0, 6) + (x > 1)")
+
+
 def test_torch_functions_and_methods_mean_what_ours_do():
     torch = pytest.importorskip("torch")
     functional = torch.nn.functional
@@ -139,6 +146,7 @@ def squared_often(x):
         lambda x: ew.maximum(x + 1, x + 1) / (x <= 1) | -(x * 1e39),
         lambda x: sum(x * n for n in range(80)),
         lambda x: 7,
+        lambda x: x + -(x**0),
         squared_often,
     ],
 )
@@ -173,6 +181,10 @@ def test_a_formula_reads_back_as_itself(function):
         ({"epilogue": "print(x)"}, "there is no function 'print'"),
         ({"epilogue": "x.real"}, "a formula cannot have 'x.real'"),
         ({"epilogue": "x +"}, "is no formula"),
+        ({"epilogue": "cshuffle"}, "give it as the spec's epilogue"),
+        ({"epilogue": "gelu"}, "pass 'gelu' as the activation"),
+        ({"spec": {"epilogue": lambda x: x}}, "A spec's epilogue is how C is stored"),
+        ({"bias": np.str_("3")}, "pass an array or a number"),
         ({"epilogue_inputs": [1]}, "there is no epilogue to read y0"),
         ({"epilogue": "x", "epilogue_inputs": np.ones(3)}, "must be a tuple of up to 4"),
     ],
@@ -227,7 +239,7 @@ def test_a_bundle_serves_its_epilogues_to_python_and_to_c_and_no_others(tmp_path
 
     arrays |= {"a": A, "b": B, "c": np.empty_like(result)}
     fields = {**sizes, **FUSED, "value_output_scale": 3.0}
-    with pytest.raises(RuntimeError, match="epilogue is '', but the spec has -x"):
+    with pytest.raises(RuntimeError, match="epilogue is '', but the spec's formula is -x"):
         run_in_c(tmp_path, "gemm", fields, arrays, monkeypatch)
     run_in_c(tmp_path, "gemm", {**fields, "epilogue": "-x"}, arrays, monkeypatch)
     assert (arrays["c"] == result).all()

@@ -53,6 +53,14 @@ def test_fp8_takes_scales_for_each_token_and_each_group(arch, shape):
     assert_fused(result, SUMS * of_a[:, None] * np.broadcast_to(of_b, (3, 40))[GROUP_OF])
 
 
+def test_one_axis_of_scales_is_the_groups_or_is_refused():
+    a, b = np.ones((2, 16), BF16), np.ones((2, 16, 256), BF16)
+    sizes, scales = np.int32([1, 1]), np.float32([1, 2])
+    assert (grouped_matmul(a, b, sizes, scale_b=scales) == [[16], [32]]).all()
+    with pytest.raises(rocke.ArgumentError, match="as many groups as columns"):
+        grouped_matmul(a, b[..., :2], sizes, scale_b=scales)
+
+
 def test_blocks_of_rows_cannot_scale_groups():
     request = GroupedGemmRequest(256, 256, 256, 2, "fp8", inputs="scale_a:fp32_128x128")
     with pytest.raises(rocke.UnsupportedError, match="give each row its own"):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import rocke
 from gemm_helpers import assert_fused
 from rocke.plugin import numpy_dtype
-from rocke_family_gemm import GemmRequest, matmul
+from rocke_family_gemm import GemmRequest, UniversalGemmSpec, matmul
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E4M3_FNUZ, E5M2_FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
@@ -172,6 +172,21 @@ def test_scales_come_before_the_epilogue_and_a_gate_may_end_within_a_block(arch)
     assert_fused(out, x @ y.T, **fused)
 
 
+def test_microscaled_bytes_take_a_gate_however_they_are_aligned():
+    random = np.random.default_rng(0)
+    (a, x), (b, y) = (operand(random, (rows, 45), E4M3, small=True) for rows in (5, 22))
+    scale_b, y = scaled(random, y, "mx", exact=True)
+    out = matmul(a, b.T, scale_b=scale_b.T, activation="gated_silu", arch="gfx950")
+    assert_fused(out, x @ y.T, activation="gated_silu")
+
+
+def test_a_spec_that_leaves_fast_accum_open_takes_the_requests():
+    spec = UniversalGemmSpec(name="x", tile_m=64, tile_n=64, tile_k=64, warp_m=2, warp_n=2)
+    for is_fast in False, True:
+        request = GemmRequest(64, 64, 64, "fp8", fast_accum=is_fast, arch="gfx950")
+        assert rocke.dispatch(request, spec=spec).spec.fast_accum is is_fast
+
+
 def test_a_result_in_fp8_is_scaled_clamped_and_rounded(arch):
     random, dtype = np.random.default_rng(0), own_formats(arch)[0]
     (a, x), (b, y) = (operand(random, (rows, 64), dtype, small=True) for rows in (33, 48))
@@ -191,6 +206,7 @@ def test_a_plan_for_blocks_takes_other_sizes_and_a_single_scale():
 
 
 A, B = np.ones((6, 300), E4M3), np.ones((300, 200), E4M3)
+LONG = np.full(2**17, -128, np.int8)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +227,9 @@ A, B = np.ones((6, 300), E4M3), np.ones((300, 200), E4M3)
         (A, B, {"out_dtype": "int32"}, "only a product of int8"),
         (A.astype("i1"), B.astype("i1"), {"out_dtype": "int32", "bias": 1}, "no epilogue"),
         (A, B, {"fast_accum": "yes"}, "pass True or False"),
+        (A[:, :8], B[:8], {"scale_b": np.ones(2, "f4")}, r"scale_b has the shape \(2,\)"),
+        (A.astype(E2M1), B.astype(E2M1), {}, "pack each two neighbours along K"),
+        (LONG, LONG, {"scale_a": 0.5}, "K is 131072 > 131071, so int8's sums could wrap"),
     ],
 )
 def test_bad_input_is_refused_with_the_remedy(a, b, options, message):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from attrs import frozen
 
 from rocke import ArgumentError
 from rocke.plugin import Tensor, choices
+from rocke_family_gemm._formats import is_number
 from rocke_family_gemm._inputs import (
     DTYPES,
     KINDS,
@@ -80,12 +80,13 @@ class Fused:
         return {"inputs": spell_inputs(self.kinds), "placements": tuple(sorted(placements))}
 
 
-def _number(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real | np.generic) or isinstance(value, np.complexfloating):
+def _number(name: str, value: Any) -> float:
+    """A call is recognised by equality, which cannot tell -0 from 0, so both are 0."""
+    if not is_number(value):
         raise ArgumentError(f"{name} is a {type(value).__name__}; pass an array or a number")
     try:
         with np.errstate(over="ignore"):
-            return float(np.float32(value))
+            return float(np.float32(value)) + 0.0
     except (OverflowError, ValueError, TypeError):
         raise ArgumentError(f"{name} is {value!r:.40}; pass a number that a float holds") from None
 
@@ -120,6 +121,7 @@ def _scale(
     kinds = [kind for kind in KINDS[name].values() if kind.dtype != NUMBER]
     known_dtype(f"{name}'s dtype", scale.dtype, tuple(dict.fromkeys(x.dtype for x in kinds)))
     given = scale.shape
+    kinds = [kind for kind in kinds if kind.dtype == scale.dtype]
     if len(given) < 2:
         scale = scale.view((scale.size, 1)[::turn], (sum(scale.strides), 0)[::turn])
 
@@ -128,8 +130,9 @@ def _scale(
             return (-(-length // kind.block[0]), -(-terms // kind.block[1]))[::turn]
         return (length if kind.axes else 1, 1)[::turn]
 
-    kinds = [kind for kind in kinds if kind.dtype == scale.dtype]
     matching = [kind for kind in kinds if shape_of(kind) == scale.shape[-2:]]
+    if len(given) < 2 and scale.size not in (1, length):
+        matching = []  # or one for each matrix of a batch could pass for one for each block
     if not matching:
         words = {kind: word for word, kind in KINDS[name].items()}
         known = ", ".join(f"{shape_of(kind)} for {words[kind]}" for kind in kinds)

@@ -7,7 +7,7 @@ import operator
 
 from rocke.expr import Condition, Expr, Term, field, minimum, where
 from rocke.plugin import Candidate
-from rocke_family_gemm._formats import FLOAT8
+from rocke_family_gemm._formats import FLOAT4, FLOAT8
 from rocke_family_gemm._problem import IS_GATED
 from rocke_family_gemm._program import tiles
 
@@ -53,6 +53,12 @@ def _depth(size: int) -> Term:
     """The terms in that many bytes of registers, or those of one block of scales."""
     terms = size // where(_IS_WIDENED, 2, _BYTES)
     return where(_HAS_BLOCKS, minimum(terms, 128), terms)
+
+
+# Half of a gated tile fits only the smaller scaled atom, which takes 128 terms.
+_GENERAL_DEPTH = where(
+    IS_GATED & (field("block_k") == 32) & (field("dtype") != FLOAT4), 128, _depth(64)
+)
 
 
 def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, Term]) -> dict[str, Term]:
@@ -114,7 +120,7 @@ CANDIDATES = (
         name="general",
         family="gemm",
         description="takes any alignment and any strides",
-        spec={**_spec("general", (64, 64, _depth(64)), (2, 2)), "persistent": _TILES > 2**20},
+        spec={**_spec("general", (64, 64, _GENERAL_DEPTH), (2, 2)), "persistent": _TILES > 2**20},
         rank=40,
     ),
 )

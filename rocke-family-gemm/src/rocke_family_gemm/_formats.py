@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import operator
 from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from rocke.expr import Condition, Expr, field, where
 from rocke.plugin import Fact, Input
@@ -20,6 +23,13 @@ OUTPUT_DTYPES = (*HALVES, "fp32", "int32", *FLOAT8)
 
 def is_one_of(fact: str, words: Iterable[str]) -> Expr:
     return functools.reduce(operator.or_, (field(fact) == word for word in words))
+
+
+def is_number(value: object) -> bool:
+    """A real one of Python's, NumPy's or ml_dtypes'."""
+    return isinstance(value, numbers.Real) or (
+        isinstance(value, np.generic) and np.can_cast(value.dtype, np.float64)
+    )
 
 
 def can_multiply(a: str, b: str) -> bool:

@@ -11,7 +11,6 @@ from __future__ import annotations
 import ast
 import functools
 import math
-import numbers
 import operator
 import traceback
 from collections import Counter
@@ -23,7 +22,8 @@ import numpy as np
 from rocke import ArgumentError
 from rocke.plugin import choices
 from rocke_family_gemm import _traced
-from rocke_family_gemm._inputs import OF_FORMULA
+from rocke_family_gemm._formats import is_number
+from rocke_family_gemm._inputs import ACTIVATIONS, OF_FORMULA, STORE_PATHS
 from rocke_family_gemm._traced import Step, Traced, apply, as_traced
 
 MAX_STEPS = 256
@@ -39,6 +39,7 @@ FUNCTIONS = {
     **dict.fromkeys(("silu", "sqrt", "tanh"), 1),
     "maximum": 2,
     "minimum": 2,
+    "clamp": 3,
     "where": 3,
 }
 """And how many operands each takes."""
@@ -52,6 +53,13 @@ def formula_of(epilogue: object, inputs: int) -> str:
     A function is run each time, because what it closes over may have changed.
     """
     if isinstance(epilogue, str):
+        if (word := epilogue.strip().lower()) in STORE_PATHS:
+            raise ArgumentError(
+                f"this epilogue is a formula in x; {word!r} is a way to store C, "
+                "so give it as the spec's epilogue"
+            )
+        if word in ACTIVATIONS:
+            raise ArgumentError(f"an epilogue is a formula in x; pass {word!r} as the activation")
         return _spell(steps_of(epilogue))
     if not callable(epilogue):
         raise ArgumentError(f"epilogue is {epilogue!r:.60}; pass a function of a traced value")
@@ -60,7 +68,7 @@ def formula_of(epilogue: object, inputs: int) -> str:
         result = epilogue(*[Traced(steps, (name,)) for name in _ARGUMENTS[: 1 + inputs]])
     except Exception as error:
         raise ArgumentError(_blame(error, inputs)) from error
-    if not isinstance(result, (Traced, numbers.Real)):
+    if not (isinstance(result, Traced) or is_number(result)):
         raise ArgumentError(f"the epilogue returned {result!r:.60}; return one traced value")
     last = as_traced(steps, result).number
     return _spell(tuple(steps[: last + 1]))
@@ -149,9 +157,9 @@ def steps_of(formula: str) -> tuple[Step, ...]:
             case ast.Name(name):
                 raise ArgumentError(f"{name!r:.40} is unknown; {choices(name, _ARGUMENTS)}")
             case ast.UnaryOp(sign, operand) if type(sign) in _SYNTAX:
-                if isinstance(x := value(operand), Traced) or not isinstance(sign, ast.USub):
+                if isinstance(x := value(operand), Traced) or isinstance(sign, ast.Invert):
                     return _SYNTAX[type(sign)](as_traced(steps, x))
-                return -x
+                return _SYNTAX[type(sign)](x)
             case ast.BinOp(left, ast.Pow(), right):
                 return traced(left) ** value(right)
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if (
@@ -161,7 +169,8 @@ def steps_of(formula: str) -> tuple[Step, ...]:
             case ast.Call(ast.Name(name), operands, []) if name in FUNCTIONS:
                 if len(operands) != FUNCTIONS[name]:
                     raise ArgumentError(f"{name} takes {FUNCTIONS[name]}, not {len(operands)}")
-                return apply(name, *map(traced, operands))
+                function = _traced.clamp if name == "clamp" else functools.partial(apply, name)
+                return function(*map(traced, operands))
             case ast.Call(ast.Name(name), _, []):
                 raise ArgumentError(
                     f"there is no function {name!r:.40}; {choices(name, FUNCTIONS)}"

@@ -39,6 +39,9 @@ BLOCKS = (("fp32", 1, 128), ("fp32", 128, 128), (POWERS, 1, 32))
 GATED = "gated_silu"
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", GATED)
 
+STORE_PATHS = ("default", "cshuffle", "engine")
+"""What `epilogue` can be in a spec. In a request it is a formula."""
+
 LONGEST_VECTOR = 8
 _MOST = 2**62 - 1
 
@@ -99,9 +102,7 @@ KINDS: Mapping[str, Mapping[str, Kind]] = {
 
 def read_inputs(text: object) -> dict[str, Kind]:
     if not isinstance(text, str):
-        raise ArgumentError(
-            f"inputs is {text!r:.60}; pass a list such as 'bias:fp32,residual:bf16'"
-        )
+        raise ArgumentError(f"inputs is {text!r:.60}; pass text such as 'bias:fp32,residual:bf16'")
     inputs: dict[str, Kind] = {}
     for item in filter(str.strip, text.split(",")):
         name, _, word = map(str.strip, item.lower().partition(":"))

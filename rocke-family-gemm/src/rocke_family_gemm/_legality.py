@@ -52,6 +52,7 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
         **{f"vector_{operand.name}": operand.vector for operand in (a, b, c)},
         "batched": False,
         "wide": False,
+        "fast_accum": False,
         "stages": schedule.buffers,
         "wave_size": target.wave_size,
         "block_size": mma.threads,

@@ -21,6 +21,14 @@ _MOST = 2**62 - 1
 
 IS_GATED = field("activation") == GATED
 
+MOST_INT8_TERMS = (2**31 - 1) // 128**2
+WOULD_WRAP = (
+    f"K is {{K}} > {MOST_INT8_TERMS}, so int8's sums could wrap before they become floats; "
+    "multiply parts of K, or use scales for blocks of 128"
+)
+_MAY_WRAP = (field("dtype") == "int8") & (field("K") > MOST_INT8_TERMS)
+_MAY_WRAP &= (field("out_dtype") != "int32") & (field("block_k") == 0)
+
 
 def axes(operand: str, layout: str) -> tuple[str, str]:
     """An operand's outer axis, and then the one along which its elements are neighbours."""
@@ -84,6 +92,7 @@ PROBLEM = Problem(
         *(step for operand in OPERANDS for step in _placement(operand)),
         Condition(_c_is_distinct(), "C overlaps itself; raise ldc, incc or batch_stride_c"),
         *placement_steps(),
+        Condition(~_MAY_WRAP, WOULD_WRAP),
     ],
     alignments={array: field(f"align_{array}") for array in (*OPERANDS, *KINDS)},
 )

@@ -168,7 +168,8 @@ def _most_workgroups(threads: int, target: Target) -> int:
 def _epilogue_conditions(spec: UniversalGemmSpec) -> Iterator[Condition]:
     fused = {"inputs": spec.inputs, "activation": spec.activation, "epilogue": spec.formula}
     for fact, value in fused.items():
-        reason = f"{fact} is '{{{fact}}}', but the spec has {value or 'none'}"
+        theirs = "spec's formula is" if fact == "epilogue" else "spec has"
+        reason = f"{fact} is '{{{fact}}}', but the {theirs} {value or 'none'}"
         yield Condition(field(fact) == (value or ""), reason)
     if spec.vector_inputs:
         yield Condition(

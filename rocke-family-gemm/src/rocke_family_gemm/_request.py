@@ -32,9 +32,11 @@ from rocke_family_gemm._inputs import (
 )
 from rocke_family_gemm._problem import (
     LAYOUTS,
+    MOST_INT8_TERMS,
     OPERANDS,
     PROBLEM,
     VECTOR_BYTES,
+    WOULD_WRAP,
 )
 
 
@@ -76,6 +78,11 @@ def known_dtype(what: str, value: object, known: tuple[str, ...]) -> str:
         name = dtype_name(value)
     except ArgumentError:
         name = str(value)
+    if name == "float4_e2m1fn" and FLOAT4 in known:  # A view of it would be taken for pairs.
+        raise ArgumentError(
+            f"{what} {name!r} has one number in a byte; pack each two neighbours along K into a "
+            "byte, the first in its low half, and view those as rocke.plugin.numpy_dtype('fp4')"
+        )
     if name not in known:
         raise ArgumentError(f"{what} {name!r} is not supported; {choices(name, known)}")
     return name
@@ -186,7 +193,7 @@ class GemmRequest:
     activation: str | None = text_field(known_activation, ", ".join(ACTIVATIONS))
     epilogue: str | None = text_field(
         Converter(own_formula, takes_self=True),
-        "A formula in x and y0 to y3, applied last",
+        "A formula in x and y0 to y3, applied last (not the spec's field of this name)",
     )
     dtype_b: str | None = text_field(Converter(_second_dtype, takes_self=True), "If not dtype")
     fast_accum: bool = field(
@@ -209,6 +216,9 @@ class GemmRequest:
                 "only a product of int8 with no scales and no epilogue gives int32; "
                 "ask for a float as out_dtype"
             )
+        is_long = self.dtype == "int8" and self.K > MOST_INT8_TERMS
+        if is_long and self.dtype_of("c") != "int32" and not self.facts()["block_k"]:
+            raise ArgumentError(WOULD_WRAP.format(K=self.K))
         is_dense = (self.ldc, self.incc, self.batch_stride_c) == (None, 1, None)
         if not is_dense and overlaps_itself(*(geometry := self.geometry("c"))):
             shape, strides = geometry

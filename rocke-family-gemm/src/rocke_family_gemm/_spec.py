@@ -12,6 +12,7 @@ from attrs import field, frozen
 from rocke import ArgumentError, SpecError
 from rocke.plugin import choices
 from rocke_family_gemm._formats import INPUT_DTYPES, OUTPUT_DTYPES
+from rocke_family_gemm._inputs import STORE_PATHS
 from rocke_family_gemm._problem import LAYOUTS
 from rocke_family_gemm._request import known_activation, known_dtype, known_inputs
 
@@ -46,6 +47,16 @@ def _one_of(*known: object) -> _Reader:
         raise SpecError(f"{name} {value!r} is not supported; {choices(value, known)}")
 
     return read
+
+
+def _store_path(name: str, value: object) -> object:
+    try:
+        return _one_of(*STORE_PATHS)(name, value)
+    except SpecError as error:
+        raise SpecError(
+            f"{error}. A spec's epilogue is how C is stored; a function or a formula is the "
+            "epilogue of matmul or of the request"
+        ) from None
 
 
 def _as_in_request(known: Callable[[Any], object]) -> _Reader:
@@ -103,8 +114,8 @@ class UniversalGemmSpec:
             With `pingpong`, two halves of eight waves take turns to multiply and to move data.
         stages: The buffers of `compv4`, `pingpong` or `producer` [the fewest that work]. More than
             two need `direct_to_lds` or a producer, and `pingpong` with `direct_to_lds` needs three.
-        epilogue: `default` stores from registers, `cshuffle` through LDS, and `engine` through
-            the copy engine, while a producer's workgroup goes on to its next tile.
+        epilogue: How C is stored: `default` from registers, `cshuffle` through LDS, and `engine`
+            through the copy engine, while a producer's workgroup goes on to its next tile.
         direct_to_lds: Copy from global memory to LDS without passing through registers.
         lds_swizzle: Permute the tiles in LDS to avoid bank conflicts.
         chiplet_swizzle: Give each die a compact block of C, for the sake of its cache.
@@ -118,7 +129,7 @@ class UniversalGemmSpec:
         inputs, activation, formula: The request's, whose `epilogue` is the formula [none].
         vector_inputs: The elements in one access to the inputs that lie along C's rows [1].
         fast_accum: Where the atom keeps fewer bits than fp32, do not add its sums up in fp32 after
-            each step.
+            each step [False].
     """
 
     name: str = _field(_text)
@@ -133,7 +144,7 @@ class UniversalGemmSpec:
     warp_tile_k: int | None = _field(_count(MAX_TILE), None)
     pipeline: str = _field(_one_of("mem", "compv3", "compv4", "pingpong", "producer"), "compv3")
     stages: int | None = _field(_count(8), None)
-    epilogue: str = _field(_one_of("default", "cshuffle", "engine"), "default")
+    epilogue: str = _field(_store_path, "default")
     direct_to_lds: bool = _field(_flag, False)
     lds_swizzle: bool = _field(_flag, True)
     chiplet_swizzle: bool = _field(_flag, False)
@@ -155,7 +166,7 @@ class UniversalGemmSpec:
     activation: str | None = _field(_as_in_request(known_activation), None)
     formula: str | None = _field(_as_in_request(_formula), None)
     vector_inputs: int | None = _field(_one_of(1, 2, 4, 8), None)
-    fast_accum: bool = _field(_flag, False)
+    fast_accum: bool | None = _field(_flag, None)
 
     def __init__(self, **fields: object) -> None:
         given = spec_fields(fields)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rocke import ArgumentError
+from rocke_family_gemm._formats import is_number
 
 _MAX_POWER = 64
 
@@ -46,6 +47,9 @@ class Traced:
         return apply("ne", self, other)
 
     def __neg__(self) -> Traced:
+        name, *rest = self.steps[self.number]
+        if name == "number":  # as it is when the formula is read back
+            return as_traced(self.steps, -float.fromhex(*rest))
         return apply("neg", self)
 
     def __pos__(self) -> Traced:
@@ -113,7 +117,9 @@ def apply(name: str, *operands: Any) -> Traced:
         if type(first) is Traced:
             steps = first.steps
             return Traced(steps, (name, *[as_traced(steps, x).number for x in operands]))
-    raise ArgumentError(f"{name}() needs a traced value: call it inside an epilogue, on its x")
+    raise ArgumentError(
+        f"{name}() takes an epilogue's traced values; for numbers, use Python's math"
+    )
 
 
 def as_traced(steps: list[Step], value: Any) -> Traced:
@@ -121,7 +127,9 @@ def as_traced(steps: list[Step], value: Any) -> Traced:
         if value.steps is not steps:
             raise ArgumentError("a traced value was kept from another call; use this call's own")
         return value
-    if not isinstance(value, (float, int, np.bool_, numbers.Real)):
+    if isinstance(value, np.ndarray) and not value.shape:  # NumPy's comparisons wrap a number so.
+        value = value[()]
+    if not (isinstance(value, float | int) or is_number(value)):
         raise ArgumentError(
             f"a {type(value).__name__} is neither a traced value nor a number; pass an array in "
             "epilogue_inputs, and take it as an argument"
@@ -164,7 +172,7 @@ _OF_LIBRARIES: Mapping[str, Callable[..., Traced]] = {
     "greater_equal": lambda a, b: apply("le", b, a),
     "equal": _binary("eq"),
     "not_equal": _binary("ne"),
-    "negative": _unary("neg"),
+    **dict.fromkeys(("negative", "neg"), lambda x: -x),
     "absolute": _unary("abs"),
     "gelu": _gelu,
     "square": lambda x: x * x,

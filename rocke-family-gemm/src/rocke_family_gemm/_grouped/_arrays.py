@@ -57,7 +57,7 @@ def bind(
     def spread(name: str, tensor: Tensor) -> Tensor:
         return broadcast(name, tensor, (groups, total, columns if name in OF_SUMS else shape[1]))
 
-    inputs = {name: _with_rows(name, value, groups) for name, value in inputs.items()}
+    inputs = {name: _with_rows(name, value, groups, columns) for name, value in inputs.items()}
     scaled = scaled_shapes(a.view((groups, *a.shape), (0, *a.strides)), b)
     fused = Fused.of(inputs, spread, planned.inputs if planned else "", scaled)
     fused = evolve(fused, arrays={name: _unrepeated(x) for name, x in fused.arrays.items()})
@@ -127,9 +127,18 @@ def _as_stack(tensor: Tensor) -> Tensor:
     return tensor.view((1,) * missing + tensor.shape, (0,) * missing + tensor.strides)
 
 
-def _with_rows(name: str, value: object, groups: int) -> object:
+def _with_rows(name: str, value: object, groups: int, width: int) -> object:
     """Inputs broadcast to [groups, rows, columns], but of some, two axes are [groups, columns]."""
-    if not (name in OF_EACH_GROUP and isinstance(value, Tensor) and len(value.shape) == 2):
+    if not (name in OF_EACH_GROUP and isinstance(value, Tensor)):
+        return value
+    if name == "scale_b" and value.shape == (groups,):
+        if groups == width > 1:
+            raise ArgumentError(
+                f"scale_b has the shape {value.shape}, and b has as many groups as columns; pass "
+                f"({groups}, 1) for one in each group, or (1, {width}) for one in each column"
+            )
+        return value.view((groups, 1, 1), (*value.strides, 0, 0))
+    if len(value.shape) != 2:
         return value
     (count, columns), (outer, inner) = value.shape, value.strides
     if count not in (1, groups):
