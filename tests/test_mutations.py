@@ -1,5 +1,7 @@
 """The checker notices when a wait or a barrier of our own kernels is weakened."""
 
+import re
+
 import attrs
 import numpy as np
 import pytest
@@ -79,7 +81,7 @@ def test_each_mutant_is_reported_or_provably_harmless(amd, candidate, spec):
             mutant(a, b.T)
         except KernelFault as fault:
             assert fault.kind in ("missing_wait", "lds_race")
-            assert str(fault).count("rocke_family_gemm/_kernels.py:") == 2
+            assert len(re.findall(r"rocke_family_gemm/_(kernels|steps)\.py:", str(fault))) == 2
             reported.add(what)
         else:
             assert what != "barrier", instruction
