@@ -72,6 +72,7 @@ _IS_TURNED = (field("order_a") == "C") | (field("order_b") == "R")
 _IS_CROWDED = (field("block_k") == 128) | (field("bytes_ab") == 1) & _IS_TURNED
 """A second set of sums for block scales takes registers, and so does transposing bytes."""
 _IS_PAGED = field("page_size") > 0
+_IS_SMALL = field("spec.tile_d") + field("spec.tile_dv") <= 128
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_DECODED = field("kv_dtype") != field("dtype")
 _IS_LEAN = field("spec.near") & (field("spec.vector") >= 8) & field("spec.plain") & ~_IS_DECODED
@@ -113,6 +114,7 @@ _HEURISTICS = (
     _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
     # So does transposing a long tile of it.
     *(_attention(f"{name}.bytes", _IS_FP8, _LAST, tile_k=32) for name in ("tiled", "wide")),
+    _backward("long-steps", _IS_SMALL & _IS_LEAN & ~field("spec.dropout"), dq_step=64),
     # A wave's 32 rows share each read of LDS. For dk and dv at D128, it has its SIMD to itself.
     _backward(
         "32x32",

@@ -99,6 +99,7 @@ _IS_PAGED = field("page_size") > 0
 _IS_DECODED = field("kv_dtype") != field("dtype")
 _IS_LEAN = field("spec.near") & (field("spec.vector") >= 8) & ~_IS_DECODED
 _CAN_COPY = _IS_LEAN & ~_IS_PAGED
+_IS_SMALL = field("spec.tile_d") + field("spec.tile_dv") <= 128
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _HAS_LARGE_BLOCKS = (field("spec.tile_q") == 128) & (field("spec.tile_k") == 64)
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
@@ -152,6 +153,12 @@ _HEURISTICS = (
     _direct("medium", stages=3),
     _direct("skinny", stages=3),
     _backward("direct", _CAN_COPY, direct=True, dq_buffers=2, dkv_buffers=2),
+    _backward(
+        "long-steps",
+        _IS_SMALL & _IS_LEAN & field("spec.plain") & ~field("spec.dropout"),
+        dq_step=64,
+        dkv_step=64,
+    ),
     # A wave's 32 rows share each read of LDS. For dk and dv at D128, it has its SIMD to itself.
     _backward("32x32", _IS_NARROW & _IS_LEAN & (field("inputs.mask") == ""), atom=32),
 )
