@@ -15,6 +15,8 @@ from rocke.plugin import choices
 from rocke_family_attention._problem import MAX_SIZE
 from rocke_family_attention._tensors import DATA, PRODUCTS, canonical_inputs, read_inputs
 
+Allowed = Mapping[str, tuple[object, ...] | range]
+
 _RANGES = {
     "tile_q": (1, 256),
     "tile_k": (1, 256),
@@ -27,7 +29,8 @@ _RANGES = {
     **dict.fromkeys(("tile_d", "tile_dv", "group"), (1, MAX_SIZE)),
     "page_size": (0, MAX_SIZE),
 }
-_CHOICES = {
+_CHOICES: Allowed = {
+    **{name: range(least, most + 1) for name, (least, most) in _RANGES.items()},
     "kernel": ("tiled", "scalar"),
     "queries": ("direct", "registers", "lds"),
     "banks": ("swizzled", "padded"),
@@ -145,21 +148,24 @@ class AttentionSpec:
         return f"attention_{self.kernel}_{self.dtype}{tile}_{digest}"
 
 
-_TYPES = {field.name: type(field.default) for field in attrs.fields(AttentionSpec)}
+def checked_fields(spec: object, kind: type[Any], noun: str, allowed: Allowed) -> dict[str, Any]:
+    """Of a spec of that kind, or of a mapping of some of its fields."""
+    if isinstance(spec, kind):
+        return attrs.asdict(spec)
+    if not isinstance(spec, Mapping):
+        raise SpecError(f"{noun} is a mapping of its fields, not {spec!r:.60}")
+    types = {field.name: type(field.default) for field in attrs.fields(kind)}
+    for name, value in spec.items():
+        if name not in types:
+            raise SpecError(f"{noun} has no field {name!r}; {choices(name, types)}")
+        if type(value) is not types[name]:
+            raise SpecError(f"{name} is {value!r}; pass a value of type {types[name].__name__}")
+        if value not in (known := allowed.get(name, (value,))):
+            if isinstance(known, range):
+                raise SpecError(f"{name} is {value}; it must be {known[0]} to {known[-1]}")
+            raise SpecError(f"{name} {value!r} is not supported; {choices(value, known)}")
+    return dict(spec)
 
 
 def spec_fields(spec: object) -> dict[str, Any]:
-    if isinstance(spec, AttentionSpec):
-        return attrs.asdict(spec)
-    if not isinstance(spec, Mapping):
-        raise SpecError(f"an attention spec is a mapping of its fields, not {spec!r:.60}")
-    for name, value in spec.items():
-        if name not in _TYPES:
-            raise SpecError(f"an attention spec has no field {name!r}; {choices(name, _TYPES)}")
-        if type(value) is not _TYPES[name]:
-            raise SpecError(f"{name} is {value!r}; pass a value of type {_TYPES[name].__name__}")
-        if name in _RANGES and value not in range(_RANGES[name][0], _RANGES[name][1] + 1):
-            raise SpecError("{} is {}; it must be {} to {}".format(name, value, *_RANGES[name]))
-        if name in _CHOICES and value not in _CHOICES[name]:
-            raise SpecError(f"{name} {value!r} is not supported; {choices(value, _CHOICES[name])}")
-    return dict(spec)
+    return checked_fields(spec, AttentionSpec, "an attention spec", _CHOICES)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
 from attrs import frozen
 
-from rocke import SpecError
-from rocke.plugin import choices
 from rocke_family_attention._problem import MAX_SIZE
-from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._spec import Allowed, AttentionSpec, checked_fields
 from rocke_family_attention._tensors import FLOATS, canonical_inputs
 
-_CHOICES: Mapping[str, tuple[object, ...] | range] = {
+_CHOICES: Allowed = {
     "kernel": ("tiled", "scalar"),
     "atom": range(1, 65),
     **dict.fromkeys(("dq_waves", "dkv_waves"), (1, 2, 4, 8, 16)),
@@ -102,21 +99,5 @@ class BackwardSpec:
         return f"attention_backward_{self.kernel}_{self.dtype}{head}_{digest}"
 
 
-_TYPES = {field.name: type(field.default) for field in attrs.fields(BackwardSpec)}
-
-
 def spec_fields(spec: object) -> dict[str, Any]:
-    if isinstance(spec, BackwardSpec):
-        return attrs.asdict(spec)
-    if not isinstance(spec, Mapping):
-        raise SpecError(f"a backward spec is a mapping of its fields, not {spec!r:.60}")
-    for name, value in spec.items():
-        if name not in _TYPES:
-            raise SpecError(f"a backward spec has no field {name!r}; {choices(name, _TYPES)}")
-        if type(value) is not _TYPES[name]:
-            raise SpecError(f"{name} is {value!r}; pass a value of type {_TYPES[name].__name__}")
-        if value not in (known := _CHOICES.get(name, (value,))):
-            if isinstance(known, range):
-                raise SpecError(f"{name} is {value}; it must be {known[0]} to {known[-1]}")
-            raise SpecError(f"{name} {value!r} is not supported; {choices(value, known)}")
-    return dict(spec)
+    return checked_fields(spec, BackwardSpec, "a backward spec", _CHOICES)
