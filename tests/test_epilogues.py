@@ -1,5 +1,6 @@
 """Fused epilogues as a user meets them: their values, their identity, their errors, bundles."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from click.testing import CliRunner
 import rocke
 from gemm_helpers import ACTIVATIONS, BF16, assert_fused, eighths, erf, run_in_c
 from rocke._cli.main import main
+from rocke.plugin import Expected
+from rocke.testing._cases import run_plan
 from rocke_family_gemm import GemmRequest, matmul
 from rocke_family_gemm import elementwise as ew
 
@@ -243,6 +246,18 @@ def test_a_bundle_serves_its_epilogues_to_python_and_to_c_and_no_others(tmp_path
         run_in_c(tmp_path, "gemm", fields, arrays, monkeypatch)
     run_in_c(tmp_path, "gemm", {**fields, "epilogue": "-x"}, arrays, monkeypatch)
     assert (arrays["c"] == result).all()
+
+
+def test_a_result_that_overflows_is_right_only_as_an_infinity():
+    exact = Expected(np.array([7e4, -7e4, 65519, 6e4]), 2)
+    for result, is_right in (
+        ([np.inf, -np.inf, np.inf, 6e4], True),
+        ([np.inf, np.inf, np.inf, 6e4], False),
+        ([np.inf, -np.inf, np.inf, np.inf], False),
+        ([65504, -np.inf, np.inf, 6e4], False),
+    ):
+        _, _, failure = run_plan(functools.partial(np.float16, result), {}, [exact])
+        assert (failure is None) == is_right
 
 
 def test_a_bundle_from_before_epilogues_does_not_stand_in_for_one():

@@ -89,6 +89,9 @@ class Testbed:
             return math.inf
         values = result.double()
         same = (values == exact) | (values.isnan() & exact.isnan())
+        if result.element_size() > 1 and values.isinf().any():
+            farthest = exact + tolerance * values.sign()
+            same |= values.isinf() & (farthest.to(result.dtype) == result)
         share = ((values - exact).abs() / tolerance).masked_fill(same, 0)
         return float(share.nan_to_num(math.inf, math.inf).max()) if share.numel() else 0.0
 

@@ -116,7 +116,10 @@ class Case:
 
 @frozen
 class Expected:
-    """A right result in float64, and how far each element may be from it."""
+    """A right result in float64, and how far each element may be from it.
+
+    An infinity is right where a value within that overflows, except in 8 bits, which are clamped.
+    """
 
     values: Array
     tolerance: Array | float

@@ -88,7 +88,10 @@ def _compare(result: Array, expected: Expected) -> tuple[float, float]:
         return np.inf, np.inf
     values = result.astype(np.float64)
     same = (values == expected.values) | (np.isnan(values) & np.isnan(expected.values))
-    with np.errstate(invalid="ignore", divide="ignore"):
+    with np.errstate(all="ignore"):
+        if result.itemsize > 1 and np.isinf(values).any():
+            farthest = expected.values + np.copysign(expected.tolerance, values)
+            same |= np.isinf(values) & (farthest.astype(result.dtype) == result)
         error = np.where(same, 0, np.abs(values - expected.values))
         share = np.where(same, 0, error / expected.tolerance)
     error, share = (np.where(np.isnan(x), np.inf, x).max(initial=0) for x in (error, share))
