@@ -179,6 +179,11 @@ def test_a_mask_that_requires_a_gradient_is_refused(place):
         sdpa(place)(*heads_first(place), place.randn(24, 40, grad=True))
 
 
+def test_packed_sequences_need_their_starts(place):
+    with pytest.raises(rocke.ArgumentError, match="cu_seqlens_q is a NoneType"):
+        rocke_torch.flash_attn_varlen_func(*heads_first(place), None, None, 4, 2)
+
+
 def test_a_second_derivative_is_refused(place):
     q, k, v = heads_first(place)
     (dq,) = torch.autograd.grad(sdpa(place, is_causal=True)(q, k, v).sum(), q, create_graph=True)

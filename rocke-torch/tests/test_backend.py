@@ -75,6 +75,7 @@ def test_every_spelling_of_an_epilogue_is_one_kernel(place, calls, function, exp
         (lambda x, w, b, r: (r.mT.contiguous().mT + x @ w.T).mT.view(-1), "the strides"),
         (lambda x, w, b, r: (x @ w.T + r.double()).half(), "promotes the result to torch.float64"),
         (lambda x, w, b, r: x @ w.T + 1, "adds a scalar"),
+        (lambda x, w, b, r: torch.div(2, x.abs() @ w.abs().T), "the product is the divisor"),
         (lambda x, w, b, r: x @ w.T * r, "not a constant number"),
         (lambda x, w, b, r: (x @ w.T * 2).relu(), "no activation after its output_scale"),
         (lambda x, w, b, r: (x @ w.T + r).relu(), "no activation after its residual"),
@@ -179,6 +180,32 @@ def test_a_view_that_needs_pytorchs_strides_still_works(place, calls):
     assert calls == {"attention": 1}
 
 
+@pytest.mark.parametrize("is_in_graph", [False, True])
+def test_attentions_result_can_be_written_to_as_that_of_unfused_attention(place, is_in_graph):
+    def attend(x):
+        out = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return out.mT.add_(1) * 2 if is_in_graph else out.mT
+
+    ours, backend = compiled(place, attend)
+    x = layer(place, grad=True)[0]
+    place.assert_agree(lambda x: ours(x).add_(1), lambda x: attend(x).add_(1), x)
+    assert replaced(backend) == ["attention"]
+
+
+@pytest.mark.parametrize("place", ["gfx942"], indirect=True)
+def test_a_block_with_grouped_heads_and_tied_weights_trains_on_gfx942(place, calls):
+    def function(x, w, b, r):
+        keys = F.linear(x, w)[:, None].expand(-1, 2, -1, -1)
+        out = F.scaled_dot_product_attention(torch.stack([x, r], 1), keys, keys, is_causal=True)
+        return F.linear(out, w).sum(1)
+
+    with rocke.emulate(check=True) as emulation:
+        x, w, b, r = layer(place, grad=True)
+        place.assert_agree(compiled(place, function)[0], function, x, w, b.detach(), r, steps=8)
+    assert calls == {"gemm": 6, "attention": 1, "attention_backward": 1}
+    assert emulation.counters["mfma"]
+
+
 def test_the_attention_inside_torchs_own_modules_is_found(place, calls):
     model = nn.TransformerEncoderLayer(32, 1, 32, 0.0, "gelu", batch_first=True)
     model = model.to(place.device).half()
@@ -254,5 +281,7 @@ def test_cpu_tensors_are_left_to_pytorch_unless_they_opt_in(calls):
 def test_unknown_options_are_refused():
     with pytest.raises(rocke.ArgumentError, match="gfx90a"):
         rocke_torch.Backend(emulate="gfx90a")
+    with pytest.raises(rocke.ArgumentError, match="inductor is 'no'"):
+        rocke_torch.Backend(inductor="no")
     with pytest.raises(Exception, match="its options are emulate and inductor"):
         torch.compile(lambda x: x + 1, backend="rocke", options={"arch": "gfx950"})(torch.ones(1))

@@ -103,6 +103,7 @@ def test_the_functions_compile_whole_with_dynamic_shapes(place):
     [
         ({"bias": torch.ones(3)}, r"bias has the shape \(3,\), but needs \(16,\)"),
         ({"residual": torch.ones(3, 16)}, r"residual of shape \(3, 16\) does not broadcast"),
+        ({"residual": 1.0}, "residual is a float; pass a torch tensor"),
         ({"output_scale": torch.ones(())}, "output_scale is a tensor"),
         ({"bias": torch.ones(16, device="meta")}, "on cpu and meta"),
         ({"out_dtype": torch.float8_e5m2}, "out_dtype is torch.float8_e5m2"),

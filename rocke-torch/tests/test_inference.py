@@ -123,6 +123,28 @@ def test_it_says_that_it_has_no_gradient(place, case):
         function(first.clone().requires_grad_(), *others).sum().backward()
 
 
+def test_when_compiled_only_the_backward_pass_is_refused(place):
+    (q, *others), options, expected = block_sparse_attention(place)
+    function = function_of(block_sparse_attention, place, options)
+    result = torch.compile(function, backend="rocke", fullgraph=True)(q.requires_grad_(), *others)
+    place.assert_near(result, expected)
+    with pytest.raises(rocke.UnsupportedError, match="block_sparse_attention has no gradient"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_takes_only_tensors(place, case):
+    (_, *others), options, _ = case(place)
+    with pytest.raises(rocke.ArgumentError, match="is a list; pass a torch tensor"):
+        function_of(case, place, options)([1.0], *others)
+
+
+@pytest.mark.parametrize(("a", "b"), [((128,), (2, 128, 32)), ((8, 128), (128,))])
+def test_a_scaled_product_with_a_vector_is_traced_with_its_shape(a, b):
+    a, b = (torch.empty(shape, dtype=torch.int8, device="meta") for shape in (a, b))
+    assert rocke_torch.scaled_matmul(a, b).shape == (a.float() @ b.float()).shape
+
+
 def test_int8_operands_take_scales_too(place):
     arguments, options, expected = scaled_matmul(place, torch.int8)
     place.assert_near(function_of(scaled_matmul, place, options)(*arguments), expected)

@@ -57,6 +57,8 @@ def _decision(direction: str, node: Node, reason: str | None) -> Decision:
 def _stand_in(
     node: Node, emulate: str | None, decisions: dict[object, Decision], expected: Tensor | None
 ) -> Callable[..., Tensor]:
+    may_be_written = expected is not None and _may_be_written(expected, node.graph)
+
     def attend(*arguments: Any, **options: Any) -> Tensor:
         try:
             _require_support(emulate, *arguments, **options)
@@ -65,9 +67,26 @@ def _stand_in(
             return functional.scaled_dot_product_attention(*arguments, **options)
         decisions[node] = _decision("forward", node, None)
         out = scaled_dot_product_attention(*arguments, **options, emulate=emulate)
+        if may_be_written and out.requires_grad:
+            out = out.clone()
         return out if expected is None else _laid_out_like(expected, out)
 
     return attend
+
+
+def _may_be_written(result: Tensor, graph: Graph) -> bool:
+    """By the graph, or by whoever gets it or a view of it.
+
+    Our backward pass reads the result, and that of PyTorch's unfused attention does not. Autograd
+    would not even notice a write to a view that a compiled graph returned.
+    """
+    if _is_special(result):
+        return False
+    outputs = (node.meta.get("example_value") for node in graph.output_node().all_input_nodes)
+    return result.requires_grad and (
+        result._version > 0
+        or any(isinstance(x, Tensor) and torch._C._is_alias_of(x, result) for x in outputs)
+    )
 
 
 def _calling(function: Any, attend: Callable[..., Tensor]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import rocke
 import rocke_torch._attention_ops  # noqa: F401
-from rocke_torch._library import autocast, common_shape, require_numbers, spread
+from rocke_torch._library import autocast, common_shape, require_numbers, require_tensors, spread
 
 _Window = tuple[int, int]
 
@@ -31,6 +31,7 @@ def scaled_dot_product_attention(
 
     The mask broadcasts, and gets no gradient. True means attend, and a float is added to the score.
     """
+    require_tensors(query=query, key=key, value=value)
     require_numbers(dropout_p=dropout_p, scale=scale)
     q, k, v, mask, lead = with_four_axes(query, key, value, attn_mask, enable_gqa)
     seed = _seed(dropout_p, q)
@@ -55,6 +56,7 @@ def with_four_axes(
         return spread(name, tensor, shape).reshape(math.prod(shape[:-3]), heads, *shape[-2:])
 
     if mask is not None:
+        require_tensors(attn_mask=mask)
         mask = fold("attn_mask", mask, (*lead, q.shape[-2], k.shape[-2]))
     q = fold("query", q, (*common, *q.shape[-own:]))
     k = fold("key", k, (*common, *k.shape[-own:]))
@@ -107,6 +109,7 @@ def flash_attn_varlen_func(
     emulate: str | None = None,
 ) -> Any:
     """`flash_attn_func` on packed sequences: `[total, heads, features]`."""
+    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     return _flash(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale,
         causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs, emulate,
@@ -131,6 +134,7 @@ def _flash(
     returns_lse: bool,
     emulate: str | None,
 ) -> Any:
+    require_tensors(q=q, k=k, v=v)
     require_numbers(dropout_p=dropout_p, softmax_scale=scale, softcap=softcap)
     out, lse = torch.ops.rocke.flash_attn(
         autocast(q), autocast(k), autocast(v), cu_seqlens_q, cu_seqlens_k, alibi_slopes,

@@ -38,6 +38,8 @@ class Backend:
     def __attrs_post_init__(self) -> None:
         if self.emulate is not None:
             rocke.get_target(self.emulate)
+        if not isinstance(self.inductor, bool):
+            raise rocke.ArgumentError(f"inductor is {self.inductor!r}; pass True or False")
 
     @property
     def explanation(self) -> str:

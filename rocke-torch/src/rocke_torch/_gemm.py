@@ -19,6 +19,7 @@ from rocke_torch._library import (
     define,
     packed,
     require_numbers,
+    require_tensors,
     spread,
 )
 
@@ -45,6 +46,7 @@ def matmul(
         out_dtype: By default that of the operands, which are fp16 or bf16.
         emulate: The arch on whose emulator CPU tensors run.
     """
+    require_tensors(a=a, b=b)
     require_numbers(output_scale=output_scale)
     if not (a.dim() and b.dim()):
         raise rocke.ArgumentError("a or b has no axis; each needs at least one")
@@ -68,6 +70,7 @@ def matmul(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """`torch.nn.functional.linear`, with the options of `matmul`."""
+    require_tensors(input=input, weight=weight)
     if weight.dim() > 2:
         raise rocke.ArgumentError(f"weight has {weight.dim()} axes; pass [outputs, inputs]")
     return matmul(input, weight.t(), bias=bias, **options)

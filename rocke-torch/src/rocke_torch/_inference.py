@@ -9,7 +9,7 @@ from torch import Tensor
 
 import rocke
 import rocke_torch._inference_ops  # noqa: F401
-from rocke_torch._library import autocast, require_numbers
+from rocke_torch._library import autocast, require_numbers, require_tensors
 
 _Window = tuple[int, int]
 _Factor: TypeAlias = Tensor | float | None
@@ -31,6 +31,7 @@ def scaled_matmul(
     emulate: str | None = None,
 ) -> Tensor:
     """`rocke_family_gemm.matmul` of matrices of fp8, int8 or packed fp4, with their scales."""
+    require_tensors(a=a, b=b)
     require_numbers(output_scale=output_scale)
     result: Tensor = _ops.scaled_gemm(
         a, b, _tensor(scale_a, a), _tensor(scale_b, a), bias, activation, residual, output_scale,
@@ -58,6 +59,7 @@ def grouped_matmul(
 
     Rows that are in no group are uninitialised. For 8-bit operands the result is by default bf16.
     """
+    require_tensors(a=a, b=b, group_sizes=group_sizes)
     require_numbers(output_scale=output_scale)
     a, b = autocast(a), autocast(b)
     if out_dtype is None:
@@ -82,6 +84,7 @@ def sage_attention(
     emulate: str | None = None,
 ) -> Any:
     """`scaled_dot_product_attention`, with the scores' product in int8."""
+    require_tensors(query=query, key=key, value=value)
     require_numbers(scale=scale)
     result = _ops.sage_attention(
         *map(autocast, (query, key, value)), attn_mask, is_causal, scale, enable_gqa, emulate
@@ -105,6 +108,7 @@ def fp8_attention(
     emulate: str | None = None,
 ) -> Any:
     """`scaled_dot_product_attention` of fp8 tensors, with both products in fp8. It gives bf16."""
+    require_tensors(query=query, key=key, value=value)
     descales = [_tensor(each, query) for each in (q_descale, k_descale, v_descale)]
     require_numbers(scale=scale)
     result = _ops.fp8_attention(
@@ -129,6 +133,7 @@ def block_sparse_attention(
     emulate: str | None = None,
 ) -> Any:
     """`scaled_dot_product_attention` over some blocks of the scores. The others cost nothing."""
+    require_tensors(query=query, key=key, value=value)
     sizes = (block_size, block_size) if isinstance(block_size, int) else block_size
     require_numbers(scale=scale)
     result = _ops.block_sparse_attention(
@@ -162,6 +167,8 @@ def flash_attn_with_kvcache(
     emulate: str | None = None,
 ) -> Any:
     """Attend to a cache, after writing `k` and `v` into it at `cache_seqlens`."""
+    require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+    require_numbers(softmax_scale=softmax_scale, softcap=softcap)
     if isinstance(cache_seqlens, int):  # As a tensor it is trusted, so it is checked here.
         capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
         if not 0 <= cache_seqlens <= (most := capacity - (0 if k is None else k.shape[1])):
@@ -201,6 +208,8 @@ def unified_attention(
     emulate: str | None = None,
 ) -> Tensor:
     """Packed queries against a paged cache that already holds this step's keys. Writes `out`."""
+    require_tensors(q=q, k=k, v=v, out=out)
+    require_numbers(softmax_scale=softmax_scale, softcap=softcap)
     descales = [_tensor(each, q) for each in (q_descale, k_descale, v_descale)]
     _refuse_gradients(q, k, v, out, *descales, alibi_slopes, output_scale, qq_bias, sinks)
     _ops.unified_attention(

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import rocke
 import rocke_family_attention as attention
 import rocke_family_gemm as gemm
 from rocke_torch._attention_ops import flash_fake, result_dtype
@@ -56,10 +55,9 @@ def _define(
 
 
 def _scaled(a: Tensor, b: Tensor, activation: str | None, out_dtype: Any, **_: Any) -> Tensor:
-    if min(a.dim(), b.dim()) < 2:
-        raise rocke.ArgumentError("a or b has fewer than 2 axes; pass matrices")
-    batch, columns = common_shape(a.shape[:-2], b.shape[:-2]), b.shape[-1]
-    return a.new_empty(*batch, a.shape[-2], columns_after(activation, columns), dtype=out_dtype)
+    batch = common_shape(a.shape[:-2], b.shape[:-2])
+    columns = [columns_after(activation, b.shape[-1])] if b.dim() > 1 else []
+    return a.new_empty((*batch, *a.shape[-2:-1], *columns), dtype=out_dtype)
 
 
 def _grouped(a: Tensor, b: Tensor, activation: str | None, out_dtype: Any, **_: Any) -> Tensor:

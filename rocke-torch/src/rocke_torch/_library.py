@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,10 +26,13 @@ def define(
 ) -> None:
     """Makes `torch.ops.rocke.<name>`, by default with the schema of the kernel's annotations."""
 
-    def refuse(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise rocke.UnsupportedError(
-            f"rocke::{name} has no gradient; detach its inputs, or use PyTorch's own ops here"
-        )
+    def save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
+
+    def refuse(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refusal = torch.ops.rocke._refuse_gradient(gradients, name)
+        pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
+        return tuple(refusal.expand(shape) if is_needed else None for shape, is_needed in pairs)
 
     def checked_fake(*arguments: Any) -> Any:
         """It also serves a call with one meta tensor among real ones, and would give garbage."""
@@ -42,7 +45,19 @@ def define(
     op = torch.library.custom_op(f"rocke::{name}", kernel, mutates_args=writes, schema=schema)
     op.register_fake(checked_fake)
     if not writes:  # torch takes no formula for those
-        op.register_autograd(backward or refuse, setup_context=save)
+        op.register_autograd(backward or refuse, setup_context=save or save_shapes)
+
+
+def _refuse_gradient(gradients: list[Tensor], name: str) -> Tensor:
+    """An op, since `torch.compile` traces a backward pass even if it will never run."""
+    raise rocke.UnsupportedError(
+        f"rocke::{name} has no gradient; detach its inputs, or use PyTorch's own ops here"
+    )
+
+
+torch.library.custom_op("rocke::_refuse_gradient", _refuse_gradient, mutates_args=()).register_fake(
+    lambda gradients, name: gradients[0].new_empty(())
+)
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -55,6 +70,7 @@ def autocast(tensor: Tensor) -> Tensor:
 
 def spread(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Broadcast."""
+    require_tensors(**{name: tensor})
     pairs = zip(tensor.shape[::-1], shape[::-1], strict=False)
     if tensor.dim() > len(shape) or any(has != want and has != 1 for has, want in pairs):
         raise rocke.ArgumentError(
@@ -71,6 +87,12 @@ def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
             if common[axis] == 1:
                 common[axis] = shape[axis]
     return tuple(common)
+
+
+def require_tensors(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Tensor):
+            raise rocke.ArgumentError(f"{name} is a {type(value).__name__}; pass a torch tensor")
 
 
 def require_numbers(**values: object) -> None:

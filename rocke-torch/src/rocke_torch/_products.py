@@ -118,6 +118,8 @@ class _Fusion:
             return "activation", _ACTIVATIONS[step.target] + "_tanh" * is_tanh
         other = step.args[1] if step.args[0] is running else step.args[0]
         if step.target in _SCALINGS:
+            if _name(step) == "div" and step.args[0] is not running:
+                raise _DeclinedError("the product is the divisor")
             if not isinstance(other, int | float) or not 2.0**-100 < abs(other) < 2.0**100:
                 raise _DeclinedError("the factor is not a constant number of ordinary size")
             return "output_scale", 1 / other if _name(step) == "div" else float(other)
