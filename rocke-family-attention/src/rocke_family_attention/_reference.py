@@ -129,9 +129,9 @@ def dropout_factors(p: float, seed: int, sequence: int, shape: tuple[int, ...]) 
 def philox(first: Array, second: Array, key: int) -> tuple[Array, Array]:
     """Philox-2x32-10, of the low words of uint64."""
     for turn in range(10):
-        high, low = np.divmod(first % 2**32 * 0xD256D193, 2**32)
-        first, second = (high ^ second ^ key + turn * 0x9E3779B9) % 2**32, low
-    return first, second
+        product = (first & 0xFFFFFFFF) * 0xD256D193
+        first, second = product >> 32 ^ second ^ key + turn * 0x9E3779B9, product
+    return first & 0xFFFFFFFF, second & 0xFFFFFFFF
 
 
 def _cache(x: Mapping[str, Array], name: str, b: int) -> Array:
