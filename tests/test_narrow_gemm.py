@@ -205,6 +205,17 @@ def test_a_plan_for_blocks_takes_other_sizes_and_a_single_scale():
         plan(a, b.T, scale_a=np.float32([2]))
 
 
+def test_a_bundle_for_rows_of_scales_serves_one_row_too(tmp_path):
+    inputs = "scale_a:fp32_row,output_scale:fp32_element"
+    request = GemmRequest(8, 16, 32, "fp8", inputs=inputs, arch="gfx950")
+    a, b, gains = np.ones((2, 32), E4M3), np.ones((16, 32), E4M3), np.arange(16, dtype="f4")[None]
+    options = {"scale_a": np.float32([[2]]), "output_scale": gains, "arch": "gfx950"}
+    with rocke.serve(rocke.build_bundle(tmp_path, [request]), compile=False):
+        assert (matmul(a[:1], b.T, **options) == 64 * gains).all()
+        with pytest.raises(rocke.CompileError, match="no bundle has"):
+            matmul(a, b.T, **options)
+
+
 A, B = np.ones((6, 300), E4M3), np.ones((300, 200), E4M3)
 LONG = np.full(2**17, -128, np.int8)
 

@@ -125,6 +125,23 @@ def _is_one_of(name: str, kinds: Mapping[str, Kind]) -> Expr:
     return is_one_of(f"inputs.{name}", kinds)
 
 
+def match_in_one_row(inputs: Mapping[str, Kind]) -> Expr:
+    """Whether a request's inputs are these, but for how they vary from row to row."""
+
+    def in_a_row(kind: Kind) -> Kind:
+        block = kind.block[1:] if "m" in kind.axes else kind.block
+        return Kind(kind.dtype, kind.axes.replace("m", ""), block)
+
+    def words(name: str) -> list[str]:
+        if name not in inputs:
+            return [""]
+        return [
+            word for word, kind in KINDS[name].items() if in_a_row(kind) == in_a_row(inputs[name])
+        ]
+
+    return functools.reduce(operator.and_, (is_one_of(f"inputs.{x}", words(x)) for x in KINDS))
+
+
 def _terms(name: str) -> Expr:
     """How many one of a scale's values is for, or 0 if it is for all."""
     terms: Term = 0

@@ -11,7 +11,7 @@ from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
 from rocke_family_gemm._design import Design
-from rocke_family_gemm._inputs import Placement
+from rocke_family_gemm._inputs import Placement, match_in_one_row
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
@@ -165,12 +165,17 @@ def _most_workgroups(threads: int, target: Target) -> int:
     return min(MAX_JOBS, target.max_grid_threads // threads)
 
 
-def _epilogue_conditions(spec: UniversalGemmSpec) -> Iterator[Condition]:
+def _epilogue_conditions(plan: Design) -> Iterator[Condition]:
+    spec = plan.spec
     fused = {"inputs": spec.inputs, "activation": spec.activation, "epilogue": spec.formula}
     for fact, value in fused.items():
         theirs = "spec's formula is" if fact == "epilogue" else "spec has"
         reason = f"{fact} is '{{{fact}}}', but the {theirs} {value or 'none'}"
-        yield Condition(field(fact) == (value or ""), reason)
+        holds = field(fact) == (value or "")
+        if fact == "inputs" and value and plan.c.outer == "m":
+            # There, shapes cannot tell a value for each row from a value for all.
+            holds |= (field("outer_c") == 1) & match_in_one_row(plan.inputs)
+        yield Condition(holds, reason)
     if spec.vector_inputs:
         yield Condition(
             field("vector_inputs") >= spec.vector_inputs,
@@ -190,7 +195,7 @@ def _conditions(plan: Design) -> Iterator[Condition]:
         yield Condition(
             field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}"
         )
-    yield from _epilogue_conditions(spec)
+    yield from _epilogue_conditions(plan)
     if spec.fast_accum:
         yield Condition(
             field("fast_accum") == 1, "the spec has fast_accum, but the request has not"
