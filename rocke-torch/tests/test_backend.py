@@ -192,6 +192,19 @@ def test_attentions_result_can_be_written_to_as_that_of_unfused_attention(place,
     assert replaced(backend) == ["attention"]
 
 
+def test_the_graph_may_write_to_attentions_inputs_afterwards(place):
+    def function(x, r):
+        keys = r * 2
+        out = F.scaled_dot_product_attention(x, keys, value=keys, is_causal=True)
+        return out + keys.add_(1)
+
+    def reference(x, r):
+        return F.scaled_dot_product_attention(x, r * 2, r * 2, is_causal=True) + r * 2 + 1
+
+    x, *_, r = layer(place, grad=True)
+    place.assert_agree(compiled(place, function)[0], reference, x, r, steps=4)
+
+
 @pytest.mark.parametrize("place", ["gfx942"], indirect=True)
 def test_a_block_with_grouped_heads_and_tied_weights_trains_on_gfx942(place, calls):
     def function(x, w, b, r):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -34,7 +34,7 @@ def replace_attention(graph: Graph, emulate: str | None, decisions: dict[object,
     """`decisions` is filled in when the graph is traced."""
     for node in graph.nodes:
         if node.target in _SPELLINGS:
-            node.target = _stand_in(node, emulate, decisions, node.meta.get("example_value"))
+            node.target = _stand_in(node, emulate, decisions, _example(node))
         elif node.target is functional.multi_head_attention_forward:
             node.target = _calling(node.target, _stand_in(node, emulate, decisions, None))
 
@@ -57,7 +57,9 @@ def _decision(direction: str, node: Node, reason: str | None) -> Decision:
 def _stand_in(
     node: Node, emulate: str | None, decisions: dict[object, Decision], expected: Tensor | None
 ) -> Callable[..., Tensor]:
-    may_be_written = expected is not None and _may_be_written(expected, node.graph)
+    is_saved = expected is not None and expected.requires_grad and not _is_special(expected)
+    may_be_written = is_saved and _may_be_written(node)
+    traced = map_arg((node.args, node.kwargs), _example)
 
     def attend(*arguments: Any, **options: Any) -> Tensor:
         try:
@@ -66,27 +68,37 @@ def _stand_in(
             decisions[node] = _decision("forward", node, " ".join(str(error).split()))
             return functional.scaled_dot_product_attention(*arguments, **options)
         decisions[node] = _decision("forward", node, None)
+        # Our backward pass reads the inputs and the result. That of PyTorch's unfused attention
+        # reads copies, so a program may write to them.
+        if is_saved:
+            arguments = tuple(map(_safe_from_writes, arguments, traced[0]))
+            options = {name: _safe_from_writes(x, traced[1][name]) for name, x in options.items()}
         out = scaled_dot_product_attention(*arguments, **options, emulate=emulate)
-        if may_be_written and out.requires_grad:
+        if may_be_written:
             out = out.clone()
         return out if expected is None else _laid_out_like(expected, out)
 
     return attend
 
 
-def _may_be_written(result: Tensor, graph: Graph) -> bool:
-    """By the graph, or by whoever gets it or a view of it.
+def _example(node: Node) -> Any:
+    """Its value as Dynamo left it, after all the writes of the graph."""
+    return node.meta.get("example_value")
 
-    Our backward pass reads the result, and that of PyTorch's unfused attention does not. Autograd
-    would not even notice a write to a view that a compiled graph returned.
-    """
-    if _is_special(result):
-        return False
-    outputs = (node.meta.get("example_value") for node in graph.output_node().all_input_nodes)
-    return result.requires_grad and (
-        result._version > 0
-        or any(isinstance(x, Tensor) and torch._C._is_alias_of(x, result) for x in outputs)
+
+def _may_be_written(node: Node) -> bool:
+    """By the graph, or by whoever gets it. Autograd misses a write to a view that it returns."""
+    result, outputs = _example(node), map(_example, node.graph.output_node().all_input_nodes)
+    return result._version > 0 or any(
+        isinstance(each, Tensor) and torch._C._is_alias_of(each, result) for each in outputs
     )
+
+
+def _safe_from_writes(value: Any, example: Any) -> Any:
+    """A copy, if the graph has writes to it still to come."""
+    is_counted = isinstance(example, Tensor) and not example.is_inference()
+    is_written = is_counted and isinstance(value, Tensor) and example._version > value._version
+    return value.clone() if is_written else value
 
 
 def _calling(function: Any, attend: Callable[..., Tensor]) -> Callable[..., Any]:
