@@ -74,6 +74,19 @@ def test_out_may_be_a_and_keeps_the_rows_that_are_in_no_group():
     assert (a[10:] == A[10:]).all()
 
 
+def test_a_residual_is_read_only_in_a_groups_own_rows():
+    """It may be `out`, whose further rows other workgroups are writing."""
+
+    def bytes_read(**options):
+        with rocke.emulate() as emulation:
+            grouped_matmul(A, B, SIZES, **options)
+        return emulation.counters["global_bytes_read"]
+
+    residual = np.zeros((30, 40), BF16)
+    further = bytes_read(residual=residual) - bytes_read() - residual.nbytes
+    assert 0 <= further < residual[7:16].nbytes  # The kernel's arguments count too.
+
+
 TILE = {"name": "x", "tile_m": 64, "tile_n": 64, "tile_k": 32, "warp_m": 2, "warp_n": 2}
 
 

@@ -38,10 +38,13 @@ class Epilogue:
         inputs = {x: _declare(builder, design, x, kind, sizes) for x, kind in kinds.items()}
         return cls(design, inputs, design.columns(sizes["n"]))
 
-    def at(self, plane: Value, m: Value, n: Value) -> Epilogue:
+    def at(self, plane: Value, m: Value, n: Value, rows: Value | None = None) -> Epilogue:
+        """Past `rows`, an input that is C itself is being written by other workgroups."""
+
         def moved(view: TensorView) -> TensorView:
             origin = {axis: start for axis, start in (("m", m), ("n", n)) if axis in view.extents}
-            return view.select(plane=plane).at(**origin)
+            view = view.select(plane=plane).at(**origin)
+            return view if rows is None or "m" not in origin else view.limit(m=rows)
 
         inputs = {k: moved(x) if isinstance(x, TensorView) else x for k, x in self.inputs.items()}
         return evolve(self, inputs=inputs)

@@ -82,7 +82,7 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
                 sums = list(last.tiles)
                 for half, each in enumerate(sums if spec.warp_k > 1 else ()):
                     sums[half], scratch = reduce_across_waves(each, operator.add, scratch, over="k")
-                tiles = [epilogue.at(batch, m, n)(sums)] if epilogue else sums
+                tiles = [epilogue.at(batch, m, n, rows)(sums)] if epilogue else sums
                 for destination, tile in zip(destinations, tiles, strict=True):
                     scratch = store(destination, rows, tile, scratch)
                 return scratch
