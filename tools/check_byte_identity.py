@@ -72,7 +72,7 @@ def compare(
         lowered = "".join(ours.get(flavor, "") for flavor in flavors_of(target))
         hashes[name] = hashlib.sha256(encoded(lowered)).hexdigest()[:16]
     verdict = f"{len(faults)} DIFFER" if faults else "identical"
-    print(f"{family:12}{target.name:10}{len(hashes):5} kernels, {refused:4} refused: {verdict}")
+    print(f"{family:20}{target.name:10}{len(hashes):5} kernels, {refused:4} refused: {verdict}")
     return faults, hashes
 
 
