@@ -22,7 +22,10 @@ from rocke_family_attention import (
 )
 from rocke_family_attention._reference import dropout_factors
 
-SHAPES = [(4, 4096, 128, False), (4, 4096, 128, True), (1, 16384, 128, False), (4, 4096, 64, False)]
+SHAPES = [
+    *((4, 4096, features, causal) for features in (128, 64) for causal in (False, True)),
+    (1, 16384, 128, False),
+]
 BLOCK, DROPOUT, ROWS = 128, 0.1, 256
 """`ROWS` are checked."""
 

@@ -90,6 +90,7 @@ def _fills(rows: int) -> Expr:
 _ONE_GROUP: dict[str, Term] = {"tile_q": 64, "waves": 4}
 _IS_PLAIN = field("spec.plain")
 _HAS_LARGE_BLOCKS = _HAS_PRODUCER & (gcd(field("block_q"), field("block_k"), 64) == 64)
+_HAS_TALL_BLOCKS = _HAS_LARGE_BLOCKS & (field("block_q") % 128 == 0) & (field("seqlen_q") > 64)
 
 _IS_FP8 = field("products") == "fp8"
 _FP8_STEPS: dict[str, Term] = {
@@ -144,10 +145,11 @@ HEURISTICS = (
         pingpong=True,
         persistent=_is_persistent(128),
     ),
+    # With 64 features this is the best: a short walk's start and end hide behind other workgroups.
     _advice("sparse.producer", _HAS_LARGE_BLOCKS, **_PRODUCER, **_ONE_GROUP),
     _advice(
         "sparse.producer-128",
-        _HAS_LARGE_BLOCKS & _fills(128) & (field("block_q") % 128 == 0) & (field("seqlen_q") > 64),
+        _HAS_TALL_BLOCKS & _fills(128) & (_HEAD > 64),
         tile_q=128,
         tile_k=gcd(field("block_k"), where(_IS_PLAIN & (_HEAD <= 128), 128, 64)),
         waves=8,
