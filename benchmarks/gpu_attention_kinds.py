@@ -26,7 +26,7 @@ SHAPES = [
     *((4, 4096, features, causal) for features in (128, 64) for causal in (False, True)),
     (1, 16384, 128, False),
 ]
-BLOCK, DROPOUT, ROWS = 128, 0.1, 256
+BLOCK, DROPOUT, ROWS = 128, 0.1, 1024
 """`ROWS` are checked."""
 
 
@@ -81,6 +81,7 @@ def compare(batch: int, length: int, features: int, causal: bool) -> None:
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     print(torch.cuda.get_device_name())
     for shape in SHAPES:
         compare(*shape)

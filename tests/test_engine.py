@@ -162,7 +162,10 @@ def strangers():
 
 def test_a_new_family_and_a_new_arch_pass_with_the_engine_as_it_is(strangers, capsys):
     assert gate.main(["--installed", "--ir", "--only=scale"]) == 0
-    assert "scale               stranger1     1 kernels,    0 refused: identical" in capsys.readouterr().out
+    assert (
+        "scale               stranger1     1 kernels,    0 refused: identical"
+        in capsys.readouterr().out
+    )
     assert "define fastcc void @scale(" in rocke_engine.scale_lower_llvm(
         {"threads": 64}, "stranger1"
     )

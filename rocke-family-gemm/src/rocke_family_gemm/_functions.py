@@ -58,25 +58,21 @@ def matmul(
             default target, which is then emulated.
         spec: Build this kernel, and not the one that dispatch would choose.
     """
-    fused = {}
-    is_plain = bias is activation is residual is output_scale is epilogue is None
-    if not (is_plain and epilogue_inputs is _NONE):
-        fused = {"bias": bias, "activation": activation, "residual": residual}
-        fused |= {"output_scale": output_scale, **traced(epilogue, epilogue_inputs)}
-    if not (scale_a is scale_b is None and fast_accum is False):
-        fused |= {"scale_a": scale_a, "scale_b": scale_b, "fast_accum": fast_accum}
-    return rocke.run(
-        "gemm",
-        a,
-        b,
-        out,
-        out_dtype=out_dtype,
-        arch=arch,
-        spec=spec,
-        stream=stream,
-        workspace=workspace,
-        **fused,
+    is_plain = (
+        bias is activation is residual is output_scale is epilogue is scale_a is scale_b is None
     )
+    if is_plain and epilogue_inputs is _NONE and fast_accum is False:
+        # Each option costs every call some of the host's time.
+        return rocke.run(
+            "gemm", a, b, out, out_dtype=out_dtype, arch=arch, spec=spec, stream=stream,
+            workspace=workspace,
+        )  # fmt: skip
+    return rocke.run(
+        "gemm", a, b, out, out_dtype=out_dtype, arch=arch, spec=spec, stream=stream,
+        workspace=workspace, scale_a=scale_a, scale_b=scale_b, fast_accum=fast_accum, bias=bias,
+        activation=activation, residual=residual, output_scale=output_scale,
+        **traced(epilogue, epilogue_inputs),
+    )  # fmt: skip
 
 
 def traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
