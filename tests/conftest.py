@@ -37,9 +37,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _checked(rocke_cache):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROCKE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("ROCKE_EMULATOR_CHECK", "1")
         yield
 

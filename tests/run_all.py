@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -22,6 +23,8 @@ _MACHINE_PATH = re.compile(
     rb"(?<![\w.})$*<>-])(/(home|Users|root|work|workspace|tmp|mnt|scratch)/[\w.-]+|[A-Z]:\\+Users\b)"
 )
 _NO_TESTS = 5
+_BESIDE_THE_GATE = "not lowers_alike or gfx950"
+"""The gate does that test's work for every target."""
 _NOT_SOURCES = {".git", "__pycache__", "build", "dist"}
 
 
@@ -59,12 +62,12 @@ def check_paths(folder: Path, names: Sequence[str]) -> bool:
 
 def check_gate(folder: Path, names: Sequence[str]) -> bool:
     only = (f"--only={name}" for name in names)
-    gate = ROOT / "tools" / "check_byte_identity.py"
-    return succeeds(sys.executable, gate, "--ir", "--build-root", folder, *only)
+    gate, jobs = ROOT / "tools" / "check_byte_identity.py", f"--jobs={len(os.sched_getaffinity(0))}"
+    return succeeds(sys.executable, gate, "--ir", jobs, "--build-root", folder, *only)
 
 
 def check_pytest(folder: Path, names: Sequence[str], marks: str = "not slow") -> bool:
-    selection = "-m", marks, "-k", " or ".join(names)
+    selection = "-m", marks, "-k", " or ".join(names) or _BESIDE_THE_GATE
     command = sys.executable, "-m", "pytest", "-q", "-n", "auto", *selection
     status = subprocess.run(command, cwd=ROOT, env=environment()).returncode
     return status == 0 or (status == _NO_TESTS and marks == "slow" and bool(names))

@@ -9,12 +9,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import hashlib
+import itertools
 import json
+import multiprocessing
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import rocke
 from engine_build import ROOT, build_module
@@ -30,6 +33,14 @@ from rocke_engine._engine import encoded, native
 
 GOLDEN = ROOT / "tests" / "golden.json"
 RANDOM = "random"
+
+
+class Comparison(NamedTuple):
+    """`hashes` are of each kernel's LLVM IR."""
+
+    differences: list[str]
+    hashes: dict[str, str]
+    summary: str
 
 
 def kernels(family: str, target: Target, seeds: int) -> Iterator[tuple[str, str]]:
@@ -50,10 +61,7 @@ def kernels(family: str, target: Target, seeds: int) -> Iterator[tuple[str, str]
                 yield f"{case.name}/{index}", rocke.serialize_for_engine(kernel, target)
 
 
-def compare(
-    family: str, target: Target, engine: Any, *, seeds: int, with_ir: bool
-) -> tuple[list[str], dict[str, str]]:
-    """The differences, and a hash of each kernel's LLVM IR."""
+def compare(family: str, target: Target, engine: Any, *, seeds: int, with_ir: bool) -> Comparison:
     faults, hashes, refused = [], {}, 0
     pack = engine.Target(encoded(target.pack()))
     for name, text in kernels(family, target, seeds):
@@ -72,8 +80,32 @@ def compare(
         lowered = "".join(ours.get(flavor, "") for flavor in flavors_of(target))
         hashes[name] = hashlib.sha256(encoded(lowered)).hexdigest()[:16]
     verdict = f"{len(faults)} DIFFER" if faults else "identical"
-    print(f"{family:20}{target.name:10}{len(hashes):5} kernels, {refused:4} refused: {verdict}")
-    return faults, hashes
+    counts = f"{len(hashes):5} kernels, {refused:4} refused"
+    return Comparison(faults, hashes, f"{family:20}{target.name:10}{counts}: {verdict}")
+
+
+def compare_all(
+    pairs: Sequence[tuple[str, str]], engine: Any, options: argparse.Namespace
+) -> Iterator[Comparison]:
+    """For each family and arch. Workers are forked, as an engine cannot be sent to them."""
+
+    def one(family: str, arch: str) -> Comparison:
+        target = rocke.get_target(arch)
+        return compare(family, target, engine, seeds=options.seeds, with_ir=options.ir)
+
+    if options.jobs == 1:
+        yield from itertools.starmap(one, pairs)
+        return
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(options.jobs, fork, _inherited.append, (one,)) as pool:
+        yield from pool.map(_compare_in_worker, pairs)
+
+
+_inherited: list[Callable[[str, str], Comparison]] = []
+
+
+def _compare_in_worker(pair: tuple[str, str]) -> Comparison:
+    return _inherited[0](*pair)
 
 
 def changes(key: str, golden: dict[str, str], found: dict[str, str]) -> list[str]:
@@ -94,10 +126,13 @@ def read_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--installed", action="store_true", help="Build nothing, and check the installed engine")
     add("--ir", action="store_true", help="Compare the IR too, as read and as optimised")
     add("--seeds", type=int, default=100, help="Of random IR, for each target")
+    add("--jobs", type=int, default=1, help="Processes that compare at once")
     add("--golden", type=Path, default=GOLDEN, help="The file of golden hashes")
     add("--bless", action="store_true", help="Make the present outputs the golden ones")
     options = parser.parse_args(arguments)
     options.only = [name.strip() for names in options.only for name in names.split(",")]
+    if options.jobs < 1:
+        parser.error(f"--jobs is {options.jobs}; it must be at least 1")
     known = [*rocke.families(), RANDOM, *rocke.targets()]
     for name in set(options.only) - set(known):
         parser.error(f"--only {name!r} is not installed; {choices(name, known)}")
@@ -113,19 +148,18 @@ def check(options: argparse.Namespace, engine: Any) -> list[str]:
 
     golden = json.loads(options.golden.read_text()) if options.golden.exists() else {}
     is_identical = True
-    for family in selected(options.only, [*rocke.families(), RANDOM]):
-        for arch in selected(options.only, list(rocke.targets())):
-            differences, hashes = compare(
-                family, rocke.get_target(arch), engine, seeds=options.seeds, with_ir=options.ir
-            )
-            faults, is_identical = faults + differences, is_identical and not differences
-            key = f"{family} on {arch}"
-            if family != RANDOM and options.bless:
-                golden[key] = hashes
-            elif key in golden:
-                faults += changes(key, golden[key], hashes)
-            elif family != RANDOM:
-                print(f"{key} has no golden hashes")
+    families = selected(options.only, [*rocke.families(), RANDOM])
+    pairs = list(itertools.product(families, selected(options.only, list(rocke.targets()))))
+    for (family, arch), found in zip(pairs, compare_all(pairs, engine, options), strict=True):
+        print(found.summary)
+        faults, is_identical = faults + found.differences, is_identical and not found.differences
+        key = f"{family} on {arch}"
+        if family != RANDOM and options.bless:
+            golden[key] = found.hashes
+        elif key in golden:
+            faults += changes(key, golden[key], found.hashes)
+        elif family != RANDOM:
+            print(f"{key} has no golden hashes")
     if options.bless and is_identical:
         options.golden.write_text(json.dumps(golden, indent=1, sort_keys=True) + "\n")
     return faults

@@ -25,7 +25,12 @@ _PLACES_KEYS = ("cu_seqlens_k", "seqused_k", "block_table")
 
 def validate(fields: Mapping[str, Any], target: Target) -> AttentionSpec:
     """Raises `SpecError` unless the kernels for these fields are correct on `target`."""
-    spec = AttentionSpec(**spec_fields(fields))
+    return _legal(AttentionSpec(**spec_fields(fields)), target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _legal(spec: AttentionSpec, target: Target) -> AttentionSpec:
+    """A server meets new lengths all the time, and they lead to the same few specs."""
     if spec.kernel == "tiled":
         Design(spec, target)
     elif spec.products:

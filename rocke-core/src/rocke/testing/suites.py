@@ -38,10 +38,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(scope="session")
-def rocke_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
-    """A compile cache of the tests' own, in place of the user's."""
+def rocke_cache(
+    pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[None]:
+    """A compile cache of this run's own, in place of the user's. xdist's workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if hasattr(pytestconfig, "workerinput") else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROCKE_CACHE_DIR", str(tmp_path_factory.mktemp("rocke-cache")))
+        patch.setenv("ROCKE_CACHE_DIR", str(folder / "rocke-cache"))
         yield
 
 
