@@ -3,10 +3,13 @@
 AMD launches are emulated, with the checker on. sm90's need the GPU, and skip without it.
 """
 
+import functools
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 import rocke
+from rocke.testing import cases
 
 WMMA = ("gfx1151", "gfx1201", "gfx1250")
 
@@ -25,15 +28,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def is_slow(item):
+    """The default run leaves the WMMA targets' many kernels out, but for a few of each family."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if item.path.name.endswith("_suite.py") and (case := parameters.get("case")):
+        arch = case.request.arch
+        return arch in WMMA and case.name not in first_cases(item.cls.family, arch)
+    is_broad = item.path.name.endswith(("_properties.py", "_schedules.py", "_cases.py"))
+    return is_broad and parameters.get("arch") in WMMA
+
+
+@functools.cache
+def first_cases(family, arch):
+    return [case.name for case in cases(family, arch)[:2]]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The many kernels of the property tests would take the WMMA targets too long by default."""
-    for item in items:
-        arch = item.callspec.params.get("arch") if hasattr(item, "callspec") else None
-        if arch in WMMA and item.path.name.endswith(
-            ("_properties.py", "_schedules.py", "_cases.py")
-        ):
-            item.add_marker("slow")
+    for item in filter(is_slow, items):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -80,7 +80,7 @@ def problems(draw, arch, kind):
     )
 
 
-@on_three
+@pytest.mark.parametrize("arch", [pytest.param("gfx942", marks=pytest.mark.slow), "gfx950", "sm90"])
 @pytest.mark.parametrize("kind", ["dropout", "sparse", "fp8", "int8"])
 @settings(max_examples=4)
 @given(data=st.data())
