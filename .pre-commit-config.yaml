@@ -26,7 +26,7 @@ repos:
         types_or: [c, c++]
       - id: imports
         name: import contract
-        entry: lint-imports
+        entry: env PYTHONPATH=rocke-torch/src lint-imports
         language: system
         types: [python]
         pass_filenames: false
