@@ -29,13 +29,14 @@ settings.load_profile("seeded")
 
 
 def is_slow(item):
-    """The default run leaves the WMMA targets' many kernels out, but for a few of each family."""
+    """By default, gfx950 stands for AMD in the broad tests, and a WMMA target has a few cases."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if item.path.name.endswith("_suite.py") and (case := parameters.get("case")):
         arch = case.request.arch
         return arch in WMMA and case.name not in first_cases(item.cls.family, arch)
-    is_broad = item.path.name.endswith(("_properties.py", "_schedules.py", "_cases.py"))
-    return is_broad and parameters.get("arch") in WMMA
+    if item.path.name.endswith(("_properties.py", "_schedules.py")):
+        return parameters.get("arch") in ("gfx942", *WMMA)
+    return item.path.name.endswith("_cases.py") and parameters.get("arch") in WMMA
 
 
 @functools.cache
