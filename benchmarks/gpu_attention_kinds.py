@@ -1,4 +1,4 @@
-"""Block-sparse, fp8, Sage and dropout attention on the local GPU, beside our own dense bf16.
+"""Block-sparse, masked, fp8, Sage and dropout attention on the local GPU, beside our dense bf16.
 
 The first head of each result is first checked against float64.
 
@@ -43,6 +43,7 @@ def compare(batch: int, length: int, features: int, causal: bool) -> None:
     narrow, blocks = [x.to(torch.float8_e4m3fn) for x in qkv], length // BLOCK
     ranks = torch.rand(batch, HEADS, blocks, blocks, device="cuda").argsort()
     mask, indices = ranks.argsort() < blocks // 4, ranks[..., : blocks // 4]
+    each = torch.rand(batch, 1, length, length, device="cuda") < 0.7
     seed = torch.ones(1, dtype=torch.int64, device="cuda")
 
     seen = torch.ones(ROWS, length, dtype=torch.bool, device="cuda")
@@ -56,10 +57,12 @@ def compare(batch: int, length: int, features: int, causal: bool) -> None:
     dense = functools.partial(error, seen=seen)
     dropped = functools.partial(dense, kept=torch.from_numpy(kept).cuda())
     sparse = functools.partial(error, seen=chosen)
+    masked = functools.partial(error, seen=seen & each[0, 0, :ROWS])
     kinds = {
         "dense": (kind(scaled_dot_product_attention, *qkv), dense, 2**-7),
-        "mask": (kind(block_sparse_attention, *qkv, mask), sparse, 2**-7),
+        "blocks": (kind(block_sparse_attention, *qkv, mask), sparse, 2**-7),
         "lists": (kind(block_sparse_attention, *qkv, block_indices=indices), sparse, 2**-7),
+        "mask": (kind(scaled_dot_product_attention, *qkv, each), masked, 2**-7),
         "fp8": (kind(fp8_attention, *narrow), dense, 2**-4),
         "Sage": (kind(sage_attention, *qkv), dense, 2**-5),
         "dropout": (

@@ -26,6 +26,7 @@ def schedule_fields(arch):
             name: [False, True]
             for name in ("direct", "early_v", "staggered", "interleave", "mask_free", *FLAGS)
         },
+        "lean": [False, True],
     }
 
 

@@ -4,6 +4,8 @@ AMD launches are emulated, with the checker on. sm90's need the GPU, and skip wi
 """
 
 import functools
+import gc
+import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -28,13 +30,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    """These only save time. The variables reach the processes started later, as xdist's workers."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on others' cores
+    os.environ.setdefault("MALLOC_TOP_PAD_", str(64 << 20))  # or each compile faults its heap in
+    gc.set_threshold(50_000)  # a kernel's IR is many objects, which all survive
+
+
 def is_slow(item):
     """By default, gfx950 stands for AMD in the broad tests, and a WMMA target has a few cases."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if item.path.name.endswith("_suite.py") and (case := parameters.get("case")):
         arch = case.request.arch
         return arch in WMMA and case.name not in first_cases(item.cls.family, arch)
-    if item.path.name.endswith(("_properties.py", "_schedules.py")):
+    if item.path.name.endswith(("_properties.py", "_schedules.py", "_masks.py")):
         return parameters.get("arch") in ("gfx942", *WMMA)
     return item.path.name.endswith("_cases.py") and parameters.get("arch") in WMMA
 

@@ -85,6 +85,7 @@ def test_any_sizes_and_band_with_wmma(wmma, kind):
 ALONE = {"producer": False, "pingpong": False}
 SCHEDULES = [
     ("gfx942", {"atom": 16, "held": "lds", "together": False, "persistent": True}),
+    ("gfx942", {"lean": True, "dq_buffers": 2}),
     (
         "gfx950",
         {"direct": True, "dq_buffers": 3, "dkv_buffers": 1, "mask_free": False, "splits": 2},

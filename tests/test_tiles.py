@@ -120,6 +120,7 @@ PAGED = np.concatenate([SOURCE[p] if 0 <= p < 6 else 0 * SOURCE[0] for p in PAGE
         (lambda v, _: v.select(a=0, r=3).unmerge("c", r=2, c=4), SOURCE[0, 3].reshape(2, 4)),
         (lambda v, _: v.unmerge("a", a=2, b=3).select(a=1, b=2), SOURCE[5]),
         (lambda v, table: v.indirect("a", table, 6).merge("a", "r", into="r"), PAGED),
+        (lambda v, table: v.indirect("a", table, 6, near=True).merge("a", "r", into="r"), PAGED),
         (lambda v, _: v.at(a=8, r=8).merge("a", "r", into="r"), 0 * SOURCE[0]),
         (lambda v, _: v.select(a=0).when(lang.block_id() > 0), 0 * SOURCE[0]),
     ],

@@ -37,6 +37,9 @@ def _advice(name: str, when: Term = True, **spec: Term) -> Heuristic:
 
 
 _ROWS = field("seqlen_q") * field("spec.group")
+_HAS_BLOCKS, _IS_GATED = field("block_k") == 128, field("activation") == "gated_silu"
+_READS_MATRICES = (field("inputs.residual") != "") | (field("epilogue") != "")
+"""Beside A and B, as a formula may."""
 _IS_PAGED = field("page_size") > 0
 _IS_DECODED = field("kv_dtype") != field("dtype")
 _IS_ALIGNED = (field("spec.vector") == 8) & (field("page_size") % 8 == 0)
@@ -48,6 +51,13 @@ _SHARED: dict[str, Term] = {
     "tile_k": 16,
     "k_buffers": 1,
     "queries": "lds",
+}
+_IS_WIDE = maximum(field("spec.tile_d"), field("spec.tile_dv")) > 128
+_WIDE: dict[str, Term] = {
+    "tile_k": 16,
+    "queries": "lds",
+    "lazy": True,
+    "lean": True,
 }
 
 # A lane has 256 registers, and holds all 16 terms of each operand: twice what other chips need.
@@ -61,16 +71,41 @@ _HEURISTICS = (
     _advice("attention.tiled.decoded", _IS_LARGE & _IS_DECODED, mask_free=False),
     _advice("attention.split.shared", _IS_LARGE, **_SHARED),
     _advice("attention.sparse", _IS_LARGE, tile_k=16, queries="lds", lazy=True),
-    _advice("attention.wide", tile_q=64, tile_k=16, waves=4, queries="lds"),
-    _advice("gemm.large", field("layout") != "RCR", tile_k=32),
+    _advice("attention.sparse.crowded", ~_IS_SIMPLE & (field("spec.tile_k") > 32), tile_k=32),
+    _advice("attention.sparse.dropout", field("spec.dropout"), queries="lds"),
+    _advice("attention.sparse.few-waves", _IS_LARGE & (field("spec.waves") < 4), lean=True),
+    _advice("attention.wide", tile_q=64, waves=4, **_WIDE),
+    _advice("attention.sparse.wide", _IS_WIDE, **_WIDE),
+    _advice("attention.sparse.wide-alone", _IS_WIDE & (field("spec.waves") == 1), banks="padded"),
+    _advice("attention.sparse.wide-tall", _IS_WIDE & (field("spec.tile_q") > 64), tile_q=64),
+    _advice("attention.split.wide", _IS_WIDE, lean=True, lazy=True),
+    _advice(
+        "gemm.large",
+        field("layout") != "RCR",
+        tile_k=where(_IS_GATED & (field("bytes_ab") == 2), 16, 32),
+    ),
+    # An odd C's inputs are read an element at a time, and each takes a whole register.
+    _advice("gemm.large.odd", _READS_MATRICES & (field("spec.vector_c") == 1), warp_m=2, warp_n=4),
     _advice("gemm.medium", warp_n=4),
+    *(_advice(f"gemm.{name}.blocks", _HAS_BLOCKS, tile_m=64) for name in ("large", "medium")),
+    # Only two waves stage a gated tile.
+    _advice("gemm.skinny.gated", _IS_GATED & (field("M") > 16), tile_k=64),
+    _advice("gemm.skinny.gated-blocks", _IS_GATED & _HAS_BLOCKS & (field("M") > 32), tile_m=32),
     _advice("attention_backward.tiled", dq_step=16, dkv_step=16),
     _advice("attention_backward.tiled.crowded", _IS_LARGE, held="lds", together=False),
+    # Each element of such a mask has a 64-bit address of its own.
+    _advice(
+        "attention_backward.tiled.with-any-mask",
+        (field("inputs.mask") != "") & (field("spec.mask_run") == 0),
+        held="lds",
+    ),
     _advice(
         "attention_backward.tiled.wide",
         field("spec.tile_d") + field("spec.tile_dv") > 256,
         dq_waves=2,
         dkv_waves=2,
+        lean=True,
+        mask_free=False,
     ),
 )
 

@@ -46,6 +46,9 @@ def _advice(name: str, when: Term = True, **spec: Term) -> Heuristic:
     )
 
 
+_READS_MATRICES = (field("inputs.residual") != "") | (field("epilogue") != "")
+"""Beside A and B, as a formula may."""
+_IS_TURNED = (field("order_a") == "C") | (field("order_b") == "R")
 _IS_PAGED = field("page_size") > 0
 _IS_DECODED = field("kv_dtype") != field("dtype")
 _CAN_COPY = field("spec.near") & (field("spec.vector") == 8) & ~_IS_DECODED & ~_IS_PAGED
@@ -56,6 +59,15 @@ _RINGS: dict[str, Term] = {"direct": True, "k_buffers": 2, "v_buffers": 2, "stag
 _HEURISTICS = (
     # Staging in registers takes fewer instructions than copying, whose addresses have 64 bits.
     _advice("gemm.large", field("block_k") == 0, tile_m=256, tile_n=256, warp_m=4, warp_n=4),
+    # Sixteen waves have only 256 registers each, too few for these ways to finish the sums.
+    _advice(
+        "gemm.large.crowded",
+        ((field("bytes_ab") == 1) & (field("out_dtype") == "fp32"))
+        | ((field("activation") == "gated_silu") & _IS_TURNED)
+        | _READS_MATRICES,
+        tile_n=128,
+        warp_n=2,
+    ),
     _advice("gemm.medium", warp_n=4),
     _advice("gemm.medium.direct", _IS_ALIGNED, pipeline="compv4", direct_to_lds=True),
     _advice("gemm.skinny", _IS_ALIGNED, direct_to_lds=True),

@@ -69,13 +69,14 @@ def _attention(name: str, when: Term = True, priority: int = 0, /, **spec: Term)
 _FIRST, _LAST = -1, 1
 _IS_FP8 = field("products") == "fp8"
 _IS_TURNED = (field("order_a") == "C") | (field("order_b") == "R")
-_IS_CROWDED = (field("block_k") == 128) | (field("bytes_ab") == 1) & _IS_TURNED
-"""A second set of sums for block scales takes registers, and so does transposing bytes."""
+_IS_CROWDED = (field("bytes_ab") == 1) & _IS_TURNED
+"""Transposing bytes takes registers."""
 _IS_PAGED = field("page_size") > 0
 _IS_SMALL = field("spec.tile_d") + field("spec.tile_dv") <= 128
 _IS_NARROW = field("spec.tile_d") + field("spec.tile_dv") <= 256
 _IS_DECODED = field("kv_dtype") != field("dtype")
 _IS_LEAN = field("spec.near") & (field("spec.vector") >= 8) & field("spec.plain") & ~_IS_DECODED
+_HAS_FAR_MASK = (field("inputs.mask") != "") & (field("spec.mask_run") == 0)
 _HAS_LARGE_BLOCKS = (field("spec.tile_q") == 128) & (field("spec.tile_k") == 64)
 _IS_LONG = field("seqlen_q") * field("spec.group") >= 1024
 _ROWS = 1.0 * field("batch") * field("nhead_q") * field("seqlen_q")
@@ -94,6 +95,21 @@ _HEURISTICS = (
             "tile_m": 256,
             "tile_n": where(_IS_CROWDED, 128, 256),
             "tile_k": 64 // field("bytes_ab"),
+            "warp_m": where(_IS_CROWDED, 4, 2),
+            "warp_n": where(_IS_CROWDED, 2, 4),
+        },
+    ),
+    # Block scales need a second set of sums, and are best applied only once to each block.
+    Heuristic(
+        name="gfx942.gemm.large.blocks",
+        family="gemm",
+        candidate="large",
+        targets=("gfx942",),
+        when=field("block_k") == 128,
+        spec={
+            "tile_m": 128,
+            "tile_n": 128,
+            "tile_k": where((field("order_a") == "C") & (field("order_b") == "R"), 64, 128),
             "warp_m": 2,
             "warp_n": 4,
         },
@@ -109,11 +125,16 @@ _HEURISTICS = (
     # One workgroup of eight stages each tile once for them all.
     _attention("tiled.long", _IS_NARROW & _IS_LEAN & _IS_LONG & _FILLS, tile_q=256, waves=8),
     _attention("sparse", _IS_NARROW & _HAS_LARGE_BLOCKS, atom=32, waves=4, k_slices=2, k_buffers=2),
-    _attention("wide", ~_IS_DECODED, tile_k=64, k_slices=2, k_buffers=2),
+    _attention(
+        "wide", ~_IS_DECODED & (field("inputs.qq_bias") == ""), tile_k=64, k_slices=2, k_buffers=2
+    ),
     # Decoding fp8 takes more registers than two waves of a SIMD can each have.
     _attention("wide.fp8", _IS_DECODED, tile_q=64, waves=4),
     # So does transposing a long tile of it.
     *(_attention(f"{name}.bytes", _IS_FP8, _LAST, tile_k=32) for name in ("tiled", "wide")),
+    # Each element of such a mask has a 64-bit address of its own.
+    _attention("wide.with-any-mask", _HAS_FAR_MASK, _LAST, tile_k=32),
+    _attention("wide.dropout", _IS_FP8 & field("spec.dropout"), tile_q=64, waves=4),
     _backward("long-steps", _IS_SMALL & _IS_LEAN & ~field("spec.dropout"), dq_step=64),
     # A wave's 32 rows share each read of LDS. For dk and dv at D128, it has its SIMD to itself.
     _backward(

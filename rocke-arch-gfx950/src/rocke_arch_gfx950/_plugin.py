@@ -152,7 +152,7 @@ _HEURISTICS = (
     _direct("large.fp4", field("dtype") == "float4_e2m1fn_x2", warp_tile_m=32),
     _direct("medium", stages=3),
     _direct("skinny", stages=3),
-    _backward("direct", _CAN_COPY, direct=True, dq_buffers=2, dkv_buffers=2),
+    _backward("direct", _CAN_COPY, direct=True, dq_buffers=3, dkv_buffers=3),
     _backward(
         "long-steps",
         _IS_SMALL & _IS_LEAN & field("spec.plain") & ~field("spec.dropout"),

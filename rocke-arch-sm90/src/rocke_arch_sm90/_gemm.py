@@ -58,6 +58,8 @@ def _estimate(m: _Size, n: _Size, k: _Size, split: _Size) -> Expr:
     depth = ceil_div(_WORDS, k * split) * k
     product, feed = where(m < 64, 1.16e-6, 0.157e-6) * m * n, 12.1e-6 * (m + n)
     busy = ceil_div(_count(m, n) * split, _UNITS) * (depth * (product + feed) + 0.12)
+    # Beside the widest tile's sums, a scale for each column spills.
+    busy *= where((field("inputs.scale_b") == "fp32_column") & (n > 256), 1.09, 1)
     memory = 0.81e-6 * _BATCH * ((_M + _N) * _WORDS + _M * _N)
     adding = where(split > 1, 1.75 + 2e-6 * _BATCH * _M * _N * split, 0)
     return (busy**3 + memory**3) ** (1 / 3) + adding  # the slower of the two, with a soft corner

@@ -21,13 +21,12 @@ IS_COPY = f", !alias.scope {_COPIES}"
 IS_READ = f', !alias.scope !{{!{{!"reads", !{{!"rocke"}}}}}}, !noalias {_COPIES}'
 
 _FENCE = "call void @llvm.amdgcn.sched.barrier(i32 0)"
+MAY_WRITE = 'call void asm sideeffect "", "~{memory}"()'
+"""LLVM sinks a load past fences and barriers, to the block that uses it, but not past this."""
 
 
 def _barrier(*waits: str, has_banks: bool) -> str:
     """A workgroup fence would wait for the loads in flight. These only hold the compiler back.
-
-    LLVM's machine code sinks a read past a fence and a barrier, to the block that uses it, unless
-    something on the way may write. The empty assembly is that.
 
     Where registers lie in banks, LLVM 22 moves a switch of banks from after a barrier to before the
     instruction that precedes it. So nothing may be scheduled beside one.
@@ -35,8 +34,7 @@ def _barrier(*waits: str, has_banks: bool) -> str:
     fence, meet = 'fence syncscope("wavefront")', "call void @llvm.amdgcn.s.barrier()"
     if has_banks:
         meet = f"{_FENCE}\n{meet}\n{_FENCE}"
-    writes = 'call void asm sideeffect "", "~{memory}"()'
-    return "\n".join([f"{fence} release", writes, *waits, meet, f"{fence} acquire"])
+    return "\n".join([f"{fence} release", MAY_WRITE, *waits, meet, f"{fence} acquire"])
 
 
 _MFMA, _TRANSCENDENTAL = 0x8, 0x400  # the scheduler's kinds of instruction

@@ -7,6 +7,7 @@ from typing import Any
 
 from rocke.ir import OpDef
 from rocke.target import CopyAtom, MmaAtom, ScaledMmaAtom, Target, TransposeAtom
+from rocke_backend_amdgpu._dialect import MAY_WRITE
 
 _TURNS = (
     OpDef("turn_barrier", effect="write"),
@@ -27,6 +28,20 @@ _UNIFORM_LOAD = OpDef(
     "$out = load i32, ptr addrspace(4) $tmp, align 4",
     effect="read",
 )
+
+# From the number of the wave's first thread, so no vector register has to keep the thread's own.
+_THREAD_AFRESH = OpDef(
+    "thread_afresh",
+    {"first": "i32"},
+    {"out": "i32"},
+    '$tmp = call i32 asm sideeffect "", "=s,0"(i32 $first)\n'
+    "$tmp.low = call i32 @llvm.amdgcn.mbcnt.lo(i32 -1, i32 $tmp)\n"
+    "$out = call i32 @llvm.amdgcn.mbcnt.hi(i32 -1, i32 $tmp.low)",
+    effect="write",
+)
+
+# It is no part of every fence, where it would double the time that LLVM's scheduler takes.
+_LOADS_STAY = OpDef("loads_stay", llvm=MAY_WRITE, effect="write")
 
 Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom | None, OpDef]
 
@@ -53,6 +68,6 @@ def amd_target(instructions: Sequence[Instruction], **fields: Any) -> Target:
         scaled_mma_atoms=tuple(atom for atom in atoms if isinstance(atom, ScaledMmaAtom)),
         copy_atoms=tuple(atom for atom in atoms if isinstance(atom, CopyAtom)),
         transpose_atoms=tuple(atom for atom in atoms if isinstance(atom, TransposeAtom)),
-        ops=(_UNIFORM_LOAD, *_TURNS, *(op for _, op in instructions)),
+        ops=(_UNIFORM_LOAD, _THREAD_AFRESH, _LOADS_STAY, *_TURNS, *(op for _, op in instructions)),
         **fields,
     )

@@ -26,7 +26,7 @@ _EVERYWHERE = (
     r"(smin|smax)\.(v\d+)?i(8|16|32|64)\(",
     r"(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f(16|32)\(",
     r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
-    r"(expect\.i1|amdgcn\.perm)\(",
+    r"(expect\.i1|amdgcn\.(perm|mbcnt\.(lo|hi)))\(",
     r"amdgcn\.(sched(\.group)?\.barrier|s\.(barrier|setprio)|exp2\.f32)\(",
     r"amdgcn\.make\.buffer\.rsrc(\.p8)?\.p1\(",
     r"amdgcn\.raw\.ptr\.buffer\.(load|store)\.(i8|i16|i32|v2i32|v4i32)\(",
@@ -71,7 +71,7 @@ _KNOWN = {
 @functools.cache
 def _unknown_call(processor: str) -> re.Pattern[str]:
     known = "|".join(_KNOWN[processor])
-    return re.compile(rf'call (?!void asm sideeffect "",)[^@\n]*+(?!@llvm\.(?:{known}))')
+    return re.compile(rf'call (?!\w+ asm sideeffect "",)[^@\n]*+(?!@llvm\.(?:{known}))')
 
 
 class Engine(Protocol):

@@ -50,11 +50,6 @@ _WAIT_FOR_COPIES = OpDef(
     effect="write",
 )
 
-# LLVM sinks a WMMA to the block that uses it, and its operands then stay in registers until there.
-_KEEP = OpDef(
-    "schedule_keep", {"a": "f32"}, llvm='call void asm sideeffect "", "v"(float $a)', effect="write"
-)
-
 
 def wmma(generation: Generation, terms: Terms) -> tuple[MmaAtom, OpDef]:
     """That generation's 16 x 16 WMMA with 32-bit sums. Its integers are signed."""
@@ -148,7 +143,7 @@ def wmma_target(
     """A wave32 target. `processor` is LLVM's name, if not `name`."""
     copies = any(op.queue == _QUEUE for _, op in instructions)
     return amd_target(
-        [(None, _KEEP), *[(None, _WAIT_FOR_COPIES)] * copies, *instructions],
+        [*[(None, _WAIT_FOR_COPIES)] * copies, *instructions],
         name=name,
         processor=processor or name,
         description=description,

@@ -374,9 +374,10 @@ class Binding:
                 stride // tensor.itemsize * (size > 1 < tensor.size) for size, stride in axes
             )
 
-        addresses = (
-            t.address for name, t in self.tensors.items() if primal(name) in MAIN and t.size
-        )
+        def alignment(*names: str) -> int:
+            held = (t for name, t in self.tensors.items() if primal(name) in names and t.size)
+            return math.gcd(16, *(tensor.address for tensor in held))
+
         request = AttentionRequest(
             batch=self._batch,
             nhead_q=q.shape[2],
@@ -392,7 +393,8 @@ class Binding:
             geometry=Geometry(
                 shapes=tuple((name, tensor.shape) for name, tensor in self.tensors.items()),
                 strides=tuple((name, strides(tensor)) for name, tensor in self.tensors.items()),
-                alignment=math.gcd(16, *addresses),
+                alignment=alignment(*MAIN),
+                mask_alignment=alignment("mask"),
             ),
         )
         scale = float(request.facts()["scale"]) * self._score_factor

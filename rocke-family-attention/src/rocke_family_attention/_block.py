@@ -9,6 +9,8 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 
+from attrs import evolve
+
 from rocke.ir import f32, i32, i64
 from rocke.lang import (
     Value,
@@ -19,12 +21,12 @@ from rocke.lang import (
     load_uniform,
     maximum,
     minimum,
-    schedule_keep,
     uniform,
+    vector,
     where,
 )
 from rocke.layout import Layout, Point
-from rocke.tile import PagedView, TensorView, Tile, reduce
+from rocke.tile import PagedView, TensorView, Tile, load_tile, reduce
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._prepared import BLOCK
 from rocke_family_attention._sequence import Sequence
@@ -37,6 +39,10 @@ def between(start: Value, end: Value) -> Callable[[Value], Value]:
     lowest = -(2**31)
     shift, limit = lowest - start, functools.cache(lambda: maximum(end - start, 0) + lowest)
     return lambda x: x + shift < limit()
+
+
+def _element(tile: Tile, point: Point) -> Value:
+    return tile.registers([tile.layout.elements.index(point)])[0]
 
 
 def _count_tiles(parameters: Parameters) -> Value:
@@ -60,7 +66,9 @@ class Block:
         batch, pack = map(uniform, divmod_unsigned(rest, packs))
         self.first_head = pack * spec.packed
         self.sequence = sequence = Sequence(parameters, batch, pack // (spec.group // spec.packed))
-        self._caches = {"k": sequence.cache("k"), "v": sequence.cache("v", "dv")}
+        self._caches = {
+            x: sequence.cache(x, d, is_shared=True) for x, d in (("k", "d"), ("v", "dv"))
+        }
         # The keys that each wave can reach through one look-up, if the walk starts at a multiple.
         is_by_page = spec.near and spec.page_size and "cache_leftpad" not in parameters
         self._run = math.gcd(spec.page_rows, 256) if is_by_page else 1
@@ -74,6 +82,7 @@ class Block:
         self.has_rows = first < sequence.queries
         self.walk = self._plan_walk(Band(sequence, first, last))
 
+        self._layout = scores.layout
         rows = reduce(scores, Value.__add__, over="k").layout
         row = Tile.coordinates(rows, "q", self.first_row)
         self.i = row.each(lambda row: row // spec.packed)
@@ -138,27 +147,52 @@ class Block:
         """What `scores` has left to multiply them by."""
         return self.sequence.scale if self._spec.plain else const(1, f32)
 
-    def scores(self, products: Tile, step: Value, *, masked: bool) -> Tile:
+    def entries(self, step: Value) -> list[Callable[[], Tile]]:
+        """Starts to load a step's tiles of the sequence's tables, and gives the means to wait."""
+        first = self.walk.first_key(step)
+        return [self._load(table.at(k=first)) for table in self.sequence.tables.values()]
+
+    def _load(self, table: TensorView) -> Callable[[], Tile]:
+        """Packed rows have no one stride, so a near table is loaded row by row."""
+        layout = self._layout
+        if not table.near:
+            tile = load_tile(self.rows_of(table), layout)
+            return lambda: tile
+        first, last = self.first_row // self._spec.packed, self.sequence.queries - 1
+        start = table.select(q=first, h=self.first_head)
+        down, across = (table.strides[axis] * table.dtype.bytes for axis in "qh")
+        lane, wave = ([x.without("q") for x in bases] for bases in (layout.lane, layout.wave))
+        register = [basis for basis in layout.register if "k" in basis]
+        keys = Layout({"k": layout.shape["k"]}, register, lane, wave)
+
+        def row(point: Point) -> Tile:
+            i, head = (_element(tile, point) for tile in (self.i, self.head))
+            rows, heads = minimum(i, last) - first, head - self.first_head
+            skipped = rows.to(i64) * down + heads.to(i64) * across
+            return load_tile(evolve(start, skipped=skipped), keys)
+
+        rows = {point: row(point) for point in self.i.layout.elements}
+        entries = (_element(rows[x.without("k")], x.without("q")) for x in layout.elements)
+        return lambda: Tile(layout, tuple(vector([entry]) for entry in entries))
+
+    def scores(self, products: Tile, entries: list[Tile], step: Value, *, masked: bool) -> Tile:
         if self._spec.plain and not masked:
             return products
         sequence = self.sequence
         j = Tile.coordinates(products.layout, "k", self.walk.first_key(step))
-        if "mask" in self.parameters or "qq_bias" in self.parameters:  # whose loads branch
-            for chunk in products.chunks:
-                schedule_keep(chunk[0])
-        if not self._spec.plain:
-            products = products.each(sequence.score, self.i, j, self.head, self._slope)
-        if not masked:
-            return products
+        rows = (element.without("k") for element in products.layout.elements)
 
         @functools.cache
         def band(row: Point) -> Callable[[Value], Value]:
-            i = self.i.registers([self.i.layout.elements.index(row)])[0]
-            start, end = sequence.span(i, i)
+            start, end = sequence.span(*[_element(self.i, row)] * 2)
             return between(start, minimum(end, self.walk.end))
 
-        rows = (element.without("k") for element in products.layout.elements)
-        return products.each(lambda score, j: where(band(next(rows))(j), score, -math.inf), j)
+        def score(product: Value, i: Value, j: Value, *others: Value) -> Value:
+            """Were the band a second pass, every test of a mask would be kept until then."""
+            score = product if self._spec.plain else sequence.score(product, i, j, *others)
+            return where(band(next(rows))(j), score, -math.inf) if masked else score
+
+        return products.each(score, self.i, j, self._slope, *entries)
 
     def kept(self, layout: Layout, step: Value) -> Callable[[int], Value] | None:
         """With dropout, whether the weight in each register is."""

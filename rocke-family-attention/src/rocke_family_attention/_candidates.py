@@ -82,7 +82,7 @@ CANDIDATES = (
         name="scalar",
         family="attention",
         description="slow, but takes fp32 and any head size",
-        spec={"kernel": "scalar"},
+        spec={"kernel": "scalar", "mask_run": 0},
         rank=90,
     ),
 )

@@ -76,7 +76,7 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
             value = parameters.fetch("v", *values.locate({"k": j, "d": feature}))
             if sequence.dropout:
                 value *= sequence.dropout.keeps(head, i, j).to(f32)
-            score = sequence.score(product, i, j, head, slope)
+            score = sequence.score(product, i, j, slope, *sequence.entries(i, j, head))
             return state.merge(Softmax(score, const(1, f32), value))
 
         start, end = sequence.span(i, i)

@@ -99,7 +99,7 @@ class Fetching(Feed[Ring]):
             ("v", design.v, spec.v_buffers, 1),
         ):
             own, first = slots[first : first + count], first + count
-            self.state[tensor] = Ring.start(route, own, sources[tensor], parts)
+            self.state[tensor] = Ring.start(route, own, sources[tensor], parts, lean=spec.lean)
         # In the order of the later steps, or the waits would have to suit the worse of the two.
         for count in range(1, max(map(self._ahead, "kv")) + 1):
             for tensor in "vk" if spec.early_v else "kv":

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from attrs import evolve
 
-from rocke.lang import Value, decode, narrow_finite
+from rocke.lang import Value, decode, narrow_finite, schedule_fence
 from rocke.tile import Product, SharedTile, Slot, Tile, store_coalesced, store_tile
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
@@ -45,10 +46,23 @@ class Math:
             self.queries(queries), keys, plus, decode=self._decode, paced=self.is_paced
         )
 
-    def score(
-        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
-    ) -> Scores:
-        scores = self._block.scores(products, step, masked=masked)
+    def scorer(self, step: Value, *, masked: bool) -> Callable[[Tile], Tile]:
+        """From a step's products to its scores. What that has to load is on its way from now."""
+        entries = self._block.entries(step)
+
+        def score(products: Tile) -> Tile:
+            if entries:  # Or the wait for them, and their comparisons, go ahead of the products.
+                schedule_fence()
+            arrived = [entry() for entry in entries]
+            return self._block.scores(self._real(products, step), arrived, step, masked=masked)
+
+        return score
+
+    def _real(self, products: Tile, step: Value) -> Tile:
+        """What the atom's sums stand for."""
+        return products
+
+    def shift(self, state: Softmax[Tile], scores: Tile, step: Value, *, lazy: bool) -> Scores:
         shifted = self._weigher.shift(state, scores, lazy=lazy)
         return evolve(shifted, kept=self._block.kept(scores.layout, step))
 

@@ -38,11 +38,9 @@ class Float8Math(Math):
     slack = 0
     can_pace = False
 
-    def score(
-        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
-    ) -> Scores:
-        scores = super().score(state, products, step, masked=masked, lazy=lazy)
-        return evolve(scores, bias=scores.bias + LIFT)
+    def shift(self, state: Softmax[Tile], scores: Tile, step: Value, *, lazy: bool) -> Scores:
+        shifted = super().shift(state, scores, step, lazy=lazy)
+        return evolve(shifted, bias=shifted.bias + LIFT)
 
     def rounded(self, weights: Tile) -> Tile:
         held = weights.read(self._design.of_values.operand("q")).in_chunks(4)
@@ -77,9 +75,7 @@ class Int8Math(Math):
         )
         self._offsets = block.i.each(lambda i, h: read(of_queries.offset(h, i), i), block.head)
 
-    def score(
-        self, state: Softmax[Tile], products: Tile, step: Value, *, masked: bool, lazy: bool
-    ) -> Scores:
+    def _real(self, products: Tile, step: Value) -> Tile:
         sequence, layout = self._block.sequence, products.layout
         first = self._block.walk.first_key(step) // BLOCK
         last = (sequence.held(sequence.cache("k")) - 1) // BLOCK
@@ -91,8 +87,7 @@ class Int8Math(Math):
             return load_uniform(self._of_keys.of_block(sequence.kv_head, own)).bitcast(f32)
 
         of_keys = Tile(layout, tuple(vector([scale(at["k"] // BLOCK)]) for at in layout.elements))
-        products = products.to(f32).map(fma, of_keys * self._scales, self._offsets)
-        return super().score(state, products, step, masked=masked, lazy=lazy)
+        return products.to(f32).map(fma, of_keys * self._scales, self._offsets)
 
 
 def math_for(design: Design, block: Block) -> Math:

@@ -24,6 +24,9 @@ MAX_SIZE = 2**29
 
 VECTOR_BYTES = 16
 
+MASK_RUNS = (0, 1, 2, 4)
+"""Most matrix instructions give a thread the scores of four neighbouring keys."""
+
 _BLOCKS = ("block_mask", "block_indices", "block_counts")
 
 _Steps = Iterator[Input | Fact | Condition]
@@ -76,6 +79,7 @@ def _fields() -> _Steps:
     yield from (_count(name, 0, 0) for name in ("splits", "appended"))
     yield Input("is_interleaved", default=True, least=0, most=1)
     yield Input("alignment", default=VECTOR_BYTES, least=1)
+    yield Input("mask_alignment", default=0, least=0)
 
 
 _IS_PAGED, _IS_SPARSE = field("page_size") > 0, _has("block_mask", "block_indices")
@@ -139,6 +143,10 @@ def _consistency() -> _Steps:
     yield Condition(
         field("alignment") % maximum(*map(_element_bytes, MAIN)) == 0,
         "alignment is {alignment}; use a multiple of an element's size",
+    )
+    yield Condition(
+        field("mask_alignment") % _element_bytes("mask") == 0,
+        "mask_alignment is {mask_alignment}; use a multiple of an element's size",
     )
 
 
@@ -327,7 +335,21 @@ def is_mappable(tensor: str) -> Expr:
     return (minimum(*sizes) == 0) | ((minimum(*strides) >= 0) & is_small & is_near)
 
 
+def _mask_run() -> Expr:
+    """A tile has up to 1,024 queries of a group of heads. Under a window, it starts at any key."""
+    batch, head, query, key = (field(f"mask_stride_{axis}") for axis in "bhqk")
+    size, keys = _element_bytes("mask"), field("mask_size_k")
+    heads, queries = field("nhead_q") // field("nhead_k"), minimum(field("seqlen_q"), 1024)
+    reach = 1.0 * head * (heads - 1) + 1.0 * query * queries
+    is_near = (minimum(head, query) >= 0) & (reach * size < 2**30) & ((key == 1) | (keys <= 1))
+    run = gcd(MASK_RUNS[-1], field("mask_alignment") // size, keys, batch, head, query)
+    # A plan or a bundle that has not seen its masks takes any.
+    is_seen = _has("mask") & (field("mask_alignment") > 0)
+    return where(is_seen & is_near, where(field("window_left") < 0, run, 1), 0)
+
+
 def _access() -> _Steps:
+    yield Fact("mask_run", _mask_run())
     yield Fact("vector", gcd(8, *map(longest_access, MAIN)))
     can_double = (field("products") == "fp8") & (field("vector") == 8)
     doubled = gcd(*(longest_access(tensor, VECTOR_BYTES) for tensor in "qkv"))
@@ -359,7 +381,10 @@ PROBLEM = Problem(
         *map(distinctness, ("out", "lse")),
         *_appending(),
     ],
-    alignments={x: field("alignment") if x in MAIN else _element_bytes(x) for x in FORMS},
+    alignments={
+        **{x: field("alignment") if x in MAIN else _element_bytes(x) for x in FORMS},
+        "mask": maximum(field("mask_run"), 1) * _element_bytes("mask"),
+    },
 )
 
 _MODELS = {"dtype": ("fp16", "bf16"), "hdim_q": (64, 128), "nhead_q": (32,), "nhead_k": (32, 8, 4)}

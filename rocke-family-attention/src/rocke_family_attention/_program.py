@@ -55,6 +55,7 @@ INFERRED: Mapping[str, Term] = {
     "tile_d": ceil_div(field("hdim_q"), _TERMS) * _TERMS,
     "tile_dv": ceil_div(field("hdim_v"), 32) * 32,
     "plain": field("is_plain"),
+    "mask_run": field("mask_run"),
     "vector": field("vector"),
     "near": field("is_near") & (field("page_size") == 0),
 }
@@ -70,7 +71,11 @@ _FACTS = (
         for x in ("size", "stride")
     ),
 )
-ARGUMENTS = {name: field(name) for name in _FACTS} | {t: t for t in (*FORMS, "workspace")}
+ARGUMENTS: Mapping[str, Term] = {
+    **{name: field(name) for name in _FACTS},
+    **{name: name for name in (*FORMS, "workspace")},
+    "false": 0,
+}
 
 
 def row_tiles(tile_q: Expr | int, packed: Expr | int) -> Expr:
@@ -153,6 +158,17 @@ def program(spec: AttentionSpec, target: Target) -> Program:
     )
 
 
+def mask_conditions(run: int) -> Iterator[Condition]:
+    yield Condition(
+        (field("mask_run") > 0) | (run == 0),
+        "the mask's keys are not neighbours, or a stride of it is negative or huge",
+    )
+    yield Condition(
+        maximum(field("mask_run"), 1) >= run,
+        f"the mask's rows are not aligned to {run} keys, or there is a window on the left",
+    )
+
+
 def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
     for name, term in _EXACT.items():
         value = getattr(spec, name)
@@ -165,12 +181,16 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
         field("is_plain") | (not spec.plain),
         "the spec is for a positive scale, with no cap, bias, mask or descale of the scores",
     )
+    yield from mask_conditions(spec.mask_run)
     wanted = (field("splits") == 0) | (field("splits") == spec.splits)
     yield Condition(wanted, f"num_splits is {{splits}}, but the spec has {spec.splits}")
     if spec.kernel == "tiled":
         fits = (field("hdim_q") <= spec.tile_d) & (field("hdim_v") <= spec.tile_dv)
         yield Condition(fits, f"the heads exceed the spec's {spec.tile_d} and {spec.tile_dv}")
         yield Condition(ROWS <= MAX_SIZE, f"a KV head has over {MAX_SIZE} queries")
+        if spec.page_size:
+            is_near = field("block_table_size_k") <= MAX_SIZE // 2
+            yield Condition(is_near, f"a sequence's table has over {MAX_SIZE // 2} pages")
         if spec.is_sparse:
             yield Condition(
                 (field("block_q") % spec.tile_q == 0) & (field("block_k") % spec.tile_k == 0),

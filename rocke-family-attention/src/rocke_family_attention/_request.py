@@ -104,6 +104,7 @@ class Geometry:
     strides: tuple[tuple[str, tuple[int, ...]], ...]
     alignment: int
     """The bytes that divide the addresses of q, k, v and out, and of their gradients."""
+    mask_alignment: int
 
 
 @frozen(kw_only=True)
@@ -175,7 +176,7 @@ def facts_of(request: AttentionRequest, problem: Problem = PROBLEM) -> Facts:
     if "rotary_cos" in read_inputs(request.inputs):
         fields["inputs"] = canonical_inputs(f"{request.inputs},q_unrotated:{request.dtype}")
     if geometry := request._geometry:
-        fields["alignment"] = geometry.alignment
+        fields |= {"alignment": geometry.alignment, "mask_alignment": geometry.mask_alignment}
         for what, tensors in ("size", geometry.shapes), ("stride", geometry.strides):
             for name, values in tensors:
                 axes = zip(FORMS[primal(name)].axes, values, strict=True)

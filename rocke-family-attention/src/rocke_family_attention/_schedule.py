@@ -155,6 +155,7 @@ class _Step:
         """Gives the means to wait for them. The first step always moves the peak."""
         feed, spec, sums = self._feed, self._design.spec, None
         is_v_due, lazy = spec.staggered and not is_first, spec.lazy and not is_first
+        score = self._math.scorer(index, masked=masked)  # Its loads are due before those below.
         if spec.early_v:
             feed.top_up("v", more=is_v_due)
         for part, queries in enumerate(feed.queries, 1):
@@ -171,6 +172,6 @@ class _Step:
         def finish() -> Scores:
             products = product.result()
             feed.put_back("k", keys)
-            return self._math.score(self._state, products, index, masked=masked, lazy=lazy)
+            return self._math.shift(self._state, score(products), index, lazy=lazy)
 
         return finish

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from rocke.ir import f32, i32
-from rocke.lang import Value, const, exp2, fma, maximum, minimum, where
+from rocke.lang import Value, branch, const, decode, exp2, fma, load, maximum, minimum, where
 from rocke.tile import TensorView
 from rocke_family_attention._dropout import Dropout
 from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._tensors import FORMS, stored_type
 
 LOG2_E = math.log2(math.e)
 
@@ -39,6 +40,7 @@ class Sequence:
         self.dropout = Dropout(parameters, batch) if parameters.spec.dropout else None
         if self.dropout:
             self.gain *= self.dropout.gain
+        self.tables = self._open_tables()
 
     def _packed(self, starts: str, length: str) -> tuple[Value, Value]:
         if starts not in self.parameters:
@@ -51,13 +53,16 @@ class Sequence:
         view = self.parameters.view(tensor, features).select(b=self.batch)
         return view.at(q=self.first_query).limit(q=self.queries)
 
-    def cache(self, tensor: str, features: str = "d") -> TensorView:
-        """Its keys or its values, over k and the features. Nothing beyond them is ever read."""
+    def cache(self, tensor: str, features: str = "d", *, is_shared: bool = False) -> TensorView:
+        """Its keys or its values, over k and the features. Nothing beyond them is ever read.
+
+        `is_shared` promises that the whole workgroup has this sequence.
+        """
         parameters, entry = self.parameters, self.entry
         view = parameters.view(tensor, features).select(g=self.kv_head)
         if "block_table" in parameters:
             table = parameters.address("block_table", {"b": entry, "k": 0})
-            view = view.indirect("b", table, parameters.size("block_table", "k"))
+            view = view.indirect("b", table, parameters.size("block_table", "k"), near=is_shared)
             view = view.merge("b", "k", into="k")
         else:
             view = view.select(b=entry)
@@ -89,23 +94,47 @@ class Sequence:
             return const(0, f32)
         return self.parameters.read("alibi_slopes", b=self.batch, h=head)
 
-    def score(self, product: Value, i: Value, j: Value, head: Value, slope: Value) -> Value:
+    def _open_tables(self) -> dict[str, TensorView]:
+        """Those of its tensors that have an entry for each score, over q, all the heads and k."""
+        parameters, tables = self.parameters, {}
+
+        def view(name: str, rows: Value, run: int = 0, **start: Value) -> TensorView:
+            base = parameters.address(name, {"h": 0, "q": 0, "k": 0, **start})
+            extents = {"q": rows, "h": None, "k": parameters.size(name, "k")}
+            strides = {x: parameters.stride(name, x) if x in FORMS[name].axes else 0 for x in "qh"}
+            strides["k"] = 1 if run else parameters.stride(name, "k")
+            dtype = stored_type(parameters.dtypes[name])
+            return TensorView(base, dtype, extents, strides, "k", max(run, 1), near=run > 0)
+
+        if "qq_bias" in parameters:
+            of_own_keys = view("qq_bias", parameters.size("qq_bias", "q"))
+            tables["qq_bias"] = of_own_keys.pad("k", before=self.context)
+        if "mask" in parameters:
+            tables["mask"] = view("mask", self.queries, parameters.spec.mask_run, b=self.batch)
+        return tables
+
+    def entries(self, i: Value, j: Value, head: Value) -> list[Value]:
+        """One score's, of the `tables`."""
+
+        def entry(table: TensorView) -> Value:
+            address, exists = table.locate({"q": i, "h": head, "k": j})
+            return branch(exists, lambda: load(address, table.dtype), lambda: const(0, table.dtype))
+
+        return list(map(entry, self.tables.values()))
+
+    def score(self, product: Value, i: Value, j: Value, slope: Value, *entries: Value) -> Value:
         """Scaled, then capped, then biased and masked; all but the band."""
         parameters, score = self.parameters, product * self.scale
         if parameters.spec.capped:
             score = parameters.fact("softcap", f32) * self.saturation(product)
         if "alibi_slopes" in parameters:
             score -= slope * abs(i + self.context - j).to(f32)
-        if "qq_bias" in parameters:
-            rows, columns = (parameters.size("qq_bias", axis).to(i32) for axis in "qk")
-            own = j - self.context
-            score += parameters.read(
-                "qq_bias", (i < rows) & (own >= 0) & (own < columns), q=i, k=own
-            )
-        if "mask" in parameters:
-            exists = (i < self.queries) & (j < parameters.size("mask", "k").to(i32))
-            mask = parameters.read("mask", exists, b=self.batch, h=head, q=i, k=j)
-            score = where(mask != 0, score, -math.inf) if mask.type == i32 else score + mask
+        for name, entry in zip(self.tables, entries, strict=True):
+            if (dtype := parameters.dtypes[name]) == "bool":
+                # With a constant, LLVM would compare in the load's own branch, and so wait there.
+                score = where(entry.to(i32) != parameters.fact("false"), score, -math.inf)
+            else:
+                score += decode(entry, dtype)
         return score
 
     def sink(self, head: Value) -> Value:

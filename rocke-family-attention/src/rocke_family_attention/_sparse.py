@@ -155,5 +155,6 @@ class ListWalk:
     def first_key(self, step: Value) -> Value:
         index = self._first + step
         index = where(index < self._edges, index, self._tiles.last - (index - self._edges))
-        slot = self._tiles.slot(uniform(index))
-        return uniform(branch(step < self.steps, lambda: load_uniform(slot), lambda: self.end))
+        # Past the last step it reads the header: LLVM would move the products behind a branch.
+        slot = self._tiles.slot(uniform(where(step < self.steps, index, -1)))
+        return uniform(where(step < self.steps, load_uniform(slot), self.end))

@@ -12,7 +12,7 @@ from attrs import frozen
 
 from rocke import SpecError
 from rocke.plugin import choices
-from rocke_family_attention._problem import MAX_SIZE
+from rocke_family_attention._problem import MASK_RUNS, MAX_SIZE
 from rocke_family_attention._tensors import DATA, PRODUCTS, canonical_inputs, read_inputs
 
 Allowed = Mapping[str, tuple[object, ...] | range]
@@ -35,6 +35,7 @@ _CHOICES: Allowed = {
     "queries": ("direct", "registers", "lds"),
     "banks": ("swizzled", "padded"),
     "vector": (1, 2, 4, 8, 16),
+    "mask_run": MASK_RUNS,
     "products": PRODUCTS,
     **dict.fromkeys(("dtype", "kv_dtype", "out_dtype"), DATA),
 }
@@ -54,6 +55,7 @@ class AttentionSpec:
         k_buffers, v_buffers: The tiles that LDS holds. With 0, each wave reads global memory.
         k_slices: K comes in this many slices of the head, and a buffer holds one.
         direct: K and V are copied straight to LDS, not staged in registers.
+        lean: No staged tile, and no address of one, stays in registers during the math.
         early_v: V is fetched ahead of K, at the start of a step. Otherwise after the scores.
         staggered: V is waited for when it is needed, and not together with K.
         queries: Q is loaded `direct` to the registers that multiply it, gets to those `registers`
@@ -70,6 +72,7 @@ class AttentionSpec:
         vector: The elements in one access to q, k, v or out, as far as 16 bytes hold them.
         near: K and V can be reached with 32-bit offsets.
         plain: A score is its product times a positive number, so it can be scaled late.
+        mask_run: The keys in one access to a mask that is near and has its keys together; else 0.
     """
 
     kernel: str = "tiled"
@@ -82,6 +85,7 @@ class AttentionSpec:
     v_buffers: int = 1
     k_slices: int = 1
     direct: bool = False
+    lean: bool = False
     early_v: bool = True
     staggered: bool = True
     queries: str = "direct"
@@ -104,6 +108,7 @@ class AttentionSpec:
     capped: bool = False
     dropout: bool = False
     plain: bool = False
+    mask_run: int = 0
     page_size: int = 0
     inputs: str = attrs.field(default="", converter=canonical_inputs)
 

@@ -9,6 +9,7 @@ from rocke.ir import KernelDef
 from rocke.lang import (
     KernelBuilder,
     Value,
+    afresh,
     block_id,
     branch,
     ceil_div,
@@ -45,7 +46,8 @@ def _alone(design: Design, parameters: Parameters) -> None:
         math = math_for(design, block)
         feed = Fetching.start(design, block, math, memory)
         state, feed = walk(design, block, math, feed, Turns(1))
-        return math.write(state, feed.close())
+        with afresh():
+            return math.write(state, feed.close())
 
     _each_job(design, parameters, attend, shared_memory(max(design.lds_bytes, 1)))
 

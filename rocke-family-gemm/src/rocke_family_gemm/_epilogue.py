@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from attrs import evolve, frozen
 
 from rocke.ir import f32, global_ptr, i64
-from rocke.lang import KernelBuilder, Value, const, encode, load
+from rocke.lang import KernelBuilder, Value, const, encode, load, schedule_fence
 from rocke.layout import Layout, Point
 from rocke.plugin import scalar_type
-from rocke.tile import TensorView, Tile, load_tile
+from rocke.tile import TensorView, Tile, load_tile, tile_loader
 from rocke_family_gemm._design import Design
 from rocke_family_gemm._formats import FLOAT8
-from rocke_family_gemm._inputs import NUMBER, OF_FORMULA, OF_SUMS, SCALES, Kind
+from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind
 from rocke_family_gemm._math import OPERATIONS
+
+_STRIP_BYTES = 96
+"""Of a thread's registers. One strip of the matrices is loaded while the last is worked on."""
 
 
 @frozen(eq=False)
@@ -54,17 +58,11 @@ class Epilogue:
         spec = self.design.spec
         if spec.dtype_c == "int32":
             return sums[0]
-        first, *others = (self._linear(each, half) for half, each in enumerate(sums))
-        x = first.map(OPERATIONS[spec.activation], *others) if spec.activation else first
-        if "residual" in self.inputs:
-            x += self._read("residual", x.layout)
-        if "output_scale" in self.inputs:
-            x *= self._read("output_scale", x.layout)
-        if spec.formula:
-            x = self._formula(spec.formula, x)
-        if spec.dtype_c in FLOAT8:  # Chips convert several at once.
-            x = x.in_chunks(min(4, 1 << len(x.layout.register)))
-        return x.map(lambda chunk: encode(chunk, spec.dtype_c))
+        x = self._in_strips([self._linear(each, half) for half, each in enumerate(sums)])
+        if spec.dtype_c not in FLOAT8:
+            return x
+        together = x.in_chunks(min(4, 1 << len(x.layout.register)))  # as chips convert them
+        return together.map(lambda chunk: encode(chunk, spec.dtype_c))
 
     def _linear(self, sums: Tile, half: int) -> Tile:
         """What comes before the activation, and so has a value for each column of B."""
@@ -78,16 +76,52 @@ class Epilogue:
             sums += self._read("bias", sums.layout, half)
         return sums
 
-    def _formula(self, formula: str, x: Tile) -> Tile:
-        from rocke_family_gemm._formula import evaluate  # Few kernels have one.
+    def _in_strips(self, halves: Sequence[Tile]) -> Tile:
+        """From the activation on. All at once, that and the matrices would crowd out the sums."""
+        x = halves[0]
+        layout, names = x.layout, [name for name in self.inputs if name not in OF_SUMS]
+        views = ((name, self.inputs[name]) for name in names)
+        matrices = {
+            name: v for name, v in views if isinstance(v, TensorView) and len(v.extents) > 1
+        }
+        readers = {name: tile_loader(view, layout) for name, view in matrices.items()}
+        for name in names:
+            if name not in matrices:
+                read = self._read(name, layout)
+                tile = read if isinstance(read, Tile) else Tile.full(layout, read, f32, x.width)
+                readers[name] = tile.read(layout).registers
 
-        def chunk(x: Value, *others: Value) -> Value:
-            spread = (Tile.full(layout, y, f32, x.length).chunks[0] for y in others)
-            arguments = {"x": x, **dict(zip(names, spread, strict=True))}
-            return evaluate(formula, arguments, OPERATIONS, lambda number: const(number, x.type))
+        def inputs(chunk: range) -> dict[str, Value]:
+            return {name: read(chunk) for name, read in readers.items()}
 
-        names, layout = [name for name in OF_FORMULA if name in self.inputs], x.layout
-        return x.map(chunk, *(self._read(name, layout) for name in names))
+        chunks = [range(at, at + x.width) for at in range(0, len(layout.elements), x.width)]
+        size = x.width * sum(max(view.dtype.bytes, 4 // view.width) for view in matrices.values())
+        size = max(size, x.width * f32.bytes * bool(self.design.spec.activation))
+        length = max(_STRIP_BYTES // size, 1) if size else len(chunks)
+        sums = list(zip(*(half.chunks for half in halves), strict=True))
+        results, coming = list[Value](), list(map(inputs, chunks[:length]))
+        for first in range(0, len(chunks), length):
+            if length < len(chunks):
+                schedule_fence()
+            held, coming = coming, list(map(inputs, chunks[first + length : first + 2 * length]))
+            results += map(self._finish, sums[first:], held)
+        return Tile(layout, tuple(results))
+
+    def _finish(self, halves: Sequence[Value], stored: Mapping[str, Value]) -> Value:
+        """In C's type, unless that is an fp8."""
+        spec = self.design.spec
+        x = OPERATIONS[spec.activation](*halves) if spec.activation else halves[0]
+        inputs = {name: value.to(f32) for name, value in stored.items()}
+        if "residual" in inputs:
+            x += inputs["residual"]
+        if "output_scale" in inputs:
+            x *= inputs["output_scale"]
+        if spec.formula:
+            from rocke_family_gemm._formula import evaluate  # Few kernels have one.
+
+            number = functools.partial(const, type=x.type)
+            x = evaluate(spec.formula, {**inputs, "x": x}, OPERATIONS, number)
+        return x if spec.dtype_c in FLOAT8 else encode(x, spec.dtype_c)
 
     def _read(self, name: str, layout: Layout, half: int = 0) -> Tile | Value:
         """In fp32. Each thread reads what its own elements need, and only once."""

@@ -10,6 +10,7 @@ from rocke.ir import KernelDef, global_ptr, i64, tensor_map_ptr
 from rocke.lang import (
     KernelBuilder,
     Value,
+    afresh,
     block_id,
     branch,
     ceil_div,
@@ -83,13 +84,15 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
                 for half, each in enumerate(sums if spec.warp_k > 1 else ()):
                     sums[half], scratch = reduce_across_waves(each, operator.add, scratch, over="k")
                 tiles = [epilogue.at(batch, m, n, rows)(sums)] if epilogue else sums
-                for destination, tile in zip(destinations, tiles, strict=True):
-                    scratch = store(destination, rows, tile, scratch)
+                with afresh():  # Or each mask of a matrix's loads is kept for the store beside it.
+                    for destination, tile in zip(destinations, tiles, strict=True):
+                        scratch = store(destination, rows, tile, scratch)
                 return scratch
 
             return Job(streams=streams, over="k", state=state, consume=steps, finish=finish)
 
-        run_jobs(job, workgroup, count=walk.jobs, stride=walk.stride)
+        stride = target.compute_units if spec.persistent else None
+        run_jobs(job, workgroup, count=walk.jobs, stride=stride)
         if outbox:
             outbox.close()
     return builder.kernel

@@ -16,7 +16,7 @@ from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
-MAX_JOBS, _MAX_K = 2**28, 2**33
+_MAX_JOBS, _MAX_K = 2**28, 2**33
 """Kernels count their jobs and their steps in 32 bits, with room to spare."""
 
 
@@ -94,7 +94,7 @@ def arguments_of(plan: Design) -> dict[str, Term | TensorMap]:
 
 def conditions_of(plan: Design, jobs: Expr) -> tuple[Condition, ...]:
     threads = plan.workgroup.threads
-    most = MAX_JOBS if plan.spec.persistent else _most_workgroups(threads, plan.target)
+    most = _MAX_JOBS if plan.spec.persistent else _most_workgroups(threads, plan.target)
     return *_conditions(plan), Condition(jobs <= most, f"C has over {most} tiles")
 
 
@@ -162,7 +162,7 @@ def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:
 
 
 def _most_workgroups(threads: int, target: Target) -> int:
-    return min(MAX_JOBS, target.max_grid_threads // threads)
+    return min(_MAX_JOBS, target.max_grid_threads // threads)
 
 
 def _epilogue_conditions(plan: Design) -> Iterator[Condition]:

@@ -98,7 +98,7 @@ class Steps:
         pairs = list(enumerate(zip(halves, sums.tiles, strict=True), 1))
         if design.folds:
             return [
-                mma.fold(_add_scaled, total, a, b, *self._factors(sums.scales, number))
+                mma.fold(self._adder(number), total, a, b, *self._factors(sums.scales, number))
                 for number, (b, total) in pairs
             ]
         products = [
@@ -135,6 +135,12 @@ class Steps:
         size = math.gcd(span(sums.shape[axis]), self._blocks[axis][axis]) if number < 2 else 1
         return size, _grouped(sums, axis, size)
 
+    def _adder(self, half: int) -> Callable[..., Value]:
+        """The scales' products save multiplications, but each takes a register."""
+        held = [len(self._groups(x)[1].elements) if x in self._places else 1 for x in (0, half)]
+        are_many = min(held) > 1 and 4 * math.prod(held) > len(self._mma.sums.elements)
+        return _add_scaled_twice if are_many else _add_scaled
+
     def _factors(self, scales: Mapping[int, Tile], half: int) -> list[Tile]:
         """Each with a value for every row, or every column, of the sums."""
         factors = []
@@ -165,6 +171,10 @@ def _extent(view: TensorView, axis: str) -> Value:
 def _add_scaled(total: Value, part: Value, *factors: Value) -> Value:
     part = part.to(f32)
     return fma(part, functools.reduce(operator.mul, factors), total) if factors else total + part
+
+
+def _add_scaled_twice(total: Value, part: Value, first: Value, second: Value) -> Value:
+    return fma(part.to(f32) * first, second, total)
 
 
 def _grouped(layout: Layout, axis: str, size: int) -> Layout:

@@ -25,10 +25,9 @@ class Place(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """`jobs` and `stride` are for `run_jobs`."""
+    """It has no count of `jobs` if the grid has a workgroup for each, and no more."""
 
-    jobs: Value
-    stride: int | None
+    jobs: Value | None
     place: Callable[[Value], Place]
 
 
@@ -42,7 +41,7 @@ def every_tile(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value
     def place(job: Value) -> Place:
         return place_in_bands(by_die(design, job, jobs), sizes, design.mma.shape, band(design))
 
-    return Walk(jobs, design.target.compute_units if design.spec.persistent else None, place)
+    return Walk(jobs if design.spec.persistent else None, place)
 
 
 def band(design: Design) -> int:

@@ -78,6 +78,10 @@ def points_for(request: Request, target: Target) -> list[Point]:
         fields = {name: v for name, v in whole.items() if isinstance(v, int | float | str)}
         if points and fields != whole and verdict(each.candidate, fields).spec != each.spec:
             continue
+        # A call may allow more than the request could promise, such as that an array is aligned.
+        loose = {name: v for name, v in fields.items() if v or name not in family.inferred}
+        if loose != fields and verdict(each.candidate, loose).spec == each.spec:
+            fields = loose
         program = program_of(family, each.spec, target)
         points[each.spec] = Point(
             candidate=each.candidate,

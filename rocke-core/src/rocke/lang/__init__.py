@@ -3,6 +3,7 @@
 from rocke.lang._builder import KernelBuilder
 from rocke.lang._control import branch, loop, when
 from rocke.lang._functions import (
+    afresh,
     any_lane,
     barrier,
     block_id,
@@ -22,7 +23,6 @@ from rocke.lang._functions import (
     read_lane,
     schedule_fence,
     schedule_interleaved,
-    schedule_keep,
     sqrt,
     store,
     thread_id,
@@ -35,9 +35,9 @@ from rocke.lang._narrow import decode, encode
 from rocke.lang._value import Value, compute, const, emit
 
 __all__ = [
-    "KernelBuilder", "Value", "any_lane", "barrier", "block_id", "branch", "ceil_div", "compute",
-    "const", "current_target", "decode", "divmod_unsigned", "emit", "encode", "exp2", "fma",
-    "lane_id", "load", "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite",
-    "rarely", "read_lane", "schedule_fence", "schedule_interleaved", "schedule_keep", "sqrt",
-    "store", "thread_id", "uniform", "vector", "wave_id", "when", "where",
+    "KernelBuilder", "Value", "afresh", "any_lane", "barrier", "block_id", "branch", "ceil_div",
+    "compute", "const", "current_target", "decode", "divmod_unsigned", "emit", "encode", "exp2",
+    "fma", "lane_id", "load", "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite",
+    "rarely", "read_lane", "schedule_fence", "schedule_interleaved", "sqrt", "store", "thread_id",
+    "uniform", "vector", "wave_id", "when", "where",
 ]  # fmt: skip

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from rocke.ir import Pointer, Scalar, Vector, i1, i32
 from rocke.ir._types import element_of, with_element
@@ -27,7 +28,8 @@ def current_target() -> Target:
 
 
 def thread_id() -> Value:
-    return compute("thread_id")
+    fresh = tracer().fresh_thread
+    return compute("thread_id") if fresh is None else Value(fresh)
 
 
 def block_id(axis: str = "x") -> Value:
@@ -181,13 +183,21 @@ def schedule_fence() -> None:
     emit("schedule_fence")
 
 
-def schedule_keep(value: Value) -> None:
-    """Ask the compiler to have this f32 by here, and not to put its work off past later branches.
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """A hint: what this block derives from the thread's number is computed here, and not earlier.
 
-    Only a target that declares `schedule_keep` needs it.
+    A compiler would share an epilogue's addresses and masks with a prologue's, and so keep them in
+    registers throughout the loop between. It needs a target that declares `thread_afresh`.
     """
-    if "schedule_keep" in tracer().ops:
-        emit("schedule_keep", value)
+    active, before = tracer(), tracer().fresh_thread
+    if "thread_afresh" in active.ops:
+        first = wave_id() * active.target.wave_size
+        active.fresh_thread = compute("thread_afresh", first).ssa
+    try:
+        yield
+    finally:
+        active.fresh_thread = before
 
 
 def schedule_interleaved(matrix: int, *, exponentials: int) -> None:

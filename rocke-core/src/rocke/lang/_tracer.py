@@ -62,6 +62,7 @@ class Tracer:
         self.blocks: list[list[Op]] = [[]]
         self.unspent: dict[SSAValue, int] = {}  # and the loop depth at which each was made
         self.loop_depth = 0
+        self.fresh_thread: SSAValue | None = None  # stands for `thread_id`, inside `afresh`
         self.shared_bytes = 0
         self._target = target
         self._constants: list[dict[tuple[Type, int], SSAValue]] = [{}]

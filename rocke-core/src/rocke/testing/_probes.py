@@ -16,8 +16,8 @@ from rocke._compile import CompiledKernel
 from rocke._dtypes import FLOAT4_PAIRS, POWERS_OF_TWO, numpy_dtype, scalar_type
 from rocke._interop import convert
 from rocke._launch import MapArgument, Step, run
-from rocke.ir import KernelDef, Scalar, f16, global_ptr, i8, i32, tensor_map_ptr
-from rocke.lang import KernelBuilder, Value, const
+from rocke.ir import KernelDef, Scalar, f16, global_ptr, i8, tensor_map_ptr
+from rocke.lang import KernelBuilder, Value
 from rocke.layout import Layout, steps
 from rocke.plugin import Array
 from rocke.target import (
@@ -210,7 +210,7 @@ def _engine_copy(target: Target, atom: TensorCopyAtom) -> Probe:
 
             streams = [Stream(evolve(y, mapped=mapped), _SQUARE)]
             job = Job(streams=streams, over="row", state=None, consume=write, finish=lambda _, s: s)
-            run_jobs(lambda index: job, group, count=const(1, i32), stride=None)
+            run_jobs(lambda index: job, group)
         return builder.kernel
 
     def launch(kernel: CompiledKernel) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from rocke.tile._exchange import (
     relayout,
     store_coalesced,
 )
-from rocke.tile._global import coalesced, load_tile, store_tile
+from rocke.tile._global import coalesced, load_tile, store_tile, tile_loader
 from rocke.tile._jobs import Job, Walk, Workgroup, run_jobs
 from rocke.tile._mma import Mma, Product
 from rocke.tile._outbox import Outbox
@@ -29,5 +29,5 @@ __all__ = [
     "Tile", "Turns", "Walk", "Workgroup", "coalesced", "copy_atom", "dense", "draw", "load_tile",
     "padded", "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves",
     "reduce_in_threads", "relayout", "run_jobs", "shared_memory", "store_coalesced", "store_tile",
-    "swizzled", "take", "wait",
+    "swizzled", "take", "tile_loader", "wait",
 ]  # fmt: skip

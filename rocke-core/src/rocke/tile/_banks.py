@@ -101,25 +101,29 @@ def swizzled(
     """A dense layout, with groups of elements permuted to spare these accesses bank conflicts.
 
     A group is the widest of the accesses; with no `writes`, the 16 bytes that a copy may move.
+    Writes are narrowed to the reads' width where those would otherwise have to conflict.
     Each offset bit may flip any lower bits that choose a group in a row of banks. Such a map keeps
     every vector whole. The flips are chosen in turn, and then in pairs.
     """
     plain = dense(shape, fastest)
     row = target.banks.banks * 4 // dtype.bytes
 
-    def phase(held: Layout, rule: _Rule, atoms: Iterable[TransposeAtom] = ()) -> _Phase:
+    def phase(held: Layout, rule: _Rule, most: int, atoms: Iterable[TransposeAtom] = ()) -> _Phase:
         addressed, bits, _ = plan_access(plain, held, dtype, atoms)
-        size = max(4, dtype.bytes << len(bits))
+        size = max(4, dtype.bytes * min(1 << len(bits), most))
         lanes = list(map(plain.offset_of, addressed.lane))
         unit, offsets = size // dtype.bytes, tuple(combine(lanes, lane) for lane in rule[size])
         # A phase that cannot fill a row is taken to have only the banks that it can fill.
         return _Phase(offsets, unit, min(row, unit << len(offsets)))
 
-    phases = (
-        *(phase(held, target.banks.read, target.transpose_atoms) for held in reads),
-        *(phase(held, target.banks.write) for held in writes),
-    )
-    group = max(phase.unit for phase in phases) if writes else MAX_ACCESS_BYTES // dtype.bytes
+    group = MAX_ACCESS_BYTES // dtype.bytes
+    reading = [phase(held, target.banks.read, group, target.transpose_atoms) for held in reads]
+    if writes:
+        writing = (phase(held, target.banks.write, group) for held in writes)
+        group = max(each.unit for each in (*reading, *writing))
+        if any(each.unavoidable_turns(group) for each in reading):
+            group = max(each.unit for each in reading)
+    phases = (*reading, *(phase(held, target.banks.write, group) for held in writes))
     images = _search(phases, len(plain.offset), range(0, row, group))
     # What each bit of the new offset stands for: a bit that is flipped has a lower image.
     bases: list[Point] = []

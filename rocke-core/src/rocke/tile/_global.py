@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from rocke.ir import Scalar, Vector, i1, i8, i16, i32
 from rocke.lang import (
@@ -33,7 +33,7 @@ from rocke.tile._addressing import (
     runs,
 )
 from rocke.tile._paged import PagedView
-from rocke.tile._tile import Tile, assemble
+from rocke.tile._tile import Tile, assemble, on_demand
 from rocke.tile._view import TensorView, wide
 
 _SEGMENT_BYTES, _SEGMENT_LANES = 64, 8
@@ -81,7 +81,18 @@ def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -
 def load_tile(view: TensorView, layout: Layout) -> Tile:
     """The tile at the view's origin. It is zero where the view ends."""
     access = Access(view, layout)
-    return assemble(layout, access.runs, [access.load(layout.elements[r[0]]) for r in access.runs])
+    return assemble(
+        layout, access.runs, access.load_all([layout.elements[r[0]] for r in access.runs])
+    )
+
+
+def tile_loader(view: TensorView, layout: Layout) -> Callable[[Sequence[int]], Value]:
+    """Like `load_tile(view, layout).registers`, but each part is loaded when it is first asked for.
+
+    Use it in one region only: it remembers what it has loaded.
+    """
+    access = Access(view, layout)
+    return on_demand(access.runs, lambda run: access.load(layout.elements[run[0]]))
 
 
 def store_tile(view: TensorView, tile: Tile) -> None:
@@ -135,17 +146,24 @@ class Access:
             self._windows[first] = compute("window", run.base, run.enabled & view.enabled)
 
     def load(self, element: Point) -> Value:
+        return self.load_all([element])[0]
+
+    def load_all(self, elements: Sequence[Point]) -> list[Value]:
+        type = _words(self._type)  # A compiler would unpack narrow elements at once, and so wait.
+
+        def near(window: Value, offset: Value, mask: Value, plus: int) -> Value:
+            return compute("window_load", window, offset, mask, type=type, immediate=plus)
+
+        def far(address: Value, valid: Value) -> Value:
+            return branch(
+                valid, lambda: load(address, type, align=type.bits // 8), lambda: const(0, type)
+            )
+
         if self._windows:
-            window, offset, mask, plus = self.in_window(element)
-            type = _words(self._type)
-            words = compute("window_load", window, offset, mask, type=type, immediate=plus)
-            return words.bitcast(self._type)
-        address, valid = self._locate(element)
-        return branch(
-            valid,
-            lambda: load(address, self._type, align=self._type.bits // 8),
-            lambda: const(0, self._type),
-        )
+            words = [near(*self.in_window(element)) for element in elements]
+        else:  # Finding a place may take a load too, and those can all be waited for together.
+            words = [far(*place) for place in list(map(self._locate, elements))]
+        return [each.bitcast(self._type) for each in words]
 
     def store(self, element: Point, value: Value) -> None:
         if self._windows:

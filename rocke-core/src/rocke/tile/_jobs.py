@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from attrs import frozen
 
-from rocke.lang import Value, block_id, loop, maximum, where
+from rocke.lang import Value, afresh, block_id, loop, maximum, when, where
 from rocke.lang._state import State
 from rocke.lang._tracer import fail, tracer
 from rocke.target import Target
@@ -89,16 +89,24 @@ def _parcel(stream: Stream, **start: Value) -> Parcel:
 
 
 def run_jobs(
-    job: Callable[[Value], Job[State]], workgroup: Workgroup, *, count: Value, stride: int | None
+    job: Callable[[Value], Job[State]],
+    workgroup: Workgroup,
+    *,
+    count: Value | None = None,
+    stride: int | None = None,
 ) -> None:
-    """Run `job(block_id())`, and with `stride`, every stride-th job after it below `count`.
+    """Run `job(block_id())`, and with `stride`, every stride-th job after it; all below `count`.
+
+    Without a `count`, the grid has a workgroup for each job, and no more.
 
     `job` only describes: it may be called for the producer and again for the consumers.
     """
 
     def each(body: Callable[[Job[State], _Carried], _Carried], carried: _Carried) -> None:
-        if stride is None:
+        if count is None:
             body(job(block_id()), carried)
+        elif stride is None:  # From a loop, a compiler would hoist the epilogue's values.
+            when(block_id() < count, lambda: body(job(block_id()), carried))
         else:
             loop(
                 count, lambda index, c: body(job(index), c), carried, start=block_id(), step=stride
@@ -108,8 +116,11 @@ def run_jobs(
         state, memory = pipeline(
             job.streams, job.consume, job.state, memory, over=job.over, schedule=workgroup.schedule
         )
-        return job.finish(state, memory)
+        with afresh():
+            return job.finish(state, memory)
 
+    if stride is not None and count is None:
+        fail("jobs with a stride need a count")
     if tracer().threads != workgroup.threads:
         fail(f"this schedule needs {workgroup.threads} threads, not {tracer().threads}")
     if not workgroup.schedule.producer:

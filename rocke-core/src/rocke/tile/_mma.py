@@ -156,7 +156,9 @@ class Mma(MmaLayouts):
         pairs = [(first[depth][origin[m]], second[depth][origin[n]]) for depth, origin in corners]
         by_axis = {axis: tile for tile in scales for axis in tile.layout.shape}
         factors = {axis: self._factors(by_axis[axis], axis) for axis in (m, n) if scales}
-        pace = Pace([[x.parts for x in side] for side in zip(*pairs, strict=True)] if paced else [])
+        needs = [[x.parts for x in side] for side in zip(*pairs, strict=True)] if paced else []
+        # Where lanes hold each operand twice, half the lead takes the same registers and time.
+        pace = Pace(needs, least=4 if all(atom.a.lane) else 2)
         for number, ((depth, origin), (x, y)) in enumerate(zip(corners, pairs, strict=True)):
             pace.after(number - 1)
             more = (each[depth, origin[axis]] for axis, each in factors.items())

@@ -19,9 +19,6 @@ from rocke.tile._tile import gather
 Part = Callable[[], Value]
 """It computes a vector when it is first called, and then remembers it."""
 
-_LEAD = 4
-"""By how many matrix instructions a part is early, at least. They outlast a read's latency."""
-
 
 @frozen(eq=False)
 class Deferred:
@@ -54,9 +51,12 @@ class Deferred:
 
 
 class Pace:
-    """`operands` has, for each operand and each instruction in order, the parts that it needs."""
+    """`operands` has, for each operand and each instruction in order, the parts that it needs.
 
-    def __init__(self, operands: Sequence[Sequence[Sequence[Part]]]) -> None:
+    A part is at least `least` instructions early. They should outlast a read's latency.
+    """
+
+    def __init__(self, operands: Sequence[Sequence[Sequence[Part]]], least: int) -> None:
         self._due: dict[int, list[Part]] = {}
         for needs in operands:
             first_use: dict[Part, int] = {}
@@ -64,7 +64,7 @@ class Pace:
                 for part in parts:
                     first_use.setdefault(part, instruction)
             even = {part: n * len(needs) // len(first_use) for n, part in enumerate(first_use)}
-            lead = max(_LEAD, *(at + 1 - first_use[part] for part, at in even.items()))
+            lead = max(least, *(at + 1 - first_use[part] for part, at in even.items()))
             for part, at in even.items():
                 self._due.setdefault(max(at - lead, -1), []).append(part)
 

@@ -19,6 +19,7 @@ from rocke.lang import (
     ceil_div,
     const,
     current_target,
+    emit,
     loop,
     maximum,
     schedule_fence,
@@ -214,10 +215,28 @@ class _Feed:
         ]
 
     def load(self, views: Sequence[TensorView]) -> list[Tile]:
-        return list(map(Route.load, self._routes, views))
+        """In the order of `refill`, or a loop's waits would have to suit the worse of the two."""
+        tiles = []
+        for route, view in zip(self._routes, views, strict=True):
+            tiles.append(route.load(view))
+            if "loads_stay" in tracer().ops:  # A compiler would move some to the loop's start.
+                emit("loads_stay")
+            schedule_fence()
+        return tiles
 
     def fill(self, slots: Sequence[Slot], tiles: Sequence[Tile]) -> list[Pending]:
         return list(map(Route.fill, self._routes, slots, tiles))
+
+    def refill(
+        self, slots: Sequence[Slot], staged: Sequence[Tile], views: Sequence[TensorView]
+    ) -> tuple[list[Pending], list[Tile]]:
+        """`fill` and `load` for each stream in turn, so a wait leaves the others in flight."""
+        pending, loaded = [], []
+        for route, slot, tile, view in zip(self._routes, slots, staged, views, strict=True):
+            pending.append(route.fill(slot, tile))
+            loaded.append(route.load(view))
+            schedule_fence()
+        return pending, loaded
 
     def fetch(self, slots: Sequence[Slot], views: Sequence[TensorView]) -> list[Pending]:
         if self._routes[0].direct:
@@ -258,9 +277,7 @@ class _Driver(Generic[State]):
             index: Value, carried: tuple[State, _Slots, list[Tile]]
         ) -> tuple[State, _Slots, list[Tile]]:
             state, slots, staged = carried
-            pending = self.feed.fill(slots, staged)
-            staged = self.feed.load(self.feed.later(index + 1))
-            schedule_fence()
+            pending, staged = self.feed.refill(slots, staged, self.feed.later(index + 1))
             tiles = wait(*pending)
             return self._math(index, state, tiles), _release(tiles), staged
 
@@ -282,18 +299,16 @@ class _Driver(Generic[State]):
 
     def double_buffer(self, state: State, first: _Slots, free: _Slots) -> tuple[State, _Slots]:
         def step(
-            index: Value, carried: tuple[State, _Pendings, _Slots]
-        ) -> tuple[State, _Pendings, _Slots]:
-            state, pending, free = carried
-            staged = self.feed.load(self.feed.later(index + 1))
-            schedule_fence()
+            index: Value, carried: tuple[State, _Pendings, _Slots, list[Tile]]
+        ) -> tuple[State, _Pendings, _Slots, list[Tile]]:
+            state, pending, free, staged = carried
             tiles = wait(*pending)
-            state = self._math(index, state, tiles)
-            schedule_fence()
-            return state, self.feed.fill(free, staged), _release(tiles)
+            pending, staged = self.feed.refill(free, staged, self.feed.later(index + 2))
+            return self._math(index, state, tiles), pending, _release(tiles), staged
 
-        pending = self.feed.fetch(first, self.feed.first())
-        state, pending, free = loop(self.feed.steps, step, (state, pending, free))
+        staged = self.feed.load(self.feed.first())
+        pending, staged = self.feed.refill(first, staged, self.feed.later(const(1, i32)))
+        state, pending, free, _ = loop(self.feed.steps, step, (state, pending, free, staged))
         return state, free + _release(wait(*pending))
 
     def ring(self, state: State, buffers: list[_Slots]) -> tuple[State, _Slots]:

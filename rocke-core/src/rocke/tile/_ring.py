@@ -9,12 +9,13 @@ A ring is part of a loop's state, so a step leaves it with as many tiles on thei
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 from attrs import evolve, frozen
 
 from rocke.ir import i32
-from rocke.lang import Value, const
+from rocke.lang import Value, afresh, const
 from rocke.lang._tracer import fail
 from rocke.tile._global import load_tile
 from rocke.tile._route import Route
@@ -37,17 +38,27 @@ class Ring:
     _staged: Tile | None
     _step: Value
     _part: int
+    _is_lean: bool
 
     @classmethod
-    def start(cls, route: Route, slots: Sequence[Slot], source: Source, parts: int = 1) -> Ring:
+    def start(
+        cls,
+        route: Route,
+        slots: Sequence[Slot],
+        source: Source,
+        parts: int = 1,
+        *,
+        lean: bool = False,
+    ) -> Ring:
         """With no slots, each tile is loaded straight into the reader's registers.
 
-        A staged route keeps one more tile on its way, in registers, from now on.
+        A staged route keeps one more tile on its way, in registers, from now on. A `lean` ring
+        keeps nothing there, not even addresses, and so waits for each staged tile as it fetches it.
         """
         if not slots and not route.reader:
             fail("a tile that the matrix instruction reads itself needs shared memory")
-        ring = cls(route, parts, tuple(slots) or (None,), (), None, const(0, i32), 0)
-        return ring._stage(source) if slots and not route.direct else ring
+        ring = cls(route, parts, tuple(slots) or (None,), (), None, const(0, i32), 0, lean)
+        return ring._stage(source) if slots and not (route.direct or lean) else ring
 
     @property
     def is_staged(self) -> bool:
@@ -57,7 +68,8 @@ class Ring:
         """Fetch until `count` tiles are there to be taken, or no buffer is free."""
         ring = self
         while ring._free and len(ring._coming) < count:
-            ring = ring._fetch(source)
+            with afresh() if self._is_lean else contextlib.nullcontext():
+                ring = ring._fetch(source)
         return ring
 
     def put_back(self, tile: Tile | SharedTile) -> Ring:

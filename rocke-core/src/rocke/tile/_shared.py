@@ -36,7 +36,7 @@ from rocke.target import CopyAtom, Target
 from rocke.tile._addressing import MAX_ACCESS_BYTES, PerThread, Run, linear, runs
 from rocke.tile._banks import plan_access
 from rocke.tile._global import Access, dealt
-from rocke.tile._tile import Tile, assemble, gather
+from rocke.tile._tile import Tile, assemble, on_demand
 from rocke.tile._view import TensorView
 
 _BARRIER = Token(BARRIER_QUEUE)
@@ -79,7 +79,7 @@ class Slot:
         self._take(layout.size * tile.dtype.bytes)
         held, bits, _ = plan_access(layout, tile.layout, tile.dtype)
         address = _addresses(self._base, layout, held, tile.dtype)
-        for run in runs(held, bits):
+        for run in reversed(runs(held, bits)):  # One wait, for the last load, then covers them all.
             store(address(run), tile.registers(run), align=len(run) * tile.dtype.bytes)
         return Pending(self._base, self.size, layout, tile.dtype, for_atoms, compute("mark"))
 
@@ -240,18 +240,7 @@ class SharedTile:
 
         Use it in one region only: it remembers what it has read.
         """
-        all_runs, read_run = self._reads(layout)
-        place = {register: (run, at) for run in all_runs for at, register in enumerate(run)}
-        done: dict[Run, Value] = {}
-
-        def registers(indices: Sequence[int]) -> Value:
-            needed = list(dict.fromkeys(place[index][0] for index in indices))
-            done.update({run: read_run(run) for run in needed if run not in done})
-            starts = {run: number * len(run) for number, run in enumerate(needed)}
-            positions = [starts[place[index][0]] + place[index][1] for index in indices]
-            return gather([done[run] for run in needed], positions)
-
-        return registers
+        return on_demand(*self._reads(layout))
 
     @property
     def address(self) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -159,3 +160,19 @@ def assemble(layout: Layout, runs: Sequence[Run], vectors: Sequence[Value]) -> T
     position, width = sorted(range(len(order)), key=order.__getitem__), len(runs[0])
     starts = range(0, len(order), width)
     return Tile(layout, tuple(gather(vectors, position[at : at + width]) for at in starts))
+
+
+def on_demand(
+    runs: Sequence[Run], fetch: Callable[[Run], Value]
+) -> Callable[[Sequence[int]], Value]:
+    """A tile's `registers`, of which each run is fetched when it is first needed."""
+    place = {register: (run, at) for run in runs for at, register in enumerate(run)}
+    fetched = functools.cache(fetch)
+
+    def registers(indices: Sequence[int]) -> Value:
+        needed = list(dict.fromkeys(place[index][0] for index in indices))
+        starts = {run: number * len(run) for number, run in enumerate(needed)}
+        positions = [starts[place[index][0]] + place[index][1] for index in indices]
+        return gather(list(map(fetched, needed)), positions)
+
+    return registers

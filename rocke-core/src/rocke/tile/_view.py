@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from attrs import Factory, evolve, frozen
 
 from rocke.ir import Scalar, i1, i32, i64
-from rocke.lang import Value, branch, const, divmod_unsigned, emit, load, maximum, minimum
+from rocke.lang import Value, branch, compute, const, divmod_unsigned, emit, load, maximum, minimum
 from rocke.lang._tracer import fail
 
 Size = Value | int
@@ -71,7 +71,7 @@ class TensorView:
             and no 64-bit arithmetic, and can be asynchronous.
         mapped: Lets a producer's copy engine read the tensor.
         skipped: Bytes to add to `base`, which the promise of `near` covers too. Views that differ
-            only in these share their 64-bit address.
+            only in these share their 64-bit address. Each thread may have its own.
     """
 
     base: Value
@@ -190,12 +190,20 @@ class TensorView:
 
         return self._under((axis,), into, join)
 
-    def indirect(self, axis: str, table: Value, length: Size) -> TensorView:
-        """`axis` in the order of `length` i32 indices at `table`. One out of range gives zeros."""
+    def indirect(self, axis: str, table: Value, length: Size, *, near: bool = False) -> TensorView:
+        """`axis` in the order of `length` i32 indices at `table`. One out of range gives zeros.
+
+        If the table is `near`, as a view can be, a tile's indices are all loaded together.
+        """
         extent = self._extent(axis)
 
         def look_up(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
-            entry = branch(valid, lambda: load(table + at[axis] * 4, i32), lambda: const(0, i32))
+            offset = at[axis] * i32.bytes
+            if near:
+                window = compute("window", table, const(True, i1))
+                entry = compute("window_load", window, narrow(offset), valid, type=i32, immediate=0)
+            else:
+                entry = branch(valid, lambda: load(table + offset, i32), lambda: const(0, i32))
             index = wide(entry)
             return at | {axis: index}, valid & (index >= 0) & (index < extent)
 

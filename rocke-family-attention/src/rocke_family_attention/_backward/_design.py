@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from rocke import ArgumentError, SpecError
 from rocke.ir import f32
 from rocke.layout import Layout, steps
 from rocke.target import MmaAtom, SharedMmaAtom, Target
-from rocke.tile import Crew, Mma, Outbox, Route
+from rocke.tile import Crew, Mma, Outbox, Route, copy_atom
 from rocke_family_attention._backward._request import require_differentiable
 from rocke_family_attention._backward._spec import BackwardSpec, spec_fields
 from rocke_family_attention._backward._statistics import RUN, STATISTICS, parts
@@ -106,7 +107,8 @@ class Design:
         self.scores = self.pairs["d"].sums
         # A step's tile lies with its features together, so threads take those in runs.
         reads_runs = self.pairs["d"].reader(self.walked) and not target.transpose_atoms
-        options = {"terms": self.scores, "in_turn": 8 if reads_runs else 1}
+        run = 4 if spec.lean else 8
+        options = {"terms": self.scores, "in_turn": run if reads_runs else 1}
         self.sums = {
             x: self._product(x, over=self.walked, along=x, **options) for x in self.results
         }
@@ -201,10 +203,13 @@ class Design:
         )
 
     def _of_statistics(self) -> Route:
+        """Were they staged beside direct copies, their store would have to wait for every copy."""
         is_sent, layout = self.spec.producer, self.statistics
+        atom = copy_atom(self.target, RUN * f32.bytes, math.prod(layout.shape.values()) * f32.bytes)
+        direct = is_sent or bool(self.spec.direct and atom and atom.can_mask)
         reader = None if is_sent else layout
         return Route(
-            self.target, layout.shape, f32, fastest="q", width=RUN, reader=reader, direct=is_sent
+            self.target, layout.shape, f32, fastest="q", width=RUN, reader=reader, direct=direct
         )
 
     def _check_resources(self) -> None:

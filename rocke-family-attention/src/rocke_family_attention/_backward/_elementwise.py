@@ -79,10 +79,9 @@ class _Pair:
 
     def summands(self, known: Mapping[str, Value]) -> _Summands:
         """From the query's statistics."""
-        product = self.dot("q", "k")
-        weight = self.terms.weight(product, known["level"], self._i, self._j) * known.get(
-            "share", 1
-        )
+        product, entries = self.dot("q", "k"), self._sequence.entries(self._i, self._j, self._head)
+        weight = self.terms.weight(product, known["level"], self._i, self._j, *entries)
+        weight *= known.get("share", 1)
         is_kept = self._dropout.keeps(self._head, self._i, self._j) if self._dropout else None
         steepness, pull = self.terms.steepness(weight, product), self.dot("dout", "v")
         change = self.terms.change(steepness, pull, known["delta"], is_kept)

@@ -54,6 +54,7 @@ FAMILY = Family(
         "tile_d": ceil_div(field("hdim_q"), 32) * 32,
         "tile_dv": ceil_div(field("hdim_v"), 32) * 32,
         "plain": field("is_plain"),
+        "mask_run": field("mask_run"),
         "vector": field("vector"),
         "near": field("is_near"),
     },
@@ -111,7 +112,14 @@ CANDIDATES = (
         name="scalar",
         family=FAMILY.name,
         description="slow, but takes fp32 and any head size",
-        spec={"kernel": "scalar", "tile_d": 1, "tile_dv": 1, "vector": 1, "near": False},
+        spec={
+            "kernel": "scalar",
+            "tile_d": 1,
+            "tile_dv": 1,
+            "vector": 1,
+            "near": False,
+            "mask_run": 0,
+        },
         rank=90,
     ),
 )

@@ -14,7 +14,7 @@ from typing import Generic, Self, TypeVar
 from attrs import evolve
 
 from rocke.ir import i8, i32
-from rocke.lang import Value, const, loop
+from rocke.lang import Value, const, loop, schedule_fence
 from rocke.tile import Channel, Parcel, Ring, SharedTile, Slot, Tile, load_tile, take, wait
 from rocke_family_attention._backward._design import Design
 from rocke_family_attention._backward._job import Job
@@ -64,13 +64,20 @@ class Fetching(Feed[Ring]):
             for name in design.passing.values()
         }
         for name, source in self._sources.items():
-            self.state[name] = Ring.start(routes[name], slots[name], source)
+            self.state[name] = Ring.start(routes[name], slots[name], source, lean=design.spec.lean)
+            self._keep_order(name)
         for count in range(1, design.buffers):
             self._top_up(count)
 
     def _top_up(self, count: int) -> None:
         for name, source in self._sources.items():
             self.state[name] = self.state[name].top_up(count, source)
+            self._keep_order(name)
+
+    def _keep_order(self, name: str) -> None:
+        """So that the wait for one staged tile leaves the others in flight."""
+        if self.state[name].is_staged:
+            schedule_fence()
 
     def take(self) -> dict[str, Operand]:
         self._top_up(1)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from attrs import evolve, frozen
 
 from rocke.ir import f32, i32
-from rocke.lang import Value, narrow_finite, schedule_keep, vector, where
+from rocke.lang import Value, narrow_finite, vector, where
 from rocke.layout import Layout, Point, span, steps
 from rocke.tile import SharedTile, Tile, load_tile, reduce, reduce_in_threads, store_tile
 from rocke_family_attention._backward import _statistics
@@ -37,6 +37,15 @@ class Weights:
 
     weights: Tile
     steepness: Tile
+
+
+@frozen(eq=False)
+class _Step:
+    head: Value
+    corner: Mapping[str, Value]
+    terms: Terms
+    entries: list[Tile]
+    masked: bool
 
 
 def _with_features(rows: Layout, count: int) -> Layout:
@@ -86,26 +95,31 @@ class Math:
         read, first = shared.reader(self._design.statistics), self._parts.index(name) * count
         return Tile(self._queries, tuple(read([first + n]) for n in range(count)))
 
-    def weigh(
-        self, products: Tile, tiles: Mapping[str, Operand], step: Value, *, masked: bool
-    ) -> Weights:
+    def weigher(
+        self, step: Value, *, masked: bool
+    ) -> Callable[[Tile, Mapping[str, Operand]], Weights]:
+        """From a step's products and tiles to its weights. What that loads is on its way now."""
+        job, head = self._job, self._job.head(step)
+        corner = {x: job.position(None if x == self._design.own else step) for x in "qk"}
+        terms = self._terms if self._own else Terms(job.sequence, head)
+        views = (table.select(h=head).at(**corner) for table in job.sequence.tables.values())
+        entries = [load_tile(view, self._design.scores) for view in views]
+        return functools.partial(self._weigh, _Step(head, corner, terms, entries, masked))
+
+    def _weigh(self, step: _Step, products: Tile, tiles: Mapping[str, Operand]) -> Weights:
         design, job, layout = self._design, self._job, products.layout
-        terms, starts = Terms(job.sequence, job.head(step)), {design.own: job.first_row}
-        at = {x: Tile.coordinates(layout, x, starts.get(x, job.position(step))) for x in "qk"}
-        if "mask" in job.sequence.parameters:  # whose loads branch
-            for chunk in products.chunks:
-                schedule_keep(chunk[0])
-        weights = products.each(terms.weight, self._statistic("level", tiles), at["q"], at["k"])
-        if (
-            "share" in self._parts and not self._own
-        ):  # a job that holds the queries is still summing
+        terms, level = step.terms, self._statistic("level", tiles)
+        at = {x: Tile.coordinates(layout, x, start) for x, start in step.corner.items()}
+        weights = products.each(terms.weight, level, at["q"], at["k"], *step.entries)
+        # A job that holds the queries is still summing their shares.
+        if "share" in self._parts and not self._own:
             weights *= self._statistic("share", tiles)
         steepness = weights.each(terms.steepness, products)
         both = [weights, steepness]
-        if masked:
+        if step.masked:
             both = [self._is_seen(at).map(where, tile, 0) for tile in both]
         if dropout := job.sequence.dropout:
-            head = Tile.full(self._queries, job.head(step), i32, 1)
+            head = Tile.full(self._queries, step.head, i32, 1)
             keeps = dropout.of_tile(layout, head, at["q"], at["k"], paired=design.walked)
             is_kept = Tile(layout, tuple(vector([keeps(n)]) for n in range(len(layout.elements))))
             both = [is_kept.map(where, tile, -tile) for tile in both]

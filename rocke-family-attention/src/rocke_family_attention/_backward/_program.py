@@ -26,7 +26,7 @@ from rocke_family_attention._backward._tiled import build_tiled
 from rocke_family_attention._each import THREADS
 from rocke_family_attention._maps import tensor_map
 from rocke_family_attention._problem import MAX_SIZE
-from rocke_family_attention._program import ARGUMENTS
+from rocke_family_attention._program import ARGUMENTS, mask_conditions
 from rocke_family_attention._tensors import GRADIENTS, MAIN
 
 _PLACES = (
@@ -122,6 +122,7 @@ def _conditions(spec: BackwardSpec) -> Iterator[Condition]:
         field("is_plain") | (not spec.plain),
         "the spec is for a positive scale, with no cap, bias or mask of the scores",
     )
+    yield from mask_conditions(spec.mask_run)
     if spec.kernel == "scalar":
         return
     yield Condition(field("vector") >= spec.vector, f"the rows are not aligned to {spec.vector}")

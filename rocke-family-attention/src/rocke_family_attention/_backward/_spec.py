@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 from attrs import frozen
 
-from rocke_family_attention._problem import MAX_SIZE
+from rocke_family_attention._problem import MASK_RUNS, MAX_SIZE
 from rocke_family_attention._spec import Allowed, AttentionSpec, checked_fields
 from rocke_family_attention._tensors import FLOATS, canonical_inputs
 
@@ -23,6 +23,7 @@ _CHOICES: Allowed = {
     "dtype": FLOATS,
     **dict.fromkeys(("tile_d", "tile_dv", "group"), range(1, MAX_SIZE + 1)),
     "vector": (1, 2, 4, 8),
+    "mask_run": MASK_RUNS,
 }
 
 
@@ -43,6 +44,7 @@ class BackwardSpec:
             add up their results.
         held: What a workgroup holds stays in `registers`, or is read from `lds` at each step.
         direct: Tiles are copied straight to LDS, not staged in registers.
+        lean: No staged tile, and no address of one, stays in registers during the math.
         mask_free: The tiles that lie wholly inside the band get a loop of their own.
         producer: A wave of its own brings the tiles through the copy engine.
         pingpong: With a producer, the teams of waves take turns at the matrix unit.
@@ -62,6 +64,7 @@ class BackwardSpec:
     splits: int = 1
     held: str = "registers"
     direct: bool = False
+    lean: bool = False
     mask_free: bool = True
     producer: bool = False
     pingpong: bool = False
@@ -75,6 +78,7 @@ class BackwardSpec:
     capped: bool = False
     dropout: bool = False
     plain: bool = False
+    mask_run: int = 0
     inputs: str = attrs.field(default="", converter=canonical_inputs)
 
     def __attrs_post_init__(self) -> None:
@@ -83,7 +87,7 @@ class BackwardSpec:
     @property
     def forward(self) -> AttentionSpec:
         """What the parts that both directions share need to know."""
-        shared = ("group", "vector", "near", "capped", "dropout", "plain")
+        shared = ("group", "vector", "near", "capped", "dropout", "plain", "mask_run")
         return AttentionSpec(
             **{name: getattr(self, name) for name in shared},
             dtype=self.dtype,

@@ -20,7 +20,7 @@ class Terms:
     """Of one sequence under one query head."""
 
     def __init__(self, sequence: Sequence, head: Value) -> None:
-        self._sequence, self._head, self._slope = sequence, head, sequence.slope(head)
+        self._sequence, self._slope = sequence, sequence.slope(head)
         self._spec = sequence.parameters.spec
 
     def level(self, lse: Value) -> Value:
@@ -31,11 +31,11 @@ class Terms:
     def share(total: Value) -> Value:
         return where(total == 0, 0, 1 / total)
 
-    def weight(self, product: Value, level: Value, i: Value, j: Value) -> Value:
+    def weight(self, product: Value, level: Value, i: Value, j: Value, *entries: Value) -> Value:
         if self._spec.plain:
             return exp2(fma(product, self._sequence.scale * LOG2_E, -level))
         # A mask may add the lowest float, which cannot be scaled.
-        return exp2((self._sequence.score(product, i, j, self._head, self._slope) - level) * LOG2_E)
+        return exp2((self._sequence.score(product, i, j, self._slope, *entries) - level) * LOG2_E)
 
     def steepness(self, weight: Value, product: Value) -> Value:
         """What `pull - delta` is multiplied by."""

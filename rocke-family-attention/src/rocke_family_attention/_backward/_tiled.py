@@ -19,6 +19,7 @@ from rocke.ir import KernelDef
 from rocke.lang import (
     KernelBuilder,
     Value,
+    afresh,
     branch,
     loop,
     minimum,
@@ -50,11 +51,12 @@ def _alone(design: Design, parameters: Parameters) -> None:
         equations = Math(design, job)
         sums, feed = _walk(design, job, equations, Fetching(design, job, memory), Turns(1))
         memory = feed.close()
-        for name, tile in equations.finish(sums).items():
-            if math.prod(tile.layout.shape.values()) * tile.dtype.bytes <= memory.size:
-                memory = store_coalesced(job.destination(name), tile, memory)
-            else:
-                store_tile(job.destination(name), tile)
+        with afresh():
+            for name, tile in equations.finish(sums).items():
+                if math.prod(tile.layout.shape.values()) * tile.dtype.bytes <= memory.size:
+                    memory = store_coalesced(job.destination(name), tile, memory)
+                else:
+                    store_tile(job.destination(name), tile)
         return memory
 
     _each_job(design, parameters, differentiate, shared_memory(design.lds_bytes))
@@ -126,13 +128,13 @@ def _step(
     sums: Sums,
     masked: bool,
 ) -> Sums:
-    tiles = feed.take()
+    weigh, tiles = math.weigher(index, masked=masked), feed.take()
     turns.wait()
     schedule_fence()
     pairs = {x: mma.start(feed.held[x], tiles[x], paced=True) for x, mma in design.pairs.items()}
     turns.give()
 
-    weights, terms = math.weigh(pairs["d"].result(), tiles, index, masked=masked), {}
+    weights, terms = weigh(pairs["d"].result(), tiles), {}
     sums = math.counted(sums, weights)
     if "dv" in design.sums:
         terms["dv"] = math.rounded(math.kept(weights), "dv")

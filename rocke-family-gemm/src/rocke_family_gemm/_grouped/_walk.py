@@ -28,7 +28,6 @@ from rocke.lang import (
     where,
 )
 from rocke_family_gemm._design import Design
-from rocke_family_gemm._program import MAX_JOBS
 from rocke_family_gemm._walk import Place, Walk, band, by_die, place_in_bands
 
 
@@ -117,4 +116,4 @@ def by_group(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value])
         _, m, n, _ = place_in_bands(job - start.tile * columns, own, tile, band(design))
         return Place(start.group, start.row.to(i64) + m, n, own["m"] - m)
 
-    return Walk(jobs, design.target.compute_units if design.spec.persistent else MAX_JOBS, place)
+    return Walk(jobs, place)
