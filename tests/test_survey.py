@@ -1,0 +1,53 @@
+"""Requests with their options mixed at random, and the survey of the kernels that they get."""
+
+import itertools
+
+import attrs
+import pytest
+
+import rocke
+from amd_survey import conflicts, examine
+from random_requests import FAMILIES, requests
+from rocke_family_attention import AttentionBackwardRequest, AttentionRequest
+from rocke_family_gemm import GemmRequest, GroupedGemmRequest
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_targets_advice_fails_on_random_requests(family):
+    """Dispatch would pass over that candidate, and quietly take a slower one."""
+    for arch in rocke.targets():
+        for request in itertools.islice(requests(family, arch, seed=0), 40):
+            assert [x.reason for x in rocke.dispatch(request).verdicts if x.is_faulty] == []
+
+
+def test_the_survey_finds_the_conflicts_of_a_loop_that_has_them():
+    request = GemmRequest(64, 64, 64, "bf16", arch="gfx942")
+    swizzled = rocke.dispatch(request, candidate="medium")
+    plain = rocke.dispatch(request, spec=attrs.evolve(swizzled.spec, lds_swizzle=False))
+    assert conflicts(plain) > 0 == conflicts(swizzled)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_requests_get_kernels_with_no_scratch_and_no_conflicts(amd, family):
+    for request in itertools.islice(requests(family, amd, seed=0), 5):
+        findings = examine(request)
+        assert (findings.scratch_bytes, findings.conflicts) == (0, 0), request
+
+
+_HEADS = {"batch": 4, "nhead_q": 32, "nhead_k": 8, "seqlen_k": 4096, "dtype": "bf16"}
+_FORMULA = {"inputs": "bias:fp32,y0:bf16_element", "activation": "gelu", "epilogue": "x * y0 + 1"}
+_CROWDED = {
+    "gated, turned": GemmRequest(8192, 14336, 1024, layout="CRR", activation="gated_silu"),
+    "odd formula": GroupedGemmRequest(total=8192, N=4097, K=4096, groups=8, **_FORMULA),
+    "wide mask": AttentionRequest(**_HEADS, seqlen_q=4096, hdim_q=256, inputs="mask:bf16"),
+    "wide mask, decode": AttentionRequest(**_HEADS, seqlen_q=1, hdim_q=256, inputs="mask:bf16"),
+    "backward mask": AttentionBackwardRequest(**_HEADS, seqlen_q=4096, hdim_q=64, inputs="mask"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", _CROWDED)
+def test_requests_that_crowd_the_registers_need_no_scratch(amd, name):
+    kernels = rocke.dispatch(attrs.evolve(_CROWDED[name], arch=amd)).compile().kernels
+    assert [kernel.resources.scratch_bytes for kernel in kernels] == [0] * len(kernels)
