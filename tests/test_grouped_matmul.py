@@ -122,6 +122,22 @@ def test_a_bundle_serves_python_and_c(tmp_path, monkeypatch):
     run_in_c(tmp_path, "grouped_gemm", fields, arrays, monkeypatch)
     assert (arrays["c"] == result).all()
 
+    arrays["group_sizes"] = np.int32([7, 0, 0])
+    for option, rest in ({}, result[7:]), ({"zero_ungrouped": 1}, 0):
+        run_in_c(tmp_path, "grouped_gemm", fields | option, arrays, monkeypatch)
+        assert (arrays["c"][:7] == result[:7]).all()
+        assert (arrays["c"][7:] == rest).all()
+
+
+def test_zeros_cost_no_launch_and_no_store_when_every_row_is_in_a_group():
+    def counters(**options):
+        with rocke.emulate() as emulation:
+            grouped_matmul(A, B, SIZES, **options)
+        return emulation.counters
+
+    assert counters() == counters(out=np.empty((30, 40), BF16))
+    assert counters()["global_bytes_written"] == 30 * 40 * 2
+
 
 def test_the_command_line_runs_it():
     options = "--total 50 --n 48 --k 32 --groups 5 --inputs bias --activation silu --arch gfx950"

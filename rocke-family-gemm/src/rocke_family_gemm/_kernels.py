@@ -46,6 +46,8 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
         epilogue = Epilogue.declare(builder, design, sizes) if spec.split_k == 1 else None
         blocks = declare_blocks(builder, design, sizes)
         memory = outbox.allocate() if outbox else None
+        if walk.zero_rest:  # Before the jobs, while it competes for no registers.
+            walk.zero_rest(c.select(plane=0))
 
         def store(view: TensorView, rows: Value | None, tile: Tile, scratch: Slot) -> Slot:
             own = view if rows is None else view.limit(m=rows)

@@ -153,7 +153,8 @@ def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:
             box = plan.outbox.box
         else:
             box = panel_box(plan.tile_of(operand), operand.inner, operand.dtype, engine)
-        extents = field(f"inner_{x}"), field(f"outer_{x}"), field("batch")
+        # No extent may be 0, and a grouped kernel runs even with no groups.
+        extents = field(f"inner_{x}"), field(f"outer_{x}"), maximum(field("batch"), 1)
         strides = field(f"ld{x}"), field(f"batch_stride_{x}")
         yield (
             f"map_{x}",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rocke.ir import i32, i64
 from rocke.lang import KernelBuilder, Value, ceil_div, divmod_unsigned, minimum, uniform
+from rocke.tile import TensorView
 from rocke_family_gemm._design import Design
 
 
@@ -25,10 +26,15 @@ class Place(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """It has no count of `jobs` if the grid has a workgroup for each, and no more."""
+    """It has no count of `jobs` if the grid has a workgroup for each, and no more.
+
+    Attributes:
+        zero_rest: Given C, it writes zeros to what no job covers. Every thread calls it.
+    """
 
     jobs: Value | None
     place: Callable[[Value], Place]
+    zero_rest: Callable[[TensorView], None] | None = None
 
 
 Walker = Callable[[KernelBuilder, Design, Mapping[str, Value]], Walk]

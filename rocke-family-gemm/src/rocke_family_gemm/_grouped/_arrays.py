@@ -75,6 +75,7 @@ def bind(
         sizes, fields = stacks["group_sizes"], fused.fields(stacks, "R")
         placed: dict[str, float | None] = {**strides_of(stacks, layout)}
         placed["inc_group_sizes"] = sizes.strides[-1] // sizes.itemsize
+        placed["zero_ungrouped"] = int(out is None)
         for placement in fields.pop("placements"):
             placed |= placement.fields()
         request = GroupedGemmRequest(
@@ -95,7 +96,7 @@ def bind(
             tensors=stacks,
             outputs=frozenset("c"),
             result=result,
-            # Rows that are in no group keep what they hold, also by way of a copy.
+            # Rows of `out` that are in no group keep what they hold, also by way of a copy.
             before=[*before, *((copy, tensor) for tensor, copy in after)],
             after=after,
             in_place=frozenset((name, "c") for name in fused.alike(c)),

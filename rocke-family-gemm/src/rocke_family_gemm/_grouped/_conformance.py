@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from attrs import evolve
 
 from rocke.expr import field
 from rocke.plugin import Case, Conformance, Expected, numpy_dtype
 from rocke.target import Target
+from rocke_family_gemm._arrays import result_shape
 from rocke_family_gemm._conformance import CONFORMANCE as OF_GEMM
 from rocke_family_gemm._conformance import gemm_inputs
 from rocke_family_gemm._grouped._problem import OF_EACH_GROUP
@@ -35,8 +37,9 @@ def _inputs(
 
 
 def _expect(request: GroupedGemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
-    """Rows that are in no group stay as they are."""
-    values = inputs["out"].astype(np.float64)
+    """Rows that are in no group stay as they are in `out`, and are 0 in a new result."""
+    shape = result_shape((request.total, request.N), request.N, request.activation)
+    values = inputs["out"].astype(np.float64) if "out" in inputs else np.zeros(shape)
     tolerance, start = np.zeros_like(values), 0
     for group, size in enumerate(inputs["group_sizes"].tolist()):
         rows = slice(start, min(start + max(size, 0), request.total))
@@ -62,12 +65,19 @@ def _cases(target: Target) -> Iterator[Case]:
         inputs = functools.partial(_inputs, request, sizes=sizes)
         return Case(name=name, request=request, candidate=candidate, inputs=inputs)
 
-    yield case("large", 600, [0, 257, 0, 1, 300, 0], None if target.tensor_copy else "large")
+    large = case("large", 600, [0, 257, 0, 1, 300, 0], None if target.tensor_copy else "large")
+    yield large
     experts = {"inputs": "bias:fp32,output_scale:fp32_row", "activation": "gated_silu"}
     yield case("experts", 150, [3, 0, 0, 0, 1] * 29 + [34], layout="RRR", **experts)
     yield case("bad-sizes", 70, [5, -(2**32) + 1, 2, 2**32, 9], "general", sizes_dtype="int64")
     scales = "scale_a:fp32_1x128,scale_b:fp32_128x128"
     yield case("fp8-blocks", 150, [33, 0, 110], dtype="float8_e4m3fn", inputs=scales)
+
+    def without_out(random: np.random.Generator) -> dict[str, Any]:
+        inputs = _inputs(cast(GroupedGemmRequest, large.request), random, [0, 130, -4, 0, 1, 0])
+        return {name: array for name, array in inputs.items() if name != "out"}
+
+    yield evolve(large, name="new-result", inputs=without_out)
 
 
 def _peers(torch: Any, inputs: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:

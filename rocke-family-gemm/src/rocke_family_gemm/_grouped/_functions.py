@@ -38,7 +38,7 @@ def grouped_matmul(
         a: [total, K].
         b: [groups, K, N].
         group_sizes: [groups], of int32 or int64. A negative size counts as 0, and no group reaches
-            past `total`. Rows of the result that are in no group are not written.
+            past `total`. Rows that are in no group are 0 in a new result, and `out` keeps its own.
         scale_a, scale_b: As for `matmul`, but no block of `scale_a` has several rows, and the first
             of two or three axes of `scale_b` is the group.
         bias: [N], or [groups, N].

@@ -44,6 +44,7 @@ def _steps() -> Iterator[Input | Fact | Condition]:
     yield Input("groups", least=0, most=MAX_GROUPS)
     yield Input("sizes_dtype", str, SIZE_DTYPES[0], words=SIZE_DTYPES)
     yield Input("inc_group_sizes", default=1, least=-(2**40), most=2**40)
+    yield Input("zero_ungrouped", default=0, least=0, most=1)
     for step in gemm.PROBLEM.steps:
         match step:
             case Input(name="M"):

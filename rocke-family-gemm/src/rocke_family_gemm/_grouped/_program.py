@@ -8,7 +8,7 @@ from typing import Any
 from attrs import evolve
 
 from rocke import SpecError
-from rocke.expr import Term, ceil_div, field, minimum, where
+from rocke.expr import Term, ceil_div, field, maximum, minimum, where
 from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
@@ -41,9 +41,11 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
 
         return evolve(build_product(plan, by_group), name=name)
 
-    # At worst, each group's last tile has one row.
-    rows = where(FILLED > 0, (field("total") + FILLED * (spec.tile_m - 1)) // spec.tile_m, 0)
+    # At worst, each group's last tile has one row. With no groups, there may be zeros to write.
+    ragged = maximum(FILLED, field("zero_ungrouped"))
+    rows = where(ragged > 0, (field("total") + ragged * (spec.tile_m - 1)) // spec.tile_m, 0)
     jobs = rows * ceil_div(field("N"), spec.tile_n)
+    grid = minimum(jobs, target.compute_units) if spec.persistent else jobs
     size = where(field("sizes_dtype") == "int64", 8, 4)
     arguments: dict[str, Term | TensorMap] = {
         **gemm.arguments_of(plan),
@@ -52,7 +54,8 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         "group_sizes": "group_sizes",
         "stride_group_sizes": field("inc_group_sizes") * size,
         "to_high_word": size - 4,
+        "zero_until": field("total") * field("zero_ungrouped"),
+        "workgroups": grid,
     }
-    grid = minimum(jobs, target.compute_units) if spec.persistent else jobs
     launch = Launch(name=name, build=build, grid=(grid,), arguments=arguments)
     return Program(launches=(launch,), conditions=gemm.conditions_of(plan, jobs), notes=plan.notes)

@@ -11,10 +11,11 @@ from collections.abc import Callable, Mapping
 
 from attrs import frozen
 
-from rocke.ir import global_ptr, i32, i64
+from rocke.ir import Vector, global_ptr, i8, i32, i64
 from rocke.lang import (
     KernelBuilder,
     Value,
+    block_id,
     ceil_div,
     const,
     current_target,
@@ -24,9 +25,13 @@ from rocke.lang import (
     loop,
     minimum,
     read_lane,
+    store,
     uniform,
+    wave_id,
+    when,
     where,
 )
+from rocke.tile import TensorView
 from rocke_family_gemm._design import Design
 from rocke_family_gemm._walk import Place, Walk, band, by_die, place_in_bands
 
@@ -41,7 +46,11 @@ class _Start:
 
 
 class _Groups:
-    """Whatever the array holds, no size is negative, and no group reaches past `total`."""
+    """Whatever the array holds, no size is negative, and no group reaches past `total`.
+
+    Attributes:
+        rows, tiles: How many rows, and rows of tiles, all the groups have.
+    """
 
     def __init__(self, builder: KernelBuilder, total: Value, tile_rows: int) -> None:
         self._base = builder.parameter("group_sizes", global_ptr)
@@ -54,9 +63,10 @@ class _Groups:
         first = lane_id() * self._run
         rows = loop(self._run, lambda at, row: row + self._size(first + at, row), zero)
         row = _before(rows, lambda a, b: minimum(a + b, total))
-        tiles = loop(self._run, lambda _, x: self._after(x)[0], _Start(first, row, zero)).tile
-        self._of_lane = _Start(first, row, _before(tiles, operator.add))
-        self.tiles = uniform(read_lane(self._of_lane.tile + tiles, const(lanes - 1, i32)))
+        end = loop(self._run, lambda _, x: self._after(x)[0], _Start(first, row, zero))
+        self._of_lane, last = _Start(first, row, _before(end.tile, operator.add)), zero + lanes - 1
+        self.tiles = uniform(read_lane(self._of_lane.tile + end.tile, last))
+        self.rows = uniform(read_lane(end.row, last))
 
     def find(self, tile: Value) -> tuple[_Start, Value]:
         """The last group that begins by this row of tiles, which so is not empty; and its size."""
@@ -102,8 +112,24 @@ def _before(value: Value, add: Callable[[Value, Value], Value]) -> Value:
     return from_below(value, 1)
 
 
+def _zero_rows(c: TensorView, rows: tuple[Value, Value], wave: Value, waves: Value) -> None:
+    """Writes zeros to a range of rows. This wave takes one in every `waves`."""
+    size, lanes, width = c.width * c.dtype.bytes, current_target().wave_size, c.extents["n"]
+    zeros = const(0, Vector(i32, size // 4) if size > 4 else Vector(i8, size))
+    assert width is not None
+
+    def zero_row(m: Value, _: None) -> None:
+        def zero_vectors(n: Value, _: None) -> None:
+            address, is_inside = c.locate({"m": m, "n": n + (lane_id() * c.width).to(i64)})
+            when(is_inside, lambda: store(address, zeros, align=size))
+
+        loop(width, zero_vectors, None, step=lanes * c.width)
+
+    loop(rows[1], zero_row, None, start=rows[0] + wave, step=waves)
+
+
 def by_group(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value]) -> Walk:
-    """The grid is for the most jobs that there can be, and the rest of it does nothing."""
+    """The grid is for the most jobs that there can be, and the rest of it has none."""
     tile = design.mma.shape
     groups = _Groups(builder, sizes["m"].to(i32), tile["m"])
     columns = ceil_div(sizes["n"], tile["n"]).to(i32)
@@ -116,4 +142,14 @@ def by_group(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value])
         _, m, n, _ = place_in_bands(job - start.tile * columns, own, tile, band(design))
         return Place(start.group, start.row.to(i64) + m, n, own["m"] - m)
 
-    return Walk(jobs, place)
+    def zero_rest(c: TensorView) -> None:
+        end, workgroups = builder.parameter("zero_until", i32), builder.parameter("workgroups", i32)
+        waves = design.workgroup.threads // design.target.wave_size
+
+        def zero_rows() -> None:
+            wave = block_id().to(i64) * waves + wave_id().to(i64)
+            _zero_rows(c, (groups.rows.to(i64), end.to(i64)), wave, workgroups.to(i64) * waves)
+
+        when(groups.rows < end, zero_rows)
+
+    return Walk(jobs, place, zero_rest)
