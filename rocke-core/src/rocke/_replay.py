@@ -3,27 +3,39 @@
 What a call does depends on its tensors' shapes, strides, types, devices and alignments, so a
 first call is recorded under those. What it passes to the driver depends also on their addresses,
 and is kept for each recent set of them; torch's allocator hands the same few out again and again.
+Other arguments are recognised by their types and values, so only a call whose other arguments
+cannot change is recorded: a function may compute something else the next time.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum
+from numbers import Number
+from types import NoneType
 from typing import Any
 
+import attrs
+import numpy as np
 from attrs import Factory, frozen
 
 from rocke._errors import ArgumentError
 from rocke._interop import Torch, stream_handle
 from rocke._launch import Step
+from rocke._registry import Registry
+from rocke._serving import serving_now
 from rocke.plugin import Call, Device, Tensor
+from rocke.target import Target
 
 _MAX_FORMS = 1024
 _MAX_ADDRESSES = 512
 _ALIGNMENT = 16
 _PER_THREAD_STREAM = 2
+_CONSTANTS = NoneType, Number, str, bytes, Enum, np.generic, np.dtype, Registry, Target
 
 
 @frozen(kw_only=True)
@@ -94,7 +106,9 @@ class Replayer:
         form, addresses, tensors = [context], [], []
         try:
             for value in values:
-                if isinstance(value, tensor_type):
+                if value is None:
+                    pass
+                elif isinstance(value, tensor_type):
                     addresses.append(address := value.data_ptr())
                     tensors.append(value)
                     skew = address % _ALIGNMENT
@@ -106,12 +120,16 @@ class Replayer:
                         value.is_neg(),
                         skew,
                     )
+                else:
+                    value = type(value), value  # 1, 1.0 and True are equal
                 form.append(value)
             recording = self._recordings.get(key := tuple(form))
         except (TypeError, RuntimeError):  # a value with no hash, or a tensor with no memory
             return run().result
         if recording is None:
-            return self._record(key, run())
+            of_torch = tensor_type, type(values[0].dtype)
+            options = tuple(value for value in values if not isinstance(value, of_torch))
+            return self._record(key, run()) if _is_constant((context, options)) else run().result
 
         for allocate in recording.allocations:
             tensors.append(fresh := allocate())
@@ -161,6 +179,21 @@ class Replayer:
             steps=[step for step in execution.steps if all(step.grid)],
         )
         return execution.result
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether all that ever equals it means what it means now."""
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_constant, value))
+    if isinstance(value, type):
+        return issubclass(value, np.generic)
+    if isinstance(value, _CONSTANTS) or value is serving_now():
+        return True
+    if callable(value) or type(value).__eq__ is object.__eq__:
+        return False
+    if dataclasses.is_dataclass(value):
+        return all(_is_constant(getattr(value, x.name)) for x in dataclasses.fields(value))
+    return attrs.has(type(value)) and _is_constant(attrs.astuple(value, recurse=False))
 
 
 def _torch_stream(torch: Any, handle: int | None, device: Any) -> Any:
