@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import rocke
 from gemm_helpers import assert_fused
 from rocke.plugin import numpy_dtype
-from rocke_family_gemm import GemmRequest, UniversalGemmSpec, matmul
+from rocke_family_gemm import GemmRequest, UniversalGemmSpec, grouped_matmul, matmul
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E4M3_FNUZ, E5M2_FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
@@ -168,8 +168,57 @@ def test_scales_come_before_the_epilogue_and_a_gate_may_end_within_a_block(arch)
     scale_a, x = scaled(random, x, "row", exact=True)
     scale_b, y = scaled(random, y, "128x128", exact=True)
     fused = {"bias": random.integers(-9, 9, 400).astype("f4"), "activation": "gated_silu"}
-    out = matmul(a, b.T, scale_a=scale_a[:, 0], scale_b=scale_b.T, **fused, arch=arch)
+    options = {**fused, "scale_b_blocks": "whole", "arch": arch}
+    out = matmul(a, b.T, scale_a=scale_a[:, 0], scale_b=scale_b.T, **options)
     assert_fused(out, x @ y.T, **fused)
+
+
+def by_halves(random, numbers):
+    """Scales of 128x128 for a gate and an up that were quantised apart, and the rows times them."""
+    halves = [scaled(random, half, "128x128", exact=True) for half in np.split(numbers, 2, -2)]
+    return (np.concatenate(parts, -2) for parts in zip(*halves, strict=True))
+
+
+@pytest.mark.parametrize("half", [65, 224, 255])
+def test_block_scales_that_fit_two_readings_of_a_gate_are_refused(half):
+    a, b = np.ones((4, 256), E4M3), np.ones((2 * half, 256), E4M3).T
+    options = {"scale_b": np.ones((2, -(-half // 64)), "f4"), "activation": "gated_silu"}
+    both = f"through all {2 * half} columns of b, or that begin anew in each half of {half}"
+    with pytest.raises(rocke.ArgumentError, match=both):
+        matmul(a, b, **options)
+    with pytest.raises(rocke.ArgumentError, match=both):
+        grouped_matmul(a, b[None], np.int32([4]), **options | {"scale_b": options["scale_b"][None]})
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "sm90"])
+@pytest.mark.parametrize(("half", "said"), [(224, "halves"), (160, None), (128, "halves")])
+def test_each_half_of_a_gate_may_have_its_own_blocks(arch, half, said):
+    random = np.random.default_rng(0)
+    (a, x), (b, y) = (operand(random, s, E4M3, small=True) for s in ((20, 272), (2, 2 * half, 272)))
+    scale_b, y = by_halves(random, y)
+    b, scale_b, y = (each.swapaxes(1, 2) for each in (b, scale_b, y))
+    options = {"scale_b_blocks": said, "activation": "gated_silu", "arch": arch}
+    out = matmul(a, b[1], scale_b=scale_b[1], **options)
+    assert_fused(out, x @ y[1], activation="gated_silu")
+    out = grouped_matmul(a, b, np.int32([7, 13]), scale_b=scale_b, **options)
+    assert_fused(out, np.concatenate([x[:7] @ y[0], x[7:] @ y[1]]), activation="gated_silu")
+
+
+def test_a_plan_reads_block_scales_by_its_own_kind_and_refuses_the_other():
+    random = np.random.default_rng(0)
+    (a, x), (b, y) = (operand(random, (rows, 272), E4M3, small=True) for rows in (20, 448))
+    scale_b, y = by_halves(random, y)
+    fields = {"inputs": "scale_b:fp32_128x128_halves", "arch": "gfx950"}
+    request = GemmRequest(20, 448, 272, "fp8", activation="gated_silu", **fields)
+    plan = rocke.dispatch(request).compile()
+    assert_fused(plan(a, b.T, scale_b=scale_b.T), x @ y.T, activation="gated_silu")
+    with pytest.raises(rocke.ArgumentError, match="the spec has scale_b:fp32_128x128_halves"):
+        plan(a, b.T, scale_b=scale_b.T, scale_b_blocks="whole")
+    with pytest.raises(rocke.ArgumentError, match="that needs gated_silu"):
+        GemmRequest(20, 448, 272, "fp8", **fields)
+    for said, message in ("halves", "halves only with gated_silu"), ("both", "is unknown"):
+        with pytest.raises(rocke.ArgumentError, match=message):
+            matmul(a, b.T, scale_b=scale_b.T, scale_b_blocks=said)
 
 
 def test_microscaled_bytes_take_a_gate_however_they_are_aligned():

@@ -12,7 +12,7 @@ import numpy as np
 from rocke import ArgumentError
 from rocke.plugin import Call, Tensor
 from rocke_family_gemm import _formats
-from rocke_family_gemm._broadcast import Fused, broadcast
+from rocke_family_gemm._broadcast import Fused, block_readings, broadcast
 from rocke_family_gemm._formats import FLOAT4, INPUT_DTYPES, OUTPUT_DTYPES, can_multiply
 from rocke_family_gemm._inputs import GATED, OF_SUMS
 from rocke_family_gemm._problem import VECTOR_BYTES
@@ -32,6 +32,7 @@ def bind(
     activation: object = None,
     epilogue: object = None,
     fast_accum: object = None,
+    scale_b_blocks: object = None,
     **inputs: object,
 ) -> Iterator[Call]:
     """The tensors as they lie; then, for a plan that cannot take those, dense copies of some."""
@@ -54,7 +55,8 @@ def bind(
         whole = broadcast(name, tensor, product if name in OF_SUMS else shape)
         return _as_matrices(whole, has_rows, has_columns)
 
-    fused = Fused.of(inputs, spread, planned.inputs if planned else "", scaled_shapes(left, right))
+    scaled, readings = scaled_shapes(left, right), block_readings(scale_b_blocks, activation)
+    fused = Fused.of(inputs, spread, planned.inputs if planned else "", scaled, readings)
     result = out or a.empty(shape, dtype, transposed=layout[2] == "C" and has_rows and has_columns)
     c = _as_matrices(result, has_rows, has_columns)
     matrices = {"a": left, "b": right, "c": c, **fused.arrays}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from rocke.plugin import Tensor, choices
 from rocke_family_gemm._formats import is_number
 from rocke_family_gemm._inputs import (
     DTYPES,
+    GATED,
     KINDS,
     LEAST_AXES,
     NUMBER,
@@ -24,7 +25,7 @@ from rocke_family_gemm._inputs import (
     spell_inputs,
 )
 from rocke_family_gemm._problem import VECTOR_BYTES
-from rocke_family_gemm._request import known_dtype
+from rocke_family_gemm._request import known_activation, known_dtype
 
 
 @frozen
@@ -42,14 +43,19 @@ class Fused:
         spread: Callable[[str, Tensor], Tensor],
         planned: str,
         scaled: Mapping[str, tuple[int, ...]],
+        readings: Collection[bool],
     ) -> Fused:
-        """`scaled` has the shape of each scale's operand, as a stack of matrices of numbers."""
+        """`scaled` has the shape of each scale's operand, as a stack of matrices of numbers.
+
+        `readings` are those of `block_readings`.
+        """
         kinds, arrays, values, wanted = {}, {}, {}, read_inputs(planned)
         for name, value in given.items():
             if name not in LEAST_AXES:
                 raise ArgumentError(f"there is no option {name!r}; {choices(name, LEAST_AXES)}")
             if isinstance(value, Tensor) and name in SCALES:
-                kinds[name], arrays[name] = _scale(name, value, scaled[name], wanted.get(name))
+                own = scaled[name], wanted.get(name), readings if name == "scale_b" else (False,)
+                kinds[name], arrays[name] = _scale(name, value, *own)
             elif isinstance(value, Tensor):
                 matrices = spread(name, value)
                 kinds[name] = _kind(name, matrices, wanted.get(name))
@@ -111,23 +117,46 @@ def _stretched(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.view(shape, [stride * (n > 1) for n, stride in axes])
 
 
+def block_readings(scale_b_blocks: object, activation: object) -> tuple[bool, ...]:
+    """What `Kind.by_halves` may be for `scale_b`, from the caller's options."""
+    is_gated, words = known_activation(activation) == GATED, ("whole", "halves")
+    if scale_b_blocks is None:
+        return (False, True) if is_gated else (False,)
+    if not (isinstance(scale_b_blocks, str) and scale_b_blocks in words):
+        known = choices(str(scale_b_blocks), words)
+        raise ArgumentError(f"scale_b_blocks {scale_b_blocks!r:.40} is unknown; {known}")
+    if scale_b_blocks == "halves" and not is_gated:
+        raise ArgumentError(f"scale_b_blocks is 'halves', but b has halves only with {GATED}")
+    return (scale_b_blocks == "halves",)
+
+
 def _scale(
-    name: str, scale: Tensor, operand: tuple[int, ...], planned: Kind | None
+    name: str,
+    scale: Tensor,
+    operand: tuple[int, ...],
+    planned: Kind | None,
+    readings: Collection[bool],
 ) -> tuple[Kind, Tensor]:
-    """Its shape tells its kind. Where two kinds have that shape they mean the same."""
+    """Its shape tells its kind, but for blocks across a gate: the caller or the plan tells that."""
     *batch, rows, columns = operand
     turn = 1 if SCALES[name] == "m" else -1
     length, terms = (rows, columns)[::turn]
     kinds = [kind for kind in KINDS[name].values() if kind.dtype != NUMBER]
     known_dtype(f"{name}'s dtype", scale.dtype, tuple(dict.fromkeys(x.dtype for x in kinds)))
     given = scale.shape
-    kinds = [kind for kind in kinds if kind.dtype == scale.dtype]
+
+    def is_offered(kind: Kind) -> bool:
+        if kind.block and kind.block[0] > 1 and length % (2 * kind.block[0]):
+            return kind.by_halves in readings
+        return not kind.by_halves or kind == planned  # Both readings mean the same here.
+
+    kinds = [kind for kind in kinds if kind.dtype == scale.dtype and is_offered(kind)]
     if len(given) < 2:
         scale = scale.view((scale.size, 1)[::turn], (sum(scale.strides), 0)[::turn])
 
     def shape_of(kind: Kind) -> tuple[int, ...]:
         if kind.block:
-            return (-(-length // kind.block[0]), -(-terms // kind.block[1]))[::turn]
+            return (kind.blocks_along(length), -(-terms // kind.block[1]))[::turn]
         return (length if kind.axes else 1, 1)[::turn]
 
     matching = [kind for kind in kinds if shape_of(kind) == scale.shape[-2:]]
@@ -141,6 +170,13 @@ def _scale(
         )
     is_covered = planned in matching or (planned in kinds and not matching[0].axes)
     kind = planned if planned and is_covered else matching[0]
+    if kind != planned and kind._replace(by_halves=not kind.by_halves) in matching:
+        size, half = kind.block[0], length // 2
+        raise ArgumentError(
+            f"{name} has the shape {given}, which fits two readings with {GATED}: blocks of {size} "
+            f"that run through all {length} columns of b, or that begin anew in each half of "
+            f"{half}; pass scale_b_blocks='whole' for the first, or 'halves' for the second"
+        )
     return kind, _stretched(name, scale, (*batch, *shape_of(kind)))
 
 

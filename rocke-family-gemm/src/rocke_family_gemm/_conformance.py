@@ -76,8 +76,9 @@ def scale_inputs(
         if kind.dtype == NUMBER:
             return random.uniform(0.5, 2)
         length = (rows if name == "scale_a" else columns) if kind.axes else 1
-        group, terms = kind.block or (1, 0)
-        shape = -(-length // group), -(-depth // terms) if terms else 1
+        shape = length, 1
+        if kind.block:
+            shape = kind.blocks_along(length), -(-depth // kind.block[1])
         values = np.exp2(random.uniform(-3, 1, shape)).astype(numpy_dtype(kind.dtype))
         return values if name == "scale_a" else values.T
 
@@ -222,6 +223,8 @@ def _narrow_cases(target: Target) -> Iterator[Case]:
     if target.wave_size < 64 and not target.shared_mma_atoms:
         return
     yield case("fp8-blocks", (40, 136, 336), dtype=fp8, dtype_b=bf8, inputs=blocks)
+    halves: dict[str, Any] = {"inputs": f"{blocks}_halves", "activation": "gated_silu"}
+    yield case("fp8-halves", (40, 448, 144), dtype=fp8, **halves)
     yield case("int8", (17, 72, 1104), dtype="int8")
     if target.scaled_mma_atoms:
         powers = "scale_a:e8m0_1x32,scale_b:e8m0_32x1"

@@ -9,7 +9,7 @@ import re
 from attrs import frozen
 
 from rocke.ir import Scalar, f32
-from rocke.lang import Value
+from rocke.lang import Value, ceil_div
 from rocke.target import ScaledMmaAtom, Target
 from rocke.tile import Mma, Outbox, Schedule, Workgroup
 from rocke_family_gemm._atoms import WIDE
@@ -64,6 +64,13 @@ class Design:
         """The elements that one of its values is for."""
         rows, terms = self.blocks[scale].block
         return {SCALES[scale]: rows, "k": terms // 2 if self.spec.dtype_a == FLOAT4 else terms}
+
+    def scaled_columns(self, of_gate: Value) -> Value:
+        """The columns that the gate takes up in the blocks of `scale_b`."""
+        kind = self.blocks.get("scale_b")
+        if not (kind and kind.by_halves):
+            return of_gate
+        return ceil_div(of_gate, kind.block[0]) * kind.block[0]
 
     @property
     def is_microscaled(self) -> bool:

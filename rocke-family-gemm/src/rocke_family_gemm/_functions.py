@@ -20,6 +20,7 @@ def matmul(
     *,
     scale_a: Any = None,
     scale_b: Any = None,
+    scale_b_blocks: str | None = None,
     bias: Any = None,
     activation: str | None = None,
     residual: Any = None,
@@ -43,6 +44,8 @@ def matmul(
         scale_a, scale_b: Each a number, or an array whose shape tells what a value is for: the
             whole operand; a row of `a`, or a column of `b`; or 128 terms of one of those, or of
             128 of them. With the type `float8_e8m0fnu`, it is for 32 terms of one.
+        scale_b_blocks: With `gated_silu`, whether blocks of 128 columns run through the `whole` of
+            `b`, or begin anew in its two `halves`. It is needed where the shape fits both.
         bias, residual, output_scale: Each a number, or an array of fp16, bf16 or fp32 that
             broadcasts. `residual` may be `out` itself.
         activation: `relu`, `gelu`, `gelu_tanh`, `silu`, or `gated_silu`: `silu(gate) * up`, where
@@ -61,7 +64,7 @@ def matmul(
     is_plain = (
         bias is activation is residual is output_scale is epilogue is scale_a is scale_b is None
     )
-    if is_plain and epilogue_inputs is _NONE and fast_accum is False:
+    if is_plain and scale_b_blocks is None and epilogue_inputs is _NONE and fast_accum is False:
         # Each option costs every call some of the host's time.
         return rocke.run(
             "gemm", a, b, out, out_dtype=out_dtype, arch=arch, spec=spec, stream=stream,
@@ -71,12 +74,12 @@ def matmul(
         "gemm", a, b, out, out_dtype=out_dtype, arch=arch, spec=spec, stream=stream,
         workspace=workspace, scale_a=scale_a, scale_b=scale_b, fast_accum=fast_accum, bias=bias,
         activation=activation, residual=residual, output_scale=output_scale,
-        **traced(epilogue, epilogue_inputs),
+        scale_b_blocks=scale_b_blocks, **traced(epilogue, epilogue_inputs),
     )  # fmt: skip
 
 
 def traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
-    """As a plan's options. A call is recognised by those, so the function must not be one."""
+    """As a plan's options. A call with a function among those is never replayed."""
     if not isinstance(inputs, tuple | list) or len(inputs) > len(OF_FORMULA):
         raise rocke.ArgumentError(
             f"epilogue_inputs must be a tuple of up to {len(OF_FORMULA)} arrays or numbers"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rocke import ArgumentError
 from rocke.expr import Expr, Term, ceil_div, field, gcd, maximum, where
@@ -47,11 +47,20 @@ _MOST = 2**62 - 1
 
 
 class Kind(NamedTuple):
-    """Only a scale has a `block`: the rows and the terms that one value is for."""
+    """Only a scale has a `block`: the rows and the terms that one value is for.
+
+    With `by_halves`, the gate's and the up's columns of B each begin a new block.
+    """
 
     dtype: str
     axes: str
     block: tuple[int, ...] = ()
+    by_halves: bool = False
+
+    def blocks_along(self, length: Any) -> Any:
+        """How many blocks cover so many rows: a number, an expression or a kernel's value."""
+        parts, rows = 1 + self.by_halves, self.block[0]
+        return (length // parts + (rows - 1)) // rows * parts
 
 
 class Placement(NamedTuple):
@@ -90,6 +99,8 @@ def _scale_kinds(axis: str) -> dict[str, Kind]:
         rows, columns = block if axis == "m" else block[::-1]
         word = f"{'e8m0' if dtype == POWERS else dtype}_{rows}x{columns}"
         kinds[word] = Kind(dtype, f"{axis}k", tuple(block))
+        if axis == "n" and columns > 1:
+            kinds[f"{word}_halves"] = kinds[word]._replace(by_halves=True)
     return kinds
 
 
@@ -115,6 +126,12 @@ def read_inputs(text: object) -> dict[str, Kind]:
     return dict(sorted(inputs.items()))
 
 
+def require_gate(inputs: str, activation: str | None) -> None:
+    """Only a gate gives B halves."""
+    if activation != GATED and any(kind.by_halves for kind in read_inputs(inputs).values()):
+        raise ArgumentError(f"scale_b has blocks for each half of b; that needs {GATED}")
+
+
 def spell_inputs(inputs: Mapping[str, Kind]) -> str:
     """The one spelling of the list, which is also the C runtime's."""
     words = ((name, word, kind) for name in sorted(inputs) for word, kind in KINDS[name].items())
@@ -130,7 +147,7 @@ def match_in_one_row(inputs: Mapping[str, Kind]) -> Expr:
 
     def in_a_row(kind: Kind) -> Kind:
         block = kind.block[1:] if "m" in kind.axes else kind.block
-        return Kind(kind.dtype, kind.axes.replace("m", ""), block)
+        return kind._replace(axes=kind.axes.replace("m", ""), block=block)
 
     def words(name: str) -> list[str]:
         if name not in inputs:

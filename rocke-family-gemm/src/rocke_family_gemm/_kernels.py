@@ -75,7 +75,7 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
                 operands = [x.at(k=first).limit(k=depth) for x in operands]
             streams = [mma.stream(x) for x in operands]
             scales = {axis: view.select(plane=batch) for axis, view in blocks.items()}
-            steps = Steps(design, streams, scales, (m, n, n + width), first)
+            steps = Steps(design, streams, scales, (m, n, n + design.scaled_columns(width)), first)
             state = steps.begin()
             written = [c.select(plane=plane)]
             written = written if epilogue else _halves(design, written[0], width)

@@ -40,7 +40,9 @@ def real(operand: Array, scale: Any, kind: Kind | None, *, is_b: bool) -> Array:
     if kind:
         factors = turn(np.atleast_2d(_exact(scale).values))
         for axis, size in zip((-2, -1), kind.block, strict=False):
-            factors = factors.take(np.arange(rows.shape[axis]) // size, axis)
+            parts = np.split(factors, 2, axis) if kind.by_halves and axis == -2 else [factors]
+            blocks = np.arange(rows.shape[axis] // len(parts)) // size
+            factors = np.concatenate([part.take(blocks, axis) for part in parts], axis)
         rows = rows * factors
     return turn(rows)
 

@@ -28,6 +28,7 @@ from rocke_family_gemm._inputs import (
     OF_FORMULA,
     Placement,
     read_inputs,
+    require_gate,
     spell_inputs,
 )
 from rocke_family_gemm._problem import (
@@ -209,6 +210,7 @@ class GemmRequest:
     def __attrs_post_init__(self) -> None:
         if self.activation == GATED and self.N % 2:
             raise ArgumentError(f"N is {self.N}; {GATED} needs an even one, for its two halves")
+        require_gate(self.inputs, self.activation)
         if self.dtype == FLOAT4 and self.K % 2:
             raise ArgumentError(f"K is {self.K}; fp4 comes in pairs, so it must be even")
         if self.out_dtype == "int32" and not (self.dtype == "int8" and self._is_plain):

@@ -44,6 +44,8 @@ def declare_blocks(
             "k": builder.parameter(f"inc_{name}", i64),
         }
         counts = {x: ceil_div(sizes[x], size) for x, size in design.block_of(name).items()}
+        if kind.by_halves:
+            counts[axis] = kind.blocks_along(sizes[axis])
         dtype = f32 if kind.dtype == "fp32" else i8
         extents = {"plane": None, **counts}
         views[axis] = TensorView(base, dtype, extents, strides, near=not design.spec.wide)
@@ -55,7 +57,7 @@ class Steps:
 
     Args:
         blocks: Those of its plane.
-        origins: Where each stream begins along its other axis than K.
+        origins: Where each stream begins along its other axis than K, as its scales count.
         first: Where the streams begin along K.
     """
 
@@ -131,8 +133,9 @@ class Steps:
     def _groups(self, number: int) -> tuple[int, Layout]:
         """How many neighbouring rows always share a scale, and who holds each such group."""
         axis, sums = self._axes[number], self._mma.sums
-        # The second half of B can begin anywhere in a block.
-        size = math.gcd(span(sums.shape[axis]), self._blocks[axis][axis]) if number < 2 else 1
+        # The second half of B can begin anywhere in a block, unless it has blocks of its own.
+        is_aligned = number < 2 or self._design.blocks["scale_b"].by_halves
+        size = math.gcd(span(sums.shape[axis]), self._blocks[axis][axis]) if is_aligned else 1
         return size, _grouped(sums, axis, size)
 
     def _adder(self, half: int) -> Callable[..., Value]:

@@ -19,7 +19,7 @@ from rocke_family_gemm._arrays import (
     stacked,
     strides_of,
 )
-from rocke_family_gemm._broadcast import Fused, broadcast
+from rocke_family_gemm._broadcast import Fused, block_readings, broadcast
 from rocke_family_gemm._grouped._problem import OF_EACH_GROUP
 from rocke_family_gemm._grouped._request import GroupedGemmRequest
 from rocke_family_gemm._inputs import OF_SUMS
@@ -38,6 +38,7 @@ def bind(
     activation: Any = None,
     epilogue: Any = None,
     fast_accum: Any = None,
+    scale_b_blocks: object = None,
     **inputs: object,
 ) -> Iterator[Call]:
     """The tensors as they lie; then, for a plan that cannot take those, dense copies of some."""
@@ -59,7 +60,8 @@ def bind(
 
     inputs = {name: _with_rows(name, value, groups, columns) for name, value in inputs.items()}
     scaled = scaled_shapes(a.view((groups, *a.shape), (0, *a.strides)), b)
-    fused = Fused.of(inputs, spread, planned.inputs if planned else "", scaled)
+    readings = block_readings(scale_b_blocks, activation)
+    fused = Fused.of(inputs, spread, planned.inputs if planned else "", scaled, readings)
     fused = evolve(fused, arrays={name: _unrepeated(x) for name, x in fused.arrays.items()})
     result = out or a.empty(shape, dtype)
     c, layout = _as_stack(result), planned.layout if planned else f"R{order_of(b, 'C')}R"

@@ -33,8 +33,9 @@ def _values(name: str) -> Term:
     sizes = {"m": field("total"), "n": field("N"), "k": field("K")}
     values: Term = 0
     for word, kind in KINDS[name].items():
-        pairs = zip(kind.axes, kind.block or (1, 1), strict=False)
-        count = math.prod(ceil_div(sizes[axis], each) for axis, each in pairs)
+        count = math.prod(sizes[axis] for axis in kind.axes)
+        if kind.block:
+            count = kind.blocks_along(sizes[kind.axes[0]]) * ceil_div(sizes["k"], kind.block[1])
         values = where(field(f"inputs.{name}") == word, count, values)
     return where(field(f"inputs.{name}") == "", 0, values)
 
