@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "rocm/errata.hpp"
 #include "rocm/library.hpp"
 
 namespace rocke::comgr {
@@ -149,10 +150,15 @@ std::string compile(std::string_view llvm_ir, std::string_view triple, std::stri
     fail(ROCKE_ERROR_COMPILE, comgr.library.path, " does not know ", processor,
          "; install a newer ROCm, or use the bundle's code objects");
   }
-  return comgr.run(isa, llvm_ir, "kernel.ll", comgr.numbering.llvm_ir,
-                   {{kToBitcode, kBitcode, {"-O3", "-nogpulib", "-Xclang", "-disable-llvm-passes"}},
-                    {comgr.numbering.to_relocatable, kRelocatable, {"-O3"}},
-                    {comgr.numbering.to_executable, kExecutable, {}}});
+  const auto build = [&](std::string_view module) {
+    return comgr.run(
+        isa, module, "kernel.ll", comgr.numbering.llvm_ir,
+        {{kToBitcode, kBitcode, {"-O3", "-nogpulib", "-Xclang", "-disable-llvm-passes"}},
+         {comgr.numbering.to_relocatable, kRelocatable, {"-O3"}},
+         {comgr.numbering.to_executable, kExecutable, {}}});
+  };
+  if (processor != errata::kProcessor) return build(llvm_ir);
+  return errata::repaired(build(errata::with_packed_f32(std::string(llvm_ir))));
 }
 
 }  // namespace rocke::comgr

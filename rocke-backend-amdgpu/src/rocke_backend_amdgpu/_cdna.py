@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rocke.ir import OpDef, Queue
+from rocke.ir import Dialect, OpDef, Queue
 from rocke.target import BankRule, CopyAtom, Target, TransposeAtom
-from rocke_backend_amdgpu._dialect import IS_COPY, IS_READ, MASKED_OFFSET, dialect
+from rocke_backend_amdgpu._dialect import (
+    HAS_ERRATA,
+    IS_COPY,
+    IS_READ,
+    MASKED_OFFSET,
+    NO_PACKED_F32,
+    dialect,
+)
 from rocke_backend_amdgpu._mfma import WAVE
 from rocke_backend_amdgpu._target import Instruction, amd_target
 
@@ -25,12 +32,14 @@ def _waitcnt(*, vm: int = 63, lgkm: int = 15) -> int:
     return vm & 15 | 7 << 4 | lgkm << 8 | vm >> 4 << 14
 
 
-_DIALECT = dialect(
-    lanes=WAVE,
-    lds_wait=f"call void @llvm.amdgcn.s.waitcnt(i32 {_waitcnt(lgkm=0)})",
-    buffer_flags=0x27000,  # 32-bit data, no swizzle
-    has_agprs=True,
-)
+def _dialect(processor: str) -> Dialect:
+    return dialect(
+        lanes=WAVE,
+        lds_wait=f"call void @llvm.amdgcn.s.waitcnt(i32 {_waitcnt(lgkm=0)})",
+        buffer_flags=0x27000,  # 32-bit data, no swizzle
+        has_agprs=True,
+        attributes=NO_PACKED_F32 if processor == HAS_ERRATA else "",
+    )
 
 
 def load_to_lds(size: int) -> tuple[CopyAtom, OpDef]:
@@ -94,5 +103,5 @@ def cdna_target(
         dies=dies,
         banks=banks,
         queues={_QUEUE: queue},
-        dialect=_DIALECT,
+        dialect=_dialect(processor or name),
     )

@@ -6,6 +6,10 @@ from rocke.ir import Dialect, Flavor
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
+HAS_ERRATA = "gfx950"
+"""The processor whose code `_errata` repairs."""
+NO_PACKED_F32 = '"target-features"="-packed-fp32-ops"'
+
 # A window is a raw buffer of nearly 2 GiB, or of nothing. The hardware drops accesses past its end,
 # so a mask is just an offset there. `soffset` stays 0: sources disagree on whether it is checked.
 MASKED_OFFSET = "$tmp = select i1 $mask, i32 $offset, i32 -2147483648\n"

@@ -1,4 +1,4 @@
-"""The parts of little-endian ELF64 that the linker and the metadata reader need."""
+"""The parts of little-endian ELF64 that the linker, the repairs and the metadata reader need."""
 
 from __future__ import annotations
 
@@ -67,6 +67,14 @@ def require_whole(data: bytes) -> None:
         raise ArgumentError(f"the code object is cut short or corrupt: {len(data)} of {end} bytes")
 
 
+def replace_unloaded(image: bytearray, index: int, data: bytes) -> None:
+    """Gives a section that is not loaded new contents, at the end of the file."""
+    row = HEADER.unpack_from(image)[6] + index * SECTION.size
+    fields = SECTION.unpack_from(image, row)
+    SECTION.pack_into(image, row, *fields[:4], len(image), len(data), *fields[6:])
+    image += data
+
+
 class Elf:
     """An object or a code object, as a compiler made it."""
 
@@ -76,9 +84,12 @@ class Elf:
         rows = list(SECTION.iter_unpack(data[start : start + count * SECTION.size]))
         strings = data[rows[names][4] :]
         self.sections = [
-            Section(_string(strings, name), type, flags, bytearray(data[at : at + size]), *rest)
-            for name, type, flags, _, at, size, *rest in rows
-        ]
+            Section(
+                _string(strings, name), type, flags, bytearray(data[at : at + size]),
+                link, info, alignment, entry_size, address, at,
+            )
+            for name, type, flags, address, at, size, link, info, alignment, entry_size in rows
+        ]  # fmt: skip
 
     def symbols(self) -> list[Symbol]:
         (table,) = (section for section in self.sections if section.type == SHT_SYMTAB)

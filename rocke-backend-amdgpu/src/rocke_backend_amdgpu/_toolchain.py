@@ -1,4 +1,4 @@
-"""Makes either compiler safe to call.
+"""Makes either compiler safe to call, and its code safe to run.
 
 LLVM ends the process when it meets an intrinsic that the processor lacks. A module that uses only
 those known to be there is compiled in this process. Any other goes to a child process.
@@ -16,7 +16,8 @@ from attrs import frozen
 from rocke import CompileError, UnsupportedError
 from rocke.plugin import Resources, isolated
 from rocke.target import Target
-from rocke_backend_amdgpu._dialect import flavor_of
+from rocke_backend_amdgpu import _errata
+from rocke_backend_amdgpu._dialect import HAS_ERRATA, NO_PACKED_F32, flavor_of
 from rocke_backend_amdgpu._elf import Elf
 
 _NT_AMDGPU_METADATA = 32
@@ -125,10 +126,29 @@ class Toolchain:
             raise CompileError(f"the kernel does not compile for {processor}: {error}") from None
 
 
+@frozen
+class _Repairing(Toolchain):
+    """See `_errata`."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.engine.identity}, repairs {_errata.REVISION}"
+
+    def compile(self, llvm_ir: str) -> bytes:
+        return _errata.repaired(super().compile(llvm_ir))
+
+    def assembly(self, llvm_ir: str) -> str:
+        binary = functools.partial(super().compile, llvm_ir)
+        return _errata.repaired_listing(super().assembly(llvm_ir), binary)
+
+    def _translate(self, llvm_ir: str, *, assembly: bool) -> bytes:
+        return super()._translate(llvm_ir.replace(NO_PACKED_F32, ""), assembly=assembly)
+
+
 def serving(target: Target, engine: Engine) -> Toolchain:
     if flavor_of(engine.llvm_major) not in target.dialect.flavors:
         first = min(target.dialect.flavors)
         raise UnsupportedError(
             f"{engine.identity} does not know {target.name}, which needs {first}"
         )
-    return Toolchain(engine)
+    return _Repairing(engine) if engine.processor == HAS_ERRATA else Toolchain(engine)

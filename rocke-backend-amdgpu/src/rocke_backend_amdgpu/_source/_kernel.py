@@ -15,6 +15,7 @@ from rocke_backend_amdgpu._source._llvm import Instruction, Untranslatable
 from rocke_backend_amdgpu._source._writer import Writer, wrapped
 
 _LONGEST = 48  # characters of an expression that is written where it is used
+_LONG_MFMA = re.compile(r"@llvm\.amdgcn\.mfma\.scale\.f32\.32x32x64\..*v8i32")
 
 _HEADING = """\
 // {name}, for {processor}, in workgroups of {threads} threads. Written by rocKE.
@@ -111,13 +112,20 @@ class _Body:
             try:
                 instruction = Instruction.parse(line)
                 if (result := translator.translate(instruction)) and instruction.result:
-                    values[instruction.result] = result
+                    is_long = _LONG_MFMA.search(line)
+                    values[instruction.result] = self._after_nop(result) if is_long else result
             except Untranslatable:
                 raise UnsupportedError(
                     f"{op.location or 'kernel'}: {op.name} has an instruction with no translation "
                     f"to HIP: {line}"
                 ) from None
         return {value: values[names[value]] for value in _data(op.results)}
+
+    def _after_nop(self, result: Expression) -> Expression:
+        """LLVM can miss one wait state (see `_errata`), and does not count inline assembly's."""
+        variable = self._writer.copied(result, "")
+        self._writer.line(f'asm("s_nop 0" : "+v"({variable}));')
+        return variable
 
     def _allocate(self, op: Op) -> None:
         name, size, align = self._writer.fresh("lds"), op.integer("bytes"), op.integer("align")
