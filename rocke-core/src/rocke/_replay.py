@@ -189,11 +189,11 @@ def _is_constant(value: Any) -> bool:
         return issubclass(value, np.generic)
     if isinstance(value, _CONSTANTS) or value is serving_now():
         return True
-    if callable(value) or type(value).__eq__ is object.__eq__:
+    if callable(value) or (kind := type(value)).__hash__ is vars(object)["__hash__"]:
         return False
     if dataclasses.is_dataclass(value):
         return all(_is_constant(getattr(value, x.name)) for x in dataclasses.fields(value))
-    return attrs.has(type(value)) and _is_constant(attrs.astuple(value, recurse=False))
+    return attrs.has(kind) and _is_constant(attrs.astuple(value, recurse=False))
 
 
 def _torch_stream(torch: Any, handle: int | None, device: Any) -> Any:
