@@ -295,3 +295,29 @@ LONG = np.full(2**17, -128, np.int8)
 def test_bad_input_is_refused_with_the_remedy(a, b, options, message):
     with pytest.raises(rocke.RockeError, match=message):
         matmul(a, b, **options, arch="gfx950")
+
+
+@pytest.mark.parametrize(
+    ("target", "dtypes", "is_inexact"),
+    [
+        ("gfx950", (E4M3, E4M3), True),
+        ("gfx950", (E5M2, E4M3), True),
+        ("gfx950", (E4M3_FNUZ, E4M3_FNUZ), False),  # They are widened.
+        ("gfx950", (np.float16, np.float16), False),
+        ("gfx950", (PAIRS, PAIRS), False),
+        ("gfx942", (E4M3_FNUZ, E4M3_FNUZ), False),
+        ("gfx1201", (E4M3, E4M3), False),
+    ],
+)
+def test_the_tolerance_allows_for_inexact_sums_only_where_a_chip_has_them(
+    target, dtypes, is_inexact
+):
+    k = 256
+    ones = np.full((8, k // 2), 0x22, np.uint8).view(PAIRS)
+    a, b = (ones if dtype == PAIRS else np.ones((8, k), dtype) for dtype in dtypes)
+    request = GemmRequest(8, 8, k, dtypes[0], dtype_b=dtypes[1], out_dtype="fp32", arch=target)
+    conformance = rocke.families()["gemm"].conformance
+    (expected,) = conformance.expect(request, {"a": a, "b": b.T})
+    assert (expected.values == k).all()
+    allowed = expected.tolerance / (k * 2.0**-23) - is_inexact * 32.5 * k**0.5
+    assert ((allowed > 0) & (allowed <= 8 + k**0.5)).all()

@@ -17,6 +17,9 @@ from rocke_backend_amdgpu import (
     transposing_read,
 )
 
+_FLOAT8_SUM_ERROR = 32.5
+"""What AMD's rocRoller allows for this chip's fp8 sums. Its usual 5 fails on the card."""
+
 _TARGET = cdna_target(
     "gfx950",
     description="AMD Instinct MI350 series (CDNA 4)",
@@ -45,8 +48,8 @@ _TARGET = cdna_target(
         mfma(32, 16, i8, "i32.32x32x16.i8"),
         mfma(16, 64, i8, "i32.16x16x64.i8"),
         mfma(32, 32, i8, "i32.32x32x32.i8"),
-        *float8_mfmas("ocp"),
-        *f8f6f4_mfmas(),
+        *float8_mfmas("ocp", _FLOAT8_SUM_ERROR),
+        *f8f6f4_mfmas(_FLOAT8_SUM_ERROR),
         *float8_conversions("ocp", to_halves=True),
         load_to_lds(4),
         load_to_lds(16),

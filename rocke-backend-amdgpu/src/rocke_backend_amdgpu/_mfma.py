@@ -64,27 +64,32 @@ def mfma(size: int, depth: int, dtype: Scalar, intrinsic: str) -> tuple[MmaAtom,
     return MmaAtom(op=op.name, listing=f"v_{stem}_?{dtype}", **fields), op
 
 
-def float8_mfmas(variant: Variant) -> Iterator[tuple[MmaAtom, OpDef]]:
+def float8_mfmas(variant: Variant, sum_error: float = 0) -> Iterator[tuple[MmaAtom, OpDef]]:
     """Those of CDNA 3, for each pair of formats."""
     formats = FORMATS[variant]
     for (size, depth), a, b in itertools.product(((16, 32), (32, 16)), formats, formats):
         name = f"f32_{size}x{size}x{depth}_{a}_{b}"
         call = f"{name.replace('_', '.')}({_OPERANDS}, i32 0, i32 0, i32 0)"
         op = _op(f"mfma_{name}", i64, Vector(f32, size * size // WAVE), call)
-        kinds = _float_bytes(formats[a], formats[b])
+        kinds = _float_bytes(formats[a], formats[b], sum_error)
         yield MmaAtom(op=op.name, listing=f"v_mfma_{name}", **kinds, **_layouts(size, depth)), op
 
 
-def f8f6f4_mfmas() -> Iterator[tuple[MmaAtom, OpDef]]:
-    """Those of CDNA 4, which are twice as fast: with no scales, and with one for each 32 terms."""
+def f8f6f4_mfmas(sum_error: float = 0) -> Iterator[tuple[MmaAtom, OpDef]]:
+    """Those of CDNA 4, which are twice as fast: with no scales, and with one for each 32 terms.
+
+    `sum_error` is that of the 8-bit ones.
+    """
     pairs = list(itertools.product(FORMATS["ocp"], repeat=2))
     for size, (a, b) in itertools.product((16, 32), pairs):
-        yield _f8f6f4(size, a, b, is_scaled=False)
+        yield _f8f6f4(size, a, b, sum_error, is_scaled=False)
     for size, (a, b) in itertools.product((16, 32), [*pairs, ("fp4", "fp4")]):
-        yield _f8f6f4(size, a, b, is_scaled=True)
+        yield _f8f6f4(size, a, b, sum_error if a != "fp4" else 0, is_scaled=True)
 
 
-def _f8f6f4(size: int, a: str, b: str, *, is_scaled: bool) -> tuple[MmaAtom, OpDef]:
+def _f8f6f4(
+    size: int, a: str, b: str, sum_error: float, *, is_scaled: bool
+) -> tuple[MmaAtom, OpDef]:
     """A lane has 32 terms, in runs of 16 bytes (section 7.1.5.1), and the scale of one block."""
     groups, block = WAVE // size, _SCALED_TERMS // (2 if a == "fp4" else 1)
     shape = f"{size}x{size}x{groups * _SCALED_TERMS}"
@@ -99,7 +104,7 @@ def _f8f6f4(size: int, a: str, b: str, *, is_scaled: bool) -> tuple[MmaAtom, OpD
     sums = Vector(f32, size * size // WAVE)
     op = _op(f"{stem}_{a}_{b}", Vector(i32, block // 4), sums, call, **scales)
     formats = {**FORMATS["ocp"], "fp4": _FLOAT4}
-    fields = _float_bytes(formats[a], formats[b]) | _layouts(size, groups * block, 16)
+    fields = _float_bytes(formats[a], formats[b], sum_error) | _layouts(size, groups * block, 16)
     if not is_scaled:
         return MmaAtom(op=op.name, listing=f"v_{stem}", **fields), op
     own = _layouts(size, groups)
@@ -107,5 +112,5 @@ def _f8f6f4(size: int, a: str, b: str, *, is_scaled: bool) -> tuple[MmaAtom, OpD
     return ScaledMmaAtom(op=op.name, listing=f"v_{stem}", **fields, **scaling), op
 
 
-def _float_bytes(a: str, b: str) -> dict[str, Any]:
-    return {"dtype": i8, "acc_dtype": f32, "encoding": a, "b_encoding": b}
+def _float_bytes(a: str, b: str, sum_error: float) -> dict[str, Any]:
+    return {"dtype": i8, "acc_dtype": f32, "encoding": a, "b_encoding": b, "sum_error": sum_error}

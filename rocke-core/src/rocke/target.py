@@ -37,6 +37,8 @@ class _ProductAtom(_Atom):
     Attributes:
         attributes: Of the op, where several atoms share one.
         sum_bits: The bits that a running sum keeps, if they are fewer than its type has.
+        sum_error: If the chip sums less exactly than fp32 in a way that is not documented, the
+            error to allow in a sum of K terms: this times √K · 2⁻²³ of the sum of their sizes.
     """
 
     op: str
@@ -48,6 +50,7 @@ class _ProductAtom(_Atom):
     b_encoding: str = Factory(lambda self: self.encoding, takes_self=True)
     attributes: Mapping[str, str] = field(factory=dict, hash=False)
     sum_bits: int | None = None
+    sum_error: float = 0
 
     @property
     def name(self) -> str:

@@ -15,6 +15,7 @@ from rocke import SpecError, get_target
 from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
+from rocke_family_gemm._atoms import Atom
 from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES
 from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind, read_inputs
 from rocke_family_gemm._legality import design
@@ -123,11 +124,16 @@ def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
 
 
 def lost_share(request: GemmRequest) -> float:
-    """Of the sum of the terms' sizes, what the target's short sums may lose on random data."""
+    """Of the sum of the terms' sizes, what the target's inexact sums may lose on random data."""
     target, formats = get_target(request.arch), (request.dtype, request.dtype_of("b"))
-    atoms = (*target.mma_atoms, *target.shared_mma_atoms)
-    bits = min((x.sum_bits for x in atoms if x.sum_bits and x.formats == formats), default=None)
-    return 2.0 ** (4 - bits) * (1 + request.fast_accum * request.K / 2048) if bits else 0
+
+    def of(atom: Atom) -> float:
+        growth = 1 + request.fast_accum * request.K / 2048
+        short = 2.0 ** (4 - atom.sum_bits) * growth if atom.sum_bits else 0
+        return short + atom.sum_error * math.sqrt(request.K) * 2.0**-23
+
+    atoms: list[Atom] = [*target.mma_atoms, *target.scaled_mma_atoms, *target.shared_mma_atoms]
+    return max((of(atom) for atom in atoms if atom.formats == formats), default=0)
 
 
 def _case(

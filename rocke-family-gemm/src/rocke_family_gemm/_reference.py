@@ -51,7 +51,7 @@ def product(a: Array, b: Array, lost: float = 0) -> Bounded:
     """Summed in fp32, in any order.
 
     The rounding errors are each within 2^-24 of the sum of the terms' sizes, and add up like a
-    random walk. A matrix unit with short sums has `lost` that share of it too.
+    random walk. A matrix unit with less exact sums has `lost` that share of it too.
     """
     a, b = a.astype(np.float64), b.astype(np.float64)
     share = (4 + math.sqrt(a.shape[-1])) * 2.0**-23 + lost
