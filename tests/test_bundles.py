@@ -247,7 +247,7 @@ DAMAGE = {
     "altered pack": (rewrite("target.json", bytes.swapcase), "target.json was altered"),
     "altered rule": (edit(lambda m: first_kernel(m).update(threads=64)), "json was altered"),
     "other format": (edit(lambda m: m.update(format="rocke.target")), "format"),
-    "later version": (edit(lambda m: m.update(version=2, targets=0)), "version 2.*upgrade"),
+    "later version": (edit(lambda m: m.update(version=3, targets=0)), "version 3.*upgrade"),
     "later ABI": (edit(lambda m: m.update(abi=2)), "ABI version is 2.*upgrade"),
     "missing key": (edit(lambda m: first_kernel(m).pop("ir"), signed=True), "'ir'"),
     "parent path": (point_at("gfx942/../../outside.bin"), "could leave the bundle"),

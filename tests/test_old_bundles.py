@@ -1,5 +1,7 @@
 """The bundles that the first release made keep serving, in C and in Python, by their own rules."""
 
+import re
+import types
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import rocke
 import rocke_emulator
 from rocke_engine._engine import native
 from rocke_family_attention import unified_attention
-from rocke_family_gemm import grouped_matmul, matmul
+from rocke_family_gemm import GemmRequest, grouped_matmul, matmul
 from test_c_runtime import launch, normal
 
 STORED = Path(__file__).parents[1] / "cpp" / "tests"
@@ -89,3 +91,47 @@ def test_a_paged_attention_with_splits_is_served(in_c, queries, keys):
         )  # fmt: skip
     for result in from_c, from_python:
         np.testing.assert_allclose(result, expected, rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize("folder", [GEMM, ATTENTION, GROUPED], ids=lambda folder: folder.name)
+def test_opening_one_says_why_it_should_be_rebuilt(folder, caplog):
+    assert rocke.open_bundle(folder).version == 1
+    for warning in caplog.text, native().Bundle(str(folder), ARCH, 0).warning():
+        assert re.search("rebuild the bundle.* trust lengths.* unwritten.* overlap", warning)
+
+
+def test_a_new_bundle_is_of_version_2_and_opens_in_silence(tmp_path, caplog):
+    bundle = rocke.build_bundle(tmp_path, [GemmRequest(33, 33, 33, arch=ARCH)], binaries=False)
+    assert (bundle.version, caplog.text) == (2, "")
+    assert native().Bundle(str(tmp_path), ARCH, 0).warning() == ""
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_the_rows_that_an_old_kernel_leaves_out_hold_no_old_memory(copy, monkeypatch):
+    used = {"empty": lambda shape, dtype: np.full(shape, 7, dtype)}
+    monkeypatch.setattr("rocke._interop.np", types.SimpleNamespace(**vars(np) | used))
+    a, b, sizes = integers(50, 136), integers(2, 72, 136).swapaxes(1, 2), np.int32([7, 13])
+    given = np.ones((50, 72), np.float16)
+    with served_from(GROUPED), rocke.emulate(copy=copy):
+        fresh = grouped_matmul(a, b, sizes, arch=ARCH)
+        grouped_matmul(a, b, sizes, out=given, arch=ARCH)
+    np.testing.assert_array_equal(fresh[:20], np.einsum("mk,mkn->mn", a[:20], b.repeat(sizes, 0)))
+    assert (fresh[20:] == 0).all()
+    assert (given[20:] == 1).all()
+
+    arrays, expected = paged([2, 3], [40, 9])
+    q, k, v = np.concatenate([arrays.pop("q"), normal(4, 4, 32)]), arrays.pop("k"), arrays.pop("v")
+    with served_from(ATTENTION), rocke.emulate(copy=copy):
+        out = rocke.run("attention", q, k, v, **arrays, causal="bottom_right", arch=ARCH)
+    np.testing.assert_allclose(out[:5], expected, rtol=0, atol=3e-3)
+    assert (out[5:] == 0).all()
+
+
+def test_c_refuses_a_workspace_that_an_array_starts_in():
+    fields = {"batch": 1, "seqlen_q": 1, "seqlen_k": 99, "nhead_q": 4, "nhead_k": 2, "hdim_q": 32}
+    fields |= {"page_size": PAGE, "inputs": "block_table,cu_seqlens_q,seqused_k"}
+    selection = native().Bundle(str(ATTENTION), ARCH, 0).select("attention", fields)
+    names = "q", "k", "v", "out", "block_table", "cu_seqlens_q", "seqused_k"
+    addresses = {name: n << 20 for n, name in enumerate(names, 1)}
+    with pytest.raises(RuntimeError, match="workspace is written, but overlaps v"):
+        selection.launch(addresses, addresses["v"] - 64, 2**19)

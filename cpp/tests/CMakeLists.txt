@@ -1,10 +1,11 @@
 # Each test is a program that takes this folder, and fails by its exit status.
-foreach(source builder.c ir.cpp runtime.cpp)
+foreach(source builder.c ir.cpp overlap.cpp runtime.cpp)
   get_filename_component(name ${source} NAME_WE)
   add_executable(test_${name} ${source})
   target_link_libraries(test_${name} PRIVATE rocke::core Threads::Threads)
   add_test(NAME ${name} COMMAND test_${name} "${CMAKE_CURRENT_SOURCE_DIR}")
 endforeach()
+target_include_directories(test_overlap PRIVATE ../src)
 
 # Without libFuzzer, a fuzzer replays its corpus.
 foreach(reader ir pack manifest)

@@ -83,7 +83,6 @@ void checks_a_launch_after_the_bundle_is_closed(rocke_bundle* bundle) {
   FAILS(launch({a, b, c, a}), ROCKE_ERROR_ARGUMENT, "a is given twice");
   FAILS(launch({a, b, c, {"bias", data}}), ROCKE_ERROR_ARGUMENT, "no array 'bias'");
   FAILS(launch({a, b, {"c", data + 2}}), ROCKE_ERROR_ARGUMENT, "c is not aligned to 16");
-  setenv("ROCKE_HIP_LIB", "./no-such-library.so", 1);
   FAILS(launch({a, b, c}), ROCKE_ERROR_LAUNCH, "ROCKE_HIP_LIB names a library that does not load");
   rocke_selection_destroy(selection);
 }
@@ -92,6 +91,7 @@ void checks_a_launch_after_the_bundle_is_closed(rocke_bundle* bundle) {
 
 int main(int, char** arguments) {
   const std::string folder = arguments[1] + std::string("/bundle-v1");
+  setenv("ROCKE_HIP_LIB", "./no-such-library.so", 1);
   rocke_bundle* bundle;
   const auto open = [&](const char* arch, uint32_t flags) {
     return rocke_bundle_open(folder.c_str(), arch, flags, &bundle);
@@ -102,6 +102,7 @@ int main(int, char** arguments) {
   OK(open("gfx942:sramecc+:xnack-", 0));
   CHECK(!strcmp(rocke_bundle_arch(bundle), "gfx942"));
   CHECK(strstr(rocke_bundle_warning(bundle), rocke_bundle_build_id(bundle)));
+  CHECK(strstr(rocke_bundle_warning(bundle), "rebuild the bundle: it is of version 1"));
   many_threads_select_at_once(bundle);
   says_why_it_does_not_serve(bundle);
   checks_a_launch_after_the_bundle_is_closed(bundle);

@@ -59,9 +59,9 @@ def test_hip():
         "hipHostRegisterMapped": _hip.REGISTER_MAPPED,
         "hipHostRegisterReadOnly": _hip.REGISTER_READ_ONLY,
         "sizeof(hipDeviceProp_tR0600)": ctypes.sizeof(_hip.Properties),
-        "offsetof(hipDeviceProp_tR0600, name)": _hip.Properties.name.offset,
-        "offsetof(hipDeviceProp_tR0600, gcnArchName)": _hip.Properties.gcnArchName.offset,
     }
+    for name in "name", "major", "minor", "multiProcessorCount", "gcnArchName":
+        facts[f"offsetof(hipDeviceProp_tR0600, {name})"] = getattr(_hip.Properties, name).offset
     folder = Path(triton.origin).parent / "backends" / "amd" / "include"
     assert_holds("hip/hip_runtime_api.h", folder, _hip.SIGNATURES, facts)
 

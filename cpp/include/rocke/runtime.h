@@ -22,7 +22,9 @@ enum {
 };
 
 /* Reads and checks all that the folder holds for one arch, such as "gfx942:xnack-". With NULL, that
- * is the arch of HIP's current device. The folder is not needed afterwards. */
+ * is the arch of HIP's current device. The folder is not needed afterwards. Selections suit the
+ * count of compute units of the current device, or else of another of that arch, if there is one.
+ */
 rocke_status rocke_bundle_open(const char* folder, const char* arch, uint32_t flags,
                                rocke_bundle** bundle);
 /* Its selections stay valid. The kernels are unloaded when the last of them has gone too, so let
@@ -31,7 +33,7 @@ void rocke_bundle_close(rocke_bundle* bundle);
 
 const char* rocke_bundle_arch(const rocke_bundle* bundle);
 const char* rocke_bundle_build_id(const rocke_bundle* bundle);
-/* Says that another build made the bundle; or else it is "". */
+/* Says why the bundle should be rebuilt, or that another build made it; or else it is "". */
 const char* rocke_bundle_warning(const rocke_bundle* bundle);
 
 /* A family's request, field by field. A problem can be changed and used again, by one thread at a
@@ -71,7 +73,9 @@ typedef struct rocke_array {
 } rocke_array;
 
 /* Queues the kernels on a hipStream_t of the current device. It takes just the arrays that the
- * kernels use. The workspace is aligned to 16 bytes, and serves one launch at a time. */
+ * kernels use. The workspace is aligned to 16 bytes, and serves one launch at a time.
+ * If it or a written array shares a byte with another array, that is ROCKE_ERROR_ARGUMENT and
+ * nothing is queued, unless the family can work in place on the two and they lie just alike. */
 rocke_status rocke_selection_launch(const rocke_selection* selection, const rocke_array* arrays,
                                     size_t count, void* workspace, size_t workspace_bytes,
                                     void* stream);

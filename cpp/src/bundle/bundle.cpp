@@ -15,6 +15,10 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxSelections = 4096;
 constexpr size_t kMaxBundleBytes = size_t{1} << 32;
+constexpr std::string_view kOutdated =
+    "rebuild the bundle: it is of version 1, whose kernels trust lengths and offsets on the "
+    "device, leave unused rows of results unwritten, lose the tail of an 8-bit softmax and may "
+    "hold an instruction that some GPUs miscompute, and whose arrays C cannot check for overlap";
 
 // Not even by a link does a path leave the folder.
 std::string read(const fs::path& folder, std::string_view name) {
@@ -67,41 +71,6 @@ std::string key_of(const std::string& family, const Fields& fields) {
   return key;
 }
 
-// The addresses of the selection's arrays, once they are found to suit it.
-std::vector<uint64_t> addresses_of(const Selection& selection, std::span<const rocke_array> arrays,
-                                   void* workspace, size_t workspace_bytes) {
-  if (selection.workspace_bytes > (workspace ? workspace_bytes : 0)) {
-    fail(ROCKE_ERROR_ARGUMENT, "the workspace has ", workspace ? workspace_bytes : 0,
-         " bytes, but this problem needs ", selection.workspace_bytes);
-  }
-  const auto& wanted = selection.arrays;
-  std::vector<std::optional<uint64_t>> found(wanted.size());
-  found[0] = reinterpret_cast<uintptr_t>(selection.workspace_bytes ? workspace : nullptr);
-  for (const rocke_array& array : arrays) {
-    const std::string_view name = array.name ? array.name : "";
-    const auto place = std::ranges::find(wanted, name, &Selection::Array::name);
-    if (place == wanted.end()) {
-      std::vector<std::string> known;
-      for (const auto& each : std::span(wanted).subspan(1)) known.push_back(each.name);
-      fail(ROCKE_ERROR_ARGUMENT, "this problem has no array ", quote(name, 40), "; ",
-           choices(name, known));
-    }
-    if (std::exchange(found[place - wanted.begin()], reinterpret_cast<uintptr_t>(array.data))) {
-      fail(ROCKE_ERROR_ARGUMENT, name, " is given twice");
-    }
-  }
-  std::vector<uint64_t> addresses;
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    if (!found[i]) fail(ROCKE_ERROR_ARGUMENT, "the array ", wanted[i].name, " is missing");
-    if (*found[i] % wanted[i].alignment) {
-      fail(ROCKE_ERROR_ARGUMENT, wanted[i].name, " is not aligned to ", wanted[i].alignment,
-           " bytes; align it, or state its alignment in the problem");
-    }
-    addresses.push_back(*found[i]);
-  }
-  return addresses;
-}
-
 }  // namespace
 
 Bundle::Bundle(const fs::path& folder, std::string_view arch, uint32_t flags)
@@ -114,6 +83,7 @@ Bundle::Bundle(const fs::path& folder, std::string_view arch, uint32_t flags)
                   ", and this engine's is ", quote(rocke_build_id()));
     if (flags & ROCKE_OPEN_EXACT_BUILD) fail(ROCKE_ERROR_VERSION, warning);
   }
+  if (manifest.version == 1) warning = cat(kOutdated, warning.empty() ? "" : "; also, ", warning);
   size_t total = 0;
   for (const StoredKernel& kernel : manifest.kernels) {
     total += kernel.ir.size + (kernel.binary ? kernel.binary->size : 0);
@@ -132,6 +102,12 @@ Bundle::Bundle(const fs::path& folder, std::string_view arch, uint32_t flags)
       code_[i].binary = std::move(binary);
     }
   }
+  if (manifest.api != "hip") return;
+  const std::vector<hip::Gpu> gpus = hip::local_gpus();
+  const auto processor = [](const hip::Gpu& gpu) { return base_arch(gpu.arch); };
+  if (const auto gpu = std::ranges::find(gpus, manifest.processor, processor); gpu != gpus.end()) {
+    compute_units_ = gpu->compute_units;
+  }
 }
 
 std::shared_ptr<const Selection> Bundle::select(const std::string& family,
@@ -141,7 +117,8 @@ std::shared_ptr<const Selection> Bundle::select(const std::string& family,
     const std::shared_lock lock(selections_mutex_);
     if (const auto found = selections_.find(key); found != selections_.end()) return found->second;
   }
-  auto selection = std::make_shared<const Selection>(rocke::select(manifest, family, fields));
+  auto selection =
+      std::make_shared<const Selection>(rocke::select(manifest, family, fields, compute_units_));
   const std::scoped_lock lock(selections_mutex_);
   if (selections_.size() >= kMaxSelections) selections_.clear();
   return selections_[std::move(key)] = std::move(selection);
@@ -186,11 +163,15 @@ void Bundle::launch(const Selection& selection, std::span<const rocke_array> arr
                     void* workspace, size_t workspace_bytes, void* stream) const {
   static_assert(std::endian::native == std::endian::little, "an argument is its word's low bytes");
   const std::vector<uint64_t> addresses =
-      addresses_of(selection, arrays, workspace, workspace_bytes);
+      addresses_of(selection.arrays, arrays, workspace, workspace_bytes);
+  if (!std::ranges::all_of(selection.steps, &Selection::Step::is_empty)) {
+    require_in_memory(selection.arrays, addresses);
+    require_apart(selection.arrays, addresses);
+  }
   const std::vector<void*> functions = prepare(selection);
   for (size_t at = 0; at < functions.size(); ++at) {
     const Selection::Step& step = selection.steps[at];
-    if (std::ranges::count(step.grid, 0u)) continue;
+    if (step.is_empty()) continue;
     std::vector<void*> pointers;
     pointers.reserve(step.arguments.size());
     for (const auto& [bits, array] : step.arguments) {

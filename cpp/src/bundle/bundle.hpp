@@ -37,6 +37,7 @@ class Bundle {
   void* function(size_t kernel, int device) const;
 
   std::string pack_;
+  std::optional<int> compute_units_;  // of the GPU that it was opened for, if that is here
   mutable std::vector<Code> code_;
   mutable std::shared_mutex selections_mutex_;
   mutable std::unordered_map<std::string, std::shared_ptr<const Selection>> selections_;

@@ -8,7 +8,7 @@
 namespace rocke {
 namespace {
 
-constexpr int kBundleVersion = 1;
+constexpr int kBundleVersion = 2;
 
 void flatten(const Json& json, std::string& out) {
   const auto text = [&](const std::string& each) { write(out, "s", each.size(), ":", each); };
@@ -158,17 +158,23 @@ Candidate::Candidate(const Json& json, Names& names, const std::vector<Program>&
   }
 }
 
-Family::Family(const Json& json, const Json& of_target, const std::vector<StoredKernel>& kernels)
+Family::Family(const Json& json, const Json& of_target, const std::vector<StoredKernel>& kernels,
+               int64_t version)
     : problem(json["problem"], names),
       programs(read_list<Program>(json["programs"], names, kernels)),
       candidates(read_list<Candidate>(json["candidates"], names, programs)) {
   for (const auto& [name, value] : of_target.object()) {
     target_facts.emplace_back(names.add(name), fact_of(value));
   }
+  if (version == 1) return;
+  for (const auto& [array, extent] : json["extents"].object()) {
+    extents.try_emplace(array, extent, names);
+  }
 }
 
 Manifest::Manifest(std::string_view text, std::string_view wanted_arch) : json(Json::parse(text)) {
   json.require_format("rocke.bundle", kBundleVersion);
+  version = json["version"].integer(1, kBundleVersion);
   if (const int64_t abi = json["abi"].integer(1, INT64_MAX); abi > ROCKE_ABI_VERSION) {
     fail(ROCKE_ERROR_VERSION, "its ABI version is ", abi, ", and this rocKE's is ",
          ROCKE_ABI_VERSION, "; upgrade it");
@@ -183,7 +189,7 @@ Manifest::Manifest(std::string_view text, std::string_view wanted_arch) : json(J
   pack.emplace(target["pack"]);
   kernels = read_list<StoredKernel>(target["kernels"]);
   for (const auto& [family, rules] : target["families"].object()) {
-    families.try_emplace(family, rules, target["facts"], kernels);
+    families.try_emplace(family, rules, target["facts"], kernels, version);
   }
 }
 

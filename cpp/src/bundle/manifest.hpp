@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "bundle/arrays.hpp"
 #include "bundle/problem.hpp"
 #include "ir/types.hpp"
 
@@ -78,7 +79,8 @@ struct Candidate {
 };
 
 struct Family {
-  Family(const Json& json, const Json& target_facts, const std::vector<StoredKernel>& kernels);
+  Family(const Json& json, const Json& target_facts, const std::vector<StoredKernel>& kernels,
+         int64_t version);
   Family(const Family&) = delete;
 
   Names names;
@@ -86,6 +88,7 @@ struct Family {
   Spec<Fact> target_facts;
   std::vector<Program> programs;
   std::vector<Candidate> candidates;
+  std::map<std::string_view, Extent> extents;  // by array
 };
 
 struct Manifest {
@@ -95,7 +98,7 @@ struct Manifest {
 
   const Json json;  // the rest refers to its text
   std::string build_id, arch, processor, api;
-  int64_t max_grid_threads;
+  int64_t version, max_grid_threads;
   std::optional<File> pack;
   std::vector<StoredKernel> kernels;
   std::map<std::string, Family, std::less<>> families;

@@ -23,6 +23,7 @@ Problem::Input::Input(const Json& json, Names& names)
     : name(json["input"].text()),
       kind(json["kind"].text()),
       slot(names.add(std::string(name))),
+      stated_slot(names.add(cat("stated.", name))),
       least(json["least"].integer(INT64_MIN, INT64_MAX)),
       most(json["most"].integer(INT64_MIN, INT64_MAX)),
       words(json["words"].texts()) {
@@ -111,6 +112,7 @@ void Problem::derive(const Fields& fields, Facts& facts) const {
       Fact value = set[at] ? input->checked(*set[at]) : input->fallback->evaluate(facts);
       if (!input->items.empty()) value = input->listed(cat(value), facts);
       facts.values[input->slot] = value;
+      facts.values[input->stated_slot] = Int{set[at] != nullptr};
     } else if (const Derived* derived = std::get_if<Derived>(&steps_[at])) {
       facts.values[derived->slot] = derived->value.evaluate(facts);
     } else if (const auto reason = std::get<Condition>(steps_[at]).failure(facts)) {

@@ -35,7 +35,7 @@ class Problem {
     std::string_view listed(std::string_view text, Facts& facts) const;
 
     std::string_view name, kind;
-    size_t slot;
+    size_t slot, stated_slot;
     std::optional<Expr> fallback;
     int64_t least, most;
     std::vector<std::string> words;

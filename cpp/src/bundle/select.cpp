@@ -7,8 +7,6 @@
 namespace rocke {
 namespace {
 
-constexpr int64_t kWorkspaceAlignment = 16;
-
 // How one candidate fared. One that the bundle has no kernel for may still have a rank.
 struct Verdict {
   const Candidate* candidate;
@@ -40,7 +38,8 @@ int distance(const Spec<Fact>& wanted, const Spec<Fact>& has) {
 
 class Judge {
  public:
-  explicit Judge(Facts& facts) : facts_(facts) {}
+  // A kernel may have the target's facts built in, so its program reads those of `built`.
+  Judge(Facts& facts, Facts& built) : facts_(facts), built_(built) {}
 
   Verdict operator()(const Candidate& candidate) {
     Verdict verdict{&candidate, {}, nullptr, false, ""};
@@ -63,16 +62,18 @@ class Judge {
     }
   }
 
+  void set(size_t slot, Fact value) { facts_.values[slot] = built_.values[slot] = value; }
+
   // Makes these the spec's facts.
   void assume(const Spec<Fact>& fields) {
-    for (const auto& field : spec_) facts_.values[field.first] = {};
-    for (const auto& [slot, value] : spec_ = fields) facts_.values[slot] = value;
+    for (const auto& field : spec_) set(field.first, {});
+    for (const auto& [slot, value] : spec_ = fields) set(slot, value);
   }
 
   void evaluate(const Terms& terms) {
     assume({});
     for (const auto& [slot, term] : terms) {
-      facts_.values[slot] = spec_.emplace_back(slot, term->evaluate(facts_)).second;
+      set(slot, spec_.emplace_back(slot, term->evaluate(facts_)).second);
     }
   }
 
@@ -103,7 +104,7 @@ class Judge {
     }
     std::sort(nearest.begin(), nearest.end());
     for (const auto& [unlike, program] : nearest) {
-      const std::optional<std::string> failure = first_failure(program->conditions, facts_);
+      const std::optional<std::string> failure = first_failure(program->conditions, built_);
       if (!failure) return program;
       if (reason.empty()) reason = "the nearest kernel in the bundle declines: " + *failure;
     }
@@ -133,7 +134,7 @@ class Judge {
       assume(whole);
     }
     std::optional<std::string> failure = first_failure(candidate.conditions, facts_);
-    if (!failure && known) failure = first_failure(known->conditions, facts_);
+    if (!failure && known) failure = first_failure(known->conditions, built_);
     if (failure) {
       verdict = {&candidate, {}, nullptr, false, std::move(*failure)};
     } else {
@@ -142,6 +143,7 @@ class Judge {
   }
 
   Facts& facts_;
+  Facts& built_;
   Spec<Fact> spec_;
 };
 
@@ -170,19 +172,23 @@ uint64_t encoded(const Fact& value, std::string_view name, const Scalar& type) {
 }
 
 size_t array_named(std::string name, const Family& family, const Facts& facts, Selection& chosen) {
-  const auto found = std::ranges::find(chosen.arrays, name, &Selection::Array::name);
+  const auto found = std::ranges::find(chosen.arrays, name, &Array::name);
   if (found != chosen.arrays.end()) return static_cast<size_t>(found - chosen.arrays.begin());
   const auto rule = family.problem.alignments.find(name);
   const Fact bytes =
       rule == family.problem.alignments.end() ? Int{1} : rule->second.evaluate(facts);
-  chosen.arrays.push_back({std::move(name), integer_of(bytes, 1, INT64_MAX, "an alignment")});
+  Array array{std::move(name), integer_of(bytes, 1, INT64_MAX, "an alignment")};
+  if (const auto extent = family.extents.find(array.name); extent != family.extents.end()) {
+    extent->second.describe(array, facts);
+  }
+  chosen.arrays.push_back(std::move(array));
   return chosen.arrays.size() - 1;
 }
 
 void plan(const Manifest& manifest, const Family& family, const Facts& facts, Selection& chosen) {
   chosen.workspace_bytes = static_cast<size_t>(
       integer_of(chosen.program->workspace_bytes.evaluate(facts), 0, INT64_MAX, "the workspace"));
-  chosen.arrays = {{"workspace", kWorkspaceAlignment}};
+  chosen.arrays = {workspace_of(chosen.workspace_bytes)};
   for (const Launch& launch : chosen.program->launches) {
     const StoredKernel& kernel = manifest.kernels[launch.kernel];
     Selection::Step step{launch.kernel, {1, 1, 1}, {}};
@@ -205,7 +211,8 @@ void plan(const Manifest& manifest, const Family& family, const Facts& facts, Se
 
 }  // namespace
 
-Selection select(const Manifest& manifest, std::string_view name, const Fields& fields) {
+Selection select(const Manifest& manifest, std::string_view name, const Fields& fields,
+                 std::optional<int> compute_units) {
   const auto found = manifest.families.find(name);
   if (found == manifest.families.end()) {
     fail(ROCKE_ERROR_UNSUPPORTED, "the bundle has no family ", quote(name, 40), "; ",
@@ -216,7 +223,12 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
   family.problem.derive(fields, facts);
   for (const auto& [slot, value] : family.target_facts) facts.values[slot] = value;
 
-  Judge judge(facts);
+  Facts local = facts;
+  if (const auto slot = family.names.find("target.compute_units"); slot && compute_units) {
+    local.values[*slot] = Int{*compute_units};
+  }
+
+  Judge judge(local, facts);
   std::vector<Verdict> verdicts;
   for (const Candidate& candidate : family.candidates) verdicts.push_back(judge(candidate));
   std::ranges::sort(verdicts, {}, [](const Verdict& verdict) {

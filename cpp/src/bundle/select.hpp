@@ -15,13 +15,11 @@ struct Selection {
     std::optional<size_t> array;
   };
   struct Step {
+    bool is_empty() const { return !grid[0] || !grid[1] || !grid[2]; }
+
     size_t kernel;
     std::array<uint32_t, 3> grid;
     std::vector<Argument> arguments;
-  };
-  struct Array {
-    std::string name;
-    int64_t alignment;
   };
 
   const Candidate* candidate;
@@ -32,7 +30,9 @@ struct Selection {
   std::vector<Step> steps;
 };
 
+// For a GPU of so many compute units, or else of as many as the bundle was built for.
 // Fails with ROCKE_ERROR_UNSUPPORTED or ROCKE_ERROR_ARGUMENT.
-Selection select(const Manifest& manifest, std::string_view family, const Fields& fields);
+Selection select(const Manifest& manifest, std::string_view family, const Fields& fields,
+                 std::optional<int> compute_units = {});
 
 }  // namespace rocke

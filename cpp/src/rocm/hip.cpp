@@ -1,5 +1,7 @@
 #include "rocm/hip.hpp"
 
+#include <cstring>
+
 #include "rocm/library.hpp"
 
 namespace rocke::hip {
@@ -20,7 +22,7 @@ struct Api {
   Function error_string = find("hipGetErrorString"), get_device = find("hipGetDevice"),
            properties = find("hipGetDevicePropertiesR0600"), load = find("hipModuleLoadData"),
            unload = find("hipModuleUnload"), get_function = find("hipModuleGetFunction"),
-           launch = find("hipModuleLaunchKernel");
+           launch = find("hipModuleLaunchKernel"), device_count = find("hipGetDeviceCount");
 };
 
 // Never destroyed: a bundle may be closed while the process exits.
@@ -37,12 +39,22 @@ void Function::operator()(Arguments... arguments) const {
   }
 }
 
-// The one field of `hipDeviceProp_tR0600` that is used.
+// The fields of `hipDeviceProp_tR0600` that are used.
 struct Properties {
-  uint64_t before[145];
+  // On RDNA, HIP counts workgroup processors, which have two compute units each.
+  Gpu gpu() const {
+    const bool is_rdna = major >= 10 && std::pair(major, minor) < std::pair(12, 5);
+    return {{gcn_arch_name, strnlen(gcn_arch_name, sizeof gcn_arch_name)},
+            multiprocessors * (is_rdna ? 2 : 1)};
+  }
+
+  uint64_t before[45];
+  int32_t major, minor, between[5], multiprocessors;
+  uint64_t further[96];
   char gcn_arch_name[256];
   uint64_t after[7];
 };
+static_assert(sizeof(Properties) == 1472);
 
 }  // namespace
 
@@ -57,8 +69,26 @@ int current_device() {
 std::string arch_of(int device) {
   Properties properties{};
   api().properties(&properties, device);
-  properties.gcn_arch_name[sizeof properties.gcn_arch_name - 1] = '\0';
-  return properties.gcn_arch_name;
+  return properties.gpu().arch;
+}
+
+// It has an `Api` of its own, so that only a launch settles which library launches.
+std::vector<Gpu> local_gpus() try {
+  const Api hip;
+  int current = 0, count = 0;
+  if (Library::invoke(hip.device_count.address, &count) ||
+      Library::invoke(hip.get_device.address, &current)) {
+    return {};
+  }
+  std::vector<Gpu> gpus;
+  for (int i = 0; i < count; ++i) {
+    Properties properties{};
+    if (Library::invoke(hip.properties.address, &properties, (current + i) % count)) continue;
+    gpus.push_back(properties.gpu());
+  }
+  return gpus;
+} catch (const Error&) {
+  return {};
 }
 
 Module::Module(const std::string& binary, const std::string& kernel) {

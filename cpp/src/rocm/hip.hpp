@@ -5,12 +5,21 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace rocke::hip {
 
 void* function(const char* name);
 int current_device();
 std::string arch_of(int device);
+
+struct Gpu {
+  std::string arch;
+  int compute_units;
+};
+
+// With the current one first. There are none if HIP is missing or does not start.
+std::vector<Gpu> local_gpus();
 
 // One kernel, loaded on the current device.
 class Module {

@@ -8,7 +8,18 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import (
+    POINTER,
+    byref,
+    c_char_p,
+    c_float,
+    c_int,
+    c_size_t,
+    c_ubyte,
+    c_uint,
+    c_uint64,
+    c_void_p,
+)
 from typing import Any
 
 from rocke import LaunchError, UnsupportedError
@@ -42,6 +53,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "cuEventElapsedTime": [POINTER(c_float), c_void_p, c_void_p],
     "cuMemAlloc_v2": [_HANDLE, c_size_t],
     "cuMemFree_v2": [c_uint64],
+    "cuMemsetD8Async": [c_uint64, c_ubyte, c_size_t, c_void_p],
     "cuMemcpyHtoD_v2": [c_uint64, c_void_p, c_size_t],
     "cuMemcpyDtoH_v2": [c_void_p, c_uint64, c_size_t],
 }
@@ -49,6 +61,7 @@ SIGNATURES: dict[str, list[Any]] = {
 CONSTANTS = {
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
+    "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": 16,
     "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": 8,
     "CU_JIT_ERROR_LOG_BUFFER": 5,
     "CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES": 6,
@@ -139,6 +152,8 @@ class CudaDevice:
             driver.integer("cuDeviceGetAttribute", CONSTANTS[p], self._device) for p in parts
         )
         self.arch = "sm{}{}".format(*version)
+        count = CONSTANTS["CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"]
+        self.compute_units = driver.integer("cuDeviceGetAttribute", count, self._device)
 
     @functools.cached_property
     def _context(self) -> int:
@@ -237,6 +252,9 @@ class CudaDevice:
 
     def register(self, address: int, size: int, *, writable: bool) -> AbstractContextManager[int]:
         raise LaunchError("host arrays reach a GPU through copies")
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        self._cuda.call("cuMemsetD8Async", address, 0, size, stream)
 
     def upload(self, destination: int, source: int, size: int) -> None:
         self._cuda.call("cuMemcpyHtoD_v2", destination, source, size)

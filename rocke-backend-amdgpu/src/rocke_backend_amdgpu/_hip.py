@@ -34,6 +34,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "hipPointerGetAttribute": [c_void_p, c_int, c_void_p],
     "hipFree": [c_void_p],
     "hipMemcpy": [c_void_p, c_void_p, c_size_t, c_int],
+    "hipMemsetAsync": [c_void_p, c_int, c_size_t, c_void_p],
     "hipHostRegister": [c_void_p, c_size_t, c_uint],
     "hipHostGetDevicePointer": [POINTER(c_void_p), c_void_p, c_uint],
     "hipHostUnregister": [c_void_p],
@@ -46,11 +47,16 @@ REGISTER_MAPPED, REGISTER_READ_ONLY = 0x2, 0x8
 
 
 class Properties(ctypes.Structure):
-    """The two fields of `hipDeviceProp_tR0600` that are used."""
+    """The fields of `hipDeviceProp_tR0600` that are used."""
 
     _fields_ = (
         ("name", ctypes.c_char * 256),
-        ("before", ctypes.c_uint64 * 113),
+        ("before", ctypes.c_uint64 * 13),
+        ("major", c_int),
+        ("minor", c_int),
+        ("between", c_int * 5),
+        ("multiProcessorCount", c_int),
+        ("further", ctypes.c_uint64 * 96),
         ("gcnArchName", ctypes.c_char * 256),
         ("after", ctypes.c_uint64 * 7),
     )
@@ -130,6 +136,9 @@ class HipDevice:
         library.call("hipGetDevicePropertiesR0600", byref(properties), ordinal)
         self.name: str = properties.name.decode(errors="replace")
         self.arch: str = properties.gcnArchName.decode()
+        # On RDNA, HIP counts workgroup processors, which have two compute units each.
+        is_rdna = (10, 0) <= (properties.major, properties.minor) < (12, 5)
+        self.compute_units: int = properties.multiProcessorCount * (2 if is_rdna else 1)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -200,6 +209,9 @@ class HipDevice:
             yield self._hip.pointer("hipHostGetDevicePointer", address, 0)
         finally:
             self._hip.release("hipHostUnregister", address)
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        self._hip.call("hipMemsetAsync", address, 0, size, stream)
 
     def upload(self, destination: int, source: int, size: int) -> None:
         self._hip.call("hipMemcpy", destination, source, size, HOST_TO_DEVICE)

@@ -8,8 +8,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
+from numbers import Integral
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, frozen
 
 from rocke._errors import ArgumentError, LaunchError, UnsupportedError
 from rocke._registry import registry
@@ -17,6 +18,7 @@ from rocke.plugin import Device, Emulator
 from rocke.target import Target
 
 _log = logging.getLogger("rocke")
+_MAX_UNITS = 2**16
 
 
 def _base_name(arch: str) -> str:
@@ -74,6 +76,27 @@ def get_target(arch: str | Target | None = None) -> Target:
             raise ArgumentError(f"there is no GPU and no default arch; {remedy}{problems}")
         arch = defaults[0].name
     return registry().target(_base_name(arch))
+
+
+def with_compute_units(target: Target, count: int) -> Target:
+    """The target of a card or a partition that has so many. Asking again gives the same object."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= _MAX_UNITS:
+        raise ArgumentError(f"compute_units is {count!r}; it must be an integer, 1 to {_MAX_UNITS}")
+    return target if count == target.compute_units else _resized(target, int(count))
+
+
+@functools.lru_cache(maxsize=256)
+def _resized(target: Target, count: int) -> Target:
+    return evolve(target, compute_units=count)
+
+
+def compute_units_of(target: Target, device: Device | None = None) -> int:
+    """That device's, or else those of the GPU that would run the target, or else the target's."""
+    if not (device or _emulation.get()):
+        own = (each for each in registry().all("runtimes") if each.name == target.api)
+        with contextlib.suppress(UnsupportedError, ArgumentError):  # a launch says why
+            device = next((d for each in own for d in each.devices(None) if runs(d, target)), None)
+    return getattr(device, "compute_units", 0) or target.compute_units
 
 
 @frozen

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, field, frozen
 
-from rocke._devices import get_target
+from rocke._devices import compute_units_of, get_target, with_compute_units
 from rocke._errors import ArgumentError, PluginError, SpecError, UnsupportedError
 from rocke._registry import Registry, registry, warn_once
 from rocke.expr import Facts, Term, evaluate, first_failure
@@ -143,19 +143,29 @@ def family_of(request: object) -> Family:
     raise UnsupportedError("\n".join(lines + registry().problems))
 
 
-def dispatch(request: Request, *, candidate: str | None = None, spec: object = None) -> Choice:
+def dispatch(
+    request: Request,
+    *,
+    candidate: str | None = None,
+    spec: object = None,
+    compute_units: int | None = None,
+) -> Choice:
     """Choose the kernels for a request. This needs no GPU and compiles nothing.
 
     Args:
         candidate: Consider this one alone.
         spec: A spec, or a mapping of its fields, to use in place of the candidates. With
             `candidate`, fields to replace in that one's spec.
+        compute_units: Choose for a card or a partition with so many. By default it is the count
+            of the local GPU of that arch, or if there is none, the target's.
 
     Raises:
         UnsupportedError: Every candidate declined.
         SpecError: `spec` is not legal on the target, or not for this request.
     """
     family, target = family_of(request), get_target(request.arch)
+    count = compute_units_of(target) if compute_units is None else compute_units
+    target = with_compute_units(target, count)
     if candidate is None and spec is None:
         return _best(registry(), family, request, target)
 

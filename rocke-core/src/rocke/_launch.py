@@ -73,6 +73,22 @@ class Step:
         return device.prepare(function, self.grid, self.kernel.threads, arguments)
 
 
+@frozen
+class Clear(Step):
+    """Zeroes `size` bytes of the tensor that is its one argument, in place of a launch."""
+
+    size: int
+
+    def prepare(self, device: Device, addresses: Mapping[str, int]) -> Callable[[int], None]:
+        address = addresses[str(self.arguments[0])]
+
+        def clear(stream: int) -> None:
+            with device.activate():
+                device.clear(address, self.size, stream)
+
+        return clear
+
+
 def launch_on_arrays(kernel: Launchable, grid: Any, values: Sequence[Any], stream: object) -> None:
     names = [name for name, _ in kernel.parameters]
     if len(values) != len(names):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from attrs import evolve, field, frozen
@@ -11,13 +11,14 @@ from attrs import evolve, field, frozen
 from rocke._compile import CompiledKernel
 from rocke._errors import ArgumentError
 from rocke._interop import Place, convert, note_writes
-from rocke._launch import MapArgument, Step, require_device, run
+from rocke._launch import Clear, MapArgument, Step, require_device, run
 from rocke._replay import Execution, Replayer
 from rocke.expr import Facts, Term, evaluate, first_failure
-from rocke.plugin import Call, Family, Program, Request, Tensor, TensorMap
+from rocke.plugin import Call, Family, Program, Request, Storage, Tensor, TensorMap
 from rocke.target import Target
 
 _WORKSPACE_ALIGNMENT = 16
+_LENGTH_DTYPES = ("int32", "int64")
 
 
 @frozen
@@ -61,6 +62,8 @@ class Plan:
     kernels: tuple[CompiledKernel, ...]
     _family: Family = field(repr=False)
     _program: Program = field(repr=False)
+    _leaves_rows: bool = field(default=False, repr=False)
+    """Its kernels do not write the rows that lengths on the device leave out."""
     _replayer: Replayer = field(init=False, factory=Replayer, repr=False)
 
     @property
@@ -98,17 +101,19 @@ class Plan:
     def _execute(self, call: Call, arguments: Arguments, repeats: int = 0) -> Execution:
         require_device(arguments.place, self.target)
         facts = self._facts(call.request)
+        given = [*arguments.named.values(), arguments.workspace]
+        owned = {value.storage for value in given if isinstance(value, Tensor)}
+        _require_apart(call, owned, is_declared=bool(self._family.extents))
         size = evaluate(self._program.workspace_bytes, facts)
         tensors = {**call.tensors, **_workspace(arguments.workspace, size, call)}
-        steps = list(self._steps(facts, tensors))
+        steps = [*self._clears(call, owned), *self._steps(facts, tensors)]
         before, after = (
             [(to.storage.native(to), source.storage.native(source)) for to, source in copies]
             for copies in (call.before, call.after)
         )
         place, made = arguments.place, call.result
         results = made if isinstance(made, tuple) else (made,)
-        given = [*arguments.named.values(), arguments.workspace]
-        kept = {value.storage for value in (*given, *results) if isinstance(value, Tensor)}
+        kept = owned | {result.storage for result in results}
         if not place.keeps_scratch and any(t.storage not in kept for t in tensors.values()):
             place = evolve(place, wait=True)
 
@@ -126,6 +131,16 @@ class Plan:
             seconds=seconds,
         )
 
+    def _clears(self, call: Call, owned: Set[Storage]) -> Iterator[Step]:
+        """Of the results that were allocated for this call, which would hold old memory."""
+        inputs = (tensor for name, tensor in call.tensors.items() if name not in call.outputs)
+        if not (self._leaves_rows and any(tensor.dtype in _LENGTH_DTYPES for tensor in inputs)):
+            return
+        users = owned | {source.storage for to, source in call.after if to.storage in owned}
+        for name in sorted(call.outputs):
+            if (tensor := call.tensors[name]).size and tensor.storage not in users:
+                yield Clear(self.kernels[0], (1,), (name,), tensor.bounds[1] - tensor.address)
+
     def _steps(self, facts: Facts, tensors: Mapping[str, Tensor]) -> Iterator[Step]:
         for kernel, launch in zip(self.kernels, self._program.launches, strict=True):
             terms = _without_empty_maps(
@@ -133,6 +148,22 @@ class Plan:
             )
             grid = [evaluate(count, facts) for count in launch.grid]
             yield Step.of(kernel, grid, [_argument(term, facts, tensors) for term in terms])
+
+
+def _require_apart(call: Call, owned: Set[Storage], *, is_declared: bool) -> None:
+    """A family that declares no extents is trusted with what its `bind` leaves at one address."""
+    for name in sorted(call.outputs):
+        written = call.tensors[name]
+        if is_declared and written.storage in owned and written.may_overlap_itself():
+            raise ArgumentError(f"{name} is written, but overlaps itself; pass a copy of it")
+        for other, tensor in call.tensors.items():
+            may_be_it = other == name or (other, name) in call.in_place or not is_declared
+            if not (may_be_it and tensor.address == written.address) and written.may_overlap(
+                tensor
+            ):
+                raise ArgumentError(
+                    f"{name} is written, but overlaps {other}; give it memory of its own"
+                )
 
 
 def _without_empty_maps(

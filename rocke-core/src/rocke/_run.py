@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rocke._devices import get_target
+from rocke._devices import compute_units_of, get_target
 from rocke._dispatch import dispatch
 from rocke._launch import require_device
 from rocke._plan import Arguments
@@ -38,7 +38,8 @@ def run(
         target = get_target(device.arch if arch is None and device else arch)
         require_device(arguments.place, target)
         call = next(iter(chosen.bind(None, target.name, **arguments.named)))
-        return dispatch(call.request, spec=spec).compile()._execute(call, arguments)
+        choice = dispatch(call.request, spec=spec, compute_units=compute_units_of(target, device))
+        return choice.compile()._execute(call, arguments)
 
     context = (plugins, serving_now(), family, arch, spec, *options)
     return _replayer(context, (*arrays, *options.values(), workspace), stream, run_anew)

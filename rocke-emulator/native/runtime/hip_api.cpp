@@ -22,6 +22,12 @@ const Target& device_target(int device) {
   return targets()[device];
 }
 
+// On RDNA, HIP counts workgroup processors, which have two compute units each.
+int multiprocessors_of(const Target& target) {
+  const bool is_rdna = target.major >= 10 && (target.major < 12 || target.minor < 5);
+  return target.compute_units / (is_rdna ? 2 : 1);
+}
+
 int attribute_of(const Target& target, HipAttribute attribute) {
   switch (attribute) {
     case hipDeviceAttributeComputeCapabilityMajor: return target.major;
@@ -33,7 +39,7 @@ int attribute_of(const Target& target, HipAttribute attribute) {
     case hipDeviceAttributeMaxGridDimX:
     case hipDeviceAttributeMaxGridDimY:
     case hipDeviceAttributeMaxGridDimZ: return INT_MAX;
-    case hipDeviceAttributeMultiprocessorCount: return target.compute_units;
+    case hipDeviceAttributeMultiprocessorCount: return multiprocessors_of(target);
     case hipDeviceAttributeMaxSharedMemoryPerBlock:
     case hipDeviceAttributeMaxSharedMemoryPerMultiprocessor: return target.lds_bytes;
     case hipDeviceAttributeWarpSize: return target.lanes;
@@ -56,7 +62,7 @@ HipDeviceProperties properties_of(const Target& target) {
   std::ranges::fill(properties.maxGridSize, INT_MAX);
   properties.major = target.major;
   properties.minor = target.minor;
-  properties.multiProcessorCount = target.compute_units;
+  properties.multiProcessorCount = multiprocessors_of(target);
   properties.canMapHostMemory = 1;
   return properties;
 }

@@ -8,6 +8,7 @@ from rocke_family_attention._backward import _family as backward
 from rocke_family_attention._candidates import CANDIDATES
 from rocke_family_attention._conformance import CONFORMANCE
 from rocke_family_attention._design import validate
+from rocke_family_attention._extents import EXTENTS
 from rocke_family_attention._problem import PROBLEM, SERVED
 from rocke_family_attention._program import INFERRED, program
 from rocke_family_attention._request import AttentionRequest
@@ -25,6 +26,7 @@ _FAMILY = Family(
     bind=bind,
     conformance=CONFORMANCE,
     problem=PROBLEM,
+    extents=EXTENTS,
     served=SERVED,
     space=SPACE,
 )

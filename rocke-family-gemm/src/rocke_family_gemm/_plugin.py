@@ -6,6 +6,7 @@ from rocke.plugin import Candidate, Family, hookimpl
 from rocke_family_gemm._arrays import bind
 from rocke_family_gemm._candidates import CANDIDATES
 from rocke_family_gemm._conformance import CONFORMANCE
+from rocke_family_gemm._extents import EXTENTS
 from rocke_family_gemm._grouped import _family as grouped
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import PROBLEM, SERVED
@@ -25,6 +26,7 @@ _FAMILY = Family(
     bind=bind,
     conformance=CONFORMANCE,
     problem=PROBLEM,
+    extents=EXTENTS,
     served=SERVED,
     space=SPACE,
 )

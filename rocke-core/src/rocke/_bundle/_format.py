@@ -13,7 +13,7 @@ from typing import Any
 
 from rocke._errors import BundleError
 
-FORMAT, VERSION, ABI = "rocke.bundle", 1, 1
+FORMAT, VERSION, ABI = "rocke.bundle", 2, 1
 MANIFEST = "manifest.json"
 MAX_FILE_BYTES = 64 * 2**20
 

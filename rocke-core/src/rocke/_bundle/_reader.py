@@ -16,6 +16,7 @@ from attrs import frozen
 from rocke._bundle import _format
 from rocke._bundle._rules import stored_fields
 from rocke._compile import CompiledKernel, compile_kernel, find_toolchain, lower_kernel_to_llvm
+from rocke._devices import with_compute_units
 from rocke._dispatch import Choice, dispatch, family_of
 from rocke._errors import ArgumentError, BundleError, IRError, UnsupportedError
 from rocke._plan import Plan
@@ -28,6 +29,11 @@ from rocke.plugin import Launch, Program, Request, Resources, TensorMap
 from rocke.target import Target
 
 _log = logging.getLogger("rocke")
+_OUTDATED = (
+    "it is of version 1, whose kernels trust lengths and offsets on the device, leave unused rows "
+    "of results unwritten, lose the tail of an 8-bit softmax and may hold an instruction that some "
+    "GPUs miscompute, and whose arrays C cannot check for overlap"
+)
 
 
 def engine_build_id() -> str:
@@ -46,6 +52,8 @@ def open_bundle(folder: str | os.PathLike[str], *, exact_build: bool = False) ->
     """
     try:
         bundle = Bundle(Path(folder))
+        if bundle.version == 1:
+            _log.warning("rocke: rebuild the bundle %s: %s", folder, _OUTDATED)
         if bundle.build_id != (ours := engine_build_id()):
             warning = f"the bundle's build id is {bundle.build_id!a}, and this engine's is {ours!a}"
             if exact_build:
@@ -64,17 +72,21 @@ class Bundle:
     Attributes:
         kernel_ids: Those of the programs that it holds, for all its targets.
         has_binaries: It serves with no compiler.
+        version: Of its format.
     """
 
     def __init__(self, folder: Path) -> None:
         manifest = _format.read_manifest(folder)
         _format.require_intact(manifest)
+        self.version: int = manifest["version"]
         self.build_id = str(manifest["build_id"])
         self.targets = tuple(manifest["targets"])
         self.has_binaries = True
+        self._compute_units: dict[str, int] = {}
         self._programs: dict[tuple[str, str, str], list[_Program]] = {}
         for arch, target in manifest["targets"].items():
             _format.read_file(folder, target["pack"])
+            self._compute_units[arch] = target["facts"]["target.compute_units"]
             kernels = [_Kernel.read(folder, entry) for entry in target["kernels"]]
             self.has_binaries &= all(kernel.binary for kernel in kernels)
             for family, rules in target["families"].items():
@@ -100,7 +112,10 @@ class Bundle:
 
     def find(self, choice: Choice, *, exact: bool) -> Plan | None:
         """The plan for a choice if the bundle has its kernels, or without `exact`, similar ones."""
-        family, target = family_of(choice.request), choice.target
+        if not (count := self._compute_units.get(choice.target.name)):
+            return None
+        # A kernel may have the count built in, so its grid must follow the same one.
+        family, target = family_of(choice.request), with_compute_units(choice.target, count)
         facts = {**choice.request.facts(), **target.facts}
         for distance, program in self._nearest(choice, exact or choice.is_pinned):
             if first_failure(program.program.conditions, facts) is None:
@@ -111,6 +126,7 @@ class Bundle:
                     kernels=tuple(kernel.loaded(target) for kernel in program.kernels),
                     family=family,
                     program=program.program,
+                    leaves_rows=self.version == 1,
                 )
         return None
 

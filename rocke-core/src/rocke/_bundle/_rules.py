@@ -12,6 +12,7 @@ from typing import Any
 
 import attrs
 
+from rocke._bundle._extents import stored_extents
 from rocke._dispatch import Choice, advise, heuristics_of, kernel_id
 from rocke._errors import ArgumentError, BundleError
 from rocke._registry import registry
@@ -35,9 +36,12 @@ Store = Callable[[KernelDef], int]
 
 
 class Rules:
+    """The choices may be for several counts of compute units. Kernels are built for the first."""
+
     def __init__(self, family: Family, choices: Sequence[Choice], store: Store) -> None:
         self._family, self._target, self._store = family, choices[0].target, store
-        self._requests = [choice.request for choice in choices]
+        self._choices = choices
+        self._requests = list(dict.fromkeys(choice.request for choice in choices))
         self._tuned = {name: c for c in choices for name in c.verdicts[0].heuristics}
         self._winners = {choice.spec for choice in choices}
         self._indices: dict[Any, int] = {}
@@ -48,6 +52,7 @@ class Rules:
         candidates = list(map(self._candidate, own))
         return {
             "problem": _problem(family.problem or _facts_as_inputs(family, self._requests)),
+            "extents": stored_extents(family, self._target.name),
             "candidates": candidates,
             "programs": list(map(self._program, self._indices)),
         }
@@ -55,13 +60,13 @@ class Rules:
     def _candidate(self, candidate: Candidate) -> dict[str, Any]:
         heuristics = list(self._heuristics(candidate))
         wanted, applied = {}, []
-        for request in self._requests:
+        for choice in self._choices:
             with contextlib.suppress(ArgumentError):  # then the rules decline in the bundle too
                 fields, _, names = advise(
-                    self._family, candidate, heuristics, request, self._target, {}
+                    self._family, candidate, heuristics, choice.request, choice.target, {}
                 )
                 wanted[repr(sorted(fields.items()))] = fields
-                applied.append((request, names))
+                applied.append((choice.request, names))
         return {
             "name": candidate.name,
             "spec": _terms({**self._family.inferred, **candidate.spec}),

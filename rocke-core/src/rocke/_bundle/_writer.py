@@ -20,6 +20,7 @@ from rocke._bundle import _format
 from rocke._bundle._reader import Bundle, engine_build_id, open_bundle
 from rocke._bundle._rules import Rules
 from rocke._compile import compile_kernel
+from rocke._devices import get_target
 from rocke._dispatch import Choice, dispatch, family_of
 from rocke._errors import ArgumentError, BundleError
 from rocke._lowering import prepare
@@ -37,6 +38,7 @@ def build_bundle(
     *,
     binaries: bool = True,
     compiler: str | None = None,
+    compute_units: Sequence[int] = (),
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Bundle:
     """Write the kernels that dispatch chooses for these requests, and the rules. It needs no GPU.
@@ -44,14 +46,19 @@ def build_bundle(
     Args:
         folder: A new or empty one, or an earlier bundle to replace. It changes only on success.
         binaries: With False, nothing is compiled: whoever opens the bundle does that.
+        compute_units: The counts of the cards or partitions whose choices it should hold. By
+            default it is the target's, whatever GPU is here. Its kernels are right on any.
         progress: It is told how many kernels are done, of how many.
     """
     if compiler is not None and not binaries:
         raise ArgumentError(f"the compiler is {compiler!r}, but no binaries are wanted")
     by_target: defaultdict[str, list[Choice]] = defaultdict(list)
     with _staged(Path(folder)) as staging:
-        for choice in map(dispatch, dict.fromkeys(requests)):
-            by_target[choice.target.name].append(choice)
+        for request in dict.fromkeys(requests):
+            family_of(request)  # refuses what is no request
+            target = get_target(request.arch)
+            for count in compute_units or (target.compute_units,):
+                by_target[target.name].append(dispatch(request, compute_units=count))
         if not by_target:
             raise ArgumentError("a bundle needs at least one request")
         distinct = {(name, c.spec): c for name, choices in by_target.items() for c in choices}

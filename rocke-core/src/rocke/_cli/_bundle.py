@@ -43,6 +43,13 @@ _Options = Mapping[str, Sequence[Any]]
 @click.option(
     "--binaries/--no-binaries", default=True, help="Compile the kernels, or keep only IR."
 )
+@click.option(
+    "--compute-units",
+    "counts",
+    multiple=True,
+    metavar="COUNT,...",
+    help="Of the cards or partitions to choose kernels for. By default the target's.",
+)
 @compiler_option
 @json_option
 def bundle(
@@ -51,6 +58,7 @@ def bundle(
     archs: Sequence[str],
     settings: Sequence[str],
     binaries: bool,
+    counts: Sequence[str],
     compiler: str | None,
     as_json: bool,
 ) -> None:
@@ -59,7 +67,7 @@ def bundle(
     if not (chosen := chosen or registry().all("families")):
         raise click.ClickException("\n".join([NO_FAMILY, *registry().problems]))
     targets = [get_target(arch) for arch in _listed(archs)] or [get_target()]
-    options = _options(settings, chosen)
+    options, units = _options(settings, chosen), [click.INT(text) for text in _listed(counts)]
     requests = [r for t in targets for f in chosen for r in _requests(f, t, options[f.name])]
     requests += (r for t in targets for f in chosen for r in tuned_requests(f, t))
 
@@ -70,7 +78,12 @@ def bundle(
             bar.update(1)
 
         made = build_bundle(
-            output, requests, binaries=binaries, compiler=compiler, progress=progress
+            output,
+            requests,
+            binaries=binaries,
+            compiler=compiler,
+            compute_units=units,
+            progress=progress,
         )
     if as_json:
         report = {"folder": output, "build_id": made.build_id, "kernel_ids": made.kernel_ids}

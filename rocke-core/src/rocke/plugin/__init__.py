@@ -14,6 +14,7 @@ from rocke.plugin._backend import (
     Template,
     Toolchain,
 )
+from rocke.plugin._extent import Axis, Extent
 from rocke.plugin._family import (
     Array,
     Call,
@@ -36,9 +37,9 @@ from rocke.plugin._table import tuning_table
 from rocke.plugin._tensor import Storage, Tensor
 
 __all__ = [
-    "API_VERSION", "Array", "Call", "Candidate", "Case", "Compiler", "Conformance", "Device",
-    "Emulator", "Engine", "Expected", "Fact", "Family", "Heuristic", "Input", "Launch",
-    "Lowering", "Pass", "Problem", "Program", "Request", "Resources", "Runtime", "Space",
+    "API_VERSION", "Array", "Axis", "Call", "Candidate", "Case", "Compiler", "Conformance",
+    "Device", "Emulator", "Engine", "Expected", "Extent", "Fact", "Family", "Heuristic", "Input",
+    "Launch", "Lowering", "Pass", "Problem", "Program", "Request", "Resources", "Runtime", "Space",
     "Storage", "Template", "Tensor", "TensorMap", "Toolchain",
     "choices", "dtype_name", "hookimpl", "isolated", "numpy_dtype", "scalar_type", "tuning_table",
 ]  # fmt: skip

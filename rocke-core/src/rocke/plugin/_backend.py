@@ -121,6 +121,10 @@ class Device(Protocol):
     @property
     def ordinal(self) -> int: ...
 
+    @property
+    def compute_units(self) -> int:
+        """This card's or partition's own count. Without it, dispatch takes the target's."""
+
     def activate(self) -> AbstractContextManager[None]:
         """Make this the calling thread's device, for a while."""
 
@@ -155,6 +159,9 @@ class Device(Protocol):
 
     def register(self, address: int, size: int, *, writable: bool) -> AbstractContextManager[int]:
         """The address at which kernels reach this host memory."""
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        """Queue the writing of so many bytes of zeros."""
 
     def upload(self, destination: int, source: int, size: int) -> None: ...
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rocke.expr import Condition, Facts, Term
 from rocke.ir import KernelDef
+from rocke.plugin._extent import Extent
 from rocke.plugin._problem import Problem
 from rocke.plugin._tensor import Tensor
 from rocke.target import Target
@@ -92,6 +93,7 @@ class Call:
         result: The user gets the arrays that these are, or are views of.
         before, after: Copies to make round the kernels, each a destination and a source.
         in_place: Pairs of an input and an output that may start at one address, for this form.
+            Any other overlap with an output is refused.
     """
 
     request: Request
@@ -177,6 +179,8 @@ class Family:
             `Tensor`s, the ways to run them, best first. It raises `ArgumentError` for arguments
             that make no sense.
         problem: How a program without Python states a request. By default it gives every fact.
+        extents: By array, where it lies and whether it is written. Without them, C sees an overlap
+            only at an array's first byte.
         served: What `rocke bundle` serves unless it is told otherwise: grids of values for the
             request's fields, the others being the example's. By default the conformance cases.
         space: What `rocke tune` searches. By default the candidates.
@@ -192,6 +196,7 @@ class Family:
     bind: Callable[..., Iterable[Call]]
     conformance: Conformance
     problem: Problem | None = None
+    extents: Mapping[str, Extent] = Factory(dict)
     served: Sequence[Mapping[str, Sequence[Any]]] = ()
     space: Space | None = None
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+import types
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from attrs import evolve, frozen
 
 from rocke.plugin._backend import Device
+
+_MAX_OVERLAP_WORK: Any = 2**16  # NumPy takes any count, but its stubs only 0 and -1
 
 
 class Storage(Protocol):
@@ -53,8 +57,32 @@ class Tensor:
         return self.address + low, self.address + high + self.itemsize
 
     def may_overlap(self, other: Tensor) -> bool:
+        """Whether they share a byte. Strides too irregular to decide in moments count as yes."""
         (low, high), (other_low, other_high) = self.bounds, other.bounds
-        return max(low, other_low) < min(high, other_high)
+        if max(low, other_low) >= min(high, other_high):
+            return False
+        return np.may_share_memory(self._outline(), other._outline(), _MAX_OVERLAP_WORK)
+
+    def may_overlap_itself(self) -> bool:
+        """Whether two of its elements share a byte, as `may_overlap` decides it."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        reach = self.itemsize
+        inner: list[tuple[int, int]] = []
+        for stride, size in sorted((abs(stride), size) for size, stride in pairs if size > 1):
+            if stride < reach and self.size:
+                first = self.view([n for n, _ in inner], [step for _, step in inner])
+                rest = first.view((*first.shape, size - 1), (*first.strides, stride))
+                if first.may_overlap(evolve(rest, address=self.address + stride)):
+                    return True
+            reach += stride * (size - 1)
+            inner.append((size, stride))
+        return False
+
+    def _outline(self) -> Any:
+        """An array at its addresses, which may be a device's: its elements must not be read."""
+        form = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.itemsize}"}
+        interface = {**form, "version": 3, "data": (self.address, True)}
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
     def view(self, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         """The same memory, from the same first element."""

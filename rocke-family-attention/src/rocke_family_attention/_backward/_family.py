@@ -10,6 +10,7 @@ from rocke.expr import Term, ceil_div, field, where
 from rocke.plugin import Call, Candidate, Conformance, Family, Space, Tensor
 from rocke_family_attention._backward._problem import PROBLEM, SERVED
 from rocke_family_attention._backward._request import AttentionBackwardRequest
+from rocke_family_attention._extents import BACKWARD_EXTENTS
 
 
 def _later(module: str, name: str) -> Callable[..., Any]:
@@ -77,6 +78,7 @@ FAMILY = Family(
         * (3 * field("hdim_q") + 2 * field("hdim_v")),
     ),
     problem=PROBLEM,
+    extents=BACKWARD_EXTENTS,
     served=SERVED,
     space=Space(
         specs=_later("_space", "specs"),

@@ -10,6 +10,7 @@ from rocke.expr import Term
 from rocke.plugin import Family, Space
 from rocke.target import Target
 from rocke_family_gemm import _candidates
+from rocke_family_gemm._extents import GROUPED_EXTENTS
 from rocke_family_gemm._grouped._arrays import bind
 from rocke_family_gemm._grouped._conformance import CONFORMANCE
 from rocke_family_gemm._grouped._problem import PROBLEM
@@ -44,6 +45,7 @@ FAMILY = Family(
     bind=bind,
     conformance=CONFORMANCE,
     problem=PROBLEM,
+    extents=GROUPED_EXTENTS,
     served=(
         {"dtype": ("fp16", "bf16"), "total": (64, 32768), "N": (4096,), "K": (4096,)},
         # This kernel takes any sizes and alignment.

@@ -10,7 +10,7 @@ import attrs
 
 from rocke import SpecError
 from rocke.expr import Condition, Term, field, where
-from rocke.plugin import Candidate, Family, Launch, Program, hookimpl
+from rocke.plugin import Axis, Candidate, Extent, Family, Launch, Program, hookimpl
 from rocke.target import Target
 from rocke_family_norm._conformance import CONFORMANCE
 from rocke_family_norm._kernel import THREADS, NormSpec, build
@@ -44,6 +44,17 @@ def _program(spec: NormSpec, target: Target) -> Program:
     return Program(launches=(launch,), conditions=conditions)
 
 
+def _extents() -> dict[str, Extent]:
+    """A workgroup reads all of its row before it writes any, so out may be x."""
+    itemsize, row = where(field("dtype") == "fp32", 4, 2), Axis(field("columns"))
+    rows = Axis(field("rows"), field("columns")), row
+    return {
+        **dict.fromkeys(("weight", "bias"), Extent(itemsize=itemsize, axes=[row])),
+        "x": Extent(itemsize=itemsize, axes=rows),
+        "out": Extent(itemsize=itemsize, axes=rows, is_written=True, in_place=("x",)),
+    }
+
+
 @hookimpl
 def rocke_families() -> list[Family]:
     family = Family(
@@ -55,6 +66,7 @@ def rocke_families() -> list[Family]:
         validate=_validate,
         program=_program,
         bind=bind,
+        extents=_extents(),
         conformance=CONFORMANCE,
     )
     return [family]
