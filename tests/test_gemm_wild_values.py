@@ -41,6 +41,10 @@ def group_of_each_row(sizes, total):
     return np.repeat(np.arange(len(counts)), counts)[:total]
 
 
+def products(a, b, group):
+    return np.einsum("mk,mkn->mn", a[: len(group)].astype(float), b[group].astype(float))
+
+
 def check_grouped(arch, sizes, total, n, k, dtype=BF16, activation=None, **options):
     random, groups = np.random.default_rng(total), len(sizes)
     a, b = eighths(random, (total, k), dtype), eighths(random, (groups, n, k), dtype)
@@ -50,8 +54,7 @@ def check_grouped(arch, sizes, total, n, k, dtype=BF16, activation=None, **optio
             grouped_matmul, a, b, sizes, bias=bias, activation=activation, arch=arch, **options
         )
     group = group_of_each_row(sizes, total)
-    sums = np.einsum("mk,mkn->mn", a[: len(group)].astype(float), b[group].astype(float))
-    assert_fused(out[: len(group)], sums, bias[group], activation)
+    assert_fused(out[: len(group)], products(a, b, group), bias[group], activation)
     assert out.shape[0] == total
     assert not out[len(group) :].view(np.uint8).any()
 
@@ -69,12 +72,48 @@ def test_any_group_sizes_give_their_rows_and_then_zeros(arch, sizes, total, n):
         (136, 0, {}),
         (134, 24, {"activation": "gated_silu", "out_dtype": "fp32"}),
         (33, 24, {"spec": {**TILE, "persistent": True, "epilogue": "cshuffle"}}),
+        (72, 136, {"spec": {**TILE, "tile_k": 64, "warp_k": 2, "chiplet_swizzle": True}}),
     ],
 )
 @settings(max_examples=6)
 @given(wild_sizes())
 def test_every_kind_of_grouped_kernel_writes_a_new_result_whole(arch, n, k, options, sizes):
     check_grouped(arch, sizes, 150, n, k, **options)
+
+
+@pytest.mark.parametrize("arch", ["gfx950"])
+@settings(max_examples=6)
+@given(wild_sizes())
+def test_copies_straight_to_lds_stay_inside_their_tensors(arch, sizes):
+    spec = {**TILE, "tile_n": 64, "warp_n": 4, "pipeline": "pingpong", "direct_to_lds": True}
+    check_grouped(arch, sizes, 150, 72, 200, spec=spec)
+
+
+@settings(max_examples=8)
+@given(wild_sizes(), st.sampled_from([3, -1, -2, 0]))
+def test_sizes_are_read_by_their_own_stride(arch, sizes, step):
+    """What lies between them is poison."""
+    spread = np.repeat(sizes[:: step // abs(step)], abs(step))[::step] if step else sizes[:1]
+    check_grouped(arch, np.broadcast_to(spread, sizes.shape), 100, 72, 40, spec=TILE)
+
+
+@settings(max_examples=6)
+@given(wild_sizes(), st.integers(0, 99))
+def test_out_may_lie_over_its_sizes(arch, sizes, row):
+    random, groups = np.random.default_rng(row), len(sizes)
+    a, b = eighths(random, (100, 40)), eighths(random, (groups, 288, 40)).swapaxes(1, 2)
+    before = np.full((100, 288), 7, np.float32)
+    before[row].view(sizes.dtype)[:groups] = sizes
+
+    def over_sizes(a, b, out, like):
+        own = out[row].view(like.dtype)[:groups]
+        return grouped_matmul(a, b, own, out=out, spec=TILE, arch=arch)
+
+    with guarded(arch) as guards:
+        out = guards.call(over_sizes, a, b, before.copy(), sizes)
+    group = group_of_each_row(sizes, 100)
+    assert_fused(out[: len(group)], products(a, b, group))
+    assert out[len(group) :].tobytes() == before[len(group) :].tobytes()
 
 
 @pytest.mark.parametrize("sizes", [[], [0], [-5, 0]])
@@ -105,8 +144,7 @@ def test_wild_scales_spoil_only_their_own_rows_and_out_keeps_the_rest(arch, size
     with guarded(arch) as guards:
         guards.call(grouped_matmul, a, b.swapaxes(1, 2), sizes, **options, arch=arch)
     group = group_of_each_row(sizes, total)
-    sums = np.einsum("mk,mnk->mn", a[: len(group)].astype(float), b[group].astype(float))
-    is_tame = ~is_wild[: len(group)]
+    sums, is_tame = products(a, b.swapaxes(1, 2), group), ~is_wild[: len(group)]
     assert np.allclose(out[: len(group)][is_tame], sums[is_tame], rtol=0, atol=2**-3)
     assert (out[len(group) :] == 7).all()
 
@@ -129,6 +167,18 @@ def test_a_product_reads_nothing_old_from_its_result_or_workspace(arch, split_k,
     with guarded(arch) as guards:
         out = guards.call(matmul, a, b, bias=bias, output_scale=scale, spec=spec, arch=arch)
     assert_fused(out[..., ::2, :], a[..., ::2, :].astype(float) @ b.astype(float), bias)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"tile_k": 64, "warp_k": 2}, {"split_k": 2}, {"epilogue": "cshuffle"}]
+)
+def test_a_residual_that_is_out_is_read_before_any_wave_writes_it(arch, fields):
+    random = np.random.default_rng(0)
+    a, b, out = eighths(random, (40, 136)), eighths(random, (72, 136)).T, eighths(random, (40, 72))
+    residual = out.copy()
+    with guarded(arch) as guards:
+        guards.call(matmul, a, b, residual=out, out=out, spec=TILE | fields, arch=arch)
+    assert_fused(out, a.astype(float) @ b.astype(float), residual=residual)
 
 
 @pytest.mark.parametrize("arch", ["gfx950"])
