@@ -6,16 +6,22 @@ from rocke_family_attention._backward._functions import (
     scaled_dot_product_attention_backward,
 )
 from rocke_family_attention._backward._request import AttentionBackwardRequest
-from rocke_family_attention._functions import (
-    block_sparse_attention,
+from rocke_family_attention._functions._flash import (
     flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
+)
+from rocke_family_attention._functions._sdpa import (
+    block_sparse_attention,
     fp8_attention,
     sage_attention,
     scaled_dot_product_attention,
-    unified_attention,
 )
+from rocke_family_attention._functions._unified import unified_attention
 from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._spec import AttentionSpec
 
@@ -26,8 +32,12 @@ __all__ = [
     "block_sparse_attention",
     "flash_attn_backward",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_backward",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fp8_attention",
     "sage_attention",

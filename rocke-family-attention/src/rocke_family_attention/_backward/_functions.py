@@ -9,17 +9,13 @@ from __future__ import annotations
 from typing import Any
 
 import rocke
-from rocke_family_attention._functions import causal_as, window_sides
+from rocke_family_attention._functions._options import flash_options, sdpa_options
+from rocke_family_attention.conventions import scalar
 
-_Window = tuple[int, int]
 
-
-def _flash(*arrays: Any, causal: bool, window_size: _Window, **options: Any) -> Any:
-    left, right = window_sides(window_size)
-    return rocke.run(
-        "attention_backward", *arrays, layout="BSHD", causal=causal_as(causal, "bottom_right"),
-        window_left=left, window_right=right, **options,
-    )  # fmt: skip
+def _differentiate(*arrays: Any, dropout_p: Any, **options: Any) -> Any:
+    dropout_p = scalar("dropout_p", dropout_p)
+    return rocke.run("attention_backward", *arrays, dropout_p=dropout_p, **options)
 
 
 def scaled_dot_product_attention_backward(
@@ -39,10 +35,9 @@ def scaled_dot_product_attention_backward(
     arch: str | None = None,
 ) -> Any:
     """Of `scaled_dot_product_attention`. The mask gets no gradient."""
-    return rocke.run(
-        "attention_backward", grad_out, query, key, value, out, lse, mask=attn_mask,
-        dropout_p=dropout_p, causal=causal_as(is_causal, "top_left"), scale=scale,
-        enable_gqa=bool(enable_gqa), seed=seed, arch=arch,
+    return _differentiate(
+        grad_out, query, key, value, out, lse, **sdpa_options(is_causal, scale, enable_gqa),
+        mask=attn_mask, dropout_p=dropout_p, seed=seed, arch=arch,
     )  # fmt: skip
 
 
@@ -56,8 +51,8 @@ def flash_attn_backward(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _Window = (-1, -1),
-    softcap: float = 0.0,
+    window_size: Any = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
     *,
@@ -65,9 +60,9 @@ def flash_attn_backward(
     arch: str | None = None,
 ) -> Any:
     """Of `flash_attn_func`. Every run is deterministic, and the slopes get no gradient."""
-    return _flash(
-        dout, q, k, v, out, lse, dropout_p=dropout_p, scale=softmax_scale, causal=causal,
-        window_size=window_size, softcap=softcap, alibi_slopes=alibi_slopes, seed=seed, arch=arch,
+    return _differentiate(
+        dout, q, k, v, out, lse, **flash_options(softmax_scale, causal, window_size, softcap),
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes, seed=seed, arch=arch,
     )  # fmt: skip
 
 
@@ -85,8 +80,8 @@ def flash_attn_varlen_backward(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _Window = (-1, -1),
-    softcap: float = 0.0,
+    window_size: Any = (-1, -1),
+    softcap: float | None = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
     *,
@@ -94,9 +89,9 @@ def flash_attn_varlen_backward(
     arch: str | None = None,
 ) -> Any:
     """Of `flash_attn_varlen_func`. Rows that are in no sequence get gradients of 0."""
-    return _flash(
-        dout, q, k, v, out, lse, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, dropout_p=dropout_p,
-        scale=softmax_scale, causal=causal, window_size=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, seed=seed, arch=arch,
+    return _differentiate(
+        dout, q, k, v, out, lse, **flash_options(softmax_scale, causal, window_size, softcap),
+        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=scalar("max_seqlen_q", max_seqlen_q),
+        cu_seqlens_k=cu_seqlens_k, max_seqlen_k=scalar("max_seqlen_k", max_seqlen_k),
+        dropout_p=dropout_p, alibi_slopes=alibi_slopes, seed=seed, arch=arch,
     )  # fmt: skip
