@@ -170,7 +170,13 @@ def test_a_product_reads_nothing_old_from_its_result_or_workspace(arch, split_k,
 
 
 @pytest.mark.parametrize(
-    "fields", [{"tile_k": 64, "warp_k": 2}, {"split_k": 2}, {"epilogue": "cshuffle"}]
+    "fields",
+    [
+        {"tile_k": 64, "warp_k": 2},
+        {"tile_k": 64, "warp_k": 2, "wide": True},
+        {"tile_k": 64, "warp_k": 2, "epilogue": "cshuffle"},
+        {"tile_m": 16, "tile_n": 16, "warp_m": 1, "split_k": 2, "epilogue": "cshuffle"},
+    ],
 )
 def test_a_residual_that_is_out_is_read_before_any_wave_writes_it(arch, fields):
     random = np.random.default_rng(0)

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from attrs import evolve, frozen
 
 from rocke.ir import f32, global_ptr, i64
-from rocke.lang import KernelBuilder, Value, const, encode, load, schedule_fence
+from rocke.lang import KernelBuilder, Value, const, encode, load, schedule_fence, where
 from rocke.layout import Layout, Point
 from rocke.plugin import scalar_type
-from rocke.tile import TensorView, Tile, load_tile, tile_loader
+from rocke.tile import TensorView, Tile, is_first_copy, load_tile, tile_loader
 from rocke_family_gemm._design import Design
 from rocke_family_gemm._formats import FLOAT8
 from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind
@@ -84,7 +84,7 @@ class Epilogue:
         matrices = {
             name: v for name, v in views if isinstance(v, TensorView) and len(v.extents) > 1
         }
-        readers = {name: tile_loader(view, layout) for name, view in matrices.items()}
+        readers = {x: tile_loader(self._own(view, layout), layout) for x, view in matrices.items()}
         for name in names:
             if name not in matrices:
                 read = self._read(name, layout)
@@ -106,6 +106,16 @@ class Epilogue:
             held, coming = coming, list(map(inputs, chunks[first + length : first + 2 * length]))
             results += map(self._finish, sums[first:], held)
         return Tile(layout, tuple(results))
+
+    def _own(self, matrix: TensorView, layout: Layout) -> TensorView:
+        """It may be C itself. So of the threads that hold a sum, only the one that stores it reads.
+
+        By way of shared memory they all do, but then a barrier comes before the store.
+        """
+        is_shuffled = self.design.spec.epilogue == "cshuffle" and self.design.spec.split_k == 1
+        if is_shuffled or (stores := is_first_copy(layout)) is None:
+            return matrix
+        return matrix.limit(m=where(stores, const(layout.shape["m"], i64), 0))
 
     def _finish(self, halves: Sequence[Value], stored: Mapping[str, Value]) -> Value:
         """In C's type, unless that is an fp8."""
