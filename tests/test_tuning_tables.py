@@ -83,7 +83,7 @@ def test_a_call_on_arrays_is_recorded_once_and_runs_the_tuned_kernels(
         with rocke.emulate() as planned:
             (choice := rocke.dispatch(PRODUCT)).compile()(a, b)
     assert choice.spec.split_k == 8 and through_arrays == planned.counters["workgroups"]
-    shape = {"family": "gemm", "arch": "gfx942", "M": 24, "N": 72, "K": 2048}
+    shape = {"family": "gemm", "arch": "gfx942", "M": 24, "N": 72, "K": 2048, "dtype": "fp16"}
     assert list(map(json.loads, log.read_text().splitlines())) == [shape]
 
 

@@ -27,11 +27,13 @@ def kind_of(hint: object) -> type:
 
 
 def shape_of(request: Request) -> dict[str, Any]:
-    """Without the fields that are at their defaults, or make no difference to its key."""
+    """With its `dtype`, but no other field at its default, or that follows from the rest."""
     fields = list(shape_fields(type(request)))
-    shape = {f.alias: v for f in fields if (v := getattr(request, f.name)) != f.default}
-    key = key_of(request)
-    for alias in [f.alias for f in fields if f.alias in shape and f.default is not attrs.NOTHING]:
+    values = ((f, getattr(request, f.name)) for f in fields)
+    shape = {f.alias: v for f, v in values if v != f.default or f.name == "dtype"}
+    derived = [f.alias for f in fields if f.alias in shape and f.default is None]
+    key = key_of(request) if derived else None
+    for alias in derived:
         fewer = {name: value for name, value in shape.items() if name != alias}
         with contextlib.suppress(
             TypeError, ValueError

@@ -145,9 +145,7 @@ def _cases(target: Target) -> Iterator[Case]:
 
 
 CONFORMANCE = Conformance(
-    example=AttentionRequest(
-        batch=1, nhead_q=8, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64, dtype="bf16"
-    ),
+    example=AttentionRequest(batch=1, nhead_q=8, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64),
     cases=_cases,
     inputs=_inputs,
     expect=expect,

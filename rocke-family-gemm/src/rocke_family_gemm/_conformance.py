@@ -284,7 +284,7 @@ _SHAPES = {
 }
 
 CONFORMANCE = Conformance(
-    example=GemmRequest(512, 512, 512, "bf16"),
+    example=GemmRequest(512, 512, 512),
     cases=_cases,
     inputs=gemm_inputs,
     expect=_expect,

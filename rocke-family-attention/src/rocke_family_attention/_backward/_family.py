@@ -64,7 +64,7 @@ FAMILY = Family(
     bind=_bind,
     conformance=Conformance(
         example=AttentionBackwardRequest(
-            batch=1, nhead_q=4, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64, dtype="bf16"
+            batch=1, nhead_q=4, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64
         ),
         cases=_later("_conformance", "cases"),
         inputs=_later("_conformance", "inputs"),

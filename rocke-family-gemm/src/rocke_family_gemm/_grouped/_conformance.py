@@ -100,7 +100,7 @@ _EXPERTS = [
 ]
 
 CONFORMANCE = Conformance(
-    example=GroupedGemmRequest(512, 256, 256, 8, "bf16"),
+    example=GroupedGemmRequest(512, 256, 256, 8),
     cases=_cases,
     inputs=_inputs,
     expect=_expect,
