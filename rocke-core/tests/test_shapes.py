@@ -6,6 +6,7 @@ import attrs
 import pytest
 
 import rocke
+from rocke._tuning import _rows, _shapes
 from rocke._tuning._shapes import read_shapes
 from rocke.testing import use_plugins
 
@@ -61,6 +62,26 @@ FORMS = {
         "note,rows,row_length,dtype,scale,padded\ncafé,4096,12,bf16,.5,1\nx,7,2000,NaN,,no\n"
     ).encode("cp1252"),
     "joined files": CLEAN + CLEAN,
+    "joined files with other columns": (
+        "rows,row_length,dtype,scale,padded\n4096,12,bf16,0.5,true\nrow_length;rows\n2000;7\n"
+    ),
+    "a note of two lines": (
+        'note,rows,row_length,dtype,scale,padded\n"up, then\ndown",4096,12,bf16,0.5,1\n,7,2000\n'
+    ),
+    "tabs and blank first cells": (
+        "dtype\trows\trow_length\tscale\tpadded\tus, median\nbf16\t4096\t12\t.5\t1.0\n\t7\t2000\n"
+    ),
+    "a name that holds other separators": (
+        "rows,\trow_length,\tdtype,scale,padded,time (us; a|b)\n4096,\t12,bf16,.5,1,3\n7,2000\n"
+    ),
+    "quotes in names, and a type in a note": (
+        "rows,row_length,dtype,scale,padded,a 'b' c,d \"e\" f\n4096,12,bf16,.5,1,fp32\n7,2000\n"
+    ),
+    "blanks and a short row": "rows row_length dtype scale padded\n4096 12 bf16 .5 1\n7 2000\n",
+    "aligned blanks and a short row": (
+        "rows row_length dtype scale padded\n4096         12  bf16    .5      1\n   7       2000\n"
+    ),
+    "comments that hold numbers": CLEAN + "#1,1\n# 2,2\n## old,3\n#gone\n",
     "markdown": (
         "| rows | row_length | dtype | scale | padded |\n|---|--:|---|---|---|\n"
         "| 4096 | 12 | bf16 | 0.5 | true |\n| 7 | 2000 | | | |\n"
@@ -85,6 +106,57 @@ def test_labels_fences_and_events_that_share_a_key_lose_no_shape(read):
     assert read("```\nlayer,rows,row_length\n#2 proj,7,2000\n# old,1,1\n```\n") == BOTH[1:]
     events = [{"event": "start", "arch": "toy"}, {"event": "step", "rows": 32}, SECOND]
     assert read("\n".join(map(json.dumps, events))) == BOTH[1:]
+
+
+@pytest.mark.parametrize("label", ["#1", "#12.b", '"#up"', "#N/A", '""""', '5" wide', ""])
+def test_a_label_loses_no_shape(read, label):
+    text = f"layer,rows,row_length\n{label},1,2\n{label},3,4\n"
+    assert read(text) == [Pool(1, 2), Pool(3, 4)]
+
+
+def test_a_comment_that_could_be_a_labelled_row_is_told_of(read):
+    assert read("layer,rows,row_length\n# 1,1,2\nup,3,4\n") == [Pool(3, 4)]
+    assert "line 2 is a comment" in read.notes[0]
+
+
+def test_a_row_that_fits_a_family_and_its_variant_is_the_familys(read, toy, hooks):
+    variant = attrs.make_class(
+        "Back", {"depth": attrs.field(default=1, type=int)}, (Pool,), frozen=True
+    )
+    families = [
+        attrs.evolve(rocke.families()["fill"], name=name, request=request)
+        for name, request in (("pool", Pool), ("pool_backward", variant))
+    ]
+    with use_plugins({**toy.plugins, "pool": hooks(families=families)}, installed=False):
+        assert read("rows,row_length\n1,2") == [Pool(1, 2)]
+        assert read("rows,row_length\n1,2", family="pool_backward") == [variant(1, 2)]
+        assert read("family,rows,row_length,depth\npool,1,2,1") == [Pool(1, 2)]
+        with pytest.raises(rocke.ArgumentError, match="line 2: pool has no field 'depth'"):
+            read("family,rows,row_length,depth\npool,1,2,3")
+
+
+def test_thousands_of_shapes_are_read_in_order_and_each_once(read):
+    rows = "".join(f"{index % 3000},2\n" for index in range(4000))
+    assert read(f"rows,row_length\n{rows}") == [Pool(index, 2) for index in range(3000)]
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "cause"),
+    [
+        (_rows, "MAX_BYTES", "over 3 bytes"),
+        (_rows, "MAX_LINES", "over 3 lines"),
+        (_shapes, "MAX_SHAPES", "over 3 distinct shapes"),
+    ],
+)
+def test_a_file_past_a_limit_is_refused(read, monkeypatch, module, limit, cause):
+    monkeypatch.setattr(module, limit, 3)
+    with pytest.raises(rocke.ArgumentError, match=cause):
+        read("n\n1\n2\n3\n4\n")
+
+
+def test_notes_past_the_first_twenty_are_counted(read):
+    read("rows,row_length\n1,2\n" + "aside\n" * 23)
+    assert len(read.notes) == 21 and read.notes[-1].endswith("and 3 more such notes")
 
 
 def test_what_is_passed_over_is_told_once(read):
@@ -122,13 +194,20 @@ def test_rows_name_their_family_and_arch_and_options_override_them(read, toy):
         ("rows,row_length,ROWS\n1,2,3", "two columns 'rows'"),
         ("rows,row_length,dtype\n1,2,int3", "line 2: no dtype 'int3'"),
         ('rows,row_length,note\n1,2,"open\n3,4,x\n', "line 2: a quote is never closed"),
+        ('rows,row_length,note\n1,2,"\n3,4,"\n', "line 2: a quote is never closed"),
+        ('note,rows,row_length\n",1,2\n",3,4\n', "line 2: a quote is never closed"),
+        ("id rows row_length scale\n   1    2          3\n", "line 2 has 3 cells.*write -"),
+        ("# rows row_length scale\n1 2 3\n", "line 2 has 3 cells"),
+        ("layer,rows,row_length\n#up,1,2\n", "line 2 may be a comment, or a shape"),
+        ("input_dtype,rows,row_length\nE,1,2\n", "did you mean 'dtype'"),
+        ("rows,row_length,is_padded\n1,2,1", "did you mean 'padded'"),
+        ("rows,row_length,precision\n1,2,\n1,2,bf16", "line 3: the column 'precision' holds"),
+        ("1,2\nrows,row_length\n3,4", "line 1 may be a shape or a title"),
         ("n,rows,row_length\n1,2,3", "fill and pool; pass --family"),
         ('{"family": "pol", "n": 1}', "did you mean 'pool'"),
         ('{"n": true}', "write a whole number"),
         ('{"n": 1}\n{"n": 2\n{"n": 3}', "line 2 is not JSON"),
         pytest.param('{"n": ' + "[" * 10**5 + "}", "nests too deeply", id="deep"),
-        pytest.param("n\n" + "\n".join(map(str, range(2001))), "over 2000 distinct", id="many"),
-        pytest.param(b"n\n" + b"1\n" * 2**23, "over 16777216 bytes", id="large"),
     ],
 )
 def test_a_file_that_cannot_be_read_rightly_is_refused_with_the_cause(read, content, cause):

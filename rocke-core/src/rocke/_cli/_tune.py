@@ -22,7 +22,7 @@ from rocke._errors import ArgumentError
 from rocke._registry import registry
 from rocke._shape import shape_line
 from rocke._tuning._shapes import read_shapes
-from rocke._tuning._store import Store
+from rocke._tuning._store import MAX_ENTRIES, Store
 from rocke._tuning._sweep import Compiled, Settings, Swept, sweep
 
 _UNITS = {"timed": "seconds", "counted": "work"}
@@ -87,22 +87,31 @@ def tune(
     as_json: bool,
     **method: Any,
 ) -> None:
-    """Find the best spec for each shape in a CSV or JSON Lines file, and write a tuning table.
+    """Find the best spec for each shape in a file, and write a tuning table.
+
+    SHAPES is CSV, JSON Lines, or another tool's file that a family can read.
 
     Run it again to resume. Dispatch and `rocke bundle` follow the tables in ROCKE_TUNING.
     """
     if not registry().all("families"):
         raise ArgumentError("\n".join([NO_FAMILY, *registry().problems]))
+    skipped: dict[int, str] = {}
     requests = read_shapes(
         shapes,
         family=family,
         arch=arch and get_target(arch).name,
         defaults=dict(map(_setting, settings)),
         note=functools.partial(click.echo, err=True),
+        skipped=skipped,
     )
     if only_list:
         click.echo("\n".join(shape_line(family_of(r).name, r.arch, r) for r in requests))
-        return
+        sys.exit(1 if skipped else 0)
+    if len(requests) > MAX_ENTRIES:
+        raise ArgumentError(
+            f"{shapes} has {len(requests)} distinct shapes, and a table has room for "
+            f"{MAX_ENTRIES}; split the file, and give each part its own table with -o"
+        )
 
     store = Store(output, write_file)
     finished = {} if again else _finished(store.entries.values())
@@ -125,10 +134,13 @@ def tune(
     means = _mean_gaps(results)
     if as_json:
         report = {"format": "rocke.tune", "version": 1, "table": output, "shapes": results}
-        click.echo(to_json({**report, "mean_gaps": means}))
+        rows = [{"line": line, "reason": reason} for line, reason in skipped.items()]
+        click.echo(to_json({**report, "mean_gaps": means, "skipped": rows}))
     else:
         _print(results, output)
-    if any(result.get("failure") or result.get("wrong") for result in results):
+        if skipped:
+            click.echo(f"Rows of {shapes} that were skipped, as told above: {len(skipped)}")
+    if skipped or any(result.get("failure") or result.get("wrong") for result in results):
         sys.exit(1)
 
 

@@ -1,30 +1,28 @@
-"""Reads a file of shapes as requests. Its columns are the fields of a family's request."""
+"""Reads a file of shapes as requests. Its columns are a family's fields, or a format's."""
 
 from __future__ import annotations
 
 import contextlib
-import difflib
-import re
-import typing
-from collections.abc import Callable, Collection, Mapping
-from decimal import Decimal
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import attrs
-
-from rocke._errors import ArgumentError, choices
+from rocke._devices import get_target
+from rocke._errors import ArgumentError, UnsupportedError, choices
 from rocke._registry import registry
-from rocke._shape import key_of, kind_of, shape_fields
-from rocke._tuning._rows import Row, column_name, find_rows, read_text
-from rocke.plugin import Family, Request
+from rocke._shape import key_of
+from rocke._tuning._columns import Columns, Fields
+from rocke._tuning._rows import Row, Table, column_name, json_rows, read_text
+from rocke._tuning._values import is_blank, read_value
+from rocke.plugin import Request
+from rocke.plugin._shape_format import ShapeFile, ShapeFormat, Values
 
-MAX_SHAPES = 2000
+MAX_SHAPES = 100_000
 
-_BLANK = ("", "none", "null", "na", "n/a", "nan", "-")
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'\u2019\s_])\d{3}(\1\d{3})*")
-_NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})(e[+-]?\d{1,2})?", re.IGNORECASE)
+_MOST_TOLD = 20
+"""Notes, or reasons for skipping rows."""
+_LINES_TOLD = 5
 
 
 def read_shapes(
@@ -34,6 +32,7 @@ def read_shapes(
     arch: str | None = None,
     defaults: Mapping[str, str] | None = None,
     note: Callable[[str], None],
+    skipped: dict[int, str] | None = None,
 ) -> list[Request]:
     """The distinct ones, in order.
 
@@ -41,185 +40,222 @@ def read_shapes(
         family: Of the rows that name none. Rows that name another are left out.
         arch: It replaces the rows' own.
         defaults: Values for the columns that a row lacks, or leaves blank.
-        note: It is told once of each thing that is passed over.
+        note: It is told once of each thing that is passed over or skipped.
+        skipped: It gets the reason, by line, for each row of another tool's that no request states.
     """
-    reader = _Reader(family, arch, defaults or {}, lambda text: note(f"{path}: {text}"))
+    notes: dict[str, None] = {}
+    skipped = {} if skipped is None else skipped
     try:
-        return reader.read(read_text(path))
+        file = ShapeFile(
+            name=path.name,
+            text=read_text(path),
+            arch=arch,
+            defaults={column_name(name): value for name, value in (defaults or {}).items()},
+            note=notes.setdefault,
+        )
+        return _Reader(file, family, skipped).read()
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
+    finally:
+        for text in (*_first(list(notes), "notes"), *_first(_by_reason(skipped), "reasons")):
+            note(f"{path}: {text}")
 
 
-class _Columns:
-    """A family's fields, by the names of their columns."""
+def _first(texts: list[str], noun: str) -> list[str]:
+    more = len(texts) - _MOST_TOLD
+    return texts[:_MOST_TOLD] + [f"and {more} more such {noun}"] * (more > 0)
 
-    def __init__(self, family: Family) -> None:
-        self.family, hints = family, typing.get_type_hints(family.request)
-        fields = list(shape_fields(family.request))
-        self.aliases = {column_name(field.alias): field.alias for field in fields}
-        self.kinds = {column_name(field.alias): kind_of(hints[field.name]) for field in fields}
-        self.required = [column_name(f.alias) for f in fields if f.default is attrs.NOTHING]
 
-    def __str__(self) -> str:
-        return f"{self.family.name} needs {', '.join(map(self.aliases.__getitem__, self.required))}"
+def _by_reason(skipped: Mapping[int, str]) -> list[str]:
+    lines: dict[str, list[int]] = {}
+    for line, reason in skipped.items():
+        lines.setdefault(reason, []).append(line)
+
+    def subject(own: list[int]) -> str:
+        first, more = ", ".join(map(str, own[:_LINES_TOLD])), len(own) - _LINES_TOLD
+        if len(own) == 1:
+            return f"line {first} is"
+        return f"lines {first} and {more} more are" if more > 0 else f"lines {first} are"
+
+    return [f"{subject(own)} skipped: {reason}" for reason, own in lines.items()]
+
+
+class _Distinct:
+    """Requests that differ in their facts. Those are slow to derive, so sizes are tried first."""
+
+    def __init__(self) -> None:
+        self.requests: list[Request] = []
+        self._first: dict[object, Request] = {}
+        self._keys: dict[object, set[str]] = {}
+
+    def add(self, fields: Fields, request: Request) -> None:
+        required = (getattr(request, fields.aliases[name], None) for name in fields.required)
+        sizes = (fields, request.arch, *required)
+        if (first := self._first.setdefault(sizes, request)) is not request:
+            if first == request:
+                return
+            if sizes not in self._keys:
+                self._keys[sizes] = {repr(key_of(first))}
+            if (key := repr(key_of(request))) in self._keys[sizes]:
+                return
+            self._keys[sizes].add(key)
+        self.requests.append(request)
 
 
 class _Reader:
-    def __init__(
-        self,
-        family: str | None,
-        arch: str | None,
-        defaults: Mapping[str, str],
-        note: Callable[[str], None],
-    ) -> None:
-        installed = [registry().get("families", family, "family")] if family else None
-        self._families = {f.name: _Columns(f) for f in installed or registry().all("families")}
-        self._is_filtered, self._arch, self._tell = bool(family), arch, note
-        self._defaults = {column_name(name): value for name, value in defaults.items()}
-        self._known = {name for each in self._families.values() for name in each.aliases}
-        self._noted: set[str] = set()
-        self._headers: set[tuple[str, ...]] = set()
-        for name in sorted(self._defaults.keys() - self._known):
-            remedy = choices(name, sorted(self._known))
+    def __init__(self, file: ShapeFile, family: str | None, skipped: dict[int, str]) -> None:
+        plugins = registry()
+        families = (
+            [plugins.get("families", family, "family")] if family else plugins.all("families")
+        )
+        self._columns = Columns(families, file.defaults, file.name, file.note)
+        self._file, self._is_filtered, self._skipped = file, bool(family), skipped
+        self._translators: dict[str, Callable[[Values], Values]] = {}
+        self._shapes = _Distinct()
+        self._is_log = False
+        for name in sorted(file.defaults.keys() - self._columns.known):
+            remedy = choices(name, sorted(self._columns.known))
             raise ArgumentError(f"no request has the field {name!r}; {remedy}")
 
-    def read(self, text: str) -> list[Request]:
-        needs = "; ".join(map(str, self._families.values()))
-        if (rows := find_rows(text, self._is_header, self._note)) is None:
-            raise ArgumentError(f"it has neither JSON nor a header with a shape's columns: {needs}")
-        seen: set[str] = set()
-        shapes: dict[object, Request] = {}
-        for row in rows:
-            try:
-                self._check_header(tuple(name for name, _ in row.cells))
-                cells = {n: v for n, v in row.cells if n in self._known or n in ("family", "arch")}
-                if (text := repr(cells)) not in seen and (request := self._request(row, cells)):
-                    shapes.setdefault((type(request), request.arch, repr(key_of(request))), request)
-            except ArgumentError as error:
-                raise ArgumentError(f"line {row.line}: {error}") from None
-            seen.add(text)
-            if len(shapes) > MAX_SHAPES:
+    def read(self) -> list[Request]:
+        seen: dict[str, str | None] = {}
+        for row in self._rows():
+            if (text := repr(row[1:])) not in seen:
+                seen[text] = self._add(row)
+            if reason := seen[text]:
+                self._skipped[row.line] = reason
+            if len(self._shapes.requests) > MAX_SHAPES:
                 raise ArgumentError(f"it has over {MAX_SHAPES} distinct shapes; split it")
-        if not shapes:
-            raise ArgumentError(f"it has no shapes: {needs}")
-        return list(shapes.values())
+        if self._skipped and not self._shapes.requests:
+            raise ArgumentError("it has no shapes but those that are skipped")
+        if not self._shapes.requests:
+            raise ArgumentError(f"it has no shapes: {self._columns}")
+        return self._shapes.requests
 
-    def _note(self, text: str) -> None:
-        if text not in self._noted and len(self._noted) < 20:
-            self._noted.add(text)
-            self._tell(text)
+    def _rows(self) -> Iterator[Row]:
+        file, columns = self._file, self._columns
+        table = Table(file.text, columns.is_header, columns.is_read, file.note)
+        for format in (x for fields in columns.families.values() for x in fields.formats):
+            found = iter(format.scan(file.text) if format.scan else ())
+            if not (first := next(found, None)):
+                continue
+            if not self._has_own_shapes(table, format):
+                self._is_log = True
+                return self._scanned(itertools.chain([first], found))
+            file.note(
+                f"what it quotes of {format.name}, from line {first[0]} on, is passed over; to "
+                "tune that too, put it in a file of its own"
+            )
+        if table.header:
+            return table.rows()
+        objects = json_rows(file.text, file.note)
+        if row := next(objects, None):
+            return itertools.chain([row], objects)
+        raise ArgumentError(
+            f"it has neither JSON nor a header with a shape's columns: {columns}. "
+            "A header has one kind of separator. If it is a workbook, save it as CSV"
+        )
 
-    def _fitting(self, names: Collection[str]) -> list[_Columns]:
-        return [
-            each
-            for each in self._families.values()
-            if each.aliases.keys() & names and {*names, *self._defaults} >= {*each.required}
-        ]
+    def _has_own_shapes(self, table: Table, format: ShapeFormat) -> bool:
+        """Then a line of another tool's is a title or a note."""
+        if table.header:
+            return not format.matches(table.header.names, "")
+        with contextlib.suppress(ArgumentError):  # a log's other text need not be JSON
+            rows = json_rows(self._file.text, lambda _: None)
+            return any(self._columns.is_header(row.names) for row in rows)
+        return False
 
-    def _is_header(self, names: Collection[str]) -> bool:
-        return bool(self._fitting(names))
+    def _scanned(self, found: Iterator[tuple[int, Mapping[str, str] | str]]) -> Iterator[Row]:
+        for line, cells in found:
+            if isinstance(cells, str):
+                self._skipped[line] = cells
+            else:
+                yield Row(line, tuple(map(column_name, cells)), list(cells.values()))
 
-    def _check_header(self, names: tuple[str, ...]) -> None:
-        """A misspelt column would leave its field at the default, and tune another shape."""
-        if names in self._headers:
-            return
-        self._headers.add(names)
-        own = {name for each in self._fitting(names) for name in each.aliases}
-        for name in names:
-            if name in own and names.count(name) > 1:
-                raise ArgumentError(f"there are two columns {name!r}; remove one")
-            if own and name not in self._known and name not in ("family", "arch"):
-                if near := difflib.get_close_matches(name[:99], own - {*names}, 1, cutoff=0.8):
-                    raise ArgumentError(
-                        f"no field is called {name!r}; did you mean {near[0]!r}? Rename the column"
-                    )
-                self._note(f"the column {name[:60]!r} is no field, and is passed over")
-
-    def _request(self, row: Row, cells: Mapping[str, Any]) -> Request | None:
-        given = {n: v for n, v in cells.items() if str(v).strip().lower() not in _BLANK}
-        if not (columns := self._family_of(row, cells, given)):
-            return None
-        arch = self._arch or (str(given["arch"]) if "arch" in given else None)
-        for name in given.keys() - {"family", "arch", *columns.aliases}:
-            self._note(f"{columns.family.name} has no field {name!r}, which is passed over")
-        given = self._defaults | given
-        if missing := [columns.aliases[name] for name in columns.required if name not in given]:
-            raise ArgumentError(f"it has no value for {', '.join(missing)}")
-        fields = {
-            alias: _value(alias, given[name], columns.kinds[name], row.separator)
-            for name, alias in columns.aliases.items()
-            if name in given
-        }
-        make: Callable[..., Request] = columns.family.request
+    def _add(self, row: Row) -> str | None:
+        """Returns the reason, if the row is skipped. Nobody can mend a line of a program's log."""
         try:
-            return make(**fields, arch=arch)
-        except ArgumentError:
-            lower = {name: v.lower() if isinstance(v, str) else v for name, v in fields.items()}
-            with contextlib.suppress(ArgumentError):
-                return make(**lower, arch=arch)
-            raise
+            given = {n: x for n, x in zip(row.names, row.cells, strict=False) if not is_blank(x)}
+            if fields := self._family_of(row, given):
+                self._shapes.add(fields, self._request(row, fields, given))
+        except UnsupportedError as error:
+            return str(error)
+        except ArgumentError as error:
+            if self._is_log:
+                return str(error)
+            raise ArgumentError(f"line {row.line}: {error}") from None
+        return None
 
-    def _family_of(
-        self, row: Row, cells: Mapping[str, Any], given: Mapping[str, Any]
-    ) -> _Columns | None:
-        if not given:
-            self._note(f"line {row.line} has no shape, and is passed over")
-            return None
+    def _family_of(self, row: Row, given: Values) -> Fields | None:
+        columns = self._columns
         if "family" in given:
-            names = {each.lower(): each for each in self._families}
-            if (name := str(given["family"]).strip().lower()) in names:
-                return self._families[names[name]]
+            if (name := str(given["family"]).strip().lower()) in columns.families:
+                return columns.families[name]
             if not self._is_filtered:
-                raise ArgumentError(f"unknown family {name[:60]!r}; {choices(name, names)}")
-            self._note(f"the shapes of {name[:60]!r} are passed over")
+                remedy = choices(name, columns.families)
+                raise ArgumentError(f"unknown family {name[:60]!r}; {remedy}")
+            self._file.note(f"the shapes of {name[:60]!r} are passed over")
             return None
-        fitting = self._fitting(given) or self._fitting(cells)
+        fitting = columns.fitting(tuple(given)) or columns.fitting(row.names)
         if len(fitting) > 1:
             both = " and ".join(each.family.name for each in fitting)
             raise ArgumentError(f"it could be a shape of {both}; pass --family")
-        required = {name for each in self._families.values() for name in each.required}
-        if not fitting and not row.separator and len(given.keys() & required) < 2:
-            self._note(f"line {row.line} has no shape, and is passed over")  # another event
-            return None
-        if not fitting:
-            needs = "; ".join(map(str, self._families.values()))
-            raise ArgumentError(f"it has too few fields for a shape: {needs}")
-        return fitting[0]
-
-
-def _value(name: str, given: Any, kind: type, separator: str) -> object:
-    text = str(given).strip()
-    if kind is str and isinstance(given, str | int | float):
-        return text
-    if kind is bool and text.lower() in _TRUTH:
-        return _TRUTH[text.lower()]
-    text = text.replace("\u2212", "-")
-    if kind in (int, float) and type(given) in (int, float):
-        if kind is float or isinstance(given, int) or given.is_integer():
-            return kind(given)
-    elif kind is float and _NUMBER.fullmatch(text):
-        return float(text.replace(",", "."))
-    elif kind is int and (number := _integer(name, text, separator)) is not None:
-        return number
-    wanted = {int: "a whole number", float: "a number", bool: "true or false"}.get(kind, "text")
-    raise ArgumentError(f"{name} is {given!r:.40}; write {wanted}")
-
-
-def _integer(name: str, text: str, separator: str) -> int | None:
-    """With its thousands marked, or with a fraction of zeros."""
-    if (grouped := _GROUPED.fullmatch(text)) and len(text) < 30:
-        digits, mark = text.replace(grouped[1], ""), grouped[1]
-        could_be_fraction = mark == "." or (mark == "," != separator)
-        if could_be_fraction and text.partition(mark)[2] == "000":
-            raise ArgumentError(
-                f"{name} is {text}, which may mean {digits[:-3]} or {digits}; write one of them"
-            )
-        return int(digits)
-    if both := re.fullmatch(r"([1-9]\d{0,2}([,.\s])\d{3}(?:\2\d{3}){0,8})[.,]0+", text):
-        return int(both[1].replace(both[2], ""))
-    if not _NUMBER.fullmatch(text):
+        if fitting and not columns.known.isdisjoint(given):
+            return fitting[0]
+        required = {name for each in columns.families.values() for name in each.required}
+        if self._is_log or len(given.keys() & required) >= 2:
+            raise ArgumentError(f"it has too few fields for a shape: {columns}")
+        self._file.note(f"line {row.line} has no shape, and is passed over")  # another event
         return None
-    number = Decimal(text.replace(",", "."))
-    if int(number.as_tuple().exponent) > 0:
-        raise ArgumentError(f"{name} is {text}, which may be rounded; write all its digits")
-    return int(number) if number == int(number) else None
+
+    def _request(self, row: Row, fields: Fields, given: Values) -> Request:
+        format, unread = self._columns.reading(fields, row.names)
+        available = given.keys() | self._file.defaults.keys()
+        passed_over = {name: x for name, x in given.items() if name in unread}
+        self._columns.check_unread(fields, passed_over, has_dtype="dtype" in available)
+        theirs = format.columns if format else {}
+        stated = {
+            alias: read_value(alias, given[name], fields.kinds[name], row.separator)
+            for name, alias in fields.aliases.items()
+            if name in given and name not in theirs
+        }
+        if "arch" in given and "arch" not in theirs:
+            stated["arch"] = str(given["arch"])
+        if missing := [fields.aliases[name] for name in fields.required if name not in available]:
+            raise ArgumentError(f"it has no value for {', '.join(missing)}")
+        if not format:
+            return self._make(fields, stated)
+        translated = self._translated(format, row, given)
+        if twice := sorted(stated.keys() & translated.keys()):
+            raise ArgumentError(f"{format.name}'s columns state {twice[0]} too; remove that column")
+        try:
+            if "arch" in translated:
+                stated["arch"] = get_target(self._file.arch or translated["arch"]).name
+            return self._make(fields, {**translated, **stated})
+        except ArgumentError as error:
+            raise UnsupportedError(str(error)) from None
+
+    def _translated(self, format: ShapeFormat, row: Row, given: Values) -> Values:
+        if format.name not in self._translators:
+            self._translators[format.name] = format.translator(self._file)
+        values = {
+            name: read_value(name, cell, format.columns[name], row.separator)
+            for name, cell in given.items()
+            if name in format.columns
+        }
+        return self._translators[format.name](values)
+
+    def _make(self, fields: Fields, stated: Values) -> Request:
+        values: dict[str, Any] = {name: x for name, x in stated.items() if x is not None}
+        for name, text in self._file.defaults.items():
+            if (alias := fields.aliases.get(name)) and alias not in stated:
+                values[alias] = read_value(alias, text, fields.kinds[name], "")
+        values["arch"] = self._file.arch or values.get("arch")
+        make: Callable[..., Request] = fields.family.request
+        try:
+            return make(**values)
+        except ArgumentError:
+            lower = {name: x.lower() if isinstance(x, str) else x for name, x in values.items()}
+            with contextlib.suppress(ArgumentError):
+                return make(**lower)
+            raise

@@ -14,6 +14,9 @@ from typing import Any
 from rocke._errors import ArgumentError
 from rocke.plugin._table import FORMAT, MAX_TABLE_BYTES, VERSION, read_entries
 
+MAX_ENTRIES = 10_000
+"""At about 1,600 bytes each, so many fit in `MAX_TABLE_BYTES`."""
+
 _SHARE_OF_TIME = 0.05
 """Writing a large table may take this much of a sweep."""
 

@@ -33,13 +33,14 @@ from rocke.plugin._family import (
 from rocke.plugin._hooks import API_VERSION, hookimpl
 from rocke.plugin._isolation import isolated
 from rocke.plugin._problem import Fact, Input, Problem
+from rocke.plugin._shape_format import ShapeFile, ShapeFormat
 from rocke.plugin._table import tuning_table
 from rocke.plugin._tensor import Storage, Tensor
 
 __all__ = [
     "API_VERSION", "Array", "Axis", "Call", "Candidate", "Case", "Compiler", "Conformance",
     "Device", "Emulator", "Engine", "Expected", "Extent", "Fact", "Family", "Heuristic", "Input",
-    "Launch", "Lowering", "Pass", "Problem", "Program", "Request", "Resources", "Runtime", "Space",
-    "Storage", "Template", "Tensor", "TensorMap", "Toolchain",
+    "Launch", "Lowering", "Pass", "Problem", "Program", "Request", "Resources", "Runtime",
+    "ShapeFile", "ShapeFormat", "Space", "Storage", "Template", "Tensor", "TensorMap", "Toolchain",
     "choices", "dtype_name", "hookimpl", "isolated", "numpy_dtype", "scalar_type", "tuning_table",
 ]  # fmt: skip

@@ -13,6 +13,7 @@ from rocke.expr import Condition, Facts, Term
 from rocke.ir import KernelDef
 from rocke.plugin._extent import Extent
 from rocke.plugin._problem import Problem
+from rocke.plugin._shape_format import ShapeFormat
 from rocke.plugin._tensor import Tensor
 from rocke.target import Target
 
@@ -184,6 +185,7 @@ class Family:
         served: What `rocke bundle` serves unless it is told otherwise: grids of values for the
             request's fields, the others being the example's. By default the conformance cases.
         space: What `rocke tune` searches. By default the candidates.
+        shape_formats: Gives the formats of other tools' files that `rocke tune` reads for it.
     """
 
     name: str
@@ -199,6 +201,7 @@ class Family:
     extents: Mapping[str, Extent] = Factory(dict)
     served: Sequence[Mapping[str, Sequence[Any]]] = ()
     space: Space | None = None
+    shape_formats: Callable[[], Iterable[ShapeFormat]] = tuple
 
 
 @frozen(kw_only=True, eq=False)
