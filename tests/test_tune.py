@@ -13,9 +13,10 @@ from click.testing import CliRunner
 import manual
 import rocke
 import stranger
+from rocke._cli import _tune
 from rocke._cli.main import main
 from rocke._registry import registry
-from rocke._tuning import _building, _counting
+from rocke._tuning import _building, _counting, _sweep
 from rocke._tuning._points import points_for
 from rocke.plugin import Expected, Resources, Space, hookimpl
 from rocke.testing import use_plugins
@@ -57,6 +58,29 @@ def report(*options, **keywords):
 
 def entries(here):
     return json.loads((here / "rocke-tuning.json").read_text())["entries"]
+
+
+def test_a_long_file_is_swept_in_batches_that_share_their_kernels(monkeypatch, here):
+    built, build = [], _building._build
+    monkeypatch.setattr(_building, "_build", lambda *a: built.append(a[2]) or build(*a))
+    monkeypatch.setattr(_sweep, "_BATCH", 1)
+    with with_family(space=WIDTHS):
+        assert tune(sizes=[10, 20]).exit_code == 0
+    assert sorted(built) == [64, 256, 1024]
+    assert [entry["request"] for entry in entries(here)] == [{"size": 10}, {"size": 20}]
+
+
+def test_more_shapes_than_a_table_holds_are_refused_before_any_is_swept(monkeypatch, here):
+    monkeypatch.setattr(_tune, "MAX_ENTRIES", 2)
+    with with_family():
+        assert "has 3 distinct shapes, and a table has room for 2" in tune(sizes=[1, 2, 3]).stderr
+        assert len(tune("--list").stdout.splitlines()) == 3
+    assert not (here / "rocke-tuning.json").exists()
+
+
+def test_an_attention_row_needs_no_family():
+    Path("shapes.csv").write_text("batch,nhead_q,nhead_k,seqlen_q,seqlen_k,hdim_q\n1,4,2,8,8,64\n")
+    assert json.loads(tune("--list").stdout)["family"] == "attention"
 
 
 def test_each_legal_spec_is_compiled_once_and_idle_units_and_turns_are_counted(monkeypatch):

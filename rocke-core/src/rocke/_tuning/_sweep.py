@@ -28,6 +28,8 @@ from rocke.target import Target
 
 _MOST_AHEAD = 6
 """Shapes whose inputs and references are made, and held, before their turn."""
+_BATCH = 256
+"""Shapes whose specs are listed and compiled together, before the first of them is scored."""
 
 
 @frozen(kw_only=True)
@@ -71,7 +73,9 @@ def sweep(requests: Sequence[Any], settings: Settings) -> Iterator[Compiled | Sw
     jobs = settings.jobs or len(os.sched_getaffinity(0))
     scorers = {target: _scorer(target, settings, jobs) for _, target in groups}
     for (family, target), own in groups.items():
-        yield from _Sweep(family, target, scorers[target], settings, jobs).run(own)
+        sweeping = _Sweep(family, target, scorers[target], settings, jobs)
+        for start in range(0, len(own), _BATCH):
+            yield from sweeping.run(own[start : start + _BATCH])
 
 
 def _scorer(target: Target, settings: Settings, jobs: int) -> Scorer:
@@ -91,6 +95,7 @@ class _Sweep:
     scorer: Scorer
     settings: Settings
     jobs: int
+    built: dict[Any, Built] = attrs.Factory(dict)
 
     def run(self, requests: Sequence[Request]) -> Iterator[Compiled | Swept]:
         pending: dict[Request, list[Point]] = {}
@@ -105,13 +110,13 @@ class _Sweep:
                 yield self._outcome(request, sweep=digest)
             else:
                 pending[request], known = points, len(specs)
-                specs.update(dict.fromkeys(point.spec for point in points))
+                specs.update(dict.fromkeys(p.spec for p in points if p.spec not in self.built))
                 yield Compiled(planned=len(specs) - known)
         if not pending:
             return
 
-        built: dict[Any, Built] = {}
-        workshop, is_timed = Workshop(self.family, self.target, built), self.scorer.basis == "timed"
+        workshop = Workshop(self.family, self.target, self.built)
+        is_timed = self.scorer.basis == "timed"
         ahead = min(_MOST_AHEAD, -(-self.jobs // 3))
         pool = ThreadPoolExecutor(ahead)
         try:
@@ -119,7 +124,7 @@ class _Sweep:
             for spec, made in build_all(
                 self.family, self.target, list(specs), self.jobs, is_timed=is_timed
             ):
-                built[spec] = made
+                self.built[spec] = made
                 yield Compiled(done=1)
             for request, points in pending.items():
                 yield self._swept(workshop, request, points, prepared.take())
