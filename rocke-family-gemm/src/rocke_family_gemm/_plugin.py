@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rocke.plugin import Candidate, Family, hookimpl
+from rocke.plugin import Candidate, Family, ShapeFormat, hookimpl
 from rocke_family_gemm._arrays import bind
 from rocke_family_gemm._candidates import CANDIDATES
 from rocke_family_gemm._conformance import CONFORMANCE
@@ -14,6 +14,13 @@ from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest
 from rocke_family_gemm._space import SPACE
 from rocke_family_gemm._spec import spec_fields
+
+
+def _shape_formats() -> tuple[ShapeFormat, ...]:
+    from rocke_family_gemm._shape_files import FORMATS  # Only `rocke tune` needs them.
+
+    return FORMATS
+
 
 _FAMILY = Family(
     name="gemm",
@@ -29,6 +36,7 @@ _FAMILY = Family(
     extents=EXTENTS,
     served=SERVED,
     space=SPACE,
+    shape_formats=_shape_formats,
 )
 
 
