@@ -182,6 +182,18 @@ def test_a_replay_is_right_when_out_comes_to_lie_over_an_input(upload, grouped, 
     assert (out.array == SQUARE - A).all()
 
 
+def test_column_blocks_of_one_matrix_are_replayed_only_while_they_stay_apart(upload):
+    def call(start):
+        matrix = upload(np.tile(A, 2))
+        out = matrix[:, start : start + 32]
+        count = bindings(lambda: matmul(matrix[:, :32], b, out=out, spec=spec))
+        assert (out.array == SQUARE).all()
+        return count
+
+    b, spec = upload(A), attrs.evolve(SPEC, tile_m=16, tile_n=16, warp_m=1)
+    assert [call(start) for start in (32, 32, 16, 0, 32)] == [1, 0, 1, 1, 0]
+
+
 def test_a_replay_refuses_a_workspace_that_comes_to_lie_over_an_array(upload):
     spec, buffer = attrs.evolve(SPEC, split_k=2), upload(np.concatenate([A] * 4))
     arrays = {"a": upload(A), "b": upload(A), "out": upload(A), "residual": upload(A)}

@@ -63,9 +63,9 @@ class _Recording:
     written: list[int]
     """The arguments that are written."""
     note_writes: Callable[[list[Any]], None]
-    apart: list[tuple[int, int, int, int, bool]]
-    """Two tensors, the bytes that each spans, and whether they may be the very same. One is
-    written, so they must not overlap otherwise."""
+    apart: list[tuple[int, int, int, int, set[int]]]
+    """Two tensors of which one is written, the bytes that each spans, and the distances between
+    them that are known to be safe even if those spans meet."""
     result: int | tuple[int, ...]
     steps: list[Step]
     prepared: dict[tuple[int, ...], list[Callable[[int], None]]] = Factory(dict)
@@ -73,9 +73,9 @@ class _Recording:
     def prepare(self, addresses: tuple[int, ...]) -> list[Callable[[int], None]] | None:
         if not all(addresses[number] for number in self.filled):
             return None
-        for first, second, first_size, second_size, may_coincide in self.apart:
+        for first, second, first_size, second_size, safe in self.apart:
             distance = addresses[first] - addresses[second]
-            if -first_size < distance < second_size and (distance or not may_coincide):
+            if -first_size < distance < second_size and distance not in safe:
                 return None
         if len(self.prepared) >= _MAX_ADDRESSES:
             self.prepared.clear()
@@ -159,6 +159,12 @@ class Replayer:
         written = {*call.outputs, "workspace"}
         result = tuple(storages.index(tensor.storage) for tensor in results)
         sources = [storage.source for storage in storages[len(given) :]]
+
+        def safe(x: str, y: str) -> set[int]:
+            """Slices of one tensor that interleave now will do so wherever that tensor lies."""
+            now = execution.tensors[x].address - execution.tensors[y].address
+            return {now, 0} if {(x, y), (y, x)} & call.in_place else {now}
+
         assert storages[0].device
         if len(self._recordings) >= _MAX_FORMS:
             self._recordings.clear()
@@ -171,7 +177,7 @@ class Replayer:
             written=[numbers[name] for name in call.outputs if numbers[name] < len(given)],
             note_writes=sys.modules["torch"].autograd.graph.increment_version,
             apart=[
-                (numbers[x], numbers[y], sizes[x], sizes[y], bool({(x, y), (y, x)} & call.in_place))
+                (numbers[x], numbers[y], sizes[x], sizes[y], safe(x, y))
                 for x, y in itertools.combinations(sizes, 2)
                 if {x, y} & written and numbers[x] != numbers[y]
             ],
