@@ -267,6 +267,16 @@ def test_both_readers_refuse_a_damaged_bundle(tmp_path, kind):
         native().Bundle(str(folder), "gfx942", 0)
 
 
+def test_c_refuses_an_array_of_more_axes_than_it_can_search(tmp_path):
+    def add_axes(manifest):
+        manifest["targets"]["gfx942"]["families"]["gemm"]["extents"]["a"]["axes"] *= 99
+
+    rocke.build_bundle(tmp_path, [GemmRequest(33, 33, 33, arch="gfx942")], binaries=False)
+    edit(add_axes, signed=True)(tmp_path)
+    with pytest.raises(RuntimeError, match="an array has 297 axes; the limit is 64"):
+        native().Bundle(str(tmp_path), "gfx942", 0)
+
+
 def test_a_manifest_may_be_laid_out_anew_and_a_bundle_reached_by_a_link(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "a bündle")
     text = json.dumps(json.loads((folder / "manifest.json").read_text()), indent=2, sort_keys=True)

@@ -7,6 +7,7 @@ namespace rocke {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 16, kMaxItemBytes = 1 << 16;
+constexpr size_t kMaxAxes = 64;  // the search for a shared byte recurses once for each
 
 }  // namespace
 
@@ -17,7 +18,11 @@ Extent::Extent(const Json& json, Names& names)
     : itemsize_(json["itemsize"], names),
       is_written_(json["is_written"], names),
       axes_(read_list<Axis>(json["axes"], names)),
-      in_place_(json["in_place"].texts()) {}
+      in_place_(json["in_place"].texts()) {
+  if (axes_.size() > kMaxAxes) {
+    fail(ROCKE_ERROR_FORMAT, "an array has ", axes_.size(), " axes; the limit is ", kMaxAxes);
+  }
+}
 
 void Extent::describe(Array& array, const Facts& facts) const {
   const Int itemsize = integer_of(itemsize_.evaluate(facts), 1, kMaxItemBytes, "an element's size");
