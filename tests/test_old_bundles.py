@@ -1,6 +1,7 @@
 """The bundles that the first release made keep serving, in C and in Python, by their own rules."""
 
 import re
+import shutil
 import types
 from pathlib import Path
 
@@ -96,8 +97,17 @@ def test_a_paged_attention_with_splits_is_served(in_c, queries, keys):
 @pytest.mark.parametrize("folder", [GEMM, ATTENTION, GROUPED], ids=lambda folder: folder.name)
 def test_opening_one_says_why_it_should_be_rebuilt(folder, caplog):
     assert rocke.open_bundle(folder).version == 1
-    for warning in caplog.text, native().Bundle(str(folder), ARCH, 0).warning():
-        assert re.search("rebuild the bundle.* trust lengths.* unwritten.* overlap", warning)
+    in_python, in_c = (
+        re.search("rebuild the bundle.*: (.* trust lengths.* unwritten.* overlap)", warning)[1]
+        for warning in (caplog.text, native().Bundle(str(folder), ARCH, 0).warning())
+    )
+    assert in_python == in_c
+
+
+def test_one_is_rebuilt_in_its_own_folder(tmp_path):
+    folder = shutil.copytree(GEMM, tmp_path / "kernels")
+    rocke.build_bundle(folder, [GemmRequest(33, 33, 33, arch=ARCH)], binaries=False)
+    assert native().Bundle(str(folder), ARCH, 0).warning() == ""
 
 
 def test_a_new_bundle_is_of_version_2_and_opens_in_silence(tmp_path, caplog):

@@ -17,8 +17,9 @@ constexpr size_t kMaxSelections = 4096;
 constexpr size_t kMaxBundleBytes = size_t{1} << 32;
 constexpr std::string_view kOutdated =
     "rebuild the bundle: it is of version 1, whose kernels trust lengths and offsets on the "
-    "device, leave unused rows of results unwritten, lose the tail of an 8-bit softmax and may "
-    "hold an instruction that some GPUs miscompute, and whose arrays C cannot check for overlap";
+    "device, leave unused rows of results unwritten, can be wrong in 8-bit attention, in gradients "
+    "at large scores and for blocks that are listed twice, and may hold an instruction that some "
+    "GPUs miscompute, and whose arrays C cannot check for overlap";
 
 // Not even by a link does a path leave the folder.
 std::string read(const fs::path& folder, std::string_view name) {
@@ -105,9 +106,8 @@ Bundle::Bundle(const fs::path& folder, std::string_view arch, uint32_t flags)
   if (manifest.api != "hip") return;
   const std::vector<hip::Gpu> gpus = hip::local_gpus();
   const auto processor = [](const hip::Gpu& gpu) { return base_arch(gpu.arch); };
-  if (const auto gpu = std::ranges::find(gpus, manifest.processor, processor); gpu != gpus.end()) {
-    compute_units_ = gpu->compute_units;
-  }
+  const auto gpu = std::ranges::find(gpus, manifest.processor, processor);
+  if (gpu != gpus.end() && gpu->compute_units > 0) compute_units_ = gpu->compute_units;
 }
 
 std::shared_ptr<const Selection> Bundle::select(const std::string& family,

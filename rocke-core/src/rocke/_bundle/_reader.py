@@ -31,8 +31,9 @@ from rocke.target import Target
 _log = logging.getLogger("rocke")
 _OUTDATED = (
     "it is of version 1, whose kernels trust lengths and offsets on the device, leave unused rows "
-    "of results unwritten, lose the tail of an 8-bit softmax and may hold an instruction that some "
-    "GPUs miscompute, and whose arrays C cannot check for overlap"
+    "of results unwritten, can be wrong in 8-bit attention, in gradients at large scores and for "
+    "blocks that are listed twice, and may hold an instruction that some GPUs miscompute, and "
+    "whose arrays C cannot check for overlap"
 )
 
 
