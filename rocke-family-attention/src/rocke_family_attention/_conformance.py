@@ -144,11 +144,28 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("everything-scalar", "scalar", seqlen_q=5, seqlen_k=99, hdim_q=8, **everything)
 
 
+def _timed(*, batch: int, seqlen_q: int, seqlen_k: int) -> AttentionRequest:
+    return AttentionRequest(
+        batch=batch,
+        nhead_q=32,
+        nhead_k=8,
+        seqlen_q=seqlen_q,
+        seqlen_k=seqlen_k,
+        hdim_q=128,
+        dtype="bf16",
+    )
+
+
 CONFORMANCE = Conformance(
     example=AttentionRequest(batch=1, nhead_q=8, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64),
     cases=_cases,
     inputs=_inputs,
     expect=expect,
+    # Enough to fill a card, and little enough for the float64 reference.
+    benchmarks={
+        "prefill": [_timed(batch=8, seqlen_q=1024, seqlen_k=1024)],
+        "decode": [_timed(batch=16, seqlen_q=1, seqlen_k=4096)],
+    },
     flops=2
     * field("batch")
     * field("nhead_q")

@@ -69,6 +69,19 @@ FAMILY = Family(
         cases=_later("_conformance", "cases"),
         inputs=_later("_conformance", "inputs"),
         expect=_later("_reference", "expect"),
+        benchmarks={
+            "training": [
+                AttentionBackwardRequest(
+                    batch=8,
+                    nhead_q=16,
+                    nhead_k=16,
+                    seqlen_q=1024,
+                    seqlen_k=1024,
+                    hdim_q=128,
+                    dtype="bf16",
+                )
+            ]
+        },
         # The five products that any way needs, of which three are over q's features.
         flops=2
         * field("batch")
