@@ -54,7 +54,8 @@ def test_a_wrong_result_fails_run_and_selftest(with_gemm_changed, tmp_path):
 
     with with_gemm_changed(conformance=attrs.evolve(conformance, expect=off_by_one_percent)):
         run = command("run", "gemm", "--M", 64)
-        selftest = command("selftest", "--only", "gemm/skinny-m1*", "-o", tmp_path / "report")
+        options = "--emulate", "--only", "gemm/skinny-m1*", "-o", tmp_path / "report"
+        selftest = command("selftest", *options)
     assert run.exit_code == selftest.exit_code == 1
     assert "FAILED: an error is" in run.stdout
     assert json.loads((tmp_path / "report").read_text())["failed"] == 2
@@ -72,12 +73,9 @@ def test_a_write_beside_the_result_fails_a_case(with_gemm_changed):
     assert outcome.failure == "memory in or around out changed, outside the results"
 
 
-def test_selftest_writes_a_report_and_claims_no_speed_for_the_emulator(amd, tmp_path, monkeypatch):
-    monkeypatch.setattr("rocke._cli._selftest.matching_gpu", lambda target: None)
-    assert (
-        command("selftest", "--arch", amd, "--only", "gemm/*", "-o", tmp_path / "report").exit_code
-        == 0
-    )
+def test_selftest_writes_a_report_and_claims_no_speed_for_the_emulator(amd, tmp_path):
+    options = "--emulate", "--arch", amd, "--only", "gemm/*", "-o", tmp_path / "report"
+    assert command("selftest", *options).exit_code == 0
     report = json.loads((tmp_path / "report").read_text())
     assert (report["arch"], report["emulated"], report["failed"]) == (amd, True, 0)
     assert len(report["cases"]) == len(rocke.testing.cases("gemm", amd)) + 1

@@ -19,7 +19,8 @@ def comgr_path():
     return _discovery.find_library("amd_comgr", "ROCKE_COMGR_LIB")
 
 
-def test_comgr_is_preferred_and_its_kernels_are_right():
+def test_its_variable_chooses_comgr_and_its_kernels_are_right(monkeypatch):
+    monkeypatch.setenv("ROCKE_COMGR_LIB", comgr_path())
     (case,) = (case for case in cases("gemm", "gfx942") if case.name == "large")
     choice = run_case(case).choice
     binaries = [choice.compile(compiler=c).kernels[0].binary for c in (None, "comgr", "llvmlite")]

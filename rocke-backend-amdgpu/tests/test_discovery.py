@@ -49,6 +49,7 @@ def run(tmp_path):
 
 
 ASK = "import rocke; assert rocke.get_device_arch() is None; print(*mapped())"
+SDK = "_rocm_sdk_core/lib"
 OPT = ["opt/rocm-6.4/lib", "opt/rocm-6.10/lib"]
 
 
@@ -62,7 +63,9 @@ OPT = ["opt/rocm-6.4/lib", "opt/rocm-6.10/lib"]
         (["home/lib", *OPT], {"ROCM_HOME": "home"}, "home/lib"),
         (["home/lib", "root/lib"], {"ROCM_HOME": "home", "ROCM_PATH": "root"}, "root/lib"),
         (["one", "root/lib"], {"ROCKE_HIP_LIB": "one/libamdhip64.so", "ROCM_PATH": "root"}, "one"),
-        (["torch/lib", *OPT], {}, "opt/rocm-6.10/lib"),
+        (["torch/lib", SDK, "root/lib", *OPT], {"ROCM_PATH": "root"}, "torch/lib"),
+        ([SDK, "root/lib", *OPT], {"ROCM_PATH": "root"}, SDK),
+        (["one", "torch/lib", SDK], {"ROCKE_HIP_LIB": "one/libamdhip64.so"}, "one"),
     ],
 )
 def test_the_order_of_discovery(run, folders, variables, expected):
@@ -75,9 +78,14 @@ def test_with_torch_imported_only_its_runtime_is_mapped(run, imports):
     assert run(["torch/lib", "root/lib"], f"import {imports}; {ASK}", **variables) == "torch/lib\n"
 
 
+def test_torchs_runtime_is_found_without_importing_it_and_serves_a_later_import(run):
+    code = f"{ASK}; import sys; assert 'torch' not in sys.modules; import torch; {ASK}"
+    assert run(["torch/lib", *OPT], code) == "torch/lib\n" * 2
+
+
 def test_a_runtime_that_the_host_has_loaded_is_used(run):
     code = f"ctypes.CDLL('./host/libamdhip64.so'); {ASK}"
-    assert run(["host", "root/lib"], code, ROCM_PATH="root") == "host\n"
+    assert run(["host", "torch/lib", "root/lib"], code, ROCM_PATH="root") == "host\n"
 
 
 def test_importing_and_listing_plugins_loads_nothing(run):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from rocke.plugin import Compiler, Device, Heuristic, Runtime, Toolchain, hookimpl
 from rocke.target import Target
@@ -10,6 +11,7 @@ from rocke_arch_sm90 import _attention, _backward, _gemm, _grouped_gemm
 from rocke_arch_sm90._target import TARGET
 
 _DLPACK_CUDA = 2
+_DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 def _toolchain(target: Target) -> Toolchain:
@@ -22,6 +24,10 @@ def _devices(path: str | None) -> Sequence[Device]:
     from rocke_arch_sm90 import _cuda
 
     return _cuda.devices(path)
+
+
+def _present() -> list[str]:
+    return [f"an NVIDIA GPU at {folder.name}" for folder in sorted(_DRIVER_GPUS.glob("*"))]
 
 
 @hookimpl
@@ -46,4 +52,4 @@ def rocke_compilers() -> list[Compiler]:
 
 @hookimpl
 def rocke_runtimes() -> list[Runtime]:
-    return [Runtime(name="cuda", dlpack_device=_DLPACK_CUDA, devices=_devices)]
+    return [Runtime(name="cuda", dlpack_device=_DLPACK_CUDA, devices=_devices, present=_present)]

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from rocke import ArgumentError, UnsupportedError
@@ -15,6 +16,8 @@ from rocke import ArgumentError, UnsupportedError
 _OPT = Path("/opt")
 _MAPS = Path("/proc/self/maps")
 _ROOTS = ("ROCM_PATH", "ROCM_HOME")
+_WHEELS = ("torch", "_rocm_sdk_core")
+"""The packages in whose `lib` pip installs ROCm. They are found, and never imported."""
 
 
 def find_library(stem: str, variable: str) -> str:
@@ -50,10 +53,14 @@ def _search(
 
 
 def _candidates(stem: str, torch: str | None, roots: tuple[str, ...]) -> Iterator[str]:
-    # Two HIP runtimes in one process do not know each other's memory, so the host's comes first.
+    # A process can start only one HIP runtime. So the host's comes first, and then the one that
+    # torch would load if it were imported later.
     if torch:
         yield from _libraries(Path(torch).parent / "lib", stem)
     yield from _already_mapped(stem)
+    for package in filter(None, map(PathFinder.find_spec, _WHEELS)):
+        for location in package.submodule_search_locations or ():
+            yield from _libraries(Path(location, "lib"), stem)
     chosen = [Path(root) for root in roots if root]
     folders = [folder for root in chosen for folder in (*_newest_first(root, "core-*"), root)]
     for folder in (*folders, *_newest_first(_OPT, "rocm*/core-*"), *_newest_first(_OPT, "rocm*")):

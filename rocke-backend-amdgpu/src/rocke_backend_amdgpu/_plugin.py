@@ -9,14 +9,16 @@ from pathlib import Path
 from rocke.ir import KernelDef
 from rocke.plugin import Compiler, Device, Lowering, Runtime, Template, Toolchain, hookimpl
 from rocke.target import Target
+from rocke_backend_amdgpu import _kfd
 
 _DLPACK_ROCM = 10
+_COMGR_LIB = "ROCKE_COMGR_LIB"
 
 
 def _comgr(target: Target) -> Toolchain:
     from rocke_backend_amdgpu import _comgr, _discovery, _toolchain
 
-    path = _discovery.find_library("amd_comgr", "ROCKE_COMGR_LIB")
+    path = _discovery.find_library("amd_comgr", _COMGR_LIB)
     return _toolchain.serving(target, _comgr.Comgr(path, target.processor))
 
 
@@ -45,9 +47,10 @@ def rocke_lowerings() -> list[Lowering]:
 
 @hookimpl
 def rocke_compilers() -> list[Compiler]:
+    """The embedded LLVM leads, so that a card gets the very code that the tests ran."""
     return [
-        Compiler(name="comgr", backend="amdgpu", priority=1, open=_comgr),
         Compiler(name="llvmlite", backend="amdgpu", open=_llvmlite),
+        Compiler(name="comgr", backend="amdgpu", priority=-1, chosen_by=_COMGR_LIB, open=_comgr),
     ]
 
 
@@ -62,4 +65,4 @@ def rocke_templates() -> list[Template]:
 
 @hookimpl
 def rocke_runtimes() -> list[Runtime]:
-    return [Runtime(name="hip", dlpack_device=_DLPACK_ROCM, devices=_devices)]
+    return [Runtime(name="hip", dlpack_device=_DLPACK_ROCM, devices=_devices, present=_kfd.gpus)]

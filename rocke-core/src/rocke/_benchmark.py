@@ -7,6 +7,7 @@ A side may be replayed from a graph, so that the gaps between its kernels are no
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import math
 import statistics
@@ -42,6 +43,15 @@ class Timing:
     def ratios(self) -> dict[str, float]:
         """Our speed as a share of each peer's."""
         return {side: t / self.seconds[OURS] for side, t in self.seconds.items() if side != OURS}
+
+
+def preload_torch() -> None:
+    """Call it before looking for a GPU: torch sees none if another copy of its driver has started.
+
+    Without a GPU nothing needs torch, so only `import_torch` complains of it.
+    """
+    with contextlib.suppress(ImportError, OSError):
+        importlib.import_module("torch")
 
 
 def import_torch() -> Any:
@@ -97,6 +107,7 @@ class Testbed:
 
 
 def measure(case: Case, rounds: int, *, graph: bool = False) -> Timing:
+    preload_torch()
     target, conformance = get_target(case.request.arch), family_of(case.request).conformance
     if not (device := matching_gpu(target)):
         raise LaunchError(

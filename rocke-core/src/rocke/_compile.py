@@ -18,15 +18,19 @@ from rocke._lowering import lower_kernel
 from rocke._registry import registry
 from rocke._serving import require_compiling
 from rocke.ir import KernelDef, Type
-from rocke.plugin import Resources, Toolchain
+from rocke.plugin import Compiler, Resources, Toolchain
 from rocke.target import Target
+
+
+def _preference(compiler: Compiler) -> tuple[bool, int]:
+    return not os.environ.get(compiler.chosen_by), -compiler.priority
 
 
 def find_toolchain(target: Target, name: str | None = None) -> Toolchain:
     """The compiler of that name, or the best one that serves `target`."""
     compilers = [registry().get("compilers", name, "compiler")] if name else None
     reasons = []
-    for compiler in sorted(compilers or registry().all("compilers"), key=lambda c: -c.priority):
+    for compiler in sorted(compilers or registry().all("compilers"), key=_preference):
         if compiler.backend == target.backend:
             try:
                 toolchain: Toolchain = compiler.open(target)

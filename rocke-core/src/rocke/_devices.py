@@ -37,6 +37,16 @@ def local_devices() -> tuple[list[Device], list[str]]:
     return devices, reasons
 
 
+def unopened_gpus() -> Iterator[str]:
+    """For each runtime that opens none of the GPUs that its kernel driver shows, why not."""
+    for runtime in registry().all("runtimes"):
+        try:
+            runtime.devices(None)
+        except UnsupportedError as error:
+            if present := ", ".join(dict.fromkeys(runtime.present())):
+                yield f"the kernel driver shows {present}, but {runtime.name} opens no GPU: {error}"
+
+
 def get_device_arch() -> str | None:
     """The architecture of the local GPU, or None if there is none."""
     devices, _ = local_devices()

@@ -20,8 +20,15 @@ from rocke._cli._kernels import compiler_option
 from rocke._cli._output import finite, to_json, write_file
 from rocke._cli._status import health_report, plugin_report
 from rocke._cli._where import running, slurm_options
-from rocke._devices import device_for, emulate, get_target, matching_gpu
-from rocke._errors import ArgumentError, RockeError
+from rocke._devices import (
+    device_for,
+    emulate,
+    get_target,
+    local_devices,
+    matching_gpu,
+    unopened_gpus,
+)
+from rocke._errors import ArgumentError, LaunchError, RockeError
 from rocke._registry import registry
 from rocke.expr import evaluate
 from rocke.plugin import Case, Family
@@ -35,6 +42,7 @@ _REPEATS = 20
 @click.command()
 @click.option("--arch", help="By default the local GPU's, or else the default target.")
 @click.option("--only", default="*", metavar="PATTERN", help="Cases such as 'gemm/skinny*'.")
+@click.option("--emulate", "emulated", is_flag=True, help="Use the emulator, even with a GPU.")
 @click.option(
     "-o",
     "--output",
@@ -48,6 +56,7 @@ _REPEATS = 20
 def selftest(
     arch: str | None,
     only: str,
+    emulated: bool,
     output: Path,
     compiler: str | None,
     slurm: bool,
@@ -55,7 +64,8 @@ def selftest(
 ) -> None:
     """Run every family's conformance cases and timings on this machine's GPU, or on a cluster's."""
     results: list[dict[str, Any]] = []
-    with running([functools.partial(_events, arch, only, compiler)], slurm, sbatch) as events:
+    task = functools.partial(_events, arch, only, compiler, emulated)
+    with running([task], slurm, sbatch) as events:
         for kind, event in events:
             if kind == "report":
                 click.echo(f"{event.pop('count')} cases on {event['device']}")
@@ -74,10 +84,14 @@ def selftest(
         sys.exit(1)
 
 
-def _events(arch: str | None, only: str, compiler: str | None) -> Iterator[tuple[str, Any]]:
+def _events(
+    arch: str | None, only: str, compiler: str | None, emulated: bool
+) -> Iterator[tuple[str, Any]]:
     """The report's head, and then each case's name and its result."""
     target = get_target(arch)
-    emulated = matching_gpu(target) is None
+    if not emulated and matching_gpu(target) is None:
+        _refuse_to_pass_over_a_gpu(arch)
+        emulated = True
     if not registry().all("families"):
         raise ArgumentError(NO_FAMILY)
     work = [job for job in _work(target, emulated) if fnmatch.fnmatch(job[1].name, only)]
@@ -104,13 +118,25 @@ def _events(arch: str | None, only: str, compiler: str | None) -> Iterator[tuple
             yield "result", _result(family, case, compiler, repeats, emulated)
 
 
+def _refuse_to_pass_over_a_gpu(arch: str | None) -> None:
+    """A pass on the emulator would be taken for the card's."""
+    reasons = list(unopened_gpus())
+    if arch is None:
+        reasons += (f"no installed arch runs {d.name} ({d.arch})" for d in local_devices()[0])
+    if reasons:
+        lines = ["this machine has a GPU that cannot be tested:", *dict.fromkeys(reasons)]
+        raise LaunchError("\n  ".join(lines) + "\nTo test on the emulator instead, pass --emulate")
+
+
 def _work(target: Target, emulated: bool) -> Iterator[tuple[Family, Case, int]]:
     for family in registry().all("families"):
         conformance = family.conformance
-        for case in conformance.cases(target):
+        if not (cases := list(conformance.cases(target))):
+            continue  # It does not serve this target.
+        for case in cases:
             yield family, attrs.evolve(case, name=f"{family.name}/{case.name}"), 0
         timed = [request for requests in conformance.benchmarks.values() for request in requests]
-        for index, request in enumerate([conformance.example] if emulated else timed):
+        for index, request in enumerate(timed if timed and not emulated else [conformance.example]):
             request = attrs.evolve(request, arch=target.name)
             case = Case(name=f"{family.name}/timing-{index}", request=request)
             yield family, case, 1 if emulated else _REPEATS

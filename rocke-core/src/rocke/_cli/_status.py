@@ -14,7 +14,7 @@ from rocke._cache import cache_dir
 from rocke._cli._families import NO_FAMILY
 from rocke._cli._output import json_option, table, to_json
 from rocke._compile import choose_flavor, find_toolchain, flavor_mismatch
-from rocke._devices import device_for, emulate, local_devices
+from rocke._devices import device_for, emulate, local_devices, unopened_gpus
 from rocke._dispatch import plugin_problems
 from rocke._errors import RockeError
 from rocke._lowering import chosen_engine, probe
@@ -56,6 +56,7 @@ def health_report() -> dict[str, Any]:
     problems = [*plugin_problems(), *entry_problems()]
     try:
         devices, reasons = local_devices()
+        reasons = list(unopened_gpus()) or reasons
     except RockeError as error:
         devices, reasons = [], []
         problems.append(str(error))

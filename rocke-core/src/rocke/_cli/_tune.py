@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from rocke._benchmark import preload_torch
 from rocke._cli._families import NO_FAMILY
 from rocke._cli._output import json_option, table, to_json, write_file
 from rocke._cli._where import running, slurm_options
@@ -95,6 +96,8 @@ def tune(
     """
     if not registry().all("families"):
         raise ArgumentError("\n".join([NO_FAMILY, *registry().problems]))
+    if not (only_list or method["counted"] or slurm or sbatch or slurm_jobs):
+        preload_torch()  # Reading a row may ask for the GPU's arch.
     skipped: dict[int, str] = {}
     requests = read_shapes(
         shapes,

@@ -13,6 +13,7 @@ import attrs
 from attrs import frozen
 
 import rocke
+from rocke._benchmark import preload_torch
 from rocke._devices import get_target, matching_gpu
 from rocke._dispatch import family_of
 from rocke._errors import ArgumentError, LaunchError, UnsupportedError
@@ -65,6 +66,8 @@ class Swept:
 
 
 def sweep(requests: Sequence[Any], settings: Settings) -> Iterator[Compiled | Swept]:
+    if not settings.counted:
+        preload_torch()
     groups: dict[tuple[Family, Target], list[Request]] = {}
     for request in requests:
         target = get_target(request.arch)

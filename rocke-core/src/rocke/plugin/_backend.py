@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal, Protocol
@@ -100,12 +100,14 @@ class Toolchain(Protocol):
 class Compiler:
     """Serves the targets of `backend`. The highest priority that can is used.
 
-    `open` raises `UnsupportedError` to let the next one try.
+    `open` raises `UnsupportedError` to let the next one try. While the environment sets
+    `chosen_by`, this compiler is tried first.
     """
 
     name: str
     backend: str
     priority: int = 0
+    chosen_by: str = ""
     open: Callable[[Target], Toolchain]
 
 
@@ -180,6 +182,8 @@ class Runtime:
     dlpack_device: int
     """DLPack's number for this kind of device."""
     devices: Callable[[str | None], Sequence[Device]]
+    present: Callable[[], Iterable[str]] = tuple
+    """Describes each GPU that the kernel driver shows, even if `devices` cannot open it."""
 
 
 @frozen(kw_only=True, eq=False)
