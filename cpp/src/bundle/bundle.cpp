@@ -6,6 +6,7 @@
 
 #include "ir/passes.hpp"
 #include "rocm/comgr.hpp"
+#include "support/fork.hpp"
 #include "support/sha256.hpp"
 
 namespace rocke {
@@ -114,11 +115,13 @@ std::shared_ptr<const Selection> Bundle::select(const std::string& family,
                                                 const Fields& fields) const {
   std::string key = key_of(family, fields);
   {
+    const auto gate = no_fork();
     const std::shared_lock lock(selections_mutex_);
     if (const auto found = selections_.find(key); found != selections_.end()) return found->second;
   }
   auto selection =
       std::make_shared<const Selection>(rocke::select(manifest, family, fields, compute_units_));
+  const auto gate = no_fork();
   const std::scoped_lock lock(selections_mutex_);
   if (selections_.size() >= kMaxSelections) selections_.clear();
   return selections_[std::move(key)] = std::move(selection);
@@ -126,14 +129,27 @@ std::shared_ptr<const Selection> Bundle::select(const std::string& family,
 
 void* Bundle::function(size_t kernel, int device) const {
   Code& code = code_[kernel];
-  const std::scoped_lock lock(code.mutex);
-  if (const auto found = code.modules.find(device); found != code.modules.end()) {
-    return found->second.function();
+  {
+    const auto gate = no_fork();
+    const std::scoped_lock lock(code.mutex);
+    if (const auto found = code.modules.find(device); found != code.modules.end()) {
+      return found->second->function();
+    }
   }
   if (const std::string arch = hip::arch_of(device); base_arch(arch) != manifest.processor) {
     fail(ROCKE_ERROR_ARCH, "the bundle was opened for ", manifest.arch, ", but device ", device,
          " is ", arch);
   }
+  // Of threads that load it at once, all but the first unload theirs.
+  auto module = std::make_unique<hip::Module>(binary_of(code), manifest.kernels[kernel].name);
+  const auto gate = no_fork();
+  const std::scoped_lock lock(code.mutex);
+  return code.modules.try_emplace(device, std::move(module)).first->second->function();
+}
+
+const std::string& Bundle::binary_of(Code& code) const {
+  const auto gate = no_fork();
+  const std::scoped_lock lock(code.mutex);
   if (code.binary.empty()) {
     const Target target = Target::parse(pack_);
     const Kernel source = parse(code.ir);
@@ -142,8 +158,7 @@ void* Bundle::function(size_t kernel, int device) const {
     code.binary =
         comgr::compile(lower(source, target, flavor, false), target.triple, manifest.processor);
   }
-  const std::string& name = manifest.kernels[kernel].name;
-  return code.modules.try_emplace(device, code.binary, name).first->second.function();
+  return code.binary;
 }
 
 std::vector<void*> Bundle::prepare(const Selection& selection) const {

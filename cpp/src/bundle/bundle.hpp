@@ -31,10 +31,12 @@ class Bundle {
   struct Code {
     std::mutex mutex;
     std::string ir, binary;
-    std::map<int, hip::Module> modules;  // by device
+    std::map<int, std::unique_ptr<hip::Module>> modules;  // by device
   };
 
   void* function(size_t kernel, int device) const;
+  // The stored code object, or else comgr's. It never changes afterwards.
+  const std::string& binary_of(Code& code) const;
 
   std::string pack_;
   std::optional<int> compute_units_;  // of the GPU that it was opened for, if that is here

@@ -23,6 +23,7 @@ from ctypes import (
 from typing import Any
 
 from rocke import LaunchError, UnsupportedError
+from rocke.plugin import no_fork
 from rocke_arch_sm90._shared import dynamic_bytes
 
 _HANDLE = POINTER(c_void_p)
@@ -168,7 +169,7 @@ class CudaDevice:
             self._cuda.handle("cuCtxPopCurrent_v2")
 
     def load(self, binary: bytes, name: str) -> int:
-        with self._loading:
+        with no_fork(), self._loading:
             if (binary, name) not in self._kernels:
                 # Loading touches no stream, but a graph capture in progress would take offence.
                 mode = c_int(CONSTANTS["CU_STREAM_CAPTURE_MODE_RELAXED"])

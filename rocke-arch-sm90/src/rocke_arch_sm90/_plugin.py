@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from rocke.plugin import Compiler, Device, Heuristic, Runtime, Toolchain, hookimpl
+from rocke.plugin import Compiler, Device, Heuristic, Runtime, Toolchain, hookimpl, no_fork
 from rocke.target import Target
 from rocke_arch_sm90 import _attention, _backward, _gemm, _grouped_gemm
 from rocke_arch_sm90._target import TARGET
@@ -20,6 +20,7 @@ def _toolchain(target: Target) -> Toolchain:
     return _toolchain.Toolchain()
 
 
+@no_fork()
 def _devices(path: str | None) -> Sequence[Device]:
     from rocke_arch_sm90 import _cuda
 

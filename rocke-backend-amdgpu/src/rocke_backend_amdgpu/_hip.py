@@ -12,6 +12,7 @@ from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c
 from typing import Any
 
 from rocke import LaunchError, UnsupportedError
+from rocke.plugin import no_fork
 from rocke_backend_amdgpu._discovery import find_library
 from rocke_backend_amdgpu._elf import require_whole
 
@@ -150,7 +151,7 @@ class HipDevice:
             self._hip.call("hipSetDevice", previous)
 
     def load(self, binary: bytes, name: str) -> int:
-        with self._loading:
+        with no_fork(), self._loading:
             if (binary, name) not in self._kernels:
                 # HIP takes no length: it would read a truncated file's missing part from memory.
                 require_whole(binary)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocke.ir import KernelDef
-from rocke.plugin import Compiler, Device, Lowering, Runtime, Template, Toolchain, hookimpl
+from rocke.plugin import Compiler, Device, Lowering, Runtime, Template, Toolchain, hookimpl, no_fork
 from rocke.target import Target
 from rocke_backend_amdgpu import _kfd
 
@@ -28,6 +28,7 @@ def _llvmlite(target: Target) -> Toolchain:
     return _toolchain.serving(target, _llvmlite.Embedded(target.processor))
 
 
+@no_fork()
 def _devices(path: str | None) -> Sequence[Device]:
     from rocke_backend_amdgpu import _hip
 

@@ -20,6 +20,7 @@ from rocke._errors import (
     SpecError,
     UnsupportedError,
 )
+from rocke._fork import no_fork as _no_fork
 from rocke.ir import KernelDef
 
 if _typing.TYPE_CHECKING:
@@ -51,6 +52,7 @@ _LATER = {
 }
 
 
+@_no_fork()
 def _load(name: str) -> object:
     if name == "__version__":
         return _importlib.import_module("importlib_metadata").version("rocke-core")

@@ -13,6 +13,7 @@ from attrs import field, frozen
 from rocke._cache import cached
 from rocke._devices import get_target
 from rocke._errors import ArgumentError, CompileError, UnsupportedError, choices
+from rocke._fork import no_fork
 from rocke._launch import launch_on_arrays
 from rocke._lowering import lower_kernel
 from rocke._registry import registry
@@ -26,6 +27,7 @@ def _preference(compiler: Compiler) -> tuple[bool, int]:
     return not os.environ.get(compiler.chosen_by), -compiler.priority
 
 
+@no_fork()
 def find_toolchain(target: Target, name: str | None = None) -> Toolchain:
     """The compiler of that name, or the best one that serves `target`."""
     compilers = [registry().get("compilers", name, "compiler")] if name else None
@@ -100,6 +102,7 @@ class _Compiled:
     def resources(self, binary: bytes) -> Resources:
         return self._toolchain.resources(binary)
 
+    @no_fork()
     def assembly(self) -> str:
         return self._toolchain.assembly(self.llvm_ir)
 
@@ -133,6 +136,7 @@ class CompiledKernel:
         launch_on_arrays(self, grid, arguments, stream)
 
 
+@no_fork()
 def compile_kernel(
     kernel: KernelDef, arch: str | Target | None = None, *, compiler: str | None = None
 ) -> CompiledKernel:

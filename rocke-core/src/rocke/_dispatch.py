@@ -14,6 +14,7 @@ from attrs import evolve, field, frozen
 
 from rocke._devices import compute_units_of, get_target, with_compute_units
 from rocke._errors import ArgumentError, PluginError, SpecError, UnsupportedError
+from rocke._fork import no_fork
 from rocke._registry import Registry, registry, warn_once
 from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.ir import KernelDef
@@ -99,10 +100,12 @@ class Choice:
     def _program(self) -> Program:
         return program_of(self._family, self.spec, self.target)
 
+    @no_fork()
     def build(self) -> tuple[KernelDef, ...]:
         """The IR of the kernels, in launch order."""
         return tuple(launch.build() for launch in self._program.launches)
 
+    @no_fork()
     def compile(self, *, compiler: str | None = None) -> Plan:
         """Find the kernels in a bundle that is served, in memory or on disk; or compile them."""
         from rocke._planning import plan_for  # Dispatch alone should not pay for all that.
@@ -143,6 +146,7 @@ def family_of(request: object) -> Family:
     raise UnsupportedError("\n".join(lines + registry().problems))
 
 
+@no_fork()
 def dispatch(
     request: Request,
     *,

@@ -16,6 +16,7 @@ from rocke._errors import (
     UnsupportedError,
     choices,
 )
+from rocke._fork import no_fork
 from rocke._registry import registry
 from rocke.ir import KernelDef, derive_waits, optimize, parse, serialize
 from rocke.ir._lower import lower
@@ -116,6 +117,7 @@ def _in_python(kernel: KernelDef, target: Target, flavor: str, lines: bool) -> s
     return lower(kernel, target.op_table, target.dialect, flavor, lines=lines)
 
 
+@no_fork()
 def lower_kernel(kernel: KernelDef, target: Target, flavor: str, *, lines: bool) -> str:
     engine, _ = chosen_engine()
     kernel = _after_passes(kernel, target)

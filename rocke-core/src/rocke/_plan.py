@@ -10,6 +10,7 @@ from attrs import evolve, field, frozen
 
 from rocke._compile import CompiledKernel
 from rocke._errors import ArgumentError
+from rocke._fork import no_fork
 from rocke._interop import Place, convert, note_writes
 from rocke._launch import Clear, MapArgument, Step, require_device, run
 from rocke._replay import Execution, Replayer
@@ -30,6 +31,7 @@ class Arguments:
     place: Place
 
     @classmethod
+    @no_fork()  # NumPy imports parts of itself on first use.
     def of(
         cls,
         family: Family,

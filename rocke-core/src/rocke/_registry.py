@@ -19,6 +19,7 @@ import pluggy
 from attrs import Factory, evolve, frozen
 
 from rocke._errors import ArgumentError, PluginError, choices
+from rocke._fork import no_fork
 from rocke.expr import Condition, Expr
 from rocke.ir import CORE_OPS
 from rocke.plugin import Candidate, Heuristic, Pass, hookimpl, tuning_table
@@ -210,7 +211,8 @@ class Registry:
         if ("targets", name) not in self._clashes:
             name = next((t.name for t in self.all("targets") if name in t.aliases), name)
         self.get("targets", name, "arch")
-        return self._targets[name]
+        with no_fork():
+            return self._targets[name]
 
     @functools.cached_property
     def _targets(self) -> dict[str, Target]:
@@ -228,7 +230,7 @@ def registry() -> Registry:
     global _loading
     if top := _stack[-1:]:  # without the lock, because every call of a kernel comes here
         return top[0]
-    with _lock:
+    with no_fork(), _lock:
         if not _stack:
             if _loading:
                 raise PluginError("a plugin asked for the registry while it was being loaded")
@@ -242,10 +244,10 @@ def registry() -> Registry:
 
 @contextlib.contextmanager
 def using(replacement: Registry) -> Iterator[None]:
-    with _lock:
+    with no_fork(), _lock:
         _stack.append(replacement)
     try:
         yield
     finally:
-        with _lock:
+        with no_fork(), _lock:
             _stack.remove(replacement)

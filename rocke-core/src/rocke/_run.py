@@ -6,6 +6,7 @@ from typing import Any
 
 from rocke._devices import compute_units_of, get_target
 from rocke._dispatch import dispatch
+from rocke._fork import no_fork
 from rocke._launch import require_device
 from rocke._plan import Arguments
 from rocke._registry import registry
@@ -37,7 +38,8 @@ def run(
         device = arguments.place.device
         target = get_target(device.arch if arch is None and device else arch)
         require_device(arguments.place, target)
-        call = next(iter(chosen.bind(None, target.name, **arguments.named)))
+        with no_fork():  # A family may import its modules here.
+            call = next(iter(chosen.bind(None, target.name, **arguments.named)))
         choice = dispatch(call.request, spec=spec, compute_units=compute_units_of(target, device))
         return choice.compile()._execute(call, arguments)
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from attrs import frozen
 
 from rocke._errors import ArgumentError, CompileError
+from rocke._fork import no_fork
 
 
 class Source(Protocol):
@@ -37,7 +38,7 @@ def serving_now() -> _Serving:
 
 def _change(edit: Callable[[_Serving], None], block: _Serving) -> None:
     global _now
-    with _lock:
+    with no_fork(), _lock:
         edit(block)
         bundles = dict.fromkeys(bundle for each in reversed(_blocks) for bundle in each.bundles)
         _now = _Serving(tuple(bundles), all(each.may_compile for each in _blocks))

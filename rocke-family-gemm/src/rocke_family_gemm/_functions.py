@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import rocke
+from rocke.plugin import no_fork
 from rocke_family_gemm._inputs import OF_FORMULA
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._spec import UniversalGemmSpec, spec_fields
@@ -85,7 +86,8 @@ def traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
             f"epilogue_inputs must be a tuple of up to {len(OF_FORMULA)} arrays or numbers"
         )
     if epilogue is not None:
-        from rocke_family_gemm._formula import formula_of  # Few calls have one.
+        with no_fork():
+            from rocke_family_gemm._formula import formula_of  # Few calls have one.
 
         epilogue = formula_of(epilogue, len(inputs))
     return {"epilogue": epilogue, **dict(zip(OF_FORMULA, inputs, strict=False))}

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from rocke._errors import IRError
+from rocke._fork import no_fork
 from rocke.ir import KernelDef, Parameter, SSAValue, Type
 from rocke.ir._verify import require_valid
 from rocke.lang._tracer import ACTIVE, Tracer, fail
@@ -46,11 +49,13 @@ class KernelBuilder:
         return self._kernel
 
     def __enter__(self) -> KernelBuilder:
-        self._outer = ACTIVE.set(self._tracer)
+        self._exits = contextlib.ExitStack()
+        self._exits.enter_context(no_fork())
+        self._exits.callback(ACTIVE.reset, ACTIVE.set(self._tracer))
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        ACTIVE.reset(self._outer)
+        self._exits.close()
         if error_type is None:
             parameters, ops = tuple(self._parameters), tuple(self._tracer.blocks[0])
             kernel = KernelDef(self._name, self._tracer.threads, parameters, ops)

@@ -2,6 +2,7 @@
 
 from rocke._dtypes import dtype_name, numpy_dtype, scalar_type
 from rocke._errors import choices
+from rocke._fork import no_fork
 from rocke.plugin._backend import (
     Compiler,
     Device,
@@ -42,5 +43,6 @@ __all__ = [
     "Device", "Emulator", "Engine", "Expected", "Extent", "Fact", "Family", "Heuristic", "Input",
     "Launch", "Lowering", "Pass", "Problem", "Program", "Request", "Resources", "Runtime",
     "ShapeFile", "ShapeFormat", "Space", "Storage", "Template", "Tensor", "TensorMap", "Toolchain",
-    "choices", "dtype_name", "hookimpl", "isolated", "numpy_dtype", "scalar_type", "tuning_table",
+    "choices", "dtype_name", "hookimpl", "isolated", "no_fork", "numpy_dtype", "scalar_type",
+    "tuning_table",
 ]  # fmt: skip

@@ -80,7 +80,10 @@ class Resources:
 
 
 class Toolchain(Protocol):
-    """A compiler, ready for one target. It raises `CompileError`, and is thread-safe."""
+    """A compiler, ready for one target. It raises `CompileError`, and is thread-safe.
+
+    It is opened, and it compiles, inside `no_fork`.
+    """
 
     @property
     def identity(self) -> str:
