@@ -32,11 +32,11 @@ _FEATURES = {
 
 def scalar(name: str, value: Any) -> Any:
     """The number in an array with no axes, for which a device is waited for. Else the value."""
-    if not _is_array(value) or value.ndim:
+    if not _is_array(value):
         return value
     if getattr(value, "requires_grad", False):
         raise ArgumentError(f"{name} requires a gradient, but is read as a number; detach it")
-    return value.item()
+    return value if value.ndim else value.item()
 
 
 def _is_array(value: object) -> bool:
