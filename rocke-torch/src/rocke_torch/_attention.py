@@ -11,6 +11,7 @@ from torch import Tensor
 import rocke
 import rocke_torch._attention_ops  # noqa: F401
 from rocke_torch._library import autocast, common_shape, require_numbers, require_tensors, spread
+from rocke_torch._seed import seed_for
 
 _Window = tuple[int, int]
 
@@ -34,7 +35,7 @@ def scaled_dot_product_attention(
     require_tensors(query=query, key=key, value=value)
     require_numbers(dropout_p=dropout_p, scale=scale)
     q, k, v, mask, lead = with_four_axes(query, key, value, attn_mask, enable_gqa)
-    seed = _seed(dropout_p, q)
+    seed = seed_for(dropout_p, None, q)
     out: Tensor = torch.ops.rocke.sdpa(q, k, v, mask, seed, dropout_p, is_causal, scale, emulate)[0]
     return out if len(lead) == 2 else out.reshape(*lead, *out.shape[2:])
 
@@ -138,12 +139,7 @@ def _flash(
     require_numbers(dropout_p=dropout_p, softmax_scale=scale, softcap=softcap)
     out, lse = torch.ops.rocke.flash_attn(
         autocast(q), autocast(k), autocast(v), cu_seqlens_q, cu_seqlens_k, alibi_slopes,
-        _seed(dropout_p, q), max_seqlen_q, max_seqlen_k, dropout_p, scale, causal, window_size,
-        softcap, deterministic, emulate,
+        seed_for(dropout_p, None, q), max_seqlen_q, max_seqlen_k, dropout_p, scale, causal,
+        window_size, softcap, deterministic, emulate,
     )  # fmt: skip
     return (out, lse, None) if returns_lse else out
-
-
-def _seed(dropout_p: float, like: Tensor) -> Tensor | None:
-    """Drawn by a torch op on the device, so that whatever replays torch's generator replays it."""
-    return torch.randint(2**62, (1,), device=like.device) if dropout_p else None

@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 
 import rocke
 from rocke_torch._report import Decision
+from rocke_torch._seed import mark_seeds
 
 _log = logging.getLogger("rocke.torch")
 
@@ -48,7 +49,6 @@ class Backend:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
         # These take seconds to load, and the ops alone need none of them.
-        from functorch.compile import min_cut_rematerialization_partition
         from torch._dynamo.backends.common import aot_autograd
 
         from rocke_torch._attending import replace_attention
@@ -60,7 +60,7 @@ class Backend:
         return aot_autograd(
             fw_compiler=functools.partial(self._compile, "forward", attentions),
             bw_compiler=functools.partial(self._compile, "backward", {}),
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=_partition,
             keep_inference_input_mutations=True,
         )(module, inputs)
 
@@ -84,7 +84,25 @@ class Backend:
         for decision in decisions:
             _log.info("%s", decision)
         self.decisions.extend(decisions)
-        return make_boxed_func(_with_inductor(module, inputs) if self.inductor else module.forward)
+        is_lowered = self.inductor and not _replays_draws(module)
+        return make_boxed_func(_with_inductor(module, inputs) if is_lowered else module.forward)
+
+
+def _partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+    """A checkpoint has marked its seeds to be drawn again, but they are cheaper to save."""
+    from functorch.compile import min_cut_rematerialization_partition
+
+    mark_seeds(joint.graph)
+    return min_cut_rematerialization_partition(joint, inputs, **options)
+
+
+def _replays_draws(module: GraphModule) -> bool:
+    """Whether it saves or restores the generator's state, which Inductor cannot trace again."""
+    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+
+    return any(
+        node.target in (run_and_save_rng_state, run_with_rng_state) for node in module.graph.nodes
+    )
 
 
 def _with_subgraphs(module: GraphModule) -> Iterator[GraphModule]:
