@@ -104,7 +104,28 @@ def test_it_is_right_when_compiled_whole(place, case):
     place.assert_near(compiled(*arguments), expected)
 
 
-@pytest.mark.parametrize("case", CASES)
+def with_out(case):
+    @functools.wraps(case)
+    def writing(place):
+        arguments, options, expected = case(place)
+        return arguments, {**options, "out": torch.zeros_like(expected).half()}, expected
+
+    return pytest.param(writing, id=f"{case.__name__}_out")
+
+
+def flash_attn_varlen_func(place):
+    (q, k, v, _, starts, *_), _, expected = unified_attention(place)
+    return (q, k, v, starts, 9 * starts, 1, 9), {"block_table": int32(place, [1])}, expected
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *CASES,
+        flash_attn_varlen_func,
+        *map(with_out, [scaled_matmul, grouped_matmul, fp8_attention]),
+    ],
+)
 def test_its_op_passes_opcheck(place, case, monkeypatch):
     # opcheck looks for changed inputs with allclose, which torch lacks for fp8.
     close = torch.allclose

@@ -1,19 +1,21 @@
 """rocKE for PyTorch: ops with autograd, and a backend for `torch.compile`."""
 
-from rocke_torch._attention import (
-    flash_attn_func,
-    flash_attn_varlen_func,
-    scaled_dot_product_attention,
-)
+from rocke_torch._attention import scaled_dot_product_attention
 from rocke_torch._backend import Backend
-from rocke_torch._gemm import linear, matmul
+from rocke_torch._flash import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
 from rocke_torch._inference import (
     block_sparse_attention,
     flash_attn_with_kvcache,
     fp8_attention,
-    grouped_matmul,
     sage_attention,
-    scaled_matmul,
     unified_attention,
 )
 from rocke_torch._report import Decision
@@ -23,7 +25,11 @@ __all__ = [
     "Decision",
     "block_sparse_attention",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fp8_attention",
     "grouped_matmul",

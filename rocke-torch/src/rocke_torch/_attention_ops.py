@@ -26,11 +26,12 @@ def _sdpa(
     is_causal: bool,
     scale: float | None,
     emulate: str | None,
+    arch: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     out = _sdpa_result(q, k, v)
     _, lse = call(
         _attend, emulate, q, k, v, out, mask=mask, scale=scale, seed=seed, dropout_p=dropout_p,
-        causal="top_left" if is_causal else None, return_lse=True,
+        causal="top_left" if is_causal else None, return_lse=True, arch=arch,
     )  # fmt: skip
     return out, lse
 
@@ -77,10 +78,11 @@ def _sdpa_backward(
     is_causal: bool,
     scale: float | None,
     emulate: str | None,
+    arch: str | None = None,
 ) -> _Gradients:
     dq, dk, dv = call(
         family.scaled_dot_product_attention_backward, emulate, packed(grad), q, k, v, out, lse,
-        mask, dropout_p, is_causal, scale=scale, enable_gqa=True, seed=seed,
+        mask, dropout_p, is_causal, scale=scale, enable_gqa=True, seed=seed, arch=arch,
     )  # fmt: skip
     return dq, dk, dv
 
@@ -102,12 +104,13 @@ def _flash(
     softcap: float,
     deterministic: bool,
     emulate: str | None,
+    arch: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     lengths = _lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     out, lse, _ = call(
         family.flash_attn_varlen_func if lengths else family.flash_attn_func, emulate, q, k, v,
         *lengths, dropout_p, scale, causal, window_size, softcap, alibi_slopes,
-        return_attn_probs=True, seed=seed,
+        return_attn_probs=True, seed=seed, arch=arch,
     )  # fmt: skip
     return out, lse
 
@@ -138,12 +141,14 @@ def _flash_backward(
     softcap: float,
     deterministic: bool,
     emulate: str | None,
+    arch: str | None = None,
 ) -> _Gradients:
     lengths = _lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     dq, dk, dv = call(
         family.flash_attn_varlen_backward if lengths else family.flash_attn_backward, emulate,
         packed(grad), q, k, v, out, lse, *lengths, dropout_p, scale, causal, window_size, softcap,
         alibi_slopes, deterministic or torch.are_deterministic_algorithms_enabled(), seed=seed,
+        arch=arch,
     )  # fmt: skip
     return dq, dk, dv
 

@@ -46,13 +46,21 @@ def in_forward_mode() -> bool:
 
 
 def call(
-    function: Callable[..., Any], emulate: str | None, first: Tensor, *others: Any, **options: Any
+    function: Callable[..., Any],
+    emulate: str | None,
+    first: Tensor,
+    *others: Any,
+    arch: str | None = None,
+    **options: Any,
 ) -> Any:
-    """`function(first, *others, **options)`, wherever `first` is."""
+    """`function(first, *others, **options)`, wherever `first` is.
+
+    `emulate` is for CPU tensors alone. `arch` is for those too, and a GPU must be of it.
+    """
     if in_forward_mode():  # torch would take the result's tangent for zero
         raise rocke.UnsupportedError("rocKE's ops have no forward-mode derivative; use backward")
     if first.is_cuda:
-        return function(first, *others, **options)
+        return function(first, *others, **options, arch=arch)
 
     def convert(value: Any) -> Any:
         return as_array(value) if isinstance(value, Tensor) and value.is_cpu else value
@@ -61,7 +69,9 @@ def call(
         return as_tensor(value) if isinstance(value, np.ndarray) else value
 
     options = {name: convert(value) for name, value in options.items()}
-    arch = arch_of(first.device, emulate)
+    if emulate and arch and arch_of(first.device, emulate) != arch_of(first.device, arch):
+        raise rocke.ArgumentError(f"emulate is {emulate!r}, but arch is {arch!r}; pass one of them")
+    arch = arch_of(first.device, arch if emulate is None else emulate)
     with rocke.emulate():
         result = function(*map(convert, (first, *others)), **options, arch=arch)
     return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)

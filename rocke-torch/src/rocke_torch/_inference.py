@@ -1,4 +1,4 @@
-"""The families' functions that have no gradient, as ops that `torch.compile` can trace."""
+"""The kinds of attention that have no gradient, as ops that `torch.compile` can trace."""
 
 from __future__ import annotations
 
@@ -9,66 +9,28 @@ from torch import Tensor
 
 import rocke
 import rocke_torch._inference_ops  # noqa: F401
-from rocke_torch._library import autocast, require_numbers, require_tensors
+from rocke_family_attention.conventions import (
+    flag,
+    flash_settings,
+    read_blocks,
+    refuse_features,
+    scalar,
+)
+from rocke_torch._library import autocast, refuse_gradients, require_tensors, tensor_of
 
-_Window = tuple[int, int]
 _Factor: TypeAlias = Tensor | float | None
 _ops = torch.ops.rocke
+_CACHED = "attention over a cache"
 
 
-def scaled_matmul(
-    a: Tensor,
-    b: Tensor,
-    scale_a: _Factor = None,
-    scale_b: _Factor = None,
-    *,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    output_scale: float | None = None,
-    out_dtype: torch.dtype = torch.bfloat16,
-    fast_accum: bool = False,
-    emulate: str | None = None,
-) -> Tensor:
-    """`rocke_family_gemm.matmul` of matrices of fp8, int8 or packed fp4, with their scales."""
-    require_tensors(a=a, b=b)
-    require_numbers(output_scale=output_scale)
-    result: Tensor = _ops.scaled_gemm(
-        a, b, _tensor(scale_a, a), _tensor(scale_b, a), bias, activation, residual, output_scale,
-        out_dtype, fast_accum, emulate,
-    )  # fmt: skip
-    return result
+def _settings(is_causal: bool, scale: float | None, enable_gqa: bool) -> tuple[Any, ...]:
+    return flag("is_causal", is_causal), scalar("scale", scale), bool(enable_gqa)
 
 
-def grouped_matmul(
-    a: Tensor,
-    b: Tensor,
-    group_sizes: Tensor,
-    *,
-    scale_a: _Factor = None,
-    scale_b: _Factor = None,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    output_scale: float | None = None,
-    out_dtype: torch.dtype | None = None,
-    fast_accum: bool = False,
-    emulate: str | None = None,
-) -> Tensor:
-    """The first `group_sizes[0]` rows of `a` times `b[0]`, the next ones times `b[1]`, and so on.
-
-    Rows that are in no group are uninitialised. For 8-bit operands the result is by default bf16.
-    """
-    require_tensors(a=a, b=b, group_sizes=group_sizes)
-    require_numbers(output_scale=output_scale)
-    a, b = autocast(a), autocast(b)
-    if out_dtype is None:
-        out_dtype = torch.bfloat16 if a.itemsize == 1 else a.dtype
-    result: Tensor = _ops.grouped_gemm(
-        a, b, group_sizes, _tensor(scale_a, a), _tensor(scale_b, a), bias, activation, residual,
-        output_scale, out_dtype, fast_accum, emulate,
-    )  # fmt: skip
-    return result
+def _descales(like: Tensor, *factors: _Factor) -> list[Tensor | None]:
+    return [
+        tensor_of(f"{x}_descale", factor, like) for x, factor in zip("qkv", factors, strict=True)
+    ]
 
 
 def sage_attention(
@@ -81,14 +43,15 @@ def sage_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
+    arch: str | None = None,
     emulate: str | None = None,
 ) -> Any:
     """`scaled_dot_product_attention`, with the scores' product in int8."""
     require_tensors(query=query, key=key, value=value)
-    require_numbers(scale=scale)
     result = _ops.sage_attention(
-        *map(autocast, (query, key, value)), attn_mask, is_causal, scale, enable_gqa, emulate
-    )
+        *map(autocast, (query, key, value)), attn_mask, *_settings(is_causal, scale, enable_gqa),
+        emulate, arch,
+    )  # fmt: skip
     return result if return_lse else result[0]
 
 
@@ -105,40 +68,52 @@ def fp8_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
+    arch: str | None = None,
     emulate: str | None = None,
 ) -> Any:
-    """`scaled_dot_product_attention` of fp8 tensors, with both products in fp8. It gives bf16."""
+    """`scaled_dot_product_attention` of fp8 tensors, with both products in fp8.
+
+    The result is bf16, unless `out` is given.
+    """
     require_tensors(query=query, key=key, value=value)
-    descales = [_tensor(each, query) for each in (q_descale, k_descale, v_descale)]
-    require_numbers(scale=scale)
-    result = _ops.fp8_attention(
-        query, key, value, *descales, attn_mask, is_causal, scale, enable_gqa, emulate
-    )
-    return result if return_lse else result[0]
+    descales = _descales(query, q_descale, k_descale, v_descale)
+    inputs = query, key, value, *descales, attn_mask, *_settings(is_causal, scale, enable_gqa)
+    if out is None:
+        out, lse = _ops.fp8_attention(*inputs, emulate, arch)
+    else:
+        require_tensors(out=out)
+        refuse_gradients("fp8_attention", *inputs, out)
+        lse = _ops.fp8_attention_out(*inputs, out, emulate, arch)
+    return (out, lse) if return_lse else out
 
 
 def block_sparse_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    block_mask: Tensor | None = None,
+    block_mask: Any = None,
     *,
     block_indices: Tensor | None = None,
     block_counts: Tensor | None = None,
-    block_size: int | tuple[int, int] = 128,
+    block_size: int | tuple[int, int] | None = None,
+    attn_mask: Tensor | None = None,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
     return_lse: bool = False,
+    arch: str | None = None,
     emulate: str | None = None,
 ) -> Any:
-    """`scaled_dot_product_attention` over some blocks of the scores. The others cost nothing."""
+    """`scaled_dot_product_attention` over some blocks of the scores. The others cost nothing.
+
+    `block_mask` is a tensor of booleans or integers, or a FlexAttention `BlockMask`.
+    """
     require_tensors(query=query, key=key, value=value)
-    sizes = (block_size, block_size) if isinstance(block_size, int) else block_size
-    require_numbers(scale=scale)
+    block_mask, sizes, attn_mask = read_blocks(query, key, block_mask, block_size, attn_mask)
     result = _ops.block_sparse_attention(
         *map(autocast, (query, key, value)), block_mask, block_indices, block_counts, sizes,
-        is_causal, scale, enable_gqa, emulate,
+        *_settings(is_causal, scale, enable_gqa), emulate, arch, attn_mask,
     )  # fmt: skip
     return result if return_lse else result[0]
 
@@ -157,28 +132,35 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: _Window = (-1, -1),
-    softcap: float = 0.0,
+    window_size: Any = (-1, -1),
+    softcap: float | None = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
     *,
+    arch: str | None = None,
     emulate: str | None = None,
 ) -> Any:
     """Attend to a cache, after writing `k` and `v` into it at `cache_seqlens`."""
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    require_numbers(softmax_scale=softmax_scale, softcap=softcap)
-    if isinstance(cache_seqlens, int):  # As a tensor it is trusted, so it is checked here.
+    if isinstance(cache_seqlens, Tensor):
+        if not (cache_seqlens.dim() or cache_seqlens.is_floating_point()):
+            cache_seqlens = cache_seqlens.to(q.device, torch.int32).repeat(q.shape[0])
+    elif (cache_seqlens := scalar("cache_seqlens", cache_seqlens)) is not None:
+        if not isinstance(cache_seqlens, int | torch.SymInt):
+            raise rocke.ArgumentError(
+                f"cache_seqlens is {cache_seqlens!r:.40}; pass an integer or a tensor"
+            )
         capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
         if not 0 <= cache_seqlens <= (most := capacity - (0 if k is None else k.shape[1])):
             raise rocke.ArgumentError(f"cache_seqlens is {cache_seqlens}; it must be 0 to {most}")
         cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
-    _refuse_gradients(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
+    refuse_gradients(_CACHED, q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
     result = _ops.flash_attn_with_kvcache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
-        cache_leftpad, block_table, softmax_scale, causal, window_size, softcap,
-        rotary_interleaved, alibi_slopes, num_splits, emulate,
+        cache_leftpad, block_table, *flash_settings(softmax_scale, causal, window_size, softcap),
+        bool(rotary_interleaved), alibi_slopes, scalar("num_splits", num_splits), emulate, arch,
     )  # fmt: skip
     return result if return_softmax_lse else result[0]
 
@@ -194,9 +176,9 @@ def unified_attention(
     max_seqlen_k: int,
     softmax_scale: float,
     causal: bool,
-    window_size: _Window,
+    window_size: Any,
     block_table: Tensor,
-    softcap: float,
+    softcap: float | None,
     q_descale: _Factor,
     k_descale: _Factor,
     v_descale: _Factor,
@@ -205,31 +187,46 @@ def unified_attention(
     qq_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     *,
+    seq_threshold_3D: int | None = None,
+    num_par_softmax_segments: int | None = None,
+    softmax_segm_output: Tensor | None = None,
+    softmax_segm_max: Tensor | None = None,
+    softmax_segm_expsum: Tensor | None = None,
+    use_td: bool = False,
+    backend: str | None = None,
+    kv_quant_mode: int | None = None,
+    k_scale_cache: Tensor | None = None,
+    v_scale_cache: Tensor | None = None,
+    q_scales: Tensor | None = None,
+    mm_prefix_range: Tensor | None = None,
+    mm_prefix_clamp_sliding_window: bool = False,
+    rswa_prefix_lens: Tensor | None = None,
+    rswa_window: int | None = None,
+    use_alibi_sqrt: bool = False,
+    chunk_lookback: int = -1,
+    shuffled_kv_cache: bool | None = False,
+    skip_reduce: bool = False,
+    products: str | None = None,
+    arch: str | None = None,
     emulate: str | None = None,
 ) -> Tensor:
-    """Packed queries against a paged cache that already holds this step's keys. Writes `out`."""
+    """Packed queries against a paged cache that already holds this step's keys. Writes `out`.
+
+    The keywords are those of `rocke_family_attention.unified_attention`.
+    """
+    refuse_features(
+        kv_quant_mode=kv_quant_mode, k_scale_cache=k_scale_cache, v_scale_cache=v_scale_cache,
+        q_scales=q_scales, mm_prefix_range=mm_prefix_range, rswa_prefix_lens=rswa_prefix_lens,
+        rswa_window=rswa_window, use_alibi_sqrt=use_alibi_sqrt, chunk_lookback=chunk_lookback,
+        shuffled_kv_cache=shuffled_kv_cache, skip_reduce=skip_reduce,
+    )  # fmt: skip
     require_tensors(q=q, k=k, v=v, out=out)
-    require_numbers(softmax_scale=softmax_scale, softcap=softcap)
-    descales = [_tensor(each, q) for each in (q_descale, k_descale, v_descale)]
-    _refuse_gradients(q, k, v, out, *descales, alibi_slopes, output_scale, qq_bias, sinks)
+    descales = _descales(q, q_descale, k_descale, v_descale)
+    refuse_gradients(_CACHED, q, k, v, out, *descales, alibi_slopes, output_scale, qq_bias, sinks)
     _ops.unified_attention(
-        q, k, v, out, cu_seqlens_q, max_seqlen_q, seqused_k, max_seqlen_k, block_table,
-        softmax_scale, causal, window_size, softcap, *descales, alibi_slopes,
-        _tensor(output_scale, q), qq_bias, sinks, emulate,
+        q, k, v, out, cu_seqlens_q, scalar("max_seqlen_q", max_seqlen_q), seqused_k,
+        scalar("max_seqlen_k", max_seqlen_k), block_table,
+        *flash_settings(softmax_scale, causal, window_size, softcap), *descales, alibi_slopes,
+        tensor_of("output_scale", output_scale, q), qq_bias, sinks, emulate, arch, products,
     )  # fmt: skip
     return out
-
-
-def _refuse_gradients(*inputs: object) -> None:
-    """Before the call, since autograd keeps no history of what an op writes in place."""
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
-        raise rocke.UnsupportedError(
-            "attention over a cache has no gradient; call it under torch.no_grad(), or detach "
-            "its inputs"
-        )
-
-
-def _tensor(factor: _Factor, like: Tensor) -> Tensor | None:
-    if factor is None or isinstance(factor, Tensor):
-        return factor
-    return like.new_full((), factor, dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,8 @@ def define(
 
     def refuse(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         refusal = torch.ops.rocke._refuse_gradient(gradients, name)
-        pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=True)
+        # The dispatcher drops trailing arguments that have their defaults.
+        pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=False)
         return tuple(refusal.expand(shape) if is_needed else None for shape, is_needed in pairs)
 
     def checked_fake(*arguments: Any) -> Any:
@@ -95,11 +97,23 @@ def require_tensors(**values: object) -> None:
             raise rocke.ArgumentError(f"{name} is a {type(value).__name__}; pass a torch tensor")
 
 
-def require_numbers(**values: object) -> None:
-    """An op would read a tensor's value and forget its gradient."""
-    for name, value in values.items():
-        if isinstance(value, Tensor):
-            raise rocke.ArgumentError(f"{name} is a tensor; pass a Python number")
+def tensor_of(name: str, value: Any, like: Tensor) -> Tensor | None:
+    """An op's argument has one type, so a number that may be a tensor becomes one."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not isinstance(value, numbers.Real | torch.SymInt | torch.SymFloat):
+        raise rocke.ArgumentError(
+            f"{name} is a {type(value).__name__}; pass a number or a torch tensor"
+        )
+    return like.new_full((), value, dtype=torch.float32)
+
+
+def refuse_gradients(what: str, *inputs: object) -> None:
+    """Before the call, since autograd keeps no history of what an op writes in place."""
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+        raise rocke.UnsupportedError(
+            f"{what} has no gradient; call it under torch.no_grad(), or detach its inputs"
+        )
 
 
 def packed(tensor: Tensor, axes: int = 1) -> Tensor:
