@@ -17,8 +17,11 @@ add_library(rocke_emulator SHARED
   base/target.cpp
   checker/bank_conflicts.cpp
   checker/checker.cpp
+  checker/divergence.cpp
+  checker/global_races.cpp
   checker/lds_races.cpp
   checker/twin.cpp
+  checker/wait_states.cpp
   isa/decode_gfx11.cpp
   isa/decode_gfx11_vector.cpp
   isa/decode_gfx9.cpp

@@ -189,6 +189,7 @@ TWINS = {
         ds_read_b32 v2, v255 ; 1
         s_waitcnt lgkmcnt(0)
         v_mfma_f32_16x16x4_f32 v[4:7], v2, v0, 0
+        s_nop 9
         global_store_dword v255, v4, s[6:7] | global_store_dword v255, v5, s[6:7] ; 2
     """),
     "garbage passes through a maximum and the LDS": ("uninitialised_lds", "a store", f"""
@@ -322,9 +323,9 @@ def test_without_checking_a_hazard_runs_to_the_end(name):
             f"v_cmp_{test}, v2\nv_cndmask_b32 v2, 0, 1, vcc"
             for test in ("eq_u32 vcc, 0", "lt_f32 vcc, 4.0", "gt_f16 vcc, -4.0", "gt_u32 vcc, 9")
         ),
-        "v_mfma_f32_16x16x4_f32 v[2:5], v2, v2, 0\nv_max_f32 v2, 0, v2",
-        "v_mov_b32 v3, v2\nv_mov_b32 v2, 0\nv_swap_b32 v3, v2\n"
-        "v_mfma_f32_16x16x4_f32 v[2:5], v2, v2, 0",
+        "v_mfma_f32_16x16x4_f32 v[2:5], v2, v2, 0\ns_nop 9\nv_max_f32 v2, 0, v2",
+        "v_mov_b32 v3, v2\nv_mov_b32 v2, 0\nv_swap_b32 v3, v2\ns_nop 1\n"
+        "v_mfma_f32_16x16x4_f32 v[2:5], v2, v2, 0\ns_nop 9",
     ],
 )
 def test_one_word_of_garbage_is_followed_through_what_hides_most_values(use, address):

@@ -56,7 +56,7 @@ DEFINITIONS = [
     ("v_cvt_u16_f16 v3, v0", f16, lambda a, b, c: saturated(a, np.uint16)[:, :1]),
     ("v_dot2_f32_bf16 v3, v0, v1, 2.0", bf16, lambda a, b, c: f32(total(a * b) + 2)),
     ("v_cvt_f32_bf16 v3, v0", bf16, lambda a, b, c: f32(a[:, :1])),
-    ("v_pk_fma_f32 v[4:5], v[0:1], v[0:1], 1.0 op_sel:[0,1,0] op_sel_hi:[1,1,0]\n"
+    ("v_pk_fma_f32 v[4:5], v[0:1], v[0:1], 1.0 op_sel:[1,0,0] op_sel_hi:[1,1,0]\n"
      "v_swap_b32 v3, v4\nv_mov_b32 v4, v5",
      f32, lambda a, b, c: f32(pair(a * b, b * b) + 1)),
     ("v_fmaak_f32 v3, v0, v1, 0x40400000", f32, lambda a, b, c: f32(a * b + 3)),

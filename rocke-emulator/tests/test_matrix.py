@@ -101,7 +101,9 @@ def test_operands_may_be_in_agprs_and_exec_is_ignored(rng):
         v_accvgpr_write_b32 a8, v4
         v_accvgpr_mov_b32 a9, a8
         s_mov_b64 exec, 1
+        s_nop 0
         v_mfma_f32_16x16x4_f32 a[0:3], a9, v5, 0
         s_mov_b64 exec, -1
+        s_nop 8
     """ + "\n".join(f"v_accvgpr_read_b32 v{i}, a{i}" for i in range(4))
     np.testing.assert_array_equal(on_registers(body, registers), expected)

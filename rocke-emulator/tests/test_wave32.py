@@ -77,7 +77,8 @@ def test_a_16_bit_operand_is_either_half_and_leaves_the_other_alone(arch, rng):
 )
 def test_lanes_are_exchanged(arch, body, source, from_inactive, rng):
     old, values = rows_of(rng, 2)
-    got = on_registers(SOME_LANES + body, np.stack([old, values, 4 * LANE + 4]), arch)[0]
+    registers = np.stack([old, values, 4 * LANE + 4])
+    got = on_registers(SOME_LANES + body, registers, arch, check=False)[0]
     otherwise = {"keep": old, "zero": 0, "read": values[source]}[from_inactive]
     moved = np.where(ACTIVE[source], values[source], otherwise)
     np.testing.assert_array_equal(got, np.where(ACTIVE, moved, old))

@@ -84,6 +84,10 @@ def settle(arch):
     return "s_waitcnt vmcnt(0) lgkmcnt(0)" if arch in CDNA else "s_wait_idle"
 
 
+def nops(wait_states):
+    return "\n".join(f"s_nop {min(left, 16) - 1}" for left in range(wait_states, 0, -16))
+
+
 @functools.cache
 def assemble(body, arch="gfx950", lds_bytes=4096):
     """The code object of a kernel with that body. Its lines are numbered as those of `body.s`."""
@@ -118,7 +122,7 @@ def compile_for_host(name):
     return output_of([tool("clang"), *flags, KERNELS / name, "-lm"])
 
 
-def on_registers(body, registers, arch="gfx950", memory=None):
+def on_registers(body, registers, arch="gfx950", memory=None, *, check=True):
     """Run `body` in one wave whose v0, v1, ... hold the rows of `registers`, and return them.
 
     `memory`, if given, is at s[6:7].
@@ -132,11 +136,11 @@ def on_registers(body, registers, arch="gfx950", memory=None):
         steps = (f"{access.format(row)}\n{step}" for row in range(len(rows)))
         return "\n".join(["v_mov_b32 v254, v255", *steps])
 
-    reset = f"{settle(arch)}\ns_mov_b64 exec, -1"
+    reset = f"{settle(arch)}\ns_mov_b64 exec, -1\n{nops(20)}"
     load = for_each_row("global_load_dword v{}, v254, s[4:5]")
     store = for_each_row("global_store_dword v254, v{}, s[4:5]")
     program = "\n".join([load, reset, body, reset, store])
-    rocke_emulator.run(assemble(program, arch), (1,), (lanes,), [rows, memory])
+    rocke_emulator.run(assemble(program, arch), (1,), (lanes,), [rows, memory], check=check)
     return rows
 
 

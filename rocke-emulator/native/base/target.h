@@ -35,6 +35,7 @@ struct Target {
   BankRule lds_reads[4], lds_writes[4];  // By dwords a lane, less one.
 
   bool is_gfx9() const { return generation == Generation::gfx9; }
+  bool is_gfx950() const { return is_gfx9() && minor == 5; }
   bool is_gfx1250() const { return generation == Generation::gfx1250; }
   bool since(Generation first) const { return generation >= first; }
 };

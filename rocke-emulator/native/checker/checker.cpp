@@ -23,6 +23,13 @@ bool is_half(const Operand& operand) {
          (operand.second_part == Part::whole || operand.second_part == operand.part);
 }
 
+// While any wave of the compute unit has an MFMA in flight, gfx950 can take the second source of
+// such an instruction's low half for zero (LLVM's fixPkF32OpSelBug).
+bool has_packed_f32_bug(const Target& target, const Instruction& in) {
+  return in.op->has(kPacked) && in.op->dst == Type::float32 && in.src[0].part == Part::low &&
+         in.src[1].part == Part::high && target.is_gfx950();
+}
+
 }  // namespace
 
 Checker::Checker(std::span<const Wave> waves, const Environment& environment)
@@ -33,12 +40,20 @@ Checker::Checker(std::span<const Wave> waves, const Environment& environment)
       scoreboards_(waves.size(),
                    Scoreboard((reg::v0 + environment.target->vector_registers) << half_shift_)),
       shadow_(*environment.target, clocks_, environment.lds,
-              environment.object->program().instructions().data()) {}
+              environment.object->program().instructions().data()),
+      global_shadow_(*environment.target, clocks_),
+      divergence_(waves) {
+  for (u32 wave = 0; environment.target->is_gfx9() && wave < waves.size(); ++wave)
+    wait_states_.emplace_back(*environment.target, wave);
+}
 
 void Checker::start() {
   std::ranges::fill(clocks_, Clock{});
   for (Scoreboard& scoreboard : scoreboards_) std::ranges::fill(scoreboard, Load{});
+  for (WaitStates& states : wait_states_) states.settle();
   shadow_.clear();
+  global_shadow_.clear();
+  divergence_.start();
   twins_.clear();
   taint_.reset();
 }
@@ -54,11 +69,18 @@ void Checker::execute(Wave& wave, const Instruction& in) {
     if (part->dst.is_register()) require_loaded(wave, part->dst, true, queue_);
     if (part->flag.is_register()) require_loaded(wave, part->flag, true, queue_);
   }
+  if (!wait_states_.empty()) wait_states_[wave.index].step(in);
+  if (has_packed_f32_bug(*environment_.target, in)) {
+    fail(FaultKind::hardware_bug,
+         "gfx950 miscomputes packed f32 with op_sel:[0,1] while the compute unit runs an MFMA; "
+         "swap the first two sources, or compile without packed-fp32-ops");
+  }
 
   const bool had_signalled = wave.has_signalled;
   if (!twins_.empty()) environment_.global->record();
   in.run(wave, in);
   if (!twins_.empty()) follow_with_twins(wave, in);
+  divergence_.step(wave, in);
 
   Clock& clock = clocks_[wave.index];
   if (queue_ != kQueues) issue(wave, in);
@@ -135,22 +157,38 @@ void Checker::observe(const Wave& wave, const Instruction& in, const LdsAccess& 
   shadow_.record(site, queue_, access);
 }
 
+void Checker::observe(const Wave& wave, const Instruction& in, const GlobalAccess& access) {
+  // Flags and locks are made of loads and stores that have a scope.
+  if (in.has_scope && access.action != LdsAccess::Action::update) return;
+  global_shadow_.record({wave.index, &in}, queue_, access);
+}
+
+std::optional<Fault> Checker::held_race() const {
+  if (const Fault* race = shadow_.unexcused_race()) return *race;
+  return global_shadow_.overwritten_read();
+}
+
 void Checker::pass_barrier() {
-  if (const Fault* race = shadow_.unexcused_race()) throw *race;
+  divergence_.pass_barrier();
+  if (const std::optional race = held_race()) throw *race;
   for (const Wave& wave : waves_) {
     Clock& clock = clocks_[wave.index];
     clock.published = wave.has_signalled ? clock.signalled : clock.completed;
   }
+  global_shadow_.pass_barrier();
 }
 
 void Checker::finish() const {
-  if (const Fault* race = shadow_.unexcused_race()) throw *race;
+  if (const std::optional race = held_race()) throw *race;
   if (taint_) throw *taint_;
 }
 
 Fault Checker::root_cause(const Fault& fault) const {
-  const bool is_hazard = fault.kind == FaultKind::lds_race || fault.kind == FaultKind::missing_wait;
-  if (is_hazard || fault.kind == FaultKind::interrupted) return fault;
+  using enum FaultKind;
+  for (const FaultKind cause : {missing_wait, missing_wait_states, hardware_bug, lds_race,
+                                global_race, divergence, interrupted}) {
+    if (fault.kind == cause) return fault;
+  }
   if (const Fault* race = shadow_.unexcused_race()) return *race;
   return taint_.value_or(fault);
 }

@@ -1,12 +1,16 @@
 // Watches one workgroup run, and reports what could go wrong on the hardware although it went right
-// here: a missing wait, a race in the LDS, or a result that depends on uninitialised LDS.
+// here: a missing wait or wait state, a race, divergence, an encoding that the chip miscomputes, or
+// a result that depends on uninitialised LDS.
 #pragma once
 
 #include <list>
 #include <optional>
 
+#include "checker/divergence.h"
+#include "checker/global_races.h"
 #include "checker/lds_races.h"
 #include "checker/twin.h"
+#include "checker/wait_states.h"
 
 namespace emu {
 
@@ -20,6 +24,9 @@ class Checker {
   // Called by the running instruction, before it touches the LDS.
   void observe(const Wave& wave, const Instruction& in, const LdsAccess& access,
                u64 lanes_out_of_range);
+  // Likewise, before it touches global memory.
+  void observe(const Wave& wave, const Instruction& in, const GlobalAccess& access);
+  const Divergence& divergence() const { return divergence_; }
   void pass_barrier();
   void finish() const;
   // The fault to report in place of one that a race or uninitialised LDS may have caused.
@@ -41,6 +48,7 @@ class Checker {
   Slots slots_of(const Operand& operand) const;
   void require_loaded(const Wave& wave, const Operand& operand, bool writing,
                       Queue own_queue) const;
+  std::optional<Fault> held_race() const;
   void follow_with_twins(const Wave& wave, const Instruction& in);
   void issue(const Wave& wave, const Instruction& in);
 
@@ -50,6 +58,9 @@ class Checker {
   u32 half_shift_;
   std::vector<Scoreboard> scoreboards_;
   LdsShadow shadow_;
+  GlobalShadow global_shadow_;
+  Divergence divergence_;
+  std::vector<WaitStates> wait_states_;  // By wave, on CDNA.
   std::list<Twin> twins_;
   // Held back until the end, because a race may yet turn out to be why the LDS was unwritten.
   std::optional<Fault> taint_;
@@ -57,5 +68,10 @@ class Checker {
   Queue queue_ = kQueues;
   bool read_unwritten_ = false;
 };
+
+// Called by an instruction that gives active lanes the values of these.
+inline void observe_lanes(const Wave& wave, u64 sources) {
+  if (const Checker* checker = wave.env->checker) checker->divergence().read_lanes(wave, sources);
+}
 
 }  // namespace emu

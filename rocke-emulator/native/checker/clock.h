@@ -26,9 +26,9 @@ struct Clock {
 };
 
 inline const char* counter_of(const Target& target, Queue queue) {
-  constexpr const char* kSplit[] = {"loadcnt", "dscnt", "asynccnt", "kmcnt"};
+  constexpr const char* kSplit[] = {"loadcnt", "dscnt", "asynccnt", "kmcnt", "storecnt"};
   if (target.since(Generation::gfx12)) return kSplit[queue];
-  return queue == kVectorQueue ? "vmcnt" : "lgkmcnt";
+  return queue == kVectorQueue ? "vmcnt" : queue == kStoreQueue ? "vscnt" : "lgkmcnt";
 }
 
 }  // namespace emu

@@ -116,12 +116,14 @@ void Decoder::control() {
   }
 }
 
-// No register and no place in the LDS depends on the counters that are not named here.
+// No register and no place in memory depends on the counters that are not named here.
 void Decoder::split_wait(u32 counts) {
   const std::string_view name = in_.mnemonic;
   const u8 count = field(counts, 5, 0);
   if (name == "s_wait_loadcnt" || name == "s_waitcnt_vmcnt") in_.waits[kVectorQueue] = count;
   if (name == "s_wait_loadcnt_dscnt") in_.waits[kVectorQueue] = field(counts, 13, 8);
+  if (name == "s_wait_storecnt" || name == "s_waitcnt_vscnt") in_.waits[kStoreQueue] = count;
+  if (name == "s_wait_storecnt_dscnt") in_.waits[kStoreQueue] = field(counts, 13, 8);
   if (name.ends_with("_dscnt")) in_.waits[kLdsQueue] = count;
   if (name == "s_wait_asynccnt") in_.waits[kAsyncQueue] = count;
   if (name == "s_wait_kmcnt" && count % 32 == 0) in_.waits[kScalarQueue] = 0;
@@ -184,6 +186,7 @@ void Decoder::mubuf() {
   in_.immediate = field(word, 11, 0);
   in_.has_offset = bit(word, 54);
   in_.has_index = bit(word, 55);
+  in_.has_scope = bit(word, 14);
   buffer_operands(field(word, 39, 32), field(word, 47, 40), 4 * field(word, 52, 48),
                   field(word, 63, 56), bit(word, 14));
 }
@@ -199,6 +202,7 @@ void Decoder::vbuffer() {
   in_.immediate = field(last, 31, 8);
   in_.has_offset = bit(word, 62);
   in_.has_index = bit(word, 63);
+  in_.has_scope = field(word, 51, 50) != 0;
   buffer_operands(field(last, 7, 0), field(word, 39, 32), field(word, 49, 41), field(word, 6, 0),
                   bit(word, 52));
 }
@@ -221,6 +225,7 @@ void Decoder::flat() {
   const Space segment = kSegments[field(word, 17, 16)];
   if (!select(segment, field(word, 24, 18)) || op_->bytes == 0) return;
   in_.immediate = segment == Space::flat ? field(word, 11, 0) : sign_extend(word, 13);
+  in_.has_scope = bit(word, 14);
   flat_address(segment, field(word, 39, 32), field(word, 54, 48), bit(word, 55));
   memory_data(field(word, 47, 40), field(word, 63, 56), false, bit(word, 14));
   place_memory_operands(kSrc1);
@@ -233,6 +238,7 @@ void Decoder::vflat() {
   const Space segment = kSegments[field(word, 25, 24)];
   if (!select(segment, field(word, 21, 14)) || op_->bytes == 0) return;
   in_.immediate = sign_extend(last >> 8, 24);
+  in_.has_scope = field(word, 51, 50) != 0;
   flat_address(segment, field(last, 7, 0), field(word, 6, 0), bit(word, 49));
   if (target_.is_gfx1250() && in_.src[kAddress].dwords == 1) {
     in_.signed_offset = true;

@@ -71,6 +71,7 @@ void Decoder::mubuf() {
   in_.has_offset = bit(word, 12);
   in_.has_index = bit(word, 13);
   in_.to_lds = bit(word, 16);
+  in_.has_scope = bit(word, 14) || bit(word, 15);
   in_.src[kAddress] = vectors(field(word, 39, 32), in_.has_offset + in_.has_index);
   in_.src[kBase] = scalars(4 * field(word, 52, 48), 4);
   in_.src[kScalarOffset] = source(field(word, 63, 56), Type::uint32);
@@ -87,6 +88,7 @@ void Decoder::flat() {
   const bool has_base = segment != Space::flat && scalar != kNoScalarAddress;
   in_.immediate = segment == Space::flat ? field(word, 11, 0) : sign_extend(word, 13);
   in_.to_lds = op_->has(kToLds);
+  in_.has_scope = bit(word, 16) || bit(word, 25);
   if (segment == Space::scratch) {
     in_.src[kAddress] = vectors(vector, bit(word, 13));
     in_.src[kBase] = scalars(scalar, has_base);

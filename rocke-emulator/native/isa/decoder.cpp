@@ -61,7 +61,8 @@ Queue DecoderBase::queue() const {
     case Kind::vmem:
       if (op_->has(kAsync)) return kAsyncQueue;
       // After GFX9, what returns no data has a counter of its own, on which no register depends.
-      return target_.is_gfx9() || !op_->has(kStores) || in_.dst.present() ? kVectorQueue : kQueues;
+      return target_.is_gfx9() || !op_->has(kStores) || in_.dst.present() ? kVectorQueue
+                                                                          : kStoreQueue;
     default: return kQueues;
   }
 }

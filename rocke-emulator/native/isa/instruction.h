@@ -88,8 +88,8 @@ struct Operand {
 enum class Kind : u8 { salu, valu, mfma, smem, vmem, lds, branch, wait, barrier, count };
 
 // A wave's memory operations are numbered from 1 in each queue. Scalar loads may complete in any
-// order, and the others complete in the order of their issue.
-enum Queue : u8 { kVectorQueue, kLdsQueue, kAsyncQueue, kScalarQueue, kQueues };
+// order, and the others complete in the order of their issue. GFX9 has no queue for stores alone.
+enum Queue : u8 { kVectorQueue, kLdsQueue, kAsyncQueue, kScalarQueue, kStoreQueue, kQueues };
 
 // For each queue, how many operations a wait leaves outstanding.
 using Waits = std::array<u8, kQueues>;
@@ -124,6 +124,8 @@ enum Trait : u32 {
   kAsync = 1 << 25,       // A copy to the LDS, to an address that each lane gives.
   kUncounted = 1 << 26,   // A memory instruction that no load counter counts.
   kNoClamp = 1 << 27,     // The CLAMP bit has a meaning that is not implemented.
+  kDot = 1 << 28,         // A dot product, whose result CDNA does not forward.
+  kNop = 1 << 29,         // The immediate is a number of further wait states.
 };
 
 using Handler = void (*)(Wave&, const Instruction&);
@@ -187,7 +189,7 @@ struct Instruction {
   i32 immediate = 0, second_immediate = 0;  // Offsets.
   const Instruction* target = nullptr;      // Of a relative branch.
 
-  Waits waits = {kNoWait, kNoWait, kNoWait, kNoWait};
+  Waits waits = {kNoWait, kNoWait, kNoWait, kNoWait, kNoWait};
 
   // Vector ALU.
   std::shared_ptr<const Instruction> dual;  // The second operation of a dual issue.
@@ -199,7 +201,8 @@ struct Instruction {
   u8 cbsz = 0, abid = 0, blgp = 0;
   // Memory.
   bool has_offset = false, has_index = false, to_lds = false, signed_offset = false;
-  u8 offset_scale = 1;  // Multiplies the offset that a register gives.
+  bool has_scope = false;  // It is marked to be coherent with other waves, as an atomic load is.
+  u8 offset_scale = 1;     // Multiplies the offset that a register gives.
 };
 
 }  // namespace emu

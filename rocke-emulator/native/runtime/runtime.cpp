@@ -63,7 +63,11 @@ Translation translate(FaultKind kind) {
     EMU_TRANSLATE(lds_out_of_bounds, hipErrorIllegalAddress);
     EMU_TRANSLATE(scratch_out_of_bounds, hipErrorIllegalAddress);
     EMU_TRANSLATE(missing_wait, hipErrorLaunchFailure);
+    EMU_TRANSLATE(missing_wait_states, hipErrorLaunchFailure);
+    EMU_TRANSLATE(hardware_bug, hipErrorLaunchFailure);
     EMU_TRANSLATE(lds_race, hipErrorLaunchFailure);
+    EMU_TRANSLATE(global_race, hipErrorLaunchFailure);
+    EMU_TRANSLATE(divergence, hipErrorLaunchFailure);
     EMU_TRANSLATE(uninitialised_lds, hipErrorLaunchFailure);
     EMU_TRANSLATE(deadlock, hipErrorLaunchTimeOut);
     EMU_TRANSLATE(instruction_limit, hipErrorLaunchTimeOut);

@@ -202,8 +202,9 @@ void add_control(Table& table) {
   table.add("s_trap", {trap, Kind::branch});
   table.add("s_barrier", {enter<Wave::State::at_barrier>, Kind::barrier});
   table.add("s_waitcnt", {do_nothing, Kind::wait});
-  for (const char* hint : {"s_nop", "s_sleep", "s_wakeup", "s_setprio", "s_icache_inv",
-                           "s_incperflevel", "s_decperflevel", "s_ttracedata"}) {
+  table.add("s_nop", {.run = do_nothing, .kind = Kind::salu, .traits = kNop});
+  for (const char* hint : {"s_sleep", "s_wakeup", "s_setprio", "s_icache_inv", "s_incperflevel",
+                           "s_decperflevel", "s_ttracedata"}) {
     table.add(hint, {do_nothing, Kind::salu});
   }
   const Semantics set{.run = set_register, .kind = Kind::salu, .src = {uint32, uint32}};

@@ -1,5 +1,6 @@
 // The instructions that move values between lanes, or between registers as a whole.
 #include "base/fault.h"
+#include "checker/checker.h"
 #include "semantics/valu.h"
 
 namespace emu {
@@ -53,6 +54,7 @@ void swap_lanes(Wave& wave, const Instruction& in) {
   }
   u64 upper = 0;
   for (u32 lane = 0; lane < kLanes; ++lane) upper |= u64{(lane & distance) == distance} << lane;
+  observe_lanes(wave, (wave.exec() & upper) >> distance | (wave.exec() & ~upper) << distance);
   wave.set_row(in.dst.reg, first, wave.exec() & upper);
   wave.set_row(in.src[0].reg, second, wave.exec() & upper >> distance);
 }
@@ -77,7 +79,7 @@ void swap_halves(Wave& wave, const Instruction& in) {
 void permute_rows(Wave& wave, const Instruction& in) {
   const u64 picks = join(wave.lane_value(in.src[1], 0), wave.lane_value(in.src[2], 0));
   const u64 readable = bit(in.op_sel, 0) ? kAllLanes : wave.exec();
-  u64 written = wave.exec();
+  u64 written = wave.exec(), read = 0;
   Row result;
   for (const u32 lane : SetBits{wave.exec()}) {
     const u32 pick =
@@ -85,7 +87,9 @@ void permute_rows(Wave& wave, const Instruction& in) {
     const u32 source = ((lane & 16) ^ in.op->variant) | pick % 16;
     result[lane] = bit(readable, source) ? wave.lane_value(in.src[0], source) : 0;
     if (!bit(readable, source) && !bit(in.op_sel, 1)) written &= ~(u64{1} << lane);
+    read |= u64{1} << source;
   }
+  if (!bit(in.op_sel, 0)) observe_lanes(wave, read);
   wave.set_row(in.dst.reg, result, written);
 }
 
@@ -131,10 +135,13 @@ void move_pair(Wave& wave, const Instruction& in) {
 template <class Source>
 void gather(Wave& wave, const Instruction& in, const Row& values, Source source_of) {
   Row result;
+  u64 read = 0;
   for (u32 lane = 0; lane < kLanes; ++lane) {
     const u32 source = source_of(lane);
+    read |= u64{bit(wave.exec(), lane)} << source;
     result[lane] = in.op->variant || bit(wave.exec(), source) ? values[source] : 0;
   }
+  if (!in.op->variant) observe_lanes(wave, read);
   wave.set_row(in.dst.reg, result, wave.exec());
 }
 

@@ -1,5 +1,6 @@
 // The buffer, global, scratch and flat instructions (chapters 9 and 10).
 #include "base/fault.h"
+#include "checker/checker.h"
 #include "machine/global_memory.h"
 #include "semantics/atomics.h"
 #include "semantics/buffer.h"
@@ -28,6 +29,7 @@ class Transfer {
   void to_global(const Addresses& addresses, u64 lanes) {
     GlobalPort& port = *wave_.env->global;
     auto& data = payload_.lanes;
+    observe(addresses, lanes, op_.bytes);
     with_size(op_.bytes, [&]<u32 Size>() {
       if (action_ == Action::read) {
         for (const u32 lane : SetBits{lanes}) port.read<Size>(addresses[lane], data[lane]);
@@ -41,10 +43,12 @@ class Transfer {
   }
 
   // For a lane of which only the first dwords are in range. The rest read as zero.
-  void to_global_in_part(u64 address, u32 lane, u32 dwords) {
+  void to_global_in_part(const Addresses& addresses, u32 lane, u32 dwords) {
     u32(&data)[4] = payload_.lanes[lane];
     if (action_ != Action::write) std::memset(data, 0, sizeof data);
-    if (action_ == Action::update) return;
+    if (action_ == Action::update || dwords == 0) return;
+    observe(addresses, u64{1} << lane, 4 * dwords);
+    const u64 address = addresses[lane];
     GlobalPort& port = *wave_.env->global;
     for (u32 i = 0; i < dwords; ++i) {
       action_ == Action::read ? port.read<4>(address + 4 * i, &data[i])
@@ -91,6 +95,11 @@ class Transfer {
   }
 
  private:
+  void observe(const Addresses& addresses, u64 lanes, u32 bytes) const {
+    if (Checker* checker = wave_.env->checker)
+      checker->observe(wave_, in_, {action_, addresses.data(), lanes, bytes, &payload_});
+  }
+
   void update(u64 address, u32 (&data)[4]) {
     const auto value = [&](u32 index) {
       return op_.bytes == 4 ? data[index] : load<u64>(&data[2 * index]);
@@ -132,7 +141,7 @@ void run_gfx11_buffer(Wave& wave, const Instruction& in) {
     const i64 room = resource.room(indices[lane], offset, scalar_offset);
     if (room >= in.op->bytes) continue;
     whole &= ~(u64{1} << lane);
-    transfer.to_global_in_part(addresses[lane], lane, std::max<i64>(room, 0) / 4);
+    transfer.to_global_in_part(addresses, lane, std::max<i64>(room, 0) / 4);
   }
   transfer.to_global(addresses, whole);
   transfer.deliver();
@@ -159,7 +168,7 @@ void run_buffer(Wave& wave, const Instruction& in) {
     whole &= ~(u64{1} << lane);
     const u32 dwords =
         structured || offset > resource.records ? 0 : (resource.records - offset) / 4;
-    transfer.to_global_in_part(addresses[lane], lane, dwords);
+    transfer.to_global_in_part(addresses, lane, dwords);
   }
   transfer.to_global(addresses, whole);
   transfer.deliver();

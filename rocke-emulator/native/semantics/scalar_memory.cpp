@@ -2,6 +2,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "checker/checker.h"
 #include "machine/global_memory.h"
 #include "semantics/buffer.h"
 #include "semantics/table.h"
@@ -18,15 +19,18 @@ void run_scalar_load(Wave& wave, const Instruction& in) {
     size = u64{resource.records} * std::max(resource.stride, 1u);
   }
   wave.env->counters->global_bytes_read += in.op->bytes;
+  const u64 address = (base + offset) & ~u64{std::min(in.op->bytes, 4u) - 1};
+  if (Checker* checker = wave.env->checker; checker && offset < size) {
+    const u32 bytes = std::min<u64>(in.op->bytes, size - offset);
+    checker->observe(wave, in, {LdsAccess::Action::read, &address, 1, bytes});
+  }
   if (in.op->bytes < 4) {
     u32 value = 0;
-    if (offset < size && in.op->bytes == 1) wave.env->global->read<1>(base + offset, &value);
-    if (offset < size && in.op->bytes == 2)
-      wave.env->global->read<2>((base + offset) & ~u64{1}, &value);
+    if (offset < size && in.op->bytes == 1) wave.env->global->read<1>(address, &value);
+    if (offset < size && in.op->bytes == 2) wave.env->global->read<2>(address, &value);
     return wave.set_uniform(in.dst,
                             in.op->has(kSigned) ? sign_extend(value, 8 * in.op->bytes) : value);
   }
-  const u64 address = (base + offset) & ~u64{3};
   for (u32 i = 0; i < in.dst.dwords; ++i) {
     u32& value = wave.scalars[in.dst.reg + i] = 0;
     if (offset + 4 * i < size) wave.env->global->read_scalar(address + 4 * i, value);

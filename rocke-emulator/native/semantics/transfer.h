@@ -20,6 +20,14 @@ struct LdsAccess {
   Payload& payload;
 };
 
+struct GlobalAccess {
+  LdsAccess::Action action;
+  const u64* addresses;  // By lane.
+  u64 lanes;
+  u32 bytes;
+  const Payload* payload = nullptr;  // Of a store.
+};
+
 // Calls `function.operator()<N>()` with the size as a constant, so that copies are single moves.
 template <class Function>
 void with_size(u32 bytes, Function function) {

@@ -5,6 +5,7 @@
 
 #include "base/fault.h"
 #include "base/floats.h"
+#include "checker/checker.h"
 
 namespace emu {
 namespace {
@@ -158,13 +159,15 @@ class Execution {
   // A lane whose source is missing or inactive reads zero, or else is not written (section 13.3.9).
   void shuffle(Pair& rows, u32 dwords) {
     Row from;
-    u64 valid = dpp_sources(in_.dpp.control, from), enabled = 0;
+    u64 valid = dpp_sources(in_.dpp.control, from), enabled = 0, read = 0;
     const u64 readable = in_.dpp.reads_inactive ? kAllLanes : wave_.exec();
     for (u32 lane = 0; lane < kLanes; ++lane) {
-      if (!bit(readable, from[lane])) valid &= ~(u64{1} << lane);
       enabled |= u64{bit(in_.dpp.row_mask, lane / 16) && bit(in_.dpp.bank_mask, lane / 4 % 4)}
                  << lane;
+      read |= u64{bit(valid & enabled & lanes_, lane)} << from[lane];
+      if (!bit(readable, from[lane])) valid &= ~(u64{1} << lane);
     }
+    if (!in_.dpp.reads_inactive) observe_lanes(wave_, read);
     for (u32 i = 0; i < dwords; ++i) {
       const Row before = rows[i];
       for (u32 lane = 0; lane < kLanes; ++lane)

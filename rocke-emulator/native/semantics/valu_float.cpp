@@ -233,9 +233,10 @@ void add_multiply_adds(Table& table) {
   table.add("v_madmk_f16", mad16.with(kLiteralSecond));
   table.add("v_madak_f16", mad16.with(kLiteralThird));
 
-  const Semantics dot_f16 = typed(valu<dot2<from_f16>>(), float32, {float16x2, float16x2, float32});
+  const Semantics dot_f16 =
+      typed(valu<dot2<from_f16>>(), float32, {float16x2, float16x2, float32}).with(kDot);
   const Semantics dot_bf16 =
-      typed(valu<dot2<from_bf16>>(), float32, {bfloat16x2, bfloat16x2, float32});
+      typed(valu<dot2<from_bf16>>(), float32, {bfloat16x2, bfloat16x2, float32}).with(kDot);
   table.add("v_dot2_f32_f16", dot_f16);
   table.add("v_dot2c_f32_f16", dot_f16.with(kTied));
   table.add("v_dot2_f32_bf16", dot_bf16);

@@ -238,8 +238,8 @@ void add_for_signedness(Table& table, std::string_view sign) {
   table.add(concat("v_mad_", t32, "_", t16), typed(mad, mad.dst, {mad16.dst, mad16.dst, mad.dst}));
 
   const auto add_dot = [&](u32 count, const Semantics& op) {
-    table.add(concat("v_dot", count, "_", t32, "_", sign, 32 / count), op);
-    table.add(concat("v_dot", count, "c_", t32, "_", sign, 32 / count), op.with(kTied));
+    table.add(concat("v_dot", count, "_", t32, "_", sign, 32 / count), op.with(kDot));
+    table.add(concat("v_dot", count, "c_", t32, "_", sign, 32 / count), op.with(kDot | kTied));
   };
   add_dot(2, clampable<T, dot<T, 16>, u32, u32, T>());
   add_dot(4, clampable<T, dot<T, 8>, u32, u32, T>());
