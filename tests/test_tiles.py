@@ -273,7 +273,7 @@ def test_a_read_stays_before_the_barrier_that_frees_its_tile(arch):
             evolve(held, wave=held.register[:1], register=(*held.wave, *held.register[1:]))
         )
         slot, staged = tile.release(), load_tile(y, held)
-        lang.barrier()
+        lang.emit("barrier")
         lang.when(lang.block_id() == 0, lambda: store_tile(out, kept))
         store_tile(y, wait(slot.fill(staged, stored))[0].read(held))
 
@@ -292,3 +292,15 @@ def test_vectors_of_bf16_take_small_constants(arch, constant):
 
     run(arch, body, x, threads=64)
     np.testing.assert_array_equal(x, expected)
+
+
+def test_a_tile_that_reaches_too_far_to_be_near_is_refused():
+    def body(pointer, rows):
+        x = TensorView(pointer, f32, {"r": rows, "c": 64}, {"r": 2**28, "c": 1}, near=True)
+        store_tile(x, Tile.full(coalesced({"r": 4, "c": 64}, x), 1, f32))
+
+    row = np.zeros(64, np.float32)
+    run("gfx950", lambda pointer: body(pointer, 1), row)
+    assert row.all()
+    with pytest.raises(rocke.IRError, match="reaches 3221225728 bytes > the 2147483632"):
+        run("gfx950", lambda pointer: body(pointer, None), row)

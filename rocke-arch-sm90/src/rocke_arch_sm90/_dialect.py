@@ -133,6 +133,7 @@ _TEMPLATES = {
     "schedule_join": asm("void", _NEVER_LOOPS, ""),
     "barrier": asm("void", "bar.sync 0;", ""),
     "team_barrier": asm("void", "bar.sync 1, $threads;", ""),
+    "global_fence": "",  # `bar.sync` orders all its threads' accesses, in any memory
     "window": "$out = select i1 $enabled, ptr addrspace(1) $base, ptr addrspace(1) null",
     **dict(_window_templates()),
     "tensor_copy_fence": asm("void", "fence.proxy.async.shared::cta;", ""),

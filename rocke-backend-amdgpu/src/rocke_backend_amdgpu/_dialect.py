@@ -50,6 +50,7 @@ _TEMPLATES = {
     "lane_read": (
         "$tmp = shl i32 $lane, 2\n$out = call i32 @llvm.amdgcn.ds.bpermute(i32 $tmp, i32 $a)"
     ),
+    "global_fence": 'fence syncscope("workgroup") $order',
     "schedule_join": _FENCE,
     "schedule_fence": _FENCE,
     "schedule_turn": "\n".join(

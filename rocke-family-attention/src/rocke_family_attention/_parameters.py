@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from rocke.ir import Type, f32, global_ptr, i32, i64, tensor_map_ptr
-from rocke.lang import KernelBuilder, Value, branch, const, decode, encode, load, store
+from rocke.lang import KernelBuilder, Value, branch, const, decode, encode, load, race_free, store
 from rocke.tile import TensorView
 from rocke_family_attention._problem import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec
@@ -30,7 +30,8 @@ class Parameters:
         return self._declared[name]
 
     def pointer(self, name: str) -> Value:
-        return self.fact(name, global_ptr)
+        """No kernel of ours has two threads of a workgroup at an element that one writes."""
+        return race_free(self.fact(name, global_ptr))
 
     def scratch(self, region: str) -> Value:
         """Where a part of the workspace begins."""

@@ -15,6 +15,7 @@ from rocke.lang import (
     branch,
     ceil_div,
     divmod_unsigned,
+    race_free,
 )
 from rocke.tile import (
     Job,
@@ -134,6 +135,8 @@ def _tensor(
     name, outer, inner = operand.name, operand.outer, operand.inner
     stacked = design.spec.batched or name == "partial"
     base = builder.parameter(name, global_ptr)
+    if name == "partial":  # The sums of a gate's two halves lie side by side.
+        base = race_free(base)
     strides = {
         "plane": builder.parameter(f"batch_stride_{name}", i64) if stacked else 0,
         outer: builder.parameter(f"ld{name}", i64),

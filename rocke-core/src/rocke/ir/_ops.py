@@ -146,6 +146,8 @@ def _threads() -> Iterator[OpDef]:
     yield OpDef("schedule_turn", attributes={"exponentials": "int"}, effect="write")
     yield OpDef("schedule_join", effect="write")
     yield OpDef("barrier", effect="write", queue=BARRIER_QUEUE)
+    order = {"order": ("release", "acquire")}
+    yield OpDef("global_fence", llvm="fence $order", attributes=order, effect="write")
 
     yield OpDef("mark", results={"out": f"token<{BARRIER_QUEUE}>"}, llvm="", effect="read")
     yield OpDef("settled", results=_SAME, llvm="", where={"T": "token"})
@@ -199,6 +201,8 @@ _DOCS = {
     "schedule_turn": "A hint: one matrix instruction, and then so many exponentials.",
     "schedule_join": "A hint: keep the work before this point ahead of the waits after it.",
     "barrier": "Waits for the workgroup, and for its accesses to shared memory.",
+    "global_fence": "A release before a barrier and an acquire after it make it order the "
+    "workgroup's accesses to global memory too.",
     "mark": "A point that every wave will pass. A `wait` on it returns once they all have.",
     "settled": "A token with nothing to wait for.",
     "wait": "`derive_waits` makes it a counted wait, a barrier, or nothing.",

@@ -19,6 +19,7 @@ from rocke.lang._functions import (
     maximum,
     minimum,
     narrow_finite,
+    race_free,
     rarely,
     read_lane,
     schedule_fence,
@@ -38,6 +39,6 @@ __all__ = [
     "KernelBuilder", "Value", "afresh", "any_lane", "barrier", "block_id", "branch", "ceil_div",
     "compute", "const", "current_target", "decode", "divmod_unsigned", "emit", "encode", "exp2",
     "fma", "lane_id", "load", "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite",
-    "rarely", "read_lane", "schedule_fence", "schedule_interleaved", "sqrt", "store", "thread_id",
-    "uniform", "vector", "wave_id", "when", "where",
+    "race_free", "rarely", "read_lane", "schedule_fence", "schedule_interleaved", "sqrt", "store",
+    "thread_id", "uniform", "vector", "wave_id", "when", "where",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ from rocke._errors import IRError
 from rocke._fork import no_fork
 from rocke.ir import KernelDef, Parameter, SSAValue, Type
 from rocke.ir._verify import require_valid
+from rocke.lang._ordering import order_accesses
 from rocke.lang._tracer import ACTIVE, Tracer, fail
 from rocke.lang._value import Value, require_type
 from rocke.target import Target
@@ -59,5 +60,6 @@ class KernelBuilder:
         if error_type is None:
             parameters, ops = tuple(self._parameters), tuple(self._tracer.blocks[0])
             kernel = KernelDef(self._name, self._tracer.threads, parameters, ops)
+            kernel = order_accesses(kernel, self._tracer)
             require_valid(kernel, self._tracer.ops, traced=True)
             self._kernel = kernel

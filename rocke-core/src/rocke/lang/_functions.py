@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rocke.ir import Pointer, Scalar, Vector, i1, i32
 from rocke.ir._types import element_of, with_element
+from rocke.lang._footprint import Footprint, Origin
 from rocke.lang._tracer import fail, tracer
 from rocke.lang._value import (
     Value,
@@ -146,11 +147,18 @@ def _space(address: Value) -> str:
     return type.space if isinstance(type, Pointer) else fail(f"an address is a pointer, not {type}")
 
 
+def _access(address: Value, verb: str) -> str:
+    """Notes one thread's "load" or "store" for `order_accesses`, and gives the name of its op."""
+    if (space := _space(address)) == "global":
+        tracer().note_access(Footprint(Origin(address.ssa), writes=verb == "store"))
+    return f"{space}_{verb}"
+
+
 def load(address: Value, type: Scalar | Vector, *, align: int | None = None) -> Value:
     """Read global or shared memory. `align` is in bytes, and by default one element's size."""
     element = element_of(require_type(type)) or fail(f"cannot load a {type}; load an i64")
     align = align or element.bytes
-    return compute(f"{_space(address)}_load", address, type=type, align=align)
+    return compute(_access(address, "load"), address, type=type, align=align)
 
 
 def load_uniform(address: Value) -> Value:
@@ -166,16 +174,30 @@ def load_uniform(address: Value) -> Value:
 def store(address: Value, value: Value, *, align: int | None = None) -> None:
     """Write global or shared memory."""
     emit(
-        f"{_space(address)}_store",
+        _access(address, "store"),
         address,
         value,
         align=align or traced(value, "what is stored").dtype.bytes,
     )
 
 
+def race_free(pointer: Value) -> Value:
+    """The same address, with a promise that no barrier need be derived for accesses through it.
+
+    That holds if no other thread of the workgroup writes what one reads through it, or accesses
+    what one writes: as when each store goes to its own part of a workspace.
+    """
+    _space(pointer)
+    promised = pointer + 0
+    tracer().race_free.add(promised.ssa)
+    return promised
+
+
 def barrier() -> None:
-    """Wait for the whole workgroup, and for its loads and stores of shared memory."""
+    """Wait for the whole workgroup, and for its loads and stores."""
+    emit("global_fence", order="release")
     tracer().together("barrier")
+    emit("global_fence", order="acquire")
 
 
 def schedule_fence() -> None:

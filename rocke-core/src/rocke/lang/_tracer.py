@@ -13,6 +13,7 @@ from typing import NoReturn
 from rocke._errors import IRError, choices
 from rocke.ir import CORE_OPS, Attribute, Location, Op, Region, SSAValue, Token, Type
 from rocke.ir._nodes import MAX_DEPTH
+from rocke.lang._footprint import ACCESS, Footprint, Origin
 from rocke.target import Target
 
 ACTIVE: ContextVar[Tracer | None] = ContextVar("rocke_tracer", default=None)
@@ -64,8 +65,12 @@ class Tracer:
         self.loop_depth = 0
         self.fresh_thread: SSAValue | None = None  # stands for `thread_id`, inside `afresh`
         self.shared_bytes = 0
+        self.origins: dict[SSAValue, Origin] = {}  # of the pointers that views have moved
+        self.race_free: set[SSAValue] = set()  # pointers whose accesses need no barriers
+        self.footprints: dict[Op, Footprint] = {}
+        self.constants: dict[SSAValue, int] = {}
         self._target = target
-        self._constants: list[dict[tuple[Type, int], SSAValue]] = [{}]
+        self._in_regions: list[dict[tuple[Type, int], SSAValue]] = [{}]
 
     @property
     def target(self) -> Target:
@@ -98,10 +103,19 @@ class Tracer:
 
     def constant(self, type: Type, value: int) -> SSAValue:
         """One for each region. It lowers to no instruction, so its place does not matter."""
-        known = self._constants[-1]
+        known = self._in_regions[-1]
         if (type, value) not in known:
             (known[type, value],) = self.emit("const", (), type, {"value": value})
+            self.constants[known[type, value]] = value
         return known[type, value]
+
+    def note(self, name: str, **attributes: Attribute) -> Op:
+        """Add an op that only `order_accesses` reads."""
+        self.blocks[-1].append(op := Op(name, attributes=attributes, location=here()))
+        return op
+
+    def note_access(self, footprint: Footprint) -> None:
+        self.footprints[self.note(ACCESS)] = footprint
 
     def _reserve(self, size: int, alignment: int) -> None:
         self.shared_bytes += -self.shared_bytes % alignment + size
@@ -130,12 +144,12 @@ class Tracer:
         if len(self.blocks) > MAX_DEPTH:
             fail(f"loops and branches nest more than {MAX_DEPTH} deep")
         self.blocks.append([])
-        self._constants.append({})
+        self._in_regions.append({})
         try:
             yield self.blocks[-1]
         finally:
             self.blocks.pop()
-            self._constants.pop()
+            self._in_regions.pop()
 
     def close(
         self, arguments: Sequence[SSAValue], ops: Sequence[Op], yielded: Sequence[SSAValue]

@@ -20,7 +20,6 @@ from rocke.ir import Op, Scalar, i32, shared_ptr
 from rocke.ir._nodes import walk
 from rocke.lang import (
     Value,
-    barrier,
     branch,
     compute,
     const,
@@ -31,6 +30,7 @@ from rocke.lang import (
     when,
     where,
 )
+from rocke.lang._footprint import TOGETHER
 from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout, Point, span
 from rocke.target import Target, TensorCopyAtom
@@ -219,11 +219,12 @@ class Crew:
             emit("tensor_copy_fence")
 
         when(wave_id() == waves, initialize)
-        barrier()
+        emit("barrier")
         zero, shares = const(0, i32), self._shares()
         channels = [Channel(ring, zero, zero) for ring in rings]
 
         def consumers() -> None:
+            tracer().note(TOGETHER, threads=self.consumers)
             if shares:
                 emit("registers_grow", count=shares[0])
             consume(channels, Slot(scratch, self.scratch_bytes, settled()))

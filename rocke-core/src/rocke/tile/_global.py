@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from rocke.ir import Scalar, Vector, i1, i8, i16, i32
 from rocke.lang import (
@@ -14,18 +15,18 @@ from rocke.lang import (
     const,
     current_target,
     emit,
-    load,
     maximum,
     minimum,
-    store,
     wave_id,
     when,
 )
+from rocke.lang._footprint import Footprint, Tiling
 from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout, Point, span, steps
 from rocke.tile._addressing import (
     MAX_ACCESS_BYTES,
     PerThread,
+    Run,
     along,
     is_first_copy,
     linear,
@@ -34,10 +35,12 @@ from rocke.tile._addressing import (
 )
 from rocke.tile._paged import PagedView
 from rocke.tile._tile import Tile, assemble, on_demand
-from rocke.tile._view import TensorView, wide
+from rocke.tile._view import TensorView, constant, integer, origin_of, wide
 
 _SEGMENT_BYTES, _SEGMENT_LANES = 64, 8
 """Neighbouring lanes stay in one row until they reach either."""
+
+_NEAR_BYTES = 2**31 - 16
 
 
 def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = None) -> Layout:
@@ -81,6 +84,7 @@ def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -
 def load_tile(view: TensorView, layout: Layout) -> Tile:
     """The tile at the view's origin. It is zero where the view ends."""
     access = Access(view, layout)
+    access.note(writes=False)
     return assemble(
         layout, access.runs, access.load_all([layout.elements[r[0]] for r in access.runs])
     )
@@ -92,7 +96,12 @@ def tile_loader(view: TensorView, layout: Layout) -> Callable[[Sequence[int]], V
     Use it in one region only: it remembers what it has loaded.
     """
     access = Access(view, layout)
-    return on_demand(access.runs, lambda run: access.load(layout.elements[run[0]]))
+
+    def load_run(run: Run) -> Value:
+        access.note(writes=False)
+        return access.load(layout.elements[run[0]])
+
+    return on_demand(access.runs, load_run)
 
 
 def store_tile(view: TensorView, tile: Tile) -> None:
@@ -102,6 +111,7 @@ def store_tile(view: TensorView, tile: Tile) -> None:
     if tile.dtype != view.dtype:
         fail(f"cannot store {tile.dtype} in a tensor of {view.dtype}; convert it with .to()")
     access = Access(view, tile.layout, only=is_first_copy(tile.layout))
+    access.note(writes=True)
     for run in access.runs:
         access.store(tile.layout.elements[run[0]], tile.registers(run))
 
@@ -109,6 +119,28 @@ def store_tile(view: TensorView, tile: Tile) -> None:
 def require_axes(view: TensorView, shape: Mapping[str, int]) -> None:
     if view.extents.keys() != shape.keys():
         fail(f"the view has the axes {list(view.extents)}, but the tile has {list(shape)}")
+
+
+def _require_near(view: TensorView, shape: Mapping[str, int]) -> None:
+    """As far as constants tell."""
+    elements = 1
+    for axis, size in shape.items():
+        extent = constant(view.extents[axis])
+        length = size if extent is None else min(size, extent)
+        elements += max(length - 1, 0) * (constant(view.strides[axis]) or 0)
+    if (reach := elements * view.dtype.bytes + (constant(view.skipped) or 0)) > _NEAR_BYTES:
+        fail(
+            f"a tile of {dict(shape)} reaches {reach} bytes > the {_NEAR_BYTES} that `near` "
+            "promises; use a smaller tile, or near=False"
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _owners(layout: Layout, writes: bool) -> Hashable:
+    """Of the threads that hold copies of an element, all read it, and the first writes it."""
+    own, bases = frozenset(layout.elements), layout.lane + layout.wave
+    threads = 1 << sum(bool(basis) or not writes for basis in bases)
+    return (own, bases) if len(own) * threads == math.prod(layout.shape.values()) else None
 
 
 def _words(type: Vector) -> Scalar | Vector:
@@ -124,7 +156,7 @@ class Access:
         require_axes(view, layout.shape)
         limit = min(view.width, (limit or MAX_ACCESS_BYTES) // view.dtype.bytes)
         self.runs = runs(layout, run_bits(layout, along(layout, view.fastest), limit))
-        self._view, self._shape = view, layout.shape
+        self._view, self._layout, self._shape = view, layout, layout.shape
         self._type = Vector(view.dtype, len(self.runs[0]))
         self._only = const(True, i1) if only is None else only
         self._positions = {
@@ -137,7 +169,16 @@ class Access:
         if self._pages:
             self._open_pages(self._pages, layout)
         elif view.near:
+            _require_near(view, layout.shape)
             self._windows[0] = compute("window", view.base, view.enabled)
+
+    def note(self, *, writes: bool, queue: str | None = None) -> None:
+        """Call it before the accesses, so that a barrier can be derived for them."""
+        view, owners = self._view, _owners(self._layout, writes)
+        tiling = Tiling(
+            self._shape, view.dtype.bytes, owners, integer(view.skipped), view._transforms
+        )
+        tracer().note_access(Footprint(origin_of(view), writes, tiling, queue))
 
     def _open_pages(self, view: PagedView, layout: Layout) -> None:
         of_wave = linear(wave_id(), [basis[view.axis] & -view.rows for basis in layout.wave])
@@ -155,9 +196,8 @@ class Access:
             return compute("window_load", window, offset, mask, type=type, immediate=plus)
 
         def far(address: Value, valid: Value) -> Value:
-            return branch(
-                valid, lambda: load(address, type, align=type.bits // 8), lambda: const(0, type)
-            )
+            load = functools.partial(compute, "global_load", type=type, align=type.bits // 8)
+            return branch(valid, lambda: load(address), lambda: const(0, type))
 
         if self._windows:
             words = [near(*self.in_window(element)) for element in elements]
@@ -172,7 +212,8 @@ class Access:
             emit("window_store", window, offset, mask, words, immediate=plus)
         else:
             address, valid = self._locate(element)
-            when(valid & self._only, lambda: store(address, value, align=self._type.bits // 8))
+            align = self._type.bits // 8
+            when(valid & self._only, lambda: emit("global_store", address, value, align=align))
 
     def in_window(self, element: Point) -> tuple[Value, Value, Value, int]:
         """Of an access to a near view: the window, the offset, the mask, and a constant to add."""
@@ -180,8 +221,8 @@ class Access:
         for axis in self._shape:
             if (axis, element[axis]) not in self._terms:
                 self._terms[axis, element[axis]] = self._term(axis, element)
-            variable, inside, constant = self._terms[axis, element[axis]]
-            offset, mask, immediate = offset + variable, mask & inside, immediate + constant
+            variable, inside, plus = self._terms[axis, element[axis]]
+            offset, mask, immediate = offset + variable, mask & inside, immediate + plus
         run = element[self._pages.axis] & -self._pages.rows if self._pages else 0
         return self._windows[run], offset, mask & self._is_present(element), immediate % 2**31
 

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from attrs import frozen
 
 from rocke.lang import Value, afresh, block_id, loop, maximum, when, where
+from rocke.lang._footprint import INDEPENDENT
 from rocke.lang._state import State
 from rocke.lang._tracer import fail, tracer
 from rocke.target import Target
@@ -97,20 +98,23 @@ def run_jobs(
 ) -> None:
     """Run `job(block_id())`, and with `stride`, every stride-th job after it; all below `count`.
 
-    Without a `count`, the grid has a workgroup for each job, and no more.
+    Without a `count`, the grid has a workgroup for each job, and no more. Either way, no job may
+    read or write what another writes.
 
     `job` only describes: it may be called for the producer and again for the consumers.
     """
 
     def each(body: Callable[[Job[State], _Carried], _Carried], carried: _Carried) -> None:
+        def run(index: Value, carried: _Carried) -> _Carried:
+            tracer().note(INDEPENDENT)
+            return body(job(index), carried)
+
         if count is None:
             body(job(block_id()), carried)
         elif stride is None:  # From a loop, a compiler would hoist the epilogue's values.
             when(block_id() < count, lambda: body(job(block_id()), carried))
         else:
-            loop(
-                count, lambda index, c: body(job(index), c), carried, start=block_id(), step=stride
-            )
+            loop(count, run, carried, start=block_id(), step=stride)
 
     def in_turn(job: Job[State], memory: Slot) -> Slot:
         state, memory = pipeline(

@@ -105,6 +105,7 @@ class Slot:
                 f"a direct copy needs a layout with whole vectors along {view.fastest!r}, "
                 f"padded only after {width * target.wave_size} elements"
             )
+        access.note(writes=False, queue=tracer().ops[atom.op].queue)
         own_part = _padded(layout, linear(wave_id(), list(map(layout.offset_of, held.wave))))
         places = {
             element: self._base + own_part * size + layout.padded(layout.offset_of(element)) * size

@@ -20,6 +20,8 @@ from collections.abc import Iterator
 
 from rocke._errors import SpecError
 from rocke.lang import emit, schedule_fence, wave_id, when
+from rocke.lang._footprint import APART
+from rocke.lang._tracer import tracer
 from rocke.target import Target
 
 _SIMDS = 4
@@ -42,7 +44,9 @@ def require_turns(target: Target, threads: int) -> None:
 @contextlib.contextmanager
 def one_barrier_apart() -> Iterator[None]:
     when(wave_id() >= _SIMDS, lambda: emit("turn_barrier"))
+    tracer().note(APART, barriers=1)
     yield
+    tracer().note(APART, barriers=0)
     when(wave_id() < _SIMDS, lambda: emit("turn_barrier"))
 
 

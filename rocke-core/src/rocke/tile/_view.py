@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 from attrs import Factory, evolve, frozen
 
 from rocke.ir import Scalar, i1, i32, i64
 from rocke.lang import Value, branch, compute, const, divmod_unsigned, emit, load, maximum, minimum
-from rocke.lang._tracer import fail
+from rocke.lang._footprint import Integer, Origin
+from rocke.lang._tracer import fail, tracer
 
 Size = Value | int
 Coordinates = dict[str, Value]
@@ -24,6 +26,28 @@ def wide(size: Size) -> Value:
 
 def narrow(size: Size) -> Value:
     return size.to(i32) if isinstance(size, Value) else const(size, i32)
+
+
+def constant(size: Size | None) -> int | None:
+    """Its value, if that is known while building."""
+    if isinstance(size, Value):
+        return tracer().constants.get(size.ssa)
+    return None if size is None else int(size)
+
+
+def integer(size: Size) -> Integer:
+    known = constant(size)
+    return size.ssa if isinstance(size, Value) and known is None else known or 0
+
+
+def origin_of(view: TensorView, **moved: Size) -> Origin:
+    """Where its base lies in the view that it is a part of, or would after `at(**moved)`."""
+    strides = {axis: integer(stride) for axis, stride in view.strides.items()}
+    origin = tracer().origins.get(view.base.ssa)
+    if not origin or any(origin.strides.get(axis) != strides[axis] for axis in strides):
+        origin = Origin(view.base.ssa, strides)
+    starts = {axis: (*origin.starts.get(axis, ()), integer(by)) for axis, by in moved.items()}
+    return evolve(origin, starts={**origin.starts, **starts})
 
 
 @frozen(eq=False)
@@ -61,6 +85,7 @@ class TensorView:
     """Elements of `dtype` at `base + sum(coordinate * stride)`. Strides count elements.
 
     Past an extent, loads give zeros and stores do nothing; an extent of None is not checked.
+    A promise that a constant breaks is an `IRError`.
 
     Attributes:
         fastest: The axis along which memory is best walked. By default the last.
@@ -95,6 +120,39 @@ class TensorView:
             self._require(self.fastest)
         else:
             object.__setattr__(self, "fastest", next(reversed(list(self.extents)), ""))
+        if not self._transforms:
+            self._check_promises()
+
+    def _check_promises(self) -> None:
+        """As far as constants tell. No stride is ever taken along an axis of one element."""
+        for axis, size in self.strides.items():
+            stride, extent = constant(size), constant(self.extents[axis])
+            if axis == self.fastest:
+                self._require_whole_groups(f"the extent of {axis!r}", extent and max(extent, 0))
+            if stride is None or extent in (0, 1):
+                continue
+            if self.near and stride < 0:
+                fail(
+                    f"`near` promises no negative stride, but {axis!r} has {stride}; use near=False"
+                )
+            if axis != self.fastest:
+                self._require_whole_groups(f"the stride of {axis!r}", stride)
+            elif self.width > 1 and stride != 1:
+                fail(
+                    f"width={self.width} promises a stride of 1 along {axis!r}, but it is "
+                    f"{stride}; use width=1, or name another axis as `fastest`"
+                )
+        skipped = constant(self.skipped) or 0
+        self._require_whole_groups("the count of elements skipped", skipped // self.dtype.bytes)
+        if self.near and skipped < 0:
+            fail(f"`near` promises no negative offset, but {skipped} bytes are skipped; use at()")
+
+    def _require_whole_groups(self, what: str, count: int | None) -> None:
+        if count and count % self.width:
+            fail(
+                f"width={self.width} promises aligned groups of {self.width} elements, but {what} "
+                f"is {count}; use width={math.gcd(count, self.width)}"
+            )
 
     @property
     def enabled(self) -> Value:
@@ -103,6 +161,11 @@ class TensorView:
     def at(self, **origin: Size) -> TensorView:
         """The part from `origin` on. No origin is negative, and each keeps the width's promise."""
         self._require(*origin)
+        for axis, start in origin.items():
+            if (known := constant(start) or 0) < 0:
+                fail(f"the origin along {axis!r} is {known} < 0; use pad() for what lies before")
+            if axis == self.fastest:
+                self._require_whole_groups(f"the origin along {axis!r}", known)
         starts = {axis: wide(start) for axis, start in origin.items()}
         extents = {
             axis: extent if extent is None or axis not in starts else wide(extent) - starts[axis]
@@ -113,6 +176,7 @@ class TensorView:
                 self.base + self._bytes(starts),
                 self.mapped and self.mapped.moved(starts),
             )
+            tracer().origins[base.ssa] = origin_of(self, **origin)
             return evolve(self, base=base, extents=extents, mapped=mapped)
 
         def shift(at: Coordinates, valid: Value) -> tuple[Coordinates, Value]:
@@ -122,10 +186,10 @@ class TensorView:
 
     def select(self, **index: Size) -> TensorView:
         """One slice, which no longer has those axes. The index is trusted to be in range."""
-        moved = self.at(**index)
-        extents = {axis: size for axis, size in moved.extents.items() if axis not in index}
         fastest, width = ("", 1) if self.fastest in index else (self.fastest, self.width)
-        sliced = functools.partial(evolve, moved, extents=extents, fastest=fastest, width=width)
+        moved = evolve(self, width=width).at(**index)
+        extents = {axis: size for axis, size in moved.extents.items() if axis not in index}
+        sliced = functools.partial(evolve, moved, extents=extents, fastest=fastest)
         if not self._transforms:
             return sliced(strides={axis: self.strides[axis] for axis in extents})
 
@@ -139,7 +203,9 @@ class TensorView:
         self._require(*sizes)
         extents = dict(self.extents)
         for axis, size in sizes.items():
-            extent = extents[axis]
+            extent, known = extents[axis], constant(size) or 0
+            if axis == self.fastest and 0 < known < (constant(extent) or math.inf):
+                self._require_whole_groups(f"the limit of {axis!r}", known)
             extents[axis] = size if extent is None else minimum(wide(extent), wide(size))
         return evolve(self, extents=extents)
 

@@ -24,6 +24,7 @@ from rocke.lang import (
     load,
     loop,
     minimum,
+    race_free,
     read_lane,
     store,
     uniform,
@@ -121,7 +122,7 @@ def _zero_rows(c: TensorView, rows: tuple[Value, Value], wave: Value, waves: Val
     def zero_row(m: Value, _: None) -> None:
         def zero_vectors(n: Value, _: None) -> None:
             address, is_inside = c.locate({"m": m, "n": n + (lane_id() * c.width).to(i64)})
-            when(is_inside, lambda: store(address, zeros, align=size))
+            when(is_inside, lambda: store(race_free(address), zeros, align=size))
 
         loop(width, zero_vectors, None, step=lanes * c.width)
 
