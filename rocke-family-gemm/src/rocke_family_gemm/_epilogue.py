@@ -112,8 +112,7 @@ class Epilogue:
 
         By way of shared memory they all do, but then a barrier comes before the store.
         """
-        is_shuffled = self.design.spec.epilogue == "cshuffle" and self.design.spec.split_k == 1
-        if is_shuffled or (stores := is_first_copy(layout)) is None:
+        if self.design.spec.epilogue == "cshuffle" or (stores := is_first_copy(layout)) is None:
             return matrix
         return matrix.limit(m=where(stores, const(layout.shape["m"], i64), 0))
 
