@@ -8,6 +8,7 @@ out: it takes gigabytes, and its build must suit the machine's GPU.
 from __future__ import annotations
 
 import argparse
+import re
 import shutil
 import sys
 import tempfile
@@ -31,8 +32,11 @@ def build_all(folder: Path, *, wheelhouse: bool) -> None:
             print(f"building {source.name}", flush=True)
             run(sys.executable, "-m", "build", "--outdir", staging, source)
         for wheel in sorted(Path(staging).glob("*.whl")):
-            if not any(name.endswith("/py.typed") for name in zipfile.ZipFile(wheel).namelist()):
+            files = {Path(name).name: name for name in zipfile.ZipFile(wheel).namelist()}
+            if "py.typed" not in files:
                 sys.exit(f"{wheel.name} has no py.typed")
+            if re.search(b"(?m)^Requires-Dist:.*@", zipfile.ZipFile(wheel).read(files["METADATA"])):
+                sys.exit(f"{wheel.name} depends on a URL, so a folder of wheels cannot serve it")
         if wheelhouse:
             # Ours are all named by their files, so no index is asked for them.
             wheels = wheels_without_torch(Path(staging))

@@ -1,4 +1,4 @@
-"""Uses rocKE as a stranger would: from its wheels, in fresh environments outside the checkout."""
+"""Uses rocKE as a stranger would: from wheels or a clone, in fresh environments."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import manual
 from build_dist import DISTRIBUTIONS, build_all, wheels_without_torch
+from check_sources import BUILD_TOOLS, check_sources
 from engine_build import ROOT, environment, run
 
 _TEST_TOOLS = ("pytest", "pytest-xdist", "hypothesis")
@@ -111,7 +112,9 @@ def main() -> None:
         else:
             build_all(wheels, wheelhouse=True)
         one_family_is_enough(Environment(scratch / "one-family", wheels))
-        run(sys.executable, "-m", "pip", "download", "--dest", wheels, *_TEST_TOOLS)
+        run(sys.executable, "-m", "pip", "download", "--dest", wheels, *_TEST_TOOLS, *BUILD_TOOLS)
+        print(f"== sources, after {time.monotonic() - _START:.0f} s", flush=True)
+        check_sources(scratch / "sources", wheels)
         for source in DISTRIBUTIONS:
             alone = Environment(scratch / source.name, wheels)
             if source.name == "rocke-torch":

@@ -30,6 +30,8 @@ requires-python = ">=3.11"
 dependencies = $dependencies
 
 [project.optional-dependencies]
+# rocKE is on no package index, so pip must not look for it there. This is for a folder of wheels.
+rocke = $own
 test = ["pytest>=8"]
 
 [project.entry-points.rocke]
@@ -46,6 +48,8 @@ The $kind `$name`, for rocKE. Where rocKE is installed, this installs it and tes
 ```sh
 pip install -e ".[test]" && pytest
 ```
+
+From a folder of wheels, the extra `rocke` installs the parts of rocKE that it needs too.
 """
 
 
@@ -71,7 +75,7 @@ def new(kind: str, name: str, output: Path | None, wanted: str | None) -> None:
 
 
 def _template(kind: str, wanted: str | None) -> Template:
-    # A family installs the default target, so that it alone is enough to dispatch and compile.
+    # With the default target, a family is enough to dispatch and compile.
     defaults = (
         registry().owner("targets", t.name) for t in registry().all("targets") if t.is_default
     )
@@ -91,13 +95,16 @@ def _template(kind: str, wanted: str | None) -> Template:
 
 def _files(template: Template, name: str, distribution: str) -> dict[str, str]:
     package = distribution.replace("-", "_")
+    requires = sorted(["rocke-core", *template.requires])
+    own = [name for name in requires if name.startswith("rocke-")]
     values = {
         "name": name,
         "Name": name.title().replace("_", ""),
         "kind": template.kind,
         "package": package,
         "distribution": distribution,
-        "dependencies": json.dumps(sorted(["rocke-core", *template.requires])),
+        "dependencies": json.dumps([name for name in requires if name not in own]),
+        "own": json.dumps(own),
         **template.values(name),
     }
     texts = {"pyproject.toml": _PYPROJECT, "README.md": _README, f"src/{package}/py.typed": ""}
