@@ -1,18 +1,20 @@
 """Dispatch takes the count of compute units from the device, in Python and in C."""
 
+import json
 import shutil
 import subprocess
 import types
 
 import numpy as np
 import pytest
+from attrs import evolve
 from click.testing import CliRunner
 
 import rocke
 import rocke_emulator
 from rocke._cli.main import main
 from rocke._devices import local_devices
-from rocke.plugin import Heuristic, hookimpl
+from rocke.plugin import Heuristic, Space, hookimpl
 from rocke.testing import use_plugins
 from rocke_engine._engine import native
 from rocke_family_gemm import GemmRequest, matmul
@@ -66,6 +68,21 @@ def test_dispatch_splits_k_less_on_a_partition(partition):
     assert rocke.dispatch(REQUEST, compute_units=304).spec == whole.spec
     with pytest.raises(rocke.ArgumentError, match="compute_units is 0; it must be"):
         rocke.dispatch(REQUEST, compute_units=0)
+
+
+def test_tuning_builds_and_scores_for_a_partition(partition, tmp_path, monkeypatch):
+    """A persistent kernel must step through the 320 tiles by the size of its own grid."""
+    spec = {"tile_m": 16, "tile_n": 16, "tile_k": 16, "warp_m": 1, "warp_n": 1, "persistent": True}
+    gemm = rocke.families()["gemm"]
+    space = Space(specs=lambda *_: [("general", spec)], smaller=lambda request: request)
+    monkeypatch.setattr("rocke._tuning._points.family_of", lambda _: evolve(gemm, space=space))
+    monkeypatch.setattr("rocke._tuning._sweep.family_of", lambda _: evolve(gemm, space=space))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shapes.csv").write_text("M,N,K\n320,256,8\n")
+    options = ["shapes.csv", "--arch=gfx942", "--counted", "--json", "-j1"]
+    (shape,) = json.loads(CliRunner().invoke(main, ["tune", *options]).stdout)["shapes"]
+    (trial,) = (trial for trial in shape["trials"] if trial["spec"]["persistent"])
+    assert (trial["workgroups"], shape["wrong"]) == (38, 0)
 
 
 def test_an_rdna_multiprocessor_is_two_compute_units(partition):

@@ -62,7 +62,7 @@ def entries(here):
 
 def test_a_long_file_is_swept_in_batches_that_share_their_kernels(monkeypatch, here):
     built, build = [], _building._build
-    monkeypatch.setattr(_building, "_build", lambda *a: built.append(a[2]) or build(*a))
+    monkeypatch.setattr(_building, "_build", lambda *a, **k: built.append(a[2]) or build(*a, **k))
     monkeypatch.setattr(_sweep, "_BATCH", 1)
     with with_family(space=WIDTHS):
         assert tune(sizes=[10, 20]).exit_code == 0
@@ -85,7 +85,7 @@ def test_an_attention_row_needs_no_family():
 
 def test_each_legal_spec_is_compiled_once_and_idle_units_and_turns_are_counted(monkeypatch):
     built, build = [], _building._build
-    monkeypatch.setattr(_building, "_build", lambda *a: built.append(a[2]) or build(*a))
+    monkeypatch.setattr(_building, "_build", lambda *a, **k: built.append(a[2]) or build(*a, **k))
     with with_family(space=WIDTHS):
         found = report(sizes=[64 * UNITS, 64 * UNITS + 2, 1024 * UNITS])
     assert sorted(built) == [64, 256, 1024]

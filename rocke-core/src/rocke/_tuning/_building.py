@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ from typing import Any
 from attrs import frozen
 
 from rocke._compile import CompiledKernel, compile_kernel, find_toolchain
-from rocke._devices import get_target, matching_gpu
+from rocke._devices import get_target, matching_gpu, with_compute_units
 from rocke._dispatch import program_of
 from rocke._errors import CompileError, LaunchError, RockeError
 from rocke._plan import Plan
@@ -42,8 +43,9 @@ Built = tuple[Binary, ...] | str
 """A spec's kernels, or why it has none."""
 
 
-def _build(family_name: str, arch: str, spec: Any, is_timed: bool) -> Built:
-    family, target = registry().get("families", family_name, "family"), get_target(arch)
+def _build(family_name: str, arch: str, spec: Any, *, compute_units: int, is_timed: bool) -> Built:
+    family = registry().get("families", family_name, "family")
+    target = with_compute_units(get_target(arch), compute_units)
     binaries = []
     try:
         for launch in program_of(family, spec, target).launches:
@@ -84,15 +86,16 @@ def build_all(
 ) -> Iterator[tuple[Any, Built]]:
     """Each spec as it is finished."""
     find_toolchain(target)  # without one, say so once
+    build = functools.partial(_build, family.name, target.name, compute_units=target.compute_units)
     if min(jobs, len(specs)) <= 1:
-        yield from ((spec, _build(family.name, target.name, spec, False)) for spec in specs)
+        yield from ((spec, build(spec, is_timed=False)) for spec in specs)
         return
     context = multiprocessing.get_context("spawn")  # a GPU's driver does not survive a fork
     with contextlib.ExitStack() as stack:
         pool = ProcessPoolExecutor(min(jobs, len(specs)), context, _start_worker)
         stack.callback(pool.shutdown, cancel_futures=True)
         try:
-            futures = {pool.submit(_build, family.name, target.name, s, is_timed): s for s in specs}
+            futures = {pool.submit(build, spec, is_timed=is_timed): spec for spec in specs}
             for future in as_completed(futures):
                 yield futures[future], future.result()
         except BrokenProcessPool:

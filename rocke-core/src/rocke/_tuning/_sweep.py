@@ -14,7 +14,7 @@ from attrs import frozen
 
 import rocke
 from rocke._benchmark import preload_torch
-from rocke._devices import get_target, matching_gpu
+from rocke._devices import compute_units_of, get_target, matching_gpu, with_compute_units
 from rocke._dispatch import family_of
 from rocke._errors import ArgumentError, LaunchError, UnsupportedError
 from rocke._registry import registry
@@ -76,7 +76,8 @@ def sweep(requests: Sequence[Any], settings: Settings) -> Iterator[Compiled | Sw
     jobs = settings.jobs or len(os.sched_getaffinity(0))
     scorers = {target: _scorer(target, settings, jobs) for _, target in groups}
     for (family, target), own in groups.items():
-        sweeping = _Sweep(family, target, scorers[target], settings, jobs)
+        local = with_compute_units(target, compute_units_of(target))
+        sweeping = _Sweep(family, local, scorers[target], settings, jobs)
         for start in range(0, len(own), _BATCH):
             yield from sweeping.run(own[start : start + _BATCH])
 
