@@ -29,6 +29,15 @@ def _cp_async(size: int) -> tuple[CopyAtom, OpDef]:
 
 
 _COPIES = [_cp_async(size) for size in (4, 8, 16)]
+# LLVM cannot share this reading of the thread's number with another, or move it out of a loop.
+_THREAD_AFRESH = OpDef(
+    "thread_afresh",
+    {"first": "i32"},
+    {"out": "i32"},
+    '$out = call i32 asm sideeffect "mov.u32 $$0, %tid.x;", "=r"()',
+    effect="write",
+)
+
 _WAITS = {
     queue: OpDef(
         f"sm90.{queue}_wait",
@@ -64,6 +73,6 @@ TARGET = Target(
         "cp_async": Queue(_WAITS["cp_async"].name, tuple(range(63))),
         "wgmma": Queue(_WAITS["wgmma"].name, tuple(range(8))),
     },
-    ops=(*OPS, *_WAITS.values(), *(op for _, op in _COPIES)),
+    ops=(_THREAD_AFRESH, *OPS, *_WAITS.values(), *(op for _, op in _COPIES)),
     dialect=DIALECT,
 )
