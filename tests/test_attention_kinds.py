@@ -264,7 +264,7 @@ FP8 = Q.astype(ml_dtypes.float8_e4m3fn)
     [
         (lambda: block_sparse_attention(Q, K, V), "and block_mask or block_indices"),
         (lambda: block_sparse_attention(Q, K, V, MASK), r"not broadcast to \(1, 2, 2, 3\)"),
-        (lambda: block_sparse_attention(Q, K, V, MASK * 1), "block_mask's dtype 'int64'"),
+        (lambda: block_sparse_attention(Q, K, V, MASK * 1.0), "block_mask's dtype"),
         (lambda: block_sparse_attention(Q, K, V, MASK, block_size=0), "block_size is 0"),
         (lambda: block_sparse_attention(Q, K, V, block_counts=STARTS), "pass those too"),
         (

@@ -86,6 +86,7 @@ class Binding:
         self._add_seed()
         if "k_new" in given:
             self._add_new()
+            self._protect_caches()
 
     def _tensor(self, name: str) -> Tensor:
         if not isinstance(tensor := self._given[name], Tensor):
@@ -277,23 +278,33 @@ class Binding:
         self.tensors[name] = whole.view(whole.shape[: 4 - more], whole.strides[: 4 - more])
 
     def _add_blocks(self) -> None:
-        """They span the bounds as given, however few positions a packed batch happens to have."""
-        own = {"q": self._seqlen_q, "k": self._seqlen_k}
-        lengths = {f"block_{x}": int(self._given.get(f"max_seqlen_{x}", own[x])) for x in own}
-        sizes = {name: count(name, self._settings.get(name, 0)) for name in lengths}
+        sizes = {x: count(f"block_{x}", self._settings.get(f"block_{x}", 0)) for x in "qk"}
         if not all(sizes.values()):
             if self._given.keys() & {"block_mask", "block_indices"}:
                 raise ArgumentError("sparse attention needs a block size; set block_q and block_k")
             return
-        rows, columns = (-(-lengths[name] // size) for name, size in sizes.items())
-        if "block_mask" in self._given:
-            self._add_by_head("block_mask", rows, columns)
-        if "block_indices" in self._given:
-            self._add_by_head(
-                "block_indices", rows, *self._tensor("block_indices").shape[-1:] or [1]
-            )
-        if "block_counts" in self._given:
-            self._add_by_head("block_counts", rows)
+
+        def blocks(table: str, side: str, axis: int) -> int:
+            return self._count_blocks(side, sizes[side], (1, 1, *self._tensor(table).shape)[axis])
+
+        if (name := "block_mask") in self._given:
+            self._add_by_head(name, blocks(name, "q", -2), blocks(name, "k", -1))
+        if (name := "block_indices") in self._given:
+            self._add_by_head(name, blocks(name, "q", -2), *self._tensor(name).shape[-1:] or [1])
+        if (name := "block_counts") in self._given:
+            self._add_by_head(name, blocks(name, "q", -1))
+
+    def _count_blocks(self, side: str, size: int, own: int) -> int:
+        """Along one axis of a table, which has `own` of them or is broadcast.
+
+        It spans `max_seqlen` as given, however few positions a packed batch happens to have. As
+        that bound may be too small, a table may go on as far as a sequence could.
+        """
+        usual = self._seqlen_q if side == "q" else self._seqlen_k
+        if (bound := self._given.get(f"max_seqlen_{side}")) is None:
+            return -(-usual // size)
+        least, most = -(-int(bound) // size), -(-self.tensors[side].shape[1] // size)
+        return max(least, most if own == 1 and least != 1 else min(own, most))
 
     def _add_seed(self) -> None:
         if isinstance(seed := self._given.get("seed"), Tensor):
@@ -330,6 +341,18 @@ class Binding:
             self.written.add("q")
             self._details["is_interleaved"] = bool(self._given.get("rotary_interleaved", True))
 
+    def _protect_caches(self) -> None:
+        """What is read of their memory is read as it was before the new keys came."""
+        k, v = (self.tensors[name] for name in "kv")
+        if k.may_overlap(v):
+            raise ArgumentError("k overlaps v, and both take new rows; give each memory of its own")
+        for name, cache in ("k", k), ("v", v):
+            if cache.may_overlap_itself():
+                raise ArgumentError(f"{name} takes new rows, but its strides repeat its elements")
+        for name, tensor in self.tensors.items():
+            if name not in self.written and (tensor.may_overlap(k) or tensor.may_overlap(v)):
+                self.tensors[name] = self._copy(tensor)
+
     def add_results(
         self, out: Tensor | None, planned: AttentionRequest | None
     ) -> tuple[Tensor, ...]:
@@ -338,6 +361,8 @@ class Binding:
         dtype = planned.out_dtype if planned and planned.out_dtype else result_dtype(q.dtype)
         if out is None and dtype in FP8:
             raise ArgumentError(f"a result of {dtype} is not allocated; pass it as out")
+        if self._is_packed and (out is None or self._given.get("return_lse")):
+            self._details |= {"total_q": q.shape[1], "keeps_out": out is not None}
         out = self._add_written("out", q.empty(shape, dtype) if out is None else out, shape)
         if not self._given.get("return_lse"):
             return (out,)
@@ -355,8 +380,7 @@ class Binding:
         self._given[name] = given
         tensor, copies = self._exactly(name, *shape), len(self.before)
         self.tensors[name] = self._as_bshd(name, tensor, self._is_packed)
-        repeats = any(n > 1 and not stride for n, stride in zip(shape, tensor.strides, strict=True))
-        if not tensor.writable or (repeats and tensor.size) or len(self.before) > copies:
+        if not tensor.writable or tensor.may_overlap_itself() or len(self.before) > copies:
             raise ArgumentError(
                 f"{name} is read-only, or its strides repeat or interleave its batches"
             )

@@ -27,8 +27,10 @@ from rocke.lang import (
 )
 from rocke.layout import Layout, Point
 from rocke.tile import PagedView, TensorView, Tile, load_tile, reduce
+from rocke_family_attention._packing import saturated
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._prepared import BLOCK
+from rocke_family_attention._scheduler import long_then_short
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._sparse import ListWalk
 from rocke_family_attention._walks import Band, BandWalk, Walk
@@ -55,17 +57,35 @@ def count_jobs(parameters: Parameters) -> Value:
     return packs * _count_tiles(parameters) * spec.splits
 
 
-class Block:
-    """Its tiles `i` and `head` give each row's query and head."""
+class Job:
+    """What a job's number stands for: a sequence, some heads, a split, and the first of its rows.
 
-    def __init__(self, parameters: Parameters, scores: Tile, job: Value) -> None:
-        self.parameters, self._spec = parameters, (spec := parameters.spec)
+    Attributes:
+        stride: The rows of one sequence that the jobs span between them.
+    """
+
+    def __init__(self, parameters: Parameters, number: Value) -> None:
+        spec = parameters.spec
         tiles, packs = _count_tiles(parameters), parameters.fact("nhead_q") // spec.packed
-        rest, self.split = divmod_unsigned(job, spec.splits)
+        rest, self.split = divmod_unsigned(number, spec.splits)
         rest, tile = divmod_unsigned(rest, tiles)
         batch, pack = map(uniform, divmod_unsigned(rest, packs))
         self.first_head = pack * spec.packed
-        self.sequence = sequence = Sequence(parameters, batch, pack // (spec.group // spec.packed))
+        self.sequence = Sequence(parameters, batch, pack // (spec.group // spec.packed))
+
+        # Under a causal mask the last rows have the most keys, so they start first.
+        tile = long_then_short(tile, tiles) if spec.persistent else tile
+        self.first_row, self.stride = uniform(tiles - 1 - tile) * spec.tile_q, tiles * spec.tile_q
+
+
+class Block:
+    """Its tiles `i` and `head` give each row's query and head."""
+
+    def __init__(self, job: Job, scores: Tile, first_row: Value) -> None:
+        self.sequence = sequence = job.sequence
+        self.parameters = parameters = sequence.parameters
+        self._spec = spec = parameters.spec
+        self.split, self.first_head, self.first_row = job.split, job.first_head, first_row
         self._caches = {
             x: sequence.cache(x, d, is_shared=True) for x, d in (("k", "d"), ("v", "dv"))
         }
@@ -73,13 +93,7 @@ class Block:
         is_by_page = spec.near and spec.page_size and "cache_leftpad" not in parameters
         self._run = math.gcd(spec.page_rows, 256) if is_by_page else 1
 
-        # Under a causal mask the last rows have the most keys, so they start first. A persistent
-        # workgroup takes its jobs in pairs, each of a long one and a short one.
-        if spec.persistent:
-            tile = where(tile & 1 == 0, tile >> 1, tiles - 1 - (tile >> 1))
-        self.first_row = uniform(tiles - 1 - tile) * spec.tile_q
         first, last = ((self.first_row + row) // spec.packed for row in (0, spec.tile_q - 1))
-        self.has_rows = first < sequence.queries
         self.walk = self._plan_walk(Band(sequence, first, last))
 
         self._layout = scores.layout
@@ -128,7 +142,7 @@ class Block:
             lambda: [const(0, i32) for _ in places],
         )
         cache = parameters.view(tensor, "dv" if tensor == "v" else "d").select(g=sequence.kv_head)
-        pages = minimum(parameters.size(tensor, "b"), 2**31 - 1).to(i32)
+        pages = saturated(parameters.size(tensor, "b"))
         return [
             cache.select(b=entry).at(k=within & -self._run).when((entry >= 0) & (entry < pages))
             for entry, (_, within) in zip(entries, places, strict=True)

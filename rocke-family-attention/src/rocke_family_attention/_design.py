@@ -12,7 +12,7 @@ from rocke.layout import Layout
 from rocke.plugin import dtype_name
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route, Tile
-from rocke_family_attention._problem import VECTOR_BYTES
+from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec, spec_fields
 from rocke_family_attention._tensors import FP8, stored_type
 

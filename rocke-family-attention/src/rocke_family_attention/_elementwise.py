@@ -5,10 +5,12 @@ They are the scalar fallback, the merge of a split, and the appending of keys an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
-from rocke.ir import KernelDef, f32, i32
+from rocke.ir import KernelDef, f32, i32, i64
 from rocke.lang import (
+    KernelBuilder,
     Value,
     const,
     load,
@@ -20,12 +22,13 @@ from rocke.lang import (
     where,
 )
 from rocke.target import Target
-from rocke_family_attention._each import build_each
+from rocke_family_attention._block_tables import BlockRow
+from rocke_family_attention._each import THREADS, build_each, each_element, each_position
+from rocke_family_attention._packing import attend_or_clear
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._partials import partials
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._softmax import Softmax
-from rocke_family_attention._sparse import each_block
 from rocke_family_attention._spec import AttentionSpec
 
 _AT_ONCE = 32
@@ -40,25 +43,24 @@ OVER_NEW = {
 """The facts that give a kernel's sequences, positions, heads and features."""
 
 
-def _build_results(
-    name: str,
-    spec: AttentionSpec,
-    target: Target,
+def _results(
     compute: Callable[[Sequence, Value, Value, Value], Softmax[Value]],
-) -> KernelDef:
-    def body(parameters: Parameters, batch: Value, i: Value, head: Value, feature: Value) -> None:
-        sequence = Sequence(parameters, batch, head // spec.group)
+    parameters: Parameters,
+    batch: Value,
+    first: Value,
+    head: Value,
+    feature: Value,
+) -> None:
+    sequence = Sequence(parameters, batch, head // parameters.spec.group)
+
+    def write(i: Value) -> None:
         at = {"b": batch, "q": sequence.first_query + i, "h": head, "d": feature}
+        state = compute(sequence, i, head, feature)
+        parameters.write("out", state.result(sequence.gain), **at)
+        if "lse" in parameters:
+            when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
 
-        def write() -> None:
-            state = compute(sequence, i, head, feature)
-            parameters.write("out", state.result(sequence.gain), **at)
-            if "lse" in parameters:
-                when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
-
-        when(i < sequence.queries, write)
-
-    return build_each(name, spec, target, OVER_RESULTS, body)
+    each_position(sequence, "q", first, write)
 
 
 def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
@@ -88,10 +90,17 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
 
         state = Softmax.of_sink(sequence.sink(head), const(0, f32))
         if spec.is_sparse:
-            return each_block(sequence, head, i, end, block, state)
+            return BlockRow(sequence, head, i).each_block(end, block, state)
         return loop(end, step, state, start=start)
 
-    return _build_results(spec.name, spec, target, attend)
+    with KernelBuilder(spec.name, threads=THREADS, target=target) as builder:
+        parameters = Parameters(builder, spec)
+        attend_or_clear(
+            parameters,
+            THREADS,
+            lambda: each_element(parameters, OVER_RESULTS, functools.partial(_results, attend)),
+        )
+    return builder.kernel
 
 
 def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
@@ -111,7 +120,8 @@ def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
         start = Softmax.merge(*map(part, range(rest)))
         return loop(spec.splits, step, start, start=rest, step=_AT_ONCE)
 
-    return _build_results(f"{spec.name}_merge", spec, target, merge)
+    body = functools.partial(_results, merge)
+    return build_each(f"{spec.name}_merge", spec, target, OVER_RESULTS, body)
 
 
 def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
@@ -120,18 +130,19 @@ def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
 
     def body(parameters: Parameters, batch: Value, i: Value, head: Value, feature: Value) -> None:
         sequence = Sequence(parameters, batch, head // spec.group if tensor == "q" else head)
-        cached = sequence.keys - parameters.fact("appended")
+        length = sequence.length.to(i64)
         at = {"b": batch, **dict.fromkeys("qk", i), **dict.fromkeys("hg", head)}
         value = parameters.read(source, None, **at, d=feature)
         if tensor != "v" and "rotary_cos" in parameters:
             # Queries that see every key all take the first new position.
             advance = i * parameters.fact("is_banded") if tensor == "q" else i
-            position = sequence.first_key + cached + advance
+            position = length + advance.to(i64)
             value = _rotated(parameters, source, at, feature, position, value)
         if tensor == "q":
             parameters.write("q", value, **at, d=feature)
         else:
-            address, exists = sequence.cache(tensor).locate({"k": cached + i, "d": feature})
+            cache = sequence.whole_entry(tensor).when(sequence.is_active)
+            address, exists = cache.locate({"k": length + i.to(i64), "d": feature})
             when(exists, lambda: store(address, parameters.stored(tensor, value)))
 
     return build_each(f"{spec.name}_append_{tensor}", spec, target, OVER_NEW[tensor], body)
@@ -146,12 +157,12 @@ def _rotated(
     value: Value,
 ) -> Value:
     """(x, y) becomes (x cos - y sin, y cos + x sin). Features past the table's stay as they are."""
-    positions, half = (parameters.size("rotary_cos", axis).to(i32) for axis in "kd")
+    positions, half = parameters.size("rotary_cos", "k"), parameters.size("rotary_cos", "d").to(i32)
     is_interleaved = parameters.fact("is_interleaved") != 0
     is_second = where(is_interleaved, feature & 1 == 1, feature >= half)
     apart = where(is_interleaved, 1, half)
     pair = where(is_interleaved, feature >> 1, where(is_second, feature - half, feature))
-    turns = (feature < 2 * half) & (position < positions)
+    turns = (feature < 2 * half) & (position >= 0) & (position < positions)
     other = parameters.read(source, turns, **at, d=feature + where(is_second, -apart, apart))
     cos, sin = (parameters.read(f"rotary_{x}", turns, k=position, d=pair) for x in ("cos", "sin"))
     return where(turns, value * cos + where(is_second, other, -other) * sin, value)

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Mapping
 
-from rocke.expr import Expr, Term, field, where
+from rocke.expr import Term, field, where
 from rocke.plugin import Axis, Extent
-from rocke_family_attention._problem import _element_bytes
+from rocke_family_attention._facts import (
+    IS_PAGED,
+    PACKED_K,
+    PACKED_Q,
+    element_bytes,
+    has,
+)
 from rocke_family_attention._tensors import FORMS, GRADIENTS, primal, stored_type
 
 _SIZED_BY = {"out": "q", "lse": "q", "v": "k"}
 """Whose sizes a tensor has, unless it is given its own."""
-
-
-def _has(*names: str) -> Expr:
-    return functools.reduce(operator.or_, (field(f"inputs.{name}") != "" for name in names))
-
-
-_IS_PAGED, _PACKED_Q = field("page_size") > 0, _has("cu_seqlens_q")
-_PACKED_K = _has("cu_seqlens_k") & ~_IS_PAGED
 
 
 def _is_bound(tensor: str, axis: str) -> Term:
@@ -30,14 +26,14 @@ def _is_bound(tensor: str, axis: str) -> Term:
     """
     like = primal(tensor)
     source = _SIZED_BY.get(like, like)
-    may_be_short = _has("cu_seqlens_k", "seqused_k")
+    may_be_short = has("cu_seqlens_k", "seqused_k")
     if "b" in FORMS[like].axes:
         may_be_short &= field(f"stated.{tensor}_stride_b")
     is_open = {
-        ("q", "q"): _PACKED_Q & (field("stated.lse_stride_h") if like == "lse" else True),
-        ("k", "b"): _IS_PAGED | _has("cache_batch_idx"),
-        ("k", "k"): _PACKED_K | (may_be_short & ~_IS_PAGED),
-        ("block_table", "b"): _has("cache_batch_idx"),
+        ("q", "q"): PACKED_Q & (field("stated.lse_stride_h") if like == "lse" else True),
+        ("k", "b"): IS_PAGED | has("cache_batch_idx"),
+        ("k", "k"): PACKED_K | (may_be_short & ~IS_PAGED),
+        ("block_table", "b"): has("cache_batch_idx"),
         ("block_table", "k"): may_be_short,
     }.get((source, axis))
     if is_open is None:
@@ -47,7 +43,7 @@ def _is_bound(tensor: str, axis: str) -> Term:
 
 def _extent(tensor: str, is_written: Term) -> Extent:
     like = primal(tensor)
-    is_packed = {"q": _PACKED_Q, "k": _PACKED_K}.get(_SIZED_BY.get(like, like))
+    is_packed = {"q": PACKED_Q, "k": PACKED_K}.get(_SIZED_BY.get(like, like))
     axes = []
     for axis in FORMS[like].axes:
         size = field(f"{tensor}_size_{axis}")
@@ -56,7 +52,7 @@ def _extent(tensor: str, is_written: Term) -> Extent:
         stride = field(f"{tensor}_stride_{axis}")
         axes.append(Axis(size, stride, is_bound=_is_bound(tensor, axis)))
     only, *others = FORMS[like].dtypes  # the backward pass has an lse that `inputs` does not list
-    itemsize = _element_bytes(tensor) if others else stored_type(only).bytes
+    itemsize = element_bytes(tensor) if others else stored_type(only).bytes
     return Extent(itemsize=itemsize, axes=axes, is_written=is_written)
 
 
@@ -66,7 +62,7 @@ _WRITTEN: Mapping[str, Term] = {
     "lse": True,
     "k": _APPENDS,
     "v": _APPENDS,
-    "q": _has("q_unrotated"),
+    "q": has("q_unrotated"),
 }
 
 EXTENTS = {tensor: _extent(tensor, _WRITTEN.get(tensor, False)) for tensor in FORMS}

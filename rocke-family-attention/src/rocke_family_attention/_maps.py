@@ -22,9 +22,9 @@ from rocke.target import TensorCopyAtom
 from rocke.tile import Mapped, panel_box
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
+from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._prepared import REGION_ALIGNMENT, prepared_facts, value_tile
-from rocke_family_attention._problem import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec
 from rocke_family_attention._tensors import MAIN, primal, stored_type
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from attrs import evolve
 
+from rocke.ir import bf16
 from rocke.lang import Value, decode, narrow_finite, schedule_fence
 from rocke.tile import Product, SharedTile, Slot, Tile, store_coalesced, store_tile
 from rocke_family_attention._block import Block
@@ -17,15 +18,16 @@ from rocke_family_attention._weights import Scores, Weigher
 
 Operand = Tile | SharedTile
 
+_LIFT = 7
+"""Of weights in fp16 or fp8. bf16 has fp32's range, and needs none."""
+
 
 class Math:
-    slack = 8
-    """fp16 holds 2 to this power with room to spare."""
     can_pace = True
 
     def __init__(self, design: Design, block: Block) -> None:
         self._design, self._block, self._spec = design, block, design.spec
-        self._weigher = Weigher(block.unit, self.slack)
+        self._weigher = Weigher(block.unit, 0 if design.dtype == bf16 else _LIFT)
         self.weigh = self._weigher.weigh
         # Where threads read the operands, and a step's weights need no exchange between lanes.
         can_pace = self.can_pace and bool(design.v.reader)
@@ -63,8 +65,10 @@ class Math:
         return products
 
     def shift(self, state: Softmax[Tile], scores: Tile, step: Value, *, lazy: bool) -> Scores:
-        shifted = self._weigher.shift(state, scores, lazy=lazy)
-        return evolve(shifted, kept=self._block.kept(scores.layout, step))
+        return evolve(self._shift(state, scores, lazy), kept=self._block.kept(scores.layout, step))
+
+    def _shift(self, state: Softmax[Tile], scores: Tile, lazy: bool) -> Scores:
+        return self._weigher.shift(state, scores, lazy=lazy)
 
     def rounded(self, weights: Tile) -> Tile:
         """A NaN among them may be lost, but it is in the total too."""
@@ -109,11 +113,8 @@ class Math:
         store_tile(block.queries("out", "dv"), result)
         return scratch
 
-    def _end(self, state: Softmax[Tile]) -> Softmax[Tile]:
-        return self._weigher.end(state)
-
     def _whole(self, state: Softmax[Tile]) -> Softmax[Tile]:
-        state = self._end(state)
+        state = self._weigher.end(state)
         if "sinks" not in self._block.parameters:
             return state
         return state.merge(Softmax.of_sink(self._block.sinks(), self._design.of_values.zeros()))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 
-from attrs import evolve
-
 from rocke.ir import f32
 from rocke.lang import (
     Value,
@@ -24,23 +22,18 @@ from rocke.tile import Product, Tile
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
 from rocke_family_attention._math import Math, Operand
-from rocke_family_attention._prepared import BLOCK, Scales
+from rocke_family_attention._prepared import BLOCK, Prepared
 from rocke_family_attention._softmax import Softmax
 from rocke_family_attention._weights import Scores
 
-LIFT = 7
-"""In fp8 the largest weight is 2 to this power, so that small ones keep their digits."""
-
 
 class Float8Math(Math):
-    """Both products are in fp8. The peak is always the true one, so its weight is exact."""
+    """Both products are in fp8. A step's largest weight is always exact, so it is never lazy."""
 
-    slack = 0
     can_pace = False
 
-    def shift(self, state: Softmax[Tile], scores: Tile, step: Value, *, lazy: bool) -> Scores:
-        shifted = super().shift(state, scores, step, lazy=lazy)
-        return evolve(shifted, bias=shifted.bias + LIFT)
+    def _shift(self, state: Softmax[Tile], scores: Tile, lazy: bool) -> Scores:
+        return self._weigher.follow(state, scores)
 
     def rounded(self, weights: Tile) -> Tile:
         held = weights.read(self._design.of_values.operand("q")).in_chunks(4)
@@ -53,27 +46,24 @@ class Float8Math(Math):
         own = self._design.of_values.start(weights, values)
         return Product(lambda: output + own.result())
 
-    def _end(self, state: Softmax[Tile]) -> Softmax[Tile]:
-        state = super()._end(state)
-        return Softmax(state.peak, state.total * 2.0**-LIFT, state.output * 2.0**-LIFT)
-
 
 class Int8Math(Math):
-    """A product is the integer sum times both blocks' scales, plus the query's offset."""
+    """A product is the integer sum times its query's and key's scales, plus the query's offset."""
 
     def __init__(self, design: Design, block: Block) -> None:
         super().__init__(design, block)
-        of_queries, self._of_keys = (Scales(block.sequence, x) for x in "qk")
+        of_queries, self._of_keys = (Prepared(block.sequence, x) for x in "qk")
 
-        def read(address: Value, i: Value) -> Value:
+        def read(region: str, i: Value, head: Value) -> Value:
+            address = of_queries.of_position(region, head, i)
             return branch(
                 i < block.sequence.queries, lambda: load(address, f32), lambda: const(0, f32)
             )
 
-        self._scales = block.i.each(
-            lambda i, h: read(of_queries.of_block(h, i // BLOCK), i), block.head
+        self._scales, self._offsets = (
+            block.i.each(functools.partial(read, region), block.head)
+            for region in ("q_scales", "q_offsets")
         )
-        self._offsets = block.i.each(lambda i, h: read(of_queries.offset(h, i), i), block.head)
 
     def _real(self, products: Tile, step: Value) -> Tile:
         sequence, layout = self._block.sequence, products.layout

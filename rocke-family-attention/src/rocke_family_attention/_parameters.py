@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from rocke.ir import Type, f32, global_ptr, i32, i64, tensor_map_ptr
 from rocke.lang import KernelBuilder, Value, branch, const, decode, encode, load, race_free, store
 from rocke.tile import TensorView
-from rocke_family_attention._problem import VECTOR_BYTES
+from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec
 from rocke_family_attention._tensors import FORMS, GRADIENTS, primal, stored_type
 

@@ -1,8 +1,8 @@
 """Operands that earlier kernels prepare for 8-bit products, and where they lie in the workspace.
 
 For int8, Q and K are quantised. Each is `[head][position][feature]`, where the positions of all
-the sequences follow each other. A sequence's blocks of `BLOCK` positions have a scale each, and a
-query has an offset, which is its product with the mean that was taken off the keys.
+the sequences follow each other. A sequence's blocks of `BLOCK` keys have a scale each. A
+query has a scale and an offset, which is its product with the mean that was taken off the keys.
 
 For fp8 with a producer, V is transposed, and lies tile by tile: `[sequence][head][tile]`.
 """
@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from rocke.expr import Expr, Term, ceil_div, field, maximum
 from rocke.ir import f32, i64
 from rocke.lang import Value, const
+from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._problem import VECTOR_BYTES
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._spec import AttentionSpec
 
@@ -33,6 +33,11 @@ def _positions(tensor: str) -> Expr:
     return field(f"{tensor}_size_b") * field(f"{tensor}_size_{tensor}")
 
 
+def has_key_biases(spec: AttentionSpec) -> bool:
+    """Whether more than the band can hide a key from every query."""
+    return spec.is_sparse or not spec.dtypes.keys().isdisjoint(("mask", "qq_bias"))
+
+
 def prepared_facts(spec: AttentionSpec) -> dict[str, Term]:
     """The kernels' arguments."""
     facts: dict[str, Term] = {"value_tiles": maximum(ceil_div(field("seqlen_k"), spec.tile_k), 1)}
@@ -43,9 +48,10 @@ def prepared_facts(spec: AttentionSpec) -> dict[str, Term]:
             f"prepared_{x}_stride_{x}": spec.tile_d,
             f"prepared_{x}_stride_{heads}": _positions(x) * spec.tile_d,
             f"{x}_blocks": maximum(ceil_div(field(f"seqlen_{x}"), BLOCK), 1),
-            # Each sequence may start a block early.
-            f"{x}_scales_length": _positions(x) // BLOCK + field("batch") + 1,
         }
+    # Each sequence may start a block early.
+    facts["k_scales_length"] = _positions("k") // BLOCK + field("batch") + 1
+    facts["key_stride"] = maximum(field("seqlen_k"), 1)
     return facts
 
 
@@ -58,9 +64,13 @@ def prepared_regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
     if spec.products == "int8":
         for x, heads in ("q", field("nhead_q")), ("k", kv_heads):
             yield f"prepared_{x}", heads * _positions(x) * spec.tile_d
-            yield f"{x}_scales", heads * facts[f"{x}_scales_length"] * f32.bytes
-        yield "q_offsets", field("nhead_q") * _positions("q") * f32.bytes
+        for region in ("q_scales", "q_offsets"):
+            yield region, field("nhead_q") * _positions("q") * f32.bytes
+        yield "k_scales", kv_heads * facts["k_scales_length"] * f32.bytes
         yield "k_sums", batch * kv_heads * (MEAN_PARTS * spec.tile_d * f32.bytes)
+        yield "k_counts", batch * kv_heads * (MEAN_PARTS * f32.bytes)
+        if has_key_biases(spec):
+            yield "k_biases", kv_heads * _positions("k") * f32.bytes
 
 
 class Quantised(Parameters):
@@ -88,8 +98,8 @@ class Quantised(Parameters):
         return VECTOR_BYTES if tensor in _HEADS else super().width(tensor)
 
 
-class Scales:
-    """The addresses of one sequence's scales of q or of k. Its parameters are `Quantised`."""
+class Prepared:
+    """The addresses of the fp32 that go with a sequence's q or k, from `Quantised` parameters."""
 
     def __init__(self, sequence: Sequence, tensor: str) -> None:
         self._parameters, self._tensor = sequence.parameters, tensor
@@ -101,13 +111,15 @@ class Scales:
         return self._parameters.stride(self._tensor, axis) // self._features
 
     def of_block(self, head: Value, block: Value) -> Value:
-        parameters, name = self._parameters, f"{self._tensor}_scales"
-        first = head.to(i64) * parameters.fact(f"{name}_length", i64) + self._first // BLOCK
-        return parameters.scratch(name) + (first + self._batch + block.to(i64)) * f32.bytes
+        """The scale of a block of keys."""
+        parameters = self._parameters
+        first = head.to(i64) * parameters.fact("k_scales_length", i64) + self._first // BLOCK
+        return parameters.scratch("k_scales") + (first + self._batch + block.to(i64)) * f32.bytes
 
-    def offset(self, head: Value, i: Value) -> Value:
-        position = head.to(i64) * self._between("h") + self._first + i.to(i64)
-        return self._parameters.scratch("q_offsets") + position * f32.bytes
+    def of_position(self, region: str, head: Value, position: Value) -> Value:
+        """In a region that has one for each query or key of each head."""
+        first = head.to(i64) * self._between(_HEADS[self._tensor]) + self._first
+        return self._parameters.scratch(region) + (first + position.to(i64)) * f32.bytes
 
 
 def value_tile(sequence: Sequence, tile: Value) -> Value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 
 from attrs import evolve
@@ -14,6 +16,7 @@ from rocke.lang import (
     ceil_div,
     divmod_unsigned,
     encode,
+    load_uniform,
     loop,
     maximum,
     store,
@@ -38,9 +41,10 @@ from rocke.tile import (
 )
 from rocke_family_attention._design import Design
 from rocke_family_attention._each import THREADS
+from rocke_family_attention._facts import VECTOR_BYTES
+from rocke_family_attention._key_biases import FAINT, in_band, key_bias
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._prepared import BLOCK, MEAN_PARTS, Quantised, Scales, value_tile
-from rocke_family_attention._problem import VECTOR_BYTES
+from rocke_family_attention._prepared import BLOCK, MEAN_PARTS, Prepared, Quantised, value_tile
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._spec import AttentionSpec
 
@@ -63,39 +67,65 @@ def _scratch(spec: AttentionSpec, target: Target) -> Slot:
     return shared_memory(THREADS // target.wave_size * max(spec.tile_d, BLOCK) * f32.bytes)
 
 
+def _part_number(sequence: Sequence, part: Value | int) -> Value:
+    head = sequence.batch * sequence.parameters.fact("nhead_k") + sequence.kv_head
+    return (head * MEAN_PARTS + part).to(i64)
+
+
 def _sum_of_keys(sequence: Sequence, part: Value | int) -> TensorView:
-    parameters, features = sequence.parameters, sequence.parameters.spec.tile_d
-    head = sequence.batch * parameters.fact("nhead_k") + sequence.kv_head
-    first = (head * MEAN_PARTS + part).to(i64) * (features * f32.bytes)
+    parameters = sequence.parameters
+    first = _part_number(sequence, part) * (parameters.spec.tile_d * f32.bytes)
     return TensorView(parameters.scratch("k_sums") + first, f32, {"d": None}, {"d": 1}, width=4)
 
 
+def _count_of_keys(sequence: Sequence, part: Value | int) -> Value:
+    return sequence.parameters.scratch("k_counts") + _part_number(sequence, part) * f32.bytes
+
+
+def _along(block: Layout, axis: str) -> Layout:
+    """One axis of a block, as the threads that hold the block need it."""
+    (other,) = block.shape.keys() - {axis}
+    lane, wave = ([basis.without(other) for basis in bases] for bases in (block.lane, block.wave))
+    register = [basis for basis in block.register if other not in basis]
+    return Layout({axis: block.shape[axis]}, register, lane, wave)
+
+
+def _biases(made: Sequence, block: Layout, first: Value) -> Tile:
+    return Tile.coordinates(_along(block, "k"), "k", first).each(functools.partial(key_bias, made))
+
+
+def _only(data: Tile, is_wanted: Tile) -> Tile:
+    return data.map(lambda x, wanted: where(wanted, x, 0), is_wanted)
+
+
 def build_sums(spec: AttentionSpec, target: Target) -> KernelDef:
-    """Each workgroup adds up its part of one head's keys."""
+    """Each workgroup adds up and counts its part of one head's keys, of those plainly seen."""
     with KernelBuilder(f"{spec.name}_sums", threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
         batch, head, part = _indices(parameters.fact("nhead_k"), MEAN_PARTS)
-        sequence = Sequence(parameters, batch, head)
-        keys = sequence.cache("k")
+        given, made = (Sequence(x, batch, head) for x in (parameters, Quantised(parameters)))
+        keys, (start, end) = given.cache("k"), in_band(given)
         layout = coalesced({"k": BLOCK, "d": spec.tile_d}, keys)
 
-        def add(first: Value, total: Tile) -> Tile:
-            return total + load_tile(keys.at(k=first), layout).to(f32)
+        def add(first: Value, sums: tuple[Tile, Tile]) -> tuple[Tile, Tile]:
+            data = load_tile(keys.at(k=first), layout).to(f32)
+            is_seen = _biases(made, layout, first) >= FAINT
+            return sums[0] + _only(data, is_seen), sums[1] + is_seen.to(f32)
 
-        zeros, step = Tile.full(layout, 0, f32), MEAN_PARTS * BLOCK
-        total = loop(sequence.held(keys), add, zeros, start=part * BLOCK, step=step)
-        total, _ = reduce_across_waves(total, operator.add, _scratch(spec, target), over="k")
-        store_tile(_sum_of_keys(sequence, part), total)
+        zeros = Tile.full(layout, 0, f32), Tile.full(_along(layout, "k"), 0, f32, 1)
+        total, count = loop(end, add, zeros, start=start + part * BLOCK, step=MEAN_PARTS * BLOCK)
+        total, scratch = reduce_across_waves(total, operator.add, _scratch(spec, target), over="k")
+        count, _ = reduce_across_waves(count, operator.add, scratch, over="k")
+        store_tile(_sum_of_keys(given, part), total)
+        when(thread_id() == 0, lambda: store(_count_of_keys(given, part), count.chunks[0][0]))
     return builder.kernel
 
 
-def _mean_key(sequence: Sequence, block: Layout, rows: str) -> Tile:
-    """As the threads that hold a block need it."""
-    lane, wave = ([basis.without(rows) for basis in bases] for bases in (block.lane, block.wave))
-    register = [basis for basis in block.register if rows not in basis]
-    layout = Layout({"d": block.shape["d"]}, register, lane, wave)
-    first, *others = (load_tile(_sum_of_keys(sequence, n), layout) for n in range(MEAN_PARTS))
-    return sum(others, first) * (1 / maximum(sequence.held(sequence.cache("k")), 1).to(f32))
+def _mean_key(sequence: Sequence, block: Layout) -> Tile:
+    parts, layout = range(MEAN_PARTS), _along(block, "d")
+    first, *others = (load_tile(_sum_of_keys(sequence, n), layout) for n in parts)
+    counts = (load_uniform(_count_of_keys(sequence, n)).bitcast(f32) for n in parts)
+    return sum(others, first) * (1 / maximum(functools.reduce(operator.add, counts), 1))
 
 
 def build_quantise(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
@@ -110,31 +140,57 @@ def build_quantise(spec: AttentionSpec, target: Target, tensor: str) -> KernelDe
             x.rows("q").select(h=head) if tensor == "q" else x.cache("k") for x in (given, made)
         )
         length = given.queries if tensor == "q" else given.held(source)
-        layout, scales = coalesced({tensor: BLOCK, "d": spec.tile_d}, source), Scales(made, tensor)
-        mean = _mean_key(given, layout, tensor)
+        layout = coalesced({tensor: BLOCK, "d": spec.tile_d}, source)
+        mean, rounded = _mean_key(given, layout), _queries if tensor == "q" else _keys
 
         def quantise(block: Value, scratch: Slot) -> Slot:
             start = block * BLOCK
             data = load_tile(source.at(**{tensor: start}), layout).to(f32)
-            if tensor == "k":
-                is_there = Tile.coordinates(layout, "k", start) < length
-                data = (data - mean).map(lambda x, has: where(has, x, 0), is_there)
-            else:
-                offsets, scratch = reduce_across_waves(data * mean, operator.add, scratch, over="d")
-                rows = TensorView(scales.offset(head, start), f32, {"q": length - start}, {"q": 1})
-                store_tile(rows, offsets)
-
-            peaks = data.map(abs)
-            for axis in tensor, "d":
-                peaks, scratch = reduce_across_waves(peaks, maximum, scratch, over=axis)
-            peak = maximum(peaks.chunks[0][0], _LEAST_PEAK)
-            rounded = (data * (_LARGEST / peak)).map(lambda x: encode(x, "int8", in_range=True))
-            store_tile(destination.at(**{tensor: start}), rounded)
-            when(thread_id() == 0, lambda: store(scales.of_block(head, block), peak / _LARGEST))
+            result, scratch = rounded(made, head, start, data, mean, scratch)
+            store_tile(destination.at(**{tensor: start}), result)
             return scratch
 
         loop(ceil_div(length, BLOCK), quantise, _scratch(spec, target), start=first, step=blocks)
     return builder.kernel
+
+
+def _queries(
+    made: Sequence, head: Value, start: Value, data: Tile, mean: Tile, scratch: Slot
+) -> tuple[Tile, Slot]:
+    """A block in int8. Each query has its own scale, so none costs another its digits."""
+    offsets, scratch = reduce_across_waves(data * mean, operator.add, scratch, over="d")
+    peaks, scratch = reduce_across_waves(data.map(abs), maximum, scratch, over="d")
+    peaks = peaks.map(maximum, _LEAST_PEAK)
+    for region, tile in ("q_offsets", offsets), ("q_scales", peaks * (1 / _LARGEST)):
+        first = Prepared(made, "q").of_position(region, head, start)
+        store_tile(TensorView(first, f32, {"q": made.queries - start}, {"q": 1}), tile)
+    return (data * (_LARGEST / peaks)).map(lambda x: encode(x, "int8", in_range=True)), scratch
+
+
+def _keys(
+    made: Sequence, head: Value, start: Value, data: Tile, mean: Tile, scratch: Slot
+) -> tuple[Tile, Slot]:
+    """A block in int8. Faint keys are clipped to the others' range, if there are others."""
+
+    def largest(tile: Tile, scratch: Slot) -> tuple[Value, Slot]:
+        tile = tile.map(abs)
+        for axis in "kd":
+            tile, scratch = reduce_across_waves(tile, maximum, scratch, over=axis)
+        return tile.chunks[0][0], scratch
+
+    biases = _biases(made, data.layout, start)
+    data = _only(data - mean, biases != -math.inf)
+    peak, scratch = largest(data, scratch)
+    may_be_faint = any(made.parameters.dtypes[table] != "bool" for table in made.tables)
+    if may_be_faint:
+        of_seen, scratch = largest(_only(data, biases >= FAINT), scratch)
+        count, scratch = reduce_across_waves((biases >= FAINT).to(f32), maximum, scratch, over="k")
+        peak = where(count.chunks[0][0] > 0, of_seen, peak)
+    peak = maximum(peak, _LEAST_PEAK)
+    scale = Prepared(made, "k").of_block(head, start // BLOCK)
+    when(thread_id() == 0, lambda: store(scale, peak / _LARGEST))
+    scaled = data * (_LARGEST / peak)
+    return scaled.map(lambda x: encode(x, "int8", in_range=not may_be_faint)), scratch
 
 
 def build_transpose(spec: AttentionSpec, target: Target) -> KernelDef:

@@ -20,22 +20,25 @@ from rocke_family_attention._elementwise import (
     build_merge,
     build_scalar,
 )
+from rocke_family_attention._facts import MAX_SIZE
+from rocke_family_attention._key_biases import build_key_biases
+from rocke_family_attention._packing import all_rows, clearing_workgroups
 from rocke_family_attention._partials import workspace_bytes
 from rocke_family_attention._prepared import (
     MEAN_PARTS,
     REGION_ALIGNMENT,
+    has_key_biases,
     prepared_facts,
     prepared_regions,
 )
 from rocke_family_attention._preparing import build_quantise, build_sums, build_transpose
-from rocke_family_attention._problem import MAX_SIZE
 from rocke_family_attention._sparse import build_lists, list_bytes, list_facts
 from rocke_family_attention._spec import AttentionSpec
 from rocke_family_attention._tensors import FORMS
 from rocke_family_attention._tiled import build_tiled
 
 _Stage = tuple[str, Callable[[AttentionSpec, Target], KernelDef], Term]
-"""A kernel's suffix, its builder and its workgroups."""
+"""A kernel's suffix, its builder and its workgroups. The main kernel has no suffix."""
 
 GROUP = field("nhead_q") // field("nhead_k")
 ROWS = field("seqlen_q") * GROUP
@@ -64,6 +67,7 @@ _FACTS = (
     *("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q", "hdim_v", "appended"),
     *("left", "right", "is_bottom_right", "is_banded", "is_interleaved"),
     *("scale", "softcap", "gain", "dropout_p", "host_seed", "block_q", "block_k"),
+    *("total_q", "keeps_out", "sparse_queries"),
     *(
         f"{t}_{x}_{axis}"
         for t, form in FORMS.items()
@@ -83,11 +87,11 @@ def row_tiles(tile_q: Expr | int, packed: Expr | int) -> Expr:
     return packs * ceil_div(field("seqlen_q") * packed, tile_q)
 
 
-def _threads(*sizes: Expr) -> Expr:
-    return ceil_div(functools.reduce(operator.mul, sizes), THREADS)
+def _threads(first: Expr, *others: Term) -> Expr:
+    return ceil_div(functools.reduce(operator.mul, others, first), THREADS)
 
 
-def _stages(spec: AttentionSpec, target: Target) -> Iterator[_Stage]:
+def _stages(spec: AttentionSpec) -> Iterator[_Stage]:
     """In launch order."""
     for x, source in ("q", "q_unrotated"), ("k", "k_new"), ("v", "v_new"):
         if source in spec.dtypes:
@@ -99,6 +103,8 @@ def _stages(spec: AttentionSpec, target: Target) -> Iterator[_Stage]:
         return
     kv_heads, facts = field("batch") * field("nhead_k"), prepared_facts(spec)
     if spec.products == "int8":
+        if has_key_biases(spec):
+            yield "_biases", build_key_biases, _threads(kv_heads, facts["key_stride"])
         yield "_sums", build_sums, kv_heads * MEAN_PARTS
         for x in "qk":
             blocks = field("batch") * field(f"nhead_{x}") * facts[f"{x}_blocks"]
@@ -106,9 +112,13 @@ def _stages(spec: AttentionSpec, target: Target) -> Iterator[_Stage]:
     if spec.transposes_values:
         yield "_transpose", build_transpose, kv_heads * facts["value_tiles"]
     if spec.is_sparse:
-        yield "_lists", build_lists, _threads(row_tiles(spec.tile_q, 1))
+        yield (
+            "_lists",
+            build_lists,
+            _threads(field("batch"), field("nhead_q"), list_facts(spec)["row_tiles"]),
+        )
     jobs = row_tiles(spec.tile_q, spec.packed) * spec.splits
-    in_pairs = minimum(ceil_div(jobs, 2), target.compute_units)
+    in_pairs = minimum(ceil_div(jobs, 2), field("target.compute_units"))
     yield "", build_tiled, in_pairs if spec.persistent else jobs
     if spec.splits > 1:
         yield "_merge", build_merge, for_results
@@ -117,7 +127,7 @@ def _stages(spec: AttentionSpec, target: Target) -> Iterator[_Stage]:
 def _regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
     """The parts of the workspace, and their bytes."""
     if spec.splits > 1:
-        yield "partials", workspace_bytes(spec.splits)
+        yield "partials", workspace_bytes(spec)
     if spec.is_sparse and spec.kernel == "tiled":
         yield "lists", list_bytes(spec)
     yield from prepared_regions(spec)
@@ -128,6 +138,8 @@ def program(spec: AttentionSpec, target: Target) -> Program:
         **ARGUMENTS,
         **list_facts(spec),
         **prepared_facts(spec),
+        "all_rows_q": all_rows(spec, "q"),
+        "clearing_workgroups": (clearing := clearing_workgroups(field("total_q"))),
     }
     if spec.producer and spec.kernel == "tiled":
         arguments |= _maps.describe(Design(spec, target))
@@ -140,10 +152,10 @@ def program(spec: AttentionSpec, target: Target) -> Program:
         Launch(
             name=spec.name + suffix,
             build=functools.partial(build, spec, target),
-            grid=(grid,),
-            arguments=arguments,
+            grid=(grid + clearing if "cu_seqlens_q" in spec.dtypes and not suffix else grid,),
+            arguments={**arguments, "workgroups": grid},
         )
-        for suffix, build, grid in _stages(spec, target)
+        for suffix, build, grid in _stages(spec)
     ]
     largest = max(THREADS, (spec.waves << spec.producer) * target.wave_size)
     most = min(2**31 - 1, target.max_grid_threads // largest)

@@ -70,7 +70,9 @@ def _attention(
         mine = slice(*x["cu_seqlens_q"][b : b + 2]) if is_packed else b
         q, k, v = x["q"][mine], _cache(x, "k", b)[:, kv_head], _cache(x, "v", b)[:, kv_head]
         if request.products == "int8" and working is not None:
-            q, k = _smoothed_and_quantised(q, k)
+            unscored = np.zeros((request.nhead_q, len(q), len(k)))
+            biases = adjusted(request, {n: x[n] for n in x.keys() - {"alibi_slopes"}}, b, unscored)
+            q, k = _smoothed_and_quantised(q, k, biases, request.nhead_k)
         q, k, v = (
             data * x[f"{name}_descale"][b, kv_head, None] if f"{name}_descale" in x else data
             for name, data in zip("qkv", (q, k, v), strict=True)
@@ -96,24 +98,39 @@ def _spread(dtype: str, weights: Array, values: Array) -> Array:
     It is the worst case, or three times the root of the squares, which is 7 standard deviations.
     """
     limits = _ml_dtypes().finfo(array_dtype(dtype))
-    least = weights.max(axis=-1, keepdims=True, initial=0) * 2.0**-7 * float(limits.tiny)
+    # A step scales its weights by their largest, and its keys lie in two neighbouring runs of 256.
+    *lead, keys = weights.shape
+    runs = np.pad(weights, [(0, 0)] * len(lead) + [(256, 256 + -keys % 256)])
+    tops = runs.reshape(*lead, runs.shape[-1] // 256, 256).max(axis=-1)
+    near = np.maximum.reduce([tops[..., :-2], tops[..., 1:-1], tops[..., 2:]])
+    near = np.maximum(near, 2.0**-40 * weights.sum(axis=-1, keepdims=True) * 2.0**7)
+    least = near.repeat(256, axis=-1)[..., :keys] * 2.0**-7 * float(limits.tiny)
     errors = np.maximum(weights, least * (weights > 0)) * float(limits.eps) / 2
     return np.asarray(np.minimum(errors @ np.abs(values), 3 * np.sqrt(errors**2 @ values**2)))
 
 
-def _smoothed_and_quantised(q: Array, k: Array) -> tuple[Array, Array]:
-    """With one more feature, which brings the mean back. Positions come first."""
+def _smoothed_and_quantised(
+    q: Array, k: Array, biases: Array, kv_heads: int
+) -> tuple[Array, Array]:
+    """With one more feature, which brings the mean back. Positions come first.
 
-    def quantised(data: Array) -> Array:
-        blocks = np.split(data, range(64, len(data), 64))
+    Keys that no query of their head sees, by the `biases` of the scores, count for nothing.
+    """
+
+    def quantised(data: Array, rows: int) -> Array:
+        blocks = np.split(data, range(rows, len(data), rows))
         steps = (np.abs(x).max((0, 2), keepdims=True, initial=2.0**-100) / 127 for x in blocks)
         return np.concatenate(
             [np.rint(x / step) * step for x, step in zip(blocks, steps, strict=True)]
         )
 
-    mean = k.sum(axis=0) / max(len(k), 1)
+    group = len(biases) // kv_heads
+    by_key = (biases > -np.inf).any(axis=1).reshape(kv_heads, group, len(k)).any(axis=1)
+    is_seen = by_key.repeat(group, axis=0).T[..., None]
+    mean = np.where(is_seen, k, 0).sum(axis=0) / np.maximum(is_seen.sum(axis=0), 1)
     offsets, ones = (q * mean).sum(axis=2, keepdims=True), np.ones((*k.shape[:2], 1))
-    return np.dstack([quantised(q), offsets]), np.dstack([quantised(k - mean), ones])
+    keys = quantised(np.where(is_seen, k - mean, 0), 64)
+    return np.dstack([quantised(q, 1), offsets]), np.dstack([keys, ones])
 
 
 def dropout_factors(p: float, seed: int, sequence: int, shape: tuple[int, ...]) -> Array:
@@ -148,7 +165,7 @@ def _cache(x: Mapping[str, Array], name: str, b: int) -> Array:
 def _blocks(x: Mapping[str, Array], b: int, count: int) -> Array:
     """Whether each is kept, by head, block of queries and block of keys."""
     if "block_mask" in x:
-        return np.asarray(x["block_mask"][b])
+        return np.asarray(x["block_mask"][b], bool)
     indices = x["block_indices"][b]
     if "block_counts" in x:
         is_used = np.arange(indices.shape[-1]) < x["block_counts"][b, ..., None]

@@ -13,7 +13,8 @@ from attrs import Converter, field, frozen
 from rocke import ArgumentError
 from rocke.expr import Facts
 from rocke.plugin import Problem, choices
-from rocke_family_attention._problem import COMBINATIONS, MAX_SIZE, PROBLEM
+from rocke_family_attention._facts import MAX_SIZE
+from rocke_family_attention._problem import COMBINATIONS, PROBLEM
 from rocke_family_attention._tensors import (
     DATA,
     FORMS,

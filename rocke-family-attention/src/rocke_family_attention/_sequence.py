@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
-from rocke.ir import f32, i32
+from rocke.ir import f32, i1, i32, i64
 from rocke.lang import Value, branch, const, decode, exp2, fma, load, maximum, minimum, where
 from rocke.tile import TensorView
 from rocke_family_attention._dropout import Dropout
+from rocke_family_attention._facts import MAX_SIZE
+from rocke_family_attention._packing import packed_rows, saturated
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._tensors import FORMS, stored_type
 
@@ -15,21 +17,20 @@ LOG2_E = math.log2(math.e)
 
 
 class Sequence:
-    """Query i of head h sees key j if `i + offset - left <= j <= i + offset + right`."""
+    """Query i of head h sees key j if `i + offset - left <= j <= i + offset + right`.
+
+    Every length, offset and index that is read on the device is made safe here. The queries lie
+    within their tensor, as do packed keys, and `cache` ends where the cache does.
+
+    Attributes:
+        is_active: Its length is not negative, and its entry is in the cache. Else it has no keys.
+        length: Of its keys before this call's new ones, and with the padding on their left.
+    """
 
     def __init__(self, parameters: Parameters, batch: Value, kv_head: Value) -> None:
         self.parameters, self.batch, self.kv_head = parameters, batch, kv_head
-        self.first_query, self.queries = self._packed("cu_seqlens_q", "seqlen_q")
-        self.first_key, self.keys = self._packed("cu_seqlens_k", "seqlen_k")
-        if "block_table" in parameters:
-            self.first_key = const(0, i32)  # its pages are its own
-        if "seqused_k" in parameters:
-            self.keys = parameters.read("seqused_k", b=batch) + parameters.fact("appended")
-        if "cache_leftpad" in parameters:
-            padding = parameters.read("cache_leftpad", b=batch)
-            self.first_key, self.keys = self.first_key + padding, self.keys - padding
-        is_indexed = "cache_batch_idx" in parameters
-        self.entry = parameters.read("cache_batch_idx", b=batch) if is_indexed else batch
+        self.first_query, self.queries = self._rows("q")
+        self._place_keys()
         self.context = self.keys - self.queries
         self._offset = self.context * parameters.fact("is_bottom_right")
         self._left, self._right = parameters.fact("left"), parameters.fact("right")
@@ -42,11 +43,39 @@ class Sequence:
             self.gain *= self.dropout.gain
         self.tables = self._open_tables()
 
-    def _packed(self, starts: str, length: str) -> tuple[Value, Value]:
-        if starts not in self.parameters:
-            return const(0, i32), self.parameters.fact(length)
-        first, end = (self.parameters.read(starts, b=self.batch + step) for step in (0, 1))
-        return first, end - first
+    def _rows(self, side: str) -> tuple[Value, Value]:
+        if f"cu_seqlens_{side}" in self.parameters:
+            return packed_rows(self.parameters, side, self.batch)
+        return const(0, i32), self.parameters.fact(f"seqlen_{side}")
+
+    def _place_keys(self) -> None:
+        parameters, batch = self.parameters, self.batch
+        is_paged = "block_table" in parameters
+        appended = parameters.fact("appended") if "k_new" in parameters else 0
+        self.first_key, self.keys = self._rows("k")
+        self.entry, self.length, self.is_active = batch, self.keys - appended, const(True, i1)
+        if is_paged:
+            self.first_key = const(0, i32)  # its pages are its own
+        if "seqused_k" in parameters:
+            most = self.keys if "cu_seqlens_k" in parameters and not is_paged else MAX_SIZE
+            self.length = parameters.read("seqused_k", b=batch)
+            self.is_active = self.length >= 0
+            self.keys = minimum(self.length, most - appended) + appended
+        if "cache_batch_idx" in parameters:
+            entry = parameters.read("cache_batch_idx", b=batch)
+            entries = saturated(parameters.size("block_table" if is_paged else "k", "b"))
+            self.is_active &= (entry >= 0) & (entry < entries)
+            self.entry = where(self.is_active, entry, 0)
+        self.keys = where(self.is_active, self.keys, 0)
+        if "cache_leftpad" in parameters:
+            padding = minimum(maximum(parameters.read("cache_leftpad", b=batch), 0), self.keys)
+            self.first_key, self.keys = self.first_key + padding, self.keys - padding
+
+    def among_all(self, side: str) -> Value:
+        """The place of its first query (`q`) or key (`k`) among `all_rows`."""
+        if f"cu_seqlens_{side}" in self.parameters:
+            return (self.first_query if side == "q" else self.first_key).to(i64)
+        return self.batch.to(i64) * self.parameters.fact(f"seqlen_{side}").to(i64)
 
     def rows(self, tensor: str, features: str = "d") -> TensorView:
         """Its part of q or of out, over its queries, all the heads and the features."""
@@ -58,15 +87,20 @@ class Sequence:
 
         `is_shared` promises that the whole workgroup has this sequence.
         """
+        whole = self.whole_entry(tensor, features, is_shared=is_shared)
+        return whole.at(k=self.first_key).limit(k=self.keys)
+
+    def whole_entry(
+        self, tensor: str, features: str = "d", *, is_shared: bool = False
+    ) -> TensorView:
+        """Its entry of a cache, or its pages one after another, whether they are in use or not."""
         parameters, entry = self.parameters, self.entry
         view = parameters.view(tensor, features).select(g=self.kv_head)
         if "block_table" in parameters:
             table = parameters.address("block_table", {"b": entry, "k": 0})
             view = view.indirect("b", table, parameters.size("block_table", "k"), near=is_shared)
-            view = view.merge("b", "k", into="k")
-        else:
-            view = view.select(b=entry)
-        return view.at(k=self.first_key).limit(k=self.keys)
+            return view.merge("b", "k", into="k")
+        return view.select(b=entry)
 
     @staticmethod
     def held(cache: TensorView) -> Value:

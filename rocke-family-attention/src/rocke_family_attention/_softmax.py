@@ -42,7 +42,9 @@ class Softmax(Generic[Rows]):
             peak = _apply(maximum, peak, other.peak)
 
         def decayed(part: Softmax[Rows]) -> tuple[Rows, Rows]:
-            decay = _apply(exp2, below(part.peak, peak) * LOG2_E)
+            # A sink may be infinite, and is then the peak.
+            drop = _apply(lambda own, top: where(own == top, 0, own - top), part.peak, peak)
+            decay = _apply(exp2, drop * LOG2_E)
             return part.total * decay, part.output * decay
 
         total, output = decayed(self)

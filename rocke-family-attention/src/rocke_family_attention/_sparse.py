@@ -9,9 +9,7 @@ The lists are in the workspace, as the i32 first keys of the tiles. Each is in a
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
-
+from rocke import expr
 from rocke.expr import Expr, ceil_div, field
 from rocke.ir import KernelDef, i32, i64
 from rocke.lang import (
@@ -28,13 +26,13 @@ from rocke.lang import (
     where,
 )
 from rocke.target import Target
+from rocke_family_attention._block_tables import BlockRow
 from rocke_family_attention._each import build_each
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._spec import AttentionSpec
 from rocke_family_attention._walks import Band
 
-_State = TypeVar("_State")
 _Counts = tuple[Value, Value, Value]
 
 OVER_LISTS = ("batch", "nhead_q", "row_tiles")
@@ -45,7 +43,7 @@ def list_facts(spec: AttentionSpec) -> dict[str, Expr]:
     """A list has a slot for each tile that could be kept, and one for the ragged tile."""
     blocks = field("block_mask_size_k" if "block_mask" in spec.dtypes else "block_indices_size_k")
     return {
-        "row_tiles": ceil_div(field("seqlen_q"), spec.tile_q),
+        "row_tiles": expr.maximum(ceil_div(field("sparse_queries"), spec.tile_q), 1),
         "list_slots": blocks * (field("block_k") // spec.tile_k) + 1,
     }
 
@@ -53,36 +51,6 @@ def list_facts(spec: AttentionSpec) -> dict[str, Expr]:
 def list_bytes(spec: AttentionSpec) -> Expr:
     tiles, slots = list_facts(spec).values()
     return field("batch") * field("nhead_q") * tiles * (slots + _HEADER) * i32.bytes
-
-
-def each_block(
-    sequence: Sequence,
-    head: Value,
-    i: Value,
-    end: Value,
-    body: Callable[[Value, _State], _State],
-    state: _State,
-) -> _State:
-    """Folds `body` over the first keys, below `end`, of the blocks that are kept for query i."""
-    parameters, size = sequence.parameters, sequence.parameters.fact("block_k")
-    row = {"b": sequence.batch, "h": head, "q": i // parameters.fact("block_q")}
-    blocks = ((end + size - 1) // size).to(i64)
-    if is_masked := "block_mask" in parameters:
-        count = minimum(parameters.size("block_mask", "k"), blocks)
-    else:
-        count = parameters.size("block_indices", "k")
-    if "block_counts" in parameters:
-        count = minimum(parameters.read("block_counts", None, **row).to(i64), count)
-
-    def visit(n: Value, state: _State) -> _State:
-        if is_masked:
-            block, is_kept = n, parameters.read("block_mask", None, **row, k=n) != 0
-        else:
-            block = parameters.read("block_indices", None, **row, k=n).to(i64)
-            is_kept = (block >= 0) & (block < blocks)
-        return branch(is_kept, lambda: body(block.to(i32) * size, state), lambda: state)
-
-    return loop(count, visit, state)
 
 
 class _List:
@@ -123,7 +91,7 @@ def build_lists(spec: AttentionSpec, target: Target) -> KernelDef:
         def fill() -> None:
             empty = const(1, i32), const(1, i32), const(0, i32)
             end = where(band.end > band.start, band.end, 0)
-            counts = each_block(sequence, head, row, end, add_block, empty)
+            counts = BlockRow(sequence, head, row).each_block(end, add_block, empty)
             for address, count in zip(tiles.header, counts, strict=True):
                 store(address, count)
 
@@ -139,10 +107,12 @@ class ListWalk:
         self, sequence: Sequence, band: Band, head: Value, row: Value, split: Value
     ) -> None:
         spec = sequence.parameters.spec
-        self._tiles = _List(sequence, head, row // spec.tile_q)
+        # Rows past the tables have no list and no steps, but `first_key` still reads a header.
+        tile = minimum(row // spec.tile_q, sequence.parameters.fact("row_tiles") - 1)
+        self._tiles = _List(sequence, head, tile)
         self.first_seen, self.end = uniform(band.start), uniform(band.end)
         first, self._edges, inner = branch(
-            row < sequence.queries,
+            row < minimum(sequence.queries, sequence.parameters.fact("sparse_queries")),
             lambda: [load_uniform(address) for address in self._tiles.header],
             lambda: [const(0, i32) for _ in self._tiles.header],
         )

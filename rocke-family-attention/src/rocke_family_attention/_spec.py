@@ -12,7 +12,7 @@ from attrs import frozen
 
 from rocke import SpecError
 from rocke.plugin import choices
-from rocke_family_attention._problem import MASK_RUNS, MAX_SIZE
+from rocke_family_attention._facts import MASK_RUNS, MAX_SIZE
 from rocke_family_attention._tensors import DATA, PRODUCTS, canonical_inputs, read_inputs
 
 Allowed = Mapping[str, tuple[object, ...] | range]

@@ -37,7 +37,7 @@ OPTIONAL = {
     **dict.fromkeys(("cache_batch_idx", "cache_leftpad"), Form("b", ("int32",))),
     "block_table": Form("bk", ("int32",)),
     "mask": Form("bhqk", ("bool", *FLOATS)),
-    "block_mask": Form("bhqk", ("bool",)),
+    "block_mask": Form("bhqk", ("bool", "int32", "int64")),
     "block_indices": Form("bhqk", ("int32", "int64")),
     "block_counts": Form("bhq", ("int32", "int64")),
     "alibi_slopes": Form("bh", FLOATS),

@@ -6,27 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from rocke.ir import KernelDef
-from rocke.lang import (
-    KernelBuilder,
-    Value,
-    afresh,
-    block_id,
-    branch,
-    ceil_div,
-    current_target,
-    loop,
-    minimum,
-)
+from rocke.lang import KernelBuilder, Value, afresh
 from rocke.target import Target
 from rocke.tile import Channel, Slot, Turns, shared_memory
 from rocke_family_attention import _maps
-from rocke_family_attention._block import Block, count_jobs
+from rocke_family_attention._block import Block, Job, count_jobs
 from rocke_family_attention._design import Design
 from rocke_family_attention._feeds import Delivery, Fetching, send
 from rocke_family_attention._narrow_math import math_for
+from rocke_family_attention._packing import attend_or_clear
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._prepared import Quantised
 from rocke_family_attention._schedule import walk
+from rocke_family_attention._scheduler import each_job, each_turn
 from rocke_family_attention._spec import AttentionSpec
 
 _Carried = TypeVar("_Carried")
@@ -37,7 +29,8 @@ def build_tiled(spec: AttentionSpec, target: Target) -> KernelDef:
     with KernelBuilder(spec.name, threads=design.threads, target=target) as builder:
         given = Parameters(builder, spec)
         parameters = Quantised(given) if spec.products == "int8" else given
-        (_with_producer if spec.producer else _alone)(design, parameters)
+        attend = _with_producer if spec.producer else _alone
+        attend_or_clear(given, design.threads, lambda: attend(design, parameters))
     return builder.kernel
 
 
@@ -49,7 +42,7 @@ def _alone(design: Design, parameters: Parameters) -> None:
         with afresh():
             return math.write(state, feed.close())
 
-    _each_job(design, parameters, attend, shared_memory(max(design.lds_bytes, 1)))
+    _each_block(design, parameters, attend, shared_memory(max(design.lds_bytes, 1)))
 
 
 def _with_producer(design: Design, parameters: Parameters) -> None:
@@ -57,7 +50,7 @@ def _with_producer(design: Design, parameters: Parameters) -> None:
     memory = outbox.allocate() if outbox else None
 
     def produce(channels: Sequence[Channel]) -> None:
-        _each_job(design, parameters, lambda block, c: send(design, block, c), channels)
+        _each_block(design, parameters, lambda block, c: send(design, block, c), channels)
 
     def consume(channels: Sequence[Channel], scratch: Slot) -> None:
         turns = Turns(design.teams if design.spec.pingpong else 1)
@@ -72,39 +65,28 @@ def _with_producer(design: Design, parameters: Parameters) -> None:
                 math.write(state, scratch)
             return feed.close()
 
-        _each_job(design, parameters, attend, channels)
+        _each_block(design, parameters, attend, channels)
         if outbox:
             outbox.close()
 
     design.crew.run(produce, consume)
 
 
-def _each_job(
+def _each_block(
     design: Design,
     parameters: Parameters,
     body: Callable[[Block, _Carried], _Carried],
     carried: _Carried,
 ) -> None:
-    """A job with no rows is skipped."""
-    jobs = count_jobs(parameters)
+    spec, is_packed = design.spec, "cu_seqlens_q" in parameters
 
-    def run(job: Value, carried: _Carried) -> _Carried:
-        block = Block(parameters, design.scores(), minimum(job, jobs - 1))
-        return branch(block.has_rows & (job < jobs), lambda: body(block, carried), lambda: carried)
+    def run(number: Value, carried: _Carried) -> _Carried:
+        job = Job(parameters, number)
 
-    deal(run, jobs, carried, persistent=design.spec.persistent)
+        def attend(row: Value, carried: _Carried) -> _Carried:
+            return body(Block(job, design.scores(), row), carried)
 
+        rows = job.sequence.queries * spec.packed
+        return each_turn(job.first_row, job.stride, rows, attend, carried, is_packed=is_packed)
 
-def deal(
-    run: Callable[[Value, _Carried], _Carried], jobs: Value, carried: _Carried, *, persistent: bool
-) -> None:
-    """Runs this workgroup's jobs. A persistent one takes pairs, and may get one past the last."""
-    stride = 2 * current_target().compute_units
-
-    def in_pairs(turn: Value, carried: _Carried) -> _Carried:
-        return run((turn >> 1) * stride + 2 * block_id() + (turn & 1), carried)
-
-    if persistent:
-        loop(2 * ceil_div(jobs - 2 * block_id(), stride), in_pairs, carried)
-    else:
-        run(block_id(), carried)
+    each_job(parameters, count_jobs(parameters), run, carried, persistent=spec.persistent)

@@ -23,6 +23,7 @@ from rocke.lang import (
     branch,
     exp2,
     fma,
+    log2,
     maximum,
     narrow_finite,
     rarely,
@@ -32,6 +33,12 @@ from rocke.lang import (
 from rocke.tile import Deferred, Tile, reduce, reduce_in_threads
 from rocke_family_attention._sequence import LOG2_E
 from rocke_family_attention._softmax import Softmax, below
+
+_SLACK = 8
+"""A lazy weight may exceed the peak's by 2 to this power. With a lift of 7, fp16 still holds it."""
+
+_DEPTH = 40
+"""`follow` keeps the total below 2 to this power, far from where fp32's sums overflow."""
 
 _LARGEST_BIAS = 256
 """Up to this, rounding the bias moves a weight by less than 2**-16 of itself."""
@@ -71,10 +78,13 @@ def _scalars(tile: Tile) -> list[Value]:
 
 
 class Weigher:
-    """For scores that count in a positive `unit`. A lazy weight may reach 2 to the `slack`."""
+    """For scores that count in a positive `unit`.
 
-    def __init__(self, unit: Value, slack: int) -> None:
-        self._unit, self._rate, self._slack = unit, unit * LOG2_E, slack
+    The weight at the peak is 2 to the `lift`, so that a narrow type keeps the digits of small ones.
+    """
+
+    def __init__(self, unit: Value, lift: int) -> None:
+        self._unit, self._rate, self._lift = unit, unit * LOG2_E, lift
 
     def begin(self, scores: Tile, output: Tile) -> Softmax[Tile]:
         """The state before any key. Both tiles are zeros."""
@@ -86,25 +96,43 @@ class Weigher:
 
     def end(self, state: Softmax[Tile]) -> Softmax[Tile]:
         total = reduce(state.total, operator.add, over="k")
-        return Softmax(state.peak * self._unit, total, state.output)
+        lower = 2.0**-self._lift
+        total, output = (x * lower if self._lift else x for x in (total, state.output))
+        return Softmax(state.peak * self._unit, total, output)
 
     def shift(self, state: Softmax[Tile], scores: Tile, *, lazy: bool) -> Scores:
+        """The peak is the highest score so far, or with `lazy` not far below that."""
         tops = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
 
         def move() -> Scores:
             peak = reduce(tops, maximum, over="k").map(maximum, state.peak)
-            decay = (below(state.peak, peak) * self._rate).map(exp2)
-            nothing = Tile.full(peak.layout, -0.0, f32, 1)
-            return Scores(below(scores, peak), nothing, peak, state.total * decay, decay)
+            return self._moved(state, scores, peak)
 
         if not lazy:
             return move()
         bias, ones = state.peak * -self._rate, Tile.full(state.peak.layout, 1, f32, 1)
-        is_low = tops.map(fma, self._rate, bias) <= self._slack
+        is_low = tops.map(fma, self._rate, bias) <= _SLACK
         is_near = is_low & (bias.map(abs) <= _LARGEST_BIAS)
         moves = any_lane(~functools.reduce(operator.and_, (chunk[0] for chunk in is_near.chunks)))
-        stay = Scores(scores, bias, state.peak, state.total, ones)
+        stay = Scores(
+            scores, bias + self._lift if self._lift else bias, state.peak, state.total, ones
+        )
         return evolve(branch(rarely(moves), move, lambda: stay), has_moved=moves)
+
+    def follow(self, state: Softmax[Tile], scores: Tile) -> Scores:
+        """The peak is this step's highest score, even if that is below the last one's.
+
+        So each step's weights fill their type's range, and a long tail beside one high score is not
+        rounded away. The peak falls only so far that the total stays below 2 to the `_DEPTH`.
+        """
+        tops = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
+        floors = (state.total.map(log2) - _DEPTH).map(fma, 1 / self._rate, state.peak)
+        return self._moved(state, scores, reduce(tops.map(maximum, floors), maximum, over="k"))
+
+    def _moved(self, state: Softmax[Tile], scores: Tile, peak: Tile) -> Scores:
+        decay = (below(state.peak, peak) * self._rate).map(exp2)
+        lift = Tile.full(peak.layout, self._lift or -0.0, f32, 1)
+        return Scores(below(scores, peak), lift, peak, state.total * decay, decay)
 
     def weigh(self, scores: Scores, output: Tile) -> tuple[Tile, Softmax[Tile]]:
         """The weights, and the state with them counted and with that output."""

@@ -16,7 +16,7 @@ from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route, copy_atom
 from rocke_family_attention._backward._request import require_differentiable
 from rocke_family_attention._backward._spec import BackwardSpec, spec_fields
-from rocke_family_attention._backward._statistics import RUN, STATISTICS, parts
+from rocke_family_attention._backward._statistics import PARTS, RUN, STATISTICS
 from rocke_family_attention._design import MAX_HEAD, best_atom
 from rocke_family_attention._tensors import stored_type
 
@@ -81,6 +81,7 @@ class Design:
 
     Attributes:
         results: The gradients that it writes.
+        rows, dq_rows: How many a job of this kernel holds, and one of the kernel for dq.
         pairs: The products of a held tile and a step's: the scores, and the weights' gradients.
         sums: The products that give the results. Their first operands go to them in place.
         held, passing: The tensors that stay for a job, and those of which each step has a tile.
@@ -98,8 +99,9 @@ class Design:
         self.is_persistent = spec.persistent and self.own == "k"
         self.splits = spec.splits if self.own == "k" else 1
         self.features = {"d": spec.tile_d, "dv": spec.tile_dv}
-        self.teams = max(self.waves >> len(self._atom(self.step, spec.tile_d).acc.wave), 1)
+        self.teams = self._count_teams(self.waves, self.step)
         self.rows = self.teams * spec.atom
+        self.dq_rows = self._count_teams(spec.dq_waves, spec.dq_step) * spec.atom
 
         # dv needs only the weights.
         paired = ("d", "dv") if "d" in self.results else ("d",)
@@ -141,10 +143,7 @@ class Design:
     @functools.cached_property
     def statistics(self) -> Layout:
         """`queries` for each part in turn. The copy engine brings a whole panel of parts."""
-        count, engine = (
-            1 << (len(parts(self.spec.forward)) - 1).bit_length(),
-            self.target.tensor_copy,
-        )
+        count, engine = 1 << (len(PARTS) - 1).bit_length(), self.target.tensor_copy
         if engine and self.spec.producer:
             count = engine.period // engine.row_bytes
         register = (*self.queries.register, *steps("part", 1, count))
@@ -184,6 +183,9 @@ class Design:
 
     def _atom(self, columns: int, terms: int) -> MmaAtom | SharedMmaAtom:
         return best_atom(self.target, self.dtype, self.spec.atom, columns, terms)
+
+    def _count_teams(self, waves: int, step: int) -> int:
+        return max(waves >> len(self._atom(step, self.spec.tile_d).acc.wave), 1)
 
     def _product(self, features: str, *, over: str, along: str, **options: Any) -> Mma:
         shape = {self.own: self.rows, self.walked: self.step, features: self.features[features]}

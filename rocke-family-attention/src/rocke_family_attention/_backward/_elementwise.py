@@ -6,22 +6,21 @@ They are the scalar fallback, the merge of a split, and the clearing of unused r
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from rocke.ir import KernelDef, f32, i32, i64
+from rocke.ir import KernelDef, f32, i1, i32
 from rocke.lang import (
     KernelBuilder,
     Value,
     block_id,
     const,
-    divmod_unsigned,
     load,
     loop,
     maximum,
     store,
-    thread_id,
     when,
     where,
 )
@@ -29,14 +28,15 @@ from rocke.target import Target
 from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._design import FEATURES
 from rocke_family_attention._backward._partials import partials
-from rocke_family_attention._backward._problem import RESULTS
 from rocke_family_attention._backward._spec import BackwardSpec
-from rocke_family_attention._backward._terms import Terms
-from rocke_family_attention._each import THREADS, build_each
+from rocke_family_attention._backward._terms import NO_PEAK, Terms, is_vast
+from rocke_family_attention._each import THREADS, build_each, each_position
+from rocke_family_attention._packing import clear_leftovers
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
+from rocke_family_attention._softmax import below
 from rocke_family_attention._spec import AttentionSpec
-from rocke_family_attention._tensors import MAIN, primal
+from rocke_family_attention._tensors import primal
 
 OVER = {
     "dq": ("batch", "seqlen_q", "nhead_q", "hdim_q"),
@@ -77,48 +77,63 @@ class _Pair:
     def address(self, statistic: str) -> Value:
         return _statistics.part(self._sequence, self._head, statistic).locate({"q": self._i})[0]
 
+    def score(self, product: Value) -> Value:
+        entries = self._sequence.entries(self._i, self._j, self._head)
+        return self.terms.score(product, self._i, self._j, *entries)
+
     def summands(self, known: Mapping[str, Value]) -> _Summands:
         """From the query's statistics."""
-        product, entries = self.dot("q", "k"), self._sequence.entries(self._i, self._j, self._head)
-        weight = self.terms.weight(product, known["level"], self._i, self._j, *entries)
-        weight *= known.get("share", 1)
+        product = self.dot("q", "k")
+        weight = self.terms.weight(self.score(product) - known["peak"], known["level"])
         is_kept = self._dropout.keeps(self._head, self._i, self._j) if self._dropout else None
         steepness, pull = self.terms.steepness(weight, product), self.dot("dout", "v")
         change = self.terms.change(steepness, pull, known["delta"], is_kept)
         return _Summands(weight, weight if is_kept is None else where(is_kept, weight, 0), change)
 
 
-def _of_a_query(parameters: Parameters, batch: Value, i: Value, head: Value, d: Value) -> None:
-    sequence, zero = Sequence(parameters, batch, head // parameters.spec.group), const(0, f32)
+def _measure(sequence: Sequence, head: Value, i: Value) -> dict[str, Value]:
+    """A query's statistics."""
+    row, (start, end) = _Pair(sequence, head, i, const(0, i32)), sequence.span(i, i)
+    lse, weight = row.read("lse", const(0, i32)), row.terms.weight
 
-    def differentiate() -> None:
-        row = _Pair(sequence, head, i, const(0, i32))
-        known = {"level": row.terms.level(row.read("lse", d)), "delta": row.dot("dout", "out")}
+    def step(j: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
+        (old, total), pair = state, _Pair(sequence, head, i, j)
+        peak = maximum(old, score := pair.score(pair.dot("q", "k")))
+        return peak, total * weight(below(old, peak)) + weight(below(score, peak))
 
-        def step(j: Value, sums: tuple[Value, Value]) -> tuple[Value, Value]:
-            weight, _, change = (pair := _Pair(sequence, head, i, j)).summands(known)
-            return sums[0] + weight, sums[1] + change * pair.read("k", d)
+    vast, nothing = is_vast(lse), (const(-math.inf, f32), const(0, f32))
+    peak, total = loop(where(vast, end, start), step, nothing, start=start)
+    level = where(vast, Terms.level_of_total(total), Terms.level(lse))
+    peak = where(vast, Terms.peak(peak), NO_PEAK)
+    return {"level": level, "delta": row.dot("dout", "out"), "peak": peak}
+
+
+def _of_a_query(parameters: Parameters, batch: Value, first: Value, head: Value, d: Value) -> None:
+    sequence = Sequence(parameters, batch, head // parameters.spec.group)
+
+    def differentiate(i: Value) -> None:
+        row, known = _Pair(sequence, head, i, const(0, i32)), _measure(sequence, head, i)
+
+        def step(j: Value, gradient: Value) -> Value:
+            pair = _Pair(sequence, head, i, j)
+            return gradient + pair.summands(known).change * pair.read("k", d)
 
         start, end = sequence.span(i, i)
-        total, gradient = loop(end, step, (zero, zero), start=start)
-        if "share" in _statistics.parts(parameters.spec):
-            known["share"] = row.terms.share(total)
-        row.write("dq", d, gradient * known.get("share", 1))
+        row.write("dq", d, loop(end, step, const(0, f32), start=start))
         for name, value in known.items():
             when(d == 0, functools.partial(store, row.address(name), value))
 
-    when(i < sequence.queries, differentiate)
+    each_position(sequence, "q", first, differentiate)
 
 
 def _of_a_key(result: str) -> Callable[[Parameters, Value, Value, Value, Value], None]:
-    def body(parameters: Parameters, batch: Value, j: Value, kv_head: Value, d: Value) -> None:
-        sequence, group = Sequence(parameters, batch, kv_head), parameters.spec.group
-        start, end = sequence.audience(j, j)
+    def differentiate(sequence: Sequence, d: Value, j: Value) -> None:
+        group, (start, end) = sequence.parameters.spec.group, sequence.audience(j, j)
 
         def of_head(member: Value, total: Value) -> Value:
             def step(i: Value, total: Value) -> Value:
-                pair = _Pair(sequence, kv_head * group + member, i, j)
-                known = {x: load(pair.address(x), f32) for x in _statistics.parts(parameters.spec)}
+                pair = _Pair(sequence, sequence.kv_head * group + member, i, j)
+                known = {x: load(pair.address(x), f32) for x in _statistics.PARTS}
                 _, weight, change = pair.summands(known)
                 if result == "dv":
                     return total + weight * pair.read("dout", d)
@@ -126,11 +141,12 @@ def _of_a_key(result: str) -> Callable[[Parameters, Value, Value, Value, Value],
 
             return total + loop(end, step, const(0, f32), start=start)
 
-        def differentiate() -> None:
-            column = _Pair(sequence, kv_head * group, const(0, i32), j)
-            column.write(result, d, loop(group, of_head, const(0, f32)))
+        column = _Pair(sequence, sequence.kv_head * group, const(0, i32), j)
+        column.write(result, d, loop(group, of_head, const(0, f32)))
 
-        when(j < sequence.keys, differentiate)
+    def body(parameters: Parameters, batch: Value, first: Value, kv_head: Value, d: Value) -> None:
+        sequence = Sequence(parameters, batch, kv_head)
+        each_position(sequence, "k", first, functools.partial(differentiate, sequence, d))
 
     return body
 
@@ -143,43 +159,25 @@ def build_scalar(name: str, spec: AttentionSpec, target: Target, result: str) ->
 def build_merge(name: str, spec: BackwardSpec, target: Target, result: str) -> KernelDef:
     """The parts are added in their own order, so every run gives the same bits."""
 
-    def body(parameters: Parameters, batch: Value, j: Value, kv_head: Value, d: Value) -> None:
+    def body(parameters: Parameters, batch: Value, first: Value, kv_head: Value, d: Value) -> None:
         sequence, features = Sequence(parameters, batch, kv_head), FEATURES[result]
         view = partials(sequence, spec, features)
 
-        def merge() -> None:
+        def merge(j: Value) -> None:
             places = (view.locate({"split": n, "k": j, features: d}) for n in range(spec.splits))
             total = functools.reduce(operator.add, (load(address, f32) for address, _ in places))
             parameters.write(result, total, b=batch, k=sequence.first_key + j, g=kv_head, d=d)
 
-        when(j < sequence.keys, merge)
+        each_position(sequence, "k", first, merge)
 
     return build_each(name, spec.forward, target, OVER[result], body)
 
 
 def build_clear(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
-    """Packed tensors may have rows before their first sequence and after their last."""
+    """Packed tensors may have rows that are in no sequence."""
     with KernelBuilder(name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
-        for result in RESULTS:
-            _clear(parameters, result)
+        for side, results in ("q", ["dq"]), ("k", ["dk", "dv"]):
+            wanted = dict.fromkeys(results, const(True, i1))
+            clear_leftovers(parameters, side, wanted, block_id(), THREADS)
     return builder.kernel
-
-
-def _clear(parameters: Parameters, result: str) -> None:
-    axes = MAIN[primal(result)].axes
-    rows = parameters.fact(f"total_{axes[1]}", i64)
-    heads, features = (parameters.size(result, axis) for axis in axes[2:])
-    first, end = (
-        parameters.read(f"cu_seqlens_{axes[1]}", b=b).to(i64) for b in (0, parameters.fact("batch"))
-    )
-
-    def clear(element: Value, _: None) -> None:
-        rest, feature = divmod_unsigned(element, features)
-        row, head = divmod_unsigned(rest, heads)
-        at = const(0, i64), where(row < first, row, row - first + end), head, feature
-        parameters.write(result, const(0, f32), **dict(zip(axes, at, strict=True)))
-
-    start, stride = block_id() * THREADS + thread_id(), parameters.fact("workgroups") * THREADS
-    count = (first + maximum(rows - end, 0)) * heads * features
-    loop(count, clear, None, start=start.to(i64), step=stride.to(i64))

@@ -14,10 +14,22 @@ from typing import Generic, Self, TypeVar
 from attrs import evolve
 
 from rocke.ir import i8, i32
-from rocke.lang import Value, const, loop, schedule_fence
-from rocke.tile import Channel, Parcel, Ring, SharedTile, Slot, Tile, load_tile, take, wait
+from rocke.lang import Value, const, loop, schedule_fence, where
+from rocke.tile import (
+    Channel,
+    Parcel,
+    Ring,
+    SharedTile,
+    Slot,
+    TensorView,
+    Tile,
+    load_tile,
+    take,
+    wait,
+)
 from rocke_family_attention._backward._design import Design
 from rocke_family_attention._backward._job import Job
+from rocke_family_attention._backward._peaks import renormalising_steps
 from rocke_family_attention._backward._statistics import STATISTICS
 
 Operand = Tile | SharedTile
@@ -26,10 +38,17 @@ _Line = TypeVar("_Line", Ring, Channel)
 
 
 class Feed(Generic[_Line]):
+    """One job's tiles.
+
+    Attributes:
+        is_before_walk: Steps that renormalise may be left. Once none is, a tile is cheaper to find.
+    """
+
     def __init__(self, design: Design, job: Job) -> None:
         self._design, self._job = design, job
         self.state: dict[str, _Line] = {}
         self.held: dict[str, Operand] = {}
+        self.is_before_walk = True
 
     def resumed(self, state: dict[str, _Line]) -> Self:
         feed = copy.copy(self)
@@ -47,7 +66,8 @@ class Feed(Generic[_Line]):
 
 
 class Fetching(Feed[Ring]):
-    def __init__(self, design: Design, job: Job, memory: Slot) -> None:
+    def __init__(self, design: Design, job: Job, memory: Slot, extra_steps: Value | None) -> None:
+        """The first `extra_steps` are a walk of their own, after which the job's begins."""
         super().__init__(design, job)
         routes, counts = design.routes, design.slots
         sizes = [routes[name].tile_bytes for name in routes for _ in range(counts[name])]
@@ -59,19 +79,22 @@ class Fetching(Feed[Ring]):
         else:
             for x, name in design.held.items():
                 self.held[x] = load_tile(job.view(name), design.pairs[x].operand(design.own))
-        self._sources = {
-            name: functools.partial(lambda name, step, _: job.view(name, step), name)
-            for name in design.passing.values()
-        }
-        for name, source in self._sources.items():
+        self._extra_steps = extra_steps
+        for name in design.passing.values():
+            source = functools.partial(self._source, name)
             self.state[name] = Ring.start(routes[name], slots[name], source, lean=design.spec.lean)
             self._keep_order(name)
         for count in range(1, design.buffers):
             self._top_up(count)
 
+    def _source(self, name: str, step: Value, _: object) -> TensorView:
+        if (extra := self._extra_steps) is not None:
+            step -= where(step < extra, 0, extra) if self.is_before_walk else extra
+        return self._job.view(name, step)
+
     def _top_up(self, count: int) -> None:
-        for name, source in self._sources.items():
-            self.state[name] = self.state[name].top_up(count, source)
+        for name in self._design.passing.values():
+            self.state[name] = self.state[name].top_up(count, functools.partial(self._source, name))
             self._keep_order(name)
 
     def _keep_order(self, name: str) -> None:
@@ -133,5 +156,8 @@ def send(design: Design, job: Job, channels: Sequence[Channel]) -> list[Channel]
 
     for name in design.held.values():
         state[name] = state[name].send(_parcel(design, job, name))
-    state |= loop(job.steps, both, {name: state[name] for name in design.passing.values()})
-    return list(state.values())
+    passing = loop(job.steps, both, {name: state[name] for name in design.passing.values()})
+    if design.own == "q":
+        # Both walks take the same tiles, so the first need not wait to know of the second.
+        passing = loop(renormalising_steps(design, job), both, passing)
+    return list((state | passing).values())

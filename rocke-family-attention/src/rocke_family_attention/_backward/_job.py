@@ -16,6 +16,7 @@ from rocke_family_attention._backward._statistics import RUN, STATISTICS
 from rocke_family_attention._block import between
 from rocke_family_attention._maps import locate
 from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._scheduler import long_then_short
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._tensors import MAIN, primal
 
@@ -33,72 +34,87 @@ def _count_tiles(design: Design, parameters: Parameters) -> Value:
     return ceil_div(parameters.fact(f"seqlen_{design.own}"), design.rows)
 
 
-class Job:
-    """The walk starts with the tiles at the band's far edge, and then goes round to the near one.
+class Share:
+    """What a job's number stands for: a sequence, some heads, and the first of its rows.
 
-    So only its first `masked_steps` meet an edge. Keys meet each tile once for each of their heads.
+    Attributes:
+        count: The sequence's rows.
+        stride: The rows of one sequence that the jobs span between them.
     """
 
     def __init__(self, design: Design, parameters: Parameters, number: Value) -> None:
-        self._design, self._parameters, group = design, parameters, design.spec.group
         holds_queries, tiles = design.own == "q", _count_tiles(design, parameters)
-        heads = parameters.fact(f"nhead_{design.own}") * design.splits
+        heads, group = parameters.fact(f"nhead_{design.own}") * design.splits, design.spec.group
         every = parameters.fact("batch") * heads
         abreast = const(1, i32) if design.is_persistent else minimum(every & -every, _ABREAST)
         rest, within = divmod_unsigned(number, abreast)
         rest, tile = divmod_unsigned(rest, tiles)
         batch, head = map(uniform, divmod_unsigned(rest * abreast + within, heads))
-        self._heads = 1 if holds_queries else group // design.splits
-        self._first_head, self._split = head * self._heads, head % design.splits
-        self.sequence = Sequence(parameters, batch, self._first_head // group)
-        self._reach = self.sequence.span if holds_queries else self.sequence.audience
-        self._count = self.sequence.queries if holds_queries else self.sequence.keys
+        self.heads = 1 if holds_queries else group // design.splits
+        self.first_head, self.split = head * self.heads, head % design.splits
+        self.sequence = Sequence(parameters, batch, self.first_head // group)
+        self.count = self.sequence.queries if holds_queries else self.sequence.keys
 
         # Under a causal mask the last queries and the first keys have the most work, so they start
-        # first. A persistent workgroup takes its jobs in pairs, each of a long one and a short one.
-        if design.is_persistent:
-            tile = where(tile & 1 == 0, tile >> 1, tiles - 1 - (tile >> 1))
+        # first.
+        tile = long_then_short(tile, tiles) if design.is_persistent else tile
         self.first_row = uniform(tiles - 1 - tile if holds_queries else tile) * design.rows
-        self.has_rows = self.first_row < self._count
-        self._plan_walk(self.first_row, minimum(self.first_row + design.rows, self._count) - 1)
+        self.stride = tiles * design.rows
+
+
+class Job:
+    """The walk starts with the tiles at the band's far edge, and then goes round to the near one.
+
+    So only its first `masked_steps` meet an edge. Keys meet each tile once for each of their heads.
+
+    Attributes:
+        start, end: The positions that it walks.
+    """
+
+    def __init__(self, design: Design, share: Share, first_row: Value) -> None:
+        self.sequence, self.first_row, self._count = share.sequence, first_row, share.count
+        self._design, self._parameters = design, share.sequence.parameters
+        self.heads, self._first_head, self._split = share.heads, share.first_head, share.split
+        self._reach = self.sequence.span if design.own == "q" else self.sequence.audience
+        self._plan_walk(first_row, minimum(first_row + design.rows, self._count) - 1)
 
     def _plan_walk(self, first: Value, last: Value) -> None:
         depth, (start, end) = self._design.step, self._reach(first, last)
         # Neighbouring queries share a load of statistics, and neighbouring keys their random words.
         multiple = RUN if self._design.walked == "q" else 1 + self._design.spec.dropout
         start = where(end > start, start & -multiple, start)
-        self._start, self._end = uniform(start), uniform(end)
-        self._tiles = ceil_div(self._end - self._start, depth)
-        self.steps = self._tiles * self._heads
+        self.start, self.end = uniform(start), uniform(end)
+        self._tiles = ceil_div(self.end - self.start, depth)
+        self.steps = self._tiles * self.heads
 
         # Every row meets what lies from the last one's start to the first one's end.
         low, high = (minimum(maximum(at, start), end) - start for at in self._reach(last, first))
         self._far = uniform(high // depth)
         masked = minimum(self._tiles - self._far + ceil_div(low, depth), self._tiles)
-        self.masked_steps = uniform(masked) * self._heads
+        self.masked_steps = uniform(masked) * self.heads
 
     def position(self, step: Value | None = None) -> Value:
         """Where a step's tile begins, or its own rows."""
         if step is None:
             return self.first_row
-        tile = divmod_unsigned(step, self._heads)[0] + self._far
-        return self._start + where(tile < self._tiles, tile, tile - self._tiles) * self._design.step
+        tile = divmod_unsigned(step, self.heads)[0] + self._far
+        return self.start + where(tile < self._tiles, tile, tile - self._tiles) * self._design.step
 
     def head(self, step: Value | None = None) -> Value:
         """A step's query head, or the first."""
-        return self._first_head + (0 if step is None else divmod_unsigned(step, self._heads)[1])
+        return self._first_head + (0 if step is None else divmod_unsigned(step, self.heads)[1])
 
     def band(self, row: Value) -> Callable[[Value], Value]:
         """Whether one of its rows meets a position of the walk."""
         start, end = self._reach(row, row)
-        return between(start, minimum(end, self._end))
+        return between(start, minimum(end, self.end))
 
     def _part(self, tensor: str, step: Value | None) -> tuple[str, dict[str, Value], Value, Value]:
         """The axis, the head, and from where to where in the packed tensor that is to be read."""
         sequence, (_, axis, heads, _) = self.sequence, tuple(MAIN[primal(tensor)].axes)
         first = sequence.first_query if axis == "q" else sequence.first_key
         head = {heads: self.head(step) if axis == "q" else sequence.kv_head}
-        end = self._count if step is None else self._end
+        end = self._count if step is None else self.end
         return axis, head, first + self.position(step), first + end
 
     def view(self, tensor: str, step: Value | None = None) -> TensorView:

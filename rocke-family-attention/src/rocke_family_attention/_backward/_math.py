@@ -7,28 +7,33 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 
-from attrs import evolve, frozen
+from attrs import frozen
 
 from rocke.ir import f32, i32
-from rocke.lang import Value, narrow_finite, vector, where
+from rocke.lang import Value, maximum, narrow_finite, schedule_fence, uniform, vector, where
 from rocke.layout import Layout, Point, span, steps
 from rocke.tile import SharedTile, Tile, load_tile, reduce, reduce_in_threads, store_tile
 from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._design import Design
 from rocke_family_attention._backward._feeds import Operand
 from rocke_family_attention._backward._job import Job
-from rocke_family_attention._backward._statistics import STATISTICS
-from rocke_family_attention._backward._terms import Terms
+from rocke_family_attention._backward._peaks import meets_peaks, renormalising_steps
+from rocke_family_attention._backward._statistics import PARTS, STATISTICS
+from rocke_family_attention._backward._terms import NO_PEAK, Terms
+from rocke_family_attention._softmax import below
 
 _VECTOR = 8
 
+Gradients = dict[str, Tile]
+"""The sums so far, by their features."""
+
 
 @frozen(eq=False)
-class Sums:
-    """The gradients so far, by their features; and each thread's part of a row's total weight."""
+class Normaliser:
+    """The online softmax's state: each row's highest score, and each thread's part of its total."""
 
-    gradients: dict[str, Tile]
-    total: Tile | None
+    row_max: Tile
+    row_sum: Tile
 
 
 @frozen(eq=False)
@@ -37,6 +42,9 @@ class Weights:
 
     weights: Tile
     steepness: Tile
+
+
+Weigher = Callable[[Tile, Mapping[str, Operand]], Weights]
 
 
 @frozen(eq=False)
@@ -57,34 +65,59 @@ def _with_features(rows: Layout, count: int) -> Layout:
 
 
 class Math:
+    """Only masked steps take the peaks off the scores, so a job that has peaks takes no others.
+
+    Attributes:
+        extra_steps: For the kernel for dq, those of `renormalise`, which come before `settle`.
+    """
+
     def __init__(self, design: Design, job: Job) -> None:
         self._design, self._job, self._spec = design, job, design.spec
         self._queries, self._terms = design.queries, Terms(job.sequence, job.head())
-        self._parts = _statistics.parts(job.sequence.parameters.spec)
         self._own = self._measure() if design.own == "q" else {}
+        self.extra_steps = renormalising_steps(design, job) if self._own else None
+        self._has_peaks = (
+            meets_peaks(design, job) if self.extra_steps is None else self.extra_steps > 0
+        )
+
+    @property
+    def masked_steps(self) -> Value:
+        return uniform(where(self._has_peaks, self._job.steps, self._job.masked_steps))
 
     def _measure(self) -> dict[str, Tile]:
-        """The statistics of its own queries, which it also leaves in the workspace."""
+        """The statistics of its own queries that need no key."""
         job, layout = self._job, _with_features(self._queries, self._spec.tile_dv)
         lse = load_tile(job.sequence.lse().select(h=job.head()).at(q=job.first_row), self._queries)
         out, dout = (load_tile(job.view(name), layout).to(f32) for name in ("out", "dout"))
-        own = {
-            "level": lse.each(self._terms.level),
+        return {
+            "level": lse.each(Terms.level),
             "delta": reduce(out * dout, operator.add, over="dv"),
         }
+
+    def empty_normaliser(self) -> Normaliser:
+        row_max = Tile.full(self._queries, -math.inf, f32, 1)
+        return Normaliser(row_max, _over_keys(self._design.pairs["d"].zeros()))
+
+    def renormalise(self, index: Value, old: Normaliser, products: Tile) -> Normaliser:
+        """One step of the online softmax."""
+        step = self._begin(index, masked=True)
+        at, scores = _scores(step, products)
+        scores = self._is_seen(at).map(where, scores, -math.inf)
+        row_max = old.row_max.each(maximum, reduce(scores, maximum, over="k"))
+        decay, weights = (below(x, row_max).each(step.terms.weight) for x in (old.row_max, scores))
+        return Normaliser(row_max, old.row_sum * decay + _over_keys(weights))
+
+    def settle(self, found: Normaliser) -> None:
+        """Completes the statistics of its own queries, and leaves them in the workspace."""
+        job, own, pick = self._job, self._own, functools.partial(where, self._has_peaks)
+        level = reduce(found.row_sum, operator.add, over="k").each(Terms.level_of_total)
+        own["level"] = level.each(pick, own["level"])
+        own["peak"] = found.row_max.each(lambda highest: pick(Terms.peak(highest), NO_PEAK))
         for name, tile in own.items():
-            self._leave(name, tile)
-        return own
+            store_tile(_statistics.part(job.sequence, job.head(), name).at(q=job.first_row), tile)
 
-    def _leave(self, name: str, tile: Tile) -> None:
-        job = self._job
-        store_tile(_statistics.part(job.sequence, job.head(), name).at(q=job.first_row), tile)
-
-    def nothing(self) -> Sums:
-        design = self._design
-        counts = design.own == "q" and "share" in self._parts
-        total = _over_keys(design.pairs["d"].zeros()) if counts else None
-        return Sums({x: product.zeros() for x, product in design.sums.items()}, total)
+    def nothing(self) -> Gradients:
+        return {x: product.zeros() for x, product in self._design.sums.items()}
 
     def _statistic(self, name: str, tiles: Mapping[str, Operand]) -> Tile:
         """Of a step's queries."""
@@ -92,28 +125,29 @@ class Math:
             return self._own[name]
         shared, count = tiles[STATISTICS], len(self._queries.elements)
         assert isinstance(shared, SharedTile)
-        read, first = shared.reader(self._design.statistics), self._parts.index(name) * count
+        read, first = shared.reader(self._design.statistics), PARTS.index(name) * count
         return Tile(self._queries, tuple(read([first + n]) for n in range(count)))
 
-    def weigher(
-        self, step: Value, *, masked: bool
-    ) -> Callable[[Tile, Mapping[str, Operand]], Weights]:
+    def weigher(self, step: Value, *, masked: bool) -> Weigher:
         """From a step's products and tiles to its weights. What that loads is on its way now."""
+        return functools.partial(self._weigh, self._begin(step, masked=masked))
+
+    def _begin(self, step: Value, *, masked: bool) -> _Step:
         job, head = self._job, self._job.head(step)
         corner = {x: job.position(None if x == self._design.own else step) for x in "qk"}
         terms = self._terms if self._own else Terms(job.sequence, head)
         views = (table.select(h=head).at(**corner) for table in job.sequence.tables.values())
         entries = [load_tile(view, self._design.scores) for view in views]
-        return functools.partial(self._weigh, _Step(head, corner, terms, entries, masked))
+        return _Step(head, corner, terms, entries, masked)
 
     def _weigh(self, step: _Step, products: Tile, tiles: Mapping[str, Operand]) -> Weights:
-        design, job, layout = self._design, self._job, products.layout
-        terms, level = step.terms, self._statistic("level", tiles)
-        at = {x: Tile.coordinates(layout, x, start) for x, start in step.corner.items()}
-        weights = products.each(terms.weight, level, at["q"], at["k"], *step.entries)
-        # A job that holds the queries is still summing their shares.
-        if "share" in self._parts and not self._own:
-            weights *= self._statistic("share", tiles)
+        design, job, layout, terms = self._design, self._job, products.layout, step.terms
+        at, scores = _scores(step, products)
+        if step.masked:
+            scores -= self._statistic("peak", tiles)
+            if not self._own:
+                schedule_fence()  # or the peaks and the levels are in registers at once
+        weights = scores.each(terms.weight, self._statistic("level", tiles))
         steepness = weights.each(terms.steepness, products)
         both = [weights, steepness]
         if step.masked:
@@ -135,11 +169,6 @@ class Math:
 
         rows = (element.without(self._design.walked) for element in elements)
         return walked.each(lambda position: band(next(rows))(position))
-
-    def counted(self, sums: Sums, weights: Weights) -> Sums:
-        if sums.total is None:
-            return sums
-        return evolve(sums, total=sums.total + _over_keys(weights.weights.map(abs)))
 
     def kept(self, weights: Weights) -> Tile:
         if not self._spec.dropout:
@@ -165,18 +194,20 @@ class Math:
         fragment = math.gcd(*(len(layout.elements) for layout in layouts))
         return terms.in_chunks(fragment).map(lambda x: narrow_finite(x, self._design.dtype))
 
-    def finish(self, sums: Sums) -> dict[str, Tile]:
+    def finish(self, gradients: Gradients) -> dict[str, Tile]:
         """The results, by name. A split's parts of them stay in fp32."""
-        design, gradients = self._design, sums.gradients
-        if sums.total is not None:
-            share = reduce(sums.total, operator.add, over="k").each(self._terms.share)
-            self._leave("share", share)
-            gradients = {"d": gradients["d"] * share}
+        design = self._design
         dtype = design.dtype if design.splits == 1 else f32
         return {
             name: (gradients[x].in_chunks(2) * self._terms.factor(name)).to(dtype)
             for x, name in design.results.items()
         }
+
+
+def _scores(step: _Step, products: Tile) -> tuple[dict[str, Tile], Tile]:
+    """Each product's query and key, and its score."""
+    at = {x: Tile.coordinates(products.layout, x, start) for x, start in step.corner.items()}
+    return at, products.each(step.terms.score, at["q"], at["k"], *step.entries)
 
 
 def _over_keys(tile: Tile) -> Tile:

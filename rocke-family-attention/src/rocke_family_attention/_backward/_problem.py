@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from rocke.expr import Condition, field, gcd
 from rocke.plugin import Fact, Input, Problem
 from rocke_family_attention import _problem as forward
+from rocke_family_attention._placement import cleared_rows, distinctness, placement
 from rocke_family_attention._tensors import GRADIENTS, MAIN, primal
 
 RESULTS = ("dq", "dk", "dv")
@@ -32,14 +33,10 @@ def _steps() -> Iterator[Input | Fact | Condition]:
         & (field("lse_size_b") >= field("batch")),
         "lse is too small for the problem",
     )
-    # The default sizes of packed tensors are only upper bounds, so they cannot say what to clear.
-    for side in "qk":
-        yield Input(total := f"total_{side}", default=0, least=0)
-        size = f"{side}_size_{side}"
-        yield Condition(field(total) <= field(size), f"{total} exceeds {size}; set that too")
+    yield from cleared_rows("k")
     for tensor in GRADIENTS:
-        yield from forward.placement(tensor)
-    yield from map(forward.distinctness, RESULTS)
+        yield from placement(tensor)
+    yield from map(distinctness, RESULTS)
 
     steps = (
         field(f"{tensor}_stride_{axis}")

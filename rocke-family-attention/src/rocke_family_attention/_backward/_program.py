@@ -24,8 +24,9 @@ from rocke_family_attention._backward._family import EXACT
 from rocke_family_attention._backward._spec import BackwardSpec
 from rocke_family_attention._backward._tiled import build_tiled
 from rocke_family_attention._each import THREADS
+from rocke_family_attention._facts import MAX_SIZE
 from rocke_family_attention._maps import tensor_map
-from rocke_family_attention._problem import MAX_SIZE
+from rocke_family_attention._packing import all_rows, clearing_workgroups
 from rocke_family_attention._program import ARGUMENTS, mask_conditions
 from rocke_family_attention._tensors import GRADIENTS, MAIN
 
@@ -37,7 +38,7 @@ _PLACES = (
 )
 _ARGUMENTS = {
     **ARGUMENTS,
-    **{name: field(name) for name in (*_PLACES, "total_q", "total_k")},
+    **{name: field(name) for name in (*_PLACES, "total_k")},
     **{name: name for name in GRADIENTS},
 }
 
@@ -55,10 +56,16 @@ class _Part(NamedTuple):
 def program(spec: BackwardSpec, target: Target) -> Program:
     launches, conditions = [], list(_conditions(spec))
     first = _statistics.workspace_bytes(spec.forward)
-    shared = {**_ARGUMENTS, "line": _statistics.line_length(spec.forward), "partials_offset": first}
+    shared = {
+        **_ARGUMENTS,
+        "line": _statistics.line_length(spec.forward),
+        "partials_offset": first,
+        "all_rows_k": all_rows(spec.forward, "k"),
+    }
     for part in _parts(spec, target):
         name = spec.name if part.suffix == "dq" else f"{spec.name}_{part.suffix}"
-        build, arguments = functools.partial(part.build, name), {**shared, **part.arguments}
+        build = functools.partial(part.build, name)
+        arguments = {**shared, "workgroups": part.grid, **part.arguments}
         launches.append(Launch(name=name, build=build, grid=(part.grid,), arguments=arguments))
         most = min(2**31 - 1, target.max_grid_threads // part.threads)
         conditions.append(Condition(part.grid <= most, f"it needs over {most} workgroups"))
@@ -83,16 +90,16 @@ def _parts(spec: BackwardSpec, target: Target) -> Iterator[_Part]:
         build = functools.partial(build_merge, spec=spec, target=target, result=result)
         yield _Part(f"merge_{result}", build, for_each(result))
     if "cu_seqlens_q" in spec.forward.dtypes:
-        grid = minimum(maximum(field("total_q"), field("total_k")), target.compute_units)
+        grid = clearing_workgroups(maximum(field("total_q"), field("total_k")))
         build = functools.partial(build_clear, spec=spec.forward, target=target)
-        yield _Part("clear", build, grid, arguments={"workgroups": grid})
+        yield _Part("clear", build, grid, arguments={"clearing_workgroups": grid})
 
 
 def _tiled(design: Design) -> _Part:
     tiles = ceil_div(field(f"seqlen_{design.own}"), design.rows)
     grid = field("batch") * field(f"nhead_{design.own}") * design.splits * tiles
     if design.is_persistent:
-        grid = minimum(ceil_div(grid, 2), design.target.compute_units)
+        grid = minimum(ceil_div(grid, 2), field("target.compute_units"))
     build = functools.partial(build_tiled, design=design)
     return _Part("_".join(design.results.values()), build, grid, design.threads, _maps(design))
 

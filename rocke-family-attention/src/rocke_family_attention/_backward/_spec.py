@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 from attrs import frozen
 
-from rocke_family_attention._problem import MASK_RUNS, MAX_SIZE
+from rocke_family_attention._facts import MASK_RUNS, MAX_SIZE
 from rocke_family_attention._spec import Allowed, AttentionSpec, checked_fields
 from rocke_family_attention._tensors import FLOATS, canonical_inputs
 

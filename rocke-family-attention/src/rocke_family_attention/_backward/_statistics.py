@@ -4,8 +4,7 @@ Each head has a line for each *part*, with all the sequences one after another:
 
     level    lse, as `Terms.weight` takes it
     delta    the mean of the row's pulls
-    share    the reciprocal of the sum of its weights; only with a mask of floats, since beside
-             one of -1e9, lse has no digits left for that sum
+    peak     what is first taken off its scores; `NO_PEAK` unless the row is renormalised
 """
 
 from __future__ import annotations
@@ -18,19 +17,15 @@ from rocke.target import TensorCopyAtom
 from rocke.tile import Mapped, TensorView
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._spec import AttentionSpec
-from rocke_family_attention._tensors import FLOATS
 
 STATISTICS = "statistics"
+PARTS = ("level", "delta", "peak")
 
 RUN = 4
 """A sequence starts at a multiple of this, and is padded to one."""
 
 MAX_LINE = 2**26
 """A tiled kernel reaches a head's lines with 32-bit offsets."""
-
-
-def parts(spec: AttentionSpec) -> tuple[str, ...]:
-    return ("level", "delta", "share") if spec.dtypes.get("mask") in FLOATS else ("level", "delta")
 
 
 def line_length(spec: AttentionSpec) -> Expr:
@@ -41,7 +36,7 @@ def line_length(spec: AttentionSpec) -> Expr:
 
 def workspace_bytes(spec: AttentionSpec) -> Expr:
     """Never 0, since a map needs an array."""
-    return maximum(line_length(spec), RUN) * field("nhead_q") * len(parts(spec)) * f32.bytes
+    return maximum(line_length(spec), RUN) * field("nhead_q") * len(PARTS) * f32.bytes
 
 
 def _start(sequence: Sequence) -> Value:
@@ -54,7 +49,7 @@ def _start(sequence: Sequence) -> Value:
 def view(sequence: Sequence, head: Value) -> TensorView:
     """Over the parts, and the sequence's queries with the padding after them."""
     parameters = sequence.parameters
-    line, count = parameters.fact("line", i64), len(parts(parameters.spec))
+    line, count = parameters.fact("line", i64), len(PARTS)
     start = head.to(i64) * count * line + _start(sequence)
     base = parameters.pointer("workspace") + start * f32.bytes
     extents: dict[str, Value | int] = {"part": count, "q": sequence.queries + (RUN - 1) & -RUN}
@@ -62,12 +57,12 @@ def view(sequence: Sequence, head: Value) -> TensorView:
 
 
 def part(sequence: Sequence, head: Value, name: str) -> TensorView:
-    return view(sequence, head).select(part=parts(sequence.parameters.spec).index(name))
+    return view(sequence, head).select(part=PARTS.index(name))
 
 
 def tensor_map(spec: AttentionSpec, engine: TensorCopyAtom) -> TensorMap:
     """The workspace is bytes. A box has more rows than there are parts, and those are zeros."""
-    line, count = line_length(spec) * f32.bytes, len(parts(spec))
+    line, count = line_length(spec) * f32.bytes, len(PARTS)
     return TensorMap(
         array="workspace",
         extents=(line, count, field("nhead_q")),

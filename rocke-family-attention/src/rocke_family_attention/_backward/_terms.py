@@ -6,14 +6,30 @@
 
 `delta[i] = dout[i] . out[i]` is the mean of a row's pulls. A cap's slope multiplies the change.
 Dropout makes the pull, and the weight in dv, either 0 or larger by its gain.
+
+An lse of magnitude s is only good to s * 2**-24, and the forward pass may have summed its products
+in another order. So where lse is *vast* it is not used: the kernel for dq *renormalises* the row,
+which is to find its highest score, its `peak`, and to sum its weights again.
 """
 
 from __future__ import annotations
 
 import math
 
-from rocke.lang import Value, exp2, fma, where
+from rocke.lang import Value, exp2, fma, log2, where
 from rocke_family_attention._sequence import LOG2_E, Sequence
+
+_VAST = 256
+"""Up to this, lse gives each weight to about 2**-14 of itself."""
+
+NO_PEAK = 0.0
+"""The peak of a row that is not renormalised. No other row has it."""
+
+_NEARLY_ZERO = 2.0**-100
+
+
+def is_vast(lse: Value) -> Value:
+    return (abs(lse) > _VAST) & (abs(lse) < math.inf)
 
 
 class Terms:
@@ -22,20 +38,32 @@ class Terms:
     def __init__(self, sequence: Sequence, head: Value) -> None:
         self._sequence, self._slope = sequence, sequence.slope(head)
         self._spec = sequence.parameters.spec
-
-    def level(self, lse: Value) -> Value:
-        """lse as `weight` takes it. A row that sees no key has no weights."""
-        return where(lse == -math.inf, math.inf, lse * LOG2_E if self._spec.plain else lse)
+        self._rate = sequence.scale * LOG2_E if self._spec.plain else LOG2_E
 
     @staticmethod
-    def share(total: Value) -> Value:
-        return where(total == 0, 0, 1 / total)
+    def level(lse: Value) -> Value:
+        """lse as `weight` takes it. A row that sees no key has no weights."""
+        return where(lse == -math.inf, math.inf, lse * LOG2_E)
 
-    def weight(self, product: Value, level: Value, i: Value, j: Value, *entries: Value) -> Value:
+    @staticmethod
+    def level_of_total(total: Value) -> Value:
+        """Of a renormalised row, from the total of its weights below its highest score."""
+        return where(total == 0, math.inf, log2(total))
+
+    @staticmethod
+    def peak(highest: Value) -> Value:
+        """Of a renormalised row, from its highest score. That is minus infinity with no keys."""
+        return where((highest == NO_PEAK) | (highest == -math.inf), _NEARLY_ZERO, highest)
+
+    def score(self, product: Value, i: Value, j: Value, *entries: Value) -> Value:
+        """As peaks count it: a plain one is not yet scaled."""
         if self._spec.plain:
-            return exp2(fma(product, self._sequence.scale * LOG2_E, -level))
-        # A mask may add the lowest float, which cannot be scaled.
-        return exp2((self._sequence.score(product, i, j, self._slope, *entries) - level) * LOG2_E)
+            return product
+        return self._sequence.score(product, i, j, self._slope, *entries)
+
+    def weight(self, score: Value, level: Value | float = 0.0) -> Value:
+        """Of a score less its row's peak."""
+        return exp2(fma(score, self._rate, -level))
 
     def steepness(self, weight: Value, product: Value) -> Value:
         """What `pull - delta` is multiplied by."""

@@ -9,34 +9,31 @@ ping-pong, a team holds the turn while it starts products, and never during its 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, TypeVar
-
-from attrs import evolve
 
 from rocke.ir import KernelDef
 from rocke.lang import (
     KernelBuilder,
     Value,
     afresh,
-    branch,
     loop,
-    minimum,
     schedule_fence,
     schedule_interleaved,
 )
 from rocke.tile import Channel, Slot, Turns, shared_memory, store_coalesced, store_tile
 from rocke_family_attention._backward._design import Design
 from rocke_family_attention._backward._feeds import Delivery, Feed, Fetching, send
-from rocke_family_attention._backward._job import Job, count_jobs
-from rocke_family_attention._backward._math import Math, Sums
+from rocke_family_attention._backward._job import Job, Share, count_jobs
+from rocke_family_attention._backward._math import Gradients, Math, Normaliser, Weigher
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._tiled import deal
+from rocke_family_attention._scheduler import each_job, each_turn
 
 _Carried = TypeVar("_Carried")
 _Feed = TypeVar("_Feed", bound=Feed[Any])
-_State = tuple[Sums, dict[str, Any]]
+_Lines = dict[str, Any]
+_State = tuple[Gradients, _Lines]
 
 
 def build_tiled(name: str, design: Design) -> KernelDef:
@@ -48,12 +45,13 @@ def build_tiled(name: str, design: Design) -> KernelDef:
 
 def _alone(design: Design, parameters: Parameters) -> None:
     def differentiate(job: Job, memory: Slot) -> Slot:
-        equations = Math(design, job)
-        sums, feed = _walk(design, job, equations, Fetching(design, job, memory), Turns(1))
+        math = Math(design, job)
+        feed = Fetching(design, job, memory, math.extra_steps)
+        gradients, feed = _walk(design, job, math, feed, Turns(1))
         memory = feed.close()
         with afresh():
-            for name, tile in equations.finish(sums).items():
-                if math.prod(tile.layout.shape.values()) * tile.dtype.bytes <= memory.size:
+            for name, tile in math.finish(gradients).items():
+                if prod(tile.layout.shape.values()) * tile.dtype.bytes <= memory.size:
                     memory = store_coalesced(job.destination(name), tile, memory)
                 else:
                     store_tile(job.destination(name), tile)
@@ -72,10 +70,10 @@ def _with_producer(design: Design, parameters: Parameters) -> None:
         turns = Turns(design.teams if design.spec.pingpong else 1)
 
         def differentiate(job: Job, channels: Sequence[Channel]) -> Sequence[Channel]:
-            equations = Math(design, job)
-            sums, feed = _walk(design, job, equations, Delivery(design, job, channels), turns)
+            math = Math(design, job)
+            gradients, feed = _walk(design, job, math, Delivery(design, job, channels), turns)
             channels = feed.close()
-            for name, tile in equations.finish(sums).items():
+            for name, tile in math.finish(gradients).items():
                 if name in memory:
                     design.outboxes[name].store(memory[name], job.mapped(name), tile)
                 else:
@@ -95,22 +93,31 @@ def _each_job(
     body: Callable[[Job, _Carried], _Carried],
     carried: _Carried,
 ) -> None:
-    """A job with no rows is skipped. One that meets nothing writes zeros."""
-    jobs = count_jobs(design, parameters)
+    """A job that meets nothing writes zeros."""
+    is_packed = "cu_seqlens_q" in parameters
 
     def run(number: Value, carried: _Carried) -> _Carried:
-        job = Job(design, parameters, minimum(number, jobs - 1))
-        return branch(job.has_rows & (number < jobs), lambda: body(job, carried), lambda: carried)
+        share = Share(design, parameters, number)
 
-    deal(run, jobs, carried, persistent=design.is_persistent)
+        def differentiate(row: Value, carried: _Carried) -> _Carried:
+            return body(Job(design, share, row), carried)
+
+        rows = share.first_row, share.stride, share.count
+        return each_turn(*rows, differentiate, carried, is_packed=is_packed)
+
+    jobs = count_jobs(design, parameters)
+    each_job(parameters, jobs, run, carried, persistent=design.is_persistent)
 
 
-def _walk(design: Design, job: Job, math: Math, feed: _Feed, turns: Turns) -> tuple[Sums, _Feed]:
+def _walk(
+    design: Design, job: Job, math: Math, feed: _Feed, turns: Turns
+) -> tuple[Gradients, _Feed]:
     def step(index: Value, state: _State, *, masked: bool) -> _State:
-        own = feed.resumed(state[1])
-        return _step(design, math, own, turns, index, state[0], masked), own.state
+        own, weigh = feed.resumed(state[1]), math.weigher(index, masked=masked)
+        return _step(design, math, own, turns, weigh, state[0], masked), own.state
 
-    state, middle = (math.nothing(), feed.state), job.masked_steps
+    lines = _renormalise(design, math, feed) if design.own == "q" else feed.state
+    state, middle = (math.nothing(), lines), math.masked_steps
     if design.spec.mask_free:
         state = loop(middle, functools.partial(step, masked=True), state)
         state = loop(job.steps, functools.partial(step, masked=False), state, start=middle)
@@ -119,23 +126,42 @@ def _walk(design: Design, job: Job, math: Math, feed: _Feed, turns: Turns) -> tu
     return state[0], feed.resumed(state[1])
 
 
+def _renormalise(design: Design, math: Math, feed: Feed[Any]) -> _Lines:
+    """A walk for the scores alone, which gives the queries their peaks. Mostly it has no steps."""
+
+    def step(index: Value, state: tuple[Normaliser, _Lines]) -> tuple[Normaliser, _Lines]:
+        own = feed.resumed(state[1])
+        tiles = own.take()
+        products = design.pairs["d"].start(own.held["d"], tiles["d"]).result()
+        for x, tile in tiles.items():
+            own.put_back(x, tile)
+        schedule_fence()  # or the mask's tests are all made first, and crowd the scalar registers
+        return math.renormalise(index, state[0], products), own.state
+
+    assert math.extra_steps is not None
+    with afresh():
+        found, lines = loop(math.extra_steps, step, (math.empty_normaliser(), feed.state))
+    math.settle(found)
+    feed.is_before_walk = False
+    return lines
+
+
 def _step(
     design: Design,
     math: Math,
     feed: Feed[Any],
     turns: Turns,
-    index: Value,
-    sums: Sums,
+    weigh: Weigher,
+    sums: Gradients,
     masked: bool,
-) -> Sums:
-    weigh, tiles = math.weigher(index, masked=masked), feed.take()
+) -> Gradients:
+    tiles = feed.take()
     turns.wait()
     schedule_fence()
     pairs = {x: mma.start(feed.held[x], tiles[x], paced=True) for x, mma in design.pairs.items()}
     turns.give()
 
     weights, terms = weigh(pairs["d"].result(), tiles), {}
-    sums = math.counted(sums, weights)
     if "dv" in design.sums:
         terms["dv"] = math.rounded(math.kept(weights), "dv")
     if "d" in design.sums:
@@ -148,8 +174,7 @@ def _step(
     turns.wait()
     schedule_fence()
     products = {
-        x: design.sums[x].start(tile, tiles[x], sums.gradients[x], paced=True)
-        for x, tile in terms.items()
+        x: design.sums[x].start(tile, tiles[x], sums[x], paced=True) for x, tile in terms.items()
     }
     turns.give()
     for x in [x for x in tiles if x not in products]:
@@ -158,4 +183,4 @@ def _step(
     for x, product in products.items():
         gradients[x] = product.result()
         feed.put_back(x, tiles[x])
-    return evolve(sums, gradients=gradients)
+    return gradients

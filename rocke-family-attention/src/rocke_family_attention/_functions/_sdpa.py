@@ -83,7 +83,8 @@ def sage_attention(
 ) -> Any:
     """`scaled_dot_product_attention` of fp16 or bf16 arrays, with the scores' product in int8.
 
-    The keys lose their mean, and then every 64 queries or keys are quantised with one scale.
+    The keys that are seen lose their mean. Then each query, and every 64 keys, are quantised with
+    one scale.
     """
     return _sdpa(
         query, key, value, products="int8", mask=attn_mask, is_causal=is_causal, scale=scale,
