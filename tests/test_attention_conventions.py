@@ -44,7 +44,7 @@ def test_the_packed_functions_attend_to_their_parts():
 
     parts = np.concatenate([expected(*part.swapaxes(0, 1)) for part in (qkv[:7], qkv[7:])])
     assert_near(family.flash_attn_varlen_qkvpacked_func(qkv, STARTS, 17, **options), parts)
-    lengths = STARTS, STARTS, np.array(17), np.array(17)
+    lengths = STARTS, STARTS, np.array(17), np.array([17])
     assert_near(family.flash_attn_varlen_kvpacked_func(q, kv, *lengths, **options), parts)
 
 

@@ -120,6 +120,37 @@ def test_a_caches_length_may_be_a_tensor_with_no_axes(place, bound):
     place.assert_near(ours(q, k, v), attend(q, k[:, :9], v[:, :9]))
 
 
+def test_a_caches_length_does_not_wrap_round_and_a_negative_integer_is_refused(place):
+    ours = functools.partial(rocke_torch.flash_attn_with_kvcache, emulate=place.emulate)
+    q, (k, v) = place.randn(2, 1, 2, 32), place.randn(2, 2, 16, 2, 32)
+    place.assert_near(ours(q, k, v, cache_seqlens=torch.tensor(2**32 + 3)), attend(q, k, v))
+    with pytest.raises(rocke.ArgumentError, match="cache_seqlens is -1; it must be 0 to 16"):
+        ours(q, k, v, cache_seqlens=-1)
+
+
+def test_bounds_and_splits_may_be_none(place, bound):
+    q, starts = place.randn(24, 2, 32, grad=True), int32(place, 0, 24)
+    ours = bound("flash_attn_varlen_func", causal=True)
+    place.assert_agree(
+        lambda q: ours(q, q, q, starts, starts, None, None), lambda q: attend(q, q, q), q
+    )
+    (q, k, v, out), (starts, _, used, _, *settings) = decode(place)
+    bound("unified_attention")(q, k, v, out, starts, None, used, None, *settings, None, None, None)
+    place.assert_near(out, expected := attend(q, k[1, :9], v[1, :9]))
+    ours = bound("flash_attn_with_kvcache", cache_seqlens=used, num_splits=None)
+    place.assert_near(ours(q[None], k[1:], v[1:])[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("window_size", (3.5, 0)), ("num_splits", "2"), ("num_splits", torch.tensor([1, 2]))],
+)
+def test_a_size_that_is_no_integer_is_refused_by_name(place, name, value):
+    q = place.randn(1, 1, 2, 32)
+    with pytest.raises(rocke.ArgumentError, match=f"^{name} is .*; pass an integer"):
+        rocke_torch.flash_attn_with_kvcache(q, q, q, **{name: value}, emulate=place.emulate)
+
+
 def test_sdpa_gives_its_lse_with_gradients(place, bound):
     def ours(q, k, v):
         out, lse = bound("scaled_dot_product_attention", return_lse=True)(q, k, v)

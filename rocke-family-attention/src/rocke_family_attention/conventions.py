@@ -5,12 +5,16 @@ It imports no framework, and `torch.compile` can trace all of it.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from rocke import ArgumentError, UnsupportedError
 from rocke_family_attention._flex import is_flex_mask, read_flex_mask
 
-__all__ = ["flag", "flash_settings", "read_blocks", "refuse_features", "require_packed", "scalar"]
+__all__ = [
+    "flag", "flash_settings", "integer", "read_blocks", "refuse_features", "require_packed",
+    "scalar",
+]  # fmt: skip
 
 _BLOCK_SIZE = 128
 
@@ -37,6 +41,17 @@ def scalar(name: str, value: Any) -> Any:
     if getattr(value, "requires_grad", False):
         raise ArgumentError(f"{name} requires a gradient, but is read as a number; detach it")
     return value if value.ndim else value.item()
+
+
+def integer(name: str, value: Any) -> Any:
+    """A size, which may be symbolic or in an array of one element. None stays None."""
+    if _is_array(value) and math.prod(value.shape) == 1:
+        value = value.item()
+    if value is None or isinstance(value, int):
+        return value
+    if _is_array(value) or not hasattr(value, "__index__"):
+        raise ArgumentError(f"{name} is {value!r:.40}; pass an integer")
+    return value
 
 
 def _is_array(value: object) -> bool:
@@ -76,8 +91,8 @@ def _sides(window_size: Any) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise ArgumentError(f"window_size is {window_size!r}; pass (left, right)") from None
     return (
-        -1 if left is None else scalar("window_size", left),
-        -1 if right is None else scalar("window_size", right),
+        -1 if left is None else integer("window_size", left),
+        -1 if right is None else integer("window_size", right),
     )
 
 
@@ -111,7 +126,7 @@ def read_blocks(
         sizes = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes, sizes)
         if len(sizes) != 2:
             raise ArgumentError(f"block_size is {block_size!r}; pass (queries, keys), or one")
-        sizes = scalar("block_size", sizes[0]), scalar("block_size", sizes[1])
+        sizes = integer("block_size", sizes[0]), integer("block_size", sizes[1])
     if not is_flex_mask(block_mask):
         return block_mask, sizes or (_BLOCK_SIZE, _BLOCK_SIZE), attn_mask
     own = tuple(block_mask.BLOCK_SIZE)

@@ -95,8 +95,8 @@ def _flash(
     cu_seqlens_k: Tensor | None,
     alibi_slopes: Tensor | None,
     seed: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     dropout_p: float,
     scale: float | None,
     causal: bool,
@@ -132,8 +132,8 @@ def _flash_backward(
     cu_seqlens_k: Tensor | None,
     alibi_slopes: Tensor | None,
     seed: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     dropout_p: float,
     scale: float | None,
     causal: bool,
@@ -153,7 +153,7 @@ def _flash_backward(
     return dq, dk, dv
 
 
-def _lengths(of_q: Tensor | None, of_k: Tensor | None, *most: int) -> tuple[Any, ...]:
+def _lengths(of_q: Tensor | None, of_k: Tensor | None, *most: int | None) -> tuple[Any, ...]:
     if (of_q is None) != (of_k is None):
         raise rocke.ArgumentError("cu_seqlens_q and cu_seqlens_k go together; pass both or neither")
     return () if of_q is None else (of_q, of_k, *most)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import rocke_torch._attention_ops
 import rocke_torch._inference_ops  # noqa: F401
-from rocke_family_attention.conventions import flash_settings, require_packed, scalar
+from rocke_family_attention.conventions import flash_settings, integer, require_packed, scalar
 from rocke_torch._library import autocast, require_tensors
 from rocke_torch._seed import seed_for
 
@@ -73,7 +73,7 @@ def flash_attn_varlen_func(
     """
     require_tensors(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     starts, dropout_p = (cu_seqlens_q, cu_seqlens_k), scalar("dropout_p", dropout_p)
-    most = scalar("max_seqlen_q", max_seqlen_q), scalar("max_seqlen_k", max_seqlen_k)
+    most = integer("max_seqlen_q", max_seqlen_q), integer("max_seqlen_k", max_seqlen_k)
     settings = flash_settings(softmax_scale, causal, window_size, softcap)
     if block_table is None:
         out, lse = torch.ops.rocke.flash_attn(

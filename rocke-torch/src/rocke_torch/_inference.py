@@ -12,6 +12,7 @@ import rocke_torch._inference_ops  # noqa: F401
 from rocke_family_attention.conventions import (
     flag,
     flash_settings,
+    integer,
     read_blocks,
     refuse_features,
     scalar,
@@ -144,25 +145,32 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Attend to a cache, after writing `k` and `v` into it at `cache_seqlens`."""
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
-    if isinstance(cache_seqlens, Tensor):
-        if not (cache_seqlens.dim() or cache_seqlens.is_floating_point()):
-            cache_seqlens = cache_seqlens.to(q.device, torch.int32).repeat(q.shape[0])
-    elif (cache_seqlens := scalar("cache_seqlens", cache_seqlens)) is not None:
-        if not isinstance(cache_seqlens, int | torch.SymInt):
-            raise rocke.ArgumentError(
-                f"cache_seqlens is {cache_seqlens!r:.40}; pass an integer or a tensor"
-            )
-        capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-        if not 0 <= cache_seqlens <= (most := capacity - (0 if k is None else k.shape[1])):
-            raise rocke.ArgumentError(f"cache_seqlens is {cache_seqlens}; it must be 0 to {most}")
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+    if cache_seqlens is not None:
+        cache_seqlens = _for_each_sequence(cache_seqlens, q, k_cache, k, block_table)
     refuse_gradients(_CACHED, q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
     result = _ops.flash_attn_with_kvcache(
         q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
         cache_leftpad, block_table, *flash_settings(softmax_scale, causal, window_size, softcap),
-        bool(rotary_interleaved), alibi_slopes, scalar("num_splits", num_splits), emulate, arch,
+        bool(rotary_interleaved), alibi_slopes, integer("num_splits", num_splits), emulate, arch,
     )  # fmt: skip
     return result if return_softmax_lse else result[0]
+
+
+def _for_each_sequence(
+    length: Any, q: Tensor, cache: Tensor, new: Tensor | None, table: Tensor | None
+) -> Any:
+    """The op takes a length for each sequence. One that is on the device stays there."""
+    if isinstance(length, Tensor) and (length.dim() or length.is_floating_point()):
+        return length
+    capacity = cache.shape[1] * (1 if table is None else table.shape[1])
+    if isinstance(length, Tensor):  # A cast alone would wrap round.
+        return length.long().clamp(-1, capacity).to(q.device, torch.int32).repeat(q.shape[0])
+    if not isinstance(length := scalar("cache_seqlens", length), int | torch.SymInt):
+        raise rocke.ArgumentError(f"cache_seqlens is {length!r:.40}; pass an integer or a tensor")
+    most = capacity - (0 if new is None else new.shape[1])
+    if not 0 <= length <= most:
+        raise rocke.ArgumentError(f"cache_seqlens is {length}; it must be 0 to {most}")
+    return q.new_full(q.shape[:1], length, dtype=torch.int32)
 
 
 def unified_attention(
@@ -224,8 +232,8 @@ def unified_attention(
     descales = _descales(q, q_descale, k_descale, v_descale)
     refuse_gradients(_CACHED, q, k, v, out, *descales, alibi_slopes, output_scale, qq_bias, sinks)
     _ops.unified_attention(
-        q, k, v, out, cu_seqlens_q, scalar("max_seqlen_q", max_seqlen_q), seqused_k,
-        scalar("max_seqlen_k", max_seqlen_k), block_table,
+        q, k, v, out, cu_seqlens_q, integer("max_seqlen_q", max_seqlen_q), seqused_k,
+        integer("max_seqlen_k", max_seqlen_k), block_table,
         *flash_settings(softmax_scale, causal, window_size, softcap), *descales, alibi_slopes,
         tensor_of("output_scale", output_scale, q), qq_bias, sinks, emulate, arch, products,
     )  # fmt: skip

@@ -148,8 +148,9 @@ _define(
     "flash_attn_paged",
     _paged,
     lambda q, k, v, **_: flash_fake(q, k, v),
-    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, "
-    f"SymInt max_seqlen_k, float dropout_p, {_FLASH}, Tensor? alibi_slopes, Tensor block_table",
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+    f"SymInt? max_seqlen_q, SymInt? max_seqlen_k, float dropout_p, {_FLASH}, "
+    "Tensor? alibi_slopes, Tensor block_table",
     _PAIR,
 )
 _define(
@@ -159,15 +160,15 @@ _define(
     "Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, Tensor? rotary_cos, "
     "Tensor? rotary_sin, Tensor? cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, "
     f"Tensor? block_table, {_FLASH}, bool rotary_interleaved, Tensor? alibi_slopes, "
-    "SymInt num_splits",
+    "SymInt? num_splits",
     _PAIR,
 )
 _define(
     "unified_attention",
     attention.unified_attention,
     _nothing,
-    f"Tensor q, Tensor k, Tensor v, {_OUT}, Tensor cu_seqlens_q, SymInt max_seqlen_q, "
-    f"Tensor seqused_k, SymInt max_seqlen_k, Tensor block_table, {_FLASH}, {_DESCALES}, "
+    f"Tensor q, Tensor k, Tensor v, {_OUT}, Tensor? cu_seqlens_q, SymInt? max_seqlen_q, "
+    f"Tensor? seqused_k, SymInt? max_seqlen_k, Tensor? block_table, {_FLASH}, {_DESCALES}, "
     "Tensor? alibi_slopes, Tensor? output_scale, Tensor? qq_bias, Tensor? sinks",
     "()",
     "str? products",

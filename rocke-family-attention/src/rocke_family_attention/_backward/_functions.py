@@ -10,7 +10,7 @@ from typing import Any
 
 import rocke
 from rocke_family_attention._functions._options import flash_options, sdpa_options
-from rocke_family_attention.conventions import scalar
+from rocke_family_attention.conventions import integer, scalar
 
 
 def _differentiate(*arrays: Any, dropout_p: Any, **options: Any) -> Any:
@@ -91,7 +91,7 @@ def flash_attn_varlen_backward(
     """Of `flash_attn_varlen_func`. Rows that are in no sequence get gradients of 0."""
     return _differentiate(
         dout, q, k, v, out, lse, **flash_options(softmax_scale, causal, window_size, softcap),
-        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=scalar("max_seqlen_q", max_seqlen_q),
-        cu_seqlens_k=cu_seqlens_k, max_seqlen_k=scalar("max_seqlen_k", max_seqlen_k),
+        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=integer("max_seqlen_q", max_seqlen_q),
+        cu_seqlens_k=cu_seqlens_k, max_seqlen_k=integer("max_seqlen_k", max_seqlen_k),
         dropout_p=dropout_p, alibi_slopes=alibi_slopes, seed=seed, arch=arch,
     )  # fmt: skip

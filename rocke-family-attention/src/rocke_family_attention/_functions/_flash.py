@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rocke_family_attention._functions._options import attend, flash_options
-from rocke_family_attention.conventions import require_packed, scalar
+from rocke_family_attention.conventions import integer, require_packed, scalar
 
 
 def flash_attn_func(
@@ -60,8 +60,8 @@ def flash_attn_varlen_func(
     """`flash_attn_func` on packed sequences: `[total, heads, features]`."""
     result = attend(
         q, k, v, **flash_options(softmax_scale, causal, window_size, softcap),
-        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=scalar("max_seqlen_q", max_seqlen_q),
-        cu_seqlens_k=cu_seqlens_k, max_seqlen_k=scalar("max_seqlen_k", max_seqlen_k),
+        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=integer("max_seqlen_q", max_seqlen_q),
+        cu_seqlens_k=cu_seqlens_k, max_seqlen_k=integer("max_seqlen_k", max_seqlen_k),
         dropout_p=dropout_p, alibi_slopes=alibi_slopes, return_lse=bool(return_attn_probs),
         block_table=block_table, seed=seed, arch=arch,
     )  # fmt: skip
@@ -98,7 +98,8 @@ def flash_attn_with_kvcache(
         seqused_k=scalar("cache_seqlens", cache_seqlens), cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad, block_table=block_table,
         rotary_interleaved=bool(rotary_interleaved), alibi_slopes=alibi_slopes,
-        num_splits=scalar("num_splits", num_splits), return_lse=bool(return_softmax_lse), arch=arch,
+        num_splits=integer("num_splits", num_splits), return_lse=bool(return_softmax_lse),
+        arch=arch,
     )  # fmt: skip
 
 

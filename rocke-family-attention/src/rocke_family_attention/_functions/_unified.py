@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from rocke import ArgumentError
 from rocke_family_attention._functions._options import attend, flash_options
-from rocke_family_attention.conventions import refuse_features, scalar
+from rocke_family_attention.conventions import integer, refuse_features
 
 
 def unified_attention(
@@ -73,8 +74,8 @@ def unified_attention(
         options["window_right"] = options["window_left"]
     return attend(
         q, k, v, out, **options,
-        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=scalar("max_seqlen_q", max_seqlen_q),
-        seqused_k=seqused_k, max_seqlen_k=scalar("max_seqlen_k", max_seqlen_k),
+        cu_seqlens_q=cu_seqlens_q, max_seqlen_q=integer("max_seqlen_q", max_seqlen_q),
+        seqused_k=seqused_k, max_seqlen_k=integer("max_seqlen_k", max_seqlen_k),
         block_table=block_table, q_descale=_if_fp8("q", q, q_descale),
         k_descale=_if_fp8("k", k, k_descale), v_descale=_if_fp8("v", v, v_descale),
         alibi_slopes=alibi_slopes, output_scale=output_scale, qq_bias=qq_bias, sinks=sinks,
@@ -84,9 +85,11 @@ def unified_attention(
 
 def _if_fp8(name: str, array: Any, descale: Any) -> Any:
     """vLLM passes its layer's scales whatever the cache holds."""
-    if descale is not None and not hasattr(array, "dtype"):
+    if descale is None:
+        return None
+    if not hasattr(array, "dtype"):
         raise ArgumentError(
             f"{name}_descale applies only to fp8, but {name} is a {type(array).__name__} with no "
             "dtype; pass an array that has one, or None as the descale"
         )
-    return descale if descale is not None and "float8" in str(array.dtype) else None
+    return descale if re.search("e4m3|e5m2", str(array.dtype), re.IGNORECASE) else None
