@@ -80,6 +80,13 @@ def test_short_lists_are_taken_and_a_full_block_ignores_the_mask_mod(place, atte
     place.assert_near(attend(q, k, v, blocks), expected(q, k, v, mask))
 
 
+def test_to_dense_is_a_block_mask(place, attend):
+    blocks = flex.create_block_mask(causal, None, None, 100, 100, place.device, BLOCK_SIZE=32)
+    q, k, v = inputs(place)
+    result = attend(q, k, v, blocks.to_dense(), block_size=32, is_causal=True)
+    place.assert_near(result, expected(q, k, v, causal(*positions(place))))
+
+
 @pytest.mark.parametrize(
     ("sizes", "options", "message"),
     [
