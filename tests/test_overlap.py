@@ -246,10 +246,13 @@ def test_a_packed_size_counts_only_if_it_is_stated(bundle):
     np.testing.assert_allclose(out, expected, rtol=0, atol=1e-5)
     with refused("out is written, but overlaps q"):
         launch(bundle.select("attention", PACKED), **arrays, out=q)
-    with refused("out is written, but overlaps v"):
-        launch(
-            bundle.select("attention", PACKED | {"q_size_q": 7, "k_size_k": 7}), **arrays, out=v[6:]
-        )
+    for rows in "q_size_q", "total_q":
+        selection = bundle.select("attention", PACKED | {rows: 7, "k_size_k": 7})
+        launch(selection, **arrays, out=out)
+        with refused("out is written, but overlaps v"):
+            launch(selection, **arrays, out=v[6:])
+        with refused("out is written, but overlaps q"):
+            launch(selection, **arrays | {"q": out[6:]}, out=out)
 
 
 def test_c_refuses_arrays_that_no_memory_could_hold(bundle):

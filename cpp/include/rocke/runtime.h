@@ -74,8 +74,10 @@ typedef struct rocke_array {
 
 /* Queues the kernels on a hipStream_t of the current device. It takes just the arrays that the
  * kernels use. The workspace is aligned to 16 bytes, and serves one launch at a time.
- * If it or a written array shares a byte with another array, that is ROCKE_ERROR_ARGUMENT and
- * nothing is queued, unless the family can work in place on the two and they lie just alike. */
+ * No length or index on the device takes an access outside the sizes that the problem states.
+ * If the workspace or a written array shares a byte with another array, that is
+ * ROCKE_ERROR_ARGUMENT and nothing is queued, unless the family can work in place on the two and
+ * they lie just alike. */
 rocke_status rocke_selection_launch(const rocke_selection* selection, const rocke_array* arrays,
                                     size_t count, void* workspace, size_t workspace_bytes,
                                     void* stream);

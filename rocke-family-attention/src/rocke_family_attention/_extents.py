@@ -41,16 +41,21 @@ def _is_bound(tensor: str, axis: str) -> Term:
     return is_open & ~(field(f"stated.{like}_size_{axis}") | field(f"stated.{source}_size_{axis}"))
 
 
-def _extent(tensor: str, is_written: Term) -> Extent:
+def _extent(tensor: str, is_written: Term, totals: str) -> Extent:
+    """`totals` names the sides, of q and k, whose packed rows the problem can count."""
     like = primal(tensor)
-    is_packed = {"q": PACKED_Q, "k": PACKED_K}.get(_SIZED_BY.get(like, like))
+    side = _SIZED_BY.get(like, like)
+    is_packed = {"q": PACKED_Q, "k": PACKED_K}.get(side)
     axes = []
     for axis in FORMS[like].axes:
-        size = field(f"{tensor}_size_{axis}")
+        size, is_bound = field(f"{tensor}_size_{axis}"), _is_bound(tensor, axis)
         if axis == "b" and is_packed is not None:
             size = where(is_packed, 1, size)
-        stride = field(f"{tensor}_stride_{axis}")
-        axes.append(Axis(size, stride, is_bound=_is_bound(tensor, axis)))
+        if axis == side and is_packed is not None and side in totals:
+            is_counted = is_packed & (field(f"total_{side}") > 0)
+            size = where(is_counted, field(f"total_{side}"), size)
+            is_bound = where(is_counted, False, is_bound)
+        axes.append(Axis(size, field(f"{tensor}_stride_{axis}"), is_bound=is_bound))
     only, *others = FORMS[like].dtypes  # the backward pass has an lse that `inputs` does not list
     itemsize = element_bytes(tensor) if others else stored_type(only).bytes
     return Extent(itemsize=itemsize, axes=axes, is_written=is_written)
@@ -65,8 +70,8 @@ _WRITTEN: Mapping[str, Term] = {
     "q": has("q_unrotated"),
 }
 
-EXTENTS = {tensor: _extent(tensor, _WRITTEN.get(tensor, False)) for tensor in FORMS}
+EXTENTS = {tensor: _extent(tensor, _WRITTEN.get(tensor, False), "q") for tensor in FORMS}
 BACKWARD_EXTENTS = {
-    tensor: _extent(tensor, tensor in GRADIENTS and tensor != "dout")
+    tensor: _extent(tensor, tensor in GRADIENTS and tensor != "dout", "qk")
     for tensor in (*FORMS, *GRADIENTS)
 }

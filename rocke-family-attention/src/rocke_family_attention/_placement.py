@@ -136,7 +136,11 @@ def distinctness(tensor: str) -> Condition:
 
 
 def cleared_rows(side: str) -> Steps:
-    """A packed tensor's default size is only an upper bound, so it cannot say what to clear."""
+    """A packed tensor's default size is only an upper bound, so it cannot say what to clear.
+
+    A total bounds the accesses too. The default strides have been worked out, and do not change.
+    """
     total, size = f"total_{side}", f"{side}_size_{side}"
     yield Input(total, default=0, least=0)
     yield Condition(field(total) <= field(size), f"{total} exceeds {size}; set that too")
+    yield Fact(size, where(PACKED[side] & (field(total) > 0), field(total), field(size)))

@@ -33,6 +33,9 @@ def _steps() -> Iterator[Input | Fact | Condition]:
         & (field("lse_size_b") >= field("batch")),
         "lse is too small for the problem",
     )
+    yield Condition(
+        field("keeps_out") == 0, "keeps_out is for the forward pass, which writes out; leave it 0"
+    )
     yield from cleared_rows("k")
     for tensor in GRADIENTS:
         yield from placement(tensor)
