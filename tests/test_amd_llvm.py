@@ -1,0 +1,76 @@
+"""The conformance cases and gfx950's errata, with the `libLLVM` that ROCKE_TEST_LLVM names."""
+
+import os
+
+import pytest
+
+import amd_llvm
+import rocke
+import test_errata as errata
+from rocke._compile import find_toolchain
+from rocke.testing import cases, run_case, use_plugins
+from rocke_backend_amdgpu import _toolchain
+from rocke_backend_amdgpu._dialect import NO_PACKED_F32
+from rocke_family_gemm import GemmRequest
+from stub_rocm import run_in
+from test_errata import MISCOMPUTED, crossed, disassembled, early_uses, stubs  # noqa: F401
+
+PATH = os.environ.get("ROCKE_TEST_LLVM") or pytest.skip(
+    "set ROCKE_TEST_LLVM to AMD's libLLVM", allow_module_level=True
+)
+WMMA = ("gfx1151", "gfx1201", "gfx1250")
+
+
+def conformance_cases():
+    """Each WMMA target takes another third of its cases, and the rest of them are slow."""
+    for arch in ("gfx950", "gfx942", *WMMA):
+        for family in rocke.families():
+            for index, case in enumerate(cases(family, arch)):
+                is_slow = arch in WMMA and arch != WMMA[index % len(WMMA)]
+                marks = [pytest.mark.slow] * is_slow
+                yield pytest.param(case, id=f"{arch}-{family}-{case.name}", marks=marks)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled_by_amd():
+    """It compiles in this process, which is faster. If LLVM aborts, the run fails all the same."""
+    with use_plugins({"amd-llvm": amd_llvm.plugin(PATH)}), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_toolchain, "isolated", lambda function, *arguments: function(*arguments))
+        yield
+
+
+def test_it_emits_the_faulty_encoding_only_if_the_ban_is_lifted_and_nothing_repairs_it(crossed):  # noqa: F811
+    llvm, llvm_ir = amd_llvm.AmdLlvm(PATH, "gfx950"), rocke.lower_kernel_to_llvm(crossed, "gfx950")
+    banned, lifted = (
+        disassembled(llvm.translate(text, assembly=False))
+        for text in (llvm_ir, llvm_ir.replace(NO_PACKED_F32, ""))
+    )
+    assert MISCOMPUTED.search(lifted) and not MISCOMPUTED.search(banned)
+    errata.test_a_users_kernel_keeps_its_packed_arithmetic_and_its_result(crossed)
+
+
+@pytest.mark.parametrize("features", [64, 128, 256])
+def test_fp8_prefill_waits_for_its_products(features):
+    errata.test_fp8_attention_waits_for_its_products(features, {"causal": "top_left"})
+
+
+def test_the_c_runtime_repairs_its_code_too(crossed, stubs, tmp_path):  # noqa: F811
+    llvm_ir = rocke.lower_kernel_to_llvm(crossed, "gfx950").replace(NO_PACKED_F32, "")
+    made = amd_llvm.AmdLlvm(PATH, "gfx950").translate(llvm_ir, assembly=False)
+    (tmp_path / "made").write_bytes(made)
+    rocke.build_bundle(tmp_path / "bundle", [GemmRequest(8, 8, 8, arch="gfx950")], binaries=False)
+    run_in(tmp_path, errata.IN_C, tmp_path / "bundle", **stubs)
+    loaded = disassembled((tmp_path / "loaded").read_bytes())
+    assert MISCOMPUTED.search(disassembled(made))
+    assert "v_pk_fma_f32" in loaded and not MISCOMPUTED.search(loaded)
+
+
+@pytest.mark.parametrize("case", list(conformance_cases()))
+def test_a_case_is_right_and_clear_of_the_errata(case):
+    assert PATH in find_toolchain(rocke.get_target(case.request.arch)).identity
+    outcome = run_case(case)
+    assert outcome.failure is None
+    if case.request.arch == "gfx950":
+        for kernel in outcome.choice.compile().kernels:
+            assert not MISCOMPUTED.search(code := disassembled(kernel.binary))
+            assert early_uses(code) == []
