@@ -146,7 +146,6 @@ def family_of(request: object) -> Family:
     raise UnsupportedError("\n".join(lines + registry().problems))
 
 
-@no_fork()
 def dispatch(
     request: Request,
     *,
@@ -172,7 +171,13 @@ def dispatch(
     target = with_compute_units(target, count)
     if candidate is None and spec is None:
         return _best(registry(), family, request, target)
+    return _given(family, request, target, candidate, spec)
 
+
+@no_fork()
+def _given(
+    family: Family, request: Request, target: Target, candidate: str | None, spec: object
+) -> Choice:
     if candidate is None:
         only = Candidate(name="given", family=family.name, description="yours", spec={}, rank=0)
         heuristics = []
@@ -188,6 +193,7 @@ def dispatch(
 
 
 @functools.lru_cache(maxsize=4096)
+@no_fork()
 def _best(plugins: Registry, family: Family, request: Request, target: Target) -> Choice:
     if path := os.environ.get("ROCKE_RECORD_SHAPES"):
         from rocke._shape import record, shape_line  # Few processes record.

@@ -29,16 +29,26 @@ def no_fork() -> Iterator[None]:
     if thread in _inside:
         yield
         return
+    # Each side adds itself to its own set before it reads the other's, so one of them sees the
+    # other, and no lock is needed unless a fork is under way.
     try:
-        with _changed:
-            while _forking - {thread}:
-                _changed.wait()
-            _inside.add(thread)
+        _inside.add(thread)
+        if _forking:
+            _wait_outside(thread)
         yield
     finally:
-        with _changed:
-            _inside.discard(thread)
-            _changed.notify_all()
+        _inside.discard(thread)
+        if _forking:
+            with _changed:
+                _changed.notify_all()
+
+
+def _wait_outside(thread: int) -> None:
+    with _changed:
+        _inside.discard(thread)
+        _changed.notify_all()
+        _changed.wait_for(lambda: _forking <= {thread})
+        _inside.add(thread)
 
 
 def _before_fork() -> None:
