@@ -12,6 +12,7 @@ from rocke.lang import (
     Value,
     any_lane,
     block_id,
+    branch,
     const,
     current_target,
     lane_id,
@@ -63,7 +64,8 @@ def clearing_workgroups(rows: Expr) -> Expr:
 def attend_or_clear(parameters: Parameters, threads: int, attend: Callable[[], None]) -> None:
     """In the forward pass, the workgroups from the argument `workgroups` on do the clearing.
 
-    Were a store to come first, the compiler could not load the offsets into scalar registers.
+    They are two arms of one branch. After a store, LLVM could not load the offsets into scalar
+    registers; and with any code after the products, ptxas would not use its uniform ones.
     """
     if "cu_seqlens_q" not in parameters:
         attend()
@@ -75,8 +77,7 @@ def attend_or_clear(parameters: Parameters, threads: int, attend: Callable[[], N
         results |= {"lse": const(True, i1)} if "lse" in parameters else {}
         clear_leftovers(parameters, "q", results, workgroup, threads)
 
-    when(workgroup < 0, attend)
-    when(workgroup >= 0, clear)
+    branch(workgroup >= 0, clear, attend)
 
 
 def clear_leftovers(
