@@ -10,6 +10,7 @@ import test_errata as errata
 from rocke._compile import find_toolchain
 from rocke.testing import cases, run_case, use_plugins
 from rocke_backend_amdgpu import _toolchain
+from rocke_backend_amdgpu._comgr import FIRST_LLVM
 from rocke_backend_amdgpu._dialect import NO_PACKED_F32
 from rocke_family_gemm import GemmRequest
 from stub_rocm import run_in
@@ -67,10 +68,13 @@ def test_the_c_runtime_repairs_its_code_too(crossed, stubs, tmp_path):  # noqa: 
 
 @pytest.mark.parametrize("case", list(conformance_cases()))
 def test_a_case_is_right_and_clear_of_the_errata(case):
-    assert PATH in find_toolchain(rocke.get_target(case.request.arch)).identity
+    arch = case.request.arch
+    if amd_llvm.AmdLlvm(PATH, arch).llvm_major < FIRST_LLVM.get(arch, 0):
+        pytest.skip(f"a comgr with this LLVM is refused for {arch}")
+    assert PATH in find_toolchain(rocke.get_target(arch)).identity
     outcome = run_case(case)
     assert outcome.failure is None
-    if case.request.arch == "gfx950":
+    if arch == "gfx950":
         for kernel in outcome.choice.compile().kernels:
             assert not MISCOMPUTED.search(code := disassembled(kernel.binary))
             assert early_uses(code) == []

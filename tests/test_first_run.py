@@ -57,6 +57,32 @@ print(compiler("gfx950"), compiler("gfx950", "llvmlite"), compiler("gfx942"))
     assert output == "llvmlite comgr\ncomgr llvmlite llvmlite\n"
 
 
+def test_a_comgr_that_knows_gfx1250_only_in_part_is_refused_in_python_and_in_c(tmp_path):
+    program = """
+import rocke
+from rocke._compile import find_toolchain
+from rocke_engine._engine import native
+from rocke_family_gemm import GemmRequest
+target = rocke.get_target("gfx1250")
+print(find_toolchain(target).identity)
+rocke.build_bundle("bundle", [GemmRequest(8, 8, 8, arch="gfx1250")], binaries=False)
+selection = native().Bundle("bundle", "gfx1250", 2).select("gemm", {"M": 8, "N": 8, "K": 8})
+arrays = {"a": 1 << 20, "b": 2 << 20, "c": 3 << 20}
+for attempt in (lambda: find_toolchain(target, "comgr"), lambda: selection.launch(arrays, 0, 0)):
+    try:
+        attempt()
+    except Exception as error:
+        print(error)
+"""
+    isa_name = '(word, const char** name) { *name = "amdgcn-amd-amdhsa--gfx1250"; return 0; }'
+    arch_name = '(char* properties) { strcpy(properties + 1160, "gfx1250"); return 0; }'
+    comgr = stub_comgr(tmp_path / "comgr.so", get_isa_name=isa_name)
+    hip = stub_hip(tmp_path / "hip.so", hipGetDevicePropertiesR0600=arch_name)
+    output = run_in(tmp_path, program, ROCKE_COMGR_LIB=comgr, ROCKE_HIP_LIB=hip)
+    assert output.startswith("llvmlite")
+    assert output.count("has LLVM 22, and gfx1250 needs AMD's 23; install a newer ROCm") == 2
+
+
 def test_selftest_fails_and_says_why_if_the_driver_shows_a_gpu_that_does_not_open(
     tmp_path, closed_hip
 ):

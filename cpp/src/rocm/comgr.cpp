@@ -150,6 +150,10 @@ std::string compile(std::string_view llvm_ir, std::string_view triple, std::stri
     fail(ROCKE_ERROR_COMPILE, comgr.library.path, " does not know ", processor,
          "; install a newer ROCm, or use the bundle's code objects");
   }
+  if (processor == "gfx1250" && comgr.llvm_major < 23) {  // `_comgr.FIRST_LLVM` says why
+    fail(ROCKE_ERROR_COMPILE, comgr.library.path, " has LLVM ", comgr.llvm_major,
+         ", and gfx1250 needs AMD's 23; install a newer ROCm, or use the bundle's code objects");
+  }
   const auto build = [&](std::string_view module) {
     return comgr.run(
         isa, module, "kernel.ll", comgr.numbering.llvm_ir,

@@ -55,6 +55,10 @@ class Numbering(NamedTuple):
 
 NUMBERINGS = {2: Numbering(5, 6, 7, 9), 3: Numbering(4, 4, 5, 7)}
 
+FIRST_LLVM = {"gfx1250": 23}
+"""AMD's LLVM 22 predates LLVM's release 22, and knows that chip only in part: its int8 WMMA takes
+other operands, and it switches banks of registers in a way that the emulator cannot check."""
+
 _lock = threading.Lock()  # comgr drives LLVM through global options
 
 
@@ -162,6 +166,11 @@ class Comgr:
             raise UnsupportedError(
                 f"{self.path} (comgr {library.version}) does not know {self.processor}; "
                 "install a newer ROCm"
+            )
+        if (first := FIRST_LLVM.get(self.processor)) and library.llvm_major < first:
+            raise UnsupportedError(
+                f"{self.path} has LLVM {library.llvm_major}, and {self.processor} needs AMD's "
+                f"{first}; install a newer ROCm"
             )
 
     @property
