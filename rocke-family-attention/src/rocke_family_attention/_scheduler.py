@@ -31,8 +31,7 @@ def each_job(
     workgroups = parameters.fact("workgroups")
 
     def in_pairs(turn: Value, carried: _Carried) -> _Carried:
-        with afresh():
-            return run((turn & -2) * workgroups + 2 * block_id() + (turn & 1), carried)
+        return run((turn & -2) * workgroups + 2 * block_id() + (turn & 1), carried)
 
     pairs = ceil_div(jobs - 2 * block_id(), 2 * workgroups)
     loop(2 * pairs, in_pairs, carried)

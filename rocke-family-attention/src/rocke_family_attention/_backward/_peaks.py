@@ -5,6 +5,8 @@ Every wave of a workgroup finds the same answer, with no barrier.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 
 from rocke.ir import f32, i1
@@ -26,6 +28,9 @@ from rocke_family_attention._backward import _statistics
 from rocke_family_attention._backward._design import Design
 from rocke_family_attention._backward._job import Job
 from rocke_family_attention._backward._terms import NO_PEAK, is_vast
+
+_AT_ONCE = 8
+"""The peaks that a lane loads before it waits for any."""
 
 
 def renormalising_steps(design: Design, job: Job) -> Value:
@@ -61,6 +66,8 @@ def _any(count: Value, test: Callable[[Value], Value]) -> Value:
     """Whether `test` holds for any number below `count`. The lanes share the numbers."""
 
     def step(first: Value, found: Value) -> Value:
-        return found | any_lane(test(minimum(first + lane_id(), count - 1)))
+        numbers = (minimum(first + n * lanes + lane_id(), count - 1) for n in range(_AT_ONCE))
+        return found | any_lane(functools.reduce(operator.or_, map(test, numbers)))
 
-    return loop(count, step, const(False, i1), step=current_target().wave_size)
+    lanes = current_target().wave_size
+    return loop(count, step, const(False, i1), step=lanes * _AT_ONCE)

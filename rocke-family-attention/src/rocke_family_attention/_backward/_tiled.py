@@ -8,6 +8,7 @@ ping-pong, a team holds the turn while it starts products, and never during its 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from math import prod
@@ -73,11 +74,13 @@ def _with_producer(design: Design, parameters: Parameters) -> None:
             math = Math(design, job)
             gradients, feed = _walk(design, job, math, Delivery(design, job, channels), turns)
             channels = feed.close()
-            for name, tile in math.finish(gradients).items():
-                if name in memory:
-                    design.outboxes[name].store(memory[name], job.mapped(name), tile)
-                else:
-                    store_tile(job.destination(name), tile)
+            # With fresh addresses here, ptxas makes a persistent kernel's loop 4% slower.
+            with contextlib.nullcontext() if design.is_persistent else afresh():
+                for name, tile in math.finish(gradients).items():
+                    if name in memory:
+                        design.outboxes[name].store(memory[name], job.mapped(name), tile)
+                    else:
+                        store_tile(job.destination(name), tile)
             return channels
 
         _each_job(design, parameters, differentiate, channels)
