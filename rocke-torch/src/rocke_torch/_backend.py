@@ -98,11 +98,10 @@ def _partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Any
 
 def _replays_draws(module: GraphModule) -> bool:
     """Whether it saves or restores the generator's state, which Inductor cannot trace again."""
-    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+    from torch._prims import rng_prims as ops
 
-    return any(
-        node.target in (run_and_save_rng_state, run_with_rng_state) for node in module.graph.nodes
-    )
+    replays = ops.run_and_save_rng_state, ops.run_with_rng_state, ops.graphsafe_run_with_rng_state
+    return any(node.target in replays for node in module.graph.nodes)
 
 
 def _with_subgraphs(module: GraphModule) -> Iterator[GraphModule]:
