@@ -114,6 +114,19 @@ def test_a_label_loses_no_shape(read, label):
     assert read(text) == [Pool(1, 2), Pool(3, 4)]
 
 
+@pytest.mark.parametrize(
+    ("header", "comment", "second"),
+    [
+        ("rows,row_length", "# row_length,rows", Pool(3, 4)),
+        ("rows,row_length", "# many rows with a short row_length", Pool(3, 4)),
+        ("# rows,row_length", "# many rows with a short row_length", Pool(3, 4)),
+        ("# rows,row_length", "# row_length,rows", Pool(4, 3)),
+    ],
+)
+def test_a_comment_is_a_header_only_where_headers_begin_so(read, header, comment, second):
+    assert read(f"{header}\n1,2\n{comment}\n3,4\n") == [Pool(1, 2), second]
+
+
 def test_a_comment_that_could_be_a_labelled_row_is_told_of(read):
     assert read("layer,rows,row_length\n# 1,1,2\nup,3,4\n") == [Pool(3, 4)]
     assert "line 2 is a comment" in read.notes[0]

@@ -118,10 +118,10 @@ class Table:
             if _RULE.fullmatch("".join(cells)):
                 continue
             has_number = any(map(str.isdigit, cells))
-            if not has_number and (following := self._header(line)):
+            filled, is_hashed = list(filter(None, cells)), self._is_hashed(line)
+            following = None if has_number else self._header(line)
+            if following and (not is_hashed or self._replaces(header, following)):
                 return following
-            filled = list(filter(None, cells))
-            is_hashed = self._lines[line - 1].lstrip(" ").startswith("#")
             if is_hashed and (not has_number or self._is_comment(line, names[0], cells[0])):
                 if has_number and len(cells) == len(names) and not self._is_read(names[0]):
                     self._note(
@@ -135,6 +135,18 @@ class Table:
                 self._check_width(header, line, cells)
                 yield Row(line, names, cells, separator)
         return None
+
+    def _is_hashed(self, line: int) -> bool:
+        return self._lines[line - 1].lstrip(" \ufeff").startswith("#")
+
+    def _replaces(self, header: Header, hashed: Header) -> bool:
+        """A line that begins with `#` is a comment, unless the headers are written so."""
+        is_prose = hashed.separator == " " and not all(map(self._is_read, hashed.names))
+        if is_prose or hashed.names == header.names:
+            return False
+        if not self._is_hashed(header.line):
+            self._note(f"line {hashed.line} is a comment; if it is a header, remove its #")
+        return self._is_hashed(header.line)
 
     def _check_width(self, header: Header, line: int, cells: Sequence[str]) -> None:
         """A row may lack its last cells, if it is plain that those are the ones."""
