@@ -3,8 +3,11 @@
 import pytest
 
 import rocke
+from rocke.ir import f16, f32, global_ptr
+from rocke.lang import KernelBuilder, loop
 from rocke.plugin import Case
 from rocke.testing import cases
+from rocke.tile import Mma, Route, TensorView, load_tile, shared_memory, store_tile, wait
 from rocke_arch_sm90._toolchain import assemble, find_ptxas
 from rocke_family_attention import AttentionRequest
 from rocke_family_gemm import GemmRequest
@@ -88,3 +91,34 @@ def test_what_the_copy_engine_cannot_take_gets_a_slower_kernel(fields, present, 
     ptx = rocke.dispatch(request).compile().kernels[0].binary
     assert all(instruction in ptx for instruction in present)
     assert absent not in ptx
+
+
+def square(base, dtype, axes):
+    return TensorView(base, dtype, dict.fromkeys(axes, 64), {axes[0]: 64, axes[1]: 1})
+
+
+def repeated_product(operand):
+    """Each of four steps multiplies `operand(a tile from before the loop, the step)`."""
+    target = rocke.get_target("sm90")
+    atom = next(x for x in target.shared_mma_atoms if x.dtype == f16 and x.shape[1] == 64)
+    mma = Mma(atom, dict.fromkeys("mnk", 64), {"m": 4}, over="k", along="n")
+    of_b = {"n": 64, "k": 64}
+    route = Route(target, of_b, f16, fastest="k", width=1, reader=None, direct=False)
+    with KernelBuilder("repeated", threads=mma.threads, target=target) as builder:
+        a, b, c = (builder.parameter(name, global_ptr) for name in "abc")
+        kept = load_tile(square(a, f16, "mk"), mma.operand("m"))
+        (shared,) = wait(route.fetch(shared_memory(route.tile_bytes), square(b, f16, "nk")))
+        sums = loop(4, lambda n, sums: mma.contract(operand(kept, n), shared, sums), mma.zeros())
+        store_tile(square(c, f32, "mn"), sums)
+    return builder.kernel
+
+
+@pytest.mark.parametrize("operand", [lambda kept, _: kept, lambda kept, _: kept * 2])
+def test_a_wgmma_operand_that_a_loop_keeps_in_registers_is_refused(operand):
+    with pytest.raises(rocke.IRError, match=r"test_ptx.py:\d+: a loop keeps"):
+        repeated_product(operand)
+
+
+def test_one_that_each_step_makes_is_not():
+    kernel = repeated_product(lambda kept, step: kept * step.to(f16))
+    assert b"wgmma.mma_async" in rocke.compile_kernel(kernel, "sm90").binary

@@ -8,6 +8,7 @@ from rocke._errors import IRError
 from rocke._fork import no_fork
 from rocke.ir import KernelDef, Parameter, SSAValue, Type
 from rocke.ir._verify import require_valid
+from rocke.lang._operands import require_fresh_operands
 from rocke.lang._ordering import order_accesses
 from rocke.lang._tracer import ACTIVE, Tracer, fail
 from rocke.lang._value import Value, require_type
@@ -32,7 +33,7 @@ class KernelBuilder:
             fail(f"a workgroup's threads are a positive int, not {threads!r}")
         if target and threads > target.max_threads:
             fail(f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer")
-        self._name = name
+        self._name, self._target = name, target
         self._tracer = Tracer(threads, target)
         self._parameters: list[Parameter] = []
         self._kernel: KernelDef | None = None
@@ -62,4 +63,6 @@ class KernelBuilder:
             kernel = KernelDef(self._name, self._tracer.threads, parameters, ops)
             kernel = order_accesses(kernel, self._tracer)
             require_valid(kernel, self._tracer.ops, traced=True)
+            if self._target:
+                require_fresh_operands(kernel, self._target)
             self._kernel = kernel
