@@ -78,13 +78,13 @@ def hiding(how, is_seen):
         return {"causal": "top_left"}
     if how == "blocks":
         return {"block_q": 64, "block_k": 64, "block_mask": is_seen[::64]}
-    hidden = {"-inf": -np.inf, "lowest": np.finfo(np.float16).min, "-1e4": -1e4}.get(how)
+    hidden = {"-inf": -np.inf, "lowest": np.finfo(np.float16).min, "-1e3": -1e3}.get(how)
     return {"mask": is_seen if hidden is None else np.where(is_seen, 0, hidden).astype(np.float16)}
 
 
 @pytest.mark.parametrize(
     ("how", "junk"),
-    [("bool", 1000), ("bool", np.nan), ("-inf", 1000), ("-1e4", 100), ("causal", 1000)]
+    [("bool", 1000), ("bool", np.nan), ("-inf", 1000), ("-1e3", 100), ("causal", 1000)]
     + [pytest.param(how, 1000, marks=slow) for how in ("lowest", "blocks")],
 )
 def test_a_key_that_no_query_sees_does_not_change_sages_result(arch, how, junk):

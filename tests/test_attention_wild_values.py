@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import rocke
@@ -99,8 +99,8 @@ def test_a_sequence_reaches_only_the_cache_that_its_own_indices_name(
         for n in range(queries):
             if length + n < 96 and is_named[3 - b, length + n]:
                 right[:, 3 - b, length + n] = new[:, b, n]
-        if length + queries <= 96 and 0 <= first <= length and is_named[3 - b].all():
-            k, v = right[:, 3 - b, first : length + queries]
+        if length + queries <= 96 and is_named[3 - b].all():
+            k, v = right[:, 3 - b, min(max(first, 0), length) : length + queries]
             assert_close(out[b], attention(q[b], k, v, causal(q[b], k)))
     assert np.array_equal(caches[:, table].reshape(right.shape), right)
 
@@ -133,6 +133,7 @@ def alone(of_q, of_k, q, k):
 
 
 bounds = st.sampled_from([0, 1, 40, 190])
+OUT_OF_ORDER = np.int32([75, 150, 0, 75])
 FP8 = ml_dtypes.float8_e4m3fn
 PACKED = {
     "plain": {},
@@ -149,6 +150,8 @@ PACKED = {
 )
 @settings(max_examples=10)
 @given(offsets(300), offsets(150), bounds, bounds)
+@example(OUT_OF_ORDER * 2, OUT_OF_ORDER, 190, 190)
+@example(np.int32([0]), np.int32([0]), 40, 40)
 def test_any_offsets_and_bounds_give_each_sequence_its_rows_and_the_rest_zeros(
     arch, kind, of_q, of_k, max_q, max_k
 ):
@@ -178,6 +181,8 @@ def test_any_offsets_and_bounds_give_each_sequence_its_rows_and_the_rest_zeros(
 )
 @settings(max_examples=8)
 @given(offsets(300), offsets(150), bounds, bounds)
+@example(OUT_OF_ORDER * 2, OUT_OF_ORDER, 190, 190)
+@example(np.int32([0]), np.int32([0]), 40, 40)
 def test_any_offsets_and_bounds_give_each_sequence_its_gradients_and_the_rest_zeros(
     arch, dtype, features, of_q, of_k, max_q, max_k
 ):
@@ -248,7 +253,20 @@ def test_any_list_keeps_each_block_that_it_names_once(arch, size, dtype, lists, 
 
 
 @slow
-@pytest.mark.parametrize("blocks", [0, 1])
+@pytest.mark.parametrize("bound", [0, 64, 100])
+def test_one_list_serves_all_the_queries_whatever_the_bound(arch, bound):
+    (q, k, v), ends = normal(3, 200, 1, 64), np.int32([0, 200])
+    with guarded(arch) as guards:
+        out = guards.call(
+            rocke.run, "attention", q, k, v, cu_seqlens_q=ends, cu_seqlens_k=ends,
+            max_seqlen_q=bound, max_seqlen_k=bound, block_indices=np.int32([[0, 2]]),
+            block_q=64, block_k=64, arch=arch,
+        )  # fmt: skip
+    assert_close(out, attention(q, k, v, np.arange(200) // 64 % 2 == 0))
+
+
+@slow
+@pytest.mark.parametrize("blocks", [0, 2])
 def test_no_block_is_kept_past_the_end_of_its_table(arch, blocks):
     q, k, v = normal(3, 200, 1, 64)
     ends, bound = np.int32([0, 200]), 64 * blocks

@@ -298,13 +298,16 @@ class Binding:
         """Along one axis of a table, which has `own` of them or is broadcast.
 
         It spans `max_seqlen` as given, however few positions a packed batch happens to have. As
-        that bound may be too small, a table may go on as far as a sequence could.
+        that bound may be too small, a table may go on as far as a sequence could. Only a mask's
+        one column, beside a bound of one block, does not broadcast: the lists would grow with the
+        square of the batch's rows.
         """
         usual = self._seqlen_q if side == "q" else self._seqlen_k
         if (bound := self._given.get(f"max_seqlen_{side}")) is None:
             return -(-usual // size)
         least, most = -(-int(bound) // size), -(-self.tensors[side].shape[1] // size)
-        return max(least, most if own == 1 and least != 1 else min(own, most))
+        is_broadcast = own == 1 and (side == "q" or least != 1)
+        return max(least, most if is_broadcast else min(own, most))
 
     def _add_seed(self) -> None:
         if isinstance(seed := self._given.get("seed"), Tensor):
@@ -370,9 +373,8 @@ class Binding:
         own = (heads, queries) if self._is_packed else (self._batch, heads, queries)
         lse = q.empty(shape[:-1] if self._is_bhsd else own, "fp32")
         strides = (heads * queries * (not self._is_packed), queries, 1)
-        self.tensors["lse"] = lse.view(
-            (self._batch, heads, queries), [stride * lse.itemsize for stride in strides]
-        )
+        batch = max(self._batch, self._is_packed)  # packed rows are there with no sequence too
+        self.tensors["lse"] = lse.view((batch, heads, queries), [x * lse.itemsize for x in strides])
         self.written.add("lse")
         return out, lse
 

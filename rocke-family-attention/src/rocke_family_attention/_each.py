@@ -6,8 +6,20 @@ import functools
 import operator
 from collections.abc import Callable
 
+from rocke import expr
+from rocke.expr import Expr, Term
 from rocke.ir import KernelDef, i32, i64
-from rocke.lang import KernelBuilder, Value, block_id, divmod_unsigned, loop, thread_id, when
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    block_id,
+    ceil_div,
+    divmod_unsigned,
+    loop,
+    thread_id,
+    uniform,
+    when,
+)
 from rocke.target import Target
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
@@ -24,19 +36,30 @@ def build_each(
     return builder.kernel
 
 
+def workgroups_for(batch: Expr, first: Expr, *others: Term) -> Expr:
+    """The grid of `each_element`, from the sizes that it runs over."""
+    return batch * expr.ceil_div(functools.reduce(operator.mul, others, first), THREADS)
+
+
 def each_element(parameters: Parameters, over: tuple[str, ...], body: Callable[..., None]) -> None:
-    """`body` takes the parameters, and an index below each of the facts `over`."""
-    sizes = [parameters.fact(fact).to(i64) for fact in over]
-    element = block_id().to(i64) * THREADS + thread_id().to(i64)
+    """`body` takes the parameters, and an index below each of the facts `over`.
+
+    The first is the batch. A workgroup serves one sequence, so its threads agree on the lengths,
+    and do not race where the indices of two sequences name the same rows.
+    """
+    sizes = [parameters.fact(fact).to(i64) for fact in over[1:]]
+    count = functools.reduce(operator.mul, sizes)
+    batch, part = divmod_unsigned(block_id(), ceil_div(count, THREADS).to(i32))
+    element = part.to(i64) * THREADS + thread_id().to(i64)
 
     def run() -> None:
         rest, indices = element, []
         for size in sizes[:0:-1]:
             rest, index = divmod_unsigned(rest, size)
             indices.append(index)
-        body(parameters, *(index.to(i32) for index in (rest, *reversed(indices))))
+        body(parameters, uniform(batch), *(index.to(i32) for index in (rest, *reversed(indices))))
 
-    when(element < functools.reduce(operator.mul, sizes), run)
+    when(element < count, run)
 
 
 def each_position(

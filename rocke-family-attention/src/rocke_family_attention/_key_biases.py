@@ -19,8 +19,8 @@ from rocke_family_attention._prepared import Prepared, Quantised, has_key_biases
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._spec import AttentionSpec
 
-FAINT = -1000.0
-"""Masks of floats hide keys with finite biases too, such as -1e4 or the lowest float."""
+FAINT = -512.0
+"""Masks of floats hide keys with finite biases too, such as -1e3, -1e4 or the lowest float."""
 
 OVER_KEYS = ("batch", "nhead_k", "key_stride")
 

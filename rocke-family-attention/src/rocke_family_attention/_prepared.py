@@ -49,8 +49,6 @@ def prepared_facts(spec: AttentionSpec) -> dict[str, Term]:
             f"prepared_{x}_stride_{heads}": _positions(x) * spec.tile_d,
             f"{x}_blocks": maximum(ceil_div(field(f"seqlen_{x}"), BLOCK), 1),
         }
-    # Each sequence may start a block early.
-    facts["k_scales_length"] = _positions("k") // BLOCK + field("batch") + 1
     facts["key_stride"] = maximum(field("seqlen_k"), 1)
     return facts
 
@@ -66,7 +64,7 @@ def prepared_regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
             yield f"prepared_{x}", heads * _positions(x) * spec.tile_d
         for region in ("q_scales", "q_offsets"):
             yield region, field("nhead_q") * _positions("q") * f32.bytes
-        yield "k_scales", kv_heads * facts["k_scales_length"] * f32.bytes
+        yield "k_scales", kv_heads * _positions("k") * f32.bytes
         yield "k_sums", batch * kv_heads * (MEAN_PARTS * spec.tile_d * f32.bytes)
         yield "k_counts", batch * kv_heads * (MEAN_PARTS * f32.bytes)
         if has_key_biases(spec):
@@ -111,10 +109,8 @@ class Prepared:
         return self._parameters.stride(self._tensor, axis) // self._features
 
     def of_block(self, head: Value, block: Value) -> Value:
-        """The scale of a block of keys."""
-        parameters = self._parameters
-        first = head.to(i64) * parameters.fact("k_scales_length", i64) + self._first // BLOCK
-        return parameters.scratch("k_scales") + (first + self._batch + block.to(i64)) * f32.bytes
+        """The scale of a block of keys. With room for each key, sequences may lie in any order."""
+        return self.of_position("k_scales", head, block)
 
     def of_position(self, region: str, head: Value, position: Value) -> Value:
         """In a region that has one for each query or key of each head."""

@@ -235,11 +235,17 @@ def _access() -> Steps:
         yield Condition(is_head, f"{tensor}_size_d is not the {head} of {{{head}}}")
 
 
+def _rows_of_blocks(table: str) -> Expr:
+    """As many as it has. One that is absent or broadcast sets no limit."""
+    size, stride = field(f"{table}_size_q"), field(f"{table}_stride_q")
+    return where(has(table) & ((stride != 0) | (size == 0)), size, MAX_SIZE)
+
+
 def _packing() -> Steps:
     """A packed sequence may be longer than `seqlen_q` or `seqlen_k`, which then only size grids."""
     yield from cleared_rows("q")
     yield Input("keeps_out", default=False, least=0, most=1)
-    rows = minimum(*(where(has(x), field(f"{x}_size_q"), MAX_SIZE) for x in BLOCK_TABLES), MAX_SIZE)
+    rows = minimum(*map(_rows_of_blocks, BLOCK_TABLES), MAX_SIZE)
     spanned = maximum(rows, ceil_div(field("seqlen_q"), maximum(field("block_q"), 1)))
     of_packed = minimum(spanned * field("block_q"), field("q_size_q"), MAX_SIZE)
     yield Fact("sparse_queries", where(PACKED_Q, of_packed, field("seqlen_q")))

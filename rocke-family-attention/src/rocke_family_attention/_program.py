@@ -12,7 +12,7 @@ from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke_family_attention import _maps
 from rocke_family_attention._design import Design
-from rocke_family_attention._each import THREADS
+from rocke_family_attention._each import THREADS, workgroups_for
 from rocke_family_attention._elementwise import (
     OVER_NEW,
     OVER_RESULTS,
@@ -87,24 +87,24 @@ def row_tiles(tile_q: Expr | int, packed: Expr | int) -> Expr:
     return packs * ceil_div(field("seqlen_q") * packed, tile_q)
 
 
-def _threads(first: Expr, *others: Term) -> Expr:
-    return ceil_div(functools.reduce(operator.mul, others, first), THREADS)
-
-
 def _stages(spec: AttentionSpec) -> Iterator[_Stage]:
     """In launch order."""
     for x, source in ("q", "q_unrotated"), ("k", "k_new"), ("v", "v_new"):
         if source in spec.dtypes:
             build = functools.partial(build_append, tensor=x)
-            yield f"_append_{x}", build, _threads(*map(field, OVER_NEW[x]))
-    for_results = _threads(*map(field, OVER_RESULTS))
+            yield f"_append_{x}", build, workgroups_for(*map(field, OVER_NEW[x]))
+    for_results = workgroups_for(*map(field, OVER_RESULTS))
     if spec.kernel == "scalar":
         yield "", build_scalar, for_results
         return
     kv_heads, facts = field("batch") * field("nhead_k"), prepared_facts(spec)
     if spec.products == "int8":
         if has_key_biases(spec):
-            yield "_biases", build_key_biases, _threads(kv_heads, facts["key_stride"])
+            yield (
+                "_biases",
+                build_key_biases,
+                workgroups_for(field("batch"), field("nhead_k"), facts["key_stride"]),
+            )
         yield "_sums", build_sums, kv_heads * MEAN_PARTS
         for x in "qk":
             blocks = field("batch") * field(f"nhead_{x}") * facts[f"{x}_blocks"]
@@ -115,7 +115,7 @@ def _stages(spec: AttentionSpec) -> Iterator[_Stage]:
         yield (
             "_lists",
             build_lists,
-            _threads(field("batch"), field("nhead_q"), list_facts(spec)["row_tiles"]),
+            workgroups_for(field("batch"), field("nhead_q"), list_facts(spec)["row_tiles"]),
         )
     jobs = row_tiles(spec.tile_q, spec.packed) * spec.splits
     in_pairs = minimum(ceil_div(jobs, 2), field("target.compute_units"))

@@ -68,7 +68,8 @@ class Sequence:
             self.entry = where(self.is_active, entry, 0)
         self.keys = where(self.is_active, self.keys, 0)
         if "cache_leftpad" in parameters:
-            padding = minimum(maximum(parameters.read("cache_leftpad", b=batch), 0), self.keys)
+            padding = parameters.read("cache_leftpad", b=batch)
+            padding = maximum(minimum(padding, self.keys - appended), 0)
             self.first_key, self.keys = self.first_key + padding, self.keys - padding
 
     def among_all(self, side: str) -> Value:

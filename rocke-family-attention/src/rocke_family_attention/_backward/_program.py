@@ -23,7 +23,7 @@ from rocke_family_attention._backward._elementwise import (
 from rocke_family_attention._backward._family import EXACT
 from rocke_family_attention._backward._spec import BackwardSpec
 from rocke_family_attention._backward._tiled import build_tiled
-from rocke_family_attention._each import THREADS
+from rocke_family_attention._each import THREADS, workgroups_for
 from rocke_family_attention._facts import MAX_SIZE
 from rocke_family_attention._maps import tensor_map
 from rocke_family_attention._packing import all_rows, clearing_workgroups
@@ -78,7 +78,7 @@ def program(spec: BackwardSpec, target: Target) -> Program:
 
 def _parts(spec: BackwardSpec, target: Target) -> Iterator[_Part]:
     def for_each(result: str) -> Expr:
-        return ceil_div(functools.reduce(operator.mul, map(field, OVER[result])), THREADS)
+        return workgroups_for(*map(field, OVER[result]))
 
     if spec.kernel == "scalar":
         for result in OVER:
@@ -139,7 +139,7 @@ def _conditions(spec: BackwardSpec) -> Iterator[Condition]:
     is_few = field("seqlen_q") * spec.group <= MAX_SIZE
     yield Condition(is_few, f"a KV head has over {MAX_SIZE} queries")
     is_short = _statistics.line_length(spec.forward) <= _statistics.MAX_LINE
-    yield Condition(is_short, f"the batch has over {_statistics.MAX_LINE} queries, with padding")
+    yield Condition(is_short, f"a head has over {_statistics.MAX_LINE} statistics, with padding")
     if spec.persistent:
         jobs = (
             field("batch") * field("nhead_k") * spec.splits * ceil_div(field("seqlen_k"), spec.atom)

@@ -22,7 +22,8 @@ STATISTICS = "statistics"
 PARTS = ("level", "delta", "peak")
 
 RUN = 4
-"""A sequence starts at a multiple of this, and is padded to one."""
+"""A sequence starts at a multiple of this, and is padded to one. Packed ones may lie in any order,
+and have one row each, so each of their rows has room for a run."""
 
 MAX_LINE = 2**26
 """A tiled kernel reaches a head's lines with 32-bit offsets."""
@@ -30,8 +31,9 @@ MAX_LINE = 2**26
 
 def line_length(spec: AttentionSpec) -> Expr:
     """The kernels' argument `line`."""
-    rows = field("q_size_q") * (1 if "cu_seqlens_q" in spec.dtypes else field("batch"))
-    return (ceil_div(rows, RUN) + field("batch")) * RUN
+    if "cu_seqlens_q" in spec.dtypes:
+        return field("q_size_q") * RUN
+    return ceil_div(field("q_size_q"), RUN) * field("batch") * RUN
 
 
 def workspace_bytes(spec: AttentionSpec) -> Expr:
@@ -40,10 +42,10 @@ def workspace_bytes(spec: AttentionSpec) -> Expr:
 
 
 def _start(sequence: Sequence) -> Value:
-    parameters, batch = sequence.parameters, sequence.batch.to(i64)
-    is_packed = "cu_seqlens_q" in parameters
-    first = sequence.first_query.to(i64) if is_packed else batch * parameters.size("q", "q")
-    return (first & -RUN) + batch * RUN
+    parameters = sequence.parameters
+    if "cu_seqlens_q" in parameters:
+        return sequence.first_query.to(i64) * RUN
+    return sequence.batch.to(i64) * (parameters.size("q", "q") + (RUN - 1) & -RUN)
 
 
 def view(sequence: Sequence, head: Value) -> TensorView:
