@@ -30,15 +30,14 @@ MAX_LINE = 2**26
 
 
 def line_length(spec: AttentionSpec) -> Expr:
-    """The kernels' argument `line`."""
-    if "cu_seqlens_q" in spec.dtypes:
-        return field("q_size_q") * RUN
-    return ceil_div(field("q_size_q"), RUN) * field("batch") * RUN
+    """The kernels' argument `line`. It is never 0, since a map needs an array with extents."""
+    rows = field("q_size_q")
+    runs = rows if "cu_seqlens_q" in spec.dtypes else ceil_div(rows, RUN) * field("batch")
+    return maximum(runs, 1) * RUN
 
 
 def workspace_bytes(spec: AttentionSpec) -> Expr:
-    """Never 0, since a map needs an array."""
-    return maximum(line_length(spec), RUN) * field("nhead_q") * len(PARTS) * f32.bytes
+    return line_length(spec) * field("nhead_q") * len(PARTS) * f32.bytes
 
 
 def _start(sequence: Sequence) -> Value:
