@@ -55,9 +55,10 @@ def prepared_facts(spec: AttentionSpec) -> dict[str, Term]:
 
 def prepared_regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
     """Their names and their bytes."""
-    facts, batch, kv_heads = prepared_facts(spec), field("batch"), field("nhead_k")
-    if spec.transposes_values:  # never empty, since a map needs an array
-        tiles = maximum(batch, 1) * kv_heads * facts["value_tiles"]
+    facts, kv_heads = prepared_facts(spec), field("nhead_k")
+    batch = maximum(field("batch"), 1)  # The workspace is never empty, since a map needs an array.
+    if spec.transposes_values:
+        tiles = batch * kv_heads * facts["value_tiles"]
         yield "prepared_v", tiles * (spec.tile_k * spec.tile_dv)
     if spec.products == "int8":
         for x, heads in ("q", field("nhead_q")), ("k", kv_heads):
