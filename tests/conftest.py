@@ -37,15 +37,24 @@ def pytest_configure():
     gc.set_threshold(50_000)  # a kernel's IR is many objects, which all survive
 
 
-def is_slow(item):
-    """By default, gfx950 stands for AMD in the broad tests, and a WMMA target has a few cases."""
+def arch_of(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if item.path.name.endswith("_suite.py") and (case := parameters.get("case")):
-        arch = case.request.arch
-        return arch in WMMA and case.name not in first_cases(item.cls.family, arch)
+    case = parameters.get("case") if item.path.name.endswith("_suite.py") else None
+    return case.request.arch if case else parameters.get("arch", parameters.get("amd"))
+
+
+def is_sampled(item):
+    """Each target has a few of a family's conformance cases in the default run."""
+    case = item.callspec.params.get("case") if item.path.name.endswith("_suite.py") else None
+    return case and case.name in first_cases(item.cls.family, case.request.arch)
+
+
+def is_slow(item):
+    """By default, gfx950 stands for AMD in the broad tests."""
     if item.path.name.endswith(("_properties.py", "_schedules.py", "_masks.py")):
-        return parameters.get("arch") in ("gfx942", *WMMA)
-    return item.path.name.endswith("_cases.py") and parameters.get("arch") in WMMA
+        return arch_of(item) in ("gfx942", *WMMA)
+    is_broad = item.path.name.endswith(("_suite.py", "_cases.py"))
+    return is_broad and arch_of(item) in WMMA and not is_sampled(item)
 
 
 @functools.cache
@@ -57,6 +66,12 @@ def first_cases(family, arch):
 def pytest_collection_modifyitems(items):
     for item in filter(is_slow, items):
         item.add_marker("slow")
+    on_gfx950 = {item.function for item in items if arch_of(item) == "gfx950"}
+    for item in items:
+        has_twin = arch_of(item) == "gfx942" and item.function in on_gfx950
+        if has_twin and not (is_sampled(item) or item.get_closest_marker("slow")):
+            item.add_marker("slow")
+            item.add_marker("twin")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -81,7 +81,10 @@ def problems(draw, arch, kind):
 
 
 @pytest.mark.parametrize("arch", [pytest.param("gfx942", marks=pytest.mark.slow), "gfx950", "sm90"])
-@pytest.mark.parametrize("kind", ["dropout", "sparse", "fp8", "int8"])
+@pytest.mark.parametrize(
+    "kind",
+    ["dropout", "sparse", *(pytest.param(x, marks=pytest.mark.slow) for x in ("fp8", "int8"))],
+)
 @settings(max_examples=4)
 @given(data=st.data())
 def test_any_mix_agrees_with_float64(arch, kind, data):

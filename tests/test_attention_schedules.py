@@ -12,7 +12,9 @@ from rocke_family_attention import AttentionRequest
 SHARES = 4
 
 
-@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize(
+    "share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARES))]
+)
 def test_every_pair_of_values_is_right(arch, share):
     for spec in covering(arch)[0][share::SHARES]:
         assert run_case(Case(name="pair", request=banded(arch), spec=spec)).failure is None, spec

@@ -142,6 +142,7 @@ print(hashlib.sha256(plan.kernels[0].binary).hexdigest())
 """
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_cache_all_get_the_same_binary(tmp_path):
     def compile_at_once(*modes):
         options = {

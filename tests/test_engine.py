@@ -150,6 +150,7 @@ def test_doctor_finds_a_stale_engine(monkeypatch, change):
         assert "the cpp engine is stale" in doctor()["problems"][0]
 
 
+@pytest.mark.slow
 def test_the_engines_agree_on_random_kernels_and_on_damaged_ones():
     assert gate.main(["--installed", "--ir", "--only=random", "--seeds=8"]) == 0
 

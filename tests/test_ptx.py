@@ -51,7 +51,11 @@ REQUESTS += [
 
 @pytest.mark.parametrize(
     "case",
-    cases("gemm", "sm90") + cases("grouped_gemm", "sm90") + REQUESTS,
+    REQUESTS
+    + [
+        pytest.param(case, marks=pytest.mark.slow)
+        for case in cases("gemm", "sm90") + cases("grouped_gemm", "sm90")
+    ],
     ids=lambda case: case.name,
 )
 def test_a_kernel_has_no_spills_and_no_serialised_wgmma(case):

@@ -12,6 +12,7 @@ from rocke_family_attention import AttentionBackwardRequest, AttentionRequest
 from rocke_family_gemm import GemmRequest, GroupedGemmRequest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_targets_advice_fails_on_random_requests(family):
     """Dispatch would pass over that candidate, and quietly take a slower one."""

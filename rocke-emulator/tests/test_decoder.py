@@ -59,7 +59,9 @@ def assert_decoded_alike(binary, driver, folder):
         assert_alike(ours[address], *instruction)
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(
+    "arch", [x if x == "gfx950" else pytest.param(x, marks=pytest.mark.slow) for x in TARGETS]
+)
 def test_tritons_kernels(arch, driver, tmp_path):
     pytest.importorskip("triton", reason="the kernels are compiled by Triton")
     from .triton_kernels import corpus
