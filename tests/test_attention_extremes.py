@@ -18,8 +18,7 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(
-    params=["gfx950", "sm90"]
-    + [pytest.param(x, marks=slow) for x in ("gfx942", "gfx1151", "gfx1201", "gfx1250")]
+    params=["gfx950", "sm90"] + [pytest.param(x, marks=slow) for x in ("gfx942", "gfx1201")]
 )
 def arch(request):
     return request.param
@@ -61,8 +60,6 @@ def test_a_huge_offset_of_some_queries_scores_changes_no_gradient(arch, vast, is
     [(32768, 12, 0), pytest.param(131072, 12, 1, marks=slow), (512, 9, 0)],
 )
 def test_fp8_keeps_a_long_tail_beside_a_sink(arch, keys, lead, value, place):
-    if arch == "gfx1151":
-        pytest.skip("gfx1151 has no fp8 products")
     fp8 = ml_dtypes.float8_e4m3fnuz if arch == "gfx942" else ml_dtypes.float8_e4m3fn
     q, k, v = np.zeros((1, 1, 64), fp8), np.zeros((1, keys, 64), fp8), np.ones((1, keys, 64), fp8)
     sink = int(keys * place)

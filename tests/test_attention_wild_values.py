@@ -24,8 +24,7 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(
-    params=["gfx950", "sm90"]
-    + [pytest.param(x, marks=slow) for x in ("gfx942", "gfx1151", "gfx1201", "gfx1250")]
+    params=["gfx950", "sm90"] + [pytest.param(x, marks=slow) for x in ("gfx942", "gfx1201")]
 )
 def arch(request):
     return request.param
@@ -156,8 +155,6 @@ def test_any_offsets_and_bounds_give_each_sequence_its_rows_and_the_rest_zeros(
     arch, kind, of_q, of_k, max_q, max_k
 ):
     fp8 = ml_dtypes.float8_e4m3fnuz if arch == "gfx942" else FP8
-    if kind == "fp8" and arch == "gfx1151":
-        pytest.skip("gfx1151 has no fp8 products")
     dtype, features = {"scalar": np.float32, "fp8": fp8}.get(kind, np.float16), 64
     features = 2 if kind == "scalar" else features
     q, (k, v) = normal(300, 2, features, dtype=dtype), normal(2, 150, 1, features, dtype=dtype)

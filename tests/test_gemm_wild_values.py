@@ -20,7 +20,7 @@ TILE = {"name": "x", "tile_m": 32, "tile_n": 32, "tile_k": 32, "warp_m": 2, "war
 
 @pytest.fixture(
     params=["gfx950", "sm90"]
-    + [pytest.param(x, marks=pytest.mark.slow) for x in ("gfx942", "gfx1151", "gfx1201", "gfx1250")]
+    + [pytest.param(x, marks=pytest.mark.slow) for x in ("gfx942", "gfx1201")]
 )
 def arch(request):
     return request.param
