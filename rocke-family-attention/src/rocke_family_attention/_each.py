@@ -16,6 +16,7 @@ from rocke.lang import (
     ceil_div,
     divmod_unsigned,
     loop,
+    maximum,
     thread_id,
     uniform,
     when,
@@ -49,7 +50,7 @@ def each_element(parameters: Parameters, over: tuple[str, ...], body: Callable[.
     """
     sizes = [parameters.fact(fact).to(i64) for fact in over[1:]]
     count = functools.reduce(operator.mul, sizes)
-    batch, part = divmod_unsigned(block_id(), ceil_div(count, THREADS).to(i32))
+    batch, part = divmod_unsigned(block_id(), maximum(ceil_div(count, THREADS), 1).to(i32))
     element = part.to(i64) * THREADS + thread_id().to(i64)
 
     def run() -> None:
@@ -59,7 +60,8 @@ def each_element(parameters: Parameters, over: tuple[str, ...], body: Callable[.
             indices.append(index)
         body(parameters, uniform(batch), *(index.to(i32) for index in (rest, *reversed(indices))))
 
-    when(element < count, run)
+    # Workgroups past the batch may have other work.
+    when((element < count) & (batch < parameters.fact(over[0])), run)
 
 
 def each_position(

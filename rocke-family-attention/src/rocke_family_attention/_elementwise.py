@@ -24,7 +24,7 @@ from rocke.lang import (
 from rocke.target import Target
 from rocke_family_attention._block_tables import BlockRow
 from rocke_family_attention._each import THREADS, build_each, each_element, each_position
-from rocke_family_attention._packing import attend_or_clear
+from rocke_family_attention._packing import clear_results
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._partials import partials
 from rocke_family_attention._sequence import Sequence
@@ -95,11 +95,8 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
 
     with KernelBuilder(spec.name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
-        attend_or_clear(
-            parameters,
-            THREADS,
-            lambda: each_element(parameters, OVER_RESULTS, functools.partial(_results, attend)),
-        )
+        clear_results(parameters, THREADS)
+        each_element(parameters, OVER_RESULTS, functools.partial(_results, attend))
     return builder.kernel
 
 

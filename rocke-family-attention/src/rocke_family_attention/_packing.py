@@ -12,7 +12,6 @@ from rocke.lang import (
     Value,
     any_lane,
     block_id,
-    branch,
     const,
     current_target,
     lane_id,
@@ -36,12 +35,15 @@ def saturated(size: Value) -> Value:
     return minimum(size, 2**31 - 1).to(i32)
 
 
-def packed_rows(parameters: Parameters, side: str, batch: Value) -> tuple[Value, Value]:
+def packed_rows(
+    parameters: Parameters, side: str, batch: Value, *, is_uniform: bool = True
+) -> tuple[Value, Value]:
     """The first row of a sequence's queries (`q`) or keys (`k`), and how many rows it has.
 
     They lie within the tensor whatever the offsets are. Falling or negative offsets give none.
     """
-    first, end = (parameters.read(f"cu_seqlens_{side}", b=batch + step) for step in (0, 1))
+    read = parameters.read_uniform if is_uniform else parameters.read
+    first, end = (read(f"cu_seqlens_{side}", b=batch + step) for step in (0, 1))
     if side == "q" or "block_table" not in parameters:
         end = minimum(end, saturated(parameters.size(side, side)))
     is_idle = (first < 0) | (end < first)
@@ -61,23 +63,18 @@ def clearing_workgroups(rows: Expr) -> Expr:
     return expr.minimum(expr.ceil_div(rows, _ROWS_EACH), field("target.compute_units"))
 
 
-def attend_or_clear(parameters: Parameters, threads: int, attend: Callable[[], None]) -> None:
+def clear_results(parameters: Parameters, threads: int) -> None:
     """In the forward pass, the workgroups from the argument `workgroups` on do the clearing.
 
-    They are two arms of one branch. After a store, LLVM could not load the offsets into scalar
-    registers; and with any code after the products, ptxas would not use its uniform ones.
+    This comes first in a kernel. After the products it would keep its arguments in scalar
+    registers throughout, and ptxas would not use its uniform ones.
     """
     if "cu_seqlens_q" not in parameters:
-        attend()
         return
+    results = {"out": parameters.fact("keeps_out") == 0}
+    results |= {"lse": const(True, i1)} if "lse" in parameters else {}
     workgroup = block_id() - parameters.fact("workgroups")
-
-    def clear() -> None:
-        results = {"out": parameters.fact("keeps_out") == 0}
-        results |= {"lse": const(True, i1)} if "lse" in parameters else {}
-        clear_leftovers(parameters, "q", results, workgroup, threads)
-
-    branch(workgroup >= 0, clear, attend)
+    when(workgroup >= 0, lambda: clear_leftovers(parameters, "q", results, workgroup, threads))
 
 
 def clear_leftovers(
@@ -96,7 +93,7 @@ def clear_leftovers(
     def any_sequence(count: Value, test: Callable[[Value, Value, Value], Value]) -> Value:
         def step(b: Value, found: Value) -> Value:
             b = minimum(b + lane_id(), count - 1)
-            return found | any_lane(test(b, *packed_rows(parameters, side, b)))
+            return found | any_lane(test(b, *packed_rows(parameters, side, b, is_uniform=False)))
 
         return loop(count, step, const(False, i1), step=lanes)
 

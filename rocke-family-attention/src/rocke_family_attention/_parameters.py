@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from rocke.ir import Type, f32, global_ptr, i32, i64, tensor_map_ptr
-from rocke.lang import KernelBuilder, Value, branch, const, decode, encode, load, race_free, store
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    branch,
+    const,
+    decode,
+    encode,
+    load,
+    load_uniform,
+    race_free,
+    store,
+)
 from rocke.tile import TensorView
 from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec
@@ -78,6 +89,10 @@ class Parameters:
     def read(self, tensor: str, valid: Value | None = None, **at: Index) -> Value:
         """One element, as an integer of 32 bits or more, or an fp32. It is 0 unless `valid`."""
         return self.fetch(tensor, self.address(tensor, at), valid)
+
+    def read_uniform(self, tensor: str, *, b: Value) -> Value:
+        """A sequence's int32, where the lanes of a wave agree on the sequence."""
+        return load_uniform(self.address(tensor, {"b": b}))
 
     def fetch(self, tensor: str, address: Value, valid: Value | None) -> Value:
         dtype = self.dtypes[tensor]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from rocke.lang import Value, afresh, block_id, branch, ceil_div, loop, where
+from rocke.lang import Value, afresh, block_id, branch, ceil_div, loop, maximum, where
 from rocke_family_attention._parameters import Parameters
 
 _Carried = TypeVar("_Carried")
@@ -33,8 +33,8 @@ def each_job(
     def in_pairs(turn: Value, carried: _Carried) -> _Carried:
         return run((turn & -2) * workgroups + 2 * block_id() + (turn & 1), carried)
 
-    pairs = ceil_div(jobs - 2 * block_id(), 2 * workgroups)
-    loop(2 * pairs, in_pairs, carried)
+    pairs = ceil_div(jobs - 2 * block_id(), 2 * maximum(workgroups, 1))
+    loop(where(block_id() < workgroups, 2 * pairs, 0), in_pairs, carried)
 
 
 def long_then_short(tile: Value, tiles: Value) -> Value:

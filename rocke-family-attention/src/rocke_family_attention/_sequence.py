@@ -19,6 +19,8 @@ LOG2_E = math.log2(math.e)
 class Sequence:
     """Query i of head h sees key j if `i + offset - left <= j <= i + offset + right`.
 
+    The lanes of a wave agree on the sequence, though not always on the KV head.
+
     Every length, offset and index that is read on the device is made safe here. The queries lie
     within their tensor, as do packed keys, and `cache` ends where the cache does.
 
@@ -58,17 +60,17 @@ class Sequence:
             self.first_key = const(0, i32)  # its pages are its own
         if "seqused_k" in parameters:
             most = self.keys if "cu_seqlens_k" in parameters and not is_paged else MAX_SIZE
-            self.length = parameters.read("seqused_k", b=batch)
+            self.length = parameters.read_uniform("seqused_k", b=batch)
             self.is_active = self.length >= 0
             self.keys = minimum(self.length, most - appended) + appended
         if "cache_batch_idx" in parameters:
-            entry = parameters.read("cache_batch_idx", b=batch)
+            entry = parameters.read_uniform("cache_batch_idx", b=batch)
             entries = saturated(parameters.size("block_table" if is_paged else "k", "b"))
             self.is_active &= (entry >= 0) & (entry < entries)
             self.entry = where(self.is_active, entry, 0)
         self.keys = where(self.is_active, self.keys, 0)
         if "cache_leftpad" in parameters:
-            padding = parameters.read("cache_leftpad", b=batch)
+            padding = parameters.read_uniform("cache_leftpad", b=batch)
             padding = maximum(minimum(padding, self.keys - appended), 0)
             self.first_key, self.keys = self.first_key + padding, self.keys - padding
 

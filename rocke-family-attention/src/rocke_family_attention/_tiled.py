@@ -14,7 +14,7 @@ from rocke_family_attention._block import Block, Job, count_jobs
 from rocke_family_attention._design import Design
 from rocke_family_attention._feeds import Delivery, Fetching, send
 from rocke_family_attention._narrow_math import math_for
-from rocke_family_attention._packing import attend_or_clear
+from rocke_family_attention._packing import clear_results
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._prepared import Quantised
 from rocke_family_attention._schedule import walk
@@ -28,9 +28,9 @@ def build_tiled(spec: AttentionSpec, target: Target) -> KernelDef:
     design = Design(spec, target)
     with KernelBuilder(spec.name, threads=design.threads, target=target) as builder:
         given = Parameters(builder, spec)
+        clear_results(given, design.threads)
         parameters = Quantised(given) if spec.products == "int8" else given
-        attend = _with_producer if spec.producer else _alone
-        attend_or_clear(given, design.threads, lambda: attend(design, parameters))
+        (_with_producer if spec.producer else _alone)(design, parameters)
     return builder.kernel
 
 
