@@ -46,7 +46,7 @@ def arch_of(item):
 def is_sampled(item):
     """Each target has a few of a family's conformance cases in the default run."""
     case = item.callspec.params.get("case") if item.path.name.endswith("_suite.py") else None
-    return case and case.name in first_cases(item.cls.family, case.request.arch)
+    return case and case.name in sample_of(item.cls.family, case.request.arch)
 
 
 def is_slow(item):
@@ -58,8 +58,9 @@ def is_slow(item):
 
 
 @functools.cache
-def first_cases(family, arch):
-    return [case.name for case in cases(family, arch)[:2]]
+def sample_of(family, arch):
+    names = [case.name for case in cases(family, arch)]
+    return names[:2] + names[2::4] * (arch == "gfx950")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -69,9 +70,10 @@ def pytest_collection_modifyitems(items):
     on_gfx950 = {item.function for item in items if arch_of(item) == "gfx950"}
     for item in items:
         has_twin = arch_of(item) == "gfx942" and item.function in on_gfx950
-        if has_twin and not (is_sampled(item) or item.get_closest_marker("slow")):
+        is_case = item.path.name.endswith("_suite.py") and arch_of(item)
+        if (has_twin or is_case) and not (is_sampled(item) or item.get_closest_marker("slow")):
             item.add_marker("slow")
-            item.add_marker("twin")
+            item.add_marker("matrix")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -217,6 +217,7 @@ def test_a_vector_is_moved_without_its_padding(element, length):
     assert out.tolist() == [*range(0, 2 * length, 2), *[99] * (8 - length)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AMD)
 def test_random_kernels_are_valid_hip(name):
     compiled = 0

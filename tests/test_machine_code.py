@@ -169,6 +169,8 @@ def forms(binary):
             yield f"{instruction.mnemonic} lds"
 
 
+@pytest.mark.slow
+@pytest.mark.matrix
 def test_every_form_that_we_emit_is_also_in_a_kernel_of_tritons(amd):
     pytest.importorskip("triton", reason="the independent kernels are compiled by Triton")
     path = Path(__file__).parents[1] / "rocke-emulator" / "tests" / "triton_kernels.py"
