@@ -10,7 +10,6 @@ from rocke_family_attention import (
     block_sparse_attention,
     flash_attn_backward,
     flash_attn_func,
-    fp8_attention,
     sage_attention,
 )
 
@@ -64,7 +63,8 @@ def test_fp8_keeps_a_long_tail_beside_a_sink(arch, keys, lead, value, place):
     q, k, v = np.zeros((1, 1, 64), fp8), np.zeros((1, keys, 64), fp8), np.ones((1, keys, 64), fp8)
     sink = int(keys * place)
     q[0, 0, 0], k[0, sink, 0], v[0, sink] = 1, lead, value
-    out = fp8_attention(q, k, v, scale=1.0, arch=arch)
+    # Were the keys split, only the sink's own part would have a tail to lose.
+    out = rocke.run("attention", q, k, v, products="fp8", scale=1.0, num_splits=1, arch=arch)
     right = (keys - 1 + np.exp(lead) * value) / (keys - 1 + np.exp(lead))
     assert np.allclose(out.astype(float), right, rtol=2**-5, atol=0)
 
