@@ -23,7 +23,7 @@ import numpy as np
 import rocke
 import rocke_emulator
 from machine_code import conflicts_per_mflop, main_loop, matrix_busy, others_per_mflop, vm_waits
-from rocke._compile import find_toolchain
+from rocke._compile._compiler import find_toolchain
 from rocke.plugin import Case, Request
 from rocke.testing import run_case
 from rocke_family_attention import AttentionRequest

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tools"))
 
 import rocke
 from engine_build import build, run
-from rocke._compile import find_toolchain
+from rocke._compile._compiler import find_toolchain
 from rocke.ir import KernelDef, Op, Region, SSAValue, optimize, parse, serialize, verify
 from rocke.ir._lower import lower
 from rocke.target import Target

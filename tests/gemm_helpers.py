@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke._devices import device_for
+from rocke._runtime._devices import device_for
 
 BF16 = ml_dtypes.bfloat16
 

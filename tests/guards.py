@@ -19,8 +19,8 @@ from numpy.lib.array_utils import byte_bounds
 
 import rocke
 from rocke._dtypes import numpy_dtype
-from rocke._interop import convert
-from rocke._replay import Replayer
+from rocke._runtime._interop import convert
+from rocke._runtime._replay import Replayer
 from rocke.plugin import Tensor
 
 POISON = 0xFF

@@ -7,7 +7,7 @@ import pytest
 import amd_llvm
 import rocke
 import test_errata as errata
-from rocke._compile import find_toolchain
+from rocke._compile._compiler import find_toolchain
 from rocke.testing import cases, run_case, use_plugins
 from rocke_backend_amdgpu import _toolchain
 from rocke_backend_amdgpu._comgr import FIRST_LLVM

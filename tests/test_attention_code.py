@@ -12,7 +12,7 @@ import pytest
 import rocke
 from attention_schedules import banded
 from machine_code import conflicts_per_mflop, main_loop, matrix_busy, others_per_mflop, vm_waits
-from rocke._compile import find_toolchain
+from rocke._compile._compiler import find_toolchain
 from rocke.plugin import Case
 from rocke.testing import run_case
 from rocke_backend_amdgpu._toolchain import _unknown_call

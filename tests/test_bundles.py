@@ -13,7 +13,7 @@ import rocke
 import stranger
 from rocke._bundle._format import checksum
 from rocke._cli.main import main
-from rocke._serving import serving_now
+from rocke._runtime._serving import serving_now
 from rocke.expr import field
 from rocke.plugin import Candidate, hookimpl
 from rocke.testing import use_plugins
@@ -120,7 +120,7 @@ def test_a_stored_bundle_of_version_1_serves_with_no_compiler(monkeypatch, caplo
     assert "the bundle's build id is" in caplog.text
     with pytest.raises(rocke.BundleError, match="build id"):
         rocke.open_bundle(VERSION_1, exact_build=True)
-    monkeypatch.setattr("rocke._planning.find_toolchain", None)
+    monkeypatch.setattr("rocke._compile._kernels.find_toolchain", None)
     with rocke.serve(bundle, compile=False):
         for sizes in (33, 33, 33), (256, 128, 64):
             assert (matmul(*ones(*sizes), arch="gfx942") == sizes[2]).all()

@@ -11,7 +11,7 @@ import pytest
 
 import rocke
 import rocke_emulator
-from rocke._devices import device_for
+from rocke._runtime._devices import device_for
 from rocke.expr import evaluate
 from rocke.testing import cases
 from rocke_engine._engine import native

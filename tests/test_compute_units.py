@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import rocke
 import rocke_emulator
 from rocke._cli.main import main
-from rocke._devices import local_devices
+from rocke._runtime._devices import local_devices
 from rocke.plugin import Heuristic, Space, hookimpl
 from rocke.testing import use_plugins
 from rocke_engine._engine import native

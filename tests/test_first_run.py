@@ -45,7 +45,7 @@ def closed_hip(tmp_path_factory):
 def test_the_embedded_llvm_compiles_unless_comgr_is_chosen(tmp_path):
     program = """
 import os, sys, rocke
-from rocke._compile import find_toolchain
+from rocke._compile._compiler import find_toolchain
 def compiler(arch, name=None):
     return find_toolchain(rocke.get_target(arch), name).identity.split()[0]
 print(compiler("gfx950"), compiler("gfx950", "comgr"))
@@ -60,7 +60,7 @@ print(compiler("gfx950"), compiler("gfx950", "llvmlite"), compiler("gfx942"))
 def test_a_comgr_that_knows_gfx1250_only_in_part_is_refused_in_python_and_in_c(tmp_path):
     program = """
 import rocke
-from rocke._compile import find_toolchain
+from rocke._compile._compiler import find_toolchain
 from rocke_engine._engine import native
 from rocke_family_gemm import GemmRequest
 target = rocke.get_target("gfx1250")

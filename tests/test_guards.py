@@ -6,7 +6,7 @@ import pytest
 import rocke
 from gemm_helpers import BF16
 from guards import Guards, guarded
-from rocke._interop import convert
+from rocke._runtime._interop import convert
 from rocke.ir import f32, global_ptr, i32
 from rocke.lang import KernelBuilder, load, store
 from rocke_emulator import KernelFault

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 import rocke
 from random_ir import random_kernel
 from rocke._cli.main import main
-from rocke._lowering import prepare
+from rocke._compile._lowering import prepare
 from rocke._registry import registry
 from rocke.ir import Location, OpDef, Vector, bf16, f16, f32, f64, global_ptr, i1, i8, i16, i32, i64
 from rocke.ir._types import element_of, with_element
@@ -65,7 +65,7 @@ def plans_through_hip(monkeypatch):
         launches = family.program(spec, target).launches
         return tuple(through_hip(launch.build(), target) for launch in launches)
 
-    monkeypatch.setattr("rocke._planning._kernels", kernels)
+    monkeypatch.setattr("rocke._compile._kernels._kernels", kernels)
 
 
 @pytest.mark.usefixtures("plans_through_hip")

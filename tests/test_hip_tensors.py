@@ -8,7 +8,7 @@ import pytest
 
 import rocke
 import rocke_emulator
-from rocke._devices import local_devices
+from rocke._runtime._devices import local_devices
 from rocke_family_gemm import GemmRequest, matmul
 
 DLPACK_ROCM = 10

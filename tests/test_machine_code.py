@@ -9,7 +9,7 @@ import pytest
 
 import rocke
 from machine_code import conflicts_per_mflop, instructions, main_loop, others_per_mflop, vm_waits
-from rocke._compile import find_toolchain
+from rocke._compile._compiler import find_toolchain
 from rocke.plugin import Case
 from rocke.testing import cases, run_case
 from rocke_family_gemm import GemmRequest

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke._dlpack import read_capsule
+from rocke._runtime._dlpack import read_capsule
 from rocke.ir import Vector, bf16, f16, f32, global_ptr, i8
 from rocke.lang import KernelBuilder, block_id, decode, encode, load, store, thread_id
 from rocke.plugin import dtype_name, numpy_dtype, scalar_type

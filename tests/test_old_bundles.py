@@ -119,7 +119,7 @@ def test_a_new_bundle_is_of_version_2_and_opens_in_silence(tmp_path, caplog):
 @pytest.mark.parametrize("copy", [False, True])
 def test_the_rows_that_an_old_kernel_leaves_out_hold_no_old_memory(copy, monkeypatch):
     used = {"empty": lambda shape, dtype: np.full(shape, 7, dtype)}
-    monkeypatch.setattr("rocke._interop.np", types.SimpleNamespace(**vars(np) | used))
+    monkeypatch.setattr("rocke._runtime._interop.np", types.SimpleNamespace(**vars(np) | used))
     a, b, sizes = integers(50, 136), integers(2, 72, 136).swapaxes(1, 2), np.int32([7, 13])
     given = np.ones((50, 72), np.float16)
     with served_from(GROUPED), rocke.emulate(copy=copy):

@@ -12,8 +12,8 @@ import pytest
 import rocke
 import rocke_emulator
 import stranger
-from rocke._devices import device_for
-from rocke._interop import convert
+from rocke._runtime._devices import device_for
+from rocke._runtime._interop import convert
 from rocke.expr import ceil_div, evaluate, field
 from rocke.ir import f32, global_ptr, i32
 from rocke.lang import KernelBuilder, block_id, load, store, thread_id, when

@@ -14,9 +14,9 @@ import pytest
 import rocke
 import rocke_emulator
 from gemm_helpers import eighths
-from rocke._devices import local_devices
-from rocke._plan import Plan
-from rocke._run import _replayer
+from rocke._dispatch._run import _replayer
+from rocke._runtime._devices import local_devices
+from rocke._runtime._plan import Plan
 from rocke_family_gemm import GemmRequest, UniversalGemmSpec, grouped_matmul, matmul
 
 DLPACK_ROCM = 10

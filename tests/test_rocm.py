@@ -7,7 +7,7 @@ from ctypes import byref, c_char_p, c_size_t, c_uint64
 import pytest
 
 import rocke
-from rocke._devices import local_devices
+from rocke._runtime._devices import local_devices
 from rocke.testing import cases, run_case
 from rocke_backend_amdgpu import _comgr, _discovery, _hip
 from rocke_family_gemm import GemmRequest

@@ -23,7 +23,7 @@ import rocke
 from engine_build import ROOT, build_module
 from engine_outputs import REFUSED, flavors_of, from_engine, from_python
 from random_ir import damaged, random_kernel
-from rocke._lowering import first_difference
+from rocke._compile._lowering import first_difference
 from rocke.ir import serialize
 from rocke.plugin import choices
 from rocke.target import Target

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import rocke
-from rocke._compile import require_flavor
-from rocke._lowering import require_fit
+from rocke._compile._compiler import require_flavor
+from rocke._compile._lowering import require_fit
 from rocke.ir import optimize, parse, serialize, verify
 from rocke.ir._lower import lower
 from rocke.ir._verify import require_valid

@@ -7,8 +7,7 @@ and shipped with `rocke.plugin`.
 import importlib as _importlib
 import typing as _typing
 
-from rocke._devices import Emulation, emulate, get_device_arch, get_target, targets
-from rocke._dispatch import Choice, Verdict, dispatch, families
+from rocke._dispatch._choice import Choice, Verdict, dispatch, families
 from rocke._errors import (
     ArgumentError,
     BundleError,
@@ -21,15 +20,17 @@ from rocke._errors import (
     UnsupportedError,
 )
 from rocke._fork import no_fork as _no_fork
+from rocke._runtime._devices import Emulation, emulate, get_device_arch, get_target, targets
 from rocke.ir import KernelDef
 
 if _typing.TYPE_CHECKING:
     from rocke._bundle import Bundle, build_bundle, open_bundle
-    from rocke._compile import CompiledKernel, compile_kernel, default_flavor, lower_kernel_to_llvm
-    from rocke._lowering import serialize_for_engine
-    from rocke._plan import Plan
-    from rocke._run import run
-    from rocke._serving import serve
+    from rocke._compile._compiler import compile_kernel, default_flavor, lower_kernel_to_llvm
+    from rocke._compile._lowering import serialize_for_engine
+    from rocke._dispatch._run import run
+    from rocke._runtime._kernel import CompiledKernel
+    from rocke._runtime._plan import Plan
+    from rocke._runtime._serving import serve
 
     __version__: str
 
@@ -44,11 +45,12 @@ __all__ = [
 # What dispatch does not need is loaded when it is first asked for.
 _LATER = {
     "_bundle": ("Bundle", "build_bundle", "open_bundle"),
-    "_compile": ("CompiledKernel", "compile_kernel", "default_flavor", "lower_kernel_to_llvm"),
-    "_lowering": ("serialize_for_engine",),
-    "_plan": ("Plan",),
-    "_run": ("run",),
-    "_serving": ("serve",),
+    "_runtime._kernel": ("CompiledKernel",),
+    "_compile._compiler": ("compile_kernel", "default_flavor", "lower_kernel_to_llvm"),
+    "_compile._lowering": ("serialize_for_engine",),
+    "_runtime._plan": ("Plan",),
+    "_dispatch._run": ("run",),
+    "_runtime._serving": ("serve",),
 }
 
 

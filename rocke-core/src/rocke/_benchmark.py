@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
-from rocke._devices import get_target, matching_gpu
-from rocke._dispatch import dispatch, family_of
+from rocke._dispatch._choice import dispatch, family_of
 from rocke._errors import ArgumentError, LaunchError
+from rocke._runtime._devices import get_target, matching_gpu
 from rocke.expr import evaluate
 from rocke.plugin import Array, Case, Expected
 

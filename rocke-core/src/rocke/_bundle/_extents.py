@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rocke._errors import ArgumentError
-from rocke._interop import convert
 from rocke._registry import warn_once
+from rocke._runtime._interop import convert
 from rocke.expr import to_data
 from rocke.plugin import Axis, Call, Extent, Family, Tensor
 

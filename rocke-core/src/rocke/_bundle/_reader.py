@@ -15,13 +15,14 @@ from attrs import frozen
 
 from rocke._bundle import _format
 from rocke._bundle._rules import stored_fields
-from rocke._compile import CompiledKernel, compile_kernel, find_toolchain, lower_kernel_to_llvm
-from rocke._devices import with_compute_units
-from rocke._dispatch import Choice, dispatch, family_of
+from rocke._compile._compiler import compile_kernel, find_toolchain, lower_kernel_to_llvm
+from rocke._dispatch._choice import Choice, dispatch, family_of
 from rocke._errors import ArgumentError, BundleError, IRError, UnsupportedError
-from rocke._plan import Plan
 from rocke._registry import registry
-from rocke._serving import require_compiling
+from rocke._runtime._devices import with_compute_units
+from rocke._runtime._kernel import CompiledKernel
+from rocke._runtime._plan import Plan
+from rocke._runtime._serving import require_compiling
 from rocke.expr import Condition, Term, first_failure, from_data
 from rocke.ir import KernelDef, Type, parse
 from rocke.ir._types import parse_type

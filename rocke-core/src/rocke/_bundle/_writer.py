@@ -19,11 +19,11 @@ import attrs
 from rocke._bundle import _format
 from rocke._bundle._reader import Bundle, engine_build_id, open_bundle
 from rocke._bundle._rules import Rules
-from rocke._compile import compile_kernel
-from rocke._devices import get_target
-from rocke._dispatch import Choice, dispatch, family_of
+from rocke._compile._compiler import compile_kernel
+from rocke._compile._lowering import prepare
+from rocke._dispatch._choice import Choice, dispatch, family_of
 from rocke._errors import ArgumentError, BundleError
-from rocke._lowering import prepare
+from rocke._runtime._devices import get_target
 from rocke.ir import KernelDef, serialize
 from rocke.plugin import Request
 from rocke.target import Target

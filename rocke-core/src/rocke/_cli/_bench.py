@@ -17,7 +17,7 @@ from rocke._benchmark import OURS, Timing, measure
 from rocke._cli._families import for_each_family
 from rocke._cli._output import json_option, table, to_json, write_file
 from rocke._cli._where import running, slurm_options
-from rocke._dispatch import family_of
+from rocke._dispatch._choice import family_of
 from rocke._errors import ArgumentError, choices
 from rocke.plugin import Case, Request
 

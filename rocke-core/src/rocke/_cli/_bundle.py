@@ -17,10 +17,10 @@ from rocke._bundle import build_bundle
 from rocke._cli._families import NO_FAMILY, request_options
 from rocke._cli._kernels import compiler_option
 from rocke._cli._output import json_option, to_json
-from rocke._devices import get_target
+from rocke._dispatch._table_entries import tuned_requests
 from rocke._errors import ArgumentError, choices
 from rocke._registry import registry
-from rocke._tuned import tuned_requests
+from rocke._runtime._devices import get_target
 from rocke.plugin import Family, Request
 from rocke.target import Target
 

@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 import click
 
+from rocke._dispatch._shapes import kind_of
 from rocke._registry import registry
-from rocke._shape import kind_of
 from rocke.plugin import Case, Family
 
 NO_FAMILY = (

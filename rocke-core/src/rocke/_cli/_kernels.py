@@ -13,11 +13,11 @@ import click
 
 from rocke._cli._families import FamilyGroup, for_each_family
 from rocke._cli._output import describe, finite, json_option, table, to_json, write_file
-from rocke._devices import device_for, emulate, get_target
-from rocke._dispatch import Choice, dispatch
+from rocke._compile._lowering import prepare
+from rocke._dispatch._choice import Choice, dispatch
 from rocke._errors import ArgumentError, choices
-from rocke._lowering import prepare
 from rocke._registry import registry
+from rocke._runtime._devices import device_for, emulate, get_target
 from rocke.ir import serialize
 from rocke.plugin import Case
 from rocke.testing import run_case

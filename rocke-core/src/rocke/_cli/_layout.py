@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from rocke._cli._output import write_file
-from rocke._devices import get_target
 from rocke._errors import ArgumentError, choices
+from rocke._runtime._devices import get_target
 from rocke.layout import span
 from rocke.target import MmaAtom, SharedMmaAtom
 from rocke.tile import Mma, dense, draw, padded, swizzled

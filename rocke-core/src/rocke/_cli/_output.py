@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 import click
 
-from rocke._dispatch import Choice, family_of
+from rocke._dispatch._choice import Choice, family_of
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -20,7 +20,9 @@ from rocke._cli._kernels import compiler_option
 from rocke._cli._output import finite, to_json, write_file
 from rocke._cli._status import health_report, plugin_report
 from rocke._cli._where import running, slurm_options
-from rocke._devices import (
+from rocke._errors import ArgumentError, LaunchError, RockeError
+from rocke._registry import registry
+from rocke._runtime._devices import (
     device_for,
     emulate,
     get_target,
@@ -28,8 +30,6 @@ from rocke._devices import (
     matching_gpu,
     unopened_gpus,
 )
-from rocke._errors import ArgumentError, LaunchError, RockeError
-from rocke._registry import registry
 from rocke.expr import evaluate
 from rocke.plugin import Case, Family
 from rocke.target import Target

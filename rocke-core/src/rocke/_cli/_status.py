@@ -10,16 +10,16 @@ from typing import Any
 
 import click
 
-from rocke._cache import cache_dir
 from rocke._cli._families import NO_FAMILY
 from rocke._cli._output import json_option, table, to_json
-from rocke._compile import choose_flavor, find_toolchain, flavor_mismatch
-from rocke._devices import device_for, emulate, local_devices, unopened_gpus
-from rocke._dispatch import plugin_problems
+from rocke._compile._cache import cache_dir
+from rocke._compile._compiler import choose_flavor, find_toolchain, flavor_mismatch
+from rocke._compile._lowering import chosen_engine, probe
+from rocke._dispatch._choice import plugin_problems
+from rocke._dispatch._table_entries import entry_problems
 from rocke._errors import RockeError
-from rocke._lowering import chosen_engine, probe
 from rocke._registry import registry
-from rocke._tuned import entry_problems
+from rocke._runtime._devices import device_for, emulate, local_devices, unopened_gpus
 from rocke.target import Target
 
 

@@ -17,11 +17,11 @@ from rocke._benchmark import preload_torch
 from rocke._cli._families import NO_FAMILY
 from rocke._cli._output import json_option, table, to_json, write_file
 from rocke._cli._where import running, slurm_options
-from rocke._devices import get_target
-from rocke._dispatch import family_of
+from rocke._dispatch._choice import family_of
+from rocke._dispatch._shapes import shape_line
 from rocke._errors import ArgumentError
 from rocke._registry import registry
-from rocke._shape import shape_line
+from rocke._runtime._devices import get_target
 from rocke._tuning._shapes import read_shapes
 from rocke._tuning._store import MAX_ENTRIES, Store
 from rocke._tuning._sweep import Compiled, Settings, Swept, sweep

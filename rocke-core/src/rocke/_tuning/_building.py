@@ -15,12 +15,13 @@ from typing import Any
 
 from attrs import frozen
 
-from rocke._compile import CompiledKernel, compile_kernel, find_toolchain
-from rocke._devices import get_target, matching_gpu, with_compute_units
-from rocke._dispatch import program_of
+from rocke._compile._compiler import compile_kernel, find_toolchain
+from rocke._dispatch._choice import program_of
 from rocke._errors import CompileError, LaunchError, RockeError
-from rocke._plan import Plan
 from rocke._registry import registry
+from rocke._runtime._devices import get_target, matching_gpu, with_compute_units
+from rocke._runtime._kernel import CompiledKernel
+from rocke._runtime._plan import Plan
 from rocke._tuning._points import Point
 from rocke.ir import Type
 from rocke.plugin import Family, Request, Resources

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 from attrs import evolve
 
-from rocke._devices import emulate
-from rocke._dispatch import family_of
+from rocke._dispatch._choice import family_of
 from rocke._errors import ArgumentError, LaunchError
-from rocke._plan import Plan
+from rocke._runtime._devices import emulate
+from rocke._runtime._plan import Plan
 from rocke._tuning._building import Workshop
 from rocke._tuning._points import Point
 from rocke._tuning._trial import Trial, ranked

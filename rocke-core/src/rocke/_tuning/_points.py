@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
-from rocke._dispatch import Verdict, family_of, heuristics_of, judge, kernel_id, program_of
+from rocke._dispatch._choice import Verdict, family_of, heuristics_of, judge, kernel_id, program_of
 from rocke._errors import PluginError, UnsupportedError
 from rocke._registry import registry
 from rocke.expr import Term

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rocke._devices import get_target
+from rocke._dispatch._shapes import key_of
 from rocke._errors import ArgumentError, UnsupportedError, choices
 from rocke._registry import registry
-from rocke._shape import key_of
+from rocke._runtime._devices import get_target
 from rocke._tuning._columns import Columns, Fields
 from rocke._tuning._rows import Row, Table, column_name, json_rows, read_text
 from rocke._tuning._values import is_blank, read_value

@@ -14,11 +14,11 @@ from attrs import frozen
 
 import rocke
 from rocke._benchmark import preload_torch
-from rocke._devices import compute_units_of, get_target, matching_gpu, with_compute_units
-from rocke._dispatch import family_of
+from rocke._dispatch._choice import family_of
+from rocke._dispatch._shapes import key_of, shape_of
 from rocke._errors import ArgumentError, LaunchError, UnsupportedError
 from rocke._registry import registry
-from rocke._shape import key_of, shape_of
+from rocke._runtime._devices import compute_units_of, get_target, matching_gpu, with_compute_units
 from rocke._tuning._building import Built, Workshop, build_all
 from rocke._tuning._counting import Tally
 from rocke._tuning._points import Point, points_for

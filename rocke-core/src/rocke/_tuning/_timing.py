@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rocke._benchmark import Testbed, import_torch, interleaved
-from rocke._dispatch import family_of
+from rocke._dispatch._choice import family_of
 from rocke._errors import ArgumentError, LaunchError
 from rocke._tuning._building import Workshop
 from rocke._tuning._points import Point

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
-from rocke._devices import get_target
-from rocke._dispatch import Choice, dispatch, family_of
+from rocke._dispatch._choice import Choice, dispatch, family_of
 from rocke._registry import Registry, Source, installed_sources, registry, using
+from rocke._runtime._devices import get_target
 from rocke.plugin import Array, Case, Expected
 
 

@@ -12,10 +12,10 @@ import ml_dtypes
 import numpy as np
 from attrs import evolve, frozen
 
-from rocke._compile import CompiledKernel
 from rocke._dtypes import FLOAT4_PAIRS, POWERS_OF_TWO, numpy_dtype, scalar_type
-from rocke._interop import convert
-from rocke._launch import MapArgument, Step, run
+from rocke._runtime._interop import convert
+from rocke._runtime._kernel import CompiledKernel
+from rocke._runtime._launch import MapArgument, Step, run
 from rocke.ir import KernelDef, Scalar, f16, global_ptr, i8, tensor_map_ptr
 from rocke.lang import KernelBuilder, Value
 from rocke.layout import Layout, steps

@@ -19,11 +19,11 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke._compile import find_toolchain
-from rocke._devices import matching_gpu
-from rocke._dispatch import plugin_problems
-from rocke._lowering import disagreement
+from rocke._compile._compiler import find_toolchain
+from rocke._compile._lowering import disagreement
+from rocke._dispatch._choice import plugin_problems
 from rocke._registry import registry
+from rocke._runtime._devices import matching_gpu
 from rocke.ir import parse, serialize, verify
 from rocke.plugin import Case, Request
 from rocke.target import Target

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from rocke._devices import compute_units_of, get_target
-from rocke._dispatch import dispatch
+from rocke._dispatch._choice import dispatch
 from rocke._fork import no_fork
-from rocke._launch import require_device
-from rocke._plan import Arguments
 from rocke._registry import registry
-from rocke._replay import Execution, Replayer
-from rocke._serving import serving_now
+from rocke._runtime._devices import compute_units_of, get_target
+from rocke._runtime._launch import require_device
+from rocke._runtime._plan import Arguments
+from rocke._runtime._replay import Execution, Replayer
+from rocke._runtime._serving import serving_now
 
 _replayer = Replayer()
 

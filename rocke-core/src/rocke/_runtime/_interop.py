@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from attrs import evolve, frozen
 
-from rocke._devices import local_devices
-from rocke._dlpack import read_capsule
 from rocke._dtypes import dtype_name, library_name, numpy_dtype
 from rocke._errors import ArgumentError, UnsupportedError
 from rocke._registry import registry
+from rocke._runtime._devices import local_devices
+from rocke._runtime._dlpack import read_capsule
 from rocke.plugin import Device, Storage, Tensor
 
 _DLPACK_CPU = 1

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any, Protocol
 
-from rocke._cache import cache_dir
-from rocke._compile import CompiledKernel, choose_flavor, compile_kernel, find_toolchain
-from rocke._lowering import backend
-from rocke._plan import Plan
+from rocke._compile._cache import cache_dir
+from rocke._compile._compiler import choose_flavor, compile_kernel, find_toolchain
+from rocke._compile._lowering import backend
 from rocke._registry import registry
-from rocke._serving import require_compiling, served_plan
+from rocke._runtime._kernel import CompiledKernel
+from rocke._runtime._plan import Plan
+from rocke._runtime._serving import require_compiling, served_plan
 from rocke.plugin import Family, Program, Request
 from rocke.target import Target
 

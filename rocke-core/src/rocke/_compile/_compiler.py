@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
-from collections.abc import Sequence
-from typing import Protocol
 
-from attrs import field, frozen
+from attrs import frozen
 
-from rocke._cache import cached
-from rocke._devices import get_target
+from rocke._compile._cache import cached
+from rocke._compile._lowering import lower_kernel
 from rocke._errors import ArgumentError, CompileError, UnsupportedError, choices
 from rocke._fork import no_fork
-from rocke._launch import launch_on_arrays
-from rocke._lowering import lower_kernel
 from rocke._registry import registry
-from rocke._serving import require_compiling
-from rocke.ir import KernelDef, Type
+from rocke._runtime._devices import get_target
+from rocke._runtime._kernel import CompiledKernel
+from rocke._runtime._serving import require_compiling
+from rocke.ir import KernelDef
 from rocke.plugin import Compiler, Resources, Toolchain
 from rocke.target import Target
 
@@ -85,15 +82,6 @@ def lower_kernel_to_llvm(
     return lower_kernel(kernel, target, flavor, lines=False)
 
 
-class Origin(Protocol):
-    """Where a binary came from: a compiler, or a bundle."""
-
-    @property
-    def llvm_ir(self) -> str: ...
-    def resources(self, binary: bytes) -> Resources: ...
-    def assembly(self) -> str: ...
-
-
 @frozen
 class _Compiled:
     llvm_ir: str
@@ -105,35 +93,6 @@ class _Compiled:
     @no_fork()
     def assembly(self) -> str:
         return self._toolchain.assembly(self.llvm_ir)
-
-
-@frozen(kw_only=True, eq=False)
-class CompiledKernel:
-    """A kernel's binary, with what it was made from."""
-
-    name: str
-    target: Target
-    threads: int
-    parameters: tuple[tuple[str, Type], ...]
-    binary: bytes = field(repr=False)
-    _origin: Origin = field(repr=False)
-
-    @property
-    def llvm_ir(self) -> str:
-        """It carries the source lines, unless the kernel came from a bundle."""
-        return self._origin.llvm_ir
-
-    @functools.cached_property
-    def resources(self) -> Resources:
-        return self._origin.resources(self.binary)
-
-    def assembly(self) -> str:
-        """The compiler's listing. It compiles again."""
-        return self._origin.assembly()
-
-    def launch(self, grid: int | Sequence[int], *arguments: object, stream: object = None) -> None:
-        """Run `grid` workgroups. Arrays go to pointer parameters; NumPy's are waited for."""
-        launch_on_arrays(self, grid, arguments, stream)
 
 
 @no_fork()

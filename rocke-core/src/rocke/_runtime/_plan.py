@@ -8,12 +8,12 @@ from typing import Any
 
 from attrs import evolve, field, frozen
 
-from rocke._compile import CompiledKernel
 from rocke._errors import ArgumentError
 from rocke._fork import no_fork
-from rocke._interop import Place, convert, note_writes
-from rocke._launch import Clear, MapArgument, Step, require_device, run
-from rocke._replay import Execution, Replayer
+from rocke._runtime._interop import Place, convert, note_writes
+from rocke._runtime._kernel import CompiledKernel
+from rocke._runtime._launch import Clear, MapArgument, Step, require_device, run
+from rocke._runtime._replay import Execution, Replayer
 from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.plugin import Call, Family, Program, Request, Storage, Tensor, TensorMap
 from rocke.target import Target

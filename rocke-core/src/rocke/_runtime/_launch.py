@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import numpy as np
 from attrs import frozen
 
-from rocke._devices import device_for, runs
 from rocke._dtypes import numpy_dtype
 from rocke._errors import ArgumentError, LaunchError
-from rocke._interop import Place, convert, describe, over
+from rocke._runtime._devices import device_for, runs
+from rocke._runtime._interop import Place, convert, describe, over
 from rocke.ir import Scalar, Type, tensor_map_ptr
 from rocke.plugin import Device, Tensor
 from rocke.target import Target

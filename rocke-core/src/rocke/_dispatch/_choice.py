@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve, field, frozen
 
-from rocke._devices import compute_units_of, get_target, with_compute_units
 from rocke._errors import ArgumentError, PluginError, SpecError, UnsupportedError
 from rocke._fork import no_fork
 from rocke._registry import Registry, registry, warn_once
+from rocke._runtime._devices import compute_units_of, get_target, with_compute_units
 from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.ir import KernelDef
 from rocke.plugin import Candidate, Family, Heuristic, Launch, Program, Request
 from rocke.target import Target
 
 if TYPE_CHECKING:
-    from rocke._plan import Plan
+    from rocke._runtime._plan import Plan
 
 
 class _RuleError(ArgumentError):
@@ -108,7 +108,7 @@ class Choice:
     @no_fork()
     def compile(self, *, compiler: str | None = None) -> Plan:
         """Find the kernels in a bundle that is served, in memory or on disk; or compile them."""
-        from rocke._planning import plan_for  # Dispatch alone should not pay for all that.
+        from rocke._compile._kernels import plan_for  # Dispatch alone should not pay for all that.
 
         return plan_for(self, self._family, self._program, compiler)
 
@@ -196,7 +196,7 @@ def _given(
 @no_fork()
 def _best(plugins: Registry, family: Family, request: Request, target: Target) -> Choice:
     if path := os.environ.get("ROCKE_RECORD_SHAPES"):
-        from rocke._shape import record, shape_line  # Few processes record.
+        from rocke._dispatch._shapes import record, shape_line  # Few processes record.
 
         record(path, shape_line(family.name, target.name, request))
     verdicts = [

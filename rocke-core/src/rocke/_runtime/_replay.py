@@ -24,10 +24,10 @@ import numpy as np
 from attrs import Factory, frozen
 
 from rocke._errors import ArgumentError
-from rocke._interop import Torch, stream_handle
-from rocke._launch import Step
 from rocke._registry import Registry
-from rocke._serving import serving_now
+from rocke._runtime._interop import Torch, stream_handle
+from rocke._runtime._launch import Step
+from rocke._runtime._serving import serving_now
 from rocke.plugin import Call, Device, Tensor
 from rocke.target import Target
 

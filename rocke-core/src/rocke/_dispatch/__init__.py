@@ -1,0 +1,1 @@
+"""The first stage: from a request to the spec that serves it."""
