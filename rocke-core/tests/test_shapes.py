@@ -6,8 +6,7 @@ import attrs
 import pytest
 
 import rocke
-from rocke._tuning import _rows, _shapes
-from rocke._tuning._shapes import read_shapes
+from rocke._shape_files import _reader, _rows, read_shapes
 from rocke.testing import use_plugins
 
 
@@ -158,7 +157,7 @@ def test_thousands_of_shapes_are_read_in_order_and_each_once(read):
     [
         (_rows, "MAX_BYTES", "over 3 bytes"),
         (_rows, "MAX_LINES", "over 3 lines"),
-        (_shapes, "MAX_SHAPES", "over 3 distinct shapes"),
+        (_reader, "MAX_SHAPES", "over 3 distinct shapes"),
     ],
 )
 def test_a_file_past_a_limit_is_refused(read, monkeypatch, module, limit, cause):

@@ -22,7 +22,7 @@ from rocke._dispatch._shapes import shape_line
 from rocke._errors import ArgumentError
 from rocke._registry import registry
 from rocke._runtime._devices import get_target
-from rocke._tuning._shapes import read_shapes
+from rocke._shape_files import read_shapes
 from rocke._tuning._store import MAX_ENTRIES, Store
 from rocke._tuning._sweep import Compiled, Settings, Swept, sweep
 

@@ -12,9 +12,9 @@ from rocke._dispatch._shapes import key_of
 from rocke._errors import ArgumentError, UnsupportedError, choices
 from rocke._registry import registry
 from rocke._runtime._devices import get_target
-from rocke._tuning._columns import Columns, Fields
-from rocke._tuning._rows import Row, Table, column_name, json_rows, read_text
-from rocke._tuning._values import is_blank, read_value
+from rocke._shape_files._columns import Columns, Fields
+from rocke._shape_files._rows import Row, Table, column_name, json_rows, read_text
+from rocke._shape_files._values import is_blank, read_value
 from rocke.plugin import Request
 from rocke.plugin._shape_format import ShapeFile, ShapeFormat, Values
 

@@ -14,7 +14,7 @@ import attrs
 from rocke._dispatch._shapes import kind_of, shape_fields
 from rocke._dtypes import dtype_name
 from rocke._errors import ArgumentError
-from rocke._tuning._rows import column_name
+from rocke._shape_files._rows import column_name
 from rocke.plugin import Family
 from rocke.plugin._shape_format import ShapeFormat
 
