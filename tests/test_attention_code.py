@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import rocke
-from attention_schedules import banded
 from machine_code import conflicts_per_mflop, main_loop, matrix_busy, others_per_mflop, vm_waits
 from rocke._compile._compiler import find_toolchain
 from rocke.plugin import Case
@@ -208,7 +207,10 @@ def test_the_waits_follow_from_the_order_of_issue(order, waits):
 @pytest.mark.parametrize("banks", ["swizzled", "padded"])
 def test_either_remedy_for_bank_conflicts_works(amd, emulation, banks):
     spec = {"banks": banks, "v_buffers": 0, "splits": 2}
-    assert run_case(Case(name="banks", request=banded(amd), spec=spec)).failure is None
+    sizes = {"batch": 1, "nhead_q": 3, "nhead_k": 1, "seqlen_q": 50, "seqlen_k": 431, "hdim_q": 128}
+    band = {"window_left": 330, "window_right": 7}
+    request = AttentionRequest(**sizes, **band, hdim_v=64, dtype="bf16", inputs="lse", arch=amd)
+    assert run_case(Case(name="banks", request=request, spec=spec)).failure is None
     assert emulation.counters["lds_bank_conflicts"] == 0
 
 

@@ -15,7 +15,11 @@ from rocke._runtime._devices import device_for
 from rocke.expr import evaluate
 from rocke.testing import cases
 from rocke_engine._engine import native
-from rocke_family_attention import AttentionRequest, flash_attn_with_kvcache
+from rocke_family_attention import (
+    AttentionBackwardRequest,
+    AttentionRequest,
+    flash_attn_with_kvcache,
+)
 from rocke_family_gemm import GemmRequest
 
 VERSION_1 = Path(__file__).parents[1] / "cpp" / "tests" / "bundle-v1"
@@ -246,3 +250,29 @@ def test_new_keys_are_rotated_in_part_as_python_does_it(tmp_path, monkeypatch):
     run_attention(SMALL | ROTARY | {"appended": 3, "rotary_cos_size_d": 4}, arrays, tmp_path)
     for name, right in ("out", expected), ("k", k), ("v", v):
         assert (arrays[name] == right).all()
+
+
+@pytest.mark.parametrize("kind", ["plain", "packed"])
+def test_a_bundle_gives_the_gradients_to_c(kind, tmp_path, monkeypatch):
+    sizes = {"batch": 3, "seqlen_q": 40, "seqlen_k": 50, "causal": "bottom_right"}
+    heads = {"nhead_q": 4, "nhead_k": 2, "hdim_q": 32}
+    inputs = "cu_seqlens_q,cu_seqlens_k" if kind == "packed" else ""
+    request = AttentionBackwardRequest(**sizes, **heads, inputs=inputs, arch="gfx950")
+    conformance = rocke.families()["attention_backward"].conformance
+    made = conformance.inputs(request, np.random.default_rng(0))
+    arrays = {k: np.ascontiguousarray(v) for k, v in made.items() if isinstance(v, np.ndarray)}
+    fields = fields_of(request) | ({"q_size_q": len(made["q"])} if kind == "packed" else {})
+
+    rocke.build_bundle(tmp_path, [request])
+    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
+    bundle = native().Bundle(str(tmp_path), "gfx950", 0)
+    launch(bundle.select("attention_backward", fields), arrays, rocke.get_target("gfx950"))
+    for name, right in zip(("dq", "dk", "dv"), conformance.expect(request, made), strict=True):
+        np.testing.assert_allclose(arrays[name], right.values, rtol=0, atol=right.tolerance)
+    for changes, message in (
+        ({"dk_stride_k": 0}, "dk overlaps itself"),
+        ({"lse_size_q": 39}, "lse is too small"),
+        ({"out_dtype": "fp32"}, "use one type"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            bundle.select("attention_backward", fields | changes)

@@ -11,8 +11,8 @@ import pytest
 
 import rocke
 import rocke_emulator
-from guards import guarded
 from rocke._runtime._devices import device_for
+from rocke.testing.guards import guarded
 from rocke_engine._engine import native
 from rocke_family_attention import AttentionBackwardRequest, AttentionRequest
 from rocke_family_gemm import GroupedGemmRequest

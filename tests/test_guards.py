@@ -1,14 +1,14 @@
 """The guards catch what the tests of wild values rely on them for."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import rocke
-from gemm_helpers import BF16
-from guards import Guards, guarded
 from rocke._runtime._interop import convert
 from rocke.ir import f32, global_ptr, i32
 from rocke.lang import KernelBuilder, load, store
+from rocke.testing.guards import Guards, guarded
 from rocke_emulator import KernelFault
 
 
@@ -43,7 +43,7 @@ def test_what_rocke_allocates_is_poison():
     assert np.isnan(made.storage.source.astype(float)).all()
 
 
-@pytest.mark.parametrize("dtype", [BF16, np.int64])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.int64])
 def test_torch_arrays_keep_their_strides_and_are_guarded(dtype):
     guards, x = Guards("cpu"), np.arange(24).reshape(4, 6).astype(dtype)
     assert guards.get(guards.put(x[:0])).shape == (0, 6)

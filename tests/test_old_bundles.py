@@ -145,3 +145,10 @@ def test_c_refuses_a_workspace_that_an_array_starts_in():
     addresses = {name: n << 20 for n, name in enumerate(names, 1)}
     with pytest.raises(RuntimeError, match="workspace is written, but overlaps v"):
         selection.launch(addresses, addresses["v"] - 64, 2**19)
+
+
+def test_a_bundle_from_before_epilogues_does_not_stand_in_for_one():
+    bundle = rocke.open_bundle(GEMM)
+    assert bundle.plan(GemmRequest(4, 4, 4, arch="gfx942"))
+    with pytest.raises(rocke.UnsupportedError, match="nor a kernel that can stand in"):
+        bundle.plan(GemmRequest(4, 4, 4, activation="relu", arch="gfx942"))

@@ -9,7 +9,7 @@ from rocke.plugin import Case
 from rocke.testing import cases
 from rocke.tile import Mma, Route, TensorView, load_tile, shared_memory, store_tile, wait
 from rocke_arch_sm90._toolchain import assemble, find_ptxas
-from rocke_family_attention import AttentionRequest
+from rocke_family_attention import AttentionBackwardRequest, AttentionRequest
 from rocke_family_gemm import GemmRequest
 
 pytestmark = pytest.mark.skipif(not find_ptxas(), reason="needs ptxas, from nvidia-cuda-nvcc")
@@ -126,3 +126,13 @@ def test_a_wgmma_operand_that_a_loop_keeps_in_registers_is_refused(operand):
 def test_one_that_each_step_makes_is_not():
     kernel = repeated_product(lambda kept, step: kept * step.to(f16))
     assert b"wgmma.mma_async" in rocke.compile_kernel(kernel, "sm90").binary
+
+
+@pytest.mark.parametrize("features", [pytest.param(64, marks=pytest.mark.slow), 128])
+def test_the_backward_pass_neither_spills_nor_serialises_wgmma(features):
+    request = AttentionBackwardRequest(**SIZES, hdim_q=features, dtype="bf16", arch="sm90")
+    plan = rocke.dispatch(request, candidate="tiled", spec={"persistent": False}).compile()
+    for kernel in plan.kernels:
+        report = assemble(kernel.binary, find_ptxas())
+        assert b"wgmma.wait_group.sync.aligned 1;" in kernel.binary
+        assert " 0 bytes spill stores" in report and "wgmma" not in report, report

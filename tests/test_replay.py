@@ -13,7 +13,6 @@ import pytest
 
 import rocke
 import rocke_emulator
-from gemm_helpers import eighths
 from rocke._dispatch._run import _replayer
 from rocke._runtime._devices import local_devices
 from rocke._runtime._plan import Plan
@@ -111,7 +110,7 @@ def bindings(call):
     return execute.call_count
 
 
-A = eighths(np.random.default_rng(0), (32, 32), np.float16).round()
+A = np.random.default_rng(0).integers(-1, 2, (32, 32)).astype(np.float16)
 SQUARE = A.astype(float) @ A.astype(float)
 SPEC = UniversalGemmSpec(name="x", tile_m=32, tile_n=32, tile_k=32, warp_m=2, warp_n=1)
 

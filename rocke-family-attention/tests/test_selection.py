@@ -5,6 +5,7 @@ import pytest
 import rocke
 from rocke_family_attention import AttentionRequest
 
+pytestmark = pytest.mark.no_device
 SIZES = {"batch": 4, "nhead_q": 32, "nhead_k": 8, "seqlen_q": 4096, "seqlen_k": 4096, "hdim_q": 128}
 
 

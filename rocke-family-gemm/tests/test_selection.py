@@ -13,6 +13,8 @@ from rocke_family_gemm import GemmRequest
 from rocke_family_gemm._candidates import CANDIDATES
 from rocke_family_gemm._program import INFERRED, program
 
+pytestmark = pytest.mark.no_device
+
 
 def choose(*shape, **fields):
     return rocke.dispatch(GemmRequest(*shape, **fields, arch="gfx950"))

@@ -6,6 +6,8 @@ import rocke
 from rocke.ir import parse, serialize, verify
 from rocke_family_gemm import UniversalGemmSpec, build_universal_gemm, validate_spec
 
+pytestmark = pytest.mark.no_device
+
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from rocke._dispatch._choice import Choice, dispatch, family_of
 from rocke._registry import Registry, Source, installed_sources, registry, using
 from rocke._runtime._devices import get_target
 from rocke.plugin import Array, Case, Expected
+from rocke.target import Target
 
 
 @frozen(kw_only=True)
@@ -38,6 +39,10 @@ class Outcome:
 def cases(family: str, arch: str | None = None) -> list[Case]:
     """An installed family's conformance cases for one target."""
     return list(registry().get("families", family, "family").conformance.cases(get_target(arch)))
+
+
+def is_emulated(target: Target) -> bool:
+    return any(target.processor in each.targets for each in registry().all("emulators"))
 
 
 def run_case(
@@ -131,3 +136,25 @@ def use_plugins(plugins: Mapping[str, Any], *, installed: bool = True) -> Iterat
 
     with using(Registry([*(installed_sources() if installed else ()), *map(source, plugins)])):
         yield
+
+
+def seed_hypothesis() -> None:
+    """Makes Hypothesis draw the same examples in every run. Call it from a `conftest.py`.
+
+    It also stops Hypothesis from shrinking a failure, which would compile kernels for minutes.
+    """
+    from hypothesis import HealthCheck, Phase, settings
+
+    settings.register_profile(
+        "rocke",
+        derandomize=True,
+        phases=[Phase.generate],
+        deadline=None,
+        database=None,
+        suppress_health_check=[
+            HealthCheck.function_scoped_fixture,
+            HealthCheck.too_slow,
+            HealthCheck.filter_too_much,
+        ],
+    )
+    settings.load_profile("rocke")

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
 from typing import ClassVar
 
 import attrs
@@ -27,32 +26,18 @@ from rocke._runtime._devices import matching_gpu
 from rocke.ir import parse, serialize, verify
 from rocke.plugin import Case, Request
 from rocke.target import Target
-from rocke.testing._cases import cases, run_case
+from rocke.testing._cases import cases, is_emulated, run_case
 from rocke.testing._probes import Probe, probes
 
-__all__ = ["ArchSuite", "FamilySuite", "rocke_cache"]
+__all__ = ["ArchSuite", "FamilySuite"]
 
-
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "slow: a test that takes long")
-
-
-@pytest.fixture(scope="session")
-def rocke_cache(
-    pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[None]:
-    """A compile cache of this run's own, in place of the user's. xdist's workers share it."""
-    own = tmp_path_factory.getbasetemp()
-    folder = own.parent if hasattr(pytestconfig, "workerinput") else own
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROCKE_CACHE_DIR", str(folder / "rocke-cache"))
-        yield
+pytest_plugins = ["rocke.testing._pytest"]
 
 
 def _running(target: Target, *, copy: bool = False) -> contextlib.AbstractContextManager[object]:
     if matching_gpu(target):
         return contextlib.nullcontext()
-    if not any(target.processor in each.targets for each in registry().all("emulators")):
+    if not is_emulated(target):
         pytest.skip(f"it compiles, but nothing here runs {target.name}")
     return rocke.emulate(check=True, copy=copy)
 
@@ -65,6 +50,7 @@ def _serves(request: Request) -> bool:
     return True
 
 
+@pytest.mark.no_device
 @pytest.mark.usefixtures("rocke_cache")
 class FamilySuite:
     """Each of a family's conformance cases, on every installed target."""
@@ -113,6 +99,7 @@ class FamilySuite:
                 assert run_case(case, seed=seed).failure is None
 
 
+@pytest.mark.no_device
 @pytest.mark.usefixtures("rocke_cache")
 class ArchSuite:
     """Each of a target's atoms and copies, in a small kernel of its own."""

@@ -6,9 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 import rocke
-from gemm_helpers import BF16, assert_fused, eighths, run_in_c
 from rocke._cli.main import main
 from rocke_family_gemm import GroupedGemmRequest, grouped_matmul
+
+from .helpers import BF16, assert_fused, eighths, run_in_c
 
 RANDOM = np.random.default_rng(0)
 A, B = eighths(RANDOM, (30, 40)), eighths(RANDOM, (3, 40, 40)).swapaxes(1, 2)

@@ -53,14 +53,15 @@ def assert_fused(out, sums, bias=0, activation=None, residual=0, output_scale=1)
     assert (abs(out.astype(float) - exact) <= error).all()
 
 
-def run_in_c(folder, family, fields, arrays, monkeypatch):
-    """Select from a bundle for gfx942 as a C program does, and launch on the emulator."""
+def run_in_c(folder, family, fields, arrays, monkeypatch, arch="gfx942"):
+    """Select from a bundle as a C program does, launch on the emulator, and describe the choice."""
     monkeypatch.setenv("ROCKE_HIP_LIB", str(pytest.importorskip("rocke_emulator").library_path()))
     engine = pytest.importorskip("rocke_engine._engine").native()
-    selection = engine.Bundle(str(folder), "gfx942", 0).select(family, fields)
-    with device_for(rocke.get_target("gfx942")) as (device, _), contextlib.ExitStack() as stack:
+    selection = engine.Bundle(str(folder), arch, 0).select(family, fields)
+    with device_for(rocke.get_target(arch)) as (device, _), contextlib.ExitStack() as stack:
         addresses = {
             name: stack.enter_context(device.register(x.ctypes.data, x.nbytes, writable=True))
             for name, x in arrays.items()
         }
         selection.launch(addresses, 0, 0)
+    return selection.describe()

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import rocke
-from attention_schedules import banded, covering, producer_fields
 from rocke.plugin import Case
 from rocke.testing import run_case
 from rocke_family_attention import AttentionRequest
+
+from .schedules import banded, covering, producer_fields
 
 SHARES = 4
 

@@ -9,8 +9,12 @@ poison. The emulator knows only the arrays' own bytes, so a read or a write of a
 a read of one gives NaN.
 """
 
+from __future__ import annotations
+
 import contextlib
 import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -21,7 +25,10 @@ import rocke
 from rocke._dtypes import numpy_dtype
 from rocke._runtime._interop import convert
 from rocke._runtime._replay import Replayer
-from rocke.plugin import Tensor
+from rocke.plugin import Array, Tensor
+from rocke.testing._cases import is_emulated
+
+__all__ = ["Guards", "guarded"]
 
 POISON = 0xFF
 """NaN in every float but the FNUZ ones, where it is the lowest value, and -1 in an integer."""
@@ -32,20 +39,20 @@ ALIGNMENT = 256
 class Guards:
     """With a `torch_device`, the arrays that it makes are torch's, and else NumPy's."""
 
-    def __init__(self, torch_device=None):
+    def __init__(self, torch_device: str | None = None) -> None:
         self._device = torch_device
-        self._torch = torch_device and pytest.importorskip("torch")
-        self._placed = []
+        self._torch: Any = torch_device and pytest.importorskip("torch")
+        self._placed: list[tuple[Any, int, Array]] = []
 
-    def put(self, array):
+    def put(self, array: Array) -> Any:
         """A guarded copy with the same strides, whose gaps are poison too, and alignment."""
         if self._torch and min(array.strides, default=0) < 0:
             array = array.copy()  # torch has no negative strides
         low, high = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
-        memory = np.full(high - low + 2 * (BAND + ALIGNMENT), POISON, np.uint8)
+        memory: Any = np.full(high - low + 2 * (BAND + ALIGNMENT), POISON, np.uint8)
         memory = memory[-memory.ctypes.data % ALIGNMENT :]
         first = BAND + low % ALIGNMENT + array.ctypes.data - low
-        copy = np.ndarray(array.shape, array.dtype, memory, first, array.strides)
+        copy: Any = np.ndarray(array.shape, array.dtype, memory, first, array.strides)
         copy[...] = array
         if self._torch:
             memory = self._torch.from_numpy(memory).to(self._device)
@@ -57,7 +64,7 @@ class Guards:
         self._placed.append((memory, first, array))
         return copy
 
-    def get(self, value):
+    def get(self, value: Any) -> Any:
         """A result, or a tuple of them, in NumPy."""
         if isinstance(value, tuple):
             return tuple(map(self.get, value))
@@ -67,7 +74,7 @@ class Guards:
         dtype = np.dtype(str(value.dtype).removeprefix("torch."))
         return flat.view(self._torch.uint8).cpu().numpy().view(dtype).reshape(value.shape)
 
-    def call(self, function, *arguments, **options):
+    def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Call it on guarded copies of its NumPy arrays, and copy back those that it changes.
 
         An array that is passed twice is copied once. The result is NumPy's.
@@ -83,7 +90,7 @@ class Guards:
                 array[...] = after
         return self.get(result)
 
-    def poisoned(self, shape, dtype, transposed=False):
+    def poisoned(self, shape: Sequence[int], dtype: Any, transposed: bool = False) -> Any:
         """A guarded, dense array of poison."""
         dtype = np.dtype(dtype)
         stored = (*shape[:-2], shape[-1], shape[-2]) if transposed else tuple(shape)
@@ -92,7 +99,7 @@ class Guards:
         array = np.ndarray(stored, dtype, memory, -memory.ctypes.data % ALIGNMENT)
         return self.put(array.swapaxes(-1, -2) if transposed else array)
 
-    def check(self):
+    def check(self) -> None:
         """Every byte that is no element of an array must still be poison."""
         for memory, first, like in self._placed:
             rest = np.array(memory.cpu().numpy() if self._torch else memory)
@@ -105,12 +112,12 @@ class Guards:
 
 
 @contextlib.contextmanager
-def guarded(arch):
-    """Gives `Guards` for that arch, and checks them at the end. An AMD arch is emulated."""
-    on_gpu = arch == "sm90"
+def guarded(arch: str) -> Iterator[Guards]:
+    """Gives `Guards` for that arch, and checks them at the end. It is emulated if it can be."""
+    on_gpu = not is_emulated(rocke.get_target(arch))
     guards = Guards("cuda" if on_gpu else None)
 
-    def empty(_, shape, dtype, *, transposed=False):
+    def empty(_: object, shape: Sequence[int], dtype: str, *, transposed: bool = False) -> Any:
         array = guards.poisoned(shape, numpy_dtype(dtype), transposed)
         return convert({"array": array}, None)[0]["array"]
 

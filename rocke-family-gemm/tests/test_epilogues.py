@@ -2,19 +2,19 @@
 
 import functools
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import rocke
-from gemm_helpers import ACTIVATIONS, BF16, assert_fused, eighths, erf, run_in_c
 from rocke._cli.main import main
 from rocke.plugin import Expected
 from rocke.testing._cases import run_plan
 from rocke_family_gemm import GemmRequest, matmul
 from rocke_family_gemm import elementwise as ew
+
+from .helpers import ACTIVATIONS, BF16, assert_fused, eighths, erf, run_in_c
 
 RANDOM = np.random.default_rng(0)
 A, B = eighths(RANDOM, (24, 40)), eighths(RANDOM, (48, 40)).T
@@ -258,13 +258,6 @@ def test_a_result_that_overflows_is_right_only_as_an_infinity():
     ):
         _, _, failure = run_plan(functools.partial(np.float16, result), {}, [exact])
         assert (failure is None) == is_right
-
-
-def test_a_bundle_from_before_epilogues_does_not_stand_in_for_one():
-    bundle = rocke.open_bundle(Path(__file__).parents[1] / "cpp" / "tests" / "bundle-v1")
-    assert bundle.plan(GemmRequest(4, 4, 4, arch="gfx942"))
-    with pytest.raises(rocke.UnsupportedError, match="nor a kernel that can stand in"):
-        bundle.plan(GemmRequest(4, 4, 4, activation="relu", arch="gfx942"))
 
 
 def test_the_command_line_takes_an_epilogue():

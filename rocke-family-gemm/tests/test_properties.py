@@ -6,8 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rocke
-from gemm_helpers import BF16, amid_nan
 from rocke_family_gemm import GemmRequest, matmul, validate_spec
+
+from .helpers import BF16, amid_nan
 
 INPUTS = st.sampled_from([np.float16, BF16])
 OUTPUTS = st.sampled_from([np.float16, BF16, np.float32])

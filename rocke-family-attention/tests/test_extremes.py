@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 import rocke
-from attention_helpers import assert_close, attention, causal, gradients, normal
 from rocke_family_attention import (
     block_sparse_attention,
     flash_attn_backward,
     flash_attn_func,
     sage_attention,
 )
+
+from .helpers import assert_close, attention, causal, gradients, normal
 
 slow = pytest.mark.slow
 

@@ -7,8 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import rocke
-from attention_helpers import assert_close, attention, causal, gradients, normal
-from guards import guarded
+from rocke.testing.guards import guarded
 from rocke_family_attention import (
     block_sparse_attention,
     flash_attn_varlen_backward,
@@ -16,6 +15,8 @@ from rocke_family_attention import (
     flash_attn_with_kvcache,
     unified_attention,
 )
+
+from .helpers import assert_close, attention, causal, gradients, normal
 
 NEGATIVE = [-1, -2, -17, -(2**30), -(2**31)]
 HUGE = [10**5, 2**29, 2**30 + 1, 2**31 - 2, 2**31 - 1]

@@ -6,8 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rocke
-from gemm_helpers import ACTIVATIONS, BF16, amid_nan, assert_fused, eighths
 from rocke_family_gemm import matmul
+
+from .helpers import ACTIVATIONS, BF16, amid_nan, assert_fused, eighths
 
 TYPES = st.sampled_from([np.float16, BF16, np.float32])
 ALIGNED = st.fixed_dictionaries({"transposed": st.booleans(), "pad": st.sampled_from([0, 8])})

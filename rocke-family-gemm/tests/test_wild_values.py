@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemm_helpers import BF16, assert_fused, eighths
-from guards import guarded
+from rocke.testing.guards import guarded
 from rocke_family_gemm import grouped_matmul, matmul
+
+from .helpers import BF16, assert_fused, eighths
 
 FP8 = ml_dtypes.float8_e4m3fn
 INT32 = [-1, -(2**31), 2**31 - 1, 2**30, 2**30 - 1]

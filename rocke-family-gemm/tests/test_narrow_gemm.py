@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rocke
-from gemm_helpers import assert_fused
 from rocke.plugin import numpy_dtype
 from rocke_family_gemm import GemmRequest, UniversalGemmSpec, grouped_matmul, matmul
+
+from .helpers import assert_fused, run_in_c
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E4M3_FNUZ, E5M2_FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
@@ -321,3 +322,29 @@ def test_the_tolerance_allows_for_inexact_sums_only_where_a_chip_has_them(
     assert (expected.values == k).all()
     allowed = expected.tolerance / (k * 2.0**-23) - is_inexact * 32.5 * k**0.5
     assert ((allowed > 0) & (allowed <= 8 + k**0.5)).all()
+
+
+def test_a_bundle_serves_scaled_products_to_c(tmp_path, monkeypatch):
+    random, (m, n, k) = np.random.default_rng(0), (40, 136, 416)
+    kinds = {
+        "scale_a:fp32_1x128,scale_b:fp32_128x128": (E4M3, "1x128", "128x128"),
+        "scale_a:e8m0_1x32,scale_b:e8m0_32x1": (PAIRS, "mx", "mx"),
+    }
+    requests = [
+        GemmRequest(m, n, k, dtype, out_dtype="fp32", inputs=inputs, arch="gfx950")
+        for inputs, (dtype, *_) in kinds.items()
+    ]
+    rocke.build_bundle(tmp_path, requests)
+    for request, (dtype, of_a, of_b) in zip(requests, kinds.values(), strict=True):
+        (a, x), (b, y) = (operand(random, (rows, k), dtype, small=True) for rows in (m, n))
+        scale_a, x = scaled(random, x, of_a, exact=True)
+        scale_b, y = scaled(random, y, of_b, exact=True)
+        c, fields = np.zeros((m, n), np.float32), {"M": m, "N": n, "K": k, "out_dtype": "fp32"}
+        fields |= {"dtype": request.dtype, "inputs": request.inputs}
+        arrays = {"a": a, "b": b, "c": c, "scale_a": scale_a, "scale_b": scale_b}
+        served = run_in_c(tmp_path, "gemm", fields, arrays, monkeypatch, "gfx950")
+        assert served["is_exact"] and served["kernel_id"] == rocke.dispatch(request).kernel_id
+        np.testing.assert_array_equal(c, x @ y.T)
+    mixed = fields | {"dtype": requests[0].dtype, "dtype_b": "int8", "inputs": requests[0].inputs}
+    with pytest.raises(RuntimeError, match="only 8-bit floats can be mixed"):
+        run_in_c(tmp_path, "gemm", mixed, arrays, monkeypatch, "gfx950")

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemm_helpers import BF16, amid_nan, assert_fused, eighths
 from rocke_family_gemm import grouped_matmul
+
+from .helpers import BF16, amid_nan, assert_fused, eighths
 
 FEW = st.lists(st.sampled_from([0, 0, 1, 63, 64, 65, 128, 256]) | st.integers(0, 200), max_size=6)
 MANY = st.integers(33, 300).flatmap(

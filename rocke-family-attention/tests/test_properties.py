@@ -6,7 +6,6 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import rocke
-from attention_schedules import producer_fields, schedule_fields
 from rocke.plugin import Case
 from rocke.testing import run_case
 from rocke_family_attention import (
@@ -15,6 +14,8 @@ from rocke_family_attention import (
     flash_attn_with_kvcache,
     scaled_dot_product_attention,
 )
+
+from .schedules import producer_fields, schedule_fields
 
 RANDOM = np.random.default_rng(0)
 STORAGES = ["", "seqused_k", "cu_seqlens_q,cu_seqlens_k", "cu_seqlens_q,seqused_k,block_table"]

@@ -10,7 +10,6 @@ import rocke
 from rocke._tuning._counting import Tally
 from rocke.plugin import Case
 from rocke.testing import run_case
-from rocke_arch_sm90._toolchain import assemble, find_ptxas
 from rocke_family_attention import (
     AttentionBackwardRequest,
     flash_attn_backward,
@@ -287,34 +286,6 @@ def test_every_run_gives_the_same_bits_whatever_the_workspace_held(arch):
     assert len(runs) == 1
 
 
-@pytest.mark.parametrize("kind", ["plain", "packed"])
-def test_a_bundle_gives_the_gradients_to_c(kind, tmp_path, monkeypatch):
-    import rocke_emulator
-    from rocke_engine._engine import native
-    from test_c_runtime import fields_of, launch
-
-    sizes = {"batch": 3, "seqlen_q": 40, "seqlen_k": 50, "causal": "bottom_right"}
-    request = AttentionBackwardRequest(**sizes, **KINDS[kind], arch="gfx950")
-    conformance = rocke.families()["attention_backward"].conformance
-    made = conformance.inputs(request, RANDOM)
-    arrays = {k: np.ascontiguousarray(v) for k, v in made.items() if isinstance(v, np.ndarray)}
-    fields = fields_of(request) | ({"q_size_q": len(made["q"])} if kind == "packed" else {})
-
-    rocke.build_bundle(tmp_path, [request])
-    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
-    bundle = native().Bundle(str(tmp_path), "gfx950", 0)
-    launch(bundle.select("attention_backward", fields), arrays, rocke.get_target("gfx950"))
-    for name, right in zip(("dq", "dk", "dv"), conformance.expect(request, made), strict=True):
-        np.testing.assert_allclose(arrays[name], right.values, rtol=0, atol=right.tolerance)
-    for changes, message in (
-        ({"dk_stride_k": 0}, "dk overlaps itself"),
-        ({"lse_size_q": 39}, "lse is too small"),
-        ({"out_dtype": "fp32"}, "use one type"),
-    ):
-        with pytest.raises(RuntimeError, match=message):
-            bundle.select("attention_backward", fields | changes)
-
-
 Q, K, LSE = normal(2, 4, 6, 8), normal(2, 2, 5, 8), np.zeros((2, 4, 6), np.float32)
 GOOD = {"grad_out": Q, "query": Q, "key": K, "value": K, "out": Q, "lse": LSE, "enable_gqa": True}
 
@@ -397,15 +368,3 @@ def test_heads_are_split_only_where_compute_units_would_idle():
 def test_the_usual_heads_do_not_spill(amd, features):
     kernels = rocke.dispatch(attrs.evolve(LARGE, hdim_q=features, arch=amd)).compile().kernels
     assert [kernel.resources.scratch_bytes for kernel in kernels] == [0, 0]
-
-
-@pytest.mark.parametrize("features", [pytest.param(64, marks=pytest.mark.slow), 128])
-def test_on_sm90_they_neither_spill_nor_serialise_wgmma(features):
-    if not (ptxas := find_ptxas()):
-        pytest.skip("needs ptxas, from nvidia-cuda-nvcc")
-    request = attrs.evolve(LARGE, hdim_q=features, arch="sm90")
-    plan = rocke.dispatch(request, candidate="tiled", spec={"persistent": False}).compile()
-    for kernel in plan.kernels:
-        report = assemble(kernel.binary, ptxas)
-        assert b"wgmma.wait_group.sync.aligned 1;" in kernel.binary
-        assert " 0 bytes spill stores" in report and "wgmma" not in report, report
