@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rocke._benchmark import Timing, interleaved
-from rocke._cli._bench import draw, new_figure
 from rocke_family_attention import (
     flash_attn_with_kvcache,
     scaled_dot_product_attention,
     unified_attention,
 )
+from rocke_tune._bench import draw, new_figure
+from rocke_tune._benchmark import Timing, interleaved
 
 HEADS, KV_HEADS, PAGE, ROUNDS = 32, 8, 16, 20
 PREFILL = [

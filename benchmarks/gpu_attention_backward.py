@@ -12,11 +12,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpu_attention import HEADS, KV_HEADS, PREFILL, ROUNDS, normal
-from rocke._benchmark import interleaved
 from rocke_family_attention import (
     scaled_dot_product_attention,
     scaled_dot_product_attention_backward,
 )
+from rocke_tune._benchmark import interleaved
 
 
 def compare(batch: int, length: int, features: int, causal: bool) -> float | None:

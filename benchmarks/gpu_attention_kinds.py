@@ -13,7 +13,6 @@ from collections.abc import Callable
 import torch
 
 from gpu_attention import HEADS, KV_HEADS, ROUNDS, normal
-from rocke._benchmark import interleaved
 from rocke_family_attention import (
     block_sparse_attention,
     fp8_attention,
@@ -21,6 +20,7 @@ from rocke_family_attention import (
     scaled_dot_product_attention,
 )
 from rocke_family_attention._reference import dropout_factors
+from rocke_tune._benchmark import interleaved
 
 SHAPES = [
     *((4, 4096, features, causal) for features in (128, 64) for causal in (False, True)),

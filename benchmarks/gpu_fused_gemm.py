@@ -13,8 +13,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import rocke
-from rocke._benchmark import OURS, import_torch, interleaved
 from rocke_family_gemm import grouped_matmul, matmul
+from rocke_tune._benchmark import OURS, import_torch, interleaved
 
 ROUNDS = 20
 torch = import_torch()

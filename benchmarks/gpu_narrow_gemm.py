@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 import rocke
-from rocke._benchmark import interleaved
 from rocke_family_gemm import matmul
+from rocke_tune._benchmark import interleaved
 
 ROUNDS, CHECKED_ROWS = 20, 256
 KINDS = ("tensor", "row", "block", "tensor-fast", "row-fast", "int8")

@@ -166,7 +166,7 @@ def test_processes_that_share_a_cache_all_get_the_same_binary(tmp_path):
 
 
 def test_bench_refuses_to_time_the_emulator(monkeypatch):
-    monkeypatch.setattr("rocke._benchmark.matching_gpu", lambda target: None)
+    monkeypatch.setattr("rocke_tune._benchmark.matching_gpu", lambda target: None)
     assert "no gfx942 GPU here" in command("bench", "gemm", "--arch", "gfx942").stderr
     assert "choose from large, skinny" in command("bench", "gemm", "--set", "huge").stderr
     assert "its own requests" in command("bench", "gemm", "--set", "large", "--M", 1).stderr

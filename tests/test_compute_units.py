@@ -75,8 +75,8 @@ def test_tuning_builds_and_scores_for_a_partition(partition, tmp_path, monkeypat
     spec = {"tile_m": 16, "tile_n": 16, "tile_k": 16, "warp_m": 1, "warp_n": 1, "persistent": True}
     gemm = rocke.families()["gemm"]
     space = Space(specs=lambda *_: [("general", spec)], smaller=lambda request: request)
-    monkeypatch.setattr("rocke._tuning._points.family_of", lambda _: evolve(gemm, space=space))
-    monkeypatch.setattr("rocke._tuning._sweep.family_of", lambda _: evolve(gemm, space=space))
+    monkeypatch.setattr("rocke._dispatch._points.family_of", lambda _: evolve(gemm, space=space))
+    monkeypatch.setattr("rocke_tune._sweep.family_of", lambda _: evolve(gemm, space=space))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "shapes.csv").write_text("M,N,K\n320,256,8\n")
     options = ["shapes.csv", "--arch=gfx942", "--counted", "--json", "-j1"]

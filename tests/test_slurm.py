@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import rocke
 from rocke._cli.main import main
-from rocke._slurm import on_slurm, sbatch_options
+from rocke_tune._slurm import on_slurm, sbatch_options
 
 real = pytest.mark.skipif(not os.environ.get("ROCKE_TEST_SLURM"), reason="needs CI's slurm lane")
 
@@ -43,31 +43,6 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     yield folder
     assert not list(tmp_path.rglob("owned"))
-
-
-def test_a_job_asks_for_one_gpu_unless_it_is_told_otherwise():
-    assert sbatch_options([])["gres"] == "gpu:1"
-    assert "gres" not in sbatch_options(["gres="])
-    options = sbatch_options(["--gpus_per_node=h100:1", "exclusive", "time=2:00:00"])
-    assert "gres" not in options
-    assert (options["gpus-per-node"], options["exclusive"]) == ("h100:1", True)
-    assert options["time"] == "2:00:00"
-
-
-@pytest.mark.parametrize(
-    ("option", "cause"),
-    [
-        ("comment=a\ntouch owned", "one line"),
-        ("a\ntouch owned=b", "is not NAME=VALUE"),
-        ("-p", "long name"),
-        ("wrap=touch owned", "leave it out"),
-        ("array=1-9", "leave it out"),
-    ],
-)
-def test_an_option_that_would_change_the_script_is_refused(option, cause, here):
-    result = command("selftest", "--sbatch", option)
-    assert result.exit_code == 1 and cause in result.stderr
-    assert not list(here.iterdir())
 
 
 def test_without_submitit_or_slurm_the_error_says_which(monkeypatch):

@@ -13,15 +13,14 @@ from click.testing import CliRunner
 import manual
 import rocke
 import stranger
-from rocke._cli import _tune
 from rocke._cli.main import main
+from rocke._dispatch._points import points_for
 from rocke._registry import registry
-from rocke._tuning import _building, _counting, _sweep
-from rocke._tuning._points import points_for
 from rocke.plugin import Expected, Resources, Space, hookimpl
 from rocke.testing import use_plugins
 from rocke_family_attention import AttentionRequest
 from rocke_family_gemm import GemmRequest
+from rocke_tune import _building, _counting, _sweep, _tune
 
 WIDTHS = Space(
     specs=lambda request, target: [("sized", {"threads": n}) for n in (64, 256, 1024, 2048)],
@@ -202,7 +201,7 @@ def test_bank_conflicts_count_against_a_spec(here):
     tile = {"tile_m": 64, "tile_n": 64, "tile_k": 64}
     specs = [("general", {**tile, "lds_swizzle": swizzled}) for swizzled in (False, True)]
     gemm = attrs.evolve(rocke.families()["gemm"], space=Space(lambda request, target: specs))
-    kinds = ("targets", "candidates", "compilers", "runtimes", "emulators")
+    kinds = ("targets", "candidates", "compilers", "runtimes", "emulators", "commands")
     declared = {kind: registry().all(kind) for kind in kinds} | {"families": [gemm]}
     hooks = {f"rocke_{k}": hookimpl(lambda self, *, v=v: v) for k, v in declared.items()}
     (here / "shapes.csv").write_text("M,N,K\n64,64,256\n")

@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 
+import click
 import pytest
 from click.testing import CliRunner
 
+from rocke import LaunchError
 from rocke._cli.main import main
 from rocke.ir import parse
-from rocke.plugin import Lowering
+from rocke.plugin import Command, Lowering, Runner
 from rocke.testing import use_plugins
 
 
@@ -23,6 +25,29 @@ def test_with_no_family_the_commands_say_how_to_add_one():
             result = rocke(*arguments)
             assert result.exit_code == status
             assert "No kernel family is installed. Add one with pip" in result.output
+
+
+def test_a_plugin_adds_a_command_and_a_broken_one_harms_no_other(hooks, caplog):
+    hello = click.Command("hello", callback=lambda: click.echo("hi"))
+    commands = {"hello": lambda: hello, "plugins": lambda: hello, "broken": lambda: 1 / 0}
+    extra = hooks(commands=[Command(name=name, load=load) for name, load in commands.items()])
+    with use_plugins({"extra": extra}, installed=False):
+        assert rocke("hello").stdout == "hi\n"
+        assert "\n  hello" in rocke("--help").stdout
+        assert "extra's command broken does not load: division" in rocke("broken", "-x", 1).stderr
+        assert rocke("plugins").stdout.startswith("extra 0")
+        assert "extra's command plugins is not in use" in caplog.text
+        assert "Plugins add commands" in rocke("tune").stderr
+
+
+def test_selftest_goes_to_the_runner_whose_option_is_given(toy, hooks):
+    def run(tasks, host):
+        raise LaunchError(f"{host} was asked for {len(tasks)} task")
+
+    runner = Runner(name="far", options=lambda: [click.Option(["--host"])], run=run)
+    with use_plugins({**toy.plugins, "extra": hooks(runners=[runner])}, installed=False):
+        assert "node7 was asked for 1 task" in rocke("selftest", "--host", "node7").stderr
+        assert "unknown arch" in rocke("selftest", "--arch", "absent").stderr
 
 
 def test_importing_loads_no_plugin():

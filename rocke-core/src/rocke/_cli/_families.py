@@ -21,6 +21,12 @@ NO_FAMILY = (
 )
 
 
+def require_families() -> None:
+    """Ends a command that needs a family, with the remedy, if none is installed."""
+    if not registry().all("families"):
+        raise click.ClickException("\n".join([NO_FAMILY, *registry().problems]))
+
+
 class FamilyGroup(click.Group):
     """`rocke COMMAND FAMILY ...`: calls `command`'s function with a `Case` and its own options."""
 
@@ -32,8 +38,7 @@ class FamilyGroup(click.Group):
         return [family.name for family in registry().all("families")]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if not registry().all("families"):
-            raise click.ClickException("\n".join([NO_FAMILY, *registry().problems]))
+        require_families()
         family: Family = registry().get("families", cmd_name, "family")
         fields = list(request_options(family))
 
@@ -51,8 +56,9 @@ class FamilyGroup(click.Group):
         )
 
 
-def for_each_family(name: str) -> Callable[[Callable[..., None]], FamilyGroup]:
-    return lambda function: FamilyGroup(click.command(name)(function))
+def for_each_family(name: str, **settings: Any) -> Callable[[Callable[..., None]], FamilyGroup]:
+    """Like `click.command`, for `rocke NAME FAMILY ...`. The function first takes a `Case`."""
+    return lambda function: FamilyGroup(click.command(name, **settings)(function))
 
 
 _SELECTION = (

@@ -18,6 +18,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def to_json(data: object) -> str:
+    """The text that a command's `--json` prints."""
     return json.dumps(data, indent=2, default=str, allow_nan=False)
 
 
@@ -27,6 +28,7 @@ def finite(number: float) -> float | None:
 
 
 def table(rows: Iterable[Sequence[object]]) -> None:
+    """Prints rows with their columns aligned."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -46,7 +48,7 @@ def describe(choice: Choice) -> dict[str, Any]:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """All of it or nothing. A link is followed, and a device or a pipe is written to as it is."""
+    """Replaces a file atomically. It follows a link, and writes to a device or a pipe as it is."""
     target = path.resolve()
     temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:

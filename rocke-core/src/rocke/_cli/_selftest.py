@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from rocke._cli._families import NO_FAMILY
 from rocke._cli._kernels import compiler_option
 from rocke._cli._output import finite, to_json, write_file
 from rocke._cli._status import health_report, plugin_report
-from rocke._cli._where import running, slurm_options
 from rocke._errors import ArgumentError, LaunchError, RockeError
 from rocke._registry import registry
 from rocke._runtime._devices import (
@@ -39,7 +38,25 @@ _REPORT_VERSION = 1
 _REPEATS = 20
 
 
-@click.command()
+class _WithRunners(click.Command):
+    """A command that also takes the options of every installed runner."""
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        added = (option for runner in registry().all("runners") for option in runner.options())
+        return [*super().get_params(ctx), *added]
+
+
+def _running(task: Callable[[], Generator[Any]], values: Mapping[str, Any]) -> Generator[Any]:
+    """Yields the task's items, from the runner whose options were given, or else from here."""
+    for runner in registry().all("runners"):
+        own = {option.name: values[option.name] for option in runner.options()}
+        if any(own.values()):
+            yield from runner.run([task], **own)
+            return
+    yield from task()
+
+
+@click.command(cls=_WithRunners)
 @click.option("--arch", help="By default the local GPU's, or else the default target.")
 @click.option("--only", default="*", metavar="PATTERN", help="Cases such as 'gemm/skinny*'.")
 @click.option("--emulate", "emulated", is_flag=True, help="Use the emulator, even with a GPU.")
@@ -52,20 +69,18 @@ _REPEATS = 20
     help="The report.",
 )
 @compiler_option
-@slurm_options
 def selftest(
     arch: str | None,
     only: str,
     emulated: bool,
     output: Path,
     compiler: str | None,
-    slurm: bool,
-    sbatch: Sequence[str],
+    **where: Any,
 ) -> None:
     """Run every family's conformance cases and timings on this machine's GPU, or on a cluster's."""
     results: list[dict[str, Any]] = []
     task = functools.partial(_events, arch, only, compiler, emulated)
-    with running([task], slurm, sbatch) as events:
+    with contextlib.closing(_running(task, where)) as events:
         for kind, event in events:
             if kind == "report":
                 click.echo(f"{event.pop('count')} cases on {event['device']}")
@@ -86,7 +101,7 @@ def selftest(
 
 def _events(
     arch: str | None, only: str, compiler: str | None, emulated: bool
-) -> Iterator[tuple[str, Any]]:
+) -> Generator[tuple[str, Any]]:
     """The report's head, and then each case's name and its result."""
     target = get_target(arch)
     if not emulated and matching_gpu(target) is None:

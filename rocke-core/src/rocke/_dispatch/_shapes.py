@@ -27,7 +27,7 @@ def kind_of(hint: object) -> type:
 
 
 def shape_of(request: Request) -> dict[str, Any]:
-    """With its `dtype`, but no other field at its default, or that follows from the rest."""
+    """A request's fields, less those at their default (but `dtype`) or that follow from others."""
     fields = list(shape_fields(type(request)))
     values = ((f, getattr(request, f.name)) for f in fields)
     shape = {f.alias: v for f, v in values if v != f.default or f.name == "dtype"}
@@ -49,6 +49,7 @@ def key_of(request: Request) -> dict[str, Any]:
 
 
 def shape_line(family: str, arch: str | None, request: Request) -> str:
+    """The line of JSON that stands for a request in a file of shapes."""
     return json.dumps({"family": family, "arch": arch, **shape_of(request)}, default=str)
 
 

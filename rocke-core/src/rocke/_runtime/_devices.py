@@ -58,6 +58,7 @@ def runs(device: Device, target: Target) -> bool:
 
 
 def matching_gpu(target: Target) -> Device | None:
+    """The first local GPU that runs `target`, if there is one."""
     return next((device for device in local_devices()[0] if runs(device, target)), None)
 
 
@@ -109,6 +110,12 @@ def compute_units_of(target: Target, device: Device | None = None) -> int:
     return getattr(device, "compute_units", 0) or target.compute_units
 
 
+def local_target(arch: str | None, compute_units: int | None = None) -> Target:
+    """The target that dispatch chooses for: by default, with the local GPU's compute units."""
+    target = get_target(arch)
+    return with_compute_units(target, compute_units or compute_units_of(target))
+
+
 @frozen
 class Emulation:
     """The settings of an `emulate` block, and what its kernels did."""
@@ -152,7 +159,7 @@ def device_for(target: Target) -> Iterator[tuple[Device, bool]]:
             yield gpu, False
         return
 
-    emulator = _emulator_for(target)
+    emulator = emulator_for(target)
     if emulation is None:
         _announce(emulator.name)
         emulation = Emulation()
@@ -163,7 +170,8 @@ def device_for(target: Target) -> Iterator[tuple[Device, bool]]:
         yield device, not emulation.copy
 
 
-def _emulator_for(target: Target) -> Emulator:
+def emulator_for(target: Target) -> Emulator:
+    """The installed emulator that runs `target`. Without one, it raises `LaunchError`."""
     emulators: list[Emulator] = registry().all("emulators")
     for emulator in emulators:
         if emulator.api == target.api and target.processor in emulator.targets:

@@ -34,7 +34,7 @@ def read_shapes(
     note: Callable[[str], None],
     skipped: dict[int, str] | None = None,
 ) -> list[Request]:
-    """The distinct ones, in order.
+    """The distinct requests in a file of shapes, in order.
 
     Args:
         family: Of the rows that name none. Rows that name another are left out.

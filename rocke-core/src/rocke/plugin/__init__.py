@@ -15,6 +15,7 @@ from rocke.plugin._backend import (
     Template,
     Toolchain,
 )
+from rocke.plugin._command import Command, Runner
 from rocke.plugin._extent import Axis, Extent
 from rocke.plugin._family import (
     Array,
@@ -39,10 +40,10 @@ from rocke.plugin._table import tuning_table
 from rocke.plugin._tensor import Storage, Tensor
 
 __all__ = [
-    "API_VERSION", "Array", "Axis", "Call", "Candidate", "Case", "Compiler", "Conformance",
-    "Device", "Emulator", "Engine", "Expected", "Extent", "Fact", "Family", "Heuristic", "Input",
-    "Launch", "Lowering", "Pass", "Problem", "Program", "Request", "Resources", "Runtime",
-    "ShapeFile", "ShapeFormat", "Space", "Storage", "Template", "Tensor", "TensorMap", "Toolchain",
-    "choices", "dtype_name", "hookimpl", "isolated", "no_fork", "numpy_dtype", "scalar_type",
-    "tuning_table",
+    "API_VERSION", "Array", "Axis", "Call", "Candidate", "Case", "Command", "Compiler",
+    "Conformance", "Device", "Emulator", "Engine", "Expected", "Extent", "Fact", "Family",
+    "Heuristic", "Input", "Launch", "Lowering", "Pass", "Problem", "Program", "Request",
+    "Resources", "Runner", "Runtime", "ShapeFile", "ShapeFormat", "Space", "Storage", "Template",
+    "Tensor", "TensorMap", "Toolchain", "choices", "dtype_name", "hookimpl", "isolated", "no_fork",
+    "numpy_dtype", "scalar_type", "tuning_table",
 ]  # fmt: skip

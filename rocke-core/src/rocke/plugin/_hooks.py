@@ -8,6 +8,7 @@ import pluggy
 
 from rocke.ir import OpDef
 from rocke.plugin._backend import Compiler, Emulator, Engine, Lowering, Pass, Runtime, Template
+from rocke.plugin._command import Command, Runner
 from rocke.plugin._family import Candidate, Family, Heuristic
 from rocke.target import Target
 
@@ -83,6 +84,16 @@ class Hooks:
         """Starting points for `rocke new`."""
         return ()
 
+    @_hookspec
+    def rocke_commands(self) -> Iterable[Command]:
+        """Subcommands of `rocke`."""
+        return ()
+
+    @_hookspec
+    def rocke_runners(self) -> Iterable[Runner]:
+        """Other machines for `rocke selftest` to run on."""
+        return ()
+
 
 KINDS: dict[str, type] = {
     "targets": Target,
@@ -97,5 +108,7 @@ KINDS: dict[str, type] = {
     "runtimes": Runtime,
     "emulators": Emulator,
     "templates": Template,
+    "commands": Command,
+    "runners": Runner,
 }
 """What each hook returns, by its name without the prefix."""

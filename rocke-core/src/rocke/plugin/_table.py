@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,17 @@ _FIRST = 10**9
 _TEXTS, _MAPPINGS = ("family", "arch", "candidate"), ("request", "facts", "spec")
 
 
+def dump_entries(entries: Iterable[Mapping[str, Any]]) -> bytes:
+    """The file of a table with these entries, one to a line. It refuses more than can be read."""
+    lines = ",\n".join(map(json.dumps, entries))
+    text = f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{lines}\n]}}\n'
+    if len(text) > MAX_TABLE_BYTES:
+        raise ArgumentError(f"the tuning table is full at {MAX_TABLE_BYTES} bytes; use another")
+    return text.encode()
+
+
 def read_entries(path: Path) -> list[dict[str, Any]]:
+    """The entries of a table's file, checked for their form."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TABLE_BYTES + 1)

@@ -1,5 +1,5 @@
 """For the tests of plugins. The pytest suites are in `rocke.testing.suites`."""
 
-from rocke.testing._cases import Outcome, cases, run_case, seed_hypothesis, use_plugins
+from rocke.testing._cases import Outcome, cases, run_case, run_plan, seed_hypothesis, use_plugins
 
-__all__ = ["Outcome", "cases", "run_case", "seed_hypothesis", "use_plugins"]
+__all__ = ["Outcome", "cases", "run_case", "run_plan", "seed_hypothesis", "use_plugins"]

@@ -74,7 +74,7 @@ def run_case(
 def run_plan(
     plan: Callable[..., Any], inputs: Mapping[str, Any], expected: Sequence[Expected]
 ) -> tuple[float, float, str | None]:
-    """An `Outcome`'s `error`, `worst` and `failure`."""
+    """Runs a plan on given inputs, and returns an `Outcome`'s `error`, `worst` and `failure`."""
     buffers = {name: _buffer(v) for name, v in inputs.items() if isinstance(v, np.ndarray)}
     before = {name: buffer.copy() for name, buffer in buffers.items()}
 

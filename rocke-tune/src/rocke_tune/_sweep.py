@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,19 +14,24 @@ import attrs
 from attrs import frozen
 
 import rocke
-from rocke._benchmark import preload_torch
-from rocke._dispatch._choice import family_of
-from rocke._dispatch._shapes import key_of, shape_of
-from rocke._errors import ArgumentError, LaunchError, UnsupportedError
-from rocke._registry import registry
-from rocke._runtime._devices import compute_units_of, get_target, matching_gpu, with_compute_units
-from rocke._tuning._building import Built, Workshop, build_all
-from rocke._tuning._counting import Tally
-from rocke._tuning._points import Point, points_for
-from rocke._tuning._timing import Timer
-from rocke._tuning._trial import Scorer, Trial
+from rocke import ArgumentError, LaunchError, UnsupportedError, get_target
 from rocke.plugin import Family, Request
 from rocke.target import Target
+from rocke.tuning import (
+    Point,
+    emulator_for,
+    family_of,
+    key_of,
+    local_target,
+    matching_gpu,
+    points_for,
+    shape_of,
+)
+from rocke_tune._benchmark import preload_torch
+from rocke_tune._building import Built, Workshop, build_all
+from rocke_tune._counting import Tally
+from rocke_tune._timing import Timer
+from rocke_tune._trial import Scorer, Trial
 
 _MOST_AHEAD = 6
 """Shapes whose inputs and references are made, and held, before their turn."""
@@ -76,7 +82,7 @@ def sweep(requests: Sequence[Any], settings: Settings) -> Iterator[Compiled | Sw
     jobs = settings.jobs or len(os.sched_getaffinity(0))
     scorers = {target: _scorer(target, settings, jobs) for _, target in groups}
     for (family, target), own in groups.items():
-        local = with_compute_units(target, compute_units_of(target))
+        local = local_target(target.name)
         sweeping = _Sweep(family, local, scorers[target], settings, jobs)
         for start in range(0, len(own), _BATCH):
             yield from sweeping.run(own[start : start + _BATCH])
@@ -85,8 +91,8 @@ def sweep(requests: Sequence[Any], settings: Settings) -> Iterator[Compiled | Sw
 def _scorer(target: Target, settings: Settings, jobs: int) -> Scorer:
     if not settings.counted and (device := matching_gpu(target)):
         return Timer(device, settings.rounds, settings.graph)
-    for emulator in registry().all("emulators"):
-        if emulator.api == target.api and target.processor in emulator.targets and emulator.work:
+    with contextlib.suppress(LaunchError):
+        if (emulator := emulator_for(target)).work:
             return Tally(emulator, jobs)
     remedy = "leave --counted out" if matching_gpu(target) else "use such a GPU, or --slurm"
     raise LaunchError(f"nothing here times or counts {target.name}'s kernels; {remedy}")

@@ -44,7 +44,7 @@ def _remembering(family: Family) -> Family:
 
 
 def points_for(request: Request, target: Target) -> list[Point]:
-    """The first is what dispatch chooses with no table."""
+    """The legal specs for a request. The first is what dispatch chooses with no table."""
     family, plugins = _remembering(family_of(request)), registry()
     candidates = {c.name: c for c in plugins.all("candidates") if c.family == family.name}
     usual = {

@@ -17,11 +17,10 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
-from rocke._dispatch._choice import dispatch, family_of
-from rocke._errors import ArgumentError, LaunchError
-from rocke._runtime._devices import get_target, matching_gpu
+from rocke import ArgumentError, LaunchError, dispatch, get_target
 from rocke.expr import evaluate
 from rocke.plugin import Array, Case, Expected
+from rocke.tuning import family_of, matching_gpu
 
 OURS = "rocKE"
 

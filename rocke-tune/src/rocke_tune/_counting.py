@@ -19,16 +19,13 @@ from typing import Any
 import numpy as np
 from attrs import evolve
 
-from rocke._dispatch._choice import family_of
-from rocke._errors import ArgumentError, LaunchError
-from rocke._runtime._devices import emulate
-from rocke._runtime._plan import Plan
-from rocke._tuning._building import Workshop
-from rocke._tuning._points import Point
-from rocke._tuning._trial import Trial, ranked
+from rocke import ArgumentError, LaunchError, Plan, emulate
 from rocke.expr import evaluate
-from rocke.plugin import Array, Emulator, Request
-from rocke.testing._cases import run_plan
+from rocke.plugin import Array, Emulator, Program, Request
+from rocke.testing import run_plan
+from rocke.tuning import Point, family_of
+from rocke_tune._building import Workshop
+from rocke_tune._trial import Trial, ranked
 
 _MARGIN = 1.05
 """Counts miss what overlaps, which a heuristic may know. A smaller gain does not unseat one."""
@@ -102,7 +99,7 @@ class Tally:
             if not (workgroups := math.prod(evaluate(n, facts) for n in launch.grid)):
                 continue
             with emulate(check=True) as emulation:
-                _first_workgroup(plan, index)(**inputs, workspace=workspace)
+                _first_workgroup(plan, point.program, index)(**inputs, workspace=workspace)
             turns = -(-workgroups // target.compute_units)
             atoms = [atom for atom in target.mma_atoms if atom.op in binary.ops]
             spills = emulation.counters["spills"] = plan.kernels[index].resources.spills or 0
@@ -112,7 +109,7 @@ class Tally:
         return {"total": sum(parts.values()), **parts, **counts}
 
 
-def _first_workgroup(plan: Plan, index: int) -> Plan:
-    launch = evolve(plan._program.launches[index], grid=(1,))
-    program = evolve(plan._program, launches=(launch,))
+def _first_workgroup(plan: Plan, program: Program, index: int) -> Plan:
+    """A plan that runs only the first workgroup of one of its kernels."""
+    program = evolve(program, launches=(evolve(program.launches[index], grid=(1,)),))
     return evolve(plan, kernels=plan.kernels[index : index + 1], program=program)

@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from rocke._benchmark import Testbed, import_torch, interleaved
-from rocke._dispatch._choice import family_of
-from rocke._errors import ArgumentError, LaunchError
-from rocke._tuning._building import Workshop
-from rocke._tuning._points import Point
-from rocke._tuning._trial import Trial, ranked
+from rocke import ArgumentError, LaunchError
 from rocke.plugin import Device, Expected, Request
+from rocke.tuning import Point, family_of
+from rocke_tune._benchmark import Testbed, import_torch, interleaved
+from rocke_tune._building import Workshop
+from rocke_tune._trial import Trial, ranked
 
 _HEATS, _FINALISTS = 3, 5
 

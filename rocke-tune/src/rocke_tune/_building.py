@@ -15,17 +15,19 @@ from typing import Any
 
 from attrs import frozen
 
-from rocke._compile._compiler import compile_kernel, find_toolchain
-from rocke._dispatch._choice import program_of
-from rocke._errors import CompileError, LaunchError, RockeError
-from rocke._registry import registry
-from rocke._runtime._devices import get_target, matching_gpu, with_compute_units
-from rocke._runtime._kernel import CompiledKernel
-from rocke._runtime._plan import Plan
-from rocke._tuning._points import Point
+from rocke import (
+    CompiledKernel,
+    CompileError,
+    LaunchError,
+    Plan,
+    RockeError,
+    compile_kernel,
+    families,
+)
 from rocke.ir import Type
 from rocke.plugin import Family, Request, Resources
 from rocke.target import Target
+from rocke.tuning import Point, find_toolchain, local_target, matching_gpu
 
 
 @frozen(kw_only=True)
@@ -45,11 +47,10 @@ Built = tuple[Binary, ...] | str
 
 
 def _build(family_name: str, arch: str, spec: Any, *, compute_units: int, is_timed: bool) -> Built:
-    family = registry().get("families", family_name, "family")
-    target = with_compute_units(get_target(arch), compute_units)
+    family, target = families()[family_name], local_target(arch, compute_units)
     binaries = []
     try:
-        for launch in program_of(family, spec, target).launches:
+        for launch in family.program(spec, target).launches:
             compiled = compile_kernel(kernel := launch.build(), target)
             if is_timed and (device := matching_gpu(target)):
                 # A driver that compiles what it loads caches that, and so spares the parent.

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rocke._errors import ArgumentError
-from rocke.plugin._table import FORMAT, MAX_TABLE_BYTES, VERSION, read_entries
+from rocke import ArgumentError
+from rocke.tuning import dump_entries, read_entries
 
 MAX_ENTRIES = 10_000
-"""At about 1,600 bytes each, so many fit in `MAX_TABLE_BYTES`."""
+"""At about 1,600 bytes each, so many fit in the largest table that the core reads."""
 
 _SHARE_OF_TIME = 0.05
 """Writing a large table may take this much of a sweep."""
@@ -50,11 +50,7 @@ class Store:
             for entry in self._unsaved:
                 if not _outranks(entries.get(key := _key(entry)), entry):
                     entries[key] = entry
-            lines = ",\n".join(json.dumps(entry) for entry in entries.values())
-            text = f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [\n{lines}\n]}}\n'
-            if len(text) > MAX_TABLE_BYTES:
-                raise ArgumentError(f"{self._path} is full at {MAX_TABLE_BYTES} bytes; use another")
-            self._write(self._path, text.encode())
+            self._write(self._path, dump_entries(entries.values()))
         self.entries, self._unsaved = entries, []
 
     def _read(self) -> dict[str, dict[str, Any]]:

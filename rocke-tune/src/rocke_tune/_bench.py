@@ -13,24 +13,22 @@ from typing import Any
 import attrs
 import click
 
-from rocke._benchmark import OURS, Timing, measure
-from rocke._cli._families import for_each_family
-from rocke._cli._output import json_option, table, to_json, write_file
-from rocke._cli._where import running, slurm_options
-from rocke._dispatch._choice import family_of
-from rocke._errors import ArgumentError, choices
-from rocke.plugin import Case, Request
+from rocke import ArgumentError
+from rocke.cli import for_each_family, json_option, table, to_json, write_file
+from rocke.plugin import Case, Request, choices
+from rocke.tuning import family_of
+from rocke_tune._benchmark import OURS, Timing, measure
+from rocke_tune._slurm import OPTIONS, running
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@for_each_family("bench")
+@for_each_family("bench", params=[*OPTIONS])
 @click.option("--set", "shapes", help="One of the family's sets of shapes, in place of a request.")
 @click.option("--rounds", type=click.IntRange(1), default=50, show_default=True)
 @click.option("--graph", is_flag=True, help="Time replays of a captured graph, on every side.")
 @click.option("--plot", type=_FILE, help="Draw the ratios in an .svg or .png file.")
 @click.option("-o", "--output", type=_FILE, help="Write the JSON to a file too.")
-@slurm_options
 @json_option
 def bench(
     case: Case,
@@ -47,8 +45,7 @@ def bench(
     figure = new_figure(plot) if plot else None
     requests = _requests(case.request, shapes) if shapes else [case.request]
     timed = [attrs.evolve(case, name=_label(request), request=request) for request in requests]
-    with running([functools.partial(_measured, timed, rounds, graph)], slurm, sbatch) as items:
-        timings = list(items)
+    timings = list(running([functools.partial(_measured, timed, rounds, graph)], slurm, sbatch))
     peers = list(timings[0].ratios)
     means = {peer: statistics.geometric_mean(t.ratios[peer] for t in timings) for peer in peers}
     cases = [{**attrs.asdict(timing), "ratios": timing.ratios} for timing in timings]

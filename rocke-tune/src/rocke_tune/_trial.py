@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from attrs import Factory, frozen
 
-from rocke._tuning._building import Workshop
-from rocke._tuning._points import Point
 from rocke.plugin import Request
+from rocke.tuning import Point
+from rocke_tune._building import Workshop
 
 
 @frozen(eq=False)

@@ -13,18 +13,13 @@ from typing import Any
 
 import click
 
-from rocke._benchmark import preload_torch
-from rocke._cli._families import NO_FAMILY
-from rocke._cli._output import json_option, table, to_json, write_file
-from rocke._cli._where import running, slurm_options
-from rocke._dispatch._choice import family_of
-from rocke._dispatch._shapes import shape_line
-from rocke._errors import ArgumentError
-from rocke._registry import registry
-from rocke._runtime._devices import get_target
-from rocke._shape_files import read_shapes
-from rocke._tuning._store import MAX_ENTRIES, Store
-from rocke._tuning._sweep import Compiled, Settings, Swept, sweep
+from rocke import ArgumentError, get_target
+from rocke.cli import json_option, require_families, table, to_json, write_file
+from rocke.tuning import family_of, read_shapes, shape_line
+from rocke_tune._benchmark import preload_torch
+from rocke_tune._slurm import OPTIONS, running
+from rocke_tune._store import MAX_ENTRIES, Store
+from rocke_tune._sweep import Compiled, Settings, Swept, sweep
 
 _UNITS = {"timed": "seconds", "counted": "work"}
 _HEADINGS = {
@@ -36,7 +31,7 @@ _HEADINGS = {
 }
 
 
-@click.command()
+@click.command(params=[*OPTIONS])
 @click.argument("shapes", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "-o",
@@ -69,7 +64,6 @@ _HEADINGS = {
 @click.option(
     "--list", "only_list", is_flag=True, help="Print the shapes as they are read, and stop."
 )
-@slurm_options
 @click.option(
     "--slurm-jobs", type=click.IntRange(1, 256), help="Divide the shapes among so many Slurm jobs."
 )
@@ -94,8 +88,7 @@ def tune(
 
     Run it again to resume. Dispatch and `rocke bundle` follow the tables in ROCKE_TUNING.
     """
-    if not registry().all("families"):
-        raise ArgumentError("\n".join([NO_FAMILY, *registry().problems]))
+    require_families()
     if not (only_list or method["counted"] or slurm or sbatch or slurm_jobs):
         preload_torch()  # Reading a row may ask for the GPU's arch.
     skipped: dict[int, str] = {}
@@ -123,7 +116,7 @@ def tune(
     tasks = [functools.partial(sweep, requests[a:b], how) for a, b in itertools.pairwise(bounds)]
     results = []
     try:
-        with running(tasks, slurm or bool(slurm_jobs), sbatch) as events:
+        with contextlib.closing(running(tasks, slurm or bool(slurm_jobs), sbatch)) as events:
             for swept in _with_progress(events, len(requests)):
                 results.append(_result(swept, finished))
                 if swept.entry and not store.add(swept.entry):

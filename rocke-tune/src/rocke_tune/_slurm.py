@@ -18,13 +18,26 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rocke._errors import ArgumentError, LaunchError, RockeError
+import click
+
+from rocke import ArgumentError, LaunchError, RockeError
 
 Item = TypeVar("Item")
+
+OPTIONS = (
+    click.Option(["--slurm"], is_flag=True, help="Run on a GPU node of this Slurm cluster."),
+    click.Option(
+        ["--sbatch"],
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="An option of sbatch, such as partition=gpu. It implies --slurm.",
+    ),
+)
 
 _DEFAULTS = {"job-name": "rocke", "time": "60", "cpus-per-task": "4", "gres": "gpu:1"}
 _REPLACED_BY = {"gres": "gpus", "cpus-per-task": "cpus-per-gpu"}
@@ -37,6 +50,16 @@ _LENGTH_BYTES = 8
 _POLL, _LONGEST_PAUSE = 0.2, 15.0
 _GRACE = 5.0
 """Seconds for a shared file system to show what an ended job wrote."""
+
+
+def running(
+    tasks: Sequence[Callable[[], Iterable[Item]]], slurm: bool, sbatch: Sequence[str]
+) -> Generator[Item]:
+    """Yields the tasks' items: from the cluster if either option is given, or else from here."""
+    if slurm or sbatch:
+        yield from on_slurm(tasks, sbatch_options(sbatch), partial(click.echo, err=True))
+    else:
+        yield from (item for task in tasks for item in task())
 
 
 def sbatch_options(texts: Sequence[str]) -> dict[str, str | bool]:

@@ -1,0 +1,1 @@
+"""`rocke tune` and `rocke bench`, and running on Slurm. It is used through the `rocke` command."""
