@@ -155,14 +155,15 @@ def test_processes_that_share_a_cache_all_get_the_same_binary(tmp_path):
     assert compile_at_once("die") == [b""]
     (digest,) = set(compile_at_once("die", *["live"] * 7)[1:])
     assert len(digest) == 65
-    (entry,) = tmp_path.glob("*.bin")
-    whole = entry.read_bytes()
-    entry.write_bytes(whole[:1000])
+    entries = {entry: entry.read_bytes() for entry in tmp_path.glob("*.bin")}
+    assert len(entries) == 2  # The spec's lowered kernel, and its binary.
+    for entry, whole in entries.items():
+        entry.write_bytes(whole[:1000])
     tmp_path.chmod(0o555)
     assert compile_at_once("read-only") == [digest]
     tmp_path.chmod(0o755)
     assert compile_at_once("live") == [digest]
-    assert entry.read_bytes() == whole
+    assert {entry: entry.read_bytes() for entry in entries} == entries
 
 
 def test_bench_refuses_to_time_the_emulator(monkeypatch):

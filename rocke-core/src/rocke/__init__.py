@@ -7,6 +7,7 @@ and shipped with `rocke.plugin`.
 import importlib as _importlib
 import typing as _typing
 
+from rocke import _compile  # noqa: F401  It notes the time.
 from rocke._dispatch._choice import Choice, Verdict, dispatch, families
 from rocke._errors import (
     ArgumentError,

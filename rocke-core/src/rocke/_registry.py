@@ -47,6 +47,11 @@ class Source:
         return self._metadata.name if self._metadata else self.name
 
     @property
+    def package(self) -> str:
+        """The top-level package of an installed plugin. It is empty for any other."""
+        return self.name.partition(":")[0].partition(".")[0].strip() if self._metadata else ""
+
+    @property
     def version(self) -> str:
         return self._metadata.version if self._metadata else "0"
 

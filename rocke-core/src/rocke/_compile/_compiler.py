@@ -7,7 +7,7 @@ import re
 
 from attrs import frozen
 
-from rocke._compile._cache import cached
+from rocke._compile._cache import load, store
 from rocke._compile._lowering import lower_kernel
 from rocke._errors import ArgumentError, CompileError, UnsupportedError, choices
 from rocke._fork import no_fork
@@ -15,7 +15,7 @@ from rocke._registry import registry
 from rocke._runtime._devices import get_target
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._serving import require_compiling
-from rocke.ir import KernelDef
+from rocke.ir import KernelDef, Type
 from rocke.plugin import Compiler, Resources, Toolchain
 from rocke.target import Target
 
@@ -83,6 +83,22 @@ def lower_kernel_to_llvm(
 
 
 @frozen
+class Lowered:
+    """A kernel's LLVM IR, with what a launch must know of the kernel."""
+
+    name: str
+    threads: int
+    parameters: tuple[tuple[str, Type], ...]
+    llvm_ir: str
+
+    @staticmethod
+    def of(kernel: KernelDef, target: Target, flavor: str) -> Lowered:
+        llvm_ir = lower_kernel(kernel, target, flavor, lines=True)
+        parameters = tuple((name, value.type) for name, value in kernel.parameters)
+        return Lowered(kernel.name, kernel.threads, parameters, llvm_ir)
+
+
+@frozen
 class _Compiled:
     llvm_ir: str
     _toolchain: Toolchain
@@ -104,19 +120,26 @@ def compile_kernel(
     require_compiling(getattr(kernel, "name", "a kernel"))
     toolchain = find_toolchain(target, compiler)
     flavor = choose_flavor(target, None, toolchain)
-    llvm_ir = lower_kernel(kernel, target, flavor, lines=True)
-    key = f"{target.name}\n{toolchain.identity}\n{llvm_ir}"
-    try:
-        binary = cached(key, lambda: toolchain.compile(llvm_ir))
-    except CompileError as error:
-        if flavor == toolchain.flavor:
-            raise
-        raise CompileError(f"{flavor_mismatch(flavor, toolchain)}\n{error}") from None
+    return compile_lowered(Lowered.of(kernel, target, flavor), target, toolchain, flavor)
+
+
+def compile_lowered(
+    kernel: Lowered, target: Target, toolchain: Toolchain, flavor: str
+) -> CompiledKernel:
+    key = f"{target.name}\n{toolchain.identity}\n{kernel.llvm_ir}"
+    if (binary := load(key)) is None:
+        try:
+            binary = toolchain.compile(kernel.llvm_ir)
+        except CompileError as error:
+            if flavor == toolchain.flavor:
+                raise
+            raise CompileError(f"{flavor_mismatch(flavor, toolchain)}\n{error}") from None
+        store(key, binary)
     return CompiledKernel(
         name=kernel.name,
         target=target,
         threads=kernel.threads,
-        parameters=tuple((name, value.type) for name, value in kernel.parameters),
+        parameters=kernel.parameters,
         binary=binary,
-        origin=_Compiled(llvm_ir, toolchain),
+        origin=_Compiled(kernel.llvm_ir, toolchain),
     )

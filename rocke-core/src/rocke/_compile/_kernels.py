@@ -6,8 +6,9 @@ import functools
 from typing import Any, Protocol
 
 from rocke._compile._cache import cache_dir
-from rocke._compile._compiler import choose_flavor, compile_kernel, find_toolchain
+from rocke._compile._compiler import choose_flavor, compile_lowered, find_toolchain
 from rocke._compile._lowering import backend
+from rocke._compile._spec_cache import lowered_kernels
 from rocke._registry import registry
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._plan import Plan
@@ -50,5 +51,7 @@ def _kernels(
     family: Family, spec: Any, target: Target, compiler: str | None, setting: tuple[object, ...]
 ) -> tuple[CompiledKernel, ...]:
     """`setting` is all else that the result depends on."""
-    launches = family.program(spec, target).launches
-    return tuple(compile_kernel(launch.build(), target, compiler=compiler) for launch in launches)
+    toolchain = find_toolchain(target, compiler)
+    flavor = choose_flavor(target, None, toolchain)
+    kernels = lowered_kernels(family, spec, target, flavor)
+    return tuple(compile_lowered(kernel, target, toolchain, flavor) for kernel in kernels)

@@ -1,0 +1,94 @@
+"""A spec's lowered kernels, from the cache on disk if nothing that they depend on has changed.
+
+A stale hit would be a silent wrong result. So whatever cannot be put in the key, such as a plugin
+that is in no file or a spec that holds a function, is traced and lowered every time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from rocke._compile._cache import load, store
+from rocke._compile._compiler import Lowered
+from rocke._compile._lowering import backend, chosen_engine
+from rocke._compile._sources import source_digest
+from rocke._registry import registry
+from rocke.ir._types import parse_type
+from rocke.plugin import Family
+from rocke.target import Target
+
+_SELECTING = {"heuristics", "candidates"}
+"""These declarations choose a spec, and play no part in its kernels."""
+
+
+def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> list[Lowered]:
+    key = _key(family, spec, target, flavor)
+    if key and (entry := load(key)):
+        return [
+            Lowered(name, threads, tuple((n, parse_type(t)) for n, t in parameters), llvm_ir)
+            for name, threads, parameters, llvm_ir in json.loads(zlib.decompress(entry))
+        ]
+    launches = family.program(spec, target).launches
+    kernels = [Lowered.of(launch.build(), target, flavor) for launch in launches]
+    # Tracing imports modules, so a file that was edited meanwhile may have had a part in it.
+    if key and key == _key(family, spec, target, flavor):
+        rows = [
+            (k.name, int(k.threads), [(n, str(t)) for n, t in k.parameters], k.llvm_ir)
+            for k in kernels
+        ]
+        store(key, zlib.compress(json.dumps(rows).encode(), 1))
+    return kernels
+
+
+def _key(family: Family, spec: Any, target: Target, flavor: str) -> str | None:
+    engine, _ = chosen_engine()
+    plugins = [p for p in registry().plugins if {*filter(p.declared.get, p.declared)} - _SELECTING]
+    if (
+        backend() == "both"  # The user asks for the engines to be compared.
+        or not all(plugin.source.package for plugin in plugins)
+        or family not in registry().all("families")
+    ):
+        return None
+    packages = frozenset({"rocke", *(plugin.source.package for plugin in plugins)})
+    try:
+        plain = _plain(spec, packages)
+    except TypeError:
+        return None
+    if not (sources := source_digest(packages)):
+        return None
+    declared = [(p.source.name, {k: [*v] for k, v in p.declared.items()}) for p in plugins]
+    lowering = flavor, engine and (engine.name, engine.build_id())
+    return repr(("lowered", sources, declared, lowering, target.digest, family.name, plain))
+
+
+def _plain(value: Any, packages: frozenset[str]) -> object:
+    """Data whose `repr` tells all of a spec, even fields that its own `repr` or `==` passes over.
+
+    Raises:
+        TypeError: It holds more than data, or an object of a class from outside `packages`.
+    """
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str, bytes):
+        return value
+    if kind not in (tuple, list, frozenset, dict) and kind.__module__.split(".")[0] not in packages:
+        raise TypeError(kind)
+    if "<locals>" in kind.__qualname__:  # Two such classes can have one name.
+        raise TypeError(kind)
+    if isinstance(value, enum.Enum):
+        parts = [value.name, value.value]
+    elif attrs.has(kind):
+        parts = [getattr(value, field.name) for field in attrs.fields(kind)]
+    elif dataclasses.is_dataclass(kind):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(kind)]
+    elif isinstance(value, tuple | list | frozenset | dict):
+        parts = list(value.items() if isinstance(value, Mapping) else value)
+    else:
+        raise TypeError(kind)
+    return kind.__module__, kind.__qualname__, [_plain(part, packages) for part in parts]
