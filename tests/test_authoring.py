@@ -66,12 +66,12 @@ def fresh(tmp_path, monkeypatch):
     return sys.modules["rocke_family_fresh"], plugin, suite
 
 
-def test_a_new_family_refuses_what_it_would_get_wrong(fresh):
+def test_a_new_family_is_right_in_place_and_refuses_wrong_arguments(fresh):
     (package, plugin, _), x = fresh, np.ones(8, np.float32)
     with use_plugins({"mine": plugin}):
         assert package.run(x, x, 2, out=x, arch="gfx950").tolist() == [3] * 8
-        with pytest.raises(rocke.ArgumentError, match="out partly overlaps x"):
-            package.run(x[:4], x[:4], out=x[1:5])
+        package.run(x[:4], x[:4], out=x[1:5])
+        assert x.tolist() == [3, 6, 6, 6, 6, 3, 3, 3]
         with pytest.raises(rocke.ArgumentError, match="factor is 'two'"):
             package.run(x, x, "two")
         with pytest.raises(rocke.ArgumentError, match="size is 1.5"):

@@ -83,7 +83,7 @@ def _template(kind: str, wanted: str | None) -> Template:
         name="elementwise",
         kind="family",
         folder=Path(__file__).with_name("family_template"),
-        requires=("attrs>=24.1", "numpy>=2", *defaults),
+        requires=("numpy>=2", *defaults),
     )
     known = {each.name: each for each in (own, *registry().all("templates")) if each.kind == kind}
     if not known:

@@ -105,6 +105,11 @@ class Call:
     after: Sequence[tuple[Tensor, Tensor]] = ()
     in_place: frozenset[tuple[str, str]] = frozenset()
 
+    @property
+    def fields(self) -> Mapping[str, Any] | None:
+        """The inputs of the family's problem that the tensors state, if it has a signature."""
+        return getattr(self.request, "stated", None)
+
 
 @frozen(kw_only=True)
 class Case:
@@ -185,6 +190,8 @@ class Family:
         served: What `rocke bundle` serves unless it is told otherwise: grids of values for the
             request's fields, the others being the example's. By default the conformance cases.
         space: What `rocke tune` searches. By default the candidates.
+        signature: The `rocke.family.Signature` that `request`, `bind`, `problem` and `extents` come
+            from, if they do. rocke-torch makes an op from it.
         shape_formats: Gives the formats of other tools' files that `rocke tune` reads for it.
     """
 
@@ -201,6 +208,7 @@ class Family:
     extents: Mapping[str, Extent] = Factory(dict)
     served: Sequence[Mapping[str, Sequence[Any]]] = ()
     space: Space | None = None
+    signature: Any = None
     shape_formats: Callable[[], Iterable[ShapeFormat]] = tuple
 
 

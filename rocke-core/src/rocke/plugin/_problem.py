@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import Factory, frozen
 
+from rocke._errors import ArgumentError
 from rocke.expr import Condition, Term, evaluate
 
 
@@ -57,11 +58,21 @@ class Problem:
 
     def facts(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """For valid fields, of which None means the default. Lists are sorted, with their kinds."""
+        return self._facts(fields, is_checked=False)
+
+    def checked_facts(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """`facts`, but the first condition that fails is an `ArgumentError`."""
+        return self._facts(fields, is_checked=True)
+
+    def _facts(self, fields: Mapping[str, Any], *, is_checked: bool) -> dict[str, Any]:
         facts: dict[str, Any] = {}
         for step in self.steps:
-            if isinstance(step, Fact):
+            if isinstance(step, Condition):
+                if is_checked and (reason := step.failure(facts)):
+                    raise ArgumentError(reason)
+            elif isinstance(step, Fact):
                 facts[step.name] = evaluate(step.value, facts)
-            elif isinstance(step, Input):
+            else:
                 value = fields.get(step.name)
                 if value is None and step.default is not None:
                     value = evaluate(step.default, facts)

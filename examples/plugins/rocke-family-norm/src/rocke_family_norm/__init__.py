@@ -1,24 +1,50 @@
-"""RMSNorm and LayerNorm over the rows of a matrix."""
-
-from __future__ import annotations
+"""RMSNorm and LayerNorm along the last axis: the signature, the tuning and the reference."""
 
 from typing import Any
 
-import rocke as _rocke
-from rocke_family_norm._request import NormRequest
+import numpy as np
 
-__all__ = ["NormRequest", "layer_norm", "rms_norm"]
+from rocke.family import Config, Float, In, Out, Signature, Word, choice, family, hooks
+from rocke_family_norm._kernel import kernel
+
+
+class NormRequest(Signature, positional="rows columns dtype kind eps"):
+    """RMSNorm and LayerNorm."""
+
+    x = In("*rows columns", dtypes=("fp16", "bf16", "fp32"))
+    weight = In("columns", dtype=x.dtype)
+    bias = In("columns", dtype=x.dtype, optional=True)
+    kind = Word(("rms", "layer"), help="rms or layer")
+    eps = Float(1e-6, at_least=0)
+    out = Out("*rows columns", dtype=x.dtype, in_place=("x",))
+
+
+class Tiling(Config):
+    tile = choice(*(256 << n for n in range(8)))
+
+
+norm = family("norm", NormRequest, Tiling)
+norm.kernel(tile=lambda config: {"rows": 1, "columns": config.tile}, whole="columns")(kernel)
+rocke_families, rocke_candidates = hooks(norm)
+
+
+@norm.candidate
+def row(problem: type[NormRequest], target: Any) -> Tiling:
+    """The smallest tile that holds a row."""
+    return Tiling(tile=Tiling.tile.at_least(problem.columns))
+
+
+@norm.reference(sizes={"rows": (3, 8), "columns": (5, 1000, 33, 600, 4096)})
+def reference(x: Any, weight: Any, kind: str, eps: float, bias: Any = 0) -> Any:
+    x = x - x.mean(1, keepdims=True) * (kind == "layer")
+    return x / np.sqrt((x * x).mean(1, keepdims=True) + eps) * weight + bias
 
 
 def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, arch: str | None = None) -> Any:
     """`x / sqrt(mean(x ** 2) + eps) * weight`."""
-    return _rocke.run("norm", x, weight, eps=eps, arch=arch)
+    return norm(x, weight, eps=eps, arch=arch)
 
 
-def layer_norm(
-    x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, arch: str | None = None
-) -> Any:
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, arch: Any = None) -> Any:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`."""
-    if bias is None:
-        raise _rocke.ArgumentError("layer_norm needs a bias; pass zeros for none")
-    return _rocke.run("norm", x, weight, bias, eps=eps, arch=arch)
+    return norm(x, weight, bias, kind="layer", eps=eps, arch=arch)

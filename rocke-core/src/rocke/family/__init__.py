@@ -1,0 +1,44 @@
+"""Declares an operator once, and derives a family of kernels from that.
+
+A `Signature` lists tensors over named axes, and scalars. From it come the request, the problem
+that C states, the binding of users' arrays and its checks, the commands' options, random inputs,
+and a kernel's parameters and views. `family` adds a kernel, its candidates and its reference.
+"""
+
+from rocke.family._binding import Binding, broadcast_shapes, broadcast_to, merge_leading
+from rocke.family._builder import FamilyBuilder, family, family_from, hooks
+from rocke.family._config import Choice, Config, choice
+from rocke.family._parameters import Block, Parameters, WorkTile
+from rocke.family._scalars import (
+    DType,
+    Field,
+    Flag,
+    Float,
+    Int,
+    Option,
+    Size,
+    Text,
+    Word,
+    read_dtype,
+    read_float,
+    read_integer,
+)
+from rocke.family._signature import Signature
+from rocke.family._tensors import (
+    ALIGNMENT,
+    Declaration,
+    In,
+    Out,
+    is_distinct,
+    is_one_of,
+    itemsize_of,
+    stored_type,
+)
+
+__all__ = [
+    "ALIGNMENT", "Binding", "Block", "Choice", "Config", "DType", "Declaration", "FamilyBuilder",
+    "Field", "Flag", "Float", "In", "Int", "Option", "Out", "Parameters", "Signature", "Size",
+    "Text", "Word", "WorkTile", "broadcast_shapes", "broadcast_to", "choice", "family",
+    "family_from", "hooks", "is_distinct", "is_one_of", "itemsize_of", "merge_leading",
+    "read_dtype", "read_float", "read_integer", "stored_type",
+]  # fmt: skip

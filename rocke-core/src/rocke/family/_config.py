@@ -1,0 +1,57 @@
+"""A config: the choices with which a kernel is compiled. Its legal values are the tuning space."""
+
+from __future__ import annotations
+
+from typing import Any, Self, overload
+
+from rocke._errors import PluginError, choices
+from rocke.expr import Expr, Term, where
+
+
+class Choice:
+    """One field of a `Config`. On the class it knows its values, and on an instance it is one."""
+
+    def __init__(self, values: tuple[int | str, ...]) -> None:
+        if not values or len(set(map(type, values))) > 1:
+            raise PluginError(f"a choice needs some values of one type, not {values!r}")
+        self.values = values
+
+    @overload
+    def __get__(self, config: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, config: object, owner: type) -> Any: ...
+    def __get__(self, config: object, owner: type) -> Any:
+        return self if config is None else self.values[0]
+
+    def at_least(self, size: Expr) -> Term:
+        """The smallest of its values that is not below `size`, or else the largest."""
+        chosen: Term
+        chosen, *smaller = sorted(self.values, reverse=True)
+        for value in smaller:
+            chosen = where(size <= value, value, chosen)
+        return chosen
+
+
+def choice(*values: int | str) -> Choice:
+    """Declares a field of a `Config` with these legal values. The first is the default."""
+    return Choice(values)
+
+
+class Config:
+    """Subclass it with a `choice` for each field. A candidate gives it constants or expressions."""
+
+    def __init__(self, **fields: Term) -> None:
+        known = self.choices()
+        for name, value in fields.items():
+            if name not in known:
+                kind = type(self).__name__
+                raise PluginError(f"{kind} has no field {name!r}; {choices(name, known)}")
+            if not isinstance(value, Expr) and value not in known[name].values:
+                raise PluginError(f"{name} is {value!r}; {choices(value, known[name].values)}")
+        vars(self).update(fields)
+
+    @classmethod
+    def choices(cls) -> dict[str, Choice]:
+        """Its fields by name, the inherited ones first."""
+        members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
+        return {name: member for name, member in members if isinstance(member, Choice)}

@@ -1,0 +1,167 @@
+"""Signatures: the requests, the problems and the bindings that they give."""
+
+import pickle
+
+import attrs
+import numpy as np
+import pytest
+
+from rocke import ArgumentError, PluginError
+from rocke._runtime._interop import convert
+from rocke.expr import Condition, evaluate
+from rocke.family import DType, Flag, Float, In, Int, Out, Signature, Size, Word
+from rocke.family._binding import binder
+
+
+class Pick(Signature, positional="rows col"):
+    """Picks some of each row."""
+
+    x = In("... col", dtypes=("fp16", "fp32"))
+    weight = In("col", dtype=x.dtype)
+    bias = In("... col", dtypes=("fp32", "bf16"), optional=True, broadcast=True)
+    count = Int(2, at_least=1)
+    eps = Float(0.5, at_least=0)
+    order = Word(("", "up", "down"))
+    sort = Flag(False)
+    out_dtype = DType(("fp16", "fp32"), x.dtype, option=True)
+    half = x.size("col") // 2
+    fits = Condition(count <= half, "count is {count}, over half of {col}")
+    y = Out("... col", dtype=out_dtype, in_place=("x",))
+    best = Out("... count", dtype="int32")
+
+
+def bind(*arrays, planned=None, signature=Pick, **named):
+    tensors, _ = convert(dict(enumerate(arrays)) | named, None)
+    arrays = [tensors.pop(n) for n in range(len(arrays))]
+    return list(binder("pick", signature)(planned, "toy", *arrays, **tensors))
+
+
+def ones(*shape, dtype=np.float16):
+    return np.ones(shape, dtype)
+
+
+def test_a_request_is_a_frozen_value_in_one_spelling():
+    request = Pick(np.int64(3), 8, dtype=np.float32, order=" UP", inputs="bias:bfloat16")
+    assert request == Pick(3, 8, dtype="fp32", order="up", inputs="bias:bf16")
+    assert hash(request) == hash(pickle.loads(pickle.dumps(request)))
+    assert (request.out_dtype, request.facts()["out_dtype"]) == (None, "fp32")
+    assert attrs.evolve(request, col=20).facts()["half"] == 10
+    with pytest.raises(attrs.exceptions.FrozenInstanceError):
+        request.col = 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"rows": -1}, "rows is -1; it must be 0 to"),
+        ({"rows": True}, "rows is True; pass an integer"),
+        ({"count": 5}, "count is 5, over half of 8"),
+        ({"eps": -1}, "eps is -1.0; it must be at least 0"),
+        ({"eps": float("nan")}, "eps is nan"),
+        ({"order": "upp"}, "did you mean 'up'"),
+        ({"sort": 2}, "sort is 2; pass True or False"),
+        ({"dtype": "int8"}, "dtype 'int8' is not supported"),
+        ({"inputs": "bais"}, "did you mean 'bias'"),
+        ({"inputs": "bias:fp32,bias:bf16"}, "two kinds of bias"),
+    ],
+)
+def test_a_wrong_field_is_named(fields, message):
+    with pytest.raises(ArgumentError, match=message):
+        Pick(**{"rows": 3, "col": 8, **fields})
+
+
+def test_arrays_give_the_sizes_types_and_strides_and_results_are_allocated():
+    call = bind(ones(2, 3, 32)[..., :8], ones(8), ones(3, 1, dtype=np.float32), count=3)[0]
+    facts = call.request.facts()
+    assert [facts[name] for name in ("rows", "col", "x_stride_rows")] == [6, 8, 32]
+    assert (facts["inputs"], facts["vector"]) == ("bias:fp32", 8)
+    assert [(x.shape, x.dtype) for x in call.result] == [((2, 3, 8), "fp16"), ((2, 3, 3), "int32")]
+    # The bias's leading axes do not step evenly, so it alone is copied.
+    assert [source.dtype for _, source in call.before] == ["fp32"]
+
+
+@pytest.mark.parametrize(
+    ("array", "vector"),
+    [
+        (ones(4, 9)[:, :8], 1),
+        (ones(4, 12)[:, :8], 4),
+        (ones(8, 4).T, 1),
+        (ones(34)[2:].reshape(4, 8), 2),
+    ],
+)
+def test_the_vector_follows_from_strides_and_alignment(array, vector):
+    as_it_lies, copied = bind(array, ones(8))
+    assert (as_it_lies.request.facts()["vector"], copied.request.facts()["vector"]) == (vector, 8)
+
+
+def test_options_default_to_the_plans():
+    planned = Pick(3, 8, eps=2, order="down")
+    request = bind(ones(5, 8), ones(8), planned=planned, eps=3, order=None)[0].request
+    assert (request.rows, request.eps, request.order) == (5, 3, "down")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weight": ones(7)}, r"weight has the shape \(7,\), but needs \(8\)"),
+        ({"weight": ones(8, dtype=np.float32)}, "x is fp16 and weight is fp32; use one type"),
+        ({"weight": None}, "weight is a NoneType; pass a NumPy array"),
+        ({"x": ones()}, r"x has the shape \(\), but needs \(any\)"),
+        ({"bias": ones(2, 8, dtype=np.float32)}, "does not broadcast to"),
+        ({"bias": ones(8)}, "bias's dtype 'fp16' is not supported"),
+        ({"y": ones(8, 3)}, r"y has the shape \(8, 3\), but needs \(3, 8\)"),
+        ({"y": np.broadcast_to(ones(8), (3, 8))}, "y is read-only"),
+        ({"y": np.lib.stride_tricks.as_strided(ones(24), (3, 8), (2, 2))}, "repeats its elements"),
+        ({"y": ones(3, 8), "out_dtype": "fp32"}, "out_dtype is fp32 and y is fp16"),
+        ({"epss": 1}, "pick has no option 'epss'; did you mean 'eps'"),
+    ],
+)
+def test_wrong_arguments_are_named(changes, message):
+    with pytest.raises(ArgumentError, match=message):
+        bind(**{"x": ones(3, 8), "weight": ones(8), **changes})
+
+
+def test_an_output_is_written_in_place_or_by_way_of_a_copy():
+    x, weight = ones(4, 8), ones(8)
+    assert not bind(x, weight, y=x)[0].after
+    assert len(bind(x[:3], weight, y=x[1:])[0].after) == 1
+    assert len(bind(x[:1], weight, y=weight[None])[0].after) == 1
+    with pytest.raises(ArgumentError, match="y overlaps best"):
+        bind(x, weight, y=(y := ones(4, 8)), best=y.view(np.int32)[:, :2])
+
+
+def test_c_learns_where_each_array_lies():
+    facts, extents = Pick(3, 8, out_dtype="fp32").facts(), Pick.declared.extents
+    found = [(evaluate(x.size, facts), evaluate(x.stride, facts)) for x in extents["y"].axes]
+    assert (found, evaluate(extents["y"].itemsize, facts)) == ([(3, 8), (8, 1)], 4)
+    assert [name for name in extents if extents[name].is_written] == ["y", "best"]
+
+
+def test_a_subclass_replaces_and_hides_what_it_inherits():
+    class Best(Pick, hidden="order bias"):
+        count = 1
+        limit = Size(9)
+
+    request = Best(rows=3, col=8)
+    assert (request.facts()["count"], request.limit, request.order) == (1, 9, "")
+    assert not {"count", "order"} & attrs.fields_dict(Best).keys()
+    with pytest.raises(ArgumentError, match="no option 'bias'"):
+        bind(ones(3, 8), ones(8), signature=Best, bias=ones(8))
+    assert Pick(3, 8, order="up").order == "up"
+
+
+def test_random_inputs_have_the_requests_shapes_and_types():
+    inputs = Pick(3, 8, inputs="bias").sample(np.random.default_rng(0))
+    found = {name: (array.shape, array.dtype) for name, array in inputs.items()}
+    assert found == {"x": ((3, 8), "f2"), "weight": ((8,), "f2"), "bias": ((3, 8), "f4")}
+
+
+def test_a_declaration_that_makes_no_sense_fails_at_import():
+    with pytest.raises(PluginError, match="distinct names"):
+        In("a *b", dtype="fp32")
+    with pytest.raises(PluginError, match="needs its dtypes"):
+        In("a")
+    with pytest.raises(PluginError, match="cannot declare 'stream'"):
+
+        class Wrong(Signature):
+            stream = Int(0)

@@ -1,0 +1,97 @@
+"""A family that is a signature, a kernel and a reference: every kind of declaration, run."""
+
+import operator
+import types
+
+import numpy as np
+import pytest
+
+import rocke
+from rocke.family import Config, DType, Flag, Float, In, Out, Signature, choice, family, hooks
+from rocke.testing import cases, run_case, use_plugins
+from rocke.tile import reduce_across_waves, shared_memory
+
+
+class Affine(Signature):
+    x = In("... col", dtypes=("fp16", "fp32"))
+    scale = In("...", dtype="fp32")
+    shift = In("... col", dtypes=("bf16", "fp32"), optional=True, broadcast=True)
+    gain = In("", dtype="fp32")
+    offset = Float(0.25)
+    negate = Flag(False)
+    out_dtype = DType(("fp16", "fp32", "float8_e4m3fn"), x.dtype, option=True)
+    y = Out("... col", dtype=out_dtype, in_place=("x",))
+    sums = Out("...", dtype="fp32")
+
+
+class Tiling(Config):
+    height = choice(4, 1)
+    width = choice(64, 512)
+
+
+affine = family("affine", Affine, Tiling)
+
+
+@affine.kernel(tile=lambda c: {"...": c.height, "col": c.width}, whole="col", threads=128)
+def kernel(t, config):
+    x = t.x.load()
+    y = x * t.scale.load() * t.gain + t.offset
+    y = y + t.shift.load() if t.shift else y
+    t.y.store(0 - y if t.negate else y)
+    t.sums.store(reduce_across_waves(x, operator.add, shared_memory(1024), over="col")[0])
+
+
+@affine.candidate
+def rows(problem, target):
+    return Tiling(width=Tiling.width.at_least(problem.col))
+
+
+@affine.reference(sizes={"rows": (1, 9), "col": (5, 200, 64)})
+def reference(x, scale, gain, offset, negate, shift=0):
+    return (x * scale[:, None] * gain + offset + shift) * (-1 if negate else 1), x.sum(1)
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    families, candidates = hooks(affine)
+    plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
+    with use_plugins({"affine": plugin}):
+        yield
+
+
+@pytest.mark.parametrize("name", ["gfx950", "gfx1201"])
+def test_the_cases_cover_every_variant_and_pass(name):
+    every = cases("affine", name)
+    kinds = {
+        (c.request.dtype, c.request.out_dtype, c.request.negate, c.request.inputs) for c in every
+    }
+    assert len(kinds) == 2 * 3 * 2 * 2
+    for case in every[:: 5 if name == "gfx950" else 11]:
+        assert run_case(case).failure is None, case.name
+
+
+def test_a_call_takes_any_leading_axes_strides_and_overlap():
+    random = np.random.default_rng(0)
+    buffer = random.standard_normal((3, 3, 40)).astype(np.float32)
+    x, scale = buffer[:2, :, 1:34], np.float32([[1, 2, 3], [4, 5, 6]])
+    shift, gain = np.float32([[10], [20], [30]]), np.array(2, np.float32)
+    wanted = x * scale[..., None] * 2 + 1 + shift, x.sum(-1)
+    out = buffer[1:, :, :33]
+    y, sums = affine(x, scale, shift, gain, offset=1, y=out, arch="gfx950")
+    assert y is out
+    np.testing.assert_allclose(y, wanted[0], 1e-6, 1e-5)
+    np.testing.assert_allclose(sums, wanted[1], 1e-6, 1e-5)
+
+
+def test_a_row_that_no_tile_holds_is_declined():
+    with pytest.raises(rocke.UnsupportedError, match="513 col > a tile of 512"):
+        rocke.dispatch(Affine(rows=1, col=513, arch="gfx950"))
+
+
+def test_a_spec_is_checked_against_the_choices():
+    request = Affine(rows=1, col=8, arch="gfx950")
+    assert rocke.dispatch(request, spec=Tiling(height=1)).spec.height == 1
+    with pytest.raises(rocke.SpecError, match="height 2 is not legal"):
+        rocke.dispatch(request, spec={"height": 2})
+    with pytest.raises(rocke.PluginError, match="did you mean 'width'"):
+        Tiling(widht=64)
