@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke._dispatch._choice import plugin_problems
+from rocke._dispatch._reports import plugin_problems
 from rocke.expr import Condition, field, where
 from rocke.plugin import Candidate, Heuristic, Pass, hookimpl
 from rocke.testing import use_plugins

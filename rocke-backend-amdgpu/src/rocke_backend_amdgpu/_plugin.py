@@ -66,4 +66,12 @@ def rocke_templates() -> list[Template]:
 
 @hookimpl
 def rocke_runtimes() -> list[Runtime]:
-    return [Runtime(name="hip", dlpack_device=_DLPACK_ROCM, devices=_devices, present=_kfd.gpus)]
+    return [
+        Runtime(
+            name="hip",
+            dlpack_device=_DLPACK_ROCM,
+            devices=_devices,
+            present=_kfd.gpus,
+            chosen_by="ROCKE_HIP_LIB",
+        )
+    ]

@@ -8,7 +8,8 @@ import importlib as _importlib
 import typing as _typing
 
 from rocke import _compile  # noqa: F401  It notes the time.
-from rocke._dispatch._choice import Choice, Verdict, dispatch, families
+from rocke._dispatch._choice import Choice, dispatch, families
+from rocke._dispatch._verdicts import Verdict
 from rocke._errors import (
     ArgumentError,
     BundleError,

@@ -97,16 +97,7 @@ class Expr:
         first = evaluate(self.operands[0], facts)
         if self.operator == "where":
             return evaluate(self.operands[1 if first else 2], facts)
-        second = evaluate(self.operands[1], facts)
-        if self.operator not in ("==", "!=") and str in (type(first), type(second)):
-            raise ArgumentError(f"a rule computes {first!r} {self.operator} {second!r} on text")
-        is_integral = self.operator in ("//", "%", "gcd")
-        if not (is_integral and float in (type(first), type(second))):
-            try:
-                return _BINARY[self.operator](first, second)
-            except (ArithmeticError, ValueError):
-                pass
-        raise ArgumentError(f"a rule computes {first} {self.operator} {second}")
+        return _apply(self.operator, first, evaluate(self.operands[1], facts))
 
     def to_data(self) -> list[object]:
         return [self.operator, *map(to_data, self.operands)]
@@ -114,6 +105,19 @@ class Expr:
 
 Term = Expr | int | float | str
 """An expression or a constant."""
+
+
+def _apply(name: str, first: Any, second: Any) -> Any:
+    """The binary operator of that name, which refuses text and the division of floats."""
+    types = type(first), type(second)
+    if str in types and name not in ("==", "!="):
+        raise ArgumentError(f"a rule computes {first!r} {name} {second!r} on text")
+    if not (float in types and name in ("//", "%", "gcd")):
+        try:
+            return _BINARY[name](first, second)
+        except (ArithmeticError, ValueError):
+            pass
+    raise ArgumentError(f"a rule computes {first} {name} {second}")
 
 
 def evaluate(term: Term, facts: Facts) -> Any:
@@ -176,7 +180,7 @@ class Condition:
         reason = self.reason
         for name, value in facts.items():
             reason = reason.replace(f"{{{name}}}", str(value))
-        return reason
+        return reason or "a condition does not hold"
 
 
 def first_failure(conditions: Iterable[Condition], facts: Facts) -> str | None:

@@ -13,7 +13,8 @@ from typing import Any
 import attrs
 
 from rocke._bundle._extents import stored_extents
-from rocke._dispatch._choice import Choice, advise, heuristics_of, kernel_id
+from rocke._dispatch._choice import Choice, kernel_id
+from rocke._dispatch._verdicts import advise, heuristics_of
 from rocke._errors import ArgumentError, BundleError
 from rocke._registry import registry
 from rocke.expr import Condition, Term, to_data

@@ -15,7 +15,7 @@ from rocke._cli._output import json_option, table, to_json
 from rocke._compile._cache import cache_dir
 from rocke._compile._compiler import choose_flavor, find_toolchain, flavor_mismatch
 from rocke._compile._lowering import chosen_engine, probe
-from rocke._dispatch._choice import plugin_problems
+from rocke._dispatch._reports import plugin_problems
 from rocke._dispatch._table_entries import entry_problems
 from rocke._errors import RockeError
 from rocke._registry import registry

@@ -5,75 +5,74 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from numbers import Real
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from attrs import evolve, field, frozen
+from attrs import define, field
 
-from rocke._errors import ArgumentError, PluginError, SpecError, UnsupportedError
+from rocke._dispatch._selector import (
+    Selector,
+    given_candidate,
+    selector_for,
+)
+from rocke._dispatch._verdicts import Verdict, heuristics_of, judge, program_of
+from rocke._errors import PluginError, SpecError, UnsupportedError
 from rocke._fork import no_fork
-from rocke._registry import Registry, registry, warn_once
-from rocke._runtime._devices import compute_units_of, get_target, with_compute_units
-from rocke.expr import Facts, Term, evaluate, first_failure
+from rocke._registry import Registry, registry, using, warn_once
+from rocke._runtime._devices import get_target, usual_target, with_compute_units
 from rocke.ir import KernelDef
-from rocke.plugin import Candidate, Family, Heuristic, Launch, Program, Request
+from rocke.plugin import Family, Launch, Program, Request
 from rocke.target import Target
 
 if TYPE_CHECKING:
     from rocke._runtime._plan import Plan
 
-
-class _RuleError(ArgumentError):
-    """A plugin's rule cannot be evaluated. Only its candidate is lost."""
-
-    def __init__(self, message: str, item: Candidate | Heuristic) -> None:
-        super().__init__(message)
-        self.item = item
+RECORD_SHAPES = "ROCKE_RECORD_SHAPES"
 
 
-@frozen
-class Verdict:
-    """How one candidate fared. It has a spec and a rank, or else a reason for declining.
-
-    Attributes:
-        is_faulty: The reason is a plugin's rule that could not be evaluated.
-        skipped: Why each entry of a tuning table that was meant for it was not followed.
-    """
-
-    candidate: str
-    description: str
-    heuristics: tuple[str, ...] = ()
-    spec: Any = None
-    rank: int | None = None
-    reason: str | None = None
-    is_faulty: bool = False
-    skipped: tuple[str, ...] = ()
-
-
-@frozen(kw_only=True, eq=False)
+@define(eq=False, repr=False)
 class Choice:
-    """What dispatch chose. `verdicts` has the winner first.
+    """What dispatch chose. It cannot be changed, and works out its reasons when they are read."""
 
-    Attributes:
-        is_pinned: The caller gave the spec, so no similar kernel of a bundle may stand in.
-    """
+    _selector: Selector
+    _request: Request
+    _candidate: str
+    _spec: Any
+    _verdicts: tuple[Verdict, ...] = ()
+    _is_pinned: bool = field(default=False, kw_only=True)
 
-    request: Request
-    target: Target
-    verdicts: tuple[Verdict, ...] = field(repr=False)
-    _family: Family = field(repr=False)
-    _problems: tuple[str, ...] = field(repr=False)
-    is_pinned: bool = field(default=False, repr=False)
+    def __repr__(self) -> str:
+        return f"Choice(request={self.request!r}, target={self.target!r})"
+
+    @property
+    def request(self) -> Request:
+        return self._request
+
+    @property
+    def target(self) -> Target:
+        return self._selector.target
 
     @property
     def candidate(self) -> str:
-        return self.verdicts[0].candidate
+        return self._candidate
 
     @property
     def spec(self) -> Any:
-        return self.verdicts[0].spec
+        return self._spec
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the caller gave the spec, so that no similar kernel of a bundle may stand in."""
+        return self._is_pinned
+
+    @property
+    def verdicts(self) -> tuple[Verdict, ...]:
+        """How each candidate fared, with the winner first."""
+        if not self._verdicts:
+            plugins = self._selector.plugins
+            with no_fork(), contextlib.nullcontext() if plugins is registry() else using(plugins):
+                self._verdicts = tuple(self._selector.verdicts(self.request))
+        return self._verdicts
 
     @property
     def kernel_id(self) -> str:
@@ -95,6 +94,15 @@ class Choice:
             lines.append(f"  {verdict.candidate}: {outcome} ({verdict.description}{advice})")
         lines += (f"  note: {note}" for note in self._program.notes)
         return "\n".join([*lines, *(f"  warning: {problem}" for problem in self._problems)])
+
+    @property
+    def _problems(self) -> tuple[str, ...]:
+        selector = self._selector
+        return *selector.plugins.problems, *selector.strays, *_skipped(selector, self.verdicts)
+
+    @property
+    def _family(self) -> Family:
+        return self._selector.family
 
     @property
     def _program(self) -> Program:
@@ -122,28 +130,30 @@ def kernel_id(program: Program, target: Target) -> str:
     return f"{target.name}/{main_launch(program).name}"
 
 
-@functools.lru_cache(maxsize=1024)
-def program_of(family: Family, spec: Any, target: Target) -> Program:
-    return family.program(spec, target)
-
-
 def families() -> dict[str, Family]:
     """The installed ones, by name."""
     return {family.name: family for family in registry().all("families")}
 
 
 def family_of(request: object) -> Family:
-    installed: list[Family] = registry().all("families")
-    for ancestor in type(request).__mro__:
+    """The installed family that takes the request's class, or else its nearest ancestor."""
+    kind: type = type(request)
+    return _family_for(registry(), kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _family_for(plugins: Registry, kind: type) -> Family:
+    installed: list[Family] = plugins.all("families")
+    for ancestor in kind.__mro__:
         found = [family for family in installed if family.request is ancestor]
         if len(found) > 1:
-            both = " and ".join(registry().owner("families", family.name) for family in found)
+            both = " and ".join(plugins.owner("families", family.name) for family in found)
             raise PluginError(f"{both} both have a family for {ancestor.__name__}; uninstall one")
         if found:
             return found[0]
     known = ", ".join(family.request.__name__ for family in installed) or "none"
-    lines = [f"no installed family takes a {type(request).__name__}; the known requests: {known}"]
-    raise UnsupportedError("\n".join(lines + registry().problems))
+    lines = [f"no installed family takes a {kind.__name__}; the known requests: {known}"]
+    raise UnsupportedError("\n".join(lines + plugins.problems))
 
 
 def dispatch(
@@ -166,233 +176,61 @@ def dispatch(
         UnsupportedError: Every candidate declined.
         SpecError: `spec` is not legal on the target, or not for this request.
     """
-    family, target = family_of(request), get_target(request.arch)
-    count = compute_units_of(target) if compute_units is None else compute_units
-    target = with_compute_units(target, count)
+    kind: type = type(request)
+    family = _family_for(plugins := registry(), kind)
+    if compute_units is None:
+        target = usual_target(plugins, request.arch)
+    else:
+        target = with_compute_units(get_target(request.arch), compute_units)
     if candidate is None and spec is None:
-        return _best(registry(), family, request, target)
-    return _given(family, request, target, candidate, spec)
+        return _best(plugins, family, target, request)
+    return _given(selector_for(plugins, family, target), request, candidate, spec)
 
 
 @no_fork()
-def _given(
-    family: Family, request: Request, target: Target, candidate: str | None, spec: object
-) -> Choice:
+def _given(selector: Selector, request: Request, candidate: str | None, spec: object) -> Choice:
+    plugins, family, target = selector.plugins, selector.family, selector.target
     if candidate is None:
-        only = Candidate(name="given", family=family.name, description="yours", spec={}, rank=0)
-        heuristics = []
+        only, heuristics = given_candidate(family), []
     else:
-        only = registry().get("candidates", f"{family.name}.{candidate}", "candidate")
-        heuristics = heuristics_of(registry(), only, target)
+        only = plugins.get("candidates", f"{family.name}.{candidate}", "candidate")
+        heuristics = heuristics_of(plugins, only, target)
     given = {} if spec is None else family.spec_fields(spec)
     verdict = judge(family, only, heuristics, request, target, given)
     if verdict.reason and spec is not None:
         raise SpecError(verdict.reason)
-    choice = _choose(registry(), family, request, target, [verdict])
-    return evolve(choice, is_pinned=spec is not None)
+    return _choose(selector, request, [verdict], is_pinned=spec is not None)
 
 
 @functools.lru_cache(maxsize=4096)
-@no_fork()
-def _best(plugins: Registry, family: Family, request: Request, target: Target) -> Choice:
-    if path := os.environ.get("ROCKE_RECORD_SHAPES"):
-        from rocke._dispatch._shapes import record, shape_line  # Few processes record.
+def _best(plugins: Registry, family: Family, target: Target, request: Request) -> Choice:
+    selector = selector_for(plugins, family, target)
+    if path := os.environ.get(RECORD_SHAPES):
+        with no_fork():
+            from rocke._dispatch._shapes import record, shape_line  # Few processes record.
 
-        record(path, shape_line(family.name, target.name, request))
-    verdicts = [
-        judge(family, candidate, heuristics_of(plugins, candidate, target), request, target, {})
-        for candidate in plugins.all("candidates")
-        if candidate.family == family.name
-    ]
-    return _choose(plugins, family, request, target, verdicts)
+            record(path, shape_line(family.name, target.name, request))
+    if winner := selector.winner(request):
+        return Choice(selector, request, winner[1], winner[2])
+    with no_fork():
+        return _choose(selector, request, selector.verdicts(request))
 
 
 def _choose(
-    plugins: Registry, family: Family, request: Request, target: Target, verdicts: list[Verdict]
+    selector: Selector, request: Request, verdicts: Sequence[Verdict], *, is_pinned: bool = False
 ) -> Choice:
-    verdicts.sort(key=lambda v: (v.rank is None, v.rank, v.candidate))
     if not verdicts or verdicts[0].reason:
         reasons = {verdict.candidate: verdict.reason or "" for verdict in verdicts}
-        lines = [f"no {family.name} candidate serves this request on {target.name}:"]
-        lines += [*(f"{name}: {reason}" for name, reason in reasons.items()), *plugins.problems]
+        name, arch = selector.family.name, selector.target.name
+        lines = [f"no {name} candidate serves this request on {arch}:"]
+        lines += [*map(": ".join, reasons.items()), *selector.plugins.problems]
         raise UnsupportedError("\n  ".join(lines), reasons)
-    skipped = (*_homeless(plugins), *(why for verdict in verdicts for why in verdict.skipped))
-    for why in skipped:
+    for why in _skipped(selector, verdicts):
         warn_once(why)
-    problems = (*plugins.problems, *_strays(plugins, family), *skipped)
-    return Choice(
-        request=request, target=target, verdicts=tuple(verdicts), family=family, problems=problems
-    )
+    best = verdicts[0]
+    return Choice(selector, request, best.candidate, best.spec, (*verdicts,), is_pinned=is_pinned)
 
 
-def _strays(plugins: Registry, family: Family) -> Iterator[str]:
-    for each in plugins.all("heuristics"):
-        name = f"{each.family}.{each.candidate}"
-        is_own = each.family == family.name and each.tuned_for is None
-        if is_own and not plugins.is_taken("candidates", name):
-            yield f"{whose(each)} is for a candidate {each.candidate!r}, which {family.name} lacks"
-
-
-@functools.lru_cache(maxsize=8)
-def _homeless(plugins: Registry) -> tuple[str, ...]:
-    """The tuned entries that nothing installed can use, counted by table and cause."""
-    counts: Counter[tuple[str, str]] = Counter()
-    for each in plugins.all("heuristics"):
-        if each.tuned_for is not None:
-            needs = [
-                ("families", "family", each.family),
-                ("candidates", "candidate", f"{each.family}.{each.candidate}"),
-                *(("targets", "arch", name) for name in each.targets or ()),
-            ]
-            lacking = (f"{noun} {n!r}" for kind, noun, n in needs if not plugins.is_taken(kind, n))
-            if what := next(lacking, None):
-                counts[plugins.owner("heuristics", each.name), what] += 1
-    return tuple(
-        f"{owner}: no {what} is installed, so its tuned entries ({count}) are skipped"
-        for (owner, what), count in counts.items()
-    )
-
-
-def plugin_problems() -> list[str]:
-    """The registry's, and the rules that fail for a family's example on some target."""
-    plugins = registry()
-    problems = [*plugins.problems, *_homeless(plugins)]
-    for family in plugins.all("families"):
-        problems += _strays(plugins, family)
-        example = family.conformance.example
-        try:
-            family_of(example)
-            for candidate in plugins.all("candidates"):
-                if candidate.family == family.name:
-                    problems += _rule_faults(family, candidate, example)
-        except Exception as error:  # this reports on plugins, whatever they raise
-            problems.append(f"{plugins.owner('families', family.name)}'s example fails: {error!r}")
-    return list(dict.fromkeys(problems))
-
-
-def _rule_faults(family: Family, candidate: Candidate, request: Request) -> Iterator[str]:
-    for target in registry().all("targets"):
-        heuristics = heuristics_of(registry(), candidate, target)
-        verdict = judge(family, candidate, heuristics, request, target, {})
-        if verdict.reason and verdict.is_faulty:
-            yield verdict.reason
-
-
-def heuristics_of(plugins: Registry, candidate: Candidate, target: Target) -> list[Heuristic]:
-    own = (
-        heuristic
-        for heuristic in plugins.all("heuristics")
-        if (heuristic.family, heuristic.candidate) == (candidate.family, candidate.name)
-        and (heuristic.targets is None or target.name in heuristic.targets)
-    )
-    return sorted(own, key=lambda heuristic: heuristic.priority)
-
-
-def advise(
-    family: Family,
-    candidate: Candidate,
-    heuristics: Sequence[Heuristic],
-    request: Request,
-    target: Target,
-    given: Mapping[str, Any],
-) -> tuple[dict[str, Any], Candidate | Heuristic, tuple[str, ...]]:
-    """The fields that a candidate wants, whose rank counts, and the heuristics that applied."""
-    facts, names = {**request.facts(), **target.facts}, []
-    terms = {**family.inferred, **candidate.spec}
-    ranker: Candidate | Heuristic = candidate
-    with _blaming(candidate):
-        fields = _evaluate_in_order({**terms, **given}, facts)
-    for heuristic in heuristics:
-        with _blaming(heuristic):
-            if evaluate(heuristic.when, facts | _as_facts(fields)):
-                names.append(heuristic.name)
-                advice = heuristic.spec
-                terms.update(advice(request, target) if callable(advice) else advice)
-                ranker = ranker if heuristic.rank is None else heuristic
-                fields = _evaluate_in_order({**terms, **given}, facts)
-    return fields, ranker, tuple(names)
-
-
-def whose(item: Candidate | Heuristic) -> str:
-    if isinstance(item, Heuristic):
-        return f"{registry().owner('heuristics', item.name)}'s heuristic {item.name}"
-    if registry().is_taken("candidates", name := f"{item.family}.{item.name}"):
-        return f"{registry().owner('candidates', name)}'s candidate {name}"
-    return "the given spec"
-
-
-@contextlib.contextmanager
-def _blaming(item: Candidate | Heuristic) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = str(error) if isinstance(error, ArgumentError) else repr(error)
-        raise _RuleError(f"{whose(item)} failed: {cause}", item) from error
-
-
-def judge(
-    family: Family,
-    candidate: Candidate,
-    heuristics: Sequence[Heuristic],
-    request: Request,
-    target: Target,
-    given: Mapping[str, Any],
-) -> Verdict:
-    """A tuned entry that makes the candidate decline is left out, and it is judged again."""
-    skipped: list[str] = []
-    while True:
-        verdict, faulty = _verdict(family, candidate, heuristics, request, target, given)
-        if not verdict.reason:
-            break
-        blamed = [h for h in heuristics if h is faulty or h.name in verdict.heuristics]
-        if not (tuned := [h for h in blamed if h.tuned_for is not None]):
-            break
-        skipped.append(f"{whose(tuned[-1])} is skipped: {verdict.reason}")
-        heuristics = [h for h in heuristics if h is not tuned[-1]]
-    return evolve(verdict, skipped=tuple(skipped)) if skipped else verdict
-
-
-def _verdict(
-    family: Family,
-    candidate: Candidate,
-    heuristics: Sequence[Heuristic],
-    request: Request,
-    target: Target,
-    given: Mapping[str, Any],
-) -> tuple[Verdict, Candidate | Heuristic | None]:
-    """And whose rule could not be evaluated, if that is the reason."""
-    facts = {**request.facts(), **target.facts}
-    verdict = Verdict(candidate.name, candidate.description)
-    try:
-        fields, ranker, names = advise(family, candidate, heuristics, request, target, given)
-        verdict = evolve(verdict, heuristics=names)
-        spec = family.validate(fields, target)
-        facts |= _as_facts(family.spec_fields(spec))
-        conditions = (*candidate.conditions, *program_of(family, spec, target).conditions)
-        with _blaming(candidate):
-            if reason := first_failure(conditions, facts):
-                return evolve(verdict, reason=reason), None
-        with _blaming(ranker):
-            return evolve(verdict, spec=spec, rank=_rank(ranker, facts)), None
-    except ArgumentError as error:
-        faulty = error.item if isinstance(error, _RuleError) else None
-        return evolve(verdict, reason=str(error), is_faulty=faulty is not None), faulty
-
-
-def _rank(ranker: Candidate | Heuristic, facts: Facts) -> Any:
-    assert ranker.rank is not None
-    if not isinstance(rank := evaluate(ranker.rank, facts), Real):
-        raise ArgumentError(f"its rank is {rank!r}, not a number")
-    return rank
-
-
-def _as_facts(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"spec.{name}": value for name, value in fields.items()}
-
-
-def _evaluate_in_order(terms: Mapping[str, Term], facts: Facts) -> dict[str, Any]:
-    """Each field may read those before it."""
-    known, fields = dict(facts), {}
-    for name, term in terms.items():
-        fields[name] = known[f"spec.{name}"] = evaluate(term, known)
-    return fields
+def _skipped(selector: Selector, verdicts: Sequence[Verdict]) -> tuple[str, ...]:
+    """Why each tuned entry that is not followed is not."""
+    return *selector.homeless, *(why for verdict in verdicts for why in verdict.skipped)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from attrs import evolve, frozen
+from attrs import frozen
 
-from rocke._dispatch._choice import Verdict, family_of, heuristics_of, judge, kernel_id, program_of
+from rocke._dispatch._choice import family_of, kernel_id
+from rocke._dispatch._verdicts import Verdict, heuristics_of, judge, program_of
 from rocke._errors import PluginError, UnsupportedError
 from rocke._registry import registry
 from rocke.expr import Term
-from rocke.plugin import Family, Program, Request
+from rocke.plugin import Program, Request
 from rocke.target import Target
 
 MAX_SPECS = 1000
@@ -30,22 +30,9 @@ class Point:
     kernel_id: str
 
 
-@functools.lru_cache(maxsize=8)
-def _remembering(family: Family) -> Family:
-    """Most shapes ask about the same specs, and validating one may take milliseconds."""
-    legal: dict[tuple[Target, str], Any] = {}
-
-    def validate(fields: Mapping[str, Any], target: Target) -> Any:
-        if (key := (target, repr(sorted(fields.items())))) not in legal:
-            legal[key] = family.validate(fields, target)
-        return legal[key]
-
-    return evolve(family, validate=validate)
-
-
 def points_for(request: Request, target: Target) -> list[Point]:
     """The legal specs for a request. The first is what dispatch chooses with no table."""
-    family, plugins = _remembering(family_of(request)), registry()
+    family, plugins = family_of(request), registry()
     candidates = {c.name: c for c in plugins.all("candidates") if c.family == family.name}
     usual = {
         name: [h for h in heuristics_of(plugins, candidate, target) if h.tuned_for is None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rocke._dispatch._choice import heuristics_of, judge, whose
+from rocke._dispatch._verdicts import heuristics_of, judge, whose
 from rocke._registry import registry
 from rocke.plugin import Family, Heuristic, Request
 from rocke.target import Target

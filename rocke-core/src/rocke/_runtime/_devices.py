@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -13,7 +14,8 @@ from numbers import Integral
 from attrs import Factory, evolve, frozen
 
 from rocke._errors import ArgumentError, LaunchError, UnsupportedError
-from rocke._registry import registry
+from rocke._fork import no_fork
+from rocke._registry import Registry, registry
 from rocke.plugin import Device, Emulator
 from rocke.target import Target
 
@@ -104,16 +106,48 @@ def _resized(target: Target, count: int) -> Target:
 def compute_units_of(target: Target, device: Device | None = None) -> int:
     """That device's, or else those of the GPU that would run the target, or else the target's."""
     if not (device or _emulation.get()):
-        own = (each for each in registry().all("runtimes") if each.name == target.api)
-        with contextlib.suppress(UnsupportedError, ArgumentError):  # a launch says why
-            device = next((d for each in own for d in each.devices(None) if runs(d, target)), None)
+        device = next(iter(_devices_of(target)), None)
     return getattr(device, "compute_units", 0) or target.compute_units
+
+
+def _devices_of(target: Target) -> list[Device]:
+    """The GPUs that run it, with the calling thread's first. Only its own driver is asked."""
+    own = (each for each in registry().all("runtimes") if each.name == target.api)
+    with contextlib.suppress(UnsupportedError, ArgumentError):  # a launch says why
+        return [device for each in own for device in each.devices(None) if runs(device, target)]
+    return []
 
 
 def local_target(arch: str | None, compute_units: int | None = None) -> Target:
     """The target that dispatch chooses for: by default, with the local GPU's compute units."""
     target = get_target(arch)
     return with_compute_units(target, compute_units or compute_units_of(target))
+
+
+def usual_target(plugins: Registry, arch: str | None) -> Target:
+    """`local_target(arch)`, without asking the drivers each time if the answer cannot change."""
+    if arch is not None and type(arch) is not str:
+        return local_target(arch)
+    libraries = map(os.environ.get, _library_variables(plugins))
+    return _steady_target(plugins, arch, _emulation.get() is None, *libraries) or local_target(arch)
+
+
+@functools.lru_cache(maxsize=8)
+def _library_variables(plugins: Registry) -> tuple[str, ...]:
+    return tuple(each.chosen_by for each in plugins.all("runtimes") if each.chosen_by)
+
+
+@functools.lru_cache(maxsize=256)
+@no_fork()
+def _steady_target(plugins: Registry, arch: str | None, *setting: object) -> Target | None:
+    """None if it depends on the calling thread's device. `setting` is all else that it does."""
+    target = local_target(arch)
+    if arch is None:
+        devices = local_devices()[0]
+    else:
+        devices = [] if _emulation.get() else _devices_of(target)
+    kinds = {(_base_name(each.arch), getattr(each, "compute_units", 0)) for each in devices}
+    return target if len(kinds) <= 1 else None
 
 
 @frozen

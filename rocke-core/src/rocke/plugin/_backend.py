@@ -187,6 +187,8 @@ class Runtime:
     devices: Callable[[str | None], Sequence[Device]]
     present: Callable[[], Iterable[str]] = tuple
     """Describes each GPU that the kernel driver shows, even if `devices` cannot open it."""
+    chosen_by: str = ""
+    """The environment variable that names its library. Dispatch asks anew when that changes."""
 
 
 @frozen(kw_only=True, eq=False)

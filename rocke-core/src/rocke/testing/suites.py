@@ -20,7 +20,7 @@ import pytest
 import rocke
 from rocke._compile._compiler import find_toolchain
 from rocke._compile._lowering import disagreement
-from rocke._dispatch._choice import plugin_problems
+from rocke._dispatch._reports import plugin_problems
 from rocke._registry import registry
 from rocke._runtime._devices import matching_gpu
 from rocke.ir import parse, serialize, verify
