@@ -6,11 +6,13 @@ import attrs
 import numpy as np
 import pytest
 
-from rocke import ArgumentError, PluginError
+from rocke import ArgumentError, PluginError, run
 from rocke._runtime._interop import convert
 from rocke.expr import Condition, evaluate
-from rocke.family import DType, Flag, Float, In, Int, Out, Signature, Size, Word
+from rocke.family import DType, Flag, Float, In, Int, Out, Signature, Size, Word, family_from
 from rocke.family._binding import binder
+from rocke.plugin import Placeholder
+from rocke.testing import use_plugins
 
 
 class Pick(Signature, positional="rows col"):
@@ -165,3 +167,20 @@ def test_a_declaration_that_makes_no_sense_fails_at_import():
 
         class Wrong(Signature):
             stream = Int(0)
+
+
+def test_a_call_on_placeholders_is_checked_and_gives_results_with_no_kernel(hooks):
+    @attrs.frozen
+    class Form:
+        source: tuple
+
+        def allocate(self, shape, dtype, transposed=False):
+            form = {"shape": shape, "strides": np.empty(shape, np.int32).strides, "itemsize": 4}
+            return Placeholder(**form, dtype=dtype, writable=True, storage=Form((shape, dtype)))
+
+    x, weight = (Form(()).allocate(shape, "fp32") for shape in ((2, 3, 8), (8,)))
+    parts = dict.fromkeys(["spec_fields", "validate", "program", "conformance"])
+    with use_plugins({"p": hooks(families=[family_from("pick", Pick, **parts)])}, installed=False):
+        assert run("pick", x, weight, count=3) == (((2, 3, 8), "fp32"), ((2, 3, 3), "int32"))
+        with pytest.raises(ArgumentError, match=r"weight has the shape \(2, 3, 8\)"):
+            run("pick", x, x)

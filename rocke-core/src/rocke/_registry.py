@@ -70,8 +70,22 @@ class Plugin:
 
 
 def installed_sources() -> list[Source]:
+    return _entry_point_sources() + _table_sources()
+
+
+def _entry_point_sources() -> list[Source]:
     entries = importlib_metadata.entry_points(group=PROJECT)
-    return [Source(entry.value, entry.load, entry.dist) for entry in entries] + _table_sources()
+    return [Source(entry.value, entry.load, entry.dist) for entry in entries]
+
+
+@no_fork()
+def signatures() -> dict[str, Any]:
+    """The signature of each installed family that has one, by the family's name.
+
+    A module may call it as it is imported, since a later change to `ROCKE_TUNING` still counts.
+    """
+    families = (_stack[-1] if _stack else Registry(_entry_point_sources())).all("families")
+    return {family.name: family.signature for family in families if family.signature}
 
 
 def _table_sources() -> list[Source]:

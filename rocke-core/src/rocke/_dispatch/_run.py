@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rocke._dispatch._choice import dispatch
+from rocke._dispatch._placeholders import placeholder_results
 from rocke._fork import no_fork
 from rocke._registry import registry
 from rocke._runtime._devices import compute_units_of, get_target
@@ -12,6 +13,7 @@ from rocke._runtime._launch import require_device
 from rocke._runtime._plan import Arguments
 from rocke._runtime._replay import Execution, Replayer
 from rocke._runtime._serving import serving_now
+from rocke.plugin import Placeholder
 
 _replayer = Replayer()
 
@@ -31,6 +33,8 @@ def run(
     The arch is by default that of the arrays' device.
     """
     plugins = registry()
+    if arrays and type(arrays[0]) is Placeholder:
+        return placeholder_results(plugins.get("families", family, "family"), arrays, options)
 
     def run_anew() -> Execution:
         chosen = plugins.get("families", family, "family")

@@ -5,6 +5,7 @@ that C states, the binding of users' arrays and its checks, the commands' option
 and a kernel's parameters and views. `family` adds a kernel, its candidates and its reference.
 """
 
+from rocke._registry import signatures
 from rocke.family._binding import Binding, broadcast_shapes, broadcast_to, merge_leading
 from rocke.family._builder import FamilyBuilder, family, family_from, hooks
 from rocke.family._config import Choice, Config, choice
@@ -40,5 +41,5 @@ __all__ = [
     "Field", "Flag", "Float", "In", "Int", "Option", "Out", "Parameters", "Signature", "Size",
     "Text", "Word", "WorkTile", "broadcast_shapes", "broadcast_to", "choice", "family",
     "family_from", "hooks", "is_distinct", "is_one_of", "itemsize_of", "merge_leading",
-    "read_dtype", "read_float", "read_integer", "stored_type",
+    "read_dtype", "read_float", "read_integer", "signatures", "stored_type",
 ]  # fmt: skip

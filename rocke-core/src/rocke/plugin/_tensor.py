@@ -91,3 +91,20 @@ class Tensor:
     def empty(self, shape: Sequence[int], dtype: str, *, transposed: bool = False) -> Tensor:
         """A new, dense tensor of the same library and device. Its last axes may be `transposed`."""
         return self.storage.allocate(tuple(shape), dtype, transposed)
+
+
+@frozen(kw_only=True, eq=False)
+class Placeholder(Tensor):
+    """A tensor with no memory, for a compiler that traces a program. Its sizes may be symbolic.
+
+    Given these, `rocke.run` checks the arguments and has `storage` allocate the results, and then
+    returns them with no dispatch and no launch.
+    """
+
+    address: int = 0
+
+    def may_overlap(self, other: Tensor) -> bool:
+        return False
+
+    def may_overlap_itself(self) -> bool:
+        return False
