@@ -94,9 +94,9 @@ TILE = {"name": "x", "tile_m": 64, "tile_n": 64, "tile_k": 32, "warp_m": 2, "war
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"group_sizes": [7, 0, 23]}, "group_sizes is a list; pass an int32 or int64 array"),
-        ({"group_sizes": SIZES[:2]}, r"shape \(2,\), but b has 3 groups"),
-        ({"group_sizes": np.float32(SIZES)}, "group_sizes' dtype 'fp32' is not supported"),
+        ({"group_sizes": [7, 0, 23]}, "group_sizes is a list; pass a NumPy array"),
+        ({"group_sizes": SIZES[:2]}, r"shape \(2,\), but needs \(3\)"),
+        ({"group_sizes": np.float32(SIZES)}, "group_sizes's dtype 'fp32' is not supported"),
         ({"b": B[0]}, r"b is \[groups, K, N\]"),
         ({"a": A[:, :8]}, "K is 8 in a, but 40 in b"),
         ({"bias": np.ones((30, 40), BF16)}, "pass a row for each of 3 groups"),

@@ -7,7 +7,8 @@ import math
 from rocke import SpecError
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke_family_gemm._formats import FLOAT4, FLOAT8
-from rocke_family_gemm._inputs import POWERS, read_inputs
+from rocke_family_gemm._inputs import POWERS
+from rocke_family_gemm._request import read_inputs
 from rocke_family_gemm._spec import UniversalGemmSpec
 
 Atom = MmaAtom | SharedMmaAtom

@@ -17,10 +17,10 @@ from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_d
 from rocke.target import Target
 from rocke_family_gemm._atoms import Atom
 from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES
-from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind, read_inputs
+from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import LAYOUTS, OPERANDS, VECTOR_BYTES
-from rocke_family_gemm._request import GemmRequest
+from rocke_family_gemm._request import GemmRequest, read_inputs
 
 _GUARD = 64
 """Elements of NaN on either side of each matrix."""

@@ -14,8 +14,9 @@ from rocke.target import ScaledMmaAtom, Target
 from rocke.tile import Mma, Outbox, Schedule, Workgroup
 from rocke_family_gemm._atoms import WIDE
 from rocke_family_gemm._formats import FLOAT4
-from rocke_family_gemm._inputs import GATED, SCALES, Kind, read_inputs
+from rocke_family_gemm._inputs import GATED, SCALES, Kind
 from rocke_family_gemm._problem import VECTOR_BYTES
+from rocke_family_gemm._request import read_inputs
 from rocke_family_gemm._spec import UniversalGemmSpec
 
 

@@ -14,9 +14,9 @@ from rocke.tile import Mma, Schedule, copy_atom, panels
 from rocke_family_gemm._atoms import atoms_for
 from rocke_family_gemm._design import Design, Operand, halves_of, must_fold
 from rocke_family_gemm._formats import can_multiply, result_dtype
-from rocke_family_gemm._inputs import GATED, require_gate
+from rocke_family_gemm._inputs import GATED
 from rocke_family_gemm._problem import VECTOR_BYTES, axes
-from rocke_family_gemm._request import known_formula
+from rocke_family_gemm._request import known_formula, read_inputs
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
 
 _MAX_SUMS = 256
@@ -61,9 +61,12 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     spec = UniversalGemmSpec.from_dict(filled | given.to_dict() | vector)
     try:
         known_formula(spec.formula, spec.inputs or "")
-        require_gate(spec.inputs or "", spec.activation)
     except ArgumentError as error:
         raise SpecError(str(error)) from None
+    if spec.activation != GATED and any(
+        x.by_halves for x in read_inputs(spec.inputs or "").values()
+    ):
+        raise SpecError(f"scale_b has blocks for each half of b; that needs {GATED}")
     result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
     schedule.require(target, mma.threads)
     _check_threads(result)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
+from rocke.family import family_from
 from rocke.plugin import Candidate, Family, ShapeFormat, hookimpl
-from rocke_family_gemm._arrays import bind
 from rocke_family_gemm._candidates import CANDIDATES
 from rocke_family_gemm._conformance import CONFORMANCE
-from rocke_family_gemm._extents import EXTENTS
+from rocke_family_gemm._formats import HALVES
 from rocke_family_gemm._grouped import _family as grouped
 from rocke_family_gemm._legality import design
-from rocke_family_gemm._problem import PROBLEM, SERVED
 from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest
 from rocke_family_gemm._space import SPACE
@@ -22,19 +23,27 @@ def _shape_formats() -> tuple[ShapeFormat, ...]:
     return FORMATS
 
 
-_FAMILY = Family(
-    name="gemm",
+_SERVED: Sequence[Mapping[str, Sequence[object]]] = (
+    {
+        "dtype": HALVES,
+        "M": (1, 32, 64, 256, 1024, 8192),
+        "N": (256, 1024, 4096, 8192),
+        "K": (256, 1024, 2048, 4096, 16384),
+    },
+    # This kernel takes any sizes, alignment and batch.
+    {"dtype": HALVES, "M": (33,), "N": (33,), "K": (33,), "batch": (2,)},
+)
+
+_FAMILY = family_from(
+    "gemm",
+    GemmRequest,
     description="Matrix products of 16-, 8- and 4-bit operands, with scales and epilogues",
-    request=GemmRequest,
     spec_fields=spec_fields,
     inferred=INFERRED,
     validate=lambda fields, target: design(fields, target).spec,
     program=program,
-    bind=bind,
     conformance=CONFORMANCE,
-    problem=PROBLEM,
-    extents=EXTENTS,
-    served=SERVED,
+    served=_SERVED,
     space=SPACE,
     shape_formats=_shape_formats,
 )

@@ -1,33 +1,24 @@
-"""A request's fields and the facts that follow from them, as data."""
+"""The tensors A, B and C: stacks of matrices, whose places are stated as BLAS states them."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from rocke.expr import Condition, Expr, field, maximum, minimum, where
-from rocke.plugin import Fact, Input, Problem
-from rocke_family_gemm._formats import HALVES, type_steps
-from rocke_family_gemm._inputs import ACTIVATIONS, GATED, KINDS, placement_steps
+from rocke.expr import Condition, Expr, Term, field, maximum, where
+from rocke.family import ALIGNMENT, Declaration, In, Out, Size, is_distinct, is_one_of
+from rocke.plugin import Axis, Fact, Tensor
+from rocke_family_gemm._inputs import GATED
 
 LAYOUTS = tuple(a + b + c for a in "RC" for b in "RC" for c in "RC")
-VECTOR_BYTES = 16
+VECTOR_BYTES = ALIGNMENT
+MAX_SIZE = 2**62 - 1
 
 _AXES = {"a": ("m", "k"), "b": ("k", "n"), "c": ("m", "n")}
 OPERANDS = tuple(_AXES)
 
-_MOST = 2**62 - 1
-
 IS_GATED = field("activation") == GATED
-
-MOST_INT8_TERMS = (2**31 - 1) // 128**2
-WOULD_WRAP = (
-    f"K is {{K}} > {MOST_INT8_TERMS}, so int8's sums could wrap before they become floats; "
-    "multiply parts of K, or use scales for blocks of 128"
-)
-_MAY_WRAP = (field("dtype") == "int8") & (field("K") > MOST_INT8_TERMS)
-_MAY_WRAP &= (field("out_dtype") != "int32") & (field("block_k") == 0)
 
 
 def axes(operand: str, layout: str) -> tuple[str, str]:
@@ -40,70 +31,83 @@ def element_bytes(operand: str) -> Expr:
     return field("bytes_c" if operand == "c" else "bytes_ab")
 
 
-def _size(stride: Expr) -> Expr:
-    return maximum(stride, 0 - stride)
+class Stack(In):
+    """Matrices along any number of batch axes, which the signature's `arrange` binds."""
+
+    is_vectorised = False
+    sized_axes = ()
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__("*batch rows columns", **options)
+
+    @property
+    def alignment(self) -> Term:
+        return field(f"align_{self.name}")
 
 
-def _placement(x: str) -> Iterator[Input | Fact | Condition]:
-    by_rows = (field("layout") == layout for layout in LAYOUTS if layout[OPERANDS.index(x)] == "R")
-    yield Fact(f"order_{x}", where(functools.reduce(operator.or_, by_rows), "R", "C"))
-    rows, columns = (field("depth" if axis == "k" else axis.upper()) for axis in _AXES[x])
-    columns = where(IS_GATED, columns // 2, columns) if x == "c" else columns
-    yield Fact(f"outer_{x}", where(field(f"order_{x}") == "R", rows, columns))
-    yield Fact(f"inner_{x}", where(field(f"order_{x}") == "R", columns, rows))
+class Matrix(Stack):
+    """An operand: `count` matrices. With `is_placed`, its strides are fields of a request."""
 
-    outer, inner, lead, step = (field(name + x) for name in ("outer_", "inner_", "ld", "inc"))
-    stride = functools.partial(Input, least=-_MOST - 1, most=_MOST)
-    yield stride(f"inc{x}", default=1)
-    yield stride(f"ld{x}", default=inner * _size(step))
-    yield stride(f"batch_stride_{x}", default=maximum(outer * _size(lead), inner * _size(step)))
-    # The stride of an axis with one element means nothing, and must not spoil an alignment.
-    yield Fact(f"batch_stride_{x}", where(field("batch") > 1, field(f"batch_stride_{x}"), 0))
-    yield Fact(f"ld{x}", where(outer > 1, lead, 0))
-    yield Fact(f"inc{x}", where(inner > 1, step, 1))
+    def __init__(self, count: Term, *, is_placed: bool = True, **options: Any) -> None:
+        super().__init__(**options)
+        self._count, self._is_placed = count, is_placed
 
-    yield Input(f"align_{x}", default=VECTOR_BYTES, least=1, most=_MOST)
-    is_whole = field(f"align_{x}") % element_bytes(x) == 0
-    yield Condition(is_whole, f"align_{x} is {{align_{x}}}; use a multiple of an element's size")
+    @property
+    def itemsize(self) -> Term:
+        return element_bytes(self.name)
+
+    def _field(self, name: str, default: Term, help: str, least: int = -MAX_SIZE - 1) -> Size:
+        limits = {"at_least": least, "at_most": MAX_SIZE, "hidden": not self._is_placed}
+        return Size(default, help=help.format(self.name.upper()), **limits).named(name + self.name)
+
+    def steps(self) -> Iterator[Declaration]:
+        x = self.name
+        by_rows = is_one_of(field("layout"), (y for y in LAYOUTS if y[OPERANDS.index(x)] == "R"))
+        rows, columns = (field("depth" if axis == "k" else axis.upper()) for axis in _AXES[x])
+        columns = where(IS_GATED, columns // 2, columns) if x == "c" else columns
+        yield Fact(f"order_{x}", where(by_rows, "R", "C"))
+        yield Fact(f"outer_{x}", where(field(f"order_{x}") == "R", rows, columns))
+        yield Fact(f"inner_{x}", where(field(f"order_{x}") == "R", columns, rows))
+
+        outer, inner = field(f"outer_{x}"), field(f"inner_{x}")
+        yield (step := self._field("inc", 1, "From one element of a row of {} to the next"))
+        row = inner * maximum(step, 0 - step)
+        yield (lead := self._field("ld", row, "From one row of {} to the next (or one column)"))
+        whole = maximum(outer * maximum(lead, 0 - lead), row)
+        yield (gap := self._field("batch_stride_", whole, "From one {} to the next; 0 shares it"))
+        # The stride of an axis with one element means nothing, and must not spoil an alignment.
+        yield Fact(gap.name, where(maximum(self._count, 1) > 1, gap, 0))
+        yield Fact(lead.name, where(outer > 1, lead, 0))
+        yield Fact(step.name, where(inner > 1, step, 1))
+
+        yield (align := self._field("align_", ALIGNMENT, "Bytes that divide the address of {}", 1))
+        reason = f"align_{x} is {{align_{x}}}; use a multiple of {{{element_bytes(x).operands[0]}}}"
+        yield Condition(align % self.itemsize == 0, reason)
+        if self.is_output:
+            distinct = is_distinct([maximum(self._count, 0), outer, inner], [gap, lead, step])
+            yield Condition(distinct, "C overlaps itself; raise ldc, incc or batch_stride_c")
+
+    def extent(self) -> Sequence[Axis]:
+        names = ("outer_", "ld"), ("inner_", "inc")
+        own = (Axis(field(size + self.name), field(stride + self.name)) for size, stride in names)
+        return [Axis(self._count, field(f"batch_stride_{self.name}")), *own]
+
+    def state(self, array: Tensor, fields: dict[str, Any]) -> None:
+        if array.size:
+            x, (batch, *strides) = self.name, (n // array.itemsize for n in array.strides)
+            is_by_rows = fields["layout"][OPERANDS.index(x)] == "R"
+            fields[f"ld{x}"], fields[f"inc{x}"] = strides if is_by_rows else strides[::-1]
+            fields[f"batch_stride_{x}"] = batch
+            fields[f"align_{x}"] = math.gcd(array.address, ALIGNMENT)
 
 
-def _c_is_distinct() -> Expr:
-    """Each axis steps past all that the others with no larger strides reach."""
-    names = {"batch": "batch_stride_c", "outer_c": "ldc", "inner_c": "incc"}
-    spans = {extent: (field(extent), _size(field(stride))) for extent, stride in names.items()}
-    clear = []
-    for name, (extent, stride) in spans.items():
-        others = (span for other, span in spans.items() if other != name)
-        first, second = (where(step <= stride, step * (count - 1), 0) for count, step in others)
-        clear.append((extent == 1) | (stride > first + second))
-    return (minimum(*map(field, names)) == 0) | functools.reduce(operator.and_, clear)
+class Result(Matrix, Out):
+    """The operand C."""
 
 
-PROBLEM = Problem(
-    [
-        *(Input(size, least=0, most=_MOST) for size in "MNK"),
-        Input("batch", default=1, least=0, most=_MOST),
-        Input("layout", str, "RCR", words=LAYOUTS),
-        Input("inputs", str, "", items={name: tuple(kinds) for name, kinds in KINDS.items()}),
-        Input("activation", str, "", words=("", *ACTIVATIONS)),
-        Input("epilogue", str, ""),
-        *type_steps(),
-        Condition(~IS_GATED | (field("N") % 2 == 0), f"N is {{N}}; {GATED} needs an even one"),
-        *(step for operand in OPERANDS for step in _placement(operand)),
-        Condition(_c_is_distinct(), "C overlaps itself; raise ldc, incc or batch_stride_c"),
-        *placement_steps(),
-        Condition(~_MAY_WRAP, WOULD_WRAP),
-    ],
-    alignments={array: field(f"align_{array}") for array in (*OPERANDS, *KINDS)},
-)
-
-SERVED: Sequence[Mapping[str, Sequence[object]]] = (
-    {
-        "dtype": HALVES,
-        "M": (1, 32, 64, 256, 1024, 8192),
-        "N": (256, 1024, 4096, 8192),
-        "K": (256, 1024, 2048, 4096, 16384),
-    },
-    # This kernel takes any sizes, alignment and batch.
-    {"dtype": HALVES, "M": (33,), "N": (33,), "K": (33,), "batch": (2,)},
-)
+def order_of(array: Tensor, default: str) -> str:
+    """Whether its last two axes lie by rows, R, or by columns, C."""
+    if min(array.shape[-2:]) <= 1:
+        return default
+    rows, columns = map(abs, array.strides[-2:])
+    return "R" if not rows or 0 < columns <= rows else "C"

@@ -10,8 +10,9 @@ from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
+from rocke_family_gemm._broadcast import PLACEMENT
 from rocke_family_gemm._design import Design
-from rocke_family_gemm._inputs import Placement, match_in_one_row
+from rocke_family_gemm._inputs import match_in_one_row
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
@@ -84,7 +85,7 @@ def arguments_of(plan: Design) -> dict[str, Term | TensorMap]:
         **{name: field(name) for name in ("M", "N", *names)},
         "K": field("depth"),
         **{array: array for array in (*OPERANDS, *plan.inputs)},
-        **{fact: field(fact) for name in plan.inputs for fact in Placement(name).fields()},
+        **{f"{x}_{name}": field(f"{x}_{name}") for name in plan.inputs for x in PLACEMENT},
         "partial": "workspace",
         "batch_stride_partial": field("M") * field("N"),
         "ldpartial": _LD_PARTIAL,

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import attrs
-
 from rocke.expr import Term, evaluate
 from rocke.plugin import Space
 from rocke.target import Target
@@ -146,7 +144,7 @@ def _smaller(request: GemmRequest) -> GemmRequest:
         "K": cut(request.K, 1104),
     }
     dense: dict[str, Any] = {p + x: None for p in ("ld", "batch_stride_") for x in "abc"}
-    return attrs.evolve(request, **sizes, **dense, placements=(), batch=min(request.batch, 2))
+    return request.replace(**sizes, **dense, batch=min(request.batch, 2))
 
 
 SPACE = Space(specs=_specs, smaller=_smaller)

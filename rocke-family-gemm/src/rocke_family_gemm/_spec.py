@@ -10,11 +10,12 @@ import attrs
 from attrs import field, frozen
 
 from rocke import ArgumentError, SpecError
+from rocke.family import read_dtype
 from rocke.plugin import choices
 from rocke_family_gemm._formats import INPUT_DTYPES, OUTPUT_DTYPES
 from rocke_family_gemm._inputs import STORE_PATHS
 from rocke_family_gemm._problem import LAYOUTS
-from rocke_family_gemm._request import known_activation, known_dtype, known_inputs
+from rocke_family_gemm._request import GemmRequest
 
 MAX_TILE = 512
 MAX_SPLIT = 64
@@ -71,7 +72,7 @@ def _as_in_request(known: Callable[[Any], object]) -> _Reader:
 
 def _dtype(*known: str) -> _Reader:
     def read(name: str, value: object) -> object:
-        return _as_in_request(lambda x: known_dtype(name, x, known))(name, value)
+        return _as_in_request(lambda x: read_dtype(name, x, known))(name, value)
 
     return read
 
@@ -162,8 +163,8 @@ class UniversalGemmSpec:
     wide: bool | None = _field(_flag, None)
     wave_size: int | None = _field(_count(2**16), None)
     block_size: int | None = _field(_count(2**16), None)
-    inputs: str | None = _field(_as_in_request(known_inputs), None)
-    activation: str | None = _field(_as_in_request(known_activation), None)
+    inputs: str | None = _field(_as_in_request(GemmRequest.declared.inputs.read), None)
+    activation: str | None = _field(_as_in_request(GemmRequest.activation.read), None)
     formula: str | None = _field(_as_in_request(_formula), None)
     vector_inputs: int | None = _field(_one_of(1, 2, 4, 8), None)
     fast_accum: bool | None = _field(_flag, None)

@@ -14,7 +14,7 @@ from typing import Any
 from rocke._errors import ArgumentError, choices
 from rocke.family._scalars import DType, Field, read_dtype
 from rocke.family._signature import Signature
-from rocke.family._tensors import In, Out
+from rocke.family._tensors import In
 from rocke.plugin import Call, Tensor
 
 Shape = tuple[int, ...]
@@ -233,7 +233,7 @@ class Binding:
     def _copy(self, name: str, array: Tensor, before: list[Any], after: list[Any]) -> Tensor:
         tensor = self._declared.tensors[name]
         copy = array.empty(array.shape, array.dtype, transposed=name in self.transposed)
-        if not isinstance(tensor, Out) or tensor.is_partial:
+        if not tensor.is_output or tensor.is_partial:
             before.append((copy, array))
         if name in self.written:
             after.insert(0, (array, copy))
@@ -270,8 +270,7 @@ class Binding:
             return array.itemsize, [axis for axis in axes if axis[0] != 1]
 
         for name in self.results:
-            tensor = self._declared.tensors[name]
-            allowed = tensor.in_place if isinstance(tensor, Out) else ()
+            allowed = self._declared.tensors[name].in_place
             yield from ((x, name) for x in allowed if x in self.tensors and form(x) == form(name))
 
     def _needs_a_copy(self, name: str, in_place: Collection[tuple[str, str]]) -> bool:

@@ -17,7 +17,16 @@ from rocke.plugin import Extent, Fact, Input, Problem
 Entry = tuple[str, Declaration | In | Option]
 """A declaration, and the name to which it or its group was assigned."""
 
-RESERVED = frozenset(("arch", "spec", "stream", "workspace", "inputs", "declared", "facts"))
+RESERVED = frozenset(
+    (
+        "arch",
+        "spec",
+        "stream",
+        "workspace",
+        "inputs",
+        *("declared", "facts", "stated", "stating", "replace", "sample", "normalise", "arrange"),
+    )
+)
 
 
 class Body(dict[str, Any]):
@@ -147,7 +156,12 @@ class Declarations:
 
     @functools.cached_property
     def extents(self) -> dict[str, Extent]:
-        return {name: tensor.extent() for name, tensor in self.tensors.items()}
+        return {
+            name: Extent(
+                itemsize=x.itemsize, axes=x.extent(), is_written=x.is_written, in_place=x.in_place
+            )
+            for name, x in self.tensors.items()
+        }
 
     @functools.cached_property
     def own_checks(self) -> Problem:

@@ -11,7 +11,7 @@ from rocke._dtypes import FLOAT8
 from rocke._errors import choices
 from rocke.family._declarations import Declarations
 from rocke.family._scalars import Float, Int
-from rocke.family._tensors import ALIGNMENT, stored_type
+from rocke.family._tensors import ALIGNMENT, name_of, stored_type
 from rocke.ir import Type, f32, global_ptr, i32, i64
 from rocke.lang import KernelBuilder, Value, block_id, branch, const, decode, encode, load, store
 from rocke.lang._tracer import fail
@@ -32,7 +32,7 @@ class Parameters:
     def __init__(
         self, builder: KernelBuilder, declared: Declarations, dtypes: Mapping[str, str], vector: int
     ) -> None:
-        self.dtypes, self._vector = dtypes, vector
+        self.dtypes, self._vector = dict(dtypes), vector
         self._builder, self._tensors = builder, declared.tensors
         self._values: dict[str, Value] = {}
 
@@ -48,10 +48,10 @@ class Parameters:
         return self.fact(name, global_ptr)
 
     def size(self, tensor: str, axis: str) -> Value:
-        return self.fact(str(self._tensors[tensor].size(axis).operands[0]), i64)
+        return self.fact(name_of(self._tensors[tensor].size(axis)), i64)
 
     def stride(self, tensor: str, axis: str) -> Value:
-        return self.fact(str(self._tensors[tensor].stride(axis).operands[0]), i64)
+        return self.fact(name_of(self._tensors[tensor].stride(axis)), i64)
 
     def width(self, tensor: str) -> int:
         """The elements in the longest access to that tensor."""

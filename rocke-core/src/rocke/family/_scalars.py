@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
 import attrs
 import numpy as np
 
-from rocke._dtypes import dtype_name
+from rocke._dtypes import FLOAT4_PAIRS, dtype_name
 from rocke._errors import ArgumentError, choices
 from rocke.expr import Condition, Expr, Term, maximum
 from rocke.plugin import Fact, Input
@@ -28,7 +28,10 @@ def read_integer(name: str, value: Any, least: int = -(2**63), most: int = 2**63
             raise ArgumentError(f"{name} is {value!r:.40}; pass an integer")
         value = int(value) if isinstance(value, int | np.integer) else value
     if not least <= value <= most:
-        raise ArgumentError(f"{name} is {value}; it must be {least} to {most}")
+        allowed = f"{least} to {most}"
+        if most >= 2**61:  # Such a limit is of no interest until it is passed.
+            allowed = f"at least {least}" if value < least else f"under 2**{most.bit_length()}"
+        raise ArgumentError(f"{name} is {value}; it must be {allowed}")
     return value  # type: ignore[no-any-return]
 
 
@@ -48,6 +51,11 @@ def read_dtype(what: str, value: object, known: Sequence[str]) -> str:
     name = getattr(value, "__name__", str(value)).strip().lower().removeprefix("torch.")
     with contextlib.suppress(ArgumentError):
         name = dtype_name(value)
+    if name == "float4_e2m1fn" and FLOAT4_PAIRS in known:  # A view of it would be taken for pairs.
+        raise ArgumentError(
+            f"{what} {name!r} has one number in a byte; pack each two neighbours along K into a "
+            "byte, the first in its low half, and view those as rocke.plugin.numpy_dtype('fp4')"
+        )
     if name not in known:
         raise ArgumentError(f"{what} {name!r} is not supported; {choices(name, known)}")
     return name

@@ -131,6 +131,10 @@ class Signature(metaclass=_SignatureType):
         values = vars(self)
         return {**{name: values[name] for name in self._readers}, **dict(self._placement)}
 
+    def replace(self, **changes: Any) -> Self:
+        """A request with those fields changed, and nothing of where a call's arrays lay."""
+        return type(self)(**{name: vars(self)[name] for name in (*self._readers, "arch")} | changes)
+
     def facts(self) -> Facts:
         """What selection rules may read, with every default filled in."""
         return _facts(self)

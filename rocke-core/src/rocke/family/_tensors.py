@@ -19,12 +19,17 @@ from rocke._errors import PluginError
 from rocke.expr import Expr, Facts, Term, evaluate, field, gcd, maximum, minimum, where
 from rocke.family._scalars import DType, Field, Size, Step, read_dtype
 from rocke.ir import Scalar, i8
-from rocke.plugin import Array, Axis, Extent, Input, Tensor
+from rocke.plugin import Array, Axis, Input, Tensor
 
 ALIGNMENT = 16
 """The bytes in the longest access, and so the most alignment that matters."""
 
 Declaration = Field[Any] | Step
+
+
+def name_of(fact: Expr) -> str:
+    """The name that a `field` reads."""
+    return str(fact.operands[0])
 
 
 def stored_type(dtype: str) -> Scalar:
@@ -75,7 +80,9 @@ class In:
         random: Makes its test values from a generator and a shape. By default they are normal.
     """
 
-    is_output = False
+    is_output = is_partial = False
+    is_written: Term = False
+    in_place: tuple[str, ...] = ()
     is_vectorised = True
     """Kernels move several of its elements at once: it ends in the first tensor's last axis."""
     number: type | None = None
@@ -175,16 +182,16 @@ class In:
     def steps(self) -> Iterator[Declaration]:
         """Its part of the problem: the strides, which by default are dense."""
         for axis in self.axes:
-            yield Input(f"{self.name}_stride_{axis}", default=self.dense_stride(axis))
+            yield Input(name_of(self.stride(axis)), default=self.dense_stride(axis))
 
-    def extent(self) -> Extent:
-        axes = [Axis(self.size(axis), self.stride(axis)) for axis in self.axes]
-        return Extent(itemsize=self.itemsize, axes=axes)
+    def extent(self) -> Sequence[Axis]:
+        """Where its elements lie, for C to check that nothing overlaps what is written."""
+        return [Axis(self.size(axis), self.stride(axis)) for axis in self.axes]
 
     def state(self, array: Tensor, fields: dict[str, Any]) -> None:
         """Adds to `fields` where an array with its axes lies."""
         for axis, size, stride in zip(self.axes, array.shape, array.strides, strict=True):
-            fields[f"{self.name}_stride_{axis}"] = stride // array.itemsize if size > 1 else 0
+            fields[name_of(self.stride(axis))] = stride // array.itemsize if size > 1 else 0
         if array.size and self.is_vectorised:
             fields["alignment"] = math.gcd(fields.get("alignment", ALIGNMENT), array.address)
 
@@ -211,17 +218,13 @@ class Out(In):
         optional: It is written only if a call passes it, or `arrange` asks for it.
     """
 
-    is_output = True
+    is_output = is_written = True
 
     def __init__(
         self, axes: str, *, in_place: Sequence[str] = (), partial: bool = False, **options: Any
     ) -> None:
         super().__init__(axes, **options)
         self.in_place, self.is_partial = tuple(in_place), partial
-
-    def extent(self) -> Extent:
-        own = super().extent()
-        return Extent(itemsize=own.itemsize, axes=own.axes, is_written=True, in_place=self.in_place)
 
 
 def common_vector(tensors: Iterable[In]) -> Term:

@@ -15,8 +15,7 @@ from rocke.target import Target
 from rocke_family_gemm._arrays import result_shape
 from rocke_family_gemm._conformance import CONFORMANCE as OF_GEMM
 from rocke_family_gemm._conformance import gemm_inputs
-from rocke_family_gemm._grouped._problem import OF_EACH_GROUP
-from rocke_family_gemm._grouped._request import GroupedGemmRequest
+from rocke_family_gemm._grouped._request import OF_EACH_GROUP, GroupedGemmRequest
 
 
 def _inputs(

@@ -7,13 +7,11 @@ from collections.abc import Iterator, Mapping
 from attrs import evolve
 
 from rocke.expr import Term
-from rocke.plugin import Family, Space
+from rocke.family import family_from
+from rocke.plugin import Space
 from rocke.target import Target
 from rocke_family_gemm import _candidates
-from rocke_family_gemm._extents import GROUPED_EXTENTS
-from rocke_family_gemm._grouped._arrays import bind
 from rocke_family_gemm._grouped._conformance import CONFORMANCE
-from rocke_family_gemm._grouped._problem import PROBLEM
 from rocke_family_gemm._grouped._program import INFERRED, program, validate
 from rocke_family_gemm._grouped._request import GroupedGemmRequest
 from rocke_family_gemm._space import SPACE
@@ -31,21 +29,18 @@ def _smaller(request: GroupedGemmRequest) -> GroupedGemmRequest:
     small = SPACE.smaller(request.as_batch(request.total, 1)).facts()
     total, columns, depth = (int(small[size]) for size in "MNK")
     groups = min(request.groups, 3)
-    return evolve(request, total=total, N=columns, K=depth, groups=groups, placed=())
+    return request.replace(total=total, N=columns, K=depth, groups=groups)
 
 
-FAMILY = Family(
-    name="grouped_gemm",
+FAMILY = family_from(
+    "grouped_gemm",
+    GroupedGemmRequest,
     description="Matrix products of groups of rows, each with its own B, in one launch",
-    request=GroupedGemmRequest,
     spec_fields=spec_fields,
     inferred=INFERRED,
     validate=validate,
     program=program,
-    bind=bind,
     conformance=CONFORMANCE,
-    problem=PROBLEM,
-    extents=GROUPED_EXTENTS,
     served=(
         {"dtype": ("fp16", "bf16"), "total": (64, 32768), "N": (4096,), "K": (4096,)},
         # This kernel takes any sizes and alignment.

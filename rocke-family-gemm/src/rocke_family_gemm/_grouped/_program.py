@@ -13,7 +13,7 @@ from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke_family_gemm import _program as gemm
-from rocke_family_gemm._grouped._problem import FILLED, LAYOUTS
+from rocke_family_gemm._grouped._request import FILLED, LAYOUTS
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._spec import UniversalGemmSpec
 

@@ -1,75 +1,136 @@
-"""The problem: each group's rows of A[total, K], times its own B[K, N]."""
+"""The signature of a grouped product: each group's rows of A[total, K], times its own B[K, N].
+
+It is GEMM's, for one product of `total` rows with a stack of B. At the end, `batch` and `M` become
+those of a batch that takes about as long, so that what suits a GEMM can be said of these.
+"""
 
 from __future__ import annotations
 
-import functools
-import types
 from typing import Any
 
 import attrs
-from attrs import field, frozen
 
 from rocke import ArgumentError
-from rocke.expr import Facts
-from rocke.plugin import choices
-from rocke_family_gemm._grouped._problem import LAYOUTS, MAX_GROUPS, MAX_ROWS, PROBLEM, SIZE_DTYPES
-from rocke_family_gemm._request import GemmRequest, integer_field, known_dtype, text_field
+from rocke.expr import Expr, Term, ceil_div, field, maximum, minimum
+from rocke.family import Binding, DType, In, Int, Size, Word, broadcast_to
+from rocke.plugin import Fact, Tensor
+from rocke_family_gemm._arrays import result_form
+from rocke_family_gemm._broadcast import Fused, bind_fused
+from rocke_family_gemm._inputs import OF_SUMS
+from rocke_family_gemm._problem import Matrix, Result, order_of
+from rocke_family_gemm._request import IN_PLACE, GemmRequest, read_inputs
+
+LAYOUTS = ("RCR", "RRR")
+
+OF_EACH_GROUP = ("bias", "scale_b")
+"""The inputs that go with B, and so usually have an axis for the groups."""
+
+FILLED = minimum(field("groups"), field("total"))
+"""The most groups that can have rows."""
 
 
-def _layout(value: object) -> str:
-    if (layout := str(value).strip().upper()) not in LAYOUTS:
-        raise ArgumentError(f"layout {value!r:.40} is not supported; {choices(layout, LAYOUTS)}")
-    return layout
+class _GroupSizes(In):
+    """Its stride has a name like those of the other arrays. Kernels read it by 32-bit words."""
+
+    is_vectorised = False
+
+    @property
+    def alignment(self) -> Term:
+        return 4
+
+    def stride(self, axis: str) -> Expr:
+        return field("inc_group_sizes")
 
 
-def _sizes_dtype(value: object) -> str:
-    return known_dtype("group_sizes' dtype", value, SIZE_DTYPES)
-
-
-def _as_in_gemm(name: str) -> Any:
-    own = attrs.fields_dict(GemmRequest)[name]
-    return field(**{x: getattr(own, x) for x in ("default", "converter", "kw_only", "metadata")})
-
-
-@frozen
-class GroupedGemmRequest:
+class GroupedGemmRequest(
+    GemmRequest, positional="total N K groups dtype", arguments="a b group_sizes out"
+):
     """Products of dense matrices. How many rows each group has is known only on the device."""
 
-    total: int = integer_field(0, "Rows of A and C, in all the groups")
-    N: int = integer_field(0, "Columns of B and C")
-    K: int = integer_field(0, "Columns of A, and rows of B")
-    groups: int = integer_field(0, "How many B there are")
-    dtype: str = _as_in_gemm("dtype")
-    out_dtype: str | None = _as_in_gemm("out_dtype")
-    sizes_dtype: str = text_field(_sizes_dtype, "Of group_sizes", "int32")
-    layout: str = text_field(_layout, "RCR, or RRR for a row-major B", "RCR")
-    inputs: str = _as_in_gemm("inputs")
-    activation: str | None = _as_in_gemm("activation")
-    epilogue: str | None = _as_in_gemm("epilogue")
-    dtype_b: str | None = _as_in_gemm("dtype_b")
-    fast_accum: bool = _as_in_gemm("fast_accum")
-    arch: str | None = field(default=None, kw_only=True)
-    _placed: tuple[tuple[str, float | None], ...] = field(
-        default=(), kw_only=True, repr=False, metadata={"option": False}
-    )
+    # Kernels add up the rows in 32 bits, and each work tile searches the groups.
+    total = Size(at_most=2**30 - 1, help="Rows of A and C, in all the groups")
+    groups = Size(at_most=2**16, help="How many B there are")
+    sizes_dtype = DType(("int32", "int64"), help="Of group_sizes")
+    layout = Word(LAYOUTS, option=False, help="RCR, or RRR for a row-major B")
+    zero_ungrouped = Int(0, at_least=0, at_most=1, hidden=True)
+    M: Any = total
+    batch: Any = 1
 
-    def __attrs_post_init__(self) -> None:
-        for name, most in ("total", MAX_ROWS), ("groups", MAX_GROUPS):
-            if (count := getattr(self, name)) > most:
-                raise ArgumentError(f"{name} is {count} > {most} cap; split the problem")
-        self.as_batch(self.total, 1)
+    a = Matrix(1, dtype=GemmRequest.dtype, is_placed=False)
+    b = Matrix(groups, dtype=GemmRequest.dtype_b, is_placed=False)
+    # Rows of `out` that are in no group keep what they hold.
+    c = Result(
+        1,
+        dtype=GemmRequest.out_dtype,
+        is_placed=False,
+        keyword="out",
+        in_place=IN_PLACE,
+        partial=True,
+    )
+    group_sizes = _GroupSizes("groups", dtype=sizes_dtype)
+    bias, scale_b = (Fused(name, stacked=True) for name in OF_EACH_GROUP)
+
+    like_a_batch = Fact("batch", groups), Fact("M", ceil_div(total, maximum(FILLED, 1)))
+
+    @classmethod
+    def arrange(cls, call: Binding) -> None:
+        a, b = call.array("a"), call.array("b")
+        problem = "cannot multiply shapes {} and {} by groups: {}"
+        if (len(a.shape), len(b.shape)) != (2, 3):
+            why = "a is [total, K], and b is [groups, K, N]"
+            raise ArgumentError(problem.format(a.shape, b.shape, why))
+        if a.shape[1] != b.shape[1]:
+            why = f"K is {a.shape[1]} in a, but {b.shape[1]} in b"
+            raise ArgumentError(problem.format(a.shape, b.shape, why))
+        total, (groups, _, columns) = a.shape[0], b.shape
+        call.sizes |= {"total": total, "groups": groups}
+        call.tensors |= {"a": a, "b": b}
+        layout = call.planned.layout if call.planned else f"R{order_of(b, 'C')}R"
+        call.fields |= {"layout": layout, "zero_ungrouped": int("c" not in call.given)}
+        shape, dtype = result_form(call, a, b, (total, columns))
+        call.result("c", shape, dtype)
+
+        def spread(name: str, array: Tensor) -> Tensor:
+            width = columns if name in OF_SUMS else shape[1]
+            return broadcast_to(name, array, (groups, total, width))
+
+        for name in call.given.keys() & OF_EACH_GROUP:
+            call.given[name] = _with_rows(name, call.given[name], groups, columns)
+        planned = read_inputs(call.planned.inputs if call.planned else "")
+        for name in bind_fused(call, broadcast_to("a", a, (groups, *a.shape)), b, spread, planned):
+            call.tensors[name] = _unrepeated(call.tensors[name])
+        call.transposed = {"b"} if layout[1] == "C" else set()
+        call.fallbacks.insert(0, cls.declared.tensors.keys() - {"b"})
 
     def as_batch(self, rows: int, batch: int) -> GemmRequest:
         """So many products of so many rows, with everything else the same."""
-        own = attrs.asdict(self, recurse=False)
-        shared = {name: own[name] for name in own.keys() & attrs.fields_dict(GemmRequest).keys()}
+        own, known = attrs.asdict(self, recurse=False), attrs.fields_dict(GemmRequest)
+        shared = {name: own[name] for name in own.keys() & known.keys() - {"_placement"}}
         return GemmRequest(M=rows, batch=batch, **shared)
 
-    def facts(self) -> Facts:
-        return _facts(self)
+
+def _with_rows(name: str, value: object, groups: int, width: int) -> object:
+    """Inputs broadcast to [groups, rows, columns], but of some, two axes are [groups, columns]."""
+    if not isinstance(value, Tensor):
+        return value
+    if name == "scale_b" and value.shape == (groups,):
+        if groups == width > 1:
+            raise ArgumentError(
+                f"scale_b has the shape {value.shape}, and b has as many groups as columns; pass "
+                f"({groups}, 1) for one in each group, or (1, {width}) for one in each column"
+            )
+        return value.view((groups, 1, 1), (*value.strides, 0, 0))
+    if len(value.shape) != 2:
+        return value
+    (count, columns), (outer, inner) = value.shape, value.strides
+    if count not in (1, groups):
+        raise ArgumentError(
+            f"{name} has the shape {value.shape}; pass a row for each of {groups} groups"
+        )
+    return value.view((count, 1, columns), (outer, 0, inner))
 
 
-@functools.lru_cache(maxsize=1024)
-def _facts(request: GroupedGemmRequest) -> Facts:
-    fields = attrs.asdict(request, recurse=False) | dict(request._placed)
-    return types.MappingProxyType(PROBLEM.facts(fields))
+def _unrepeated(stack: Tensor) -> Tensor:
+    """One matrix, if all the groups share it. So it compares with C, and a copy of it is small."""
+    groups, *others = stack.shape
+    return stack if stack.strides[0] else stack.view((min(groups, 1), *others), stack.strides)
