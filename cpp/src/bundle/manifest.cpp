@@ -167,6 +167,11 @@ Family::Family(const Json& json, const Json& of_target, const std::vector<Stored
     target_facts.emplace_back(names.add(name), fact_of(value));
   }
   if (version == 1) return;
+  if (const Json* counts = json.find("run_time_counts")) {
+    for (const auto& count : counts->object()) {
+      run_time_counts.push_back(spec_slot(count.first, names));
+    }
+  }
   for (const auto& [array, extent] : json["extents"].object()) {
     extents.try_emplace(array, extent, names);
   }

@@ -86,6 +86,9 @@ struct Family {
   Names names;
   Problem problem;
   Spec<Fact> target_facts;
+  // The slots of the spec's fields that kernels take as arguments. Variants and programs have 2 for
+  // any count above 1.
+  std::vector<size_t> run_time_counts;
   std::vector<Program> programs;
   std::vector<Candidate> candidates;
   std::map<std::string_view, Extent> extents;  // by array

@@ -14,6 +14,7 @@ struct Verdict {
   const Program* program;
   bool is_exact;
   std::string reason;
+  Spec<Fact> counts = {};  // the run-time counts that its rules want
 };
 
 long double rank_of(const Fact& fact) {
@@ -39,7 +40,8 @@ int distance(const Spec<Fact>& wanted, const Spec<Fact>& has) {
 class Judge {
  public:
   // A kernel may have the target's facts built in, so its program reads those of `built`.
-  Judge(Facts& facts, Facts& built) : facts_(facts), built_(built) {}
+  Judge(const Family& family, Facts& facts, Facts& built)
+      : family_(family), facts_(facts), built_(built) {}
 
   Verdict operator()(const Candidate& candidate) {
     Verdict verdict{&candidate, {}, nullptr, false, ""};
@@ -64,10 +66,24 @@ class Judge {
 
   void set(size_t slot, Fact value) { facts_.values[slot] = built_.values[slot] = value; }
 
-  // Makes these the spec's facts.
-  void assume(const Spec<Fact>& fields) {
+  // Makes these the spec's facts. The counts override the fields.
+  void assume(const Spec<Fact>& fields, const Spec<Fact>& counts = {}) {
     for (const auto& field : spec_) set(field.first, {});
-    for (const auto& [slot, value] : spec_ = fields) set(slot, value);
+    spec_ = fields;
+    spec_.insert(spec_.end(), counts.begin(), counts.end());
+    for (const auto& [slot, value] : spec_) set(slot, value);
+  }
+
+  // Gives the run-time counts of these fields, and leaves them as a variant has them.
+  Spec<Fact> take_counts(Spec<Fact>& fields) const {
+    Spec<Fact> counts;
+    for (const size_t slot : family_.run_time_counts) {
+      const auto field = std::ranges::find(fields, slot, [](auto& each) { return each.first; });
+      counts.emplace_back(slot, field == fields.end() ? Fact{Int{1}} : field->second);
+      const Int* count = std::get_if<Int>(&counts.back().second);
+      if (count && *count > 2) field->second = Int{2};
+    }
+    return counts;
   }
 
   void evaluate(const Terms& terms) {
@@ -116,6 +132,7 @@ class Judge {
     const Expr& rank = advise(candidate);
     Spec<Fact> wanted = spec_;
     std::sort(wanted.begin(), wanted.end());
+    verdict.counts = take_counts(wanted);
     const auto variant = candidate.variants.find(wanted);
     const Program* known = nullptr;
     if (variant != candidate.variants.end()) {
@@ -123,15 +140,16 @@ class Judge {
         verdict.reason = variant->second.refusal;
         return;
       }
-      assume(wanted = known->spec);
+      wanted = known->spec;
     }
+    assume(wanted, verdict.counts);
     verdict.is_exact = known && !known->launches.empty();
     verdict.program = verdict.is_exact ? known : stand_in(candidate, wanted, verdict.reason);
     if (!known && verdict.program) {
       // The fields that only the legality function would have filled in.
       Spec<Fact> whole = verdict.program->spec;
       whole.insert(whole.end(), wanted.begin(), wanted.end());
-      assume(whole);
+      assume(whole, verdict.counts);
     }
     std::optional<std::string> failure = first_failure(candidate.conditions, facts_);
     if (!failure && known) failure = first_failure(known->conditions, built_);
@@ -142,6 +160,7 @@ class Judge {
     }
   }
 
+  const Family& family_;
   Facts& facts_;
   Facts& built_;
   Spec<Fact> spec_;
@@ -228,7 +247,7 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
     local.values[*slot] = Int{*compute_units};
   }
 
-  Judge judge(local, facts);
+  Judge judge(family, local, facts);
   std::vector<Verdict> verdicts;
   for (const Candidate& candidate : family.candidates) verdicts.push_back(judge(candidate));
   std::ranges::sort(verdicts, {}, [](const Verdict& verdict) {
@@ -239,6 +258,7 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
     if (verdict.program) {
       const bool is_exact = verdict.is_exact && &verdict == &verdicts.front();
       Selection chosen{verdict.candidate, verdict.program, is_exact, 0, {}, {}};
+      for (const auto& [slot, count] : verdict.counts) facts.values[slot] = count;
       plan(manifest, family, facts, chosen);
       return chosen;
     }

@@ -54,7 +54,7 @@ def _count_tiles(parameters: Parameters) -> Value:
 def count_jobs(parameters: Parameters) -> Value:
     spec = parameters.spec
     packs = parameters.fact("batch") * (parameters.fact("nhead_q") // spec.packed)
-    return packs * _count_tiles(parameters) * spec.splits
+    return packs * _count_tiles(parameters) * parameters.splits
 
 
 class Job:
@@ -67,7 +67,7 @@ class Job:
     def __init__(self, parameters: Parameters, number: Value) -> None:
         spec = parameters.spec
         tiles, packs = _count_tiles(parameters), parameters.fact("nhead_q") // spec.packed
-        rest, self.split = divmod_unsigned(number, spec.splits)
+        rest, self.split = divmod_unsigned(number, parameters.splits)
         rest, tile = divmod_unsigned(rest, tiles)
         batch, pack = map(uniform, divmod_unsigned(rest, packs))
         self.first_head = pack * spec.packed
@@ -113,7 +113,7 @@ class Block:
             min(spec.tile_k, BLOCK) if spec.products == "int8" else 1,
             spec.tile_k if spec.transposes_values else 1,
         )
-        return BandWalk(band, spec.tile_k, grain, self.split, spec.splits)
+        return BandWalk(band, spec.tile_k, grain, self.split, self.parameters.splits)
 
     def keys_at(self, tensor: str, step: Value, *, is_whole: bool) -> TensorView:
         """A step's keys or values. `is_whole` promises that it is not the first."""

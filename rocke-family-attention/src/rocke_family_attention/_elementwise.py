@@ -5,18 +5,24 @@ They are the scalar fallback, the merge of a split, and the appending of keys an
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import math
+import operator
+from collections.abc import Iterator
 
+from rocke import expr
 from rocke.ir import KernelDef, f32, i32, i64
 from rocke.lang import (
     KernelBuilder,
     Value,
+    afresh,
     const,
+    lane_id,
     load,
     loop,
     maximum,
     minimum,
+    read_lane,
+    schedule_fence,
     store,
     when,
     where,
@@ -29,12 +35,13 @@ from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._partials import partials
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._softmax import Softmax
-from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._spec import MAX_SPLITS, AttentionSpec
 
-_AT_ONCE = 32
-"""The parts of a split that a thread loads before it waits for any."""
+_AT_ONCE = 8
+"""The parts of a split that one thread merges."""
 
 OVER_RESULTS = ("batch", "seqlen_q", "nhead_q", "hdim_v")
+OVER_PARTS = (*OVER_RESULTS[:-1], "row_threads")
 OVER_NEW = {
     "q": ("batch", "seqlen_q", "nhead_q", "hdim_q"),
     "k": ("batch", "appended", "nhead_k", "hdim_q"),
@@ -43,24 +50,14 @@ OVER_NEW = {
 """The facts that give a kernel's sequences, positions, heads and features."""
 
 
-def _results(
-    compute: Callable[[Sequence, Value, Value, Value], Softmax[Value]],
-    parameters: Parameters,
-    batch: Value,
-    first: Value,
-    head: Value,
-    feature: Value,
+def _write(
+    sequence: Sequence, i: Value, head: Value, feature: Value, state: Softmax[Value]
 ) -> None:
-    sequence = Sequence(parameters, batch, head // parameters.spec.group)
-
-    def write(i: Value) -> None:
-        at = {"b": batch, "q": sequence.first_query + i, "h": head, "d": feature}
-        state = compute(sequence, i, head, feature)
-        parameters.write("out", state.result(sequence.gain), **at)
-        if "lse" in parameters:
-            when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
-
-    each_position(sequence, "q", first, write)
+    parameters = sequence.parameters
+    at = {"b": sequence.batch, "q": sequence.first_query + i, "h": head, "d": feature}
+    parameters.write("out", state.result(sequence.gain), **at)
+    if "lse" in parameters:
+        when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
 
 
 def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
@@ -93,32 +90,74 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
             return BlockRow(sequence, head, i).each_block(end, block, state)
         return loop(end, step, state, start=start)
 
+    def body(parameters: Parameters, batch: Value, first: Value, head: Value, d: Value) -> None:
+        sequence = Sequence(parameters, batch, head // spec.group)
+
+        def write(i: Value) -> None:
+            _write(sequence, i, head, d, attend(sequence, i, head, d))
+
+        each_position(sequence, "q", first, write)
+
     with KernelBuilder(spec.name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
         clear_results(parameters, THREADS)
-        each_element(parameters, OVER_RESULTS, functools.partial(_results, attend))
+        each_element(parameters, OVER_RESULTS, body)
     return builder.kernel
 
 
+def merge_arguments(splits: expr.Term) -> dict[str, expr.Term]:
+    """The rounds in which lanes exchange their parts, and the threads that merge one row."""
+    rounds: expr.Term = 0
+    threads = features = expr.ceil_div(expr.field("hdim_v"), 32) * 32
+    for n in range(1, (MAX_SPLITS // _AT_ONCE).bit_length()):
+        is_needed = operator.gt(splits, _AT_ONCE << (n - 1))
+        rounds = expr.where(is_needed, n, rounds)
+        threads = expr.where(is_needed, features * 2**n, threads)
+    return {"merge_rounds": rounds, "row_threads": threads}
+
+
 def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
-    """The parts are merged in their own order, so every run gives the same bits."""
+    """Neighbouring lanes share an element's parts, so any count of them is loaded at once.
 
-    def merge(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
-        views = partials(sequence)
+    Where they do, a row has whole waves. The order is fixed, so every run gives the same bits.
+    """
 
-        def part(split: Value | int) -> Softmax[Value]:
-            at = {"q": i, "h": head, "split": split, "dv": feature}
-            return Softmax(*(load(view.locate(at)[0], f32) for view in views))
+    def body(parameters: Parameters, batch: Value, first: Value, head: Value, n: Value) -> None:
+        splits, rounds, features = map(parameters.fact, ("splits", "merge_rounds", "hdim_v"))
+        sequence, feature = Sequence(parameters, batch, head // spec.group), n >> rounds
 
-        def step(first: Value, state: Softmax[Value]) -> Softmax[Value]:
-            return state.merge(*(part(first + n) for n in range(_AT_ONCE)))
+        def parts(i: Value, start: Value) -> Iterator[Softmax[Value]]:
+            """Past the last, that one is read and dropped: a branch would delay the next load."""
+            at = {"q": i, "h": head, "dv": minimum(feature, features - 1)}
+            peaks, totals, outputs = (
+                view.locate({**at, "split": 0})[0] for view in partials(sequence)
+            )
 
-        rest = spec.splits % _AT_ONCE or _AT_ONCE
-        start = Softmax.merge(*map(part, range(rest)))
-        return loop(spec.splits, step, start, start=rest, step=_AT_ONCE)
+            def part(split: Value) -> list[Value]:
+                offset = minimum(split, splits - 1).to(i64) * f32.bytes
+                places = peaks + offset, totals + offset, outputs + offset * features.to(i64)
+                return [load(place, f32) for place in places]
 
-    body = functools.partial(_results, merge)
-    return build_each(f"{spec.name}_merge", spec, target, OVER_RESULTS, body)
+            loaded = [part(start + n) for n in range(_AT_ONCE)]
+            schedule_fence()
+            for n, values in enumerate(loaded):
+                pairs = zip(values, (-math.inf, 0, 0), strict=True)
+                yield Softmax(*(where(start + n < splits, *pair) for pair in pairs))
+
+        def exchange(turn: Value, own: Softmax[Value]) -> Softmax[Value]:
+            lane, values = lane_id() ^ (1 << turn), (own.peak, own.total, own.output)
+            return own.merge(Softmax(*(read_lane(x, lane) for x in values)))
+
+        def merge(i: Value) -> None:
+            with afresh():  # Or every part's offset is kept from one position to the next.
+                share = lane_id() & ((1 << rounds) - 1)
+            state = loop(rounds, exchange, Softmax.merge(*parts(i, share * _AT_ONCE)))
+            is_own = (share == 0) & (feature < features)
+            when(is_own, lambda: _write(sequence, i, head, feature, state))
+
+        each_position(sequence, "q", first, merge)
+
+    return build_each(f"{spec.name}_merge", spec, target, OVER_PARTS, body)
 
 
 def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:

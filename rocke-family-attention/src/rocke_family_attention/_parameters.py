@@ -40,6 +40,11 @@ class Parameters:
             self._declared[name] = self._builder.parameter(name, type)
         return self._declared[name]
 
+    @property
+    def splits(self) -> Value | int:
+        """The parts into which the keys are divided."""
+        return self.fact("splits") if self.spec.splits > 1 else 1
+
     def pointer(self, name: str) -> Value:
         """No kernel of ours has two threads of a workgroup at an element that one writes."""
         return race_free(self.fact(name, global_ptr))

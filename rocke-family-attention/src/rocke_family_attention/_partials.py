@@ -6,7 +6,7 @@ for the total.
 
 from __future__ import annotations
 
-from rocke.expr import Expr, field
+from rocke.expr import Expr, Term, field
 from rocke.ir import f32, i64
 from rocke.lang import Value
 from rocke.tile import TensorView
@@ -15,15 +15,15 @@ from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._spec import AttentionSpec
 
 
-def workspace_bytes(spec: AttentionSpec) -> Expr:
-    rows = all_rows(spec, "q") * field("nhead_q") * spec.splits
+def workspace_bytes(spec: AttentionSpec, splits: Term) -> Expr:
+    rows = all_rows(spec, "q") * field("nhead_q") * splits
     return rows * (field("hdim_v") + 2) * f32.bytes
 
 
 def partials(sequence: Sequence) -> tuple[TensorView, TensorView, TensorView]:
     """One sequence's peaks, totals and outputs, over its queries, all the heads and the splits."""
-    parameters, splits = sequence.parameters, sequence.parameters.spec.splits
-    heads, features = (parameters.fact(name).to(i64) for name in ("nhead_q", "hdim_v"))
+    parameters = sequence.parameters
+    heads, features, splits = (parameters.fact(x).to(i64) for x in ("nhead_q", "hdim_v", "splits"))
     rows, base = parameters.fact("all_rows_q", i64) * heads * splits, parameters.scratch("partials")
     first = sequence.among_all("q") * heads * splits
     extents = {"q": sequence.queries, "h": None, "split": None}

@@ -13,7 +13,7 @@ from rocke_family_attention._problem import PROBLEM, SERVED
 from rocke_family_attention._program import INFERRED, program
 from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._space import SPACE
-from rocke_family_attention._spec import spec_fields
+from rocke_family_attention._spec import MAX_SPLITS, spec_fields
 
 _FAMILY = Family(
     name="attention",
@@ -23,6 +23,7 @@ _FAMILY = Family(
     inferred=INFERRED,
     validate=validate,
     program=program,
+    run_time_counts={"splits": MAX_SPLITS},
     bind=bind,
     conformance=CONFORMANCE,
     problem=PROBLEM,

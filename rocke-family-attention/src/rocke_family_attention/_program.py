@@ -19,6 +19,7 @@ from rocke_family_attention._elementwise import (
     build_append,
     build_merge,
     build_scalar,
+    merge_arguments,
 )
 from rocke_family_attention._facts import MAX_SIZE
 from rocke_family_attention._key_biases import build_key_biases
@@ -87,15 +88,14 @@ def row_tiles(tile_q: Expr | int, packed: Expr | int) -> Expr:
     return packs * ceil_div(field("seqlen_q") * packed, tile_q)
 
 
-def _stages(spec: AttentionSpec) -> Iterator[_Stage]:
+def _stages(spec: AttentionSpec, splits: Term) -> Iterator[_Stage]:
     """In launch order."""
     for x, source in ("q", "q_unrotated"), ("k", "k_new"), ("v", "v_new"):
         if source in spec.dtypes:
             build = functools.partial(build_append, tensor=x)
             yield f"_append_{x}", build, workgroups_for(*map(field, OVER_NEW[x]))
-    for_results = workgroups_for(*map(field, OVER_RESULTS))
     if spec.kernel == "scalar":
-        yield "", build_scalar, for_results
+        yield "", build_scalar, workgroups_for(*map(field, OVER_RESULTS))
         return
     kv_heads, facts = field("batch") * field("nhead_k"), prepared_facts(spec)
     if spec.products == "int8":
@@ -117,34 +117,38 @@ def _stages(spec: AttentionSpec) -> Iterator[_Stage]:
             build_lists,
             workgroups_for(field("batch"), field("nhead_q"), list_facts(spec)["row_tiles"]),
         )
-    jobs = row_tiles(spec.tile_q, spec.packed) * spec.splits
+    jobs = row_tiles(spec.tile_q, spec.packed) * splits
     in_pairs = minimum(ceil_div(jobs, 2), field("target.compute_units"))
     yield "", build_tiled, in_pairs if spec.persistent else jobs
     if spec.splits > 1:
-        yield "_merge", build_merge, for_results
+        threads = merge_arguments(splits)["row_threads"]
+        yield "_merge", build_merge, workgroups_for(*map(field, OVER_RESULTS[:-1]), threads)
 
 
-def _regions(spec: AttentionSpec) -> Iterator[tuple[str, Expr]]:
+def _regions(spec: AttentionSpec, splits: Term) -> Iterator[tuple[str, Expr]]:
     """The parts of the workspace, and their bytes."""
     if spec.splits > 1:
-        yield "partials", workspace_bytes(spec)
+        yield "partials", workspace_bytes(spec, splits)
     if spec.is_sparse and spec.kernel == "tiled":
         yield "lists", list_bytes(spec)
     yield from prepared_regions(spec)
 
 
-def program(spec: AttentionSpec, target: Target) -> Program:
+def program(spec: AttentionSpec, target: Target, splits: Term | None = None) -> Program:
+    splits = spec.splits if splits is None else splits
     arguments: dict[str, Term | TensorMap] = {
         **ARGUMENTS,
         **list_facts(spec),
         **prepared_facts(spec),
+        **merge_arguments(splits),
+        "splits": splits,
         "all_rows_q": all_rows(spec, "q"),
         "clearing_workgroups": (clearing := clearing_workgroups(field("total_q"))),
     }
     if spec.producer and spec.kernel == "tiled":
         arguments |= _maps.describe(Design(spec, target))
     workspace: Expr | int = 0
-    for region, size in _regions(spec):
+    for region, size in _regions(spec, splits):
         start = (workspace + (REGION_ALIGNMENT - 1)) // REGION_ALIGNMENT * REGION_ALIGNMENT
         arguments[f"{region}_offset"], workspace = start, start + size
 
@@ -155,7 +159,7 @@ def program(spec: AttentionSpec, target: Target) -> Program:
             grid=(grid + clearing if "cu_seqlens_q" in spec.dtypes and not suffix else grid,),
             arguments={**arguments, "workgroups": grid},
         )
-        for suffix, build, grid in _stages(spec)
+        for suffix, build, grid in _stages(spec, splits)
     ]
     largest = max(THREADS, (spec.waves << spec.producer) * target.wave_size)
     most = min(2**31 - 1, target.max_grid_threads // largest)
@@ -165,7 +169,7 @@ def program(spec: AttentionSpec, target: Target) -> Program:
     )
     return Program(
         launches=tuple(launches),
-        conditions=(*_conditions(spec), *fits),
+        conditions=(*_conditions(spec, splits), *fits),
         workspace_bytes=workspace,
     )
 
@@ -181,7 +185,7 @@ def mask_conditions(run: int) -> Iterator[Condition]:
     )
 
 
-def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
+def _conditions(spec: AttentionSpec, splits: Term) -> Iterator[Condition]:
     for name, term in _EXACT.items():
         value = getattr(spec, name)
         yield Condition(
@@ -194,7 +198,7 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
         "the spec is for a positive scale, with no cap, bias, mask or descale of the scores",
     )
     yield from mask_conditions(spec.mask_run)
-    wanted = (field("splits") == 0) | (field("splits") == spec.splits)
+    wanted = (field("splits") == 0) | (field("splits") == splits)
     yield Condition(wanted, f"num_splits is {{splits}}, but the spec has {spec.splits}")
     if spec.kernel == "tiled":
         fits = (field("hdim_q") <= spec.tile_d) & (field("hdim_v") <= spec.tile_dv)
@@ -211,7 +215,7 @@ def _conditions(spec: AttentionSpec) -> Iterator[Condition]:
             is_short = list_facts(spec)["list_slots"] <= MAX_SIZE
             yield Condition(is_short, f"a list could have over {MAX_SIZE} tiles")
         if spec.persistent:
-            is_few = row_tiles(spec.tile_q, spec.packed) * spec.splits <= MAX_SIZE
+            is_few = row_tiles(spec.tile_q, spec.packed) * splits <= MAX_SIZE
             yield Condition(is_few, f"there are over {MAX_SIZE} tiles of rows")
         if spec.producer:
             yield Condition(

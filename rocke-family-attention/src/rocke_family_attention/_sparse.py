@@ -117,7 +117,8 @@ class ListWalk:
             lambda: [const(0, i32) for _ in self._tiles.header],
         )
         last = self._edges + inner
-        share = (last - first + spec.splits - 1) // spec.splits
+        splits = sequence.parameters.splits
+        share = (last - first + splits - 1) // splits
         self._first = uniform(minimum(first + split * share, last))
         self.steps = uniform(minimum(share, last - self._first))
         self.masked_steps = uniform(minimum(maximum(self._edges - self._first, 0), self.steps))

@@ -17,12 +17,14 @@ from rocke_family_attention._tensors import DATA, PRODUCTS, canonical_inputs, re
 
 Allowed = Mapping[str, tuple[object, ...] | range]
 
+MAX_SPLITS = 128
+
 _RANGES = {
     "tile_q": (1, 256),
     "tile_k": (1, 256),
     "waves": (1, 16),
     "atom": (0, 64),
-    "splits": (1, 128),
+    "splits": (1, MAX_SPLITS),
     "k_buffers": (0, 3),
     "v_buffers": (0, 3),
     "k_slices": (1, 8),
@@ -52,6 +54,7 @@ class AttentionSpec:
         waves: They divide the rows.
         atom: The rows of the matrix instruction, or 0 for the fewest.
         splits: Divide the keys among this many workgroups. A second kernel merges their results.
+            All counts above 1 share their kernels.
         k_buffers, v_buffers: The tiles that LDS holds. With 0, each wave reads global memory.
         k_slices: K comes in this many slices of the head, and a buffer holds one.
         direct: K and V are copied straight to LDS, not staged in registers.
@@ -148,7 +151,8 @@ class AttentionSpec:
 
     @property
     def name(self) -> str:
-        digest = hashlib.sha256(repr(self).encode()).hexdigest()[:12]
+        shared = attrs.evolve(self, splits=2) if self.splits > 2 else self
+        digest = hashlib.sha256(repr(shared).encode()).hexdigest()[:12]
         tile = f"_d{self.tile_d}_t{self.tile_q}x{self.tile_k}" * (self.kernel == "tiled")
         return f"attention_{self.kernel}_{self.dtype}{tile}_{digest}"
 

@@ -42,7 +42,9 @@ class BandWalk:
     It starts at a multiple of `grain`, which is a power of two.
     """
 
-    def __init__(self, band: Band, depth: int, grain: int, split: Value, splits: int) -> None:
+    def __init__(
+        self, band: Band, depth: int, grain: int, split: Value, splits: Value | int
+    ) -> None:
         start, end, self._depth = band.start, band.end, depth
         self.first_seen = uniform(start)
         if grain > 1:

@@ -139,7 +139,7 @@ class Design:
 
     @property
     def kernel_name(self) -> str:
-        """It tells every two specs apart, but for punctuation in their names."""
+        """It tells specs apart, but for their counts of splits and punctuation in their names."""
         spec = self.spec
         options = {
             f"stages{spec.stages}": self.schedule.buffers > 2,
@@ -147,7 +147,7 @@ class Design:
             "unswizzled": not spec.lds_swizzle,
             "chiplet": spec.chiplet_swizzle,
             "persistent": spec.persistent,
-            f"split{spec.split_k}": spec.split_k > 1,
+            "split": spec.split_k > 1,
             "batched": spec.batched,
             "wide": spec.wide,
             "fast": spec.fast_accum,

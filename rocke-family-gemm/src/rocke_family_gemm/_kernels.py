@@ -6,16 +6,17 @@ import functools
 import operator
 from collections.abc import Mapping
 
-from rocke.ir import KernelDef, global_ptr, i64, tensor_map_ptr
+from rocke.ir import KernelDef, global_ptr, i32, i64, tensor_map_ptr
 from rocke.lang import (
     KernelBuilder,
     Value,
     afresh,
     block_id,
     branch,
-    ceil_div,
     divmod_unsigned,
+    loop,
     race_free,
+    schedule_fence,
 )
 from rocke.tile import (
     Job,
@@ -35,6 +36,9 @@ from rocke_family_gemm._epilogue import Epilogue
 from rocke_family_gemm._steps import Steps, Sums, declare_blocks
 from rocke_family_gemm._walk import Walker, every_tile, place_in_bands
 
+_MOST_AT_ONCE, _MOST_REGISTERS = 16, 64
+"""The parts of a split K that a thread loads before it waits for any, and what they may fill."""
+
 
 def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
     """Each job is one tile of C, or that tile's sum over one part of K."""
@@ -45,6 +49,8 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
         width, outbox = design.columns(sizes["n"]), design.outbox
         walk = walker(builder, design, {"m": sizes["m"], "n": width})
         epilogue = Epilogue.declare(builder, design, sizes) if spec.split_k == 1 else None
+        splits = builder.parameter("splits", i32) if spec.split_k > 1 else 1
+        depth = builder.parameter("split_depth", i64) if spec.split_k > 1 else None
         blocks = declare_blocks(builder, design, sizes)
         memory = outbox.allocate() if outbox else None
         if walk.zero_rest:  # Before the jobs, while it competes for no registers.
@@ -66,12 +72,11 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
 
         def job(index: Value) -> Job[Sums]:
             plane, m, n, rows = walk.place(index)
-            batch, part = divmod_unsigned(plane, spec.split_k)
+            batch, part = divmod_unsigned(plane, splits)
             operands = [a.select(plane=batch).at(m=m)]
             operands += (x.at(n=n) for x in _halves(design, b.select(plane=batch), width))
             first: Value | int = 0
-            if spec.split_k > 1:
-                depth = ceil_div(sizes["k"], spec.tile_k * spec.split_k) * spec.tile_k
+            if depth is not None:
                 first = part.to(i64) * depth
                 operands = [x.at(k=first).limit(k=depth) for x in operands]
             streams = [mma.stream(x) for x in operands]
@@ -103,19 +108,29 @@ def build_product(design: Design, walker: Walker = every_tile) -> KernelDef:
 
 def build_sum(design: Design, tile: Mapping[str, int], threads: int) -> KernelDef:
     """Adds the partial sums in their own order, so every run gives the same bits; and finishes."""
-    name, parts = f"{design.kernel_name}_sum", design.spec.split_k
+    name = f"{design.kernel_name}_sum"
     with KernelBuilder(name, threads=threads, target=design.target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mn"}
         partial, c = (_tensor(builder, design, x, sizes) for x in (design.product, design.c))
         epilogue, width = Epilogue.declare(builder, design, sizes), design.columns(sizes["n"])
+        splits = builder.parameter("splits", i32)
         batch, m, n, _ = place_in_bands(block_id(), {**sizes, "n": width}, tile, band=1)
 
-        def total(half: TensorView) -> Tile:
-            planes = [half.select(plane=batch * parts + part).at(m=m, n=n) for part in range(parts)]
-            first, *others = (load_tile(plane, coalesced(tile, plane)) for plane in planes)
-            return sum(others, first)
+        halves = [half.at(m=m, n=n) for half in _halves(design, partial, width)]
+        layout = coalesced(tile, halves[0].select(plane=0))
+        at_once = min(_MOST_AT_ONCE, _MOST_REGISTERS // (len(halves) * len(layout.elements)))
 
-        sums = list(map(total, _halves(design, partial, width)))
+        def add(first: Value, sums: list[Tile]) -> list[Tile]:
+            def parts(half: TensorView) -> list[Tile]:
+                rest = half.at(plane=batch * splits + first)
+                planes = (rest.select(plane=n).when(splits - first > n) for n in range(at_once))
+                return [load_tile(plane, layout) for plane in planes]
+
+            loaded = list(map(parts, halves))
+            schedule_fence()
+            return list(map(sum, loaded, sums))
+
+        sums = loop(splits, add, [Tile.full(layout, 0, partial.dtype)] * len(halves), step=at_once)
         store_tile(c.select(plane=batch).at(m=m, n=n), epilogue.at(batch, m, n)(sums))
     return builder.kernel
 

@@ -14,7 +14,7 @@ from rocke_family_gemm._legality import design
 from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest
 from rocke_family_gemm._space import SPACE
-from rocke_family_gemm._spec import spec_fields
+from rocke_family_gemm._spec import MAX_SPLIT, spec_fields
 
 
 def _shape_formats() -> tuple[ShapeFormat, ...]:
@@ -42,6 +42,7 @@ _FAMILY = family_from(
     inferred=INFERRED,
     validate=lambda fields, target: design(fields, target).spec,
     program=program,
+    run_time_counts={"split_k": MAX_SPLIT},
     conformance=CONFORMANCE,
     served=_SERVED,
     space=SPACE,

@@ -99,10 +99,13 @@ def conditions_of(plan: Design, jobs: Expr) -> tuple[Condition, ...]:
     return *_conditions(plan), Condition(jobs <= most, f"C has over {most} tiles")
 
 
-def program(spec: UniversalGemmSpec, target: Target) -> Program:
+def program(spec: UniversalGemmSpec, target: Target, split_k: Expr | None = None) -> Program:
     plan = design(spec.to_dict(), target)
-    jobs = tiles(spec.tile_m, spec.tile_n) * spec.split_k
-    arguments, conditions = {**arguments_of(plan), "jobs": jobs}, conditions_of(plan, jobs)
+    splits = spec.split_k if split_k is None else split_k
+    jobs = tiles(spec.tile_m, spec.tile_n) * splits
+    depth = ceil_div(ceil_div(field("depth"), spec.tile_k), splits) * spec.tile_k
+    arguments = {**arguments_of(plan), "jobs": jobs, "splits": splits, "split_depth": depth}
+    conditions = conditions_of(plan, jobs)
     product = Launch(
         name=plan.kernel_name,
         build=lambda: _build_product(plan),
@@ -123,7 +126,7 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
     return Program(
         launches=(product, total),
         conditions=(*conditions, Condition(pieces <= most, "C is too large to split K")),
-        workspace_bytes=field("batch") * field("M") * field("N") * (spec.split_k * 4),
+        workspace_bytes=field("batch") * field("M") * field("N") * splits * 4,
         notes=plan.notes,
     )
 

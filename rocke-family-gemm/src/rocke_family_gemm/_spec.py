@@ -122,6 +122,7 @@ class UniversalGemmSpec:
         chiplet_swizzle: Give each die a compact block of C, for the sake of its cache.
         persistent: Launch one workgroup for each compute unit, and loop over the tiles.
         split_k: Divide K among this many workgroups. A second kernel adds their sums, in order.
+            All counts above 1 share their kernels.
         dtype_a, dtype_b, dtype_c: [fp16, `dtype_a`, and as for a request].
         layout: [RCR].
         vector_a, vector_b, vector_c: The elements in one access to global memory [16 bytes].

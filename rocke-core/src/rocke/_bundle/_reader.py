@@ -16,6 +16,7 @@ from attrs import frozen
 from rocke._bundle import _format
 from rocke._bundle._rules import stored_fields
 from rocke._compile._compiler import compile_kernel, find_toolchain, lower_kernel_to_llvm
+from rocke._compile._counts import SHARED, shared_fields
 from rocke._dispatch._choice import Choice, dispatch, family_of
 from rocke._errors import ArgumentError, BundleError, IRError, UnsupportedError
 from rocke._registry import registry
@@ -28,6 +29,8 @@ from rocke.ir import KernelDef, Type, parse
 from rocke.ir._types import parse_type
 from rocke.plugin import Launch, Program, Request, Resources, TensorMap
 from rocke.target import Target
+
+_Fields = Mapping[str, Any]
 
 _log = logging.getLogger("rocke")
 _OUTDATED = (
@@ -92,7 +95,8 @@ class Bundle:
             kernels = [_Kernel.read(folder, entry) for entry in target["kernels"]]
             self.has_binaries &= all(kernel.binary for kernel in kernels)
             for family, rules in target["families"].items():
-                programs = [_Program(entry, kernels) for entry in rules["programs"]]
+                counts = rules.get("run_time_counts", {})
+                programs = [_Program(entry, kernels, counts) for entry in rules["programs"]]
                 for candidate in rules["candidates"]:
                     own = sorted({v["program"] for v in candidate["variants"] if "program" in v})
                     found = [programs[index] for index in own if programs[index].kernels]
@@ -119,27 +123,29 @@ class Bundle:
         # A kernel may have the count built in, so its grid must follow the same one.
         family, target = family_of(choice.request), with_compute_units(choice.target, count)
         facts = {**choice.request.facts(), **target.facts}
-        for distance, program in self._nearest(choice, exact or choice.is_pinned):
-            if first_failure(program.program.conditions, facts) is None:
+        for distance, stored, fields in self._nearest(choice, exact or choice.is_pinned):
+            counts = stored.counts_for(fields)
+            program = stored.with_counts(**counts)
+            if first_failure(program.conditions, facts) is None:
                 return Plan(
                     request=choice.request,
-                    spec=types.MappingProxyType(program.spec) if distance else choice.spec,
+                    spec=types.MappingProxyType(stored.spec | counts) if distance else choice.spec,
                     target=target,
-                    kernels=tuple(kernel.loaded(target) for kernel in program.kernels),
+                    kernels=tuple(kernel.loaded(target) for kernel in stored.kernels),
                     family=family,
-                    program=program.program,
+                    program=program,
                     leaves_rows=self.version == 1,
                 )
         return None
 
-    def _nearest(self, choice: Choice, exact: bool) -> Iterator[tuple[int, _Program]]:
-        """Each with how far it is from the choice: 0 only if it is the same."""
+    def _nearest(self, choice: Choice, exact: bool) -> Iterator[tuple[int, _Program, _Fields]]:
+        """Each program's distance, which is 0 only for the choice's; it; and the wanted fields."""
         family = family_of(choice.request)
         place = choice.target.name, family.name
         wanted = stored_fields(family, choice.spec)
         for key, programs in self._programs.items():
             if key[:2] == place:
-                yield from ((0, program) for program in programs if program.spec == wanted)
+                yield from ((0, each, wanted) for each in programs if each.is_for(wanted))
         for verdict in () if exact else choice.verdicts:
             if verdict.spec is not None:
                 fields = stored_fields(family, verdict.spec)
@@ -147,18 +153,8 @@ class Bundle:
                 # A program that is older than an option has no condition to refuse it with.
                 used = {name for name, value in fields.items() if value}
                 programs = [each for each in programs if used <= each.spec.keys()]
-                distances = [(1 + _distance(fields, p.spec), p) for p in programs]
-                yield from sorted(distances, key=lambda pair: pair[0])
-
-
-def _distance(wanted: Mapping[str, Any], has: Mapping[str, Any]) -> int:
-    """A count is the more unlike another, the more often it would have to double."""
-
-    def bits(value: object) -> int:
-        return max(value, 0).bit_length() if isinstance(value, int) else 0
-
-    differing = (name for name in wanted if has.get(name, wanted[name]) != wanted[name])
-    return sum(max(1, abs(bits(wanted[name]) - bits(has[name]))) for name in differing)
+                distances = [(1 + each.distance(fields), each, fields) for each in programs]
+                yield from sorted(distances, key=lambda entry: entry[0])
 
 
 @frozen(eq=False)
@@ -222,17 +218,55 @@ class _Stored:
 
 
 class _Program:
-    def __init__(self, entry: Mapping[str, Any], kernels: list[_Kernel]) -> None:
+    """A stored program, which serves every value of its family's run-time counts above 1."""
+
+    def __init__(self, entry: _Fields, kernels: list[_Kernel], counts: Mapping[str, int]) -> None:
         self.id: str = entry["id"]
         self.spec: dict[str, Any] = dict(entry["spec"])
         self.kernels = [kernels[launch["kernel"]] for launch in entry["launches"]]
-        self.program = Program(
+        self._entry, self._counts = entry, counts
+        self.with_counts = functools.cache(self._read)
+        self.with_counts(**self.counts_for(self.spec))  # refuses a malformed one at once
+
+    def is_for(self, wanted: _Fields) -> bool:
+        return self.spec == shared_fields(wanted, self._counts)
+
+    def distance(self, wanted: _Fields) -> int:
+        """A count is the more unlike another, the more often it would have to double."""
+
+        def bits(value: object) -> int:
+            return max(value, 0).bit_length() if isinstance(value, int) else 0
+
+        wanted, has = shared_fields(wanted, self._counts), self.spec
+        differing = (name for name in wanted if has.get(name, wanted[name]) != wanted[name])
+        return sum(max(1, abs(bits(wanted[name]) - bits(has[name]))) for name in differing)
+
+    def counts_for(self, wanted: _Fields) -> dict[str, int]:
+        """The nearest to the wanted ones that its kernels take."""
+        return {name: max(wanted[name], SHARED) for name in self._counts if self.spec[name] > 1}
+
+    def _read(self, **counts: int) -> Program:
+        facts = {f"spec.{name}": count for name, count in counts.items()}
+        entry = _filled_in(self._entry, facts) if facts else self._entry
+        return Program(
             launches=tuple(map(_launch, entry["launches"], self.kernels)),
             conditions=tuple(
                 Condition(from_data(each["holds"]), each["reason"]) for each in entry["conditions"]
             ),
             workspace_bytes=from_data(entry["workspace_bytes"]),
         )
+
+
+def _filled_in(data: Any, facts: Mapping[str, int]) -> Any:
+    """The data, with the values of these facts wherever its rules read them."""
+    match data:
+        case ["field", str(name)]:
+            return facts.get(name, data)
+        case list():
+            return [_filled_in(item, facts) for item in data]
+        case dict():
+            return {key: _filled_in(value, facts) for key, value in data.items()}
+    return data
 
 
 def _launch(entry: Mapping[str, Any], kernel: _Kernel) -> Launch:

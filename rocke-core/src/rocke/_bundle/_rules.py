@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 
 from rocke._bundle._extents import stored_extents
+from rocke._compile._counts import shared_fields, shared_program, shared_spec
 from rocke._dispatch._choice import Choice, kernel_id
 from rocke._dispatch._verdicts import advise, heuristics_of
 from rocke._errors import ArgumentError, BundleError
@@ -44,7 +45,7 @@ class Rules:
         self._choices = choices
         self._requests = list(dict.fromkeys(choice.request for choice in choices))
         self._tuned = {name: c for c in choices for name in c.verdicts[0].heuristics}
-        self._winners = {choice.spec for choice in choices}
+        self._winners = {shared_spec(family, choice.spec, self._target) for choice in choices}
         self._indices: dict[Any, int] = {}
 
     def data(self) -> dict[str, Any]:
@@ -54,6 +55,7 @@ class Rules:
         return {
             "problem": _problem(family.problem or _facts_as_inputs(family, self._requests)),
             "extents": stored_extents(family, self._target.name),
+            "run_time_counts": dict(family.run_time_counts),
             "candidates": candidates,
             "programs": list(map(self._program, self._indices)),
         }
@@ -66,6 +68,7 @@ class Rules:
                 fields, _, names = advise(
                     self._family, candidate, heuristics, choice.request, choice.target, {}
                 )
+                fields = shared_fields(fields, self._family.run_time_counts)
                 wanted[repr(sorted(fields.items()))] = fields
                 applied.append((choice.request, names))
         return {
@@ -119,7 +122,7 @@ class Rules:
         return {"fields": fields, "program": self._indices.setdefault(spec, len(self._indices))}
 
     def _program(self, spec: Any) -> dict[str, Any]:
-        program = self._family.program(spec, self._target)
+        program = shared_program(self._family, spec, self._target)
         return {
             "id": kernel_id(program, self._target),
             "spec": stored_fields(self._family, spec),

@@ -20,6 +20,7 @@ from rocke._bundle import _format
 from rocke._bundle._reader import Bundle, engine_build_id, open_bundle
 from rocke._bundle._rules import Rules
 from rocke._compile._compiler import compile_kernel
+from rocke._compile._counts import shared_spec
 from rocke._compile._lowering import prepare
 from rocke._dispatch._choice import Choice, dispatch, family_of
 from rocke._errors import ArgumentError, BundleError
@@ -61,7 +62,11 @@ def build_bundle(
                 by_target[target.name].append(dispatch(request, compute_units=count))
         if not by_target:
             raise ArgumentError("a bundle needs at least one request")
-        distinct = {(name, c.spec): c for name, choices in by_target.items() for c in choices}
+        distinct = {
+            (name, shared_spec(c._family, c.spec, choices[0].target)): c
+            for name, choices in by_target.items()
+            for c in choices
+        }
         total = sum(len(choice._program.launches) for choice in distinct.values())
         done = iter(range(1, total + 1))
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from rocke._compile._cache import cache_dir
 from rocke._compile._compiler import choose_flavor, compile_lowered, find_toolchain
+from rocke._compile._counts import shared_spec
 from rocke._compile._lowering import backend
 from rocke._compile._spec_cache import lowered_kernels
 from rocke._registry import registry
@@ -36,11 +37,12 @@ def plan_for(choice: _Choice, family: Family, program: Program, compiler: str | 
     toolchain = find_toolchain(target := choice.target, compiler)
     flavor = choose_flavor(target, None, toolchain)
     setting = (registry(), toolchain.identity, flavor, cache_dir(), backend())
+    shared = shared_spec(family, choice.spec, target)
     return Plan(
         request=choice.request,
         spec=choice.spec,
         target=target,
-        kernels=_kernels(family, choice.spec, target, compiler, setting),
+        kernels=_kernels(family, shared, target, compiler, setting),
         family=family,
         program=program,
     )

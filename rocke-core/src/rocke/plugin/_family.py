@@ -181,6 +181,9 @@ class Family:
         inferred: Spec fields that follow from the request where they are not set.
         validate: The legality function. It gives the whole, hashable spec for some fields, or
             raises `SpecError`. What it accepts is correct.
+        run_time_counts: The spec fields that kernels take as arguments, such as a count of splits,
+            each with its most. Such a field is 1 by default. All its values from 2 on are equally
+            legal and share their kernels, and `program` takes a term for it, by its name.
         bind: From the planned request (or None), the arch, and a user's arguments with arrays as
             `Tensor`s, the ways to run them, best first. It raises `ArgumentError` for arguments
             that make no sense.
@@ -201,7 +204,8 @@ class Family:
     spec_fields: Callable[[Any], dict[str, Any]]
     inferred: Mapping[str, Term] = Factory(dict)
     validate: Callable[[Mapping[str, Any], Target], Any]
-    program: Callable[[Any, Target], Program]
+    program: Callable[..., Program]
+    run_time_counts: Mapping[str, int] = Factory(dict)
     bind: Callable[..., Iterable[Call]]
     conformance: Conformance
     problem: Problem | None = None
