@@ -58,6 +58,8 @@ _HIP = {
         return 0;
     }""",
     "hipModuleUnload": "() { return 0; }",
+    "hipMemGetAddressRange": "() { return 500; }",  # hipErrorNotFound
+    "hipGetLastError": "() { return 0; }",
 }
 
 

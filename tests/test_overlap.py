@@ -45,7 +45,7 @@ def bundle(tmp_path_factory):
         *(GemmRequest(**x, arch=ARCH) for x in (dict.fromkeys("MNK", 33), SPLIT, RESIDUAL)),
         GroupedGemmRequest(**GROUPED, arch=ARCH),
         *(AttentionRequest(**x, arch=ARCH) for x in (DENSE, APPENDING, PACKED)),
-        AttentionBackwardRequest(**DENSE, arch=ARCH),
+        *(AttentionBackwardRequest(**x, arch=ARCH) for x in (DENSE, PACKED)),
     ]
     rocke.build_bundle(folder := tmp_path_factory.mktemp("bundle"), requests)
     return native().Bundle(str(folder), ARCH, 0)
@@ -57,11 +57,12 @@ def _emulated_hip(monkeypatch):
 
 
 def launch(selection, workspace=None, **arrays):
-    """The arrays may be views with any strides."""
+    """The arrays may be views with any strides. Views of one array are in one allocation."""
     size = selection.describe()["workspace_bytes"]
     arrays["workspace"] = np.empty(size + 16, np.uint8) if workspace is None else workspace
     with device_for(rocke.get_target(ARCH)) as (device, _), contextlib.ExitStack() as stack:
-        for low, high in map(np.lib.array_utils.byte_bounds, arrays.values()):
+        owners = (array if array.base is None else array.base for array in arrays.values())
+        for low, high in map(np.lib.array_utils.byte_bounds, owners):
             stack.enter_context(device.register(low, high - low, writable=True))
         addresses = {name: array.ctypes.data for name, array in arrays.items()}
         scratch = addresses.pop("workspace")
@@ -209,23 +210,48 @@ def test_the_gradients_may_be_slices_of_one_tensor_but_not_the_same_slice(bundle
             run(**slices | {"dv": slices["dk"]})
 
 
-def test_new_keys_go_to_interleaved_caches_but_not_to_one_that_is_anything_else(bundle):
-    memory = normal(4, 2, 4, 2, 16, dtype=np.float32)
-    (k, v), (q, k_new, v_new) = np.moveaxis(memory, 1, 0), normal(3, 2, 1, 2, 16, dtype=np.float32)
+def appending(k, v):
+    """The fields, the arrays and the result of a call that adds a key to caches of four pages."""
+    q, k_new, v_new = normal(3, 2, 1, 2, 16, dtype=np.float32)
     table, lengths = np.int32([[3, 0], [1, 2]]), np.int32([7, 7])
     whole = [x[table].reshape(2, 8, 2, 16) for x in (k, v)]
     whole[0][:, 7:], whole[1][:, 7:] = k_new, v_new
     arrays = {"q": q, "k": k, "v": v, "k_new": k_new, "v_new": v_new, "out": np.empty_like(q)}
     arrays |= {"block_table": table, "seqused_k": lengths}
-    fields = APPENDING | placed("bkgd", k=k, v=v) | {"appended": 1}
+    return APPENDING | placed("bkgd", k=k, v=v) | {"appended": 1}, arrays, attended(q, *whole)
+
+
+def test_new_keys_go_to_interleaved_caches_but_not_to_one_that_is_anything_else(bundle):
+    k, v = np.moveaxis(normal(4, 2, 4, 2, 16, dtype=np.float32), 1, 0)
+    fields, arrays, expected = appending(k, v)
     launch(bundle.select("attention", fields), **arrays)
-    np.testing.assert_allclose(arrays["out"], attended(q, *whole), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(arrays["out"], expected, rtol=0, atol=1e-5)
     with refused("[kv] is written, but overlaps [kv]"):
         launch(bundle.select("attention", fields), **arrays | {"v": k})
     with refused("v is written, but overlaps q"):
         launch(bundle.select("attention", fields | {"k_size_b": 4}), **arrays | {"q": v[3]})
-    with refused("k is written, but overlaps itself"):
-        bundle.select("attention", fields | {"k_stride_g": 0})
+    for stride in {"k_stride_g": 0}, {"k_stride_b": 0}, {"k_stride_b": 64}:
+        with refused("k is written, but overlaps itself"):
+            bundle.select("attention", fields | stride)
+
+
+def test_caches_that_follow_each_other_in_one_allocation_must_state_their_pages(bundle):
+    k, v = normal(2, 4, 4, 2, 16, dtype=np.float32)
+    fields, arrays, expected = appending(k, v)
+    with refused("may overlap [kv]: they are in one allocation, .* k ends; set k_size_b'"):
+        launch(bundle.select("attention", fields), **arrays)
+    for more, caches in ({}, {"k": k.copy(), "v": v.copy()}), ({"k_size_b": 4}, {}):
+        arrays["out"][...] = 0
+        launch(bundle.select("attention", fields | more), **arrays | caches)
+        np.testing.assert_allclose(arrays["out"], expected, rtol=0, atol=1e-5)
+
+
+def test_nothing_is_written_over_a_later_page_of_a_cache(bundle):
+    fields, arrays, _ = appending(*(normal(4, 4, 2, 16, dtype=np.float32) for _ in "kv"))
+    with refused("may overlap .* v ends; set k_size_b'"):
+        launch(bundle.select("attention", fields), **arrays | {"out": arrays["v"][2]})
+    with refused("k is written, and may overlap q: .* set k_size_b'"):
+        launch(bundle.select("attention", fields), **arrays | {"q": arrays["k"][2]})
 
 
 def test_python_refuses_caches_for_new_keys_that_share_memory():
@@ -236,23 +262,79 @@ def test_python_refuses_caches_for_new_keys_that_share_memory():
             flash_attn_with_kvcache(q, *caches, new, new, cache_seqlens=np.int32([1, 2]), arch=ARCH)
 
 
-def test_a_packed_size_counts_only_if_it_is_stated(bundle):
-    """By default it is 200 rows, and each array would reach into the next."""
-    q, k, v, out = memory = normal(4, 7, 2, 16, dtype=np.float32)
-    starts = np.int32([0, 3, 7])
-    expected = np.concatenate([attended(*x[:3]) for x in np.split(memory, [3], axis=1)])
-    arrays = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts, "cu_seqlens_k": starts}
-    launch(bundle.select("attention", PACKED), **arrays, out=out)
-    np.testing.assert_allclose(out, expected, rtol=0, atol=1e-5)
+STARTS = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), np.int32([0, 3, 7]))
+"""Of 7 packed rows. By default there may be 200."""
+
+
+def packed_result(q, k, v):
+    return np.concatenate([attended(q[at], k[at], v[at]) for at in (slice(3), slice(3, 7))])
+
+
+def test_packed_tensors_need_no_sizes_if_their_allocations_or_strides_part_them(bundle):
+    arena = normal(4, 7, 2, 16, dtype=np.float32)
+    slices = np.moveaxis(normal(7, 4, 2, 16, dtype=np.float32), 1, 0)
+    for q, k, v, out in map(np.copy, arena), (*arena[:3], arena[3].copy()), slices:
+        fields = PACKED | placed("qhd", q=q, out=out) | placed("kgd", k=k, v=v)
+        launch(bundle.select("attention", fields), q=q, k=k, v=v, out=out, **STARTS)
+        np.testing.assert_allclose(out, packed_result(q, k, v), rtol=0, atol=1e-5)
+
+
+def test_a_packed_result_over_the_middle_of_an_input_is_refused(bundle):
+    q, v, memory = (normal(rows, 2, 16, dtype=np.float32) for rows in (7, 7, 10))
+    selection, before = bundle.select("attention", PACKED), memory.copy()
+    with refused("out is written, and may overlap k: .* k ends; set k_size_k'"):
+        launch(selection, q=q, k=memory[:7], v=v, out=memory[3:], **STARTS)
+    with refused("may overlap k: .* out ends; set q_size_q or total_q'"):
+        launch(selection, q=q, k=memory[3:], v=v, out=memory[:7], **STARTS)
     with refused("out is written, but overlaps q"):
-        launch(bundle.select("attention", PACKED), **arrays, out=q)
-    for rows in "q_size_q", "total_q":
-        selection = bundle.select("attention", PACKED | {rows: 7, "k_size_k": 7})
-        launch(selection, **arrays, out=out)
-        with refused("out is written, but overlaps v"):
-            launch(selection, **arrays, out=v[6:])
-        with refused("out is written, but overlaps q"):
-            launch(selection, **arrays | {"q": out[6:]}, out=out)
+        launch(selection, q=q, k=v, v=v, out=q, **STARTS)
+    np.testing.assert_array_equal(memory, before)
+
+
+@pytest.mark.parametrize("rows", ["q_size_q", "total_q"])
+def test_packed_tensors_in_an_arena_are_checked_exactly_once_their_sizes_are_stated(bundle, rows):
+    q, k, v, out = normal(4, 7, 2, 16, dtype=np.float32)
+    arrays = {"q": q, "k": k, "v": v, **STARTS}
+    for stated, missing in ({"k_size_k": 7}, rows), ({rows: 7}, "k_size_k"):
+        with refused(f"out is written, and may overlap .* one allocation.* set .*{missing}"):
+            launch(bundle.select("attention", PACKED | stated), **arrays, out=out)
+    selection = bundle.select("attention", PACKED | {rows: 7, "k_size_k": 7})
+    launch(selection, **arrays, out=out)
+    np.testing.assert_allclose(out, packed_result(q, k, v), rtol=0, atol=1e-5)
+    with refused("out is written, but overlaps v"):
+        launch(selection, **arrays, out=v[6:])
+    with refused("out is written, but overlaps q"):
+        launch(selection, **arrays | {"q": out[6:]}, out=out)
+
+
+def test_neither_a_gradient_nor_the_workspace_may_lie_over_later_packed_rows(bundle):
+    selection = bundle.select("attention_backward", PACKED)
+    names = "dout", "q", "k", "v", "out", "dq", "dk", "dv"
+    arrays = {name: np.zeros((7, 2, 16), np.float32) for name in names}
+    arrays |= {"lse": np.zeros((2, 200), np.float32), **STARTS}
+    launch(selection, **arrays)
+    with refused("may overlap d[kv]: .* dk ends; set k_size_k or total_k'"):
+        launch(selection, **arrays | {"dv": arrays["dk"][3:]})
+    with refused("workspace is written, and may overlap q: .* set q_size_q or total_q'"):
+        launch(selection, arrays["q"][3:], **arrays)
+
+
+def test_memory_that_hip_does_not_know_is_refused_only_where_the_bounds_meet(bundle):
+    """No address here is mapped, so a launch that passes the checks faults."""
+    addresses = {name: 2**20 * at for at, name in enumerate(("out", "q", "k", "v", *STARTS), 1)}
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        bundle.select("attention", PACKED).launch(addresses, 0, 0)
+    with refused("may overlap k: HIP does not know their allocations, .* set k_size_k"):
+        bundle.select("attention", PACKED).launch(addresses | {"out": addresses["k"] + 4096}, 0, 0)
+
+
+@pytest.mark.parametrize("stride", [2**60, -(2**60)])
+def test_a_bound_may_span_more_than_the_address_space(bundle, stride):
+    fields, arrays, _ = appending(*normal(2, 4, 4, 2, 16, dtype=np.float32))
+    selection = bundle.select("attention", fields | {"k_stride_b": stride})
+    addresses = {name: 2**20 * at for at, name in enumerate(arrays, 1)}
+    with refused("may overlap .* k ends; set k_size_b"):
+        selection.launch(addresses | {"k": 2**63, "v": 2**48, "out": 2**63 + 4 * stride}, 0, 0)
 
 
 def test_c_refuses_arrays_that_no_memory_could_hold(bundle):

@@ -77,7 +77,8 @@ typedef struct rocke_array {
  * No length or index on the device takes an access outside the sizes that the problem states.
  * If the workspace or a written array shares a byte with another array, that is
  * ROCKE_ERROR_ARGUMENT and nothing is queued, unless the family can work in place on the two and
- * they lie just alike. */
+ * they lie just alike. So it is if the two may share one, since a size is not stated and HIP does
+ * not show them to be in different allocations. */
 rocke_status rocke_selection_launch(const rocke_selection* selection, const rocke_array* arrays,
                                     size_t count, void* workspace, size_t workspace_bytes,
                                     void* stream);

@@ -3,16 +3,70 @@
 #include <algorithm>
 #include <utility>
 
+#include "rocm/hip.hpp"
+
 namespace rocke {
 namespace {
 
 constexpr int64_t kWorkspaceAlignment = 16, kMaxItemBytes = 1 << 16;
 constexpr size_t kMaxAxes = 64;  // the search for a shared byte recurses once for each
+constexpr Int kAddressSpaceBytes = Int{1} << 64;
+constexpr std::string_view kStated = "stated.";
+
+// The rule must have been read as an `Expr`, which checks its form and its depth.
+std::set<std::string> fields_of(const Json& rule) {
+  const Json::List* list = rule.get<Json::List>();
+  if (!list) return {};
+  if (list->front().text() == "field") return {list->back().text()};
+  std::set<std::string> fields;
+  for (const Json& operand : *list) fields.merge(fields_of(operand));
+  return fields;
+}
+
+const Footprint& bound_of(const Array& array) {
+  return array.bound ? *array.bound : array.footprint;
+}
+
+// Calls `check(w, i)` for each written array and each other one, of those that are not NULL.
+void for_each_pair(std::span<const Array> arrays, std::span<const uint64_t> addresses, auto check) {
+  for (size_t w = 0; w < arrays.size(); ++w) {
+    if (!arrays[w].is_written || !addresses[w]) continue;
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      if (i != w && addresses[i]) check(w, i);
+    }
+  }
+}
 
 }  // namespace
 
 Extent::Axis::Axis(const Json& json, Names& names)
-    : size(json["size"], names), stride(json["stride"], names), is_bound(json["is_bound"], names) {}
+    : size(json["size"], names),
+      stride(json["stride"], names),
+      is_bound(json["is_bound"], names),
+      size_fields(fields_of(json["size"])),
+      bound_fields(fields_of(json["is_bound"])) {}
+
+// Each is tried in turn: either that it is stated ends the doubt, or its value becomes the size.
+std::vector<std::string> Extent::Axis::settled_by(Facts facts) const {
+  const Fact tried = Int{1};
+  std::vector<std::string> own, sources, values;
+  for (const std::string& field : bound_fields) {
+    const bool is_flag = field.starts_with(kStated);
+    const std::string input = field.substr(is_flag ? kStated.size() : 0);
+    const bool is_size = size_fields.contains(input);
+    if (!is_flag && !(is_size && facts.names.find(cat(kStated, input)))) continue;
+    Fact& fact = facts.values[*facts.names.find(field)];
+    const Fact before = std::exchange(fact, tried);
+    if (!is_true(is_bound.evaluate(facts)) && (is_flag || size.evaluate(facts) == tried)) {
+      (!is_flag ? values : is_size ? own : sources).push_back(input);
+    }
+    fact = before;
+  }
+  // A size that follows another array's may not be less than that, so that is the one to set.
+  std::vector<std::string> inputs = sources.empty() ? own : sources;
+  inputs.insert(inputs.end(), values.begin(), values.end());
+  return inputs;
+}
 
 Extent::Extent(const Json& json, Names& names)
     : itemsize_(json["itemsize"], names),
@@ -26,14 +80,26 @@ Extent::Extent(const Json& json, Names& names)
 
 void Extent::describe(Array& array, const Facts& facts) const {
   const Int itemsize = integer_of(itemsize_.evaluate(facts), 1, kMaxItemBytes, "an element's size");
-  std::vector<Footprint::Axis> axes;
+  // A size that is only an upper bound counts as 1, as 2 and as itself.
+  std::vector<Footprint::Axis> axes, pairs, bounds;
+  std::vector<std::string> unstated;
   bool is_exact = true;
   for (const Axis& axis : axes_) {
     const int64_t size = integer_of(axis.size.evaluate(facts), 0, INT64_MAX, "a size");
     const bool is_bound = is_true(axis.is_bound.evaluate(facts));
     const Int stride = integer_of(axis.stride.evaluate(facts), INT64_MIN, INT64_MAX, "a stride");
-    axes.push_back({is_bound ? std::min<int64_t>(size, 1) : size, stride * itemsize});
+    const Int step = (stride < 0 ? -stride : stride) * itemsize;
+    const auto at_most = [&](Int most) {
+      return Footprint::Axis{is_bound ? std::min<Int>(size, most) : size, stride * itemsize};
+    };
+    axes.push_back(at_most(1));
+    pairs.push_back(at_most(2));
+    bounds.push_back(at_most(step ? kAddressSpaceBytes / step + 1 : 2));
     is_exact &= !is_bound;
+    if (is_bound && size > 1) {
+      const std::string inputs = join(axis.settled_by(facts), std::identity{}, " or ");
+      unstated.push_back(inputs.empty() ? cat("the size of ", array.name) : inputs);
+    }
   }
   array.is_written = is_true(is_written_.evaluate(facts));
   array.in_place = in_place_;
@@ -43,7 +109,6 @@ void Extent::describe(Array& array, const Facts& facts) const {
   }
 
   Int room = INT64_MAX - itemsize;
-  bool repeats = false;
   for (const auto& [size, stride] : axes) {
     const Int step = stride < 0 ? -stride : stride;
     if (step && size - 1 > room / step) {
@@ -51,13 +116,19 @@ void Extent::describe(Array& array, const Facts& facts) const {
            " bytes apart, and so spans over 2^63 bytes; check its sizes and strides");
     }
     room -= (size - 1) * step;
-    repeats |= size > 1 && !step;
   }
   array.footprint = {itemsize, std::move(axes)};
   array.may_be_null = !is_exact;
-  if (array.is_written && (repeats || overlaps_itself(array.footprint))) {
+  if (!unstated.empty()) {
+    array.bound.emplace(itemsize, std::move(bounds));
+    array.unstated = join(unstated, std::identity{}, ", and ");
+  }
+  const auto repeats = [](const Footprint::Axis& axis) { return axis.size > 1 && !axis.stride; };
+  if (array.is_written &&
+      (std::ranges::any_of(pairs, repeats) || overlaps_itself({itemsize, pairs}))) {
     fail(ROCKE_ERROR_ARGUMENT, array.name,
-         " is written, but overlaps itself; check its sizes and strides");
+         " is written, but overlaps itself; check its sizes and strides",
+         array.bound ? ", and set " : "", array.unstated);
   }
 }
 
@@ -115,23 +186,43 @@ void require_in_memory(std::span<const Array> arrays, std::span<const uint64_t> 
 }
 
 void require_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses) {
-  for (size_t w = 0; w < arrays.size(); ++w) {
-    const Array& written = arrays[w];
-    if (!written.is_written || !addresses[w]) continue;
-    for (size_t i = 0; i < arrays.size(); ++i) {
-      const Array& other = arrays[i];
-      if (i == w || !addresses[i] ||
-          !overlap(addresses[w], written.footprint, addresses[i], other.footprint)) {
-        continue;
-      }
-      const bool may_be_it = std::ranges::count(written.in_place, other.name);
-      if (may_be_it && addresses[w] == addresses[i] && written.footprint == other.footprint) {
-        continue;
-      }
-      fail(ROCKE_ERROR_ARGUMENT, written.name, " is written, but overlaps ", other.name,
-           "; give it memory of its own", may_be_it ? ", or the same address and strides" : "");
+  for_each_pair(arrays, addresses, [&](size_t w, size_t i) {
+    const Array &written = arrays[w], &other = arrays[i];
+    if (!overlap(addresses[w], written.footprint, addresses[i], other.footprint)) return;
+    const bool may_be_it = std::ranges::count(written.in_place, other.name);
+    if (may_be_it && addresses[w] == addresses[i] && written.footprint == other.footprint &&
+        written.bound == other.bound) {
+      return;
     }
-  }
+    fail(ROCKE_ERROR_ARGUMENT, written.name, " is written, but overlaps ", other.name,
+         "; give it memory of its own", may_be_it ? ", or the same address and strides" : "");
+  });
+}
+
+void require_bounds_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses) {
+  std::vector<std::optional<uint64_t>> starts;  // of the allocations that HIP has named so far
+  const auto start_of = [&](size_t at) {
+    starts.resize(arrays.size());
+    return starts[at] ? starts[at] : starts[at] = hip::allocation_of(addresses[at]);
+  };
+  for_each_pair(arrays, addresses, [&](size_t w, size_t i) {
+    const Array &written = arrays[w], &other = arrays[i];
+    const auto meet = [&](const Footprint& of_written, const Footprint& of_other) {
+      return overlap(addresses[w], of_written, addresses[i], of_other);
+    };
+    // If the known parts meet too, `require_apart` has found them to be in place.
+    if ((!written.bound && !other.bound) || !meet(bound_of(written), bound_of(other)) ||
+        meet(written.footprint, other.footprint)) {
+      return;
+    }
+    const bool are_known = start_of(w) && start_of(i);
+    if (are_known && starts[w] != starts[i]) return;
+    const bool is_others = !written.bound || meet(written.footprint, bound_of(other));
+    const Array& open = is_others ? other : written;
+    fail(ROCKE_ERROR_ARGUMENT, written.name, " is written, and may overlap ", other.name, ": ",
+         are_known ? "they are in one allocation" : "HIP does not know their allocations",
+         ", and the problem does not say where ", open.name, " ends; set ", open.unstated);
+  });
 }
 
 }  // namespace rocke

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <set>
 #include <span>
 
 #include "bundle/expr.hpp"
@@ -14,9 +15,12 @@ namespace rocke {
 struct Array {
   std::string name;
   int64_t alignment;
-  Footprint footprint{1, {}};
+  Footprint footprint{1, {}};  // what it is known to cover
   bool is_written = false, may_be_null = true;
   std::span<const std::string> in_place = {};  // those that may be this very array
+  // If a size is only an upper bound: all that it may cover, and the inputs that would settle that.
+  std::optional<Footprint> bound = {};
+  std::string unstated = {};
 };
 
 // `rocke.plugin.Extent`.
@@ -31,7 +35,11 @@ class Extent {
   struct Axis {
     Axis(const Json& json, Names& names);
 
+    // The inputs of which any one, once it is set, makes the size exact.
+    std::vector<std::string> settled_by(Facts facts) const;
+
     Expr size, stride, is_bound;
+    std::set<std::string> size_fields, bound_fields;  // those that `size` and `is_bound` read
   };
 
   Expr itemsize_, is_written_;
@@ -48,5 +56,8 @@ std::vector<uint64_t> addresses_of(std::span<const Array> wanted,
                                    size_t workspace_bytes);
 void require_in_memory(std::span<const Array> arrays, std::span<const uint64_t> addresses);
 void require_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses);
+// No array leaves its allocation, so two whose bounds meet are apart if their allocations are.
+// HIP is asked about no others.
+void require_bounds_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses);
 
 }  // namespace rocke

@@ -179,11 +179,14 @@ void Bundle::launch(const Selection& selection, std::span<const rocke_array> arr
   static_assert(std::endian::native == std::endian::little, "an argument is its word's low bytes");
   const std::vector<uint64_t> addresses =
       addresses_of(selection.arrays, arrays, workspace, workspace_bytes);
-  if (!std::ranges::all_of(selection.steps, &Selection::Step::is_empty)) {
+  const bool has_work = !std::ranges::all_of(selection.steps, &Selection::Step::is_empty);
+  if (has_work) {
     require_in_memory(selection.arrays, addresses);
     require_apart(selection.arrays, addresses);
   }
   const std::vector<void*> functions = prepare(selection);
+  // This one may need HIP, which `prepare` has found.
+  if (has_work) require_bounds_apart(selection.arrays, addresses);
   for (size_t at = 0; at < functions.size(); ++at) {
     const Selection::Step& step = selection.steps[at];
     if (step.is_empty()) continue;

@@ -22,7 +22,8 @@ struct Api {
   Function error_string = find("hipGetErrorString"), get_device = find("hipGetDevice"),
            properties = find("hipGetDevicePropertiesR0600"), load = find("hipModuleLoadData"),
            unload = find("hipModuleUnload"), get_function = find("hipModuleGetFunction"),
-           launch = find("hipModuleLaunchKernel"), device_count = find("hipGetDeviceCount");
+           launch = find("hipModuleLaunchKernel"), device_count = find("hipGetDeviceCount"),
+           address_range = find("hipMemGetAddressRange"), take_error = find("hipGetLastError");
 };
 
 // Never destroyed: a bundle may be closed while the process exits.
@@ -70,6 +71,19 @@ std::string arch_of(int device) {
   Properties properties{};
   api().properties(&properties, device);
   return properties.gpu().arch;
+}
+
+std::optional<uint64_t> allocation_of(uint64_t address) {
+  void* base = nullptr;
+  size_t size = 0;
+  if (Library::invoke(api().address_range.address, &base, &size,
+                      reinterpret_cast<void*>(address))) {
+    Library::invoke(api().take_error.address);  // or the caller would take it for one of its own
+    return std::nullopt;
+  }
+  // Registered host memory may be described by another of its addresses.
+  const uint64_t start = reinterpret_cast<uintptr_t>(base);
+  return address - start < size ? std::optional(start) : std::nullopt;
 }
 
 // It has an `Api` of its own, so that only a launch settles which library launches.

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,9 @@ namespace rocke::hip {
 void* function(const char* name);
 int current_device();
 std::string arch_of(int device);
+// The start of the allocation that holds the address, if HIP knows one. It uses no stream, and so
+// may be asked while a graph is captured.
+std::optional<uint64_t> allocation_of(uint64_t address);
 
 struct Gpu {
   std::string arch;

@@ -317,6 +317,23 @@ int hipPointerGetAttribute(void* value, HipPointerAttribute attribute, void* poi
   });
 }
 
+// Registrations that overlap count as one allocation.
+int hipMemGetAddressRange(void** base, size_t* size, void* pointer) {
+  const u64 address = reinterpret_cast<u64>(pointer);
+  Range joined{0, 0};
+  for (const LockedRuntime runtime; const auto& [begin, mapping] : runtime->mappings) {
+    if (begin >= joined.end) {
+      if (begin > address) break;
+      joined.begin = begin;
+    }
+    joined.end = std::max(joined.end, begin + mapping.size);
+  }
+  if (!joined.holds(address, 1)) return this_thread().last_error = hipErrorNotFound;
+  if (base) *base = reinterpret_cast<void*>(joined.begin);
+  if (size) *size = joined.end - joined.begin;
+  return hipSuccess;
+}
+
 int hipHostUnregister(void* pointer) {
   return guarded([&] {
     if (!remove_mapping(pointer, false)) {

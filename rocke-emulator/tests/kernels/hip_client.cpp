@@ -28,6 +28,13 @@ static hipError_t launch(hipFunction_t function, void* in, void* out,
   return hipModuleLaunchKernel(function, 1, 1, 1, 64, 1, 1, 0, stream, params, nullptr);
 }
 
+static bool lies_in(void* pointer, void* allocation) {
+  hipDeviceptr_t base = nullptr;
+  size_t size = 0;
+  return hipMemGetAddressRange(&base, &size, pointer) == hipSuccess && base == allocation &&
+         size == kBytes;
+}
+
 static void describe_devices() {
   int count = 0, version = 0, value = 0;
   OK(hipInit(0));
@@ -90,6 +97,8 @@ static void use_device_memory(hipFunction_t function) {
   OK(hipPointerGetAttribute(&owner, kOrdinal, static_cast<char*>(out) + kBytes - 1));
   EXPECT(owner == device);
   EXPECT(hipPointerGetAttribute(&owner, kOrdinal, host.data()) == hipErrorInvalidValue);
+  EXPECT(lies_in(static_cast<char*>(out) + kBytes - 1, out) && lies_in(in, in));
+  EXPECT(!lies_in(static_cast<char*>(out) + kBytes, out) && hipGetLastError() == hipErrorNotFound);
   OK(hipMemcpy(host.data(), out, kBytes, hipMemcpyDeviceToHost));
   EXPECT(std::isnan(host[0]) && std::isnan(host[63]));
   std::iota(host.begin(), host.end(), 0);
@@ -127,6 +136,7 @@ static void use_host_memory(hipFunction_t function) {
   EXPECT(launch(function, device, device) == hipErrorIllegalAddress);
   OK(hipHostRegister(host.data(), kBytes, hipHostRegisterDefault));
   OK(hipHostRegister(&host[8], 4, hipHostRegisterReadOnly));
+  EXPECT(lies_in(&host[8], host.data()) && lies_in(&host[63], host.data()));
   OK(launch(function, device, device));
   OK(hipHostUnregister(&host[8]));
   OK(hipHostUnregister(host.data()));

@@ -18,7 +18,8 @@ class Axis:
 
     Attributes:
         is_bound: The size is only an upper bound, so just the first element is known to be there.
-            `field("stated.NAME")` is whether the caller set the input NAME.
+            `field("stated.NAME")` is whether the caller set the input NAME. If the array could
+            overlap another in its allocation, C asks for an input that makes this false.
     """
 
     size: Term
