@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -20,10 +21,10 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
-from typing import Any
+from typing import Any, NoReturn
 
 from rocke import LaunchError, UnsupportedError
-from rocke.plugin import no_fork
+from rocke.plugin import KernelArguments, no_fork
 from rocke_arch_sm90._shared import dynamic_bytes
 
 _HANDLE = POINTER(c_void_p)
@@ -80,7 +81,12 @@ _MAP_MODES = [
     CONSTANTS[f"CU_TENSOR_MAP_{mode}"]
     for mode in ("INTERLEAVE_NONE", "SWIZZLE_128B", "L2_PROMOTION_L2_128B", "FLOAT_OOB_FILL_NONE")
 ]
+_MAP_TYPES = {size: CONSTANTS[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"] for size in (1, 2, 4)}
 _MAP_BYTES = 128
+_MapRoom = ctypes.c_char * (2 * _MAP_BYTES)
+_WIDE, _NARROW = ([struct.Struct(code * rank).pack for rank in range(6)] for code in "qi")
+"""By the count of integers, what makes a C array of them."""
+_ONES = _NARROW[5](*[1] * 5)
 
 
 class _Driver:
@@ -88,15 +94,18 @@ class _Driver:
         self.dll = ctypes.CDLL(path)
         for name, arguments in SIGNATURES.items():
             getattr(self.dll, name).argtypes = arguments
-        self.unchecked_launch = self.dll["cuLaunchKernel"]  # no argtypes: they take microseconds
+        self.unchecked = ctypes.CDLL(path)
+        """The same functions with no `argtypes`, which take microseconds. An int is a C `int`."""
         self.call("cuInit", 0)
         self.devices = [CudaDevice(self, n) for n in range(self.integer("cuDeviceGetCount"))]
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self.dll, name)(*arguments):
-            text = c_char_p()
-            self.dll.cuGetErrorString(status, byref(text))
-            raise LaunchError(f"{name} failed: {(text.value or b'').decode()} (error {status})")
+            self.fail(name, status)
+
+    def fail(self, name: str, status: int) -> NoReturn:
+        self.dll.cuGetErrorString(status, byref(text := c_char_p()))
+        raise LaunchError(f"{name} failed: {(text.value or b'').decode()} (error {status})")
 
     def integer(self, name: str, *arguments: object) -> int:
         self.call(name, byref(result := c_int()), *arguments)
@@ -157,16 +166,19 @@ class CudaDevice:
         self.compute_units = driver.integer("cuDeviceGetAttribute", count, self._device)
 
     @functools.cached_property
-    def _context(self) -> int:
-        return self._cuda.handle("cuDevicePrimaryCtxRetain", self._device)
+    def _context(self) -> c_void_p:
+        return c_void_p(self._cuda.handle("cuDevicePrimaryCtxRetain", self._device))
 
-    @contextlib.contextmanager
-    def activate(self) -> Iterator[None]:
-        self._cuda.call("cuCtxPushCurrent_v2", self._context)
-        try:
-            yield
-        finally:
-            self._cuda.handle("cuCtxPopCurrent_v2")
+    def activate(self) -> AbstractContextManager[None]:
+        return self
+
+    def __enter__(self) -> None:
+        if status := self._cuda.unchecked.cuCtxPushCurrent_v2(self._context):
+            self._cuda.fail("cuCtxPushCurrent_v2", status)
+
+    def __exit__(self, *_: object) -> None:
+        if status := self._cuda.unchecked.cuCtxPopCurrent_v2(byref(c_void_p())):
+            self._cuda.fail("cuCtxPopCurrent_v2", status)
 
     def load(self, binary: bytes, name: str) -> int:
         with no_fork(), self._loading:
@@ -198,16 +210,13 @@ class CudaDevice:
     def prepare(
         self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
     ) -> Callable[[int], None]:
-        pointers = (c_char_p * len(arguments))(*arguments)
-        leading = (
-            c_void_p(kernel),
-            *map(c_uint, (*grid, threads, 1, 1, self._shared_bytes[kernel])),
-        )
-        attempt = functools.partial(self._cuda.unchecked_launch, *leading)
+        pointers = KernelArguments(arguments)
+        leading = c_void_p(kernel), *grid, threads, 1, 1, self._shared_bytes[kernel]
+        attempt = self._cuda.unchecked.cuLaunchKernel
 
         def launch(stream: int) -> None:
             # The context is nearly always right, and asking first would cost every launch.
-            if attempt(c_void_p(stream), pointers, None):
+            if attempt(*leading, c_void_p(stream), pointers, None):
                 with self.activate():
                     self._cuda.call("cuLaunchKernel", *leading, stream, pointers, None)
 
@@ -221,14 +230,15 @@ class CudaDevice:
         strides: Sequence[int],
         box: Sequence[int],
     ) -> bytes:
-        buffer, rank = ctypes.create_string_buffer(2 * _MAP_BYTES), len(extents)
-        skip = -ctypes.addressof(buffer) % _MAP_BYTES
-        kind = CONSTANTS[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"]
-        sizes = (c_uint64 * rank)(*extents), (c_uint64 * rank)(*strides)
-        boxes = (c_uint * rank)(*box), (c_uint * rank)(*[1] * rank)
-        described = ctypes.addressof(buffer) + skip, kind, rank, address
-        self._cuda.call("cuTensorMapEncodeTiled", *described, *sizes, *boxes, *_MAP_MODES)
-        return buffer.raw[skip : skip + _MAP_BYTES]
+        room, rank = _MapRoom(), len(extents)
+        skip = -ctypes.addressof(room) % _MAP_BYTES
+        status = self._cuda.unchecked.cuTensorMapEncodeTiled(
+            byref(room, skip), _MAP_TYPES[itemsize], rank, c_void_p(address), _WIDE[rank](*extents),
+            _WIDE[rank](*strides, 0), _NARROW[rank](*box), _ONES, *_MAP_MODES,
+        )  # fmt: skip
+        if status:
+            self._cuda.fail("cuTensorMapEncodeTiled", status)
+        return room.raw[skip : skip + _MAP_BYTES]
 
     def owns(self, address: int) -> bool:
         ordinal, attribute = c_int(-1), CONSTANTS["CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"]

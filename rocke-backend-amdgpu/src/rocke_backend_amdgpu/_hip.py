@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
-from typing import Any
+from typing import Any, NoReturn
 
 from rocke import LaunchError, UnsupportedError
-from rocke.plugin import no_fork
+from rocke.plugin import KernelArguments, no_fork
 from rocke_backend_amdgpu._discovery import find_library
 from rocke_backend_amdgpu._elf import require_whole
 
@@ -45,6 +45,7 @@ ERROR_NO_DEVICE = 100
 POINTER_DEVICE_ORDINAL = 9
 HOST_TO_DEVICE, DEVICE_TO_HOST = 1, 2
 REGISTER_MAPPED, REGISTER_READ_ONLY = 0x2, 0x8
+_UNCHANGED = contextlib.nullcontext()
 
 
 class Properties(ctypes.Structure):
@@ -71,6 +72,8 @@ class _Library:
                 getattr(self._dll, name).argtypes = arguments
         except AttributeError as error:
             raise UnsupportedError(f"{path} is not HIP 6 or later: {error}") from None
+        self.unchecked = ctypes.CDLL(path)
+        """The same functions with no `argtypes`, which take microseconds. An int is a C `int`."""
         self._dll.hipGetErrorString.restype = c_char_p
         count = c_int()
         self._status = self._dll.hipGetDeviceCount(byref(count))
@@ -78,7 +81,10 @@ class _Library:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._dll, name)(*arguments):
-            raise LaunchError(f"{name} failed: {self._describe(status)}")
+            self.fail(name, status)
+
+    def fail(self, name: str, status: int) -> NoReturn:
+        raise LaunchError(f"{name} failed: {self._describe(status)}")
 
     def pointer(self, name: str, *arguments: object) -> int:
         """Call a function whose first parameter receives a pointer."""
@@ -99,8 +105,8 @@ class _Library:
         getattr(self._dll, name)(address)
 
     def current(self) -> int:
-        ordinal = c_int()
-        self.call("hipGetDevice", byref(ordinal))
+        if status := self.unchecked.hipGetDevice(byref(ordinal := c_int())):
+            self.fail("hipGetDevice", status)
         return ordinal.value
 
     def devices(self) -> list[HipDevice]:
@@ -141,9 +147,12 @@ class HipDevice:
         is_rdna = (10, 0) <= (properties.major, properties.minor) < (12, 5)
         self.compute_units: int = properties.multiProcessorCount * (2 if is_rdna else 1)
 
-    @contextlib.contextmanager
-    def activate(self) -> Iterator[None]:
+    def activate(self) -> AbstractContextManager[None]:
         previous = self._hip.current()
+        return _UNCHANGED if previous == self.ordinal else self._switched_from(previous)
+
+    @contextlib.contextmanager
+    def _switched_from(self, previous: int) -> Iterator[None]:
         self._hip.call("hipSetDevice", self.ordinal)
         try:
             yield
@@ -163,12 +172,14 @@ class HipDevice:
     def prepare(
         self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
     ) -> Callable[[int], None]:
-        hip, pointers = self._hip, (c_char_p * len(arguments))(*arguments)
-        leading = (kernel, *grid, threads, 1, 1, 0)
+        hip, pointers = self._hip, KernelArguments(arguments)
+        leading = c_void_p(kernel), *grid, threads, 1, 1, 0
+        attempt = hip.unchecked.hipModuleLaunchKernel
 
         def launch(stream: int) -> None:
-            with contextlib.nullcontext() if hip.current() == self.ordinal else self.activate():
-                hip.call("hipModuleLaunchKernel", *leading, stream, pointers, None)
+            with self.activate():
+                if status := attempt(*leading, c_void_p(stream), pointers, None):
+                    hip.fail("hipModuleLaunchKernel", status)
 
         return launch
 

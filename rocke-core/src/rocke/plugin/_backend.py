@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import array
+import ctypes
+import itertools
+import struct
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -112,6 +116,18 @@ class Compiler:
     priority: int = 0
     chosen_by: str = ""
     open: Callable[[Target], Toolchain]
+
+
+class KernelArguments(ctypes.c_void_p):
+    """A launch's arguments as drivers take them: the address of an array of pointers to each."""
+
+    def __init__(self, arguments: Sequence[bytes]) -> None:
+        # An array of `c_char_p` would do, but takes three times as long to fill.
+        count = len(arguments) + 1
+        self._memory = array.array("B", b"".join((bytes(8 * count), *arguments)))
+        self.value = start = self._memory.buffer_info()[0]
+        places = itertools.accumulate(map(len, arguments), initial=start + 8 * count)
+        struct.pack_into(f"{count}Q", self._memory, 0, *places)
 
 
 class Device(Protocol):
