@@ -13,9 +13,9 @@ import pytest
 
 import rocke
 import rocke_emulator
-from rocke._dispatch._run import _replayer
 from rocke._runtime._devices import local_devices
 from rocke._runtime._plan import Plan
+from rocke._runtime._replay import Replayer
 from rocke_family_gemm import GemmRequest, UniversalGemmSpec, grouped_matmul, matmul
 
 DLPACK_ROCM = 10
@@ -98,7 +98,7 @@ def upload(monkeypatch):
         _C=None,
     )
     monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.setattr(_replayer, "_recordings", {})
+    monkeypatch.setattr("rocke._dispatch._run._replayer", Replayer())
     with contextlib.ExitStack() as stack:
         yield upload_array
 
@@ -126,6 +126,17 @@ SPEC = UniversalGemmSpec(name="x", tile_m=32, tile_n=32, tile_k=32, warp_m=2, wa
 def test_a_call_with_constant_options_is_replayed(upload, options):
     call = functools.partial(matmul, *[upload(A)] * 2, **options)
     assert [bindings(call), bindings(call)] == [1, 0]
+
+
+def test_new_shapes_come_to_need_no_binding_and_are_right(upload):
+    a, spec = upload(A), attrs.evolve(SPEC, split_k=2)
+
+    def check(rows):
+        out = matmul(a[:rows], a, residual=a[:rows], spec=spec)
+        assert (out.array == (SQUARE + A)[:rows]).all()
+
+    counts = [bindings(functools.partial(check, rows)) for rows in range(2, 12)]
+    assert counts == [1] * 4 + [0] * 6
 
 
 @attrs.frozen

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
 import numbers
+import struct
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -53,23 +55,23 @@ class Step:
 
     kernel: Launchable
     grid: tuple[int, ...]
-    arguments: tuple[bytes | str | MapArgument, ...]
+    arguments: tuple[Any, ...]
 
     @classmethod
     def of(cls, kernel: Launchable, grid: Sequence[int], values: Sequence[Any]) -> Step:
-        return cls(kernel, _grid(kernel, grid), tuple(map(_encode, kernel.parameters, values)))
+        return cls(kernel, _grid(kernel, grid), tuple(map(_checked, kernel.parameters, values)))
 
     def prepare(self, device: Device, addresses: Mapping[str, int]) -> Callable[[int], None]:
         """A function that launches it on a stream."""
 
-        def resolve(value: bytes | str | MapArgument) -> bytes:
+        def resolve(parameter: tuple[str, Type], value: Any) -> bytes:
             if isinstance(value, MapArgument):
                 form = value.itemsize, value.extents, value.strides, value.box
                 return device.tensor_map(addresses[value.array], *form)
-            return addresses[value].to_bytes(8, "little") if isinstance(value, str) else value
+            return packer(parameter[1])(addresses[value] if isinstance(value, str) else value)
 
         function = device.load(self.kernel.binary, self.kernel.name)
-        arguments = list(map(resolve, self.arguments))
+        arguments = list(map(resolve, self.kernel.parameters, self.arguments))
         return device.prepare(function, self.grid, self.kernel.threads, arguments)
 
 
@@ -153,21 +155,38 @@ def run(
 def _grid(kernel: Launchable, grid: Sequence[int]) -> tuple[int, ...]:
     if not 1 <= len(grid) <= 3 or not all(isinstance(n, numbers.Integral) and n >= 0 for n in grid):
         raise ArgumentError(f"a grid is one to three counts of workgroups, not {grid!r}")
-    counts, limit = tuple(map(int, grid)), kernel.target.max_grid_threads // kernel.threads
+    counts, limit = tuple(map(_integer, grid)), kernel.target.max_grid_threads // kernel.threads
     if math.prod(counts) > limit:
         raise ArgumentError(f"grid {counts} > {limit} workgroups on {kernel.target.name}")
     return (*counts, 1, 1)[:3]
 
 
-def _encode(parameter: tuple[str, Type], value: Any) -> bytes | str | MapArgument:
+def _integer(value: Any) -> Any:
+    """NumPy's integers wrap round. A symbol must stay one."""
+    return int(value) if isinstance(value, int | np.integer) else value
+
+
+def _checked(parameter: tuple[str, Type], value: Any) -> Any:
     name, type = parameter
     if not isinstance(type, Scalar):
         return value if isinstance(value, MapArgument) else str(value)
     if type.kind == "float" and isinstance(value, numbers.Real | np.generic):
-        return np.array(value, numpy_dtype(type)).tobytes()
-    if isinstance(value, numbers.Integral) and -(limit := 1 << type.bits - 1) <= int(value) < limit:
-        return int(value).to_bytes(type.bytes, "little", signed=True)
+        return value
+    limit = 1 << type.bits - 1
+    if isinstance(value, numbers.Integral) and -limit <= _integer(value) < limit:
+        return _integer(value)
     raise ArgumentError(f"{name} is an {type}, which cannot hold {value!r:.60}")
+
+
+@functools.cache
+def packer(type: Type) -> Callable[[Any], bytes]:
+    """A function from a checked scalar, or an address, to the bytes of its argument."""
+    if not isinstance(type, Scalar):
+        return struct.Struct("<Q").pack
+    if type.kind == "float":
+        dtype = numpy_dtype(type)
+        return lambda value: np.array(value, dtype).tobytes()
+    return struct.Struct("<" + {1: "b", 2: "h", 4: "i", 8: "q"}[type.bytes]).pack
 
 
 @contextlib.contextmanager

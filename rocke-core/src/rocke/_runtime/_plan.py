@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from attrs import evolve, field, frozen
@@ -13,13 +14,17 @@ from rocke._fork import no_fork
 from rocke._runtime._interop import Place, convert, note_writes
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._launch import Clear, MapArgument, Step, require_device, run
-from rocke._runtime._replay import Execution, Replayer
+from rocke._runtime._recording import Execution
+from rocke._runtime._replay import Outcome, Replayer
+from rocke._runtime._templates import Recipe
 from rocke.expr import Facts, Term, evaluate, first_failure
 from rocke.plugin import Call, Family, Program, Request, Storage, Tensor, TensorMap
 from rocke.target import Target
 
 _WORKSPACE_ALIGNMENT = 16
 _LENGTH_DTYPES = ("int32", "int64")
+
+_Evaluator = Callable[[Term], Any]
 
 
 @frozen
@@ -48,6 +53,11 @@ class Arguments:
         named, place = convert({**given, "workspace": workspace}, stream)
         workspace = named.pop("workspace")
         return cls(named, workspace, place)
+
+    @property
+    def values(self) -> list[Any]:
+        """All of them in the order given, and then the workspace."""
+        return [*self.named.values(), self.workspace]
 
 
 @frozen(kw_only=True, eq=False)
@@ -81,7 +91,7 @@ class Plan:
         Without `workspace`, scratch memory is allocated.
         """
 
-        def run() -> Execution:
+        def run() -> Outcome:
             return self._bind(Arguments.of(self._family, arrays, options, workspace, stream))
 
         values = (*arrays, *options.values(), workspace)
@@ -94,44 +104,61 @@ class Plan:
     def _facts(self, request: Request) -> Facts:
         return {**request.facts(), **self.target.facts}
 
-    def _bind(self, arguments: Arguments, repeats: int = 0) -> Execution:
+    def _bind(self, arguments: Arguments, repeats: int = 0) -> Outcome:
         for call in self._family.bind(self.request, self.target.name, **arguments.named):
             if not (reason := first_failure(self._program.conditions, self._facts(call.request))):
-                return self._execute(call, arguments, repeats)
+                return self._execute(call, arguments, self.request, repeats)
         raise ArgumentError(f"this plan cannot take these arrays: {reason}; dispatch for them anew")
 
-    def _execute(self, call: Call, arguments: Arguments, repeats: int = 0) -> Execution:
+    def _execute(
+        self, call: Call, arguments: Arguments, planned: Request | None, repeats: int = 0
+    ) -> Outcome:
+        """Check and run a call. `planned` is what the family's `bind` was given."""
         require_device(arguments.place, self.target)
-        facts = self._facts(call.request)
-        given = [*arguments.named.values(), arguments.workspace]
-        owned = {value.storage for value in given if isinstance(value, Tensor)}
-        _require_apart(call, owned, is_declared=bool(self._family.extents))
-        size = evaluate(self._program.workspace_bytes, facts)
-        tensors = {**call.tensors, **_workspace(arguments.workspace, size, call)}
-        steps = [*self._clears(call, owned), *self._steps(facts, tensors)]
+        value_of = functools.partial(evaluate, facts=self._facts(call.request))
+        execution = self._lay_out(call, arguments.values, value_of)
         before, after = (
             [(to.storage.native(to), source.storage.native(source)) for to, source in copies]
             for copies in (call.before, call.after)
         )
-        place, made = arguments.place, call.result
-        results = made if isinstance(made, tuple) else (made,)
-        kept = owned | {result.storage for result in results}
+        place, tensors = arguments.place, execution.tensors
+        kept = _storages((*arguments.values, *execution.results))
         if not place.keeps_scratch and any(t.storage not in kept for t in tensors.values()):
             place = evolve(place, wait=True)
 
         _assign(before)
-        seconds = run(steps, tensors, {*call.outputs, "workspace"}, place, repeats)
+        seconds = run(execution.steps, tensors, {*call.outputs, "workspace"}, place, repeats)
         _assign(after)
-        note_writes([*results, *(tensors[name] for name in call.outputs)])
-        sources = tuple(result.storage.source for result in results)
-        return Execution(
-            result=sources if isinstance(made, tuple) else sources[0],
-            arguments=given,
-            call=call,
-            tensors=tensors,
-            steps=steps,
-            seconds=seconds,
+        note_writes([*execution.results, *(tensors[name] for name in call.outputs)])
+        return Outcome(execution, seconds, self._recipe(list(arguments.named), planned))
+
+    def _recipe(self, names: Sequence[str], planned: Request | None) -> Recipe | None:
+        family = self._family
+
+        def bind(values: Sequence[Any]) -> Call:
+            named = dict(zip(names, values, strict=False))
+            return next(iter(family.bind(planned, self.target.name, **named)))
+
+        if not (family.signature and family.problem):
+            return None
+        return Recipe(
+            problem=family.problem,
+            bind=bind,
+            add_choice=None,
+            spec=self.spec,
+            conditions=self._program.conditions,
+            constants=self.target.facts,
+            lay_out=self._lay_out,
         )
+
+    def _lay_out(self, call: Call, values: Sequence[Any], value_of: _Evaluator) -> Execution:
+        """Check where the tensors lie, and give the launches. Sizes may be symbols."""
+        owned = _storages(values)
+        _require_apart(call, owned, is_declared=bool(self._family.extents))
+        size = value_of(self._program.workspace_bytes)
+        tensors = {**call.tensors, **_workspace(values[-1], size, call)}
+        steps = [*self._clears(call, owned), *self._steps(value_of, tensors)]
+        return Execution(arguments=values, call=call, tensors=tensors, steps=steps)
 
     def _clears(self, call: Call, owned: Set[Storage]) -> Iterator[Step]:
         """Of the results that were allocated for this call, which would hold old memory."""
@@ -143,13 +170,17 @@ class Plan:
             if (tensor := call.tensors[name]).size and tensor.storage not in users:
                 yield Clear(self.kernels[0], (1,), (name,), tensor.bounds[1] - tensor.address)
 
-    def _steps(self, facts: Facts, tensors: Mapping[str, Tensor]) -> Iterator[Step]:
+    def _steps(self, value_of: _Evaluator, tensors: Mapping[str, Tensor]) -> Iterator[Step]:
         for kernel, launch in zip(self.kernels, self._program.launches, strict=True):
             terms = _without_empty_maps(
                 [launch.arguments[name] for name, _ in kernel.parameters], tensors
             )
-            grid = [evaluate(count, facts) for count in launch.grid]
-            yield Step.of(kernel, grid, [_argument(term, facts, tensors) for term in terms])
+            grid = list(map(value_of, launch.grid))
+            yield Step.of(kernel, grid, [_argument(term, value_of, tensors) for term in terms])
+
+
+def _storages(values: Iterable[Any]) -> set[Storage]:
+    return {value.storage for value in values if isinstance(value, Tensor)}
 
 
 def _require_apart(call: Call, owned: Set[Storage], *, is_declared: bool) -> None:
@@ -181,12 +212,12 @@ def _without_empty_maps(
             yield term
 
 
-def _argument(term: Term | TensorMap, facts: Facts, tensors: Mapping[str, Tensor]) -> Any:
+def _argument(term: Term | TensorMap, value_of: _Evaluator, tensors: Mapping[str, Tensor]) -> Any:
     if not isinstance(term, TensorMap):
-        return evaluate(term, facts)
+        return value_of(term)
     size = tensors[term.array].itemsize
-    extents = tuple(evaluate(extent, facts) for extent in term.extents)
-    strides = tuple(evaluate(stride, facts) * size for stride in term.strides)
+    extents = tuple(map(value_of, term.extents))
+    strides = tuple(value_of(stride) * size for stride in term.strides)
     return MapArgument(term.array, size, extents, strides, term.box)
 
 

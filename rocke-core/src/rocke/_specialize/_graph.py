@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attrs import define
@@ -24,7 +24,7 @@ class Node:
 
     Attributes:
         operator: One of a rule's; `constant`, `variable`, `hole` or `fail`; `settled`, for a value
-            that has been computed without an error; or `call`, which applies `value`.
+            that has been computed without an error; `tuple`; or `call`, which applies `value`.
         types: Those that it may have.
         low, high: Its bounds, if it is a number.
         may_raise: Computing it may be an error, so it cannot be dropped or computed too early.
@@ -81,9 +81,15 @@ class Graph:
         node = Node("hole", (), name, may_raise=True, is_open=True)
         return self._nodes.setdefault(("hole", name), node)
 
-    def call(self, function: Callable[..., Any], *operands: Node, kind: type = object) -> Node:
-        """A pure function of the operands, which must not raise."""
-        return self._make("call", operands, frozenset({kind}), _ANY, function)
+    def call(self, function: Callable[..., Any], *operands: Node) -> Node:
+        """A function of the operands. It is called at most once for equal ones."""
+        return self._make("call", operands, frozenset({object}), _ANY, function)
+
+    def pack(self, nodes: Sequence[Node]) -> Node:
+        """The tuple of their values."""
+        if all(node.is_constant for node in nodes):
+            return self.constant(tuple(node.value for node in nodes))
+        return self._make("tuple", tuple(nodes), frozenset({tuple}), _ANY)
 
     def settled(self, node: Node) -> Node:
         """The node, for use after a statement that has computed it."""
@@ -216,6 +222,9 @@ class Graph:
             return a
         if operator == "gcd" and b.value == 0 and a.low >= 0:
             return a
+        if operator in ("+", "-") and a.operator == "+" and a.operands[1].is_constant:
+            x, term = a.operands
+            return self.apply("+", x, self.apply(operator, term, b))
         # Strides are turned into bytes, and back.
         if a.operator == "*" and a.operands[1].is_constant and b.value:
             x, factor = a.operands[0], a.operands[1].value

@@ -33,6 +33,7 @@ class Function:
     def __init__(self, parameters: Sequence[Node]) -> None:
         self.parameters = parameters
         self._lines: list[tuple[str, tuple[Any, ...]]] = []
+        self._required: set[Node] = set()
 
     def add(self, template: str, *values: Any) -> None:
         """Add a line. Each `{}` is a node, a list of those (for a tuple), or any other object.
@@ -56,7 +57,8 @@ class Function:
 
     def require(self, condition: Node, otherwise: Any = None) -> None:
         """Add a line that returns `otherwise` unless the condition holds."""
-        if not (condition.is_constant and condition.value):
+        if condition not in self._required and not (condition.is_constant and condition.value):
+            self._required.add(condition)
             self.add("if not {}: return {}", condition, otherwise)
 
     def compile(self, name: str) -> Callable[..., Any]:
@@ -137,6 +139,8 @@ class _Printer:
         texts = [self._node(operand, arm, depth) for operand in node.operands]
         if operator == "settled":
             return texts[0]
+        if operator == "tuple":
+            return f"({''.join(f'{text}, ' for text in texts)})"
         if operator == "fail":
             return "fail()"
         if operator == "call":

@@ -111,7 +111,7 @@ class Signature(metaclass=_SignatureType):
             if (value := values[name]) is not unset:
                 values[name] = read(value)
         self.normalise(values)
-        self.declared.own_checks.checked_facts(values)
+        self.declared.own_checks.check(values)
 
     @classmethod
     def stating(cls, fields: Mapping[str, Any], arch: str) -> Self:
@@ -128,8 +128,10 @@ class Signature(metaclass=_SignatureType):
     @property
     def stated(self) -> dict[str, Any]:
         """The inputs of the problem that it gives. None stands for a default."""
-        values = vars(self)
-        return {**{name: values[name] for name in self._readers}, **dict(self._placement)}
+        fields = vars(self).copy()
+        fields.update(fields.pop("_placement"))
+        del fields["arch"]
+        return fields
 
     def replace(self, **changes: Any) -> Self:
         """A request with those fields changed, and nothing of where a call's arrays lay."""
