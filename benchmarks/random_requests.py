@@ -100,7 +100,7 @@ def _scores(draw: _Draw) -> dict[str, Any]:
         "softcap": draw.rarely(0.0, 30.0),
         "dropout_p": draw.rarely(0.0, 0.1),
         "inputs": ",".join(inputs),
-        "details": (("mask_alignment", draw.one(0, 16)),),  # As for a plan, or for a call.
+        "placement": (("mask_alignment", draw.one(0, 16)),),  # As for a plan, or for a call.
         "arch": draw.arch,
     }
 

@@ -155,7 +155,7 @@ def test_a_plugin_can_ship_a_table(following):
 
 def test_a_bundle_gives_c_the_tuned_choice_only_where_python_would_take_it(following, tmp_path):
     requests = [AttentionRequest(**DECODE, arch="gfx950")]
-    requests.append(AttentionRequest(**DECODE, arch="gfx950", details=(("alignment", 4),)))
+    requests.append(AttentionRequest(**DECODE, arch="gfx950", placement=(("alignment", 4),)))
     with following(VERSION_1):
         tuned, unaligned = map(rocke.dispatch, requests)
         rocke.build_bundle(tmp_path, requests, binaries=False)

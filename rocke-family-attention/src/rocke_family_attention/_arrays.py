@@ -1,429 +1,248 @@
-"""From a user's arrays to the request that they pose."""
+"""Binds what named axes cannot state: attention's layouts, packed rows, pages and new keys."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
-import attrs
-import numpy as np
-
 from rocke import ArgumentError
-from rocke.plugin import Call, Tensor, choices
-from rocke_family_attention._request import AttentionRequest, Geometry, count, number, seed_bits
-from rocke_family_attention._tensors import (
-    FORMS,
-    FP8,
-    MAIN,
-    OPTIONAL,
-    known_dtype,
-    primal,
-    require_partners,
-    result_dtype,
-)
+from rocke.family import Binding, broadcast_shapes, broadcast_to, read_float, read_integer
+from rocke.plugin import Tensor
+from rocke_family_attention._tensors import FP8, MAX_SIZE
 
-_SETTINGS = (
-    *("layout", "causal", "window_left", "window_right", "scale", "softcap"),
-    *("dropout_p", "products", "block_q", "block_k"),
-)
-_OPTIONS = (
-    "max_seqlen_q",
-    "max_seqlen_k",
-    "return_lse",
-    "rotary_interleaved",
-    "num_splits",
-    "enable_gqa",
-)
-_GIVEN = [name for name in OPTIONAL if name not in ("lse", "q_unrotated")]
+count = functools.partial(read_integer, least=0, most=MAX_SIZE)
+
+_SCALES = ("q_descale", "k_descale", "v_descale", "output_scale")
 
 
-def bind(
-    planned: AttentionRequest | None,
-    arch: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor | None = None,
-    **options: Any,
-) -> Iterator[Call]:
-    """The options are `_SETTINGS` (by default the plan's), `_OPTIONS` and the optional tensors."""
-    for name in options:
-        if name not in (known := (*_SETTINGS, *_OPTIONS, *_GIVEN)):
-            raise ArgumentError(f"attention has no option {name!r}; {choices(name, known)}")
-    given = {name: value for name, value in options.items() if value is not None}
-    settings = {name: getattr(planned, name) for name in _SETTINGS} if planned else {}
-    settings |= {name: options[name] for name in _SETTINGS if name in options}
-    binding = Binding(settings, given | {"q": q, "k": k, "v": v})
-    results = binding.add_results(out, planned)
-    yield Call(
-        request=binding.request(arch),
-        tensors=binding.tensors,
-        outputs=frozenset(binding.written),
-        result=results if len(results) > 1 else results[0],
-        before=binding.before,
-    )
+class Arrangement:
+    """Gives each of a call's tensors the axes of its declaration, or leaves it to `Binding`."""
 
-
-class Binding:
-    """Gives each tensor the axes of its `Form`, and checks it against the others."""
-
-    def __init__(self, settings: dict[str, Any], given: dict[str, Any]) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.before: list[tuple[Tensor, Tensor]] = []
-        self.written = {"out"}
-        self._settings, self._given = settings, given
-        self._details: dict[str, int | float] = {
-            "splits": count("num_splits", given.get("num_splits", 0))
-        }
-        self._is_bhsd = str(settings.get("layout", "BHSD")).strip().upper() == "BHSD"
-        require_partners(given)
+    def __init__(self, call: Binding) -> None:
+        self._call, self._given, self._fields = call, call.given, call.fields
+        self._tensors = call.tensors
+        for name, value in call.arguments.items():
+            if value is None:  # That turns a plan's option off.
+                self._fields.pop(name, None)
+        self._fields["splits"] = count("num_splits", self._given.get("num_splits", 0))
+        call.fallbacks.clear()  # A plan refuses what it cannot take: a cache is too large to copy.
         self._add_main()
         self._add_lengths()
-        self._add_biases()
-        self._add_blocks()
-        self._add_seed()
-        if "k_new" in given:
+        self._fold_numbers()
+        self._add_masks()
+        if "k_new" in self._given and "v_new" in self._given:
             self._add_new()
-            self._protect_caches()
 
-    def _tensor(self, name: str) -> Tensor:
-        if not isinstance(tensor := self._given[name], Tensor):
-            kind = type(tensor).__name__
-            raise ArgumentError(f"{name} is a {kind}; pass a NumPy array or a device tensor")
-        known_dtype(f"{name}'s dtype", tensor.dtype, FORMS[primal(name)].dtypes)
-        if any(offset % tensor.itemsize for offset in (tensor.address, *tensor.strides)):
-            raise ArgumentError(f"{name} does not lie on whole elements; pass a copy of it")
-        return tensor
-
-    def _exactly(self, name: str, *shape: int | None) -> Tensor:
-        """Adds a tensor of that shape. None is any size."""
-        tensor = self.tensors[name] = self._tensor(name)
-        sizes = zip(shape, tensor.shape, strict=False)
-        if len(shape) != len(tensor.shape) or any(want not in (None, has) for want, has in sizes):
-            wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            raise ArgumentError(f"{name} has the shape {tensor.shape}, but needs ({wanted})")
-        return tensor
-
-    def _spread(self, name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        """Broadcast, by NumPy's rules."""
-        pairs = list(zip(tensor.shape[::-1], shape[::-1], strict=False))
-        if len(tensor.shape) > len(shape) or any(has not in (1, want) for has, want in pairs):
-            raise ArgumentError(
-                f"{name} of shape {tensor.shape} does not broadcast to {tuple(shape)}"
-            )
-        own = [
-            stride * (size > 1) for size, stride in zip(tensor.shape, tensor.strides, strict=True)
-        ]
-        return tensor.view(shape, [0] * (len(shape) - len(own)) + own)
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        self.before.append((copy := tensor.empty(tensor.shape, tensor.dtype), tensor))
-        return copy
-
-    def _one_batch_axis(self, tensor: Tensor) -> Tensor:
-        """Of one with three more axes. It is copied if its batch axes cannot be merged."""
-        batch = [
-            axis for axis in zip(tensor.shape[:-3], tensor.strides, strict=False) if axis[0] > 1
-        ]
-        if tensor.size and any(a[1] != n * step for a, (n, step) in itertools.pairwise(batch)):
-            return self._one_batch_axis(self._copy(tensor))
-        shape = (math.prod(tensor.shape[:-3]), *tensor.shape[-3:])
-        return tensor.view(shape, (batch[-1][1] if batch else 0, *tensor.strides[-3:]))
-
-    def _as_bshd(self, name: str, tensor: Tensor, is_packed: bool) -> Tensor:
+    def _as_bshd(self, name: str, array: Tensor, is_packed: bool) -> Tensor:
         if is_packed:
-            if len(tensor.shape) != 3:
+            if len(array.shape) != 3:
                 raise ArgumentError(
-                    f"{name} has the shape {tensor.shape}, but needs (total, heads, features)"
+                    f"{name} has the shape {array.shape}, but needs (total, heads, features)"
                 )
-            return tensor.view((1, *tensor.shape), (0, *tensor.strides))
+            return array.view((1, *array.shape), (0, *array.strides))
         if not self._is_bhsd:
-            if len(tensor.shape) != 4:
-                raise ArgumentError(f"{name} has the shape {tensor.shape}, but needs 4 axes")
-            return tensor
-        missing = max(0, 3 - len(tensor.shape))
-        tensor = self._one_batch_axis(
-            tensor.view((1,) * missing + tensor.shape, (0,) * missing + tensor.strides)
-        )
-        return tensor.view(
-            *([axes[n] for n in (0, 2, 1, 3)] for axes in (tensor.shape, tensor.strides))
-        )
+            if len(array.shape) != 4:
+                raise ArgumentError(f"{name} has the shape {array.shape}, but needs 4 axes")
+            return array
+        array = self._call.merged(name, array, 4)
+        return array.view(*([x[0], x[2], x[1], x[3]] for x in (array.shape, array.strides)))
+
+    def _refusal(self, why: str) -> ArgumentError:
+        shapes = (self._given[name].shape for name in "qkv")
+        return ArgumentError("q, k and v have the shapes {}, {} and {}; {}".format(*shapes, why))
 
     def _add_main(self) -> None:
-        given, tensors = self._given, {name: self._tensor(name) for name in "qkv"}
-        shapes = "q, k and v have the shapes {}, {} and {}".format(
-            *(t.shape for t in tensors.values())
-        )
+        call, given = self._call, self._given
+        arrays = {name: call.array(name) for name in "qkv"}
         self._is_packed, is_paged = "cu_seqlens_q" in given, "block_table" in given
-        self._is_bhsd &= not (self._is_packed or is_paged)
-        if min(len(tensor.shape) for tensor in tensors.values()) < 2:
-            raise ArgumentError(f"{shapes}; each needs positions and features")
+        self._is_bhsd = self._fields.get("layout") != "BSHD" and not (self._is_packed or is_paged)
+        if min(len(array.shape) for array in arrays.values()) < 2:
+            raise self._refusal("each needs positions and features")
         if self._is_bhsd and "cache_batch_idx" not in given:
-            tensors = self._broadcast(tensors, shapes)
-        self._q_shape = tensors["q"].shape
-        are_packed = {"q": self._is_packed} | dict.fromkeys(
-            "kv", "cu_seqlens_k" in given and not is_paged
-        )
-        q, k, v = (self._as_bshd(name, tensors[name], are_packed[name]) for name in "qkv")
-        self.tensors |= {"q": q, "k": k, "v": v}
+            arrays = self._broadcast(arrays)
+        self._q_shape, are_keys_packed = arrays["q"].shape, "cu_seqlens_k" in given and not is_paged
+        q = self._as_bshd("q", arrays["q"], self._is_packed)
+        k, v = (self._as_bshd(name, arrays[name], are_keys_packed) for name in "kv")
+        self._tensors |= {"q": q, "k": k, "v": v}
         if q.shape[3] != k.shape[3] or k.shape[:3] != v.shape[:3]:
-            raise ArgumentError(
-                f"{shapes}; q and k must agree in features, and k and v in the rest"
-            )
-        if k.dtype != v.dtype:
-            raise ArgumentError(f"k is {k.dtype} and v is {v.dtype}; use one type")
+            raise self._refusal("q and k must agree in features, and k and v in the rest")
 
-        self._batch = q.shape[0]
+        batch = q.shape[0]
         if self._is_packed:
-            self._batch = self._exactly("cu_seqlens_q", None).shape[0] - 1
-            count("the length of cu_seqlens_q, less 1,", self._batch)
-        if (
-            not (is_paged or are_packed["k"] or "cache_batch_idx" in given)
-            and k.shape[0] != self._batch
-        ):
-            raise ArgumentError(f"{shapes}; k must have q's {self._batch} sequences")
+            starts = call.place("cu_seqlens_q", b=None).shape[0]
+            batch = count("the length of cu_seqlens_q, less 1,", starts - 1)
+        if not (is_paged or are_keys_packed or "cache_batch_idx" in given) and k.shape[0] != batch:
+            raise self._refusal(f"k must have q's {batch} sequences")
+        call.sizes |= dict(zip("bqhd", (batch, *q.shape[1:]), strict=True))
+        call.sizes |= {"k": k.shape[1], "g": k.shape[2]}
+        self._fields |= {"batch": batch, "nhead_q": q.shape[2], "nhead_k": k.shape[2]}
+        self._fields |= {"hdim_q": q.shape[3], "hdim_v": v.shape[3]}
 
-    def _broadcast(self, tensors: dict[str, Tensor], shapes: str) -> dict[str, Tensor]:
-        """All the axes before the positions; but with grouped heads, k and v keep theirs."""
+    def _broadcast(self, arrays: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Broadcasts the axes before the positions; but with grouped heads, k and v keep theirs."""
         kept = 3 if self._given.get("enable_gqa", True) else 2
-        try:
-            lead = np.broadcast_shapes(*(tensor.shape[:-kept] for tensor in tensors.values()))
-        except ValueError:
+        if (lead := broadcast_shapes(*(array.shape[:-kept] for array in arrays.values()))) is None:
             hint = "" if kept == 3 else ", or pass enable_gqa=True"
-            raise ArgumentError(f"{shapes}; make their leading axes equal{hint}") from None
+            raise self._refusal(f"make their leading axes equal{hint}")
+        ones = (1,) * kept if lead else ()
         return {
-            name: self._spread(
-                name, t, (*lead, *(1,) * (kept - len(t.shape)) * bool(lead), *t.shape[-kept:])
-            )
-            for name, t in tensors.items()
+            name: broadcast_to(name, array, (*lead, *(*ones, *array.shape)[-kept:]))
+            for name, array in arrays.items()
         }
 
     def _add_lengths(self) -> None:
-        given, batch, (q, k) = self._given, self._batch, (self.tensors[name] for name in "qk")
+        call, given, sizes, fields = self._call, self._given, self._call.sizes, self._fields
         if "cu_seqlens_k" in given:
-            self._exactly("cu_seqlens_k", batch + 1)
-        for name in ("cache_batch_idx", "cache_leftpad"):
-            if name in given:
-                self._exactly(name, batch)
-        self._page_size, self._capacity = 0, k.shape[1]
+            call.place("cu_seqlens_k", b=sizes["b"] + 1)
         if "block_table" in given:
-            table = self._exactly(
-                "block_table", None if "cache_batch_idx" in given else batch, None
-            )
+            entries = None if "cache_batch_idx" in given else sizes["b"]
+            table = call.place("block_table", b=entries, k=None)
             if table.shape[1] > 1 and table.strides[1] != table.itemsize:
-                self.tensors["block_table"] = self._copy(table)
-            self._page_size = count("the page size", k.shape[1], 1)
-            self._capacity *= table.shape[1]
+                self._tensors["block_table"] = call.copy("block_table", table)
+            fields["page_size"] = count("the page size", sizes["k"], least=1)
+            sizes["k"] = sizes["k"] * table.shape[1]
+        if "k_new" in given:
+            fields["appended"] = call.place("k_new", k=None).shape[1]
 
-        self._appended = (
-            self._exactly("k_new", batch, None, *k.shape[2:]).shape[1] if "k_new" in given else 0
-        )
-        self._details["appended"] = self._appended
-        self._seqlen_k, self._seqlen_q = self._capacity, q.shape[1]
+        fields |= {"seqlen_q": sizes["q"], "seqlen_k": sizes["k"]}
+        used = given.get("seqused_k")
         if "max_seqlen_k" in given:
-            if not ("cu_seqlens_k" in given or isinstance(given.get("seqused_k"), Tensor)):
+            if not ("cu_seqlens_k" in given or isinstance(used, Tensor)):
                 raise ArgumentError("max_seqlen_k bounds lengths on the device, but there are none")
-            self._seqlen_k = min(self._capacity, count("max_seqlen_k", given["max_seqlen_k"]))
+            fields["seqlen_k"] = min(sizes["k"], count("max_seqlen_k", given["max_seqlen_k"]))
         if "max_seqlen_q" in given:
             if not self._is_packed:
                 raise ArgumentError("max_seqlen_q bounds packed queries, but these are not packed")
-            self._seqlen_q = min(q.shape[1], count("max_seqlen_q", given["max_seqlen_q"]))
-        if isinstance(used := given.get("seqused_k"), Tensor):
-            self._exactly("seqused_k", batch)
-        elif used is not None:
-            self._seqlen_k = count("the cache's length", used) + self._appended
-            if self._seqlen_k > self._capacity:
-                raise ArgumentError(
-                    f"{self._seqlen_k} keys do not fit in a cache of {self._capacity}"
-                )
-        elif self._appended:
+            fields["seqlen_q"] = min(sizes["q"], count("max_seqlen_q", given["max_seqlen_q"]))
+        if used is None and fields.get("appended"):
             raise ArgumentError("new keys need the cache's lengths, to know where they go")
+        if not isinstance(used, Tensor | None):
+            keys = count("the cache's length", given.pop("seqused_k")) + fields.get("appended", 0)
+            if keys > sizes["k"]:
+                raise ArgumentError(f"{keys} keys do not fit in a cache of {sizes['k']}")
+            fields["seqlen_k"] = keys
 
-    def _add_biases(self) -> None:
-        given, batch, (q, k) = self._given, self._batch, (self.tensors[name] for name in "qk")
-        shapes = {"alibi_slopes": (batch, q.shape[2]), "output_scale": ()}
-        shapes |= {f"{x}_descale": (batch, k.shape[2]) for x in "qkv"}
-        factors = dict.fromkeys(shapes, 1.0)
-        for name, shape in shapes.items():
-            if name != "alibi_slopes" and not isinstance(given.get(name), Tensor):
-                factors[name] = number(name, given.get(name, 1.0))
-            elif name in given:
-                tensor = self._tensor(name)
-                tensor = tensor.view((), ()) if tensor.size == 1 else tensor
-                self.tensors[name] = self._spread(name, tensor, shape)
-        if not factors["output_scale"]:
+    def _fold_numbers(self) -> None:
+        """Scales and a seed that are no arrays become arguments of the kernels."""
+        given, fields = self._given, self._fields
+        are_numbers = {x for x in (*_SCALES, "seed") if not isinstance(given.get(x), Tensor | None)}
+        if "k_new" in given and are_numbers & {"k_descale", "v_descale"}:
+            raise ArgumentError("new keys need a cache that has no descales")
+        q, k, v, out = (read_float(x, given.pop(x)) if x in are_numbers else 1.0 for x in _SCALES)
+        if not out:
             raise ArgumentError("output_scale is 0; the result is divided by it")
-        self._details["gain"] = factors["v_descale"] / factors["output_scale"]
-        self._score_factor = factors["q_descale"] * factors["k_descale"]
+        fields["gain"] = _product(v / out)
+        if q * k != 1:
+            scale = fields.get("scale")
+            usual = count("hdim_q", fields["hdim_q"], least=1) ** -0.5
+            fields["scale"] = _product((usual if scale is None else scale) * (q * k))
+        if "seed" in are_numbers:
+            fields["host_seed"] = _seed_bits(given.pop("seed"))
+        elif "seed" not in given and fields.get("dropout_p"):
+            raise ArgumentError("dropout needs a seed; pass an integer, or an int64 array of one")
 
-        if "sinks" in given:
-            self._exactly("sinks", q.shape[2])
+    def _add_masks(self) -> None:
+        call, given = self._call, self._given
         if "qq_bias" in given:
-            self._exactly("qq_bias", None, None)
+            call.place("qq_bias", q=None, k=None)
         if "mask" in given:
-            if self._is_packed or self._seqlen_k != self._capacity:
+            if self._is_packed or self._fields["seqlen_k"] != call.sizes["k"]:
                 raise ArgumentError("a mask needs unpacked queries, and a column for every key")
-            self._add_by_head("mask", q.shape[1], self._capacity)
+            self._add_by_head("mask", call.sizes["q"], call.sizes["k"])
+        if not (tables := given.keys() & {"block_mask", "block_indices", "block_counts"}):
+            return
+        if not (self._fields.get("block_q") and self._fields.get("block_k")):
+            raise ArgumentError("sparse attention needs a block size; set block_q and block_k")
+        for name in sorted(tables):
+            *_, rows, columns = 1, 1, *call.array(name).shape
+            if name == "block_counts":
+                self._add_by_head(name, self._count_blocks("q", columns))
+            else:
+                columns = self._count_blocks("k", columns) if name == "block_mask" else columns
+                self._add_by_head(name, self._count_blocks("q", rows), columns)
 
     def _add_by_head(self, name: str, *shape: int) -> None:
-        """It broadcasts to the batch's axes, the heads and then `shape`, of one or two axes."""
-        lead = self._q_shape[:-3] if self._is_bhsd else (self._batch,)
-        whole = self._spread(name, self._tensor(name), (*lead, self.tensors["q"].shape[2], *shape))
-        more = 2 - len(shape)
-        whole = self._one_batch_axis(
-            whole.view(whole.shape + (1,) * more, whole.strides + (0,) * more)
-        )
-        self.tensors[name] = whole.view(whole.shape[: 4 - more], whole.strides[: 4 - more])
+        """Broadcasts a tensor to the batch's axes, the heads and then `shape`."""
+        call = self._call
+        lead = self._q_shape[:-3] if self._is_bhsd else (call.sizes["b"],)
+        self._tensors[name] = broadcast_to(name, call.array(name), (*lead, call.sizes["h"], *shape))
 
-    def _add_blocks(self) -> None:
-        sizes = {x: count(f"block_{x}", self._settings.get(f"block_{x}", 0)) for x in "qk"}
-        if not all(sizes.values()):
-            if self._given.keys() & {"block_mask", "block_indices"}:
-                raise ArgumentError("sparse attention needs a block size; set block_q and block_k")
-            return
-
-        def blocks(table: str, side: str, axis: int) -> int:
-            return self._count_blocks(side, sizes[side], (1, 1, *self._tensor(table).shape)[axis])
-
-        if (name := "block_mask") in self._given:
-            self._add_by_head(name, blocks(name, "q", -2), blocks(name, "k", -1))
-        if (name := "block_indices") in self._given:
-            self._add_by_head(name, blocks(name, "q", -2), *self._tensor(name).shape[-1:] or [1])
-        if (name := "block_counts") in self._given:
-            self._add_by_head(name, blocks(name, "q", -1))
-
-    def _count_blocks(self, side: str, size: int, own: int) -> int:
-        """Along one axis of a table, which has `own` of them or is broadcast.
+    def _count_blocks(self, side: str, own: int) -> int:
+        """The blocks along one axis of a table, which has `own` of them or is broadcast.
 
         It spans `max_seqlen` as given, however few positions a packed batch happens to have. As
         that bound may be too small, a table may go on as far as a sequence could. Only a mask's
         one column, beside a bound of one block, does not broadcast: the lists would grow with the
         square of the batch's rows.
         """
-        usual = self._seqlen_q if side == "q" else self._seqlen_k
-        if (bound := self._given.get(f"max_seqlen_{side}")) is None:
-            return -(-usual // size)
-        least, most = -(-int(bound) // size), -(-self.tensors[side].shape[1] // size)
+        size: int = self._fields[f"block_{side}"]
+        if (bound := self._given.get(name := f"max_seqlen_{side}")) is None:
+            return -(-count(f"seqlen_{side}", self._fields[f"seqlen_{side}"]) // size)
+        least, most = -(-count(name, bound) // size), -(-self._tensors[side].shape[1] // size)
         is_broadcast = own == 1 and (side == "q" or least != 1)
         return max(least, most if is_broadcast else min(own, most))
 
-    def _add_seed(self) -> None:
-        if isinstance(seed := self._given.get("seed"), Tensor):
-            if seed.size != 1:
-                raise ArgumentError(f"seed has the shape {seed.shape}, but needs one element")
-            self.tensors["seed"] = self._tensor("seed").view((), ())
-        elif seed is not None:
-            self._details["host_seed"] = seed_bits(seed)
-        elif self._settings.get("dropout_p"):
-            raise ArgumentError("dropout needs a seed; pass an integer, or an int64 array of one")
-
     def _add_new(self) -> None:
-        q, k, v = (self.tensors[name] for name in "qkv")
-        if self._is_bhsd or self._is_packed or "cu_seqlens_k" in self._given:
-            raise ArgumentError("new keys need unpacked tensors in the layout BSHD")
-        new = (
-            self.tensors["k_new"],
-            self._exactly("v_new", self._batch, self._appended, *v.shape[2:]),
-        )
-        if any(tensor.dtype not in (q.dtype, k.dtype) for tensor in new):
-            raise ArgumentError(f"new keys and values must be {k.dtype}, or of q's type")
-        if not (k.writable and v.writable) or self._given.keys() & {"k_descale", "v_descale"}:
-            raise ArgumentError("new keys and values need a writable cache that has no descales")
-        self.written |= {"k", "v"}
-        if "rotary_cos" in self._given:
-            table = self._exactly("rotary_cos", None, None).shape
-            self._exactly("rotary_sin", *table)
-            if 2 * table[1] > q.shape[3] or table[0] < self._seqlen_k:
-                raise ArgumentError(
-                    f"rotary_cos has the shape {table}, but needs at least {self._seqlen_k} "
-                    f"positions and at most {q.shape[3] // 2} pairs"
-                )
-            self.tensors |= {"q_unrotated": q, "q": q.empty(q.shape, q.dtype)}
-            self.written.add("q")
-            self._details["is_interleaved"] = bool(self._given.get("rotary_interleaved", True))
+        call, (q, k, v) = self._call, (self._tensors[name] for name in "qkv")
+        call.place("v_new", k=self._fields["appended"], d=v.shape[3])
+        if not (k.writable and v.writable):
+            raise ArgumentError("new keys and values need a writable cache")
+        call.written |= {"k", "v"}
+        if "rotary_cos" in self._given and "rotary_sin" in self._given:
+            positions, pairs = call.place("rotary_cos", k=None, d=None).shape
+            call.place("rotary_sin", k=positions, d=pairs)
+            if positions < (keys := self._fields["seqlen_k"]):
+                raise ArgumentError(f"rotary_cos has {positions} positions, but needs {keys}")
+            self._tensors |= {"q_unrotated": q, "q": q.empty(q.shape, q.dtype)}
+            call.written.add("q")
+            self._fields["is_interleaved"] = bool(self._given.get("rotary_interleaved", True))
+        self._protect_caches(k, v)
 
-    def _protect_caches(self) -> None:
+    def _protect_caches(self, k: Tensor, v: Tensor) -> None:
         """What is read of their memory is read as it was before the new keys came."""
-        k, v = (self.tensors[name] for name in "kv")
         if k.may_overlap(v):
             raise ArgumentError("k overlaps v, and both take new rows; give each memory of its own")
         for name, cache in ("k", k), ("v", v):
             if cache.may_overlap_itself():
                 raise ArgumentError(f"{name} takes new rows, but its strides repeat its elements")
-        for name, tensor in self.tensors.items():
-            if name not in self.written and (tensor.may_overlap(k) or tensor.may_overlap(v)):
-                self.tensors[name] = self._copy(tensor)
+        self._call.place_inputs()
+        for name, array in self._tensors.items():
+            if name not in self._call.written and (array.may_overlap(k) or array.may_overlap(v)):
+                self._tensors[name] = self._call.copy(name, array)
 
-    def add_results(
-        self, out: Tensor | None, planned: AttentionRequest | None
-    ) -> tuple[Tensor, ...]:
-        q, v = self.tensors["q"], self.tensors["v"]
-        shape = (*self._q_shape[:-1], v.shape[3])
-        dtype = planned.out_dtype if planned and planned.out_dtype else result_dtype(q.dtype)
-        if out is None and dtype in FP8:
+    def add_results(self) -> None:
+        """Binds `out`, and `lse` if that is asked for."""
+        call, (q, v) = self._call, (self._tensors[name] for name in "qv")
+        shape, is_new = (*self._q_shape[:-1], v.shape[3]), "out" not in self._given
+        dtype = (call.planned and call.planned.out_dtype) or ("bf16" if q.dtype in FP8 else q.dtype)
+        if is_new and dtype in FP8:
             raise ArgumentError(f"a result of {dtype} is not allocated; pass it as out")
-        if self._is_packed and (out is None or self._given.get("return_lse")):
-            self._details |= {"total_q": q.shape[1], "keeps_out": out is not None}
-        out = self._add_written("out", q.empty(shape, dtype) if out is None else out, shape)
-        if not self._given.get("return_lse"):
-            return (out,)
-        heads, queries = q.shape[2], q.shape[1]
-        own = (heads, queries) if self._is_packed else (self._batch, heads, queries)
-        lse = q.empty(shape[:-1] if self._is_bhsd else own, "fp32")
-        strides = (heads * queries * (not self._is_packed), queries, 1)
-        batch = max(self._batch, self._is_packed)  # packed rows are there with no sequence too
-        self.tensors["lse"] = lse.view((batch, heads, queries), [x * lse.itemsize for x in strides])
-        self.written.add("lse")
-        return out, lse
+        if self._is_packed and (is_new or self._given.get("return_lse")):
+            self._fields |= {"total_q": q.shape[1], "keeps_out": not is_new}
+        self._add_result("out", shape, dtype)
+        if self._given.get("return_lse"):
+            batch, rows = call.sizes["b"], (q.shape[2], q.shape[1])
+            own = rows if self._is_packed else (batch, *rows)
+            lse = call.result("lse", shape[:-1] if self._is_bhsd else own, "fp32")
+            if self._is_packed:  # Its rows are there with no sequence too.
+                self._tensors["lse"] = broadcast_to("lse", lse, (max(batch, 1), *rows))
 
-    def _add_written(self, name: str, given: Tensor, shape: Sequence[int]) -> Tensor:
-        self._given[name] = given
-        tensor, copies = self._exactly(name, *shape), len(self.before)
-        self.tensors[name] = self._as_bshd(name, tensor, self._is_packed)
-        if not tensor.writable or tensor.may_overlap_itself() or len(self.before) > copies:
-            raise ArgumentError(
-                f"{name} is read-only, or its strides repeat or interleave its batches"
-            )
-        for other, theirs in self.tensors.items():
-            if other != name and tensor.may_overlap(theirs):
-                raise ArgumentError(f"{name} overlaps {other}; give it memory of its own")
-        return tensor
+    def _add_result(self, name: str, shape: Sequence[int], dtype: str) -> None:
+        array = self._call.result(name, tuple(shape), dtype)
+        self._tensors[name] = self._as_bshd(name, array, self._is_packed)
 
-    def request(self, arch: str) -> AttentionRequest:
-        q, k, v, out = (self.tensors[name] for name in MAIN)
 
-        def strides(tensor: Tensor) -> tuple[int, ...]:
-            axes = zip(tensor.shape, tensor.strides, strict=True)
-            return tuple(
-                stride // tensor.itemsize * (size > 1 < tensor.size) for size, stride in axes
-            )
+def _product(of_scales: float) -> float:
+    """A product of scales as kernels would hold it: one too small for a normal fp32 is 0."""
+    if abs(of_scales) >= 2.0**127:
+        raise ArgumentError("a product of the scales and descales overflows fp32; lower them")
+    return of_scales if abs(of_scales) >= 2.0**-126 else 0.0
 
-        def alignment(*names: str) -> int:
-            held = (t for name, t in self.tensors.items() if primal(name) in names and t.size)
-            return math.gcd(16, *(tensor.address for tensor in held))
 
-        request = AttentionRequest(
-            batch=self._batch,
-            nhead_q=q.shape[2],
-            nhead_k=k.shape[2],
-            seqlen_q=self._seqlen_q,
-            seqlen_k=self._seqlen_k,
-            page_size=self._page_size,
-            **{"hdim_q": q.shape[3], "hdim_v": v.shape[3], "arch": arch, **self._settings},
-            dtype=q.dtype,
-            kv_dtype=k.dtype,
-            out_dtype=out.dtype,
-            inputs=",".join(f"{n}:{t.dtype}" for n, t in self.tensors.items() if n in OPTIONAL),
-            geometry=Geometry(
-                shapes=tuple((name, tensor.shape) for name, tensor in self.tensors.items()),
-                strides=tuple((name, strides(tensor)) for name, tensor in self.tensors.items()),
-                alignment=alignment(*MAIN),
-                mask_alignment=alignment("mask"),
-            ),
-        )
-        scale = float(request.facts()["scale"]) * self._score_factor
-        if max(abs(scale), abs(self._details["gain"])) >= 2.0**127:
-            raise ArgumentError("a product of the scales and descales overflows fp32; lower them")
-        return attrs.evolve(request, details=(*self._details.items(), ("scale", scale)))
+def _seed_bits(seed: Any) -> int:
+    """The 64 bits of a seed, as a signed number."""
+    if isinstance(seed, bool) or not isinstance(seed, Integral):
+        raise ArgumentError(f"seed is {seed!r:.40}; pass an integer, or an int64 array of one")
+    return (read_integer("seed", seed, most=2**64 - 1) + 2**63) % 2**64 - 2**63

@@ -12,8 +12,9 @@ from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance
 from rocke.target import Target
 from rocke_family_attention._reference import array_dtype, expect
-from rocke_family_attention._request import AttentionRequest
-from rocke_family_attention._tensors import read_inputs
+from rocke_family_attention._request import TENSORS, AttentionRequest, read_inputs
+
+_NOT_IN_THE_REFERENCE = {"cache_batch_idx", "cache_leftpad", "k_new", "v_new", "q_unrotated"}
 
 
 def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str, Any]:
@@ -73,8 +74,6 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
         "block_indices": lambda t: (random.random(choices).argsort()[..., 2:] - 1).astype(t),
         "block_counts": lambda t: random.integers(0, choices[3], blocks[:3]).astype(t),
         "alibi_slopes": lambda t: (random.random((batch, heads)) / 8).astype(array_dtype(t)),
-        "sinks": lambda t: normal(t, heads),
-        "qq_bias": lambda t: normal(t, request.seqlen_q, request.seqlen_q),
         "seed": lambda _: random.integers(-(2**63), 2**63, 1),
         "output_scale": lambda _: np.array([0.5], np.float32),
         **{
@@ -82,9 +81,11 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
             for x in "qkv"
         },
     }
-    if unknown := names.keys() - {*makers, "lse"}:
+    if unknown := names.keys() & _NOT_IN_THE_REFERENCE:
         raise ArgumentError(f"there are no random inputs for {', '.join(sorted(unknown))}")
-    inputs |= {name: makers[name](dtype) for name, dtype in names.items() if name != "lse"}
+    for name in sorted(names.keys() - {"lse"}):
+        maker = makers.get(name)
+        inputs[name] = maker(names[name]) if maker else TENSORS[name].sample(facts, random)
     if request.dropout_p and "seed" not in names:
         inputs["seed"] = int(random.integers(2**63))
     if request.block_k and has_lengths:

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from rocke import SpecError
+from rocke.family import ALIGNMENT, stored_type
 from rocke.ir import Scalar, f32, i8
 from rocke.layout import Layout
 from rocke.plugin import dtype_name
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route, Tile
-from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._spec import AttentionSpec, spec_fields
-from rocke_family_attention._tensors import FP8, stored_type
+from rocke_family_attention._tensors import FP8
 
 MAX_HEAD = 256
 """Of the tiled kernel."""
@@ -185,7 +185,7 @@ class Design:
             shape,
             dtype,
             fastest=list(shape)[-1],
-            width=VECTOR_BYTES if is_quantised else min(spec.vector, VECTOR_BYTES // dtype.bytes),
+            width=ALIGNMENT if is_quantised else min(spec.vector, ALIGNMENT // dtype.bytes),
             reader=reader,
             direct=spec.direct and buffers > 0 and not layout,
             banks=banks,

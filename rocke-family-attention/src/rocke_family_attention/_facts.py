@@ -1,62 +1,62 @@
-"""The limits of a problem, and the expressions over its fields that several modules share."""
+"""The facts that say how kernels may reach attention's tensors: in vectors, by 32 bits, by TMA."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, where
-from rocke.plugin import Fact, Input
-from rocke_family_attention._tensors import (
-    FLOATS,
-    MAIN,
-    OPTIONAL,
-    primal,
-    stored_type,
-)
-
-MAX_SIZE = 2**29
-"""Kernels count positions in 32 bits, and add a window to them."""
-
-VECTOR_BYTES = 16
+from rocke.expr import Expr, field, gcd, maximum, minimum, where
+from rocke.family import In
 
 MASK_RUNS = (0, 1, 2, 4)
 """Most matrix instructions give a thread the scores of four neighbouring keys."""
-
-Steps = Iterator[Input | Fact | Condition]
-
-
-def has(*names: str) -> Expr:
-    return any_of(field(f"inputs.{name}") != "" for name in names)
-
-
-def any_of(terms: Iterable[Expr]) -> Expr:
-    return functools.reduce(operator.or_, terms)
 
 
 def all_of(terms: Iterable[Expr]) -> Expr:
     return functools.reduce(operator.and_, terms)
 
 
-def is_fp8(dtype: str) -> Expr:
-    return all_of(field(dtype) != name for name in FLOATS)
+def longest_vector(*tensors: In, most: int = 8) -> Expr:
+    """The elements that one access to any of them can move."""
+    return gcd(most, *(tensor.vector(most) for tensor in tensors))
 
 
-def element_bytes(tensor: str) -> Term:
-    if (tensor := primal(tensor)) in MAIN:
-        name = {"q": "dtype", "out": "out_dtype"}.get(tensor, "kv_dtype")
-        return where(field(name) == "fp32", 4, where(is_fp8(name), 1, 2))
-    size: Term = 1
-    for dtype in OPTIONAL[tensor].dtypes:
-        size = where(field(f"inputs.{tensor}") == dtype, stored_type(dtype).bytes, size)
-    return size
+def are_near(*tensors: In) -> Expr:
+    """Whether 32 bits reach across a tile of positions and features, in each of them."""
+    steps = (tensor.stride(axis) for tensor in tensors for axis in tensor.axes[1::2])
+    return all_of((step >= 0) & (step < 2**20) for step in steps)
 
 
-IS_PAGED, IS_SPARSE = field("page_size") > 0, has("block_mask", "block_indices")
+def are_mappable(*tensors: In) -> Expr:
+    """Whether TMA can be told about each of them, if they are aligned."""
 
-IS_INDEXED = IS_PAGED | has("cache_batch_idx")
-PAGES = ceil_div(field("seqlen_k"), maximum(field("page_size"), 1))
-PACKED_Q, PACKED_K = has("cu_seqlens_q"), has("cu_seqlens_k") & ~IS_PAGED
-PACKED = dict.fromkeys(("q", "out", "lse"), PACKED_Q) | dict.fromkeys("kv", PACKED_K)
-IS_BHSD = (field("layout") == "BHSD") & ~PACKED_Q & ~IS_PAGED
+    def is_mappable(tensor: In) -> Expr:
+        sizes, strides = [*map(tensor.size, tensor.axes)], [*map(tensor.stride, tensor.axes)]
+        is_small = (maximum(*sizes) < 2**30) & (maximum(*strides) < 2**36)
+        is_near = strides[1] < 2**36 // maximum(sizes[1], 1)
+        return (minimum(*sizes) == 0) | ((minimum(*strides) >= 0) & is_small & is_near)
+
+    return all_of(map(is_mappable, tensors))
+
+
+def longest_mask_run(mask: In) -> Expr:
+    """The keys in one access to the mask, or 0 if it must be read element by element.
+
+    A tile has up to 1,024 queries of a group of heads. Under a window, it starts at any key.
+    """
+    batch, head, query, key = map(mask.stride, mask.axes)
+    size, keys = mask.itemsize, mask.size("k")
+    heads, queries = field("nhead_q") // field("nhead_k"), minimum(field("seqlen_q"), 1024)
+    reach = 1.0 * head * (heads - 1) + 1.0 * query * queries
+    is_near = (minimum(head, query) >= 0) & (reach * size < 2**30) & ((key == 1) | (keys <= 1))
+    run = gcd(MASK_RUNS[-1], field("mask_alignment") // size, keys, batch, head, query)
+    # A plan or a bundle that has not seen its masks takes any.
+    is_seen = (field("mask_alignment") > 0) & mask.is_given
+    return where(is_seen & is_near, where(field("window_left") < 0, run, 1), 0)
+
+
+def rows_of_blocks(table: In, unlimited: int) -> Expr:
+    """The blocks of queries that a table has. One that is absent or broadcast sets no limit."""
+    size, stride = table.size("q"), table.stride("q")
+    return where(((stride != 0) | (size == 0)) & table.is_given, size, unlimited)

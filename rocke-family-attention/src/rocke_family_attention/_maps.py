@@ -15,6 +15,7 @@ from attrs import evolve
 
 from rocke import expr
 from rocke.expr import field
+from rocke.family import ALIGNMENT, stored_type
 from rocke.ir import i32, i64
 from rocke.lang import Value, const, divmod_unsigned, lane_id, maximum, minimum, where
 from rocke.plugin import TensorMap
@@ -22,11 +23,11 @@ from rocke.target import TensorCopyAtom
 from rocke.tile import Mapped, panel_box
 from rocke_family_attention._block import Block
 from rocke_family_attention._design import Design
-from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._prepared import REGION_ALIGNMENT, prepared_facts, value_tile
+from rocke_family_attention._request import TENSORS
 from rocke_family_attention._spec import AttentionSpec
-from rocke_family_attention._tensors import MAIN, primal, stored_type
+from rocke_family_attention._tensors import primal
 
 _DIGIT_BITS = 30
 """A shift counts in units of 16 bytes, so two digits span all addresses."""
@@ -36,10 +37,10 @@ _DIGIT = 1 << _DIGIT_BITS
 def tensor_map(tensor: str, width: int, heads: int, positions: int, itemsize: int = 2) -> TensorMap:
     """For boxes of these sizes. Its axes are features, heads, positions, low and high."""
     size, stride = (
-        [field(f"{tensor}_{what}_{axis}") for axis in MAIN[primal(tensor)].axes]
+        [field(f"{tensor}_{what}_{axis}") for axis in TENSORS[primal(tensor)].axes]
         for what in ("size", "stride")
     )
-    unit = VECTOR_BYTES // itemsize
+    unit = ALIGNMENT // itemsize
     return TensorMap(
         array=tensor,
         extents=(size[3], size[2], size[1], _DIGIT, _DIGIT),
@@ -68,7 +69,7 @@ def describe(design: Design) -> dict[str, TensorMap]:
 
 def _quantised(spec: AttentionSpec, given: TensorMap) -> TensorMap:
     """The map of the copy in the workspace."""
-    facts, axes = prepared_facts(spec), MAIN[given.array].axes
+    facts, axes = prepared_facts(spec), TENSORS[given.array].axes
     strides = (facts[f"prepared_{given.array}_stride_{axis}"] for axis in (axes[2], axes[1]))
     others = (expr.maximum(extent, 1) for extent in given.extents[1:])
     extents: tuple[expr.Term, ...] = (spec.tile_d, *others)
@@ -93,7 +94,7 @@ def locate(
     extent = parameters.size(tensor, axis).to(i32)
     short = extent - minimum(end, extent)
     elements = parameters.offset(tensor) + entry.to(i64) * parameters.stride(tensor, "b")
-    unit = VECTOR_BYTES // stored_type(parameters.dtypes[tensor]).bytes
+    unit = ALIGNMENT // stored_type(parameters.dtypes[tensor]).bytes
     units = (elements - short.to(i64) * parameters.stride(tensor, axis)) // unit
     low, high = (x.to(i32) & _DIGIT - 1 for x in (units, units >> _DIGIT_BITS))
     return {axis: start + where(extent == 0, 1, short), "low": low, "high": high}

@@ -21,10 +21,10 @@ from rocke.lang import (
     when,
     where,
 )
-from rocke_family_attention._facts import MAX_SIZE
 from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._request import TENSORS
 from rocke_family_attention._spec import AttentionSpec
-from rocke_family_attention._tensors import FORMS, primal
+from rocke_family_attention._tensors import MAX_SIZE, primal
 
 _ROWS_EACH = 16
 """A workgroup clears so many rows, until there is one for each compute unit."""
@@ -120,7 +120,7 @@ def clear_leftovers(
 
 
 def _clear_row(parameters: Parameters, tensor: str, row: Value) -> None:
-    axes, lanes = FORMS[primal(tensor)].axes, current_target().wave_size
+    axes, lanes = TENSORS[primal(tensor)].axes, current_target().wave_size
     heads = parameters.fact("nhead_q" if "h" in axes else "nhead_k")
 
     def write(head: Value, feature: Value | int = 0) -> None:

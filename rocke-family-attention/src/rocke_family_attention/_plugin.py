@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
+from rocke.family import family_from
 from rocke.plugin import Candidate, Family, hookimpl
-from rocke_family_attention._arrays import bind
 from rocke_family_attention._backward import _family as backward
 from rocke_family_attention._candidates import CANDIDATES
 from rocke_family_attention._conformance import CONFORMANCE
 from rocke_family_attention._design import validate
-from rocke_family_attention._extents import EXTENTS
-from rocke_family_attention._problem import PROBLEM, SERVED
 from rocke_family_attention._program import INFERRED, program
 from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._space import SPACE
 from rocke_family_attention._spec import MAX_SPLITS, spec_fields
 
-_FAMILY = Family(
-    name="attention",
+_MODELS = {"dtype": ("fp16", "bf16"), "hdim_q": (64, 128), "nhead_q": (32,), "nhead_k": (32, 8, 4)}
+_PAGED = {"page_size": (16,), "inputs": ("block_table,cu_seqlens_q,seqused_k",)}
+
+_SERVED: Sequence[Mapping[str, Sequence[object]]] = (
+    {**_MODELS, "seqlen_q": (2048,), "seqlen_k": (2048,)},
+    {**_MODELS, **_PAGED, "seqlen_q": (2048,), "seqlen_k": (2048,)},
+    {**_MODELS, **_PAGED, "batch": (1, 512), "seqlen_q": (1,), "seqlen_k": (8192,)},
+)
+
+_FAMILY = family_from(
+    "attention",
+    AttentionRequest,
     description="Forward attention",
-    request=AttentionRequest,
     spec_fields=spec_fields,
     inferred=INFERRED,
     validate=validate,
     program=program,
     run_time_counts={"splits": MAX_SPLITS},
-    bind=bind,
     conformance=CONFORMANCE,
-    problem=PROBLEM,
-    extents=EXTENTS,
-    served=SERVED,
+    served=_SERVED,
     space=SPACE,
 )
 

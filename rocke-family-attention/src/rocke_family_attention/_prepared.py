@@ -12,9 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rocke.expr import Expr, Term, ceil_div, field, maximum
+from rocke.family import ALIGNMENT
 from rocke.ir import f32, i64
 from rocke.lang import Value, const
-from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._sequence import Sequence
 from rocke_family_attention._spec import AttentionSpec
@@ -94,7 +94,7 @@ class Quantised(Parameters):
         return super().stride(f"prepared_{tensor}" if tensor in _HEADS else tensor, axis)
 
     def width(self, tensor: str) -> int:
-        return VECTOR_BYTES if tensor in _HEADS else super().width(tensor)
+        return ALIGNMENT if tensor in _HEADS else super().width(tensor)
 
 
 class Prepared:

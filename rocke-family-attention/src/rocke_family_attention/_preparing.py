@@ -8,6 +8,7 @@ import operator
 
 from attrs import evolve
 
+from rocke.family import ALIGNMENT
 from rocke.ir import KernelDef, f32, i8, i64
 from rocke.lang import (
     KernelBuilder,
@@ -41,7 +42,6 @@ from rocke.tile import (
 )
 from rocke_family_attention._design import Design
 from rocke_family_attention._each import THREADS
-from rocke_family_attention._facts import VECTOR_BYTES
 from rocke_family_attention._key_biases import FAINT, in_band, key_bias
 from rocke_family_attention._parameters import Parameters
 from rocke_family_attention._prepared import BLOCK, MEAN_PARTS, Prepared, Quantised, value_tile
@@ -205,7 +205,7 @@ def build_transpose(spec: AttentionSpec, target: Target) -> KernelDef:
         (staged,) = wait(route.fetch(shared_memory(route.tile_bytes), values))
         base = parameters.pointer("workspace") + value_tile(sequence, tile)
         strides = {"k": 1, "dv": spec.tile_k}
-        view = TensorView(base, i8, dict.fromkeys(strides), strides, "k", VECTOR_BYTES)
+        view = TensorView(base, i8, dict.fromkeys(strides), strides, "k", ALIGNMENT)
         as_copied = evolve(staged, layout=panels(route.shape, "k", i8, engine))
         store_tile(view, as_copied.read(coalesced(route.shape, view)))
     return builder.kernel

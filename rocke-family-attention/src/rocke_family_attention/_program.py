@@ -21,7 +21,6 @@ from rocke_family_attention._elementwise import (
     build_scalar,
     merge_arguments,
 )
-from rocke_family_attention._facts import MAX_SIZE
 from rocke_family_attention._key_biases import build_key_biases
 from rocke_family_attention._packing import all_rows, clearing_workgroups
 from rocke_family_attention._partials import workspace_bytes
@@ -33,9 +32,10 @@ from rocke_family_attention._prepared import (
     prepared_regions,
 )
 from rocke_family_attention._preparing import build_quantise, build_sums, build_transpose
+from rocke_family_attention._request import AttentionRequest
 from rocke_family_attention._sparse import build_lists, list_bytes, list_facts
 from rocke_family_attention._spec import AttentionSpec
-from rocke_family_attention._tensors import FORMS
+from rocke_family_attention._tensors import MAX_SIZE
 from rocke_family_attention._tiled import build_tiled
 
 _Stage = tuple[str, Callable[[AttentionSpec, Target], KernelDef], Term]
@@ -64,23 +64,8 @@ INFERRED: Mapping[str, Term] = {
     "near": field("is_near") & (field("page_size") == 0),
 }
 
-_FACTS = (
-    *("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q", "hdim_v", "appended"),
-    *("left", "right", "is_bottom_right", "is_banded", "is_interleaved"),
-    *("scale", "softcap", "gain", "dropout_p", "host_seed", "block_q", "block_k"),
-    *("total_q", "keeps_out", "sparse_queries"),
-    *(
-        f"{t}_{x}_{axis}"
-        for t, form in FORMS.items()
-        for axis in form.axes
-        for x in ("size", "stride")
-    ),
-)
-ARGUMENTS: Mapping[str, Term] = {
-    **{name: field(name) for name in _FACTS},
-    **{name: name for name in (*FORMS, "workspace")},
-    "false": 0,
-}
+ARGUMENTS: Mapping[str, Term] = {"workspace": "workspace", "false": 0}
+"""Those that the signatures do not give."""
 
 
 def row_tiles(tile_q: Expr | int, packed: Expr | int) -> Expr:
@@ -137,6 +122,7 @@ def _regions(spec: AttentionSpec, splits: Term) -> Iterator[tuple[str, Expr]]:
 def program(spec: AttentionSpec, target: Target, splits: Term | None = None) -> Program:
     splits = spec.splits if splits is None else splits
     arguments: dict[str, Term | TensorMap] = {
+        **AttentionRequest.declared.launch_arguments,
         **ARGUMENTS,
         **list_facts(spec),
         **prepared_facts(spec),

@@ -1,185 +1,218 @@
-"""The problem. Every calling convention comes down to one of these."""
+"""The signature of attention. Every calling convention comes down to it."""
 
 from __future__ import annotations
 
 import functools
-import numbers
-import types
+from numbers import Integral
 from typing import Any
 
-import attrs
-from attrs import Converter, field, frozen
-
-from rocke import ArgumentError
-from rocke.expr import Facts
-from rocke.plugin import Problem, choices
-from rocke_family_attention._facts import MAX_SIZE
-from rocke_family_attention._problem import COMBINATIONS, PROBLEM
+from rocke.expr import Condition, ceil_div, field, maximum, minimum, where
+from rocke.family import (
+    ALIGNMENT,
+    Binding,
+    DType,
+    Flag,
+    Float,
+    Int,
+    Option,
+    Signature,
+    Size,
+    Word,
+    is_one_of,
+)
+from rocke.plugin import Fact
+from rocke_family_attention import _facts as access
+from rocke_family_attention._arrays import Arrangement
+from rocke_family_attention._problem import APPENDING, COMBINATIONS, GEOMETRY
 from rocke_family_attention._tensors import (
     DATA,
-    FORMS,
+    FLOATS,
     FP8,
-    OPTIONAL,
+    IS_PAGED,
+    MAX_SIZE,
+    PACKED,
     PRODUCTS,
-    canonical_inputs,
-    known_dtype,
-    primal,
-    read_inputs,
-    require_partners,
+    Main,
+    MainOut,
+    Mask,
+    Strided,
+    StridedOut,
+    has,
 )
 
-
-def count(name: str, value: object, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentError(f"{name} is {value!r}; pass an integer")
-    if not least <= int(value) <= MAX_SIZE:
-        raise ArgumentError(f"{name} is {value}; it must be {least} to {MAX_SIZE}")
-    return int(value)
+_count = functools.partial(Size, at_most=MAX_SIZE)
+_positive = functools.partial(_count, at_least=1)
+_INDICES = ("int32", "int64")
+_BLOCKS = {x: ceil_div(field(f"seqlen_{x}"), maximum(field(f"block_{x}"), 1)) for x in "qk"}
 
 
-def _converted(read: Any, help: str, **options: Any) -> Any:
-    def convert(value: object, attribute: Any) -> object:
-        is_open = value is None and attribute.default is None
-        return None if is_open else read(attribute.name, value)
-
-    return field(converter=Converter(convert, takes_field=True), metadata={"help": help}, **options)
-
-
-def _count(least: int, help: str, **options: Any) -> Any:
-    return _converted(functools.partial(count, least=least), help, **options)
-
-
-def _window(help: str) -> Any:
+def _window(help: str) -> Int:
     """One that is wider than any sequence hides nothing, however wide it is."""
 
-    def read(name: str, value: object) -> int:
-        is_vast = isinstance(value, numbers.Integral) and int(value) > MAX_SIZE
-        return count(name, MAX_SIZE if is_vast else value, -1)
+    def narrowed(value: Any) -> Any:
+        return MAX_SIZE if isinstance(value, Integral) and not value <= MAX_SIZE else value
 
-    return _converted(read, help, default=-1)
-
-
-def _dtype(help: str, default: str | None = None) -> Any:
-    return _converted(functools.partial(known_dtype, known=DATA), help, default=default)
+    return Int(-1, at_least=-1, at_most=MAX_SIZE, convert=narrowed, help=help)
 
 
-def number(name: str, value: object) -> float:
-    """Kernels hold it as an fp32."""
-    if isinstance(value, numbers.Real) and (
-        value == 0 or 2.0**-126 <= abs(float(value)) < 2.0**127
-    ):
-        return float(value)
-    raise ArgumentError(f"{name} is {value!r}; pass a finite number in fp32's range")
-
-
-def probability(name: str, value: object) -> float:
-    if not 0 <= number(name, value) <= 1:
-        raise ArgumentError(f"{name} is {value}; it must be 0 to 1")
-    return number(name, value)
-
-
-def seed_bits(seed: object) -> int:
-    """As a signed number."""
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
-        raise ArgumentError(f"seed is {seed!r:.40}; pass an integer, or an int64 array of one")
-    if not -(2**63) <= int(seed) < 2**64:
-        raise ArgumentError(f"seed is {seed}; it must fit in 64 bits")
-    return (int(seed) + 2**63) % 2**64 - 2**63
-
-
-def _one_of(*known: str) -> Any:
-    def read(name: str, value: object) -> str:
-        for option in known:
-            if option.lower() == str(value).strip().lower():
-                return option
-        raise ArgumentError(f"{name} {value!r} is not supported; {choices(value, known)}")
-
-    return read
-
-
-@frozen(kw_only=True)
-class Geometry:
-    """Where the tensors of one call lie. By tensor, sizes and strides follow its `Form`."""
-
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
-    strides: tuple[tuple[str, tuple[int, ...]], ...]
-    alignment: int
-    """The bytes that divide the addresses of q, k, v and out, and of their gradients."""
-    mask_alignment: int
-
-
-@frozen(kw_only=True)
-class AttentionRequest:
+class AttentionRequest(Signature, arguments="q k v out"):
     """`softmax(scale * q @ k.T) @ v`. Lengths that are read on the device are bounded by these."""
 
-    batch: int = _count(0, "Sequences")
-    nhead_q: int = _count(1, "Query heads")
-    nhead_k: int = _count(1, "KV heads; they divide the query heads")
-    seqlen_q: int = _count(0, "Queries in a sequence")
-    seqlen_k: int = _count(0, "Keys in a sequence")
-    hdim_q: int = _count(1, "Features of a query or a key")
-    hdim_v: int | None = _count(1, "Features of a value, if not hdim_q", default=None)
-    dtype: str = _dtype("Of q", "fp16")
-    kv_dtype: str | None = _dtype("Of k and v, if not dtype")
-    out_dtype: str | None = _dtype("Of the result, if not dtype, or bf16 for fp8")
-    products: str | None = _converted(
-        _one_of(*PRODUCTS[1:]), "fp8 for both, or int8 for q and k (Sage)", default=None
+    batch = _count(help="Sequences")
+    nhead_q = _positive(help="Query heads")
+    nhead_k = _positive(help="KV heads; they divide the query heads")
+    seqlen_q = _count(help="Queries in a sequence")
+    seqlen_k = _count(help="Keys in a sequence")
+    hdim_q = _positive(help="Features of a query or a key")
+    hdim_v = _positive(hdim_q, help="Features of a value, if not hdim_q")
+    dtype = DType(DATA, "fp16", help="Of q")
+    kv_dtype = DType(DATA, dtype, help="Of k and v, if not dtype")
+    out_dtype = DType(
+        DATA,
+        where(is_one_of(dtype, FP8), "bf16", dtype),
+        help="Of the result, if not dtype, or bf16 for fp8",
     )
-    causal: str | None = _converted(
-        _one_of("top_left", "bottom_right"), "top_left or bottom_right", default=None
+    products = Word(PRODUCTS, help="fp8 for both, or int8 for q and k (Sage)")
+    causal = Word(("", "top_left", "bottom_right"), help="top_left or bottom_right")
+    window_left = _window("Keys seen before a query's own; -1 is all")
+    window_right = _window("Keys seen after it; -1 is all")
+    scale = Float(hdim_q**-0.5, help="Of the scores, if not hdim_q ** -0.5")
+    softcap = Float(0.0, at_least=0, help="Scores become cap * tanh(score / cap)")
+    dropout_p = Float(0.0, at_least=0, at_most=1, help="The share of weights dropped")
+    layout = Word(("BHSD", "BSHD"), help="Of unpacked tensors")
+    page_size = _count(0, help="Keys in a page of the cache; 0 if it is not paged")
+    block_q = _count(0, option=True, help="Queries in a block of sparse attention")
+    block_k = _count(0, option=True, help="Keys in such a block")
+    combinations = COMBINATIONS
+
+    # A caller in C states the hidden fields. In Python, these options and the arrays give them.
+    max_seqlen_q, max_seqlen_k, num_splits = Option(int), Option(int), Option(int)
+    return_lse, rotary_interleaved, enable_gqa = Option(bool), Option(bool), Option(bool)
+    gain = Float(1.0, hidden=True)
+    host_seed = Int(0, hidden=True)
+    splits, appended = _count(0, hidden=True), _count(0, hidden=True)
+    is_interleaved, keeps_out = Flag(True, hidden=True), Flag(False, hidden=True)
+    total_q, total_k = Int(0, at_least=0, hidden=True), Int(0, at_least=0, hidden=True)
+    alignment = Int(ALIGNMENT, at_least=1, hidden=True)
+    mask_alignment = Int(0, at_least=0, hidden=True)
+
+    # By default each tensor is just large enough, and a cache has any entry that is named.
+    _has_lengths, _is_indexed = has("cu_seqlens_k", "seqused_k"), IS_PAGED | has("cache_batch_idx")
+    _pages = ceil_div(seqlen_k, maximum(page_size, 1))
+    _entries = where(IS_PAGED, batch * _pages, where(PACKED["k"], 1, batch))
+    q = Main(
+        "b q h d",
+        dtype=dtype,
+        sizes={"b": where(PACKED["q"], 1, batch), "q": where(PACKED["q"], batch, 1) * seqlen_q},
+        free={"q": PACKED["q"]},
+        written=has("q_unrotated"),
     )
-    window_left: int = _window("Keys seen before a query's own; -1 is all")
-    window_right: int = _window("Keys seen after it; -1 is all")
-    scale: float | None = _converted(number, "Of the scores, if not hdim_q ** -0.5", default=None)
-    softcap: float = _converted(number, "Scores become cap * tanh(score / cap)", default=0.0)
-    dropout_p: float = _converted(probability, "The share of weights dropped", default=0.0)
-    layout: str = _converted(_one_of("BHSD", "BSHD"), "Of unpacked tensors", default="BHSD")
-    page_size: int = _count(0, "Keys in a page of the cache; 0 if it is not paged", default=0)
-    block_q: int = _count(0, "Queries in a block of sparse attention", default=0)
-    block_k: int = _count(0, "Keys in such a block", default=0)
-    inputs: str = field(
-        default="",
-        converter=canonical_inputs,
-        metadata={"help": "Optional tensors, such as 'sinks,mask:fp16'"},
+    k = Main(
+        "b k g d",
+        dtype=kv_dtype,
+        sizes={
+            "b": where(_is_indexed & (_entries > 0), MAX_SIZE, _entries),
+            "k": where(IS_PAGED, page_size, where(PACKED["k"], batch, 1) * seqlen_k),
+        },
+        free={"b": _is_indexed, "k": _has_lengths & ~IS_PAGED},
+        written=appended > 0,
     )
-    arch: str | None = None
-    _details: tuple[tuple[str, int | float], ...] = field(
-        default=(), repr=False, metadata={"option": False}
+    v = Main("b k g d", dtype=kv_dtype, like=k, sizes={"d": hdim_v}, written=appended > 0)
+    out: Main = MainOut("b q h d", dtype=out_dtype, like=q, sizes={"d": hdim_v}, partial=True)
+    lse: Strided = StridedOut("b h q", dtype="fp32", like=q, sizes={"b": batch}, hidden=True)
+
+    cu_seqlens_q = Strided("b", dtype="int32", sizes={"b": batch + 1})
+    cu_seqlens_k = Strided("b", dtype="int32", sizes={"b": batch + 1})
+    seqused_k = Strided("b", dtype="int32", number=int)
+    cache_batch_idx = Strided("b", dtype="int32")
+    cache_leftpad = Strided("b", dtype="int32")
+    block_table = Strided(
+        "b k",
+        dtype="int32",
+        sizes={"b": where(has("cache_batch_idx"), MAX_SIZE, batch), "k": _pages},
+        free={"b": has("cache_batch_idx"), "k": _has_lengths},
     )
-    _geometry: Geometry | None = field(default=None, repr=False, metadata={"option": False})
 
-    def __attrs_post_init__(self) -> None:
-        if self.nhead_q % self.nhead_k:
-            raise ArgumentError(
-                f"{self.nhead_q} query heads cannot share {self.nhead_k} KV heads; use a multiple"
-            )
-        if self.softcap < 0:
-            raise ArgumentError(f"softcap is {self.softcap}; pass a positive number, or 0 for none")
-        if self.kv_dtype not in (None, self.dtype, *FP8):
-            raise ArgumentError(
-                f"q is {self.dtype}, but k and v are {self.kv_dtype}; "
-                "use one type, or an fp8 for k and v"
-            )
-        require_partners(inputs := read_inputs(self.inputs))
-        own = attrs.asdict(self, recurse=False) | {"kv_dtype": self.kv_dtype or self.dtype}
-        own |= {f"inputs.{name}": inputs.get(name, "") for name in OPTIONAL}
-        for condition in COMBINATIONS:
-            if reason := condition.failure(own):
-                raise ArgumentError(reason)
+    mask = Mask("b h q k", dtypes=("bool", *FLOATS), broadcast=True)
+    _table = functools.partial(Strided, sizes=_BLOCKS, broadcast=True)
+    block_mask = _table("b h q k", dtypes=("bool", *_INDICES))
+    block_indices = _table("b h q k", dtypes=_INDICES, free={"k": True})
+    block_counts = _table("b h q", dtypes=_INDICES)
+    alibi_slopes = Strided("b h", dtypes=FLOATS, broadcast=True)
+    sinks = Strided("h", dtypes=FLOATS)
+    qq_bias = Strided("q k", dtypes=FLOATS, sizes={"k": seqlen_q}, free={"q": True, "k": True})
+    q_descale, k_descale, v_descale = (
+        Strided("b g", dtype="fp32", broadcast=True, number=float) for _ in "qkv"
+    )
+    output_scale = Strided("", dtype="fp32", broadcast=True, number=float)
+    seed = Strided("", dtype="int64", broadcast=True, number=int)
 
-    def facts(self) -> Facts:
-        return facts_of(self)
+    k_new = Strided("b k g d", dtypes=DATA, sizes={"k": appended})
+    v_new = Strided("b k g d", dtypes=DATA, sizes={"k": appended, "d": hdim_v})
+    rotary_cos = Strided("k d", dtypes=FLOATS, sizes={"d": hdim_q // 2}, free={"d": True})
+    rotary_sin = Strided("k d", dtypes=FLOATS, like=rotary_cos)
+    q_unrotated = Strided("b q h d", dtypes=FLOATS, hidden=True)
+    checks = (
+        *APPENDING,
+        *GEOMETRY,
+        Condition(
+            mask_alignment % mask.itemsize == 0,
+            "mask_alignment is {mask_alignment}; use a multiple of an element's size",
+        ),
+    )
+
+    is_banded = (causal != "") | (maximum(window_left, window_right) >= 0)
+    is_bottom_right = causal != "top_left"
+    left = where(window_left < 0, MAX_SIZE * 2, window_left)
+    right = where(causal != "", 0, where(window_right < 0, MAX_SIZE * 2, window_right))
+    is_capped = softcap > 0
+    # A plain score is its product times a positive number, so kernels may scale it late.
+    _is_adjusted = is_capped | has("mask", "alibi_slopes", "qq_bias", "q_descale", "k_descale")
+    is_plain = (scale > 2.0**-100) & (scale < 2.0**100) & ~_is_adjusted
+
+    mask_run = access.longest_mask_run(mask)
+    _vector = access.longest_vector(q, k, v, out)
+    _is_doubled = (products == "fp8") & (_vector == 8)
+    vector = where(_is_doubled, access.longest_vector(q, k, v, most=16), _vector)
+    is_near = access.are_near(k, v)
+    _starts_on_a_page = (window_left < 0) & ~has("cache_leftpad")
+    is_mappable = access.are_mappable(q, k, v, out) & (~IS_PAGED | _starts_on_a_page)
+
+    # A packed tensor's default size is only an upper bound, so a total says which rows to clear,
+    # and bounds the accesses too. A packed sequence may be longer than seqlen_q or seqlen_k, which
+    # then only size grids.
+    totals = tuple(
+        Fact(size, where(PACKED[x] & (field(f"total_{x}") > 0), field(f"total_{x}"), field(size)))
+        for x, size in (("q", "q_size_q"), ("k", "k_size_k"))
+    )
+    _rows = (access.rows_of_blocks(x, MAX_SIZE) for x in (block_mask, block_indices, block_counts))
+    _spanned = maximum(minimum(*_rows, MAX_SIZE), _BLOCKS["q"]) * block_q
+    sparse_queries = where(PACKED["q"], minimum(_spanned, q.size("q"), MAX_SIZE), seqlen_q)
+    lengths = tuple(
+        Fact(size, maximum(field(size), where(PACKED[x], minimum(field(f"{x}_size_{x}"), 1), 0)))
+        for x, size in (("q", "seqlen_q"), ("k", "seqlen_k"))
+    )
+
+    @classmethod
+    def normalise(cls, fields: dict[str, Any]) -> None:
+        """A rotated q is made anew from the caller's, which kernels know as `q_unrotated`."""
+        if "rotary_cos" in fields["inputs"]:
+            kinds = {**read_inputs(fields["inputs"]), "q_unrotated": fields["dtype"]}
+            fields["inputs"] = canonical_inputs(",".join(map(":".join, kinds.items())))
+
+    @classmethod
+    def arrange(cls, call: Binding) -> None:
+        Arrangement(call).add_results()
 
 
-@functools.lru_cache(maxsize=1024)
-def facts_of(request: AttentionRequest, problem: Problem = PROBLEM) -> Facts:
-    fields = attrs.asdict(request, recurse=False) | dict(request._details)
-    if "rotary_cos" in read_inputs(request.inputs):
-        fields["inputs"] = canonical_inputs(f"{request.inputs},q_unrotated:{request.dtype}")
-    if geometry := request._geometry:
-        fields |= {"alignment": geometry.alignment, "mask_alignment": geometry.mask_alignment}
-        for what, tensors in ("size", geometry.shapes), ("stride", geometry.strides):
-            for name, values in tensors:
-                axes = zip(FORMS[primal(name)].axes, values, strict=True)
-                fields |= {f"{name}_{what}_{axis}": value for axis, value in axes}
-    return types.MappingProxyType(problem.facts(fields))
+TENSORS = AttentionRequest.declared.tensors
+
+
+def read_inputs(text: str) -> dict[str, str]:
+    """The optional tensors in a list such as `"block_table,mask:fp16"`, with their types."""
+    return dict(AttentionRequest.declared.inputs.parse(text))
+
+
+def canonical_inputs(text: object) -> str:
+    """Such a list in its one spelling."""
+    return str(AttentionRequest.declared.inputs.read(text))

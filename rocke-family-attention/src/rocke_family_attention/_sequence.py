@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
+from rocke.family import stored_type
 from rocke.ir import f32, i1, i32, i64
 from rocke.lang import Value, branch, const, decode, exp2, fma, load, maximum, minimum, where
 from rocke.tile import TensorView
 from rocke_family_attention._dropout import Dropout
-from rocke_family_attention._facts import MAX_SIZE
 from rocke_family_attention._packing import packed_rows, saturated
 from rocke_family_attention._parameters import Parameters
-from rocke_family_attention._tensors import FORMS, stored_type
+from rocke_family_attention._request import TENSORS
+from rocke_family_attention._tensors import MAX_SIZE
 
 LOG2_E = math.log2(math.e)
 
@@ -138,7 +139,9 @@ class Sequence:
         def view(name: str, rows: Value, run: int = 0, **start: Value) -> TensorView:
             base = parameters.address(name, {"h": 0, "q": 0, "k": 0, **start})
             extents = {"q": rows, "h": None, "k": parameters.size(name, "k")}
-            strides = {x: parameters.stride(name, x) if x in FORMS[name].axes else 0 for x in "qh"}
+            strides = {
+                x: parameters.stride(name, x) if x in TENSORS[name].axes else 0 for x in "qh"
+            }
             strides["k"] = 1 if run else parameters.stride(name, "k")
             dtype = stored_type(parameters.dtypes[name])
             return TensorView(base, dtype, extents, strides, "k", max(run, 1), near=run > 0)

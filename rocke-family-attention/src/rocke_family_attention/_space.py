@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
-import attrs
-
 from rocke.expr import Term
 from rocke.plugin import Space
 from rocke.target import Target
@@ -75,8 +73,7 @@ def _smaller(request: AttentionRequest) -> AttentionRequest:
     is_scalar = request.dtype == "fp32" or max(request.hdim_q, request.hdim_v or 0) > MAX_HEAD
     rows, keys = (8, 100) if is_scalar else (300, 700)
     queries = rows if request.causal == "top_left" else -(-rows // group)  # few would see few keys
-    return attrs.evolve(
-        request,
+    return request.replace(
         batch=min(request.batch, 2),
         nhead_q=group,
         nhead_k=1,

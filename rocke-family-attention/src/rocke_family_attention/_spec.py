@@ -12,8 +12,9 @@ from attrs import frozen
 
 from rocke import SpecError
 from rocke.plugin import choices
-from rocke_family_attention._facts import MASK_RUNS, MAX_SIZE
-from rocke_family_attention._tensors import DATA, PRODUCTS, canonical_inputs, read_inputs
+from rocke_family_attention._facts import MASK_RUNS
+from rocke_family_attention._request import canonical_inputs, read_inputs
+from rocke_family_attention._tensors import DATA, MAX_SIZE, PRODUCTS
 
 Allowed = Mapping[str, tuple[object, ...] | range]
 

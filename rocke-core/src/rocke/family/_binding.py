@@ -160,6 +160,12 @@ class Binding:
         self.tensors[name] = array
         return array
 
+    def place_inputs(self) -> None:
+        """Binds each input that is not bound yet. Those that broadcast come last."""
+        for tensor in sorted(self._declared.tensors.values(), key=lambda each: each.is_broadcast):
+            if tensor.name in self.given and not (tensor.is_output or tensor.name in self.tensors):
+                self.place(tensor.name)
+
     def result(self, name: str, shape: Shape, dtype: str, *, transposed: bool = False) -> Tensor:
         """The array for an output: the one that was passed, or else a new one of that type."""
         if name not in self.given:
@@ -194,12 +200,11 @@ class Binding:
         yield from (self._call(arch, copied) for copied in ((), *self.fallbacks))
 
     def _bind_the_rest(self) -> None:
-        left = [each for name, each in self._declared.tensors.items() if name not in self.tensors]
-        for tensor in sorted(left, key=lambda each: (each.is_output, each.is_broadcast)):
-            if not tensor.is_output and tensor.name in self.given:
-                self.place(tensor.name)
-            elif tensor.is_output and (tensor.name in self.given or not tensor.is_optional):
-                self.result(tensor.name, self._shape_of(tensor), self._dtype_of(tensor))
+        self.place_inputs()
+        for name, tensor in self._declared.tensors.items():
+            is_wanted = tensor.is_output and (name in self.given or not tensor.is_optional)
+            if is_wanted and name not in self.tensors:
+                self.result(name, self._shape_of(tensor), self._dtype_of(tensor))
         for name, array in self.tensors.items():
             if (tensor := self._declared.tensors[name]).is_optional:
                 own = tensor.kinds[0] if isinstance(tensor.dtype, DType) else array.dtype

@@ -199,13 +199,11 @@ class FamilyBuilder:
             Condition(grid <= most, f"it needs over {most} workgroups"),
         )
         name = self._kernel_name(spec)
-        steps = (step for step in self._declared.problem.steps if not isinstance(step, Condition))
         launch = Launch(
             name=name,
             build=functools.partial(self._build, name, spec, threads, target),
             grid=(grid,),
-            arguments={x.name: field(x.name) for x in steps}
-            | {x: x for x in self._declared.tensors},
+            arguments=self._declared.launch_arguments,
         )
         return Program(launches=(launch,), conditions=conditions)
 

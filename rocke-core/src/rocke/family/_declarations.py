@@ -75,8 +75,7 @@ class Inputs(Text):
 
     def __init__(self, tensors: Iterable[In]) -> None:
         self.tensors = {tensor.name: tensor for tensor in tensors}
-        offered = ", ".join(name for name, each in self.tensors.items() if not each.is_hidden)
-        super().__init__("", help=f"Optional tensors, each as NAME or NAME:TYPE: {offered}")
+        super().__init__("", help="The optional tensors that it has, as in NAME,NAME:TYPE")
         self.named("inputs")
         self.parse = functools.lru_cache(maxsize=1024)(self._parse)
         """From such a list to the kind of each tensor in it, in the order of their names."""
@@ -121,7 +120,11 @@ class Declarations:
     """
 
     def __init__(self, entries: Sequence[Entry], arguments: str, hidden: Collection[str]) -> None:
-        self.entries = [(name, _hidden(item) if name in hidden else item) for name, item in entries]
+        self.entries = [
+            (name, _hidden(item) if name in hidden else item)
+            for name, item in entries
+            if not (name in hidden and isinstance(item, Option))
+        ]
         self.tensors = {name: item for name, item in self.entries if isinstance(item, In)}
         self.inputs = Inputs(each for each in self.tensors.values() if each.is_optional)
         self._items = list(self._expanded())
@@ -162,6 +165,12 @@ class Declarations:
             )
             for name, x in self.tensors.items()
         }
+
+    @functools.cached_property
+    def launch_arguments(self) -> dict[str, Term]:
+        """For a `Launch` of a kernel whose `Parameters` are named after facts and tensors."""
+        steps = (step for step in self.problem.steps if not isinstance(step, Condition))
+        return {step.name: field(step.name) for step in steps} | {x: x for x in self.tensors}
 
     @functools.cached_property
     def own_checks(self) -> Problem:

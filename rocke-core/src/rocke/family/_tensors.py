@@ -156,7 +156,9 @@ class In:
     @property
     def alignment(self) -> Term:
         """The bytes that must divide its address."""
-        return maximum(field("alignment"), self.itemsize) if self.is_vectorised else self.itemsize
+        if not self.is_vectorised:
+            return self.itemsize
+        return maximum(gcd(field("alignment"), ALIGNMENT), self.itemsize)
 
     def size(self, axis: str) -> Expr:
         return field(axis)

@@ -10,15 +10,15 @@ from typing import Any
 from attrs import evolve
 
 from rocke import ArgumentError, SpecError
+from rocke.family import stored_type
 from rocke.ir import f32
 from rocke.layout import Layout, steps
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route, copy_atom
-from rocke_family_attention._backward._request import require_differentiable
+from rocke_family_attention._backward._request import AttentionBackwardRequest
 from rocke_family_attention._backward._spec import BackwardSpec, spec_fields
 from rocke_family_attention._backward._statistics import PARTS, RUN, STATISTICS
 from rocke_family_attention._design import MAX_HEAD, best_atom
-from rocke_family_attention._tensors import stored_type
 
 FEATURES = dict.fromkeys(("q", "k", "dq", "dk"), "d") | dict.fromkeys(
     ("v", "out", "dv", "dout"), "dv"
@@ -32,7 +32,8 @@ def validate(fields: Mapping[str, Any], target: Target) -> BackwardSpec:
     """Raises `SpecError` unless the kernels for these fields are correct on `target`."""
     spec = BackwardSpec(**spec_fields(fields))
     try:
-        require_differentiable(spec.dtype, spec.inputs)
+        sizes = dict.fromkeys(("batch", "nhead_q", "nhead_k", "seqlen_q", "seqlen_k", "hdim_q"), 1)
+        AttentionBackwardRequest(**sizes, dtype=spec.dtype, inputs=spec.inputs)
     except ArgumentError as error:
         raise SpecError(str(error)) from None
     if spec.kernel == "tiled":

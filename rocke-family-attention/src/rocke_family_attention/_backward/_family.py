@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rocke.expr import Term, ceil_div, field, where
-from rocke.plugin import Call, Candidate, Conformance, Family, Space, Tensor
-from rocke_family_attention._backward._problem import PROBLEM, SERVED
+from rocke.family import family_from
+from rocke.plugin import Candidate, Conformance, Space
 from rocke_family_attention._backward._request import AttentionBackwardRequest
-from rocke_family_attention._extents import BACKWARD_EXTENTS
 
 
 def _later(module: str, name: str) -> Callable[..., Any]:
@@ -21,20 +20,16 @@ def _later(module: str, name: str) -> Callable[..., Any]:
     return call
 
 
-def _bind(
-    planned: AttentionBackwardRequest | None,
-    arch: str,
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    **options: Any,
-) -> Iterator[Call]:
-    tensors = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse}
-    yield _later("_arrays", "bind")(planned, arch, tensors, options)
-
+_SERVED: Sequence[Mapping[str, Sequence[object]]] = (
+    {
+        "dtype": ("fp16", "bf16"),
+        "hdim_q": (64, 128),
+        "nhead_q": (32,),
+        "nhead_k": (32, 8),
+        "seqlen_q": (2048,),
+        "seqlen_k": (2048,),
+    },
+)
 
 EXACT: Mapping[str, Term] = {
     "dtype": field("dtype"),
@@ -45,10 +40,10 @@ EXACT: Mapping[str, Term] = {
 }
 """The fields in which a spec must agree with a request."""
 
-FAMILY = Family(
-    name="attention_backward",
+FAMILY = family_from(
+    "attention_backward",
+    AttentionBackwardRequest,
     description="The gradients of attention",
-    request=AttentionBackwardRequest,
     spec_fields=_later("_spec", "spec_fields"),
     inferred={
         **EXACT,
@@ -61,7 +56,6 @@ FAMILY = Family(
     },
     validate=_later("_design", "validate"),
     program=_later("_program", "program"),
-    bind=_bind,
     conformance=Conformance(
         example=AttentionBackwardRequest(
             batch=1, nhead_q=4, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64
@@ -90,9 +84,7 @@ FAMILY = Family(
         * field("seqlen_k")
         * (3 * field("hdim_q") + 2 * field("hdim_v")),
     ),
-    problem=PROBLEM,
-    extents=BACKWARD_EXTENTS,
-    served=SERVED,
+    served=_SERVED,
     space=Space(
         specs=_later("_space", "specs"),
         smaller=_later("_space", "smaller"),

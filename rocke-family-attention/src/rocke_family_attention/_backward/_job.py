@@ -16,9 +16,10 @@ from rocke_family_attention._backward._statistics import RUN, STATISTICS
 from rocke_family_attention._block import between
 from rocke_family_attention._maps import locate
 from rocke_family_attention._parameters import Parameters
+from rocke_family_attention._request import TENSORS
 from rocke_family_attention._scheduler import long_then_short
 from rocke_family_attention._sequence import Sequence
-from rocke_family_attention._tensors import MAIN, primal
+from rocke_family_attention._tensors import primal
 
 _ABREAST = 8
 """Up to so many heads take their tiles side by side: the last long jobs then start early enough,
@@ -111,7 +112,7 @@ class Job:
 
     def _part(self, tensor: str, step: Value | None) -> tuple[str, dict[str, Value], Value, Value]:
         """The axis, the head, and from where to where in the packed tensor that is to be read."""
-        sequence, (_, axis, heads, _) = self.sequence, tuple(MAIN[primal(tensor)].axes)
+        sequence, (_, axis, heads, _) = self.sequence, tuple(TENSORS[primal(tensor)].axes)
         first = sequence.first_query if axis == "q" else sequence.first_key
         head = {heads: self.head(step) if axis == "q" else sequence.kv_head}
         end = self._count if step is None else self.end

@@ -21,26 +21,16 @@ from rocke_family_attention._backward._elementwise import (
     build_scalar,
 )
 from rocke_family_attention._backward._family import EXACT
+from rocke_family_attention._backward._request import AttentionBackwardRequest
 from rocke_family_attention._backward._spec import BackwardSpec
 from rocke_family_attention._backward._tiled import build_tiled
 from rocke_family_attention._each import THREADS, workgroups_for
-from rocke_family_attention._facts import MAX_SIZE
 from rocke_family_attention._maps import tensor_map
 from rocke_family_attention._packing import all_rows, clearing_workgroups
 from rocke_family_attention._program import ARGUMENTS, mask_conditions
-from rocke_family_attention._tensors import GRADIENTS, MAIN
+from rocke_family_attention._tensors import MAX_SIZE
 
-_PLACES = (
-    f"{gradient}_{what}_{axis}"
-    for gradient, tensor in GRADIENTS.items()
-    for axis in MAIN[tensor].axes
-    for what in ("size", "stride")
-)
-_ARGUMENTS = {
-    **ARGUMENTS,
-    **{name: field(name) for name in (*_PLACES, "total_k")},
-    **{name: name for name in GRADIENTS},
-}
+_ARGUMENTS = {**AttentionBackwardRequest.declared.launch_arguments, **ARGUMENTS}
 
 
 class _Part(NamedTuple):

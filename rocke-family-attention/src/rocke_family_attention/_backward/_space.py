@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
-import attrs
-
 from rocke.expr import Term
 from rocke.target import Target
 from rocke_family_attention._backward._request import AttentionBackwardRequest
@@ -37,8 +35,7 @@ def smaller(request: AttentionBackwardRequest) -> AttentionBackwardRequest:
     """One KV head with its queries, over ragged tiles."""
     is_scalar = request.dtype == "fp32" or max(request.hdim_q, request.hdim_v or 0) > MAX_HEAD
     most = 9 if is_scalar else 300
-    return attrs.evolve(
-        request,
+    return request.replace(
         batch=min(request.batch, 2),
         nhead_q=request.nhead_q // request.nhead_k,
         nhead_k=1,

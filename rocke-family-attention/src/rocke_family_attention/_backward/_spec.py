@@ -8,9 +8,10 @@ from typing import Any
 import attrs
 from attrs import frozen
 
-from rocke_family_attention._facts import MASK_RUNS, MAX_SIZE
+from rocke_family_attention._facts import MASK_RUNS
+from rocke_family_attention._request import canonical_inputs
 from rocke_family_attention._spec import Allowed, AttentionSpec, checked_fields
-from rocke_family_attention._tensors import FLOATS, canonical_inputs
+from rocke_family_attention._tensors import FLOATS, MAX_SIZE
 
 _CHOICES: Allowed = {
     "kernel": ("tiled", "scalar"),

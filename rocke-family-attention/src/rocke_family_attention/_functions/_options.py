@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 import rocke
-from rocke_family_attention._request import probability
+from rocke.family import read_float
 from rocke_family_attention.conventions import flag, flash_settings, scalar
 
 
@@ -33,7 +33,7 @@ def flash_options(
 
 
 def attend(*arrays: Any, dropout_p: Any = 0.0, seed: Any = None, **options: Any) -> Any:
-    if dropout_p := probability("dropout_p", scalar("dropout_p", dropout_p)):
+    if dropout_p := read_float("dropout_p", scalar("dropout_p", dropout_p)):
         drawn = random.getrandbits(64) if seed is None else seed
         options |= {"dropout_p": dropout_p, "seed": drawn}
     return rocke.run("attention", *arrays, **options)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from rocke_family_attention._arrays import count
 from rocke_family_attention._functions._options import attend, sdpa_options
-from rocke_family_attention._request import count
 from rocke_family_attention.conventions import read_blocks
 
 
@@ -122,7 +122,7 @@ def block_sparse_attention(
         attn_mask: Like `is_causal`, it masks inside the blocks that are kept.
     """
     block_mask, sizes, attn_mask = read_blocks(query, key, block_mask, block_size, attn_mask)
-    block_q, block_k = (count("block_size", size, 1) for size in sizes)
+    block_q, block_k = (count("block_size", size, least=1) for size in sizes)
     return _sdpa(
         query, key, value, block_mask=block_mask, block_indices=block_indices,
         block_counts=block_counts, block_q=block_q, block_k=block_k, mask=attn_mask,
