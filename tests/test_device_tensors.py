@@ -12,7 +12,7 @@ import rocke
 from rocke._cli.main import main
 from rocke.ir import f32, global_ptr
 from rocke.lang import KernelBuilder, load, store, thread_id
-from rocke_family_attention import AttentionRequest
+from rocke_family_attention import AttentionRequest, scaled_dot_product_attention
 from rocke_family_gemm import GemmRequest, matmul
 
 torch = pytest.importorskip("torch")
@@ -300,3 +300,12 @@ def test_bench_reports_a_ratio_to_torch_and_draws_it(tmp_path):
     (case,) = json.loads(CliRunner().invoke(main, arguments).stdout)["cases"]
     assert case["ratios"]["torch"] == case["seconds"]["torch"] / case["seconds"]["rocKE"]
     assert "M=512 N=512 K=512" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_captured_dropout_draws_a_new_mask_at_each_replay():
+    q, v = integers(1, 1, 64, 64) * 0, torch.eye(64, device="cuda").bfloat16()[None, None]
+    scaled_dot_product_attention(q, q, v, dropout_p=0.5, seed=integers(1, dtype=torch.int64))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        weights = scaled_dot_product_attention(q, q, v, dropout_p=0.5)
+    masks = [graph.replay() or weights > 0 for _ in range(2)]
+    assert 0.4 < (masks[0] != masks[1]).float().mean() < 0.6

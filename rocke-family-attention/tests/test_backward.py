@@ -309,7 +309,7 @@ def test_bad_arrays_are_refused_with_the_remedy(changes, message):
 
 def test_a_gradient_may_not_overlap_another():
     arrays, shared = (Q, Q, K, K, Q, LSE), np.empty_like(K)
-    with pytest.raises(rocke.ArgumentError, match="dv overlaps dk"):
+    with pytest.raises(rocke.ArgumentError, match="dk overlaps dv"):
         rocke.run("attention_backward", *arrays, dk=shared, dv=shared)
 
 

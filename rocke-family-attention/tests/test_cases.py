@@ -250,7 +250,7 @@ def test_a_plan_takes_the_rotary_tables_that_its_request_names(arch):
         (lambda: flash_attn_func(Q, K, V, window_size=(-2, 0)), "window_left is -2"),
         (lambda: flash_attn_func(Q, K, V, softcap=-1), "softcap is -1"),
         (lambda: flash_attn_func(Q, K, V, alibi_slopes=np.ones(3, "f4")), "does not broadcast"),
-        (lambda: sdpa(*by_heads(Q, K, V), np.ones((2, 7), bool)), "mask of shape"),
+        (lambda: sdpa(*by_heads(Q, K, V), np.ones((2, 7), bool)), "mask has the shape"),
         (lambda: flash_attn_with_kvcache(Q, K, V, block_table=TABLE.astype(int)), "'int64'"),
         (lambda: flash_attn_with_kvcache(Q, K, V, Q), "k_new and v_new go together"),
         (lambda: flash_attn_with_kvcache(Q, K, V, Q, Q), "need the cache's lengths"),

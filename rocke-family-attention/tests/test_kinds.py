@@ -278,8 +278,8 @@ FP8 = Q.astype(ml_dtypes.float8_e4m3fn)
         (lambda: fp8_attention(FP8, FP8, FP8, 1e30, 1e30), "overflows fp32"),
         (lambda: AttentionRequest(**SIZES, inputs="mask,cu_seqlens_q"), "needs unpacked queries"),
         (lambda: sage_attention(*(np.float32(x) for x in (Q, K, V))), "fp16 or bf16, not fp32"),
-        (lambda: sdpa(Q, K, V, dropout_p=0.1, seed=2**64), "must fit in 64 bits"),
-        (lambda: sdpa(Q, K, V, dropout_p=0.1, seed=np.int64([1, 2])), "needs one element"),
+        (lambda: sdpa(Q, K, V, dropout_p=0.1, seed=2**64), r"must be under 2\*\*64"),
+        (lambda: sdpa(Q, K, V, dropout_p=0.1, seed=np.int64([1, 2])), "seed has the shape"),
         (
             lambda: flash_attn_varlen_func(
                 K[0], K, V, STARTS, STARTS, 2, 2, dropout_p=0.1, block_table=TABLE

@@ -32,7 +32,7 @@ class Arrangement:
         self._add_lengths()
         self._fold_numbers()
         self._add_masks()
-        if "k_new" in self._given and "v_new" in self._given:
+        if "appended" in self._fields:
             self._add_new()
 
     def _as_bshd(self, name: str, array: Tensor, is_packed: bool) -> Tensor:
@@ -103,6 +103,8 @@ class Arrangement:
                 self._tensors["block_table"] = call.copy("block_table", table)
             fields["page_size"] = count("the page size", sizes["k"], least=1)
             sizes["k"] = sizes["k"] * table.shape[1]
+        if ("k_new" in given) != ("v_new" in given):
+            raise ArgumentError("k_new and v_new go together; pass both or neither")
         if "k_new" in given:
             fields["appended"] = call.place("k_new", k=None).shape[1]
 

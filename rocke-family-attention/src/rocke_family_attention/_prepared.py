@@ -91,7 +91,9 @@ class Quantised(Parameters):
         return const(self.spec.tile_d, i64) if is_padded else super().size(tensor, axis)
 
     def stride(self, tensor: str, axis: str) -> Value:
-        return super().stride(f"prepared_{tensor}" if tensor in _HEADS else tensor, axis)
+        if tensor in _HEADS:
+            return self.fact(f"prepared_{tensor}_stride_{axis}", i64)
+        return super().stride(tensor, axis)
 
     def width(self, tensor: str) -> int:
         return ALIGNMENT if tensor in _HEADS else super().width(tensor)

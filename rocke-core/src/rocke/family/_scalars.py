@@ -181,10 +181,11 @@ class Float(Field[float]):
         size, wrong = maximum(self, 0 - self), f"{self.name} is {{{self.name}}}"
         is_fp32 = (self == 0) | ((size >= _LEAST_FP32) & (size < _BEYOND_FP32))
         yield Condition(is_fp32, f"{wrong}; keep it in fp32's range")
-        if self.least is not None:
-            yield Condition(self >= self.least, f"{wrong}; it must be at least {self.least}")
-        if self.most is not None:
-            yield Condition(self <= self.most, f"{wrong}; it must be at most {self.most}")
+        both = self.least is not None and self.most is not None and f"{self.least} to {self.most}"
+        if (least := self.least) is not None:
+            yield Condition(self >= least, f"{wrong}; it must be {both or f'at least {least}'}")
+        if (most := self.most) is not None:
+            yield Condition(self <= most, f"{wrong}; it must be {both or f'at most {most}'}")
 
 
 class Flag(Field[bool]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from typing import Any
 
 import rocke
@@ -34,6 +35,14 @@ def flash_options(
 
 def attend(*arrays: Any, dropout_p: Any = 0.0, seed: Any = None, **options: Any) -> Any:
     if dropout_p := read_float("dropout_p", scalar("dropout_p", dropout_p)):
-        drawn = random.getrandbits(64) if seed is None else seed
-        options |= {"dropout_p": dropout_p, "seed": drawn}
+        options |= {"dropout_p": dropout_p, "seed": _new_seed(arrays[0]) if seed is None else seed}
     return rocke.run("attention", *arrays, **options)
+
+
+def _new_seed(q: Any) -> Any:
+    """A graph would replay a number for ever, so one that torch captures draws on the device."""
+    torch = sys.modules.get("torch")
+    is_on_gpu = torch and isinstance(q, torch.Tensor) and q.is_cuda
+    if torch and is_on_gpu and torch.cuda.is_current_stream_capturing():
+        return q.new_empty(1, dtype=torch.int64).random_()
+    return random.getrandbits(64)
