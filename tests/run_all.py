@@ -23,8 +23,8 @@ _MACHINE_PATH = re.compile(
     rb"(?<![\w.})$*<>-])(/(home|Users|root|work|workspace|tmp|mnt|scratch)/[\w.-]+|[A-Z]:\\+Users\b)"
 )
 _NO_TESTS = 5
-_BESIDE_THE_GATE = "not lowers_alike or gfx950"
-"""The gate does that test's work for every target."""
+_BESIDE_THE_GATE = "not lowers_alike"
+"""The gate does that test's work, in every flavor."""
 _NOT_SOURCES = {".git", "__pycache__", "build", "dist"}
 
 

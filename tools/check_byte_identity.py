@@ -76,6 +76,8 @@ def compare(family: str, target: Target, engine: Any, *, seeds: int, with_ir: bo
         is_refused = ours.get(target.dialect.default_flavor, REFUSED).startswith(REFUSED)
         if is_refused and family != RANDOM:
             faults.append(f"{family} on {target.name}, {name}: it does not lower")
+        if ours.get("ir") != text and family != RANDOM:
+            faults.append(f"{family} on {target.name}, {name}: its text does not read back")
         refused += is_refused
         lowered = "".join(ours.get(flavor, "") for flavor in flavors_of(target))
         hashes[name] = hashlib.sha256(encoded(lowered)).hexdigest()[:16]

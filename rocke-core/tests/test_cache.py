@@ -1,8 +1,12 @@
 """The compile cache on disk."""
 
+import sys
+import types
+
 import pytest
 
 import rocke
+from rocke._compile._sources import folder_digest
 
 
 @pytest.fixture
@@ -46,3 +50,16 @@ def test_an_entry_under_another_name_is_not_trusted(compile_again, tmp_path):
 def test_a_folder_that_cannot_be_made_only_costs_time(compile_again, tmp_path):
     (tmp_path / "cache").write_text("a file")
     assert [compile_again(), compile_again()] == [True, True]
+
+
+def test_an_edit_of_the_compilers_plugin_compiles_again(toy, compile_again, tmp_path, monkeypatch):
+    module = types.SimpleNamespace(__file__=tmp_path / "toolchain.py")
+    monkeypatch.setitem(sys.modules, "toy_toolchain", module)
+    monkeypatch.setattr(type(toy.toolchain), "__module__", "toy_toolchain")
+
+    def in_a_new_process(linker):
+        (tmp_path / "linker.py").write_text(linker)
+        folder_digest.cache_clear()
+        return compile_again()
+
+    assert list(map(in_a_new_process, ["old", "old", "new"])) == [True, False, True]

@@ -9,6 +9,7 @@ from attrs import frozen
 
 from rocke._compile._cache import load, store
 from rocke._compile._lowering import lower_kernel
+from rocke._compile._sources import folder_digest
 from rocke._errors import ArgumentError, CompileError, UnsupportedError, choices
 from rocke._fork import no_fork
 from rocke._registry import registry
@@ -126,7 +127,8 @@ def compile_kernel(
 def compile_lowered(
     kernel: Lowered, target: Target, toolchain: Toolchain, flavor: str
 ) -> CompiledKernel:
-    key = f"{target.name}\n{toolchain.identity}\n{kernel.llvm_ir}"
+    plugin = folder_digest(type(toolchain).__module__)  # It links the binary, and may repair it.
+    key = f"{target.name}\n{toolchain.identity}\n{plugin}\n{kernel.llvm_ir}"
     if (binary := load(key)) is None:
         try:
             binary = toolchain.compile(kernel.llvm_ir)

@@ -7,6 +7,7 @@ the folder that it is in, which every install changes. Any other is read too.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -50,6 +51,16 @@ def source_digest(packages: frozenset[str]) -> str | None:
         return None
     variables = [(name, os.environ[name]) for name in sorted(sources.variables & {*os.environ})]
     return repr((sys.version, sources.digest, variables))
+
+
+@functools.cache
+def folder_digest(module: str) -> str:
+    """The digest of the Python beside a loaded module. It is the same in every install of it."""
+    digest = hashlib.sha256()
+    with contextlib.suppress(KeyError, AttributeError, OSError):
+        for path in sorted(Path(str(sys.modules[module].__file__)).parent.glob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 @functools.cache

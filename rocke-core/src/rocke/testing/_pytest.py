@@ -1,13 +1,17 @@
 """The pytest plugin: fixtures for tests that launch kernels, and the sample that runs by default.
 
-Nothing here touches a test that asks for none of these fixtures and is in no conformance suite.
+Nothing here touches a test that has none of these fixtures or markers.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import time
+from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 
@@ -15,11 +19,14 @@ import rocke
 from rocke._registry import registry
 from rocke._runtime._devices import Emulation, matching_gpu
 from rocke.plugin import Case
-from rocke.testing._cases import cases, is_emulated
+from rocke.testing._cases import is_emulated
 
+_WEEK = 7 * 24 * 3600
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _MARKERS = (
     "slow: takes long, so `-m 'not slow'` leaves it out",
-    "matrix: slow only because it is outside the sample of targets and conformance cases",
+    "matrix: slow only because it is outside the sample",
+    "sample(count): only that many of its sets of parameters are in the sample",
     "every_arch: is in the sample on each of its targets",
     "no_device: the fixture `emulation` neither emulates it nor skips it",
 )
@@ -33,13 +40,23 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def rocke_cache(
     pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator[None]:
-    """A compile cache of this run's own, in place of the user's. xdist's workers share it."""
-    own = tmp_path_factory.getbasetemp()
-    folder = own.parent if hasattr(pytestconfig, "workerinput") else own
+) -> Iterator[Path]:
+    """A compile cache for tests, in place of the user's. Later runs and xdist's workers share it.
+
+    It is `ROCKE_TEST_CACHE_DIR`, or else a folder of pytest's cache that keeps a week's entries.
+    """
+    if chosen := os.environ.get("ROCKE_TEST_CACHE_DIR"):
+        folder = pytestconfig.invocation_params.dir / Path(chosen).expanduser()
+    elif hasattr(pytestconfig, "cache") and os.access(pytestconfig.rootpath, os.W_OK):
+        for entry in (folder := pytestconfig.cache.mkdir("rocke")).iterdir():
+            with contextlib.suppress(OSError):  # Another worker may have removed it.
+                if entry.stat().st_mtime < time.time() - _WEEK:
+                    entry.unlink()
+    else:
+        folder = tmp_path_factory.mktemp("rocke")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ROCKE_CACHE_DIR", str(folder / "rocke-cache"))
-        yield
+        patch.setenv("ROCKE_CACHE_DIR", str(folder))
+        yield folder
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +69,7 @@ def _rocke_checker() -> Iterator[None]:
 
 @pytest.fixture
 def emulation(
-    request: pytest.FixtureRequest, rocke_cache: None, _rocke_checker: None
+    request: pytest.FixtureRequest, rocke_cache: Path, _rocke_checker: None
 ) -> Iterator[Emulation | None]:
     """Runs a test's launches on the emulator, with its checker on, and gives its counters.
 
@@ -77,42 +94,64 @@ def emulation(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Marks what lies outside the sample as `slow` and `matrix`.
+    """Marks what lies outside the sample as `slow` and `matrix`."""
+    tests = defaultdict(list)
+    for item in items:
+        if isinstance(item, pytest.Function) and hasattr(item, "callspec"):
+            tests[item.parent, item.originalname].append(item)
+    for variants in tests.values():
+        sample = variants
+        if "rocke_cache" in variants[0].fixturenames:
+            sample = _by_case(variants) if _case_of(variants[0]) else _by_target(variants)
+        sample = [item for item in sample if not item.get_closest_marker("slow")]
+        if marker := variants[0].get_closest_marker("sample"):
+            sample = _spread(sample)[: marker.args[0]]
+        for item in set(variants) - set(sample):
+            if not item.get_closest_marker("slow"):
+                item.add_marker("slow")
+                item.add_marker("matrix")
 
-    A test that is repeated over targets is in the sample on the default target, and on a local
-    GPU's. A family's conformance cases are sampled on each target.
-    """
-    ours = [
-        item
-        for item in items
-        if isinstance(item, pytest.Function)
-        and "rocke_cache" in item.fixturenames
-        and hasattr(item, "callspec")
-    ]
-    if not ours:
-        return
-    targets = rocke.targets()
-    leading = {name for name, target in targets.items() if target.is_default}
+
+def _spread(items: list[pytest.Function]) -> list[pytest.Function]:
+    """The items in an order whose first few are far apart, whatever their parameters' periods."""
+    return [items[n] for n in sorted(range(len(items)), key=lambda n: n * _GOLDEN_RATIO % 1)]
+
+
+@functools.cache
+def _leading_targets() -> set[str]:
+    """The default target, and a local GPU's."""
+    names = {name for name, target in rocke.targets().items() if target.is_default}
     with contextlib.suppress(rocke.ArgumentError):
-        leading.add(rocke.get_target().name)
-    archs = {
-        item: {x for x in item.callspec.params.values() if isinstance(x, str) and x in targets}
-        for item in ours
+        names.add(rocke.get_target().name)
+    return names
+
+
+def _by_target(variants: list[pytest.Function]) -> list[pytest.Function]:
+    """Leaves out those on other targets, if the test also runs on a leading one."""
+    names = set(rocke.targets())
+    targets = {
+        item: names & {x for x in item.callspec.params.values() if isinstance(x, str)}
+        for item in variants
     }
-    has_lead = {(item.parent, item.originalname) for item in ours if archs[item] & leading}
+    leading = _leading_targets() & set().union(*targets.values())
+    if not leading or variants[0].get_closest_marker("every_arch"):
+        return variants
+    return [item for item in variants if not targets[item] or targets[item] & leading]
 
-    @functools.cache
-    def sample(family: str, arch: str) -> list[str]:
-        names = [case.name for case in cases(family, arch)]
-        return names[:2] + names[2::4] * (arch in leading)
 
-    for item in ours:
-        case, family = item.callspec.params.get("case"), getattr(item.cls, "family", None)
-        if isinstance(case, Case) and family:
-            is_sampled = case.name in sample(family, case.request.arch)
-        else:
-            is_repeat = archs[item] and (item.parent, item.originalname) in has_lead
-            is_sampled = not is_repeat or bool(archs[item] & leading)
-        if not (is_sampled or any(map(item.get_closest_marker, ("slow", "every_arch")))):
-            item.add_marker("slow")
-            item.add_marker("matrix")
+def _case_of(item: pytest.Function) -> Case | None:
+    """The conformance case of a test in a family's suite."""
+    case = item.callspec.params.get("case")
+    return case if isinstance(case, Case) and hasattr(item.cls, "family") else None
+
+
+def _by_case(variants: list[pytest.Function]) -> list[pytest.Function]:
+    """A quarter of a family's cases on a leading target, and a different one on each other."""
+    by_arch = defaultdict(list)
+    for item in variants:
+        if case := _case_of(item):
+            by_arch[case.request.arch].append(item)
+    sample = []
+    for turn, (arch, items) in enumerate(by_arch.items()):
+        sample += items[::4] if arch in _leading_targets() else [_spread(items)[turn % len(items)]]
+    return sample

@@ -1,4 +1,4 @@
-"""Conformance suites, and the pytest plugin that serves them. Name your plugin in a subclass:
+"""Conformance suites. Name your plugin in a subclass:
 
     class TestMine(FamilySuite):
         family = "mine"
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import zlib
 from typing import ClassVar
 
 import attrs
@@ -73,6 +74,7 @@ class FamilySuite:
         tested = [arch for arch in rocke.targets() if cases(self.family, arch)]
         assert served == tested, f"it serves its example on {served}, but has cases for {tested}"
 
+    @pytest.mark.slow
     def test_the_ir_verifies_reads_back_and_lowers_alike(self, case: Case) -> None:
         choice = rocke.dispatch(case.request, candidate=case.candidate, spec=case.spec)
         engines, target = registry().all("engines"), choice.target
@@ -94,9 +96,10 @@ class FamilySuite:
         except rocke.CompileError as error:  # the arch's own suite fails for that
             pytest.skip(str(error))
         assert all(kernel.binary for kernel in choice.compile().kernels)
-        for seed, copy in enumerate((False, True)):
-            with _running(choice.target, copy=copy):
-                assert run_case(case, seed=seed).failure is None
+        # From one target to the next, a case's arrays are used in place or copied, as for a GPU.
+        turn = list(rocke.targets()).index(choice.target.name) + zlib.crc32(case.name.encode())
+        with _running(choice.target, copy=turn % 2 == 1):
+            assert run_case(case).failure is None
 
 
 @pytest.mark.no_device
@@ -111,6 +114,7 @@ class ArchSuite:
             found = list(probes(rocke.get_target(self.arch)))
             metafunc.parametrize("probe", found, ids=[probe.name for probe in found])
 
+    @pytest.mark.sample(12)
     def test_an_atom_is_in_the_listing_and_computes_as_declared(self, probe: Probe) -> None:
         target = rocke.get_target(self.arch)
         kernel = rocke.compile_kernel(probe.build(), target)
