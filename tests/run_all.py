@@ -74,7 +74,10 @@ def check_pytest(folder: Path, names: Sequence[str], marks: str = "not slow") ->
 
 
 def check_ctest(folder: Path, names: Sequence[str]) -> bool:
-    built = build(ROOT / "cpp", folder / "sanitized", "-DROCKE_SANITIZE=ON", "-DROCKE_WERROR=ON")
+    """The tests take seconds, so the build is not optimised: that would take minutes."""
+    options = "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG=-O0", "-DCMAKE_UNITY_BUILD=ON"
+    options += "-DROCKE_SANITIZE=ON", "-DROCKE_WERROR=ON"
+    built = build(ROOT / "cpp", folder / "sanitized", *options)
     return succeeds("ctest", "--test-dir", built, "--output-on-failure")
 
 

@@ -72,6 +72,7 @@ def test_the_other_kinds_of_prefill_have_no_spills(amd, kind):
     assert {k.resources.spills for k in prefill(amd, **fields[kind]).compile().kernels} == {0}
 
 
+@pytest.mark.sample(2)
 @every_kind
 def test_a_dispatched_kernel_has_no_spills_and_its_loop_no_bank_conflicts(amd, features, kind):
     choice = prefill(amd, features, **KINDS[kind])
@@ -83,12 +84,14 @@ def test_a_dispatched_kernel_has_no_spills_and_its_loop_no_bank_conflicts(amd, f
     assert conflicts_per_mflop(loop, short, long) == 0
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("features", [128, 256])
 def test_decoding_fp8_spills_nothing(amd, features):
     loop = loop_of(prefill(amd, features, kv_dtype="float8_e5m2"))
     assert [i.mnemonic for i in loop if "scratch" in i.mnemonic] == []
 
 
+@pytest.mark.sample(2)
 @every_kind
 def test_on_gfx950_no_wait_drains_the_loads(features, kind):
     choice = prefill("gfx950", features, **KINDS[kind])
@@ -97,6 +100,7 @@ def test_on_gfx950_no_wait_drains_the_loads(features, kind):
     assert min(vm_waits(loop_of(choice))) > 0
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["long", "paged", "paged decode"])
 def test_the_counted_lap_is_what_the_emulator_executes(amd, kind):
     """On normal scores a lazy softmax rescales only in its first step."""
@@ -127,6 +131,7 @@ def test_a_lazy_softmax_is_spread_between_the_matrix_instructions(amd):
     assert max(others) <= 2
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_a_lazy_softmax_follows_scores_that_rise_and_keeps_a_nan(amd, dtype):
     """The peak moves in some steps and stays in others."""
@@ -142,6 +147,7 @@ def test_a_lazy_softmax_follows_scores_that_rise_and_keeps_a_nan(amd, dtype):
     assert np.isnan(scaled_dot_product_attention(q, k, v, scale=1, arch=amd)).all()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("queries", [1, 80])
 @pytest.mark.parametrize("page", [2, 16, 48])
 def test_reading_by_pages_keeps_to_the_window_the_length_and_the_cache(amd, queries, page):
@@ -163,6 +169,7 @@ def test_reading_by_pages_keeps_to_the_window_the_length_and_the_cache(amd, quer
     np.testing.assert_allclose(result[0, :, 0], np.c_[expected].repeat(64, 1), rtol=2**-10)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["long", "paged"])
 def test_a_dispatched_kernel_needs_no_child_process_to_compile(amd, kind):
     (kernel,) = prefill(amd, **KINDS[kind]).compile().kernels
@@ -187,6 +194,7 @@ def test_interleaving_puts_the_softmax_between_the_matrix_instructions(amd):
     assert alternations(False) <= 2 < 8 <= alternations(True)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("order", "waits"),
     [
@@ -204,6 +212,7 @@ def test_the_waits_follow_from_the_order_of_issue(order, waits):
     assert sorted(i.counts["vm"] for i in loop if "vm" in i.counts)[: len(waits)] == waits
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("banks", ["swizzled", "padded"])
 def test_either_remedy_for_bank_conflicts_works(amd, emulation, banks):
     spec = {"banks": banks, "v_buffers": 0, "splits": 2}

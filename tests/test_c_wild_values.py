@@ -145,6 +145,7 @@ def attention_problems(form, count):
         yield fields, {name: array for name, (_, array) in arrays.items()}
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("keys", [64, pytest.param(4096, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", FORWARD.values(), ids=FORWARD)
 def test_attention_stays_inside_the_stated_sizes(form, keys, tmp_path):

@@ -113,6 +113,7 @@ def test_selftest_fails_on_a_gpu_that_no_arch_runs(tmp_path):
     assert output.startswith("1 ") and "no installed arch runs  (gfx90a:xnack-)" in output
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("line", ["bench gemm", "tune shapes.csv", "tune shapes.csv --arch gfx950"])
 def test_timing_imports_its_tensor_library_before_it_starts_hip(tmp_path, line):
     starting = '(int* count) { save("started", "", 0); *count = 1; return 0; }'

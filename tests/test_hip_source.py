@@ -68,6 +68,7 @@ def plans_through_hip(monkeypatch):
     monkeypatch.setattr("rocke._compile._kernels._kernels", kernels)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.usefixtures("plans_through_hip")
 @pytest.mark.parametrize("family", ["gemm", "grouped_gemm", "attention"])
 @pytest.mark.parametrize(
@@ -146,6 +147,7 @@ def every_op_on(a, b):
         yield "shuffle", compute("shuffle", a, b, indices=(3, 0, 2, 2), type=Vector(element, 4))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "type",
     [i1, i8, i16, i32, i64, f16, bf16, f32, *(Vector(e, 2) for e in (i1, i16, i32, f16, f32))],
@@ -205,6 +207,7 @@ def test_loops_pass_on_their_state_all_at_once():
     assert got.tolist() == expected
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("length", [3, 5])
 @pytest.mark.parametrize("element", DTYPES, ids=str)
 def test_a_vector_is_moved_without_its_padding(element, length):

@@ -73,6 +73,7 @@ def test_prefetch_stays_in_flight_across_the_matrix_instructions(amd, candidate)
     assert all(overlapped[len(overlapped) // 2 :])
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("layout", ["RCR", "RRR", "CCC", "CRR"])
 @pytest.mark.parametrize(
     "shape", [(4096, 4096, 4096), (1024, 1028, 1028), (64, 8192, 8196), (1023, 1023, 1023)]
@@ -97,6 +98,7 @@ def require_no_spill_and_no_conflict(arch, candidate, rows, **fields):
     assert conflicts_per_mflop(main_loop(kernel.binary), *counters) == 0, kernel.name
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("layout", ["RCR", "CRR"])
 @pytest.mark.parametrize("candidate", ["large", "medium", "skinny", "general"])
 def test_a_dispatched_main_loop_has_no_bank_conflict(amd, candidate, layout):
@@ -136,6 +138,7 @@ def test_a_derived_partial_wait_survives_llvm_22_and_is_tightened_by_20(amd):
     assert vm_waits(loop) == expected
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("dtype", "inputs"),
     [

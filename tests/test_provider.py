@@ -14,11 +14,14 @@ from rocke_family_attention import AttentionRequest
 from rocke_family_gemm import GemmRequest
 
 EXAMPLE = ROOT / "examples" / "provider"
+ARCHIVE = os.environ.get("ROCKE_TEST_ARCHIVE")
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    return build(EXAMPLE, tmp_path_factory.mktemp("provider"), "-DCMAKE_UNITY_BUILD=ON")
+    """ROCKE_TEST_ARCHIVE may name a `librocke_core.a` of these sources, to save building one."""
+    option = f"-DROCKE_LIB={ARCHIVE}" if ARCHIVE else "-DCMAKE_UNITY_BUILD=ON"
+    return build(EXAMPLE, tmp_path_factory.mktemp("provider"), option)
 
 
 def bundle_for(folder, arch, **options):
@@ -52,7 +55,7 @@ def test_it_runs_prebuilt_code_objects_from_a_bundle_that_was_moved(built, tmp_p
     assert "libpython" not in linked
 
     # The same, from an archive that is named.
-    archive = next(built.rglob("librocke_core.a"))
+    archive = ARCHIVE or next(built.rglob("librocke_core.a"))
     other = build(EXAMPLE, tmp_path / "other", f"-DROCKE_LIB={archive}")
     assert not list(other.rglob("*.a"))
     assert serve(other / "provider", moved, "--device", "1") == rightly(bundle)

@@ -49,6 +49,7 @@ REQUESTS += [
 ]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "case",
     REQUESTS

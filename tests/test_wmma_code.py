@@ -52,23 +52,27 @@ def require_wmma_and_no_spills(choice):
         assert (kernel.resources.spills, kernel.resources.scratch_bytes) == (0, 0), kernel.name
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("features", [64, 128])
 @pytest.mark.parametrize("kind", [*KINDS, *(pytest.param(x, marks=SLOW) for x in MORE_KINDS)])
 def test_attention_uses_wmma_and_spills_nothing(wmma, kind, features):
     require_wmma_and_no_spills(attention(wmma, features, **(KINDS | MORE_KINDS)[kind]))
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("layout", ["RCR", pytest.param("CRC", marks=SLOW)])
 @pytest.mark.parametrize("shape", [(4096,) * 3, (512, 1028, 1028), (64, 8192, 8192), (1023,) * 3])
 def test_gemm_uses_wmma_and_spills_nothing(wmma, shape, layout):
     require_wmma_and_no_spills(gemm(wmma, shape, layout))
 
 
+@pytest.mark.sample(1)
 def test_the_main_loops_are_leaner_than_tritons(wmma):
     for choice, theirs in zip((gemm(wmma), attention(wmma)), TRITONS_COUNTS[wmma], strict=True):
         assert others_per_mflop(loop_of(choice)) < theirs
 
 
+@pytest.mark.sample(1)
 def test_the_counted_lap_is_what_the_emulator_executes_and_has_no_conflict(wmma):
     choice, counters = attention(wmma), []
     for steps in (4, 7):

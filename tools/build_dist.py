@@ -8,16 +8,20 @@ out: it takes gigabytes, and its build must suit the machine's GPU.
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import shutil
 import sys
+import tarfile
 import tempfile
+import tomllib
 import zipfile
 from pathlib import Path
 
 from engine_build import ROOT, run
 
 DISTRIBUTIONS = [*sorted(ROOT.glob("rocke-*/")), ROOT / "cpp"]
+_BUILDERS = ("build", "cmake", "ninja")
 
 
 def wheels_without_torch(folder: Path) -> list[Path]:
@@ -25,12 +29,36 @@ def wheels_without_torch(folder: Path) -> list[Path]:
     return sorted({*folder.glob("rocke_*.whl")} - {*folder.glob("rocke_torch-*")})
 
 
+def _build_each(folder: Path) -> None:
+    """All are built in one environment, since to make one takes longer than most builds."""
+    projects = {x: tomllib.loads((x / "pyproject.toml").read_text()) for x in DISTRIBUTIONS}
+    tools = {tool for project in projects.values() for tool in project["build-system"]["requires"]}
+    with tempfile.TemporaryDirectory() as environment:
+        python = Path(environment, "bin", "python")
+        run(sys.executable, "-m", "venv", "--without-pip", environment)
+        run(sys.executable, "-m", "pip", "--python", python, "install", *tools, *_BUILDERS)
+        for source, project in projects.items():
+            print(f"building {source.name}", flush=True)
+            # With a lasting build folder, a compiler's cache can serve C++ that is built in place.
+            in_place = "scikit-build" in project["tool"] and "SKBUILD_BUILD_DIR" in os.environ
+            options = "--no-isolation", "--outdir", folder, *["--sdist", "--wheel"] * in_place
+            run(python, "-m", "build", *options, source)
+            if in_place:
+                name = project["project"]["name"].replace("-", "_")
+                _require_whole(next(folder.glob(f"{name}-*.tar.gz")), source)
+
+
+def _require_whole(sdist: Path, source: Path) -> None:
+    with tarfile.open(sdist) as archive:
+        files = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    if missing := set(run("git", "-C", source, "ls-files").splitlines()) - files:
+        sys.exit(f"{sdist.name} lacks {', '.join(sorted(missing))}")
+
+
 def build_all(folder: Path, *, wheelhouse: bool) -> None:
     """The folder changes only once all are built."""
     with tempfile.TemporaryDirectory() as staging:
-        for source in DISTRIBUTIONS:
-            print(f"building {source.name}", flush=True)
-            run(sys.executable, "-m", "build", "--outdir", staging, source)
+        _build_each(Path(staging))
         for wheel in sorted(Path(staging).glob("*.whl")):
             files = {Path(name).name: name for name in zipfile.ZipFile(wheel).namelist()}
             if "py.typed" not in files:

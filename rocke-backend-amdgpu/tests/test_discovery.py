@@ -53,6 +53,7 @@ SDK = "_rocm_sdk_core/lib"
 OPT = ["opt/rocm-6.4/lib", "opt/rocm-6.10/lib"]
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("folders", "variables", "expected"),
     [

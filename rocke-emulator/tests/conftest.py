@@ -21,3 +21,8 @@ def low_instruction_limit(driver):
     previous = driver.set_instruction_limit(200_000)
     yield
     driver.set_instruction_limit(previous)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cached(rocke_cache):
+    """What LLVM's tools make is kept there too."""

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import rocke_emulator
+from rocke._compile._cache import load, store
 
 KERNELS = Path(__file__).parent / "kernels"
 LANES = np.arange(64, dtype=np.uint32)
@@ -60,7 +61,11 @@ def tool(name):
 
 
 def output_of(command, stdin=None):
-    """The file that a command writes when it is given `-o FILE`."""
+    """The file that a command writes when it is given `-o FILE`. Later runs reuse it."""
+    inputs = [word.read_bytes() if isinstance(word, Path) else word for word in command]
+    key = repr((Path(command[0]).stat().st_mtime_ns, inputs, stdin))
+    if (made := load(key)) is not None:
+        return made
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "input"), Path(folder, "output")
         if stdin is not None:
@@ -68,7 +73,8 @@ def output_of(command, stdin=None):
             command = [*command, source]
         done = subprocess.run([*command, "-o", result], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return result.read_bytes()
+        store(key, made := result.read_bytes())
+        return made
 
 
 def link(relocatable):
@@ -137,9 +143,9 @@ def on_registers(body, registers, arch="gfx950", memory=None, *, check=True):
         return "\n".join(["v_mov_b32 v254, v255", *steps])
 
     reset = f"{settle(arch)}\ns_mov_b64 exec, -1\n{nops(20)}"
-    load = for_each_row("global_load_dword v{}, v254, s[4:5]")
-    store = for_each_row("global_store_dword v254, v{}, s[4:5]")
-    program = "\n".join([load, reset, body, reset, store])
+    loads = for_each_row("global_load_dword v{}, v254, s[4:5]")
+    stores = for_each_row("global_store_dword v254, v{}, s[4:5]")
+    program = "\n".join([loads, reset, body, reset, stores])
     rocke_emulator.run(assemble(program, arch), (1,), (lanes,), [rows, memory], check=check)
     return rows
 

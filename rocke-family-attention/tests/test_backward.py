@@ -68,6 +68,7 @@ def check_drawn(arch, fields, examples, spec=None):
     check()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "sm90"])
 @pytest.mark.parametrize("kind", kinds("plain", "packed"))
 def test_any_sizes_and_band(arch, kind):

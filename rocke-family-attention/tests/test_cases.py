@@ -92,6 +92,7 @@ def test_new_keys_are_rounded_into_an_fp8_cache(arch):
     assert_rows(result, [(1 + 2 + 3 + 18) / 4])
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     "sizes", [(d, d) for d in (8, 32, 40, 72, 80, 96, 120, 256)] + [(192, 128), (320, 8)]
 )
@@ -150,6 +151,7 @@ def decode(q, k, v, out, arch, descale=None, **options):
     )  # fmt: skip
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
 def test_every_fp8_value_is_read_and_results_round_into_that_format(arch, name):
     fp8 = getattr(ml_dtypes, f"float8_{name}")

@@ -54,6 +54,7 @@ def test_a_huge_offset_of_some_queries_scores_changes_no_gradient(arch, vast, is
         assert_close(result[..., 1:], exact[..., 1:])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("place", [0, 0.5])
 @pytest.mark.parametrize(
     ("keys", "lead", "value"),
@@ -80,6 +81,7 @@ def hiding(how, is_seen):
     return {"mask": is_seen if hidden is None else np.where(is_seen, 0, hidden).astype(np.float16)}
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("how", "junk"),
     [("bool", 1000), ("bool", np.nan), ("-inf", 1000), ("-1e3", 100), ("causal", 1000)]
@@ -107,6 +109,7 @@ def test_a_huge_query_does_not_change_sages_other_rows(arch):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("blocks", "listed"), [(3, [0, 2, 0, 0]), (600, [513, 1, 599, 513, 87, 1, 599])]
 )

@@ -80,6 +80,7 @@ def problems(draw, arch, kind):
     )
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("arch", [pytest.param("gfx942", marks=pytest.mark.slow), "gfx950", "sm90"])
 @pytest.mark.parametrize(
     "kind",
@@ -235,6 +236,7 @@ def test_an_empty_batch_has_a_workspace_for_the_maps_that_lie_in_it(fields):
     assert plan.spec.producer and plan.workspace_bytes
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
 def test_the_products_are_8_bit_instructions(amd, kind):
     name = f"{kind}-products"

@@ -66,6 +66,7 @@ def assert_near(ours, theirs):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=2**-9 * np.abs(wanted).max())
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", [bool, *(pytest.param(x, marks=SLOW) for x in ("f2", "f4"))])
 @pytest.mark.parametrize("place", PLACES)
 def test_in_both_directions(arch, place, dtype):

@@ -56,6 +56,7 @@ def problems(draw, arch):
     return Case(name="random", request=request, spec=draw(st.sampled_from([None, spec, spec])))
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(st.data())
 def test_any_mix_of_features(arch, data):

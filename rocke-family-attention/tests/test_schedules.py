@@ -10,12 +10,11 @@ from rocke_family_attention import AttentionRequest
 
 from .schedules import banded, covering, producer_fields
 
-SHARES = 4
+SHARES = 8
 
 
-@pytest.mark.parametrize(
-    "share", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARES))]
-)
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("share", range(SHARES))
 def test_every_pair_of_values_is_right(arch, share):
     for spec in covering(arch)[0][share::SHARES]:
         assert run_case(Case(name="pair", request=banded(arch), spec=spec)).failure is None, spec

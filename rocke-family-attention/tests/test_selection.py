@@ -24,10 +24,7 @@ def request(**fields):
         ({"dtype": "fp32"}, "scalar", 1),
     ],
 )
-def test_each_kind_of_problem_gets_a_kernel_with_no_spills(
-    fields, candidate, kernels, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("ROCKE_CACHE_DIR", str(tmp_path))
+def test_each_kind_of_problem_gets_a_kernel_with_no_spills(fields, candidate, kernels):
     choice = rocke.dispatch(request(**fields))
     plan = choice.compile()
     assert (choice.candidate, len(plan.kernels)) == (candidate, kernels)
@@ -36,8 +33,7 @@ def test_each_kind_of_problem_gets_a_kernel_with_no_spills(
 
 
 @pytest.mark.parametrize("queries", [1, 4096])
-def test_the_workspace_stops_growing_with_the_keys(queries, tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCKE_CACHE_DIR", str(tmp_path))
+def test_the_workspace_stops_growing_with_the_keys(queries):
     choices = (rocke.dispatch(request(seqlen_q=queries, seqlen_k=2**n)) for n in (16, 28))
     assert len({choice.compile().workspace_bytes for choice in choices}) == 1
 

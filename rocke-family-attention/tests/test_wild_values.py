@@ -53,6 +53,7 @@ def test_an_idle_slot_writes_nothing_and_gives_zeros(arch, length):
     assert not out[1].any()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("page", "queries", "splits", "dtype"),
     [
@@ -145,6 +146,7 @@ PACKED = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "kind", [pytest.param(x, marks=() if x in ("plain", "split") else slow) for x in PACKED]
 )

@@ -46,6 +46,7 @@ def test_int8_gives_exact_sums(arch):
     assert (result == SUMS * 64).all()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("shape", [(3, 1), (3, 40), (40,)])
 def test_fp8_takes_scales_for_each_token_and_each_group(arch, shape):
     a, b = (x.astype(ml_dtypes.float8_e4m3fn) for x in (A, B))

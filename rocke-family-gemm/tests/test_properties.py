@@ -77,6 +77,7 @@ def specs(draw, arch):
     return spec
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.data(), BATCHES, st.tuples(*[st.integers(1, 140)] * 3), INPUTS, OUTPUTS)
 def test_any_spec_that_is_accepted_is_right(arch, data, batch, halves, dtype, out_dtype):

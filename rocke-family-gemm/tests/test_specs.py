@@ -9,11 +9,6 @@ from rocke_family_gemm import UniversalGemmSpec, build_universal_gemm, validate_
 pytestmark = pytest.mark.no_device
 
 
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCKE_CACHE_DIR", str(tmp_path))
-
-
 def spec(tile=(64, 64, 32), warps=(2, 2), atom=(None,) * 3, **fields):
     names = ("tile_m", "tile_n", "tile_k", "warp_m", "warp_n", *(f"warp_tile_{x}" for x in "mnk"))
     return {"name": "test", **dict(zip(names, (*tile, *warps, *atom), strict=True)), **fields}

@@ -58,7 +58,8 @@ def folder_digest(module: str) -> str:
     """The digest of the Python beside a loaded module. It is the same in every install of it."""
     digest = hashlib.sha256()
     with contextlib.suppress(KeyError, AttributeError, OSError):
-        for path in sorted(Path(str(sys.modules[module].__file__)).parent.glob("*.py")):
+        folder = Path(str(sys.modules[module].__file__)).parent
+        for path in sorted(folder.glob("**/*.py" if (folder / "__init__.py").exists() else "*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

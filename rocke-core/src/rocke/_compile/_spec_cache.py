@@ -24,8 +24,8 @@ from rocke.ir._types import parse_type
 from rocke.plugin import Family
 from rocke.target import Target
 
-_SELECTING = {"heuristics", "candidates"}
-"""These declarations choose a spec, and play no part in its kernels."""
+_BUILDING = ("families", "targets", "ops", "passes", "engines")
+"""The kinds of declaration that have a part in a spec's LLVM IR."""
 
 
 def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> list[Lowered]:
@@ -49,21 +49,21 @@ def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> l
 
 def _key(family: Family, spec: Any, target: Target, flavor: str) -> str | None:
     engine, _ = chosen_engine()
-    plugins = [p for p in registry().plugins if {*filter(p.declared.get, p.declared)} - _SELECTING]
+    plugins = [p for p in registry().plugins if any(map(p.declared.get, _BUILDING))]
     if (
         backend() == "both"  # The user asks for the engines to be compared.
         or not all(plugin.source.package for plugin in plugins)
         or family not in registry().all("families")
     ):
         return None
-    packages = frozenset({"rocke", *(plugin.source.package for plugin in plugins)})
+    packages = frozenset({"rocke", *(p.source.package for p in registry().plugins)} - {""})
     try:
         plain = _plain(spec, packages)
     except TypeError:
         return None
     if not (sources := source_digest(packages)):
         return None
-    declared = [(p.source.name, {k: [*v] for k, v in p.declared.items()}) for p in plugins]
+    declared = [(p.source.name, [[*p.declared.get(k, ())] for k in _BUILDING]) for p in plugins]
     lowering = flavor, engine and (engine.name, engine.build_id())
     return repr(("lowered", sources, declared, lowering, target.digest, family.name, plain))
 
