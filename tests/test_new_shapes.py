@@ -17,6 +17,11 @@ import pytest
 import rocke
 from paper_gpu import Tensor, dense, paper_gpu
 from rocke._runtime._replay import Replayer
+from rocke_family_attention import (
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+    scaled_dot_product_attention,
+)
 from rocke_family_gemm import GemmRequest, grouped_matmul, matmul
 
 
@@ -82,8 +87,44 @@ def grouped_product(draw):
     return functools.partial(grouped_matmul, a, b, draw.tensor(groups, dtype="int32"))
 
 
-KINDS = product, fused_product, batched_product, planned_product, grouped_product
-SAMPLE = (product, "gfx950"), (planned_product, "sm90")
+def prefill(draw):
+    batch, length = draw.size(4), draw.size(4096)
+    q, k, v = (draw.tensor(batch, length, heads, 128).swapaxes(1, 2) for heads in (32, 8, 8))
+    return functools.partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
+
+
+def packed(draw):
+    total, count = draw.size(8192), draw.size(32)
+    q, k, v = (draw.tensor(total, 8, 64) for _ in "qkv")
+    starts, longest = draw.tensor(count + 1, dtype="int32"), draw.size(8192)
+    return functools.partial(flash_attn_varlen_func, q, k, v, starts, starts, longest, longest)
+
+
+def paged_decode(draw):
+    batch = draw.size(64)
+    k, v = (draw.tensor(4096, 16, 8, 128) for _ in "kv")
+    return functools.partial(
+        flash_attn_with_kvcache,
+        *(draw.tensor(batch, 1, 32, 128), k, v),
+        *(draw.tensor(batch, 1, 8, 128) for _ in "kv"),
+        cache_seqlens=draw.tensor(batch, dtype="int32"),
+        block_table=draw.tensor(batch, draw.size(1024), dtype="int32"),
+    )
+
+
+def backward(draw):
+    batch, length = draw.size(8), draw.size(2048)
+    q, k, v, out, dout = (draw.tensor(batch, 12, length, 64) for _ in range(5))
+    lse = draw.tensor(batch, 12, length, dtype="float32")
+    arrays = {"q": q, "k": k, "v": v, "out": out, "lse": lse}
+    return functools.partial(rocke.run, "attention_backward", dout, **arrays, causal="top_left")
+
+
+KINDS = (
+    *(product, fused_product, batched_product, planned_product, grouped_product),
+    *(prefill, packed, paged_decode, backward),
+)
+SAMPLE = (product, "gfx950"), (planned_product, "sm90"), (paged_decode, "sm90")
 CASES = [
     pytest.param(*case, marks=pytest.mark.every_arch if case in SAMPLE else pytest.mark.slow)
     for case in itertools.product(KINDS, ("gfx950", "sm90"))

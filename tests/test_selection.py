@@ -9,11 +9,7 @@ import rocke
 from rocke._dispatch._selector import Selector
 from rocke._registry import registry
 
-SIZES = ("M", "N", "K", "batch", "groups", "seqlen_q", "seqlen_k")
-ARCHS = [
-    pytest.param(name, marks=() if name in ("gfx950", "sm90") else pytest.mark.slow)
-    for name in rocke.targets()
-]
+SIZES = ("M", "N", "K", "batch", "groups", "total", "seqlen_q", "seqlen_k")
 
 
 def random_size(draw):
@@ -21,15 +17,19 @@ def random_size(draw):
     return max(1, size // 8) * 8 if draw.random() < 0.8 else size
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.no_device
+@pytest.mark.parametrize("arch", rocke.targets())
 @pytest.mark.parametrize("name", rocke.families())
 def test_a_compiled_choice_is_the_interpreters(name, arch):
     family, target, draw = rocke.families()[name], rocke.get_target(arch), random.Random(0)
     selector, compiled = Selector(registry(), family, target), 0
-    cases = draw.sample([case.request for case in family.conformance.cases(target)], 2)
-    for like in (family.conformance.example, *cases):
+    if not (cases := [case.request for case in family.conformance.cases(target)]):
+        pytest.skip(f"{name} does not serve {arch}")
+    for like in (family.conformance.example, *draw.sample(cases, 2)):
         for _ in range(20):
-            sizes = {size: random_size(draw) for size in SIZES if hasattr(like, size)}
+            sizes = {
+                size: random_size(draw) for size in SIZES if size in attrs.fields_dict(type(like))
+            }
             try:
                 best = selector.verdicts(request := attrs.evolve(like, **sizes))[0]
             except rocke.ArgumentError:

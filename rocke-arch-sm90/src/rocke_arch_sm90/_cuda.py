@@ -24,7 +24,7 @@ from ctypes import (
 from typing import Any, NoReturn
 
 from rocke import LaunchError, UnsupportedError
-from rocke.plugin import KernelArguments, no_fork
+from rocke.plugin import no_fork, pack_arguments
 from rocke_arch_sm90._shared import dynamic_bytes
 
 _HANDLE = POINTER(c_void_p)
@@ -210,17 +210,14 @@ class CudaDevice:
     def prepare(
         self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
     ) -> Callable[[int], None]:
-        pointers = KernelArguments(arguments)
         leading = c_void_p(kernel), *grid, threads, 1, 1, self._shared_bytes[kernel]
-        attempt = self._cuda.unchecked.cuLaunchKernel
+        return functools.partial(self._launch, leading, *pack_arguments(arguments))
 
-        def launch(stream: int) -> None:
-            # The context is nearly always right, and asking first would cost every launch.
-            if attempt(*leading, c_void_p(stream), pointers, None):
-                with self.activate():
-                    self._cuda.call("cuLaunchKernel", *leading, stream, pointers, None)
-
-        return launch
+    def _launch(self, leading: tuple[Any, ...], pointers: bytes, _: object, stream: int) -> None:
+        # The context is nearly always right, and asking first would cost every launch.
+        if self._cuda.unchecked.cuLaunchKernel(*leading, c_void_p(stream), pointers, None):
+            with self.activate():
+                self._cuda.call("cuLaunchKernel", *leading, stream, pointers, None)
 
     def tensor_map(
         self,

@@ -12,7 +12,7 @@ from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c
 from typing import Any, NoReturn
 
 from rocke import LaunchError, UnsupportedError
-from rocke.plugin import KernelArguments, no_fork
+from rocke.plugin import no_fork, pack_arguments
 from rocke_backend_amdgpu._discovery import find_library
 from rocke_backend_amdgpu._elf import require_whole
 
@@ -172,16 +172,14 @@ class HipDevice:
     def prepare(
         self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
     ) -> Callable[[int], None]:
-        hip, pointers = self._hip, KernelArguments(arguments)
         leading = c_void_p(kernel), *grid, threads, 1, 1, 0
-        attempt = hip.unchecked.hipModuleLaunchKernel
+        return functools.partial(self._launch, leading, *pack_arguments(arguments))
 
-        def launch(stream: int) -> None:
-            with self.activate():
-                if status := attempt(*leading, c_void_p(stream), pointers, None):
-                    hip.fail("hipModuleLaunchKernel", status)
-
-        return launch
+    def _launch(self, leading: tuple[Any, ...], pointers: bytes, _: object, stream: int) -> None:
+        launch = self._hip.unchecked.hipModuleLaunchKernel
+        with self.activate():
+            if status := launch(*leading, c_void_p(stream), pointers, None):
+                self._hip.fail("hipModuleLaunchKernel", status)
 
     def tensor_map(self, *_: object) -> bytes:
         raise LaunchError(f"{self.arch} has no copy engine")

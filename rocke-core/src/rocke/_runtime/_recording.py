@@ -75,14 +75,15 @@ class Recording:
     Attributes:
         spans: The bytes from each filled tensor's address to its end.
         launches_at: From the tensors' addresses, the functions that queue the kernels on a stream.
-        prepared: Its results for recent addresses. torch hands the same few out again and again.
+        prepared: Its results for the recent addresses that have come twice, and None for the rest.
+            torch hands the same few out again and again, but each layer of a model has its own.
     """
 
     outline: Outline
     allocations: Sequence[Allocation]
     spans: Sequence[int]
     launches_at: Callable[..., Launches]
-    prepared: dict[tuple[int, ...], Launches] = Factory(dict)
+    prepared: dict[tuple[int, ...], Launches | None] = Factory(dict)
 
     def prepare(self, tensors: Sequence[Any], addresses: tuple[int, ...]) -> Launches | None:
         """None if a tensor has no memory, or may overlap one that is written."""
@@ -98,7 +99,8 @@ class Recording:
         if len(self.prepared) >= _MAX_ADDRESSES:
             self.prepared.clear()
         with outline.device.activate():
-            launches = self.prepared[addresses] = self.launches_at(*addresses)
+            launches = self.launches_at(*addresses)
+        self.prepared[addresses] = launches if addresses in self.prepared else None
         return launches
 
 

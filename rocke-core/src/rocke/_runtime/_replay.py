@@ -50,6 +50,7 @@ class Replayer:
     def __init__(self) -> None:
         self._recordings: dict[Hashable, Recording] = {}
         self._templates = Templates()
+        self._met: set[int] = set()
 
     def __call__(
         self, context: Any, values: tuple[Any, ...], stream: object, run: Callable[[], Outcome]
@@ -104,7 +105,7 @@ class Replayer:
         handle = outline.current_stream(outline.device.ordinal)
         for launch in launches:
             launch(handle)
-        if is_new:
+        if is_new and self._has_met(hash(key)):
             self._keep(key, recording)
         if outline.written:
             outline.note_writes([tensors[number] for number in outline.written])
@@ -119,6 +120,15 @@ class Replayer:
             if outcome.recipe:
                 self._templates.learn(key, outcome.recipe, outcome.execution)
         return outcome.result
+
+    def _has_met(self, digest: int) -> bool:
+        """Whether a template has served this shape lately. Most never come again."""
+        if digest in self._met:
+            return True
+        if len(self._met) >= _MAX_SHAPES:
+            self._met.clear()
+        self._met.add(digest)
+        return False
 
     def _keep(self, key: Hashable, recording: Recording) -> None:
         if len(self._recordings) >= _MAX_SHAPES:

@@ -8,13 +8,13 @@ from rocke.plugin._backend import (
     Device,
     Emulator,
     Engine,
-    KernelArguments,
     Lowering,
     Pass,
     Resources,
     Runtime,
     Template,
     Toolchain,
+    pack_arguments,
 )
 from rocke.plugin._command import Command, Runner
 from rocke.plugin._extent import Axis, Extent
@@ -43,8 +43,8 @@ from rocke.plugin._tensor import Placeholder, Storage, Tensor
 __all__ = [
     "API_VERSION", "Array", "Axis", "Call", "Candidate", "Case", "Command", "Compiler",
     "Conformance", "Device", "Emulator", "Engine", "Expected", "Extent", "Fact", "Family",
-    "Heuristic", "Input", "KernelArguments", "Launch", "Lowering", "Pass", "Placeholder", "Problem",
-    "Program", "Request", "Resources", "Runner", "Runtime", "ShapeFile", "ShapeFormat", "Space",
-    "Storage", "Template", "Tensor", "TensorMap", "Toolchain", "choices", "dtype_name", "hookimpl",
-    "isolated", "no_fork", "numpy_dtype", "scalar_type", "tuning_table",
+    "Heuristic", "Input", "Launch", "Lowering", "Pass", "Placeholder", "Problem", "Program",
+    "Request", "Resources", "Runner", "Runtime", "ShapeFile", "ShapeFormat", "Space", "Storage",
+    "Template", "Tensor", "TensorMap", "Toolchain", "choices", "dtype_name", "hookimpl", "isolated",
+    "no_fork", "numpy_dtype", "pack_arguments", "scalar_type", "tuning_table",
 ]  # fmt: skip

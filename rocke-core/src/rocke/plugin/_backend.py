@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import array
-import ctypes
-import itertools
-import struct
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -118,16 +116,21 @@ class Compiler:
     open: Callable[[Target], Toolchain]
 
 
-class KernelArguments(ctypes.c_void_p):
-    """A launch's arguments as drivers take them: the address of an array of pointers to each."""
+def pack_arguments(arguments: Sequence[bytes]) -> tuple[bytes, object]:
+    """A C array of pointers to a launch's arguments, and the object that keeps those alive."""
+    memory = array.array("B", b"".join(arguments))
+    offsets, ones = _pointer_table(tuple(map(len, arguments)))
+    # As the digits of one integer, all the pointers are moved at once. Filling an array of
+    # `c_char_p` takes five times as long, and a call with new addresses pays for this.
+    pointers = offsets + ones * memory.buffer_info()[0]
+    return pointers.to_bytes(8 * len(arguments), "little"), memory
 
-    def __init__(self, arguments: Sequence[bytes]) -> None:
-        # An array of `c_char_p` would do, but takes three times as long to fill.
-        count = len(arguments) + 1
-        self._memory = array.array("B", b"".join((bytes(8 * count), *arguments)))
-        self.value = start = self._memory.buffer_info()[0]
-        places = itertools.accumulate(map(len, arguments), initial=start + 8 * count)
-        struct.pack_into(f"{count}Q", self._memory, 0, *places)
+
+@functools.lru_cache(maxsize=1024)
+def _pointer_table(sizes: tuple[int, ...]) -> tuple[int, int]:
+    """Each argument's offset, and a 1 for each, as the 64-bit digits of two integers."""
+    offsets = sum(sum(sizes[:place]) << 64 * place for place in range(len(sizes)))
+    return offsets, sum(1 << 64 * place for place in range(len(sizes)))
 
 
 class Device(Protocol):
