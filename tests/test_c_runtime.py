@@ -274,7 +274,7 @@ def test_a_bundle_gives_the_gradients_to_c(kind, tmp_path, monkeypatch):
         np.testing.assert_allclose(arrays[name], right.values, rtol=0, atol=right.tolerance)
     for changes, message in (
         ({"dk_stride_k": 0}, "dk overlaps itself"),
-        ({"lse_size_q": 39}, "lse is too small"),
+        ({"lse_size_q": 39}, "lse_size_q is 39, too few"),
         ({"out_dtype": "fp32"}, "use one type"),
     ):
         with pytest.raises(RuntimeError, match=message):

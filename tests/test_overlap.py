@@ -282,7 +282,7 @@ def test_packed_tensors_need_no_sizes_if_their_allocations_or_strides_part_them(
 def test_a_packed_result_over_the_middle_of_an_input_is_refused(bundle):
     q, v, memory = (normal(rows, 2, 16, dtype=np.float32) for rows in (7, 7, 10))
     selection, before = bundle.select("attention", PACKED), memory.copy()
-    with refused("out is written, and may overlap k: .* k ends; set k_size_k'"):
+    with refused("out is written, and may overlap k: .* k ends; set k_size_k or total_k'"):
         launch(selection, q=q, k=memory[:7], v=v, out=memory[3:], **STARTS)
     with refused("may overlap k: .* out ends; set q_size_q or total_q'"):
         launch(selection, q=q, k=memory[3:], v=v, out=memory[:7], **STARTS)
