@@ -23,9 +23,8 @@ def random_size(draw):
 def test_a_compiled_choice_is_the_interpreters(name, arch):
     family, target, draw = rocke.families()[name], rocke.get_target(arch), random.Random(0)
     selector, compiled = Selector(registry(), family, target), 0
-    if not (cases := [case.request for case in family.conformance.cases(target)]):
-        pytest.skip(f"{name} does not serve {arch}")
-    for like in (family.conformance.example, *draw.sample(cases, 2)):
+    cases = [case.request for case in family.conformance.cases(target)]
+    for like in (family.conformance.example, *draw.choices(cases, k=2)):
         for _ in range(20):
             sizes = {
                 size: random_size(draw) for size in SIZES if size in attrs.fields_dict(type(like))
