@@ -189,7 +189,7 @@ def with_rows(a, rows):
         (lambda m: m - 1 if m % 3 else max(m // 2, 55), True),
         (lambda m: int(m) - 1, False),
         (lambda m: math.gcd(m, 12), False),
-        (lambda m: {110: 7}.get(m, m), False),
+        (functools.cache(lambda m: m - 1), False),
         (lambda m: 7 if f"{m}".endswith("0") else m, False),
         (lambda m: m - isinstance(m, int), False),
         (lambda m: m.bit_length(), False),

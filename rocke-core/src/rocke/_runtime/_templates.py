@@ -38,6 +38,7 @@ _USUAL_SIZE = 2**30 - 1
 """Knowing that a size is at most this settles most checks for overflow while they are compiled."""
 
 _log = logging.getLogger("rocke")
+_lock = threading.Lock()
 
 
 @frozen(kw_only=True)
@@ -67,7 +68,6 @@ class Templates:
 
     def __init__(self) -> None:
         self._kinds: dict[Hashable, Forms[_Template]] = {}
-        self._lock = threading.Lock()
 
     def recording(self, key: tuple[Any, ...]) -> Recording | None:
         kind, numbers = _split(key)
@@ -82,7 +82,7 @@ class Templates:
     def learn(self, key: tuple[Any, ...], recipe: Recipe, execution: Execution) -> None:
         """Take note of a call that went the long way, and could be recorded."""
         kind, numbers = _split(key)
-        with self._lock:
+        with _lock:
             if len(self._kinds) >= _MAX_KINDS:
                 self._kinds.clear()
             forms = self._kinds.setdefault(kind, Forms(range(len(numbers))))

@@ -1,7 +1,8 @@
 """Decides what to specialise on, and when compiling is worth its cost.
 
 A call's *form* is all of its values but the numbers that have been seen to vary. So a head size or
-an alignment stays a constant for as long as a process uses only one.
+an alignment stays a constant for as long as a process uses only one. Of a number that varies, the
+form has the type, and whether it is 0.
 """
 
 from __future__ import annotations
@@ -24,7 +25,10 @@ T = TypeVar("T")
 def _getter(places: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     if len(places) > 1:
         return operator.itemgetter(*places)
-    return lambda values: tuple(values[place] for place in places)
+    if not places:
+        return lambda values: ()
+    (only,) = places
+    return lambda values: (values[only],)
 
 
 @define(eq=False)
@@ -57,7 +61,8 @@ class Forms(Generic[T]):
     def find(self, values: Any) -> tuple[Form[T] | None, tuple[Any, ...]]:
         """The form of these values if it has been met, and its variables' values."""
         get_fixed, get_varying, _, forms = self._state
-        return forms.get((get_fixed(values), *map(type, given := get_varying(values)))), given
+        given = get_varying(values)
+        return forms.get((get_fixed(values), *map(type, given), *map(bool, given))), given
 
     def meet(self, values: Any) -> Form[T]:
         """Count a call that no compiled function served."""
@@ -68,7 +73,8 @@ class Forms(Generic[T]):
         get_fixed, get_varying, varying, forms = self._state
         if len(forms) >= _MAX_FORMS:
             forms.clear()
-        key = get_fixed(values), *map(type, get_varying(values))
+        given = get_varying(values)
+        key = get_fixed(values), *map(type, given), *map(bool, given)
         form = forms.setdefault(key, Form(varying))
         form.meetings += 1
         return form

@@ -29,6 +29,7 @@ class Node:
         low, high: Its bounds, if it is a number.
         may_raise: Computing it may be an error, so it cannot be dropped or computed too early.
         is_open: It reads a hole.
+        factor: An integer that divides it, if it is an integer.
     """
 
     operator: str
@@ -39,6 +40,7 @@ class Node:
     high: float = math.inf
     may_raise: bool = False
     is_open: bool = False
+    factor: int = 1
 
     @property
     def is_constant(self) -> bool:
@@ -70,6 +72,7 @@ class Graph:
             node = self._nodes[key] = Node("constant", (), value, frozenset({kind}))
             if kind in NUMBERS and value == value:
                 node.low = node.high = value
+                node.factor = abs(value) if kind is int else 1
         return node
 
     def variable(self, kind: type, low: float = -math.inf, high: float = math.inf) -> Node:
@@ -220,18 +223,19 @@ class Graph:
             return None
         if (operator, b.value) in (("+", 0), ("-", 0), ("*", 1), ("//", 1)):
             return a
+        is_multiple = b.value and a.factor % b.value == 0 and not a.may_raise
+        if operator in ("gcd", "%") and is_multiple:
+            return self.constant(abs(b.value) if operator == "gcd" else 0)
         if operator == "gcd" and b.value == 0 and a.low >= 0:
             return a
         if operator in ("+", "-") and a.operator == "+" and a.operands[1].is_constant:
             x, term = a.operands
             return self.apply("+", x, self.apply(operator, term, b))
         # Strides are turned into bytes, and back.
-        if a.operator == "*" and a.operands[1].is_constant and b.value:
-            x, factor = a.operands[0], a.operands[1].value
-            if operator == "//" and factor % b.value == 0:
-                return self.apply("*", x, self.constant(factor // b.value))
-            if operator == "%" and factor % b.value == 0:
-                return self.apply("*", x, self.constant(0))
+        if a.operator == "*" and a.operands[1].is_constant:
+            x, factor = a.operands
+            if operator == "*" or (operator == "//" and b.value and factor.value % b.value == 0):
+                return self.apply("*", x, self.apply(operator, factor, b))
         return None
 
     def _make(
@@ -253,8 +257,16 @@ class Graph:
                 node = self.constant((bool if types == _BOOL else int)(bounds[0]))
             else:
                 node = Node(operator, operands, value, types, *bounds, may_raise, is_open)
+                if types == _INT:
+                    node.factor = _factor(operator, operands)
             self._nodes[key] = node
         return node
+
+
+def _factor(operator: str, operands: Sequence[Node]) -> int:
+    """What divides the result of an operation on integers."""
+    a, b = (operand.factor for operand in operands[-2:])
+    return a * b if operator == "*" else 1 if operator == "//" else math.gcd(a, b)
 
 
 def _compared(operator: str, a: Node, b: Node) -> tuple[bool, bool]:

@@ -1,9 +1,9 @@
 """Integers that record what is computed from them, so that plain Python can be compiled.
 
 Arithmetic on a `Symbol` gives another. A comparison gives its answer for the sample, and records
-it as a *guard*. Anything else, such as `int()`, hashing or formatting, *pins* the symbol: the guard
-is then that it has its present value. So the code that ran would do the same for any values that
-pass the guards.
+it as a *guard*. Anything else, such as `int()` or formatting, *pins* the symbol: the guard is then
+that it has its present value. So the code that ran would do the same for any values that pass the
+guards. A symbol has no hash, since a cache could hand it to a later call with real sizes.
 """
 
 from __future__ import annotations
@@ -118,7 +118,8 @@ class Symbol(Opaque):
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
     __pow__, __rpow__ = _both_ways(operator.pow)
     __index__ = __int__ = _pinning(int)
-    __float__, __hash__ = _pinning(float), _pinning(hash)
+    __float__ = _pinning(float)
+    __hash__ = None  # type: ignore[assignment]
     __repr__, __format__ = _pinning(repr), _pinning(format)
 
     def __bool__(self) -> bool:

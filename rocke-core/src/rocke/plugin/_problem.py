@@ -125,8 +125,9 @@ def open_function(
     nodes = {name: graph.constant(value) for name, value in fields.items()}
     for name in varying:
         kind = type(fields[name])
-        bounds = limits[name] if kind is int and name in limits else (-math.inf, math.inf)
-        nodes[name] = graph.variable(kind, *bounds)
+        low, high = limits[name] if kind is int and name in limits else (-math.inf, math.inf)
+        # Whether it is 0 is part of the form, and knowing that it is not settles many rules.
+        nodes[name] = graph.variable(kind, 1 if low == 0 and fields[name] else low, high)
     function = Function([nodes[name] for name in varying])
     function.require_bounds()
     return function, nodes
