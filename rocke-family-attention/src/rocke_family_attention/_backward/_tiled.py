@@ -44,10 +44,18 @@ def build_tiled(name: str, design: Design) -> KernelDef:
     return builder.kernel
 
 
+def _afresh_if(condition: bool) -> contextlib.AbstractContextManager[None]:
+    return afresh() if condition else contextlib.nullcontext()
+
+
 def _alone(design: Design, parameters: Parameters) -> None:
     def differentiate(job: Job, memory: Slot) -> Slot:
-        math = Math(design, job)
-        feed = Fetching(design, job, memory, math.extra_steps)
+        # An address that this shared with the walk would stay in a register while it renormalises.
+        with _afresh_if(design.own == "q"):
+            math = Math(design, job)
+            if design.own == "q" and design.spec.held == "lds":
+                schedule_fence()  # or out, dout and the held tiles are all in registers at once
+            feed = Fetching(design, job, memory, math.extra_steps)
         gradients, feed = _walk(design, job, math, feed, Turns(1))
         memory = feed.close()
         with afresh():
@@ -75,7 +83,7 @@ def _with_producer(design: Design, parameters: Parameters) -> None:
             gradients, feed = _walk(design, job, math, Delivery(design, job, channels), turns)
             channels = feed.close()
             # With fresh addresses here, ptxas makes a persistent kernel's loop 4% slower.
-            with contextlib.nullcontext() if design.is_persistent else afresh():
+            with _afresh_if(not design.is_persistent):
                 for name, tile in math.finish(gradients).items():
                     if name in memory:
                         design.outboxes[name].store(memory[name], job.mapped(name), tile)
@@ -142,9 +150,12 @@ def _renormalise(design: Design, math: Math, feed: Feed[Any]) -> _Lines:
         return math.renormalise(index, state[0], products), own.state
 
     assert math.extra_steps is not None
-    with afresh():
+    with contextlib.ExitStack() as addresses:
+        addresses.enter_context(afresh())
         found, lines = loop(math.extra_steps, step, (math.empty_normaliser(), feed.state))
-    math.settle(found)
+        if design.spec.producer:  # Its consumers have the registers to keep the prologue's.
+            addresses.close()
+        math.settle(found)
     feed.is_before_walk = False
     return lines
 
