@@ -9,8 +9,9 @@ import pytest
 
 import rocke
 from rocke._dispatch._reports import plugin_problems
+from rocke._registry import warn_once
 from rocke.expr import Condition, field, where
-from rocke.plugin import Candidate, Heuristic, Pass, hookimpl
+from rocke.plugin import Candidate, Heuristic, Pass, RuleSet, hookimpl
 from rocke.testing import use_plugins
 
 
@@ -81,12 +82,61 @@ def test_heuristics_apply_by_target_condition_and_priority(toy, hooks, adding):
     assert "tuned by b, a" in choice.explanation
 
 
-def test_bad_advice_is_refused_by_the_family_and_reported(toy, hooks, adding):
-    with adding(tuner=hooks(heuristics=[advice(spec={"treads": 1}), advice("s", candidate="x")])):
-        choice = rocke.dispatch(toy.request(64))
-    assert choice.candidate == "wide"
-    assert "declined: a fill spec has only threads" in choice.explanation
-    assert "heuristic s is for a candidate 'x'" in choice.explanation
+def test_a_rule_set_applies_in_order_by_capability_and_before_other_heuristics(toy, hooks, adding):
+    rules = RuleSet()
+    rule = rules.on("fill", field("target.wave_size") == 32)
+    rule("narrow wide", "z", threads=64)
+    rule("narrow", "a", field("n") > 8, threads=96)
+    rules.on("fill", field("target.wave_size") == 64)("narrow", "other", threads=128)
+    exception = advice("a", when=field("n") == 100, spec={"threads": 160}, priority=-1)
+    with adding(family=hooks(heuristics=rules), arch=hooks(heuristics=[exception])):
+        assert [rocke.dispatch(toy.request(n)).spec for n in (8, 9, 100, 4096)] == [64, 96, 160, 64]
+
+
+def rarely(term):
+    """A branch that neither the family's example nor any request here takes."""
+    return where(field("n") == 12345, term, 64)
+
+
+NEVER = field("n") == 12345
+WINS = {"rank": -1, "candidate": "wide"}
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        (advice(spec={"treads": 64}), "sets 'treads', which is no field; did you mean 'threads'"),
+        (advice(spec={"treads": 64}, when=NEVER), "sets 'treads'"),
+        (advice(spec={"treads": 64}, targets=("other",)), "sets 'treads'"),
+        (advice(spec={"threads": rarely(field("m"))}), "reads 'm', which is no fact"),
+        (advice(when=rarely(field("spec.treads")), **WINS), "did you mean 'spec.threads'"),
+        (advice(candidate="wide", rank=rarely(field("target.die")) - 99), "mean 'target.dies'"),
+        (advice(targets=field("target.waves_size") > 0, **WINS), "mean 'target.wave_size'"),
+        (advice(targets=field("n") > 0, **WINS), "its targets read 'n'"),
+        (advice(candidate="narow"), "fill has no candidate 'narow'; did you mean 'narrow'"),
+        (advice(spec=lambda *_: {"treads": 64}), "sets 'treads'"),
+        (advice(spec=lambda *_: {"threads": rarely(field("m"))}, **WINS), "reads 'm'"),
+        (rival(spec={"threads": 64, "treads": 64}), "fill.rival is ignored: it sets 'treads'"),
+        (rival(spec={"threads": rarely(field("m"))}), "reads 'm'"),
+        (rival(rank=rarely(field("m")) - 99), "reads 'm'"),
+        (rival(conditions=(Condition(rarely(field("m")), "no"),)), "reads 'm'"),
+    ],
+)
+def test_a_misspelt_name_is_reported_and_has_no_effect(toy, hooks, adding, caplog, item, message):
+    warn_once.cache_clear()
+    kind = "candidates" if isinstance(item, Candidate) else "heuristics"
+    with adding(culprit=hooks(**{kind: [item]})):
+        choices = [rocke.dispatch(toy.request(n)) for n in range(2, 40, 2)]  # and then compiled
+        (problem,) = plugin_problems()
+    assert {(choice.candidate, choice.spec) for choice in choices} == {("narrow", 32)}
+    assert problem.startswith("culprit's") and message in problem
+    assert problem in choices[-1].explanation and problem in caplog.text
+
+
+def test_asking_for_a_misspelt_candidate_gives_its_fault(toy, hooks, adding):
+    with adding(culprit=hooks(candidates=[rival(rank=field("m"))])):
+        with pytest.raises(rocke.PluginError, match="culprit's candidate fill.rival is ignored"):
+            rocke.dispatch(toy.request(8), candidate="rival")
 
 
 def test_the_order_of_installation_changes_nothing(toy, hooks):
@@ -146,12 +196,11 @@ def test_a_heuristic_that_raises_costs_only_its_candidate(toy, hooks, adding):
         ("candidates", rival(spec=None), "whose spec must be a mapping"),
         ("candidates", rival(conditions=(field("n") > 1,)), "must be a tuple of Condition"),
         ("candidates", rival(conditions=(Condition(lambda r: False, "no"),)), "'no' must be"),
-        ("candidates", rival(rank=field("m")), "fill.rival failed: a rule reads the field 'm'"),
+        ("candidates", rival(rank=1 // (field("n") - field("n"))), "failed: a rule computes"),
         ("candidates", rival(rank=where(True, "a", 1)), "its rank is 'a', not a number"),
         ("heuristics", advice(priority="1"), "whose priority must be a number"),
-        ("heuristics", advice(candidate="wide", when=field("m") > 1), "h failed: a rule reads"),
-        ("heuristics", advice(candidate="wide", rank=field("m")), "h failed: a rule reads"),
-        ("heuristics", advice(candidate="absent"), "which fill lacks"),
+        ("heuristics", advice(spec=None), "whose spec must be a mapping or a function"),
+        ("heuristics", advice(candidate="wide", when=field("n") * 0 % 0), "h failed: a rule"),
     ],
 )
 def test_a_wrong_rule_is_laid_at_its_distributions_door(toy, hooks, adding, kind, item, message):

@@ -1,13 +1,12 @@
-"""Registers the target, what suits it, its compiler and its runtime."""
+"""Registers the target, its compiler and its runtime."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from rocke.plugin import Compiler, Device, Heuristic, Runtime, Toolchain, hookimpl, no_fork
+from rocke.plugin import Compiler, Device, Runtime, Toolchain, hookimpl, no_fork
 from rocke.target import Target
-from rocke_arch_sm90 import _attention, _backward, _gemm, _grouped_gemm
 from rocke_arch_sm90._target import TARGET
 
 _DLPACK_CUDA = 2
@@ -34,16 +33,6 @@ def _present() -> list[str]:
 @hookimpl
 def rocke_targets() -> list[Target]:
     return [TARGET]
-
-
-@hookimpl
-def rocke_heuristics() -> tuple[Heuristic, ...]:
-    return (
-        *_attention.HEURISTICS,
-        *_backward.HEURISTICS,
-        *_gemm.HEURISTICS,
-        *_grouped_gemm.HEURISTICS,
-    )
 
 
 @hookimpl

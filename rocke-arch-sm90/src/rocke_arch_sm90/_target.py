@@ -61,6 +61,7 @@ TARGET = Target(
     wave_size=32,
     max_threads=1024,
     max_grid_threads=2**36 - 32,
+    max_registers=255,
     shared_bytes=227 * 1024,
     compute_units=132,
     banks=BankRule(banks=32, read=_PHASES, write=_PHASES),

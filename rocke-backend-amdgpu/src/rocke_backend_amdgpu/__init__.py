@@ -1,6 +1,5 @@
 """What AMD targets share. Arch plugins build their `Target` from the parts here."""
 
-from rocke_backend_amdgpu._advice import shared_advice
 from rocke_backend_amdgpu._cdna import cdna_target, load_to_lds, transposing_read
 from rocke_backend_amdgpu._float8 import float8_conversions
 from rocke_backend_amdgpu._mfma import f8f6f4_mfmas, float8_mfmas, mfma
@@ -16,7 +15,6 @@ __all__ = [
     "float8_mfmas",
     "load_to_lds",
     "mfma",
-    "shared_advice",
     "transposing_load",
     "transposing_read",
     "wmma",

@@ -98,6 +98,7 @@ def cdna_target(
         description=description,
         is_default=is_default,
         wave_size=WAVE,
+        max_registers=512,  # with the accumulation registers
         shared_bytes=lds_bytes,
         compute_units=compute_units,
         dies=dies,

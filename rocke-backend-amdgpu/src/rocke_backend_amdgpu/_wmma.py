@@ -148,6 +148,7 @@ def wmma_target(
         processor=processor or name,
         description=description,
         wave_size=_WAVE,
+        max_registers=1024 if generation == "gfx12.5" else 256,
         shared_bytes=lds_bytes,
         compute_units=compute_units,
         dies=dies,

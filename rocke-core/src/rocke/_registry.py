@@ -147,6 +147,8 @@ def _malformed(item: object) -> Iterator[str]:
         rules = {"when": item.when, "rank": 0 if item.rank is None else item.rank}
         if not isinstance(item.priority, Real):
             yield "priority must be a number"
+        if not (isinstance(item.spec, Mapping) or callable(item.spec)):
+            yield "spec must be a mapping or a function"
     elif isinstance(item, Pass) and not isinstance(item.order, Real):
         yield "order must be a number"
     for name, rule in rules.items():

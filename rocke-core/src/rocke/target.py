@@ -203,6 +203,7 @@ class Target:
         is_default: `arch=None` means this target where there is no GPU.
         max_threads: In a workgroup.
         max_grid_threads: In all the workgroups of a launch.
+        max_registers: The most registers of 32 bits that one thread can have.
         dies: Consecutive workgroups go to this many dies in turn, each with its own cache.
     """
 
@@ -216,6 +217,7 @@ class Target:
     wave_size: int
     max_threads: int
     max_grid_threads: int
+    max_registers: int = 256
     shared_bytes: int
     compute_units: int
     dies: int = 1
@@ -239,14 +241,22 @@ class Target:
     @functools.cached_property
     def facts(self) -> Mapping[str, int]:
         """What a selection rule may read, as `field("target.dies")` and so on."""
-        names = ("wave_size", "max_threads", "shared_bytes", "compute_units", "dies")
+        names = ("wave_size", "max_threads", "max_registers", "shared_bytes", "compute_units")
+        halves = [atom for atom in self.mma_atoms if atom.dtype.bytes == 2]
+        smallest = min(halves, key=lambda atom: atom.shape, default=None)
         formats = {atom.formats for atom in self.mma_atoms}
         return {
             **{f"target.multiplies_{name}": (name, name) in formats for name in FLOAT8},
             "target.mixes_formats": any(a != b for a, b in formats),
             **{f"target.{name}": getattr(self, name) for name in names},
+            "target.dies": self.dies,
             "target.tensor_copy": self.tensor_copy is not None,
             "target.copy_bytes": max((atom.bytes for atom in self.copy_atoms), default=0),
+            "target.masks_copies": any(atom.can_mask for atom in self.copy_atoms),
+            "target.atom_rows": max((atom.shape[0] for atom in halves), default=0),
+            "target.atom_depth": smallest.shape[2] if smallest else 0,
+            "target.operand_copies": 2 ** sum(not x for x in smallest.a.lane) if smallest else 1,
+            "target.shared_atom_rows": max((x.shape[0] for x in self.shared_mma_atoms), default=0),
         }
 
     def pack(self) -> str:

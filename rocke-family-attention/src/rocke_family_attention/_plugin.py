@@ -1,19 +1,18 @@
-"""Registers the families and their candidates."""
+"""Registers the families, their candidates and their rules."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from rocke.family import family_from
-from rocke.plugin import Candidate, Family, hookimpl
+from rocke.plugin import Candidate, Family, Heuristic, hookimpl
 from rocke_family_attention._backward import _family as backward
-from rocke_family_attention._candidates import CANDIDATES
 from rocke_family_attention._conformance import CONFORMANCE
 from rocke_family_attention._design import validate
 from rocke_family_attention._program import INFERRED, program
 from rocke_family_attention._request import AttentionRequest
-from rocke_family_attention._space import SPACE
 from rocke_family_attention._spec import MAX_SPLITS, spec_fields
+from rocke_family_attention._tuning import CANDIDATES, HEURISTICS, SPACE
 
 _MODELS = {"dtype": ("fp16", "bf16"), "hdim_q": (64, 128), "nhead_q": (32,), "nhead_k": (32, 8, 4)}
 _PAGED = {"page_size": (16,), "inputs": ("block_table,cu_seqlens_q,seqused_k",)}
@@ -46,4 +45,9 @@ def rocke_families() -> list[Family]:
 
 @hookimpl
 def rocke_candidates() -> tuple[Candidate, ...]:
-    return (*CANDIDATES, *backward.CANDIDATES)
+    return CANDIDATES
+
+
+@hookimpl
+def rocke_heuristics() -> tuple[Heuristic, ...]:
+    return HEURISTICS

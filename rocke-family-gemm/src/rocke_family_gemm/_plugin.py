@@ -1,20 +1,19 @@
-"""Registers the families and their candidates."""
+"""Registers the families, their candidates and their rules."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
 from rocke.family import family_from
-from rocke.plugin import Candidate, Family, ShapeFormat, hookimpl
-from rocke_family_gemm._candidates import CANDIDATES
+from rocke.plugin import Candidate, Family, Heuristic, ShapeFormat, hookimpl
 from rocke_family_gemm._conformance import CONFORMANCE
 from rocke_family_gemm._formats import HALVES
 from rocke_family_gemm._grouped import _family as grouped
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._program import INFERRED, program
 from rocke_family_gemm._request import GemmRequest
-from rocke_family_gemm._space import SPACE
 from rocke_family_gemm._spec import MAX_SPLIT, spec_fields
+from rocke_family_gemm._tuning import CANDIDATES, HEURISTICS, SPACE
 
 
 def _shape_formats() -> tuple[ShapeFormat, ...]:
@@ -57,4 +56,9 @@ def rocke_families() -> list[Family]:
 
 @hookimpl
 def rocke_candidates() -> tuple[Candidate, ...]:
-    return (*CANDIDATES, *grouped.CANDIDATES)
+    return CANDIDATES
+
+
+@hookimpl
+def rocke_heuristics() -> tuple[Heuristic, ...]:
+    return HEURISTICS

@@ -15,6 +15,7 @@ import attrs
 from rocke._bundle._extents import stored_extents
 from rocke._compile._counts import shared_fields, shared_program, shared_spec
 from rocke._dispatch._choice import Choice, kernel_id
+from rocke._dispatch._names import checked_rules
 from rocke._dispatch._verdicts import advise, heuristics_of
 from rocke._errors import ArgumentError, BundleError
 from rocke._registry import registry
@@ -50,7 +51,7 @@ class Rules:
 
     def data(self) -> dict[str, Any]:
         family = self._family
-        own = [c for c in registry().all("candidates") if c.family == family.name]
+        own = checked_rules(registry(), family.name).candidates
         candidates = list(map(self._candidate, own))
         return {
             "problem": _problem(family.problem or _facts_as_inputs(family, self._requests)),

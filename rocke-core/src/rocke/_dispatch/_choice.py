@@ -10,11 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import define, field
 
-from rocke._dispatch._selector import (
-    Selector,
-    given_candidate,
-    selector_for,
-)
+from rocke._dispatch._selector import Selector, given_candidate, selector_for
 from rocke._dispatch._verdicts import Verdict, heuristics_of, judge, program_of
 from rocke._errors import PluginError, SpecError, UnsupportedError
 from rocke._fork import no_fork
@@ -97,8 +93,8 @@ class Choice:
 
     @property
     def _problems(self) -> tuple[str, ...]:
-        selector = self._selector
-        return *selector.plugins.problems, *selector.strays, *_skipped(selector, self.verdicts)
+        selector, skipped = self._selector, _skipped(self._selector, self.verdicts)
+        return *selector.plugins.problems, *selector.rules.faults.values(), *skipped
 
     @property
     def _family(self) -> Family:
@@ -194,6 +190,8 @@ def _given(selector: Selector, request: Request, candidate: str | None, spec: ob
         only, heuristics = given_candidate(family), []
     else:
         only = plugins.get("candidates", f"{family.name}.{candidate}", "candidate")
+        if only not in selector.rules.candidates:
+            raise PluginError(selector.rules.faults[only])
         heuristics = heuristics_of(plugins, only, target)
     given = {} if spec is None else family.spec_fields(spec)
     verdict = judge(family, only, heuristics, request, target, given)
@@ -224,6 +222,7 @@ def _choose(
         name, arch = selector.family.name, selector.target.name
         lines = [f"no {name} candidate serves this request on {arch}:"]
         lines += [*map(": ".join, reasons.items()), *selector.plugins.problems]
+        lines += selector.rules.faults.values()
         raise UnsupportedError("\n  ".join(lines), reasons)
     for why in _skipped(selector, verdicts):
         warn_once(why)

@@ -9,6 +9,7 @@ from typing import Any
 from attrs import frozen
 
 from rocke._dispatch._choice import family_of, kernel_id
+from rocke._dispatch._names import checked_rules
 from rocke._dispatch._verdicts import Verdict, heuristics_of, judge, program_of
 from rocke._errors import PluginError, UnsupportedError
 from rocke._registry import registry
@@ -33,7 +34,7 @@ class Point:
 def points_for(request: Request, target: Target) -> list[Point]:
     """The legal specs for a request. The first is what dispatch chooses with no table."""
     family, plugins = family_of(request), registry()
-    candidates = {c.name: c for c in plugins.all("candidates") if c.family == family.name}
+    candidates = {c.name: c for c in checked_rules(plugins, family.name).candidates}
     usual = {
         name: [h for h in heuristics_of(plugins, candidate, target) if h.tuned_for is None]
         for name, candidate in candidates.items()

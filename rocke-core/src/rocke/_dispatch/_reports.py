@@ -5,26 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rocke._dispatch._choice import family_of
-from rocke._dispatch._selector import homeless_entries, stray_heuristics
+from rocke._dispatch._names import checked_rules
+from rocke._dispatch._selector import homeless_entries
 from rocke._dispatch._verdicts import heuristics_of, judge
 from rocke._registry import registry
 from rocke.plugin import Candidate, Family, Request
 
 
 def plugin_problems() -> list[str]:
-    """The registry's, and the rules that fail for a family's example on some target."""
+    """The registry's problems, wrong names in rules, and the rules that fail for an example."""
     plugins = registry()
     problems = [*plugins.problems, *homeless_entries(plugins)]
     for family in plugins.all("families"):
-        problems += stray_heuristics(plugins, family)
-        example = family.conformance.example
+        rules, example = checked_rules(plugins, family.name), family.conformance.example
         try:
             family_of(example)
-            for candidate in plugins.all("candidates"):
-                if candidate.family == family.name:
-                    problems += _rule_faults(family, candidate, example)
+            for candidate in rules.candidates:
+                problems += _rule_faults(family, candidate, example)
         except Exception as error:  # this reports on plugins, whatever they raise
             problems.append(f"{plugins.owner('families', family.name)}'s example fails: {error!r}")
+        problems += rules.faults.values()
     return list(dict.fromkeys(problems))
 
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rocke._dispatch._compiled import Winner, add_selection
+from rocke._dispatch._names import checked_rules
 from rocke._dispatch._table_index import TableIndex
-from rocke._dispatch._verdicts import Verdict, heuristics_of, judge, whose
+from rocke._dispatch._verdicts import Verdict, heuristics_of, judge
 from rocke._registry import Registry
 from rocke._specialize import Function, Graph, Node, Specialized
 from rocke.plugin import Candidate, Family, Request
@@ -26,9 +27,9 @@ class Selector:
 
     def __init__(self, plugins: Registry, family: Family, target: Target) -> None:
         self.plugins, self.family, self.target = plugins, family, target
-        own = (each for each in plugins.all("candidates") if each.family == family.name)
+        self.rules = checked_rules(plugins, family.name)
+        own = self.rules.candidates
         self._advice = {each: TableIndex(heuristics_of(plugins, each, target)) for each in own}
-        self.strays = tuple(stray_heuristics(plugins, family))
         self.homeless = homeless_entries(plugins)
         self._is_stated = bool(family.problem) and hasattr(family.request, "stated")
         self._compiled = Specialized(self._compile)
@@ -71,15 +72,6 @@ def given_candidate(family: Family) -> Candidate:
     return Candidate(name="given", family=family.name, description="yours", spec={}, rank=0)
 
 
-def stray_heuristics(plugins: Registry, family: Family) -> Iterator[str]:
-    """The reports of the family's heuristics that are for a candidate which it lacks."""
-    for each in plugins.all("heuristics"):
-        name = f"{each.family}.{each.candidate}"
-        is_own = each.family == family.name and each.tuned_for is None
-        if is_own and not plugins.is_taken("candidates", name):
-            yield f"{whose(each)} is for a candidate {each.candidate!r}, which {family.name} lacks"
-
-
 @functools.lru_cache(maxsize=8)
 def homeless_entries(plugins: Registry) -> tuple[str, ...]:
     """The tuned entries that nothing installed can use, counted by table and cause."""
@@ -89,7 +81,7 @@ def homeless_entries(plugins: Registry) -> tuple[str, ...]:
             needs = [
                 ("families", "family", each.family),
                 ("candidates", "candidate", f"{each.family}.{each.candidate}"),
-                *(("targets", "arch", name) for name in each.targets or ()),
+                *(("targets", "arch", name) for name in each.target_names),
             ]
             lacking = (f"{noun} {n!r}" for kind, noun, n in needs if not plugins.is_taken(kind, n))
             if what := next(lacking, None):

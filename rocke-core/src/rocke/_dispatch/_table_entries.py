@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rocke._dispatch._verdicts import heuristics_of, judge, whose
+from rocke._dispatch._names import whose
+from rocke._dispatch._verdicts import heuristics_of, judge
 from rocke._registry import registry
 from rocke.plugin import Family, Heuristic, Request
 from rocke.target import Target
@@ -12,7 +13,7 @@ from rocke.target import Target
 
 def tuned_requests(family: Family, target: Target) -> Iterator[Request]:
     for each in registry().all("heuristics"):
-        is_own = each.family == family.name and target.name in (each.targets or ())
+        is_own = each.family == family.name and target.name in each.target_names
         if is_own and each.tuned_for is not None:
             request = _request_of(each, family, target)
             if not isinstance(request, str):
@@ -30,7 +31,7 @@ def entry_problems() -> Iterator[str]:
             for entry in (each for each in every if each.tuned_for is not None):
                 request = _request_of(entry, family, target)
                 if isinstance(request, str):
-                    yield f"{whose(entry)} is for no request of {family.name}: {request}"
+                    yield f"{whose(plugins, entry)} is for no request of {family.name}: {request}"
                 else:
                     verdict = judge(family, candidate, [*usual, entry], request, target, {})
                     yield from verdict.skipped

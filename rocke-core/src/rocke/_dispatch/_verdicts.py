@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
+from rocke._dispatch._names import checked_rules, whose
 from rocke._errors import ArgumentError
 from rocke._registry import Registry, registry
 from rocke.expr import Facts, Term, evaluate, first_failure
@@ -73,12 +74,8 @@ def _validated(
 
 
 def heuristics_of(plugins: Registry, candidate: Candidate, target: Target) -> list[Heuristic]:
-    own = (
-        heuristic
-        for heuristic in plugins.all("heuristics")
-        if (heuristic.family, heuristic.candidate) == (candidate.family, candidate.name)
-        and (heuristic.targets is None or target.name in heuristic.targets)
-    )
+    every = checked_rules(plugins, candidate.family).heuristics
+    own = (each for each in every if each.candidate == candidate.name and each.is_for(target))
     return sorted(own, key=lambda heuristic: heuristic.priority)
 
 
@@ -99,20 +96,15 @@ def advise(
     for heuristic in heuristics:
         with _blaming(heuristic):
             if evaluate(heuristic.when, facts | as_facts(fields)):
+                if callable(advice := heuristic.spec):
+                    advice = dict(advice(request, target))
+                    if not checked_rules(registry(), family.name).accepts(heuristic, advice):
+                        continue
                 names.append(heuristic.name)
-                advice = heuristic.spec
-                terms.update(advice(request, target) if callable(advice) else advice)
+                terms.update(advice)
                 ranker = ranker if heuristic.rank is None else heuristic
                 fields = _evaluate_in_order({**terms, **given}, facts)
     return fields, ranker, tuple(names)
-
-
-def whose(item: Candidate | Heuristic) -> str:
-    if isinstance(item, Heuristic):
-        return f"{registry().owner('heuristics', item.name)}'s heuristic {item.name}"
-    if registry().is_taken("candidates", name := f"{item.family}.{item.name}"):
-        return f"{registry().owner('candidates', name)}'s candidate {name}"
-    return "the given spec"
 
 
 @contextlib.contextmanager
@@ -121,7 +113,7 @@ def _blaming(item: Candidate | Heuristic) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, ArgumentError) else repr(error)
-        raise _RuleError(f"{whose(item)} failed: {cause}", item) from error
+        raise _RuleError(f"{whose(registry(), item)} failed: {cause}", item) from error
 
 
 def judge(
@@ -141,7 +133,7 @@ def judge(
         blamed = [h for h in heuristics if h is faulty or h.name in verdict.heuristics]
         if not (tuned := [h for h in blamed if h.tuned_for is not None]):
             break
-        skipped.append(f"{whose(tuned[-1])} is skipped: {verdict.reason}")
+        skipped.append(f"{whose(registry(), tuned[-1])} is skipped: {verdict.reason}")
         heuristics = [h for h in heuristics if h is not tuned[-1]]
     return evolve(verdict, skipped=tuple(skipped)) if skipped else verdict
 

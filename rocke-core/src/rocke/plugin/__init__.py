@@ -36,6 +36,7 @@ from rocke.plugin._family import (
 from rocke.plugin._hooks import API_VERSION, hookimpl
 from rocke.plugin._isolation import isolated
 from rocke.plugin._problem import Fact, Input, Problem
+from rocke.plugin._rule_set import RuleSet
 from rocke.plugin._shape_format import ShapeFile, ShapeFormat
 from rocke.plugin._table import tuning_table
 from rocke.plugin._tensor import Placeholder, Storage, Tensor
@@ -44,7 +45,7 @@ __all__ = [
     "API_VERSION", "Array", "Axis", "Call", "Candidate", "Case", "Command", "Compiler",
     "Conformance", "Device", "Emulator", "Engine", "Expected", "Extent", "Fact", "Family",
     "Heuristic", "Input", "Launch", "Lowering", "Pass", "Placeholder", "Problem", "Program",
-    "Request", "Resources", "Runner", "Runtime", "ShapeFile", "ShapeFormat", "Space", "Storage",
-    "Template", "Tensor", "TensorMap", "Toolchain", "choices", "dtype_name", "hookimpl", "isolated",
-    "no_fork", "numpy_dtype", "pack_arguments", "scalar_type", "tuning_table",
+    "Request", "Resources", "RuleSet", "Runner", "Runtime", "ShapeFile", "ShapeFormat", "Space",
+    "Storage", "Template", "Tensor", "TensorMap", "Toolchain", "choices", "dtype_name", "hookimpl",
+    "isolated", "no_fork", "numpy_dtype", "pack_arguments", "scalar_type", "tuning_table",
 ]  # fmt: skip

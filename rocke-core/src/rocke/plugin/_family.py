@@ -9,7 +9,7 @@ import numpy as np
 from attrs import Factory, frozen
 from numpy.typing import NDArray
 
-from rocke.expr import Condition, Facts, Term
+from rocke.expr import Condition, Expr, Facts, Term
 from rocke.ir import KernelDef
 from rocke.plugin._extent import Extent
 from rocke.plugin._problem import Problem
@@ -233,7 +233,7 @@ class Heuristic:
     """Advice that changes one candidate's spec or rank. It is inert without the family.
 
     Attributes:
-        targets: The names of those that it is for. None means all.
+        targets: The names of those that it is for, or a rule over a target's facts. None means all.
         when: It may read the request, the target, and the fields that the spec has so far.
         spec: Fields to replace, or a function from the request and the target to them.
         priority: Where heuristics disagree, the highest wins.
@@ -244,9 +244,20 @@ class Heuristic:
     name: str
     family: str
     candidate: str
-    targets: tuple[str, ...] | None = None
+    targets: tuple[str, ...] | Expr | None = None
     when: Term = True
     spec: Mapping[str, Term] | Callable[[Any, Target], Mapping[str, Term]] = Factory(dict)
     rank: Term | None = None
     priority: int = 0
     tuned_for: Mapping[str, Any] | None = None
+
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        """The targets that `targets` lists by name."""
+        return () if isinstance(self.targets, Expr) else self.targets or ()
+
+    def is_for(self, target: Target) -> bool:
+        """Whether `targets` covers this one."""
+        if isinstance(self.targets, Expr):
+            return bool(self.targets.evaluate(target.facts))
+        return self.targets is None or target.name in self.targets

@@ -43,6 +43,11 @@ def _running(target: Target, *, copy: bool = False) -> contextlib.AbstractContex
     return rocke.emulate(check=True, copy=copy)
 
 
+def _problems_of(distribution: str) -> list[str]:
+    is_own = re.compile(rf"(^| and ){re.escape(distribution)}[ ']").search
+    return list(filter(is_own, plugin_problems()))
+
+
 def _serves(request: Request) -> bool:
     try:
         rocke.dispatch(request)
@@ -66,9 +71,7 @@ class FamilySuite:
 
     def test_its_plugin_loads_and_its_example_is_served_where_it_has_cases(self) -> None:
         example = registry().get("families", self.family, "family").conformance.example
-        owner = registry().owner("families", self.family)
-        is_own = re.compile(rf"(^| and ){re.escape(owner)}[ ']").search
-        assert not list(filter(is_own, plugin_problems()))
+        assert not _problems_of(registry().owner("families", self.family))
         served = [arch for arch in rocke.targets() if _serves(attrs.evolve(example, arch=arch))]
         assert served, "it serves its example on no installed arch"
         tested = [arch for arch in rocke.targets() if cases(self.family, arch)]
@@ -113,6 +116,9 @@ class ArchSuite:
         if "probe" in metafunc.fixturenames:
             found = list(probes(rocke.get_target(self.arch)))
             metafunc.parametrize("probe", found, ids=[probe.name for probe in found])
+
+    def test_its_plugin_loads_and_its_heuristics_are_sound(self) -> None:
+        assert not _problems_of(registry().owner("targets", rocke.get_target(self.arch).name))
 
     @pytest.mark.sample(12)
     def test_an_atom_is_in_the_listing_and_computes_as_declared(self, probe: Probe) -> None:

@@ -1,4 +1,4 @@
-"""The family and its candidates. What is behind them is loaded when it is first needed."""
+"""The backward pass's family. What is behind it is loaded when it is first needed."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rocke.expr import Term, ceil_div, field, where
+from rocke.expr import Term, ceil_div, field
 from rocke.family import family_from
-from rocke.plugin import Candidate, Conformance, Space
+from rocke.plugin import Conformance
 from rocke_family_attention._backward._request import AttentionBackwardRequest
+from rocke_family_attention._tuning import BACKWARD_SPACE
 
 
 def _later(module: str, name: str) -> Callable[..., Any]:
@@ -85,48 +86,5 @@ FAMILY = family_from(
         * (3 * field("hdim_q") + 2 * field("hdim_v")),
     ),
     served=_SERVED,
-    space=Space(
-        specs=_later("_space", "specs"),
-        smaller=_later("_space", "smaller"),
-        stand_ins=_later("_conformance", "stand_ins"),
-    ),
-)
-
-
-def _splits() -> Term:
-    """As many as leave a compute unit a few tiles of 128 keys. Causal ones differ in length."""
-    jobs = field("batch") * field("nhead_k") * ceil_div(field("seqlen_k"), 128)
-    most = field("target.compute_units") * where(field("is_banded"), 4, 2)
-    splits: Term = 1
-    for parts in (2, 3, 4, 5, 6, 7, 8, 16):
-        splits = where((field("spec.group") % parts == 0) & (jobs * parts <= most), parts, splits)
-    return where(field("seqlen_q") >= 512, splits, 1)
-
-
-CANDIDATES = (
-    Candidate(
-        name="tiled",
-        family=FAMILY.name,
-        description="on the matrix units",
-        spec={
-            "together": field("spec.tile_d") + field("spec.tile_dv") <= 256,
-            "splits": _splits(),
-            "mask_free": field("spec.plain"),
-        },
-        rank=20,
-    ),
-    Candidate(
-        name="scalar",
-        family=FAMILY.name,
-        description="slow, but takes fp32 and any head size",
-        spec={
-            "kernel": "scalar",
-            "tile_d": 1,
-            "tile_dv": 1,
-            "vector": 1,
-            "near": False,
-            "mask_run": 0,
-        },
-        rank=90,
-    ),
+    space=BACKWARD_SPACE._replace(stand_ins=_later("_conformance", "stand_ins")),
 )

@@ -1,30 +1,28 @@
-"""The candidates. They suit any target; a target's heuristics tune them."""
+"""The forward pass's candidates. They suit any target, and the rules tune them for it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rocke.expr import Condition, Expr, Term, field, gcd, maximum, minimum, where
+from rocke.expr import Condition, Expr, Term, field, gcd, maximum, where
 from rocke.plugin import Candidate
 from rocke_family_attention._program import GROUP, ROWS, row_tiles
+from rocke_family_attention._tuning._traits import IS_DECODED, IS_FP8, SEEN, UNITS
 
 
 def _splits(packed: Expr | int) -> Term:
     """As many as give each compute unit eight waves, with at least 256 keys each."""
-    seen = minimum(field("seqlen_k"), field("left") + field("right") + field("seqlen_q"))
     waves = row_tiles(field("spec.tile_q"), packed) * field("spec.waves")
     splits: Term = 1
     for parts in (2, 4, 8, 16, 32, 64, 128):
-        is_idle = waves * parts <= field("target.compute_units") * 8
-        splits = where(is_idle & (seen >= parts * 256), parts, splits)
+        splits = where((waves * parts <= UNITS * 8) & (parts * 256 <= SEEN), parts, splits)
     return where(field("splits") == 0, splits, field("splits"))
 
 
 _PREFILL: Mapping[str, Term] = {"tile_q": 128, "waves": 8, "splits": maximum(field("splits"), 1)}
 _IS_WIDE = maximum(field("hdim_q"), field("hdim_v")) > 128
-_IS_LOADED = _IS_WIDE | (field("kv_dtype") != field("dtype"))
+_IS_LOADED = _IS_WIDE | IS_DECODED
 """The output, or the decoding of fp8, takes many of the registers."""
-_IS_FP8 = field("products") == "fp8"
 _IS_ALONE = field("spec.waves") == 1
 """One wave has nobody to share K with."""
 
@@ -37,10 +35,7 @@ CANDIDATES = (
         name="tiled",
         family="attention",
         description="for prefill and mixed batches",
-        spec={
-            **_PREFILL,
-            "tile_k": where(_IS_LOADED & ~_IS_FP8, 32, 64),
-        },
+        spec={**_PREFILL, "tile_k": where(_IS_LOADED & ~IS_FP8, 32, 64)},
         rank=20,
     ),
     Candidate(
@@ -58,7 +53,7 @@ CANDIDATES = (
         spec={
             "waves": where(_IS_WIDE | (ROWS > 32), 4, where(ROWS > 16, 2, 1)),
             "tile_q": field("spec.waves") * 16,
-            "tile_k": where(_IS_ALONE & ~_IS_FP8, 16, 32),
+            "tile_k": where(_IS_ALONE & ~IS_FP8, 16, 32),
             "k_buffers": where(_IS_ALONE, 0, 1),
             "mask_free": False,
             "splits": _splits(GROUP),

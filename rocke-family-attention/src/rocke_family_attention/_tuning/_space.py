@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from rocke.expr import Term
 from rocke.plugin import Space
 from rocke.target import Target
+from rocke_family_attention._backward._request import AttentionBackwardRequest
 from rocke_family_attention._design import MAX_HEAD
 from rocke_family_attention._request import AttentionRequest
 
@@ -67,19 +69,49 @@ def _prefill(request: AttentionRequest, target: Target, rows: int) -> Iterator[_
                 yield {**tile, "splits": splits}
 
 
-def _smaller(request: AttentionRequest) -> AttentionRequest:
-    """One KV head with its queries, over ragged tiles."""
-    group = request.nhead_q // request.nhead_k
-    is_scalar = request.dtype == "fp32" or max(request.hdim_q, request.hdim_v or 0) > MAX_HEAD
-    rows, keys = (8, 100) if is_scalar else (300, 700)
-    queries = rows if request.causal == "top_left" else -(-rows // group)  # few would see few keys
+def _backward(request: AttentionBackwardRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
+    """The two kernels' times add up, so each one's fields are varied with the other's fixed."""
+    yield "tiled", {}
+    steps = (64, 128) if target.shared_mma_atoms else (32, 64)
+    for kernel, waves, step, buffers in itertools.product(("dq", "dkv"), (4, 8), steps, (1, 2, 3)):
+        fields = {"waves": waves, "step": step, "buffers": buffers}
+        yield "tiled", {f"{kernel}_{name}": value for name, value in fields.items()}
+    yield from (("tiled", {"together": together}) for together in (False, True))
+    if request.batch * request.nhead_k * request.seqlen_k <= 512 * target.compute_units:
+        yield from (("tiled", {"splits": splits}) for splits in (1, 2, 4, 8))
+    if target.tensor_copy:
+        for pingpong, persistent in itertools.product((False, True), repeat=2):
+            yield "tiled", {"pingpong": pingpong, "persistent": persistent}
+    else:
+        for atom, held in itertools.product((16, 32), ("registers", "lds")):
+            yield "tiled", {"atom": atom, "held": held}
+
+
+def _smaller(request: Any, queries: int, keys: int) -> Any:
+    """The request for one KV head and its queries, cut to lengths that leave ragged tiles."""
     return request.replace(
         batch=min(request.batch, 2),
-        nhead_q=group,
+        nhead_q=request.nhead_q // request.nhead_k,
         nhead_k=1,
         seqlen_q=min(request.seqlen_q, queries),
         seqlen_k=min(request.seqlen_k, keys),
     )
 
 
-SPACE = Space(specs=_specs, smaller=_smaller)
+def _is_scalar(request: Any) -> bool:
+    return request.dtype == "fp32" or max(request.hdim_q, request.hdim_v or 0) > MAX_HEAD
+
+
+def _smaller_forward(request: AttentionRequest) -> Any:
+    rows, keys = (8, 100) if _is_scalar(request) else (300, 700)
+    # Under a top-left mask, few queries would see few keys.
+    heads = 1 if request.causal == "top_left" else request.nhead_q // request.nhead_k
+    return _smaller(request, -(-rows // heads), keys)
+
+
+def _smaller_backward(request: AttentionBackwardRequest) -> Any:
+    return _smaller(request, 9, 9) if _is_scalar(request) else _smaller(request, 300, 300)
+
+
+SPACE = Space(specs=_specs, smaller=_smaller_forward)
+BACKWARD_SPACE = Space(specs=_backward, smaller=_smaller_backward)

@@ -10,6 +10,7 @@ from rocke.expr import Term, evaluate
 from rocke.plugin import Space
 from rocke.target import Target
 from rocke_family_gemm._formats import HALVES
+from rocke_family_gemm._grouped._request import GroupedGemmRequest
 from rocke_family_gemm._inputs import GATED
 from rocke_family_gemm._problem import VECTOR_BYTES
 from rocke_family_gemm._program import INFERRED, tiles
@@ -147,4 +148,18 @@ def _smaller(request: GemmRequest) -> GemmRequest:
     return request.replace(**sizes, **dense, batch=min(request.batch, 2))
 
 
+def _grouped(request: GroupedGemmRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
+    """Groups differ, so tiles of twice the average are worth a try."""
+    batch = request.as_batch(2 * int(request.facts()["M"]), request.groups)
+    return (each for each in _specs(batch, target) if each[1].get("split_k", 1) == 1)
+
+
+def _smaller_grouped(request: GroupedGemmRequest) -> GroupedGemmRequest:
+    small = _smaller(request.as_batch(request.total, 1)).facts()
+    total, columns, depth = (int(small[size]) for size in "MNK")
+    groups = min(request.groups, 3)
+    return request.replace(total=total, N=columns, K=depth, groups=groups)
+
+
 SPACE = Space(specs=_specs, smaller=_smaller)
+GROUPED_SPACE = Space(specs=_grouped, smaller=_smaller_grouped)

@@ -1,9 +1,11 @@
-"""The candidates. They suit any target with 64 KiB of LDS; a target's heuristics tune them."""
+"""The candidates. They suit any target with 64 KiB of LDS; the rules tune them for it."""
 
 from __future__ import annotations
 
 import functools
 import operator
+
+from attrs import evolve
 
 from rocke.expr import Condition, Expr, Term, field, minimum, where
 from rocke.plugin import Candidate
@@ -11,10 +13,13 @@ from rocke_family_gemm._formats import FLOAT4, FLOAT8
 from rocke_family_gemm._problem import IS_GATED
 from rocke_family_gemm._program import tiles
 
+BOTH = "gemm grouped_gemm"
+
 _M, _N, _K = field("M"), field("N"), field("K")
-_BYTES = field("bytes_ab")
-_HAS_BLOCKS = field("block_k") == 128
-_UNITS = field("target.compute_units")
+BYTES = field("bytes_ab")
+HAS_BLOCKS = field("block_k") == 128
+UNITS = field("target.compute_units")
+IS_K_MAJOR = (field("order_a") == "R") & (field("order_b") == "C")
 _TILES = tiles(field("spec.tile_m"), field("spec.tile_n"))
 _FEW_ROWS = where(_M <= 16, 16, where(_M <= 32, 32, 64))
 
@@ -25,7 +30,7 @@ def _is_foreign(fact: str) -> Expr:
 
 
 _IS_MIXED = field("dtype") != field("dtype_b")
-_IS_WIDENED = (_BYTES == 1) & (
+IS_WIDENED = (BYTES == 1) & (
     _is_foreign("dtype") | _IS_MIXED & (_is_foreign("dtype_b") | ~field("target.mixes_formats"))
 )
 
@@ -34,13 +39,13 @@ def _split(least_depth: int) -> Term:
     """The most parts of K that idle compute units can take, none of them too shallow."""
     split: Term = 1
     for parts in (2, 4, 8, 16):
-        split = where((_TILES * parts <= _UNITS) & (parts * least_depth <= _K), parts, split)
+        split = where((_TILES * parts <= UNITS) & (parts * least_depth <= _K), parts, split)
     return split
 
 
 def _aligned(size: int) -> tuple[Condition, ...]:
     def vectors(operand: str) -> Expr:
-        return field(f"spec.vector_{operand}") * _BYTES >= size
+        return field(f"spec.vector_{operand}") * BYTES >= size
 
     return (
         Condition(vectors("a"), f"the rows of A are not aligned to {size} bytes"),
@@ -51,8 +56,8 @@ def _aligned(size: int) -> tuple[Condition, ...]:
 
 def _depth(size: int) -> Term:
     """The terms in that many bytes of registers, or those of one block of scales."""
-    terms = size // where(_IS_WIDENED, 2, _BYTES)
-    return where(_HAS_BLOCKS, minimum(terms, 128), terms)
+    terms = size // where(IS_WIDENED, 2, BYTES)
+    return where(HAS_BLOCKS, minimum(terms, 128), terms)
 
 
 # Half of a gated tile fits only the smaller scaled atom, which takes 128 terms.
@@ -69,7 +74,7 @@ def _spec(name: str, tile: tuple[Term, Term, Term], warps: tuple[int, Term]) -> 
     }
 
 
-CANDIDATES = (
+_DENSE = (
     Candidate(
         name="producer",
         family="gemm",
@@ -84,13 +89,13 @@ CANDIDATES = (
         description="best when its tiles fill three quarters of the GPU",
         spec={
             # Block scales need a second set of sums.
-            **_spec("large", (where(_HAS_BLOCKS, 128, 256), 128, _depth(128)), (4, 2)),
+            **_spec("large", (where(HAS_BLOCKS, 128, 256), 128, _depth(128)), (4, 2)),
             "chiplet_swizzle": True,
         },
-        rank=where((_M > 128) & (_N > 128) & (_TILES * 4 >= _UNITS * 3), 10, 50),
+        rank=where((_M > 128) & (_N > 128) & (_TILES * 4 >= UNITS * 3), 10, 50),
         conditions=(
             *_aligned(16),
-            Condition(~_IS_WIDENED, "its tiles leave no registers to widen {dtype} in"),
+            Condition(~IS_WIDENED, "its tiles leave no registers to widen {dtype} in"),
         ),
     ),
     Candidate(
@@ -123,4 +128,8 @@ CANDIDATES = (
         spec={**_spec("general", (64, 64, _GENERAL_DEPTH), (2, 2)), "persistent": _TILES > 2**20},
         rank=40,
     ),
+)
+CANDIDATES = (
+    *_DENSE,
+    *(evolve(each, family="grouped_gemm", spec={**each.spec, "split_k": 1}) for each in _DENSE),
 )
