@@ -67,6 +67,21 @@ def test_matmul_takes_torch_tensors_and_so_does_its_replay(make):
         assert_product(result, a, b)
 
 
+def test_a_product_is_right_for_each_new_count_of_rows():
+    a, b = operands(200, 384, 7168)
+    for rows in range(65, 200, 5):
+        assert_product(matmul(a[:rows], b), a[:rows], b)
+
+
+def test_decoding_is_right_for_each_new_length():
+    q, cache = integers(2, 8, 1, 128) / 8, integers(2, 2, 8, 1400, 128)
+    for length in range(1100, 1400, 17):
+        k, v = cache[..., :length, :].contiguous()
+        expected = torch.softmax(q.double() @ k.double().mT / 128**0.5, -1) @ v.double()
+        result = scaled_dot_product_attention(q, k, v)
+        torch.testing.assert_close(result.double(), expected, rtol=2**-7, atol=2**-9)
+
+
 def test_a_replay_notices_an_output_that_is_an_input_or_is_less_aligned():
     plan, (a, b) = plan_for(256, 256, 256), operands(256, 256, 256)
     spare = torch.zeros(256 * 256 + 1, dtype=a.dtype, device="cuda")

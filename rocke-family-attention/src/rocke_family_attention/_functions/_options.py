@@ -34,7 +34,8 @@ def flash_options(
 
 
 def attend(*arrays: Any, dropout_p: Any = 0.0, seed: Any = None, **options: Any) -> Any:
-    if dropout_p := read_float("dropout_p", scalar("dropout_p", dropout_p)):
+    is_off = type(dropout_p) is float and not dropout_p  # reading it would take a microsecond
+    if not is_off and (dropout_p := read_float("dropout_p", scalar("dropout_p", dropout_p))):
         options |= {"dropout_p": dropout_p, "seed": _new_seed(arrays[0]) if seed is None else seed}
     return rocke.run("attention", *arrays, **options)
 

@@ -35,9 +35,9 @@ def scaled_dot_product_attention(
     The mask broadcasts. True means attend, and a float is added to the score. `return_lse` gives
     `(out, lse)`, where lse is `[..., heads, queries]`.
     """
-    return _sdpa(
-        query, key, value, mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
-        enable_gqa=enable_gqa, seed=seed, return_lse=return_lse, arch=arch,
+    return attend(
+        query, key, value, mask=attn_mask, dropout_p=dropout_p, seed=seed, arch=arch,
+        return_lse=bool(return_lse), **sdpa_options(is_causal, scale, enable_gqa),
     )  # fmt: skip
 
 
