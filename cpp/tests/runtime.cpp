@@ -73,6 +73,7 @@ void checks_a_launch_after_the_bundle_is_closed(rocke_bundle* bundle) {
   rocke_bundle_close(bundle);
   CHECK(!rocke_selection_is_exact(selection) && !rocke_selection_workspace_bytes(selection));
   CHECK(!strcmp(rocke_selection_candidate(selection), "general"));
+  CHECK(strstr(rocke_selection_missing(selection), R"("K": 4096, "M": 4096, "N": 4096)"));
 
   alignas(16) static char data[32];
   const auto launch = [&](std::vector<rocke_array> arrays) {

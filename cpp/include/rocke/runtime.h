@@ -44,8 +44,9 @@ rocke_status rocke_problem_set_int(rocke_problem* problem, const char* name, int
 rocke_status rocke_problem_set_float(rocke_problem* problem, const char* name, double value);
 rocke_status rocke_problem_set_text(rocke_problem* problem, const char* name, const char* value);
 
-/* ROCKE_OK, or ROCKE_ERROR_UNSUPPORTED with each candidate's reason in rocke_last_error. A
- * malformed problem is ROCKE_ERROR_ARGUMENT. Neither of these two needs a GPU. */
+/* ROCKE_OK, or ROCKE_ERROR_UNSUPPORTED with each candidate's reason in rocke_last_error, whose
+ * last line is the problem as a line of a file of shapes for `rocke bundle`. A malformed problem is
+ * ROCKE_ERROR_ARGUMENT. Neither of these two needs a GPU. */
 rocke_status rocke_bundle_supports(const rocke_bundle* bundle, const rocke_problem* problem);
 rocke_status rocke_bundle_select(const rocke_bundle* bundle, const rocke_problem* problem,
                                  rocke_selection** selection);
@@ -56,6 +57,8 @@ const char* rocke_selection_kernel_id(const rocke_selection* selection);
 const char* rocke_selection_candidate(const rocke_selection* selection);
 /* 0 if the bundle may lack the kernels that the rules prefer. These are right all the same. */
 int rocke_selection_is_exact(const rocke_selection* selection);
+/* Unless it is exact, the problem as a line of a file of shapes for `rocke bundle`; or else "". */
+const char* rocke_selection_missing(const rocke_selection* selection);
 size_t rocke_selection_workspace_bytes(const rocke_selection* selection);
 
 /* The kernels, in launch order. One with an empty grid is not launched. Any result may be NULL. */

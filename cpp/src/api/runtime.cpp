@@ -117,6 +117,10 @@ int rocke_selection_is_exact(const rocke_selection* selection) {
   return selection && selection->chosen->is_exact;
 }
 
+const char* rocke_selection_missing(const rocke_selection* selection) {
+  return selection ? selection->chosen->missing.c_str() : "";
+}
+
 size_t rocke_selection_workspace_bytes(const rocke_selection* selection) {
   return selection ? selection->chosen->workspace_bytes : 0;
 }

@@ -228,14 +228,34 @@ void plan(const Manifest& manifest, const Family& family, const Facts& facts, Se
   }
 }
 
+// The problem as a line of a file of shapes.
+std::string shape_line(std::string_view family, std::string_view arch, const Fields& fields) {
+  std::string line = cat("{\"family\": ", json_quote(family), ", \"arch\": ", json_quote(arch));
+  for (const auto& [name, field] : fields) {
+    write(line, ", ", json_quote(name), ": ");
+    if (const std::string* text = std::get_if<std::string>(&field)) {
+      line += json_quote(*text);
+    } else if (const int64_t* number = std::get_if<int64_t>(&field)) {
+      append(line, *number);
+    } else {
+      append(line, Fact{std::get<double>(field)});
+    }
+  }
+  return line + "}";
+}
+
 }  // namespace
 
 Selection select(const Manifest& manifest, std::string_view name, const Fields& fields,
                  std::optional<int> compute_units) {
+  const auto remedy = [&](std::string_view option) {
+    return cat("\nadd this line to a file of shapes for `rocke bundle", option, "`:\n",
+               shape_line(name, manifest.arch, fields));
+  };
   const auto found = manifest.families.find(name);
   if (found == manifest.families.end()) {
     fail(ROCKE_ERROR_UNSUPPORTED, "the bundle has no family ", quote(name, 40), "; ",
-         choices(name, keys_of(manifest.families)));
+         choices(name, keys_of(manifest.families)), remedy(""));
   }
   const Family& family = found->second;
   Facts facts(family.names);
@@ -243,8 +263,11 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
   for (const auto& [slot, value] : family.target_facts) facts.values[slot] = value;
 
   Facts local = facts;
+  std::string option;
   if (const auto slot = family.names.find("target.compute_units"); slot && compute_units) {
     local.values[*slot] = Int{*compute_units};
+    if (local.values[*slot] != facts.values[*slot])
+      write(option, " --compute-units ", *compute_units);
   }
 
   Judge judge(family, local, facts);
@@ -260,12 +283,13 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
       Selection chosen{verdict.candidate, verdict.program, is_exact, 0, {}, {}};
       for (const auto& [slot, count] : verdict.counts) facts.values[slot] = count;
       plan(manifest, family, facts, chosen);
+      if (!is_exact) chosen.missing = shape_line(name, manifest.arch, fields);
       return chosen;
     }
     write(reasons, "\n  ", verdict.candidate->name, ": ", verdict.reason);
   }
   fail(ROCKE_ERROR_UNSUPPORTED, "no ", name, " kernel of the bundle serves this problem on ",
-       manifest.arch, ":", reasons);
+       manifest.arch, ":", reasons, remedy(option));
 }
 
 }  // namespace rocke

@@ -28,6 +28,7 @@ struct Selection {
   size_t workspace_bytes;
   std::vector<Array> arrays;  // the workspace comes first
   std::vector<Step> steps;
+  std::string missing = {};  // unless it is exact, the problem as a line of a file of shapes
 };
 
 // For a GPU of so many compute units, or else of as many as the bundle was built for.

@@ -157,6 +157,7 @@ PYBIND11_MODULE(_native, module) {
   // These let the tests hold the C runtime against Python's.
   py::class_<Selection>(module, "Selection", py::module_local())
       .def("describe", describe)
+      .def("missing", [](const Selection& own) { return rocke_selection_missing(own.pointer); })
       .def("launch", launch);
 
   py::class_<Bundle>(module, "Bundle", py::module_local())

@@ -10,7 +10,7 @@ from rocke_family_attention._backward import _family as backward
 from rocke_family_attention._conformance import CONFORMANCE
 from rocke_family_attention._design import validate
 from rocke_family_attention._program import INFERRED, program
-from rocke_family_attention._request import AttentionRequest
+from rocke_family_attention._request import AttentionRequest, with_mask_seen
 from rocke_family_attention._spec import MAX_SPLITS, spec_fields
 from rocke_family_attention._tuning import CANDIDATES, HEURISTICS, SPACE
 
@@ -34,6 +34,7 @@ _FAMILY = family_from(
     run_time_counts={"splits": MAX_SPLITS},
     conformance=CONFORMANCE,
     served=_SERVED,
+    call_variants=with_mask_seen,
     space=SPACE,
 )
 

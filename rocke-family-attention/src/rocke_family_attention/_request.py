@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -211,6 +212,12 @@ TENSORS = AttentionRequest.declared.tensors
 def read_inputs(text: str) -> dict[str, str]:
     """The optional tensors in a list such as `"block_table,mask:fp16"`, with their types."""
     return dict(AttentionRequest.declared.inputs.parse(text))
+
+
+def with_mask_seen(fields: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """What a call states of an aligned mask that is near, which kernels then read in runs."""
+    if "mask" in read_inputs(fields.get("inputs") or ""):
+        yield {"mask_alignment": ALIGNMENT, **{f"mask_stride_{x}": 0 for x in "bhq"}, **fields}
 
 
 def canonical_inputs(text: object) -> str:

@@ -87,20 +87,19 @@ KINDS: Mapping[str, Mapping[str, Kind]] = {
 """For each input, by the word that stands for them. The first is the default."""
 
 
-def match_in_one_row(inputs: Mapping[str, Kind]) -> Expr:
-    """Whether a request's inputs are these, but for how they vary from row to row."""
+def alike_in_one_row(name: str, kind: Kind) -> list[str]:
+    """The kinds of that input which an array for one row cannot tell from this one."""
 
     def in_a_row(kind: Kind) -> Kind:
         block = kind.block[1:] if "m" in kind.axes else kind.block
         return kind._replace(axes=kind.axes.replace("m", ""), block=block)
 
-    def words(name: str) -> list[str]:
-        if name not in inputs:
-            return [""]
-        return [
-            word for word, kind in KINDS[name].items() if in_a_row(kind) == in_a_row(inputs[name])
-        ]
+    return [word for word, each in KINDS[name].items() if in_a_row(each) == in_a_row(kind)]
 
+
+def match_in_one_row(inputs: Mapping[str, Kind]) -> Expr:
+    """Whether a request's inputs are these, but for how they vary from row to row."""
+    words = {x: alike_in_one_row(x, inputs[x]) if x in inputs else [""] for x in KINDS}
     return functools.reduce(
-        operator.and_, (is_one_of(field(f"inputs.{x}"), words(x)) for x in KINDS)
+        operator.and_, (is_one_of(field(f"inputs.{x}"), words[x]) for x in KINDS)
     )

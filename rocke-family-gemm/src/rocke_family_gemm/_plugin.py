@@ -11,7 +11,7 @@ from rocke_family_gemm._formats import HALVES
 from rocke_family_gemm._grouped import _family as grouped
 from rocke_family_gemm._legality import design
 from rocke_family_gemm._program import INFERRED, program
-from rocke_family_gemm._request import GemmRequest
+from rocke_family_gemm._request import GemmRequest, in_one_row
 from rocke_family_gemm._spec import MAX_SPLIT, spec_fields
 from rocke_family_gemm._tuning import CANDIDATES, HEURISTICS, SPACE
 
@@ -44,6 +44,7 @@ _FAMILY = family_from(
     run_time_counts={"split_k": MAX_SPLIT},
     conformance=CONFORMANCE,
     served=_SERVED,
+    call_variants=in_one_row,
     space=SPACE,
     shape_formats=_shape_formats,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rocke import ArgumentError
@@ -22,7 +23,15 @@ from rocke.family import (
 from rocke_family_gemm._arrays import bind_product
 from rocke_family_gemm._broadcast import Fused, access_steps
 from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES, INPUT_DTYPES, OUTPUT_DTYPES
-from rocke_family_gemm._inputs import ACTIVATIONS, GATED, KINDS, OF_FORMULA, SCALES, Kind
+from rocke_family_gemm._inputs import (
+    ACTIVATIONS,
+    GATED,
+    KINDS,
+    OF_FORMULA,
+    SCALES,
+    Kind,
+    alike_in_one_row,
+)
 from rocke_family_gemm._problem import IS_GATED, LAYOUTS, MAX_SIZE, Matrix, Result
 
 MOST_INT8_TERMS = (2**31 - 1) // 128**2
@@ -130,6 +139,18 @@ def read_inputs(text: str) -> dict[str, Kind]:
     """The kind of each input in a list such as `"bias:fp32,residual:bf16"`."""
     words = GemmRequest.declared.inputs.parse(text)
     return {name: KINDS[name][word] for name, word in words.items()}
+
+
+def in_one_row(fields: Mapping[str, Any], size: str = "M") -> Iterator[dict[str, Any]]:
+    """What a call states if its product has one row, and a range of requests includes that.
+
+    Its arrays then look row-major, and their inputs look the same for every row.
+    """
+    if 1 in (rows if isinstance(rows := fields[size], range) else [rows]):
+        kinds = read_inputs(fields.get("inputs") or "").items()
+        inputs = ",".join(f"{name}:{alike_in_one_row(name, kind)[0]}" for name, kind in kinds)
+        layout = f"R{fields.get('layout', 'RCR').strip()[1]}R"
+        yield {**fields, size: 1, "inputs": inputs, "layout": layout}
 
 
 def known_formula(epilogue: object, inputs: str) -> str | None:

@@ -23,7 +23,7 @@ from rocke._registry import registry
 from rocke._runtime._devices import with_compute_units
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._plan import Plan
-from rocke._runtime._serving import require_compiling
+from rocke._runtime._serving import remedy_for, require_compiling
 from rocke.expr import Condition, Term, first_failure, from_data
 from rocke.ir import KernelDef, Type, parse
 from rocke.ir._types import parse_type
@@ -113,7 +113,8 @@ class Bundle:
         if plan := self.find(choice, exact=False):
             return plan
         raise UnsupportedError(
-            f"the bundle has neither {choice.kernel_id} nor a kernel that can stand in for it"
+            f"the bundle has neither {choice.kernel_id} nor a kernel that can stand in for it; "
+            f"{remedy_for(choice)}"
         )
 
     def find(self, choice: Choice, *, exact: bool) -> Plan | None:

@@ -19,14 +19,15 @@ import attrs
 from rocke._bundle import _format
 from rocke._bundle._reader import Bundle, engine_build_id, open_bundle
 from rocke._bundle._rules import Rules
+from rocke._bundle._warm import Requests, choices_for
 from rocke._compile._compiler import compile_kernel
 from rocke._compile._counts import shared_spec
 from rocke._compile._lowering import prepare
-from rocke._dispatch._choice import Choice, dispatch, family_of
+from rocke._compile._workers import precompile
+from rocke._dispatch._choice import Choice, family_of
 from rocke._errors import ArgumentError, BundleError
 from rocke._runtime._devices import get_target
 from rocke.ir import KernelDef, serialize
-from rocke.plugin import Request
 from rocke.target import Target
 
 _SCRATCH = re.compile(r"\.rocke-[0-9a-f]{32}\.tmp")
@@ -35,38 +36,41 @@ _SCRATCH = re.compile(r"\.rocke-[0-9a-f]{32}\.tmp")
 
 def build_bundle(
     folder: str | os.PathLike[str],
-    requests: Iterable[Request],
+    requests: Requests,
     *,
     binaries: bool = True,
     compiler: str | None = None,
     compute_units: Sequence[int] = (),
+    jobs: int | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Bundle:
     """Write the kernels that dispatch chooses for these requests, and the rules. It needs no GPU.
 
     Args:
         folder: A new or empty one, or an earlier bundle to replace. It changes only on success.
+        requests: Requests, `RequestRange`s, and paths of files of shapes.
         binaries: With False, nothing is compiled: whoever opens the bundle does that.
         compute_units: The counts of the cards or partitions whose choices it should hold. By
             default it is the target's, whatever GPU is here. Its kernels are right on any.
+        jobs: The processes that compile, by default one for each core.
         progress: It is told how many kernels are done, of how many.
     """
     if compiler is not None and not binaries:
         raise ArgumentError(f"the compiler is {compiler!r}, but no binaries are wanted")
     by_target: defaultdict[str, list[Choice]] = defaultdict(list)
     with _staged(Path(folder)) as staging:
-        for request in dict.fromkeys(requests):
-            family_of(request)  # refuses what is no request
-            target = get_target(request.arch)
-            for count in compute_units or (target.compute_units,):
-                by_target[target.name].append(dispatch(request, compute_units=count))
+        for choice in choices_for(
+            requests, lambda x: compute_units or [get_target(x).compute_units]
+        ):
+            by_target[choice.target.name].append(choice)
         if not by_target:
             raise ArgumentError("a bundle needs at least one request")
         distinct = {
-            (name, shared_spec(c._family, c.spec, choices[0].target)): c
-            for name, choices in by_target.items()
-            for c in choices
+            (c._family, shared_spec(c._family, c.spec, own[0].target), own[0].target): c
+            for own in by_target.values()
+            for c in own
         }
+        precompile(list(distinct) if binaries else [], jobs=jobs, compiler=compiler)
         total = sum(len(choice._program.launches) for choice in distinct.values())
         done = iter(range(1, total + 1))
 

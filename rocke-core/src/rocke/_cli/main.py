@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import rocke
-from rocke._cli._bundle import bundle
+from rocke._cli._bundle import bundle, warm
 from rocke._cli._kernels import check, compile_command, explain, run
 from rocke._cli._layout import layout
 from rocke._cli._new import new
@@ -70,6 +70,7 @@ def _broken(name: str, why: str) -> click.Command:
         compile_command,
         check,
         bundle,
+        warm,
         new,
         layout,
         selftest,

@@ -34,18 +34,24 @@ def plan_for(choice: _Choice, family: Family, program: Program, compiler: str | 
     if plan:
         return plan
     require_compiling(choice.kernel_id)
-    toolchain = find_toolchain(target := choice.target, compiler)
-    flavor = choose_flavor(target, None, toolchain)
-    setting = (registry(), toolchain.identity, flavor, cache_dir(), backend())
-    shared = shared_spec(family, choice.spec, target)
     return Plan(
         request=choice.request,
         spec=choice.spec,
-        target=target,
-        kernels=_kernels(family, shared, target, compiler, setting),
+        target=choice.target,
+        kernels=compiled_kernels(family, choice.spec, choice.target, compiler),
         family=family,
         program=program,
     )
+
+
+def compiled_kernels(
+    family: Family, spec: Any, target: Target, compiler: str | None
+) -> tuple[CompiledKernel, ...]:
+    """A spec's kernels, from memory, from the disk or from the compiler."""
+    toolchain = find_toolchain(target, compiler)
+    flavor = choose_flavor(target, None, toolchain)
+    setting = (registry(), toolchain.identity, flavor, cache_dir(), backend())
+    return _kernels(family, shared_spec(family, spec, target), target, compiler, setting)
 
 
 @functools.lru_cache(maxsize=256)

@@ -104,6 +104,14 @@ class Choice:
     def _program(self) -> Program:
         return program_of(self._family, self.spec, self.target)
 
+    @property
+    @no_fork()
+    def shape_line(self) -> str:
+        """The request as a line of a file of shapes, for `rocke bundle` or `rocke warm`."""
+        from rocke._dispatch._shapes import exact_line
+
+        return exact_line(self._selector, self.request)
+
     @no_fork()
     def build(self) -> tuple[KernelDef, ...]:
         """The IR of the kernels, in launch order."""
@@ -205,9 +213,9 @@ def _best(plugins: Registry, family: Family, target: Target, request: Request) -
     selector = selector_for(plugins, family, target)
     if path := os.environ.get(RECORD_SHAPES):
         with no_fork():
-            from rocke._dispatch._shapes import record, shape_line  # Few processes record.
+            from rocke._dispatch._shapes import exact_line, record  # Few processes record.
 
-            record(path, shape_line(family.name, target.name, request))
+            record(path, exact_line(selector, request))
     if winner := selector.winner(request):
         return Choice(selector, request, winner[1], winner[2])
     with no_fork():

@@ -28,7 +28,7 @@ Winner = tuple[float, str, Any]
 """A rank, a candidate's name and its spec. The least of these wins."""
 
 _DECLINED: Winner = (math.inf, chr(0x10FFFF), None)
-_UNSET = object()
+UNSET = object()
 _MAX_SPECS = 4096
 
 
@@ -53,7 +53,7 @@ def add_selection(
             function.add("if {} in {}: return None", [known.get(x, FAIL) for x in names], entries)
         conditions = (lower(condition.holds) for condition in candidate.conditions)
         if all(node.value or not node.is_constant for node in conditions):
-            contenders.append(_Contender(graph, lower, family, target, candidate, index.rules))
+            contenders.append(Contender(graph, lower, family, target, candidate, index.rules))
 
     function.add("best = {}", _DECLINED)
     for contender in sorted(contenders, key=lambda each: each.bound):
@@ -62,7 +62,7 @@ def add_selection(
     function.add("return None if best is {} else best", _DECLINED)
 
 
-class _Contender(dict[tuple[Any, ...], Callable[..., Winner]]):
+class Contender(dict[tuple[Any, ...], Callable[..., Winner]]):
     """One candidate. It maps the values of its varying fields to the function that ranks them.
 
     Attributes:
@@ -83,13 +83,13 @@ class _Contender(dict[tuple[Any, ...], Callable[..., Winner]]):
         whens = ((each, lower(each.when)) for each in heuristics)
         self._heuristics = [each for each, when in whens if when.value or not when.is_constant]
         ranks = (candidate.rank, *(each.rank for each in self._heuristics))
-        self._ranks = [lower(rank) for rank in ranks if rank is not None]
-        self.bound = min(rank.low for rank in self._ranks), candidate.name
+        self.ranks = [lower(rank) for rank in ranks if rank is not None]
+        self.bound = min(rank.low for rank in self.ranks), candidate.name
 
     def add_to(self, function: Function, given: Mapping[str, Term]) -> None:
         """Add the lines that replace `best` if this candidate is better."""
         self._parameters = function.parameters
-        self._fields, self._ranker = self._advise(function, given)
+        self._fields, self._ranker = self.advise(function, given)
         nodes = dict.fromkeys((*self._fields.values(), self._ranker))
         self._key = [node for node in nodes if not node.is_constant]
         # 1, 1.0 and True are one key, but not one spec.
@@ -99,12 +99,10 @@ class _Contender(dict[tuple[Any, ...], Callable[..., Winner]]):
         function.add(f"found = {{}}[{{}}]({arguments})", self, key, *self._parameters)
         function.add("if found < best: best = found")
 
-    def _advise(
-        self, function: Function, given: Mapping[str, Term]
-    ) -> tuple[dict[str, Node], Node]:
+    def advise(self, function: Function, given: Mapping[str, Term]) -> tuple[dict[str, Node], Node]:
         """The fields after every heuristic, and the index of the rank that counts."""
         graph, lower = self._graph, self._lower
-        unset, ranker, ranks = graph.constant(_UNSET), graph.constant(0), 0
+        unset, ranker, ranks = graph.constant(UNSET), graph.constant(0), 0
         wanted = {**self._family.inferred, **self._candidate.spec}
         terms = {name: lower(term) for name, term in wanted.items()}
         optional: set[str] = set()
@@ -153,7 +151,7 @@ class _Contender(dict[tuple[Any, ...], Callable[..., Winner]]):
         graph, family, target = self._graph, self._family, self._target
         fields = {name: values.get(node, node.value) for name, node in self._fields.items()}
         try:
-            spec = legal_spec(family, {k: v for k, v in fields.items() if v is not _UNSET}, target)
+            spec = legal_spec(family, {k: v for k, v in fields.items() if v is not UNSET}, target)
             conditions = (*self._candidate.conditions, *program_of(family, spec, target).conditions)
         except ArgumentError:
             return lambda *_: _DECLINED
@@ -162,7 +160,7 @@ class _Contender(dict[tuple[Any, ...], Callable[..., Winner]]):
         function = Function(self._parameters)
         for condition in conditions:
             function.require(simplify(fill(self._lower(condition.holds))), _DECLINED)
-        rank = simplify(fill(self._ranks[values.get(self._ranker, self._ranker.value)]))
+        rank = simplify(fill(self.ranks[values.get(self._ranker, self._ranker.value)]))
         function.add(
             "return {}, {}, {}",
             rank if rank.types <= NUMBERS else FAIL,

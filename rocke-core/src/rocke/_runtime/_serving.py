@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from rocke._errors import ArgumentError, CompileError
 from rocke._fork import no_fork
+from rocke._registry import registry
+
+_log = logging.getLogger("rocke")
 
 
 class Source(Protocol):
@@ -24,6 +28,8 @@ class Source(Protocol):
 class _Serving:
     bundles: tuple[Source, ...] = ()
     may_compile: bool = True
+    missed: set[str] = Factory(set)
+    """The ids of the kernels whose absence has been reported."""
 
 
 _blocks: list[_Serving] = []
@@ -48,6 +54,8 @@ def _change(edit: Callable[[_Serving], None], block: _Serving) -> None:
 def serve(*bundles: Source, compile: bool = True) -> Iterator[None]:
     """Take kernels from these bundles, in every thread and for every way to ask for one.
 
+    For each kernel that they lack, the log `rocke` is warned once, with the request to add.
+
     Args:
         compile: With False, nothing is compiled. A bundle's most similar kernel that is right
             stands in for one that it lacks, and if there is none, that is a `CompileError`. An
@@ -65,16 +73,39 @@ def serve(*bundles: Source, compile: bool = True) -> Iterator[None]:
 
 
 def served_plan(choice: Any) -> Any:
+    """A plan from the bundles that are served, or None if its kernels are to be compiled."""
     serving = serving_now()
-    ways = (True,) if serving.may_compile else (True, False)
     usable = [bundle for bundle in serving.bundles if serving.may_compile or bundle.has_binaries]
-    plans = (bundle.find(choice, exact=exact) for exact in ways for bundle in usable)
-    return next(filter(None, plans), None)
+
+    def find(exact: bool) -> Any:
+        return next(filter(None, (each.find(choice, exact=exact) for each in usable)), None)
+
+    if plan := find(exact=True):
+        return plan
+    if not (serving.may_compile or (plan := find(exact=False))):
+        require_compiling(choice.kernel_id, remedy_for(choice))
+    if usable and choice.kernel_id not in serving.missed:
+        serving.missed.add(choice.kernel_id)
+        outcome = "a similar kernel stands in" if plan else "it is compiled"
+        _log.warning(
+            "rocke: no bundle has %s, so %s; %s", choice.kernel_id, outcome, remedy_for(choice)
+        )
+    return plan
 
 
-def require_compiling(what: str) -> None:
+def remedy_for(choice: Any) -> str:
+    """What to do about a bundle that lacks a choice's kernels. The last line can be pasted."""
+    if choice.is_pinned:
+        return "the spec was given, and a bundle holds only those that dispatch chooses"
+    units = choice.target.compute_units
+    is_usual = units == registry().target(choice.target.name).compute_units
+    command = "rocke bundle" if is_usual else f"rocke bundle --compute-units {units}"
+    return f"add this line to a file of shapes for `{command}`:\n{choice.shape_line}"
+
+
+def require_compiling(what: str, remedy: str = "add it to a bundle that has binaries") -> None:
     if not serving_now().may_compile:
         raise CompileError(
-            f"compiling is forbidden while serving, and no bundle has {what} or a kernel that can "
-            "stand in for it; add this request to a bundle that has binaries"
+            f"compiling is forbidden while serving, and no bundle with binaries has {what} or a "
+            f"kernel that can stand in for it; {remedy}"
         )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from rocke._dispatch._shapes import kind_of, shape_fields
+from rocke._dispatch._shapes import hidden_inputs, kind_of, shape_fields
 from rocke._dtypes import dtype_name
 from rocke._errors import ArgumentError
 from rocke._shape_files._rows import column_name
@@ -31,6 +31,7 @@ class Fields:
         self.kinds = {column_name(field.alias): kind_of(hints[field.name]) for field in fields}
         self.defaults = {column_name(field.alias): field.default for field in fields}
         self.required = [name for name, value in self.defaults.items() if value is attrs.NOTHING]
+        self.hidden = {column_name(name): each for name, each in hidden_inputs(family).items()}
         self.formats: list[ShapeFormat] = list(getattr(family, "shape_formats", tuple)())
 
     def __str__(self) -> str:
@@ -87,7 +88,12 @@ class Columns:
     def _reading(self, fields: Fields, names: tuple[str, ...]) -> Reading:
         """A column that is passed over by mistake would leave a field at its default."""
         format = next((x for x in fields.formats if x.matches(names, self._file_name)), None)
-        read = {*fields.aliases, *_OF_ANY_FAMILY, *(format.columns if format else ())}
+        read = {
+            *fields.aliases,
+            *fields.hidden,
+            *_OF_ANY_FAMILY,
+            *(format.columns if format else ()),
+        }
         for name in sorted(read.intersection(names)):
             if names.count(name) > 1:
                 raise ArgumentError(f"there are two columns {name!r}; remove one")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rocke._dispatch._shapes import key_of
+from rocke._dispatch._shapes import key_of, make_request
 from rocke._errors import ArgumentError, UnsupportedError, choices
 from rocke._registry import registry
 from rocke._runtime._devices import get_target
@@ -33,6 +33,7 @@ def read_shapes(
     defaults: Mapping[str, str] | None = None,
     note: Callable[[str], None],
     skipped: dict[int, str] | None = None,
+    keeps_hidden: bool = False,
 ) -> list[Request]:
     """The distinct requests in a file of shapes, in order.
 
@@ -42,6 +43,7 @@ def read_shapes(
         defaults: Values for the columns that a row lacks, or leaves blank.
         note: It is told once of each thing that is passed over or skipped.
         skipped: It gets the reason, by line, for each row of another tool's that no request states.
+        keeps_hidden: Read the columns that say where a call's arrays lay, such as `alignment`.
     """
     notes: dict[str, None] = {}
     skipped = {} if skipped is None else skipped
@@ -53,7 +55,7 @@ def read_shapes(
             defaults={column_name(name): value for name, value in (defaults or {}).items()},
             note=notes.setdefault,
         )
-        return _Reader(file, family, skipped).read()
+        return _Reader(file, family, skipped, keeps_hidden).read()
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
     finally:
@@ -90,7 +92,8 @@ class _Distinct:
 
     def add(self, fields: Fields, request: Request) -> None:
         required = (getattr(request, fields.aliases[name], None) for name in fields.required)
-        sizes = (fields, request.arch, *required)
+        hidden = getattr(request, "_placement", ())
+        sizes = (fields, request.arch, hidden, *required)
         if (first := self._first.setdefault(sizes, request)) is not request:
             if first == request:
                 return
@@ -103,7 +106,9 @@ class _Distinct:
 
 
 class _Reader:
-    def __init__(self, file: ShapeFile, family: str | None, skipped: dict[int, str]) -> None:
+    def __init__(
+        self, file: ShapeFile, family: str | None, skipped: dict[int, str], keeps_hidden: bool
+    ) -> None:
         plugins = registry()
         families = (
             [plugins.get("families", family, "family")] if family else plugins.all("families")
@@ -112,7 +117,7 @@ class _Reader:
         self._file, self._is_filtered, self._skipped = file, bool(family), skipped
         self._translators: dict[str, Callable[[Values], Values]] = {}
         self._shapes = _Distinct()
-        self._is_log = False
+        self._is_log, self._keeps_hidden = False, keeps_hidden
         for name in sorted(file.defaults.keys() - self._columns.known):
             remedy = choices(name, sorted(self._columns.known))
             raise ArgumentError(f"no request has the field {name!r}; {remedy}")
@@ -219,6 +224,12 @@ class _Reader:
             for name, alias in fields.aliases.items()
             if name in given and name not in theirs
         }
+        for name in sorted(given.keys() & fields.hidden.keys() - theirs.keys()):
+            if self._keeps_hidden and not format:
+                own = fields.hidden[name]
+                stated[own.name] = read_value(own.name, given[name], own.kind, row.separator)
+            else:
+                self._file.note(f"the column {name!r} is no field, and is passed over")
         if "arch" in given and "arch" not in theirs:
             stated["arch"] = str(given["arch"])
         if missing := [fields.aliases[name] for name in fields.required if name not in available]:
@@ -251,11 +262,10 @@ class _Reader:
             if (alias := fields.aliases.get(name)) and alias not in stated:
                 values[alias] = read_value(alias, text, fields.kinds[name], "")
         values["arch"] = self._file.arch or values.get("arch")
-        make: Callable[..., Request] = fields.family.request
         try:
-            return make(**values)
+            return make_request(fields.family, values)
         except ArgumentError:
             lower = {name: x.lower() if isinstance(x, str) else x for name, x in values.items()}
             with contextlib.suppress(ArgumentError):
-                return make(**lower)
+                return make_request(fields.family, lower)
             raise

@@ -192,6 +192,8 @@ class Family:
             only at an array's first byte.
         served: What `rocke bundle` serves unless it is told otherwise: grids of values for the
             request's fields, the others being the example's. By default the conformance cases.
+        call_variants: From the fields of a `RequestRange`, of which some are `range`s, the other
+            fields that `bind` states for some such arrays. Warming up covers those too.
         space: What `rocke tune` searches. By default the candidates.
         signature: The `rocke.family.Signature` that `request`, `bind`, `problem` and `extents` come
             from, if they do. rocke-torch makes an op from it.
@@ -211,6 +213,7 @@ class Family:
     problem: Problem | None = None
     extents: Mapping[str, Extent] = Factory(dict)
     served: Sequence[Mapping[str, Sequence[Any]]] = ()
+    call_variants: Callable[[Mapping[str, Any]], Iterable[Mapping[str, Any]]] = lambda fields: ()
     space: Space | None = None
     signature: Any = None
     shape_formats: Callable[[], Iterable[ShapeFormat]] = tuple

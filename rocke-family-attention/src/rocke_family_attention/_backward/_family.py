@@ -10,6 +10,7 @@ from rocke.expr import Term, ceil_div, field
 from rocke.family import family_from
 from rocke.plugin import Conformance
 from rocke_family_attention._backward._request import AttentionBackwardRequest
+from rocke_family_attention._request import with_mask_seen
 from rocke_family_attention._tuning import BACKWARD_SPACE
 
 
@@ -56,6 +57,7 @@ FAMILY = family_from(
         "near": field("is_near"),
     },
     validate=_later("_design", "validate"),
+    call_variants=with_mask_seen,
     program=_later("_program", "program"),
     conformance=Conformance(
         example=AttentionBackwardRequest(

@@ -6,6 +6,7 @@ from rocke.family import family_from
 from rocke_family_gemm._grouped._conformance import CONFORMANCE
 from rocke_family_gemm._grouped._program import INFERRED, program, validate
 from rocke_family_gemm._grouped._request import GroupedGemmRequest
+from rocke_family_gemm._request import in_one_row
 from rocke_family_gemm._spec import spec_fields
 from rocke_family_gemm._tuning import GROUPED_SPACE
 
@@ -24,4 +25,5 @@ FAMILY = family_from(
         {"dtype": ("fp16", "bf16"), "N": (33,), "K": (33,)},
     ),
     space=GROUPED_SPACE,
+    call_variants=lambda fields: in_one_row(fields, "total"),
 )
