@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import rocke
+from rocke._bundle._rules import Rules
 from rocke._cli.main import main
 from rocke._registry import registry
 from rocke.plugin import Heuristic, hookimpl
@@ -86,3 +87,15 @@ def test_a_misspelt_heuristic_leaves_a_prefill_its_kernel(spec, message):
     assert choice.kernel_id == usual
     assert "mine's heuristic typo is ignored" in choice.explanation
     assert message in choice.explanation
+
+
+@pytest.mark.parametrize(("name", "is_carried"), [("stages", True), ("stagse", False)])
+def test_a_bundle_leaves_out_a_function_that_gives_a_misspelt_field(name, is_carried):
+    advice = Heuristic(
+        name="mine", family="gemm", candidate="general", spec=lambda *_: {name: 1}, rank=0
+    )
+    with use_plugins({"mine": declaring("heuristics", advice)}):
+        choice = rocke.dispatch(GemmRequest(16, 64, 64))
+        data = Rules(rocke.families()["gemm"], [choice], lambda _: 0).data()
+    carried = [rule["name"] for each in data["candidates"] for rule in each["heuristics"]]
+    assert (choice.candidate == "general") == ("mine" in carried) == is_carried

@@ -63,6 +63,7 @@ class Rules:
 
     def _candidate(self, candidate: Candidate) -> dict[str, Any]:
         heuristics = list(self._heuristics(candidate))
+        faults = checked_rules(registry(), self._family.name).faults
         wanted, applied = {}, []
         for choice in self._choices:
             with contextlib.suppress(ArgumentError):  # then the rules decline in the bundle too
@@ -80,6 +81,8 @@ class Rules:
             "heuristics": [
                 self._heuristic(each, [request for request, names in applied if each.name in names])
                 for each in heuristics
+                # A function that only ever gave wrong names must not lend its rank in C either.
+                if each not in faults or any(each.name in names for _, names in applied)
             ],
             "variants": [self._variant(wanted[key]) for key in sorted(wanted)],
         }

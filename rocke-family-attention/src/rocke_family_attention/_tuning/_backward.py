@@ -86,9 +86,8 @@ rule("tiled", "one-loop", BOTH_HEADS > 256, lean=True, mask_free=False)
 rule = RULES.on(_FAMILY, HAS_WARPGROUPS)
 _HAS_TMA = field("is_mappable") & (field("vector") == 8)
 _STEP = where(HEAD <= 64, 32, 16)
-rule(
-    "tiled", "staged", ~_HAS_TMA, held="lds", dq_waves=8, dkv_waves=8, dq_step=_STEP, dkv_step=_STEP
-)
+rule("tiled", "staged", ~_HAS_TMA, held="lds", dq_waves=8, dkv_waves=8)
+rule("tiled", "staged-steps", ~_HAS_TMA, dq_step=_STEP, dkv_step=_STEP)
 # wgmma reads its operands in panels of 64 features.
 _D, _DV = (ceil_div(field(head), 64) * 64 for head in ("hdim_q", "hdim_v"))
 rule("tiled", "wgmma", _HAS_TMA, atom=64, tile_d=_D, tile_dv=_DV, held="lds", together=HEAD <= 128)

@@ -72,7 +72,7 @@ rule("wide", "rings", _CAN_COPY, **_RINGS, tile_k=64)
 
 # A long tile of keys shares the barriers. With wide heads, a wave has its SIMD to itself.
 rule = RULES.on("attention", HAS_RINGS & HAS_LARGE_ATOMS)
-rule("tiled", "long-steps", _IS_LONG & ~IS_PAGED & ~HAS_DROPOUT, tile_k=128)
+rule("tiled", "long-steps", _IS_LONG, tile_k=where(IS_PAGED | HAS_DROPOUT, 64, 128))
 rule("wide", "32x32", _CAN_COPY, atom=32, waves=4)
 rule("sparse", "rings", _CAN_COPY & _HAS_LARGE_BLOCKS, **_RINGS)
 

@@ -41,7 +41,8 @@ rule = RULES.on(BOTH, _HAS_LARGE_ATOMS & _HAS_RINGS)
 _RING = {"pipeline": "compv4", "direct_to_lds": True, "stages": 3}
 rule("medium skinny", "ring", minimum(*_VECTORS) * BYTES == 16, **_RING)
 rule("large", "ring", direct_to_lds=True, stages=4)
-rule("large", "ring-blocks", HAS_BLOCKS, **_RING, tile_n=128, tile_k=128, warp_m=4, warp_n=2)
+_ONE_BLOCK = {"tile_n": 128, "tile_k": 128 // BYTES, "warp_m": 4, "warp_n": 2}
+rule("large", "ring-blocks", HAS_BLOCKS, **_RING, **_ONE_BLOCK)
 # The larger atom needs half as many scales.
 rule("large", "fp4", field("dtype") == "float4_e2m1fn_x2", pipeline="compv4", warp_tile_m=32)
 

@@ -100,21 +100,24 @@ def _split(tile: _Tile) -> Expr:
     return where(parts < 4, parts, where(parts < 8, parts // 2 * 2, parts // 4 * 4))
 
 
-def _spec(tile: _Tile, split: Term = 1) -> dict[str, Term]:
+def _layout(tile: _Tile) -> dict[str, Term]:
     """wgmma takes four waves along M. Of two such groups, one multiplies while the other waits."""
     is_wgmma = tile.m >= 64
     return {
         "tile_m": tile.m,
         "tile_n": tile.n,
-        "tile_k": minimum(tile.k * 2 // BYTES, where(_HAS_BLOCKS, 128, 512)),
         "warp_m": tile.m // 16 if is_wgmma else 1,
         "warp_n": 1 if is_wgmma else 4 // tile.warp_k,
         "warp_k": tile.warp_k,
         "stages": where(_HAS_BLOCKS & (tile.k > 128), 8, tile.stages),
-        "split_k": split,
         "persistent": is_wgmma,
         "chiplet_swizzle": is_wgmma,
     }
+
+
+def _spec(tile: _Tile, split: Term = 1) -> dict[str, Term]:
+    depth = minimum(tile.k * 2 // BYTES, where(_HAS_BLOCKS, 128, 512))
+    return {**_layout(tile), "tile_k": depth, "split_k": split}
 
 
 RULES = RuleSet()
@@ -134,11 +137,11 @@ rule("producer", "deep", _IS_LONG, stages=8)
 
 # All these tiles suit a gate. The sums of a wide one leave too few registers for block scales.
 rule = RULES.on("grouped_gemm", HAS_WARPGROUPS)
-rule("producer", "first", **_spec(_FIRST_GATED))
+rule("producer", "first", **_layout(_FIRST_GATED))
 for tile in _TALL, _LARGE, _WIDE:
     is_better = _grouped_estimate(tile.m, tile.n) < _grouped_estimate(_ROWS, _COLUMNS)
     has_room = ~_HAS_BLOCKS | (tile.n <= 128)
-    rule("producer", f"{tile.m}x{tile.n}", has_room & is_better, **_spec(tile))
+    rule("producer", f"{tile.m}x{tile.n}", has_room & is_better, **_layout(tile))
 
 # wgmma's sums lie in pairs, so without a TMA store whole rows go out through LDS.
 rule = RULES.on(BOTH, HAS_WARPGROUPS)
