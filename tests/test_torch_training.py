@@ -8,6 +8,7 @@ import pytest
 
 import rocke
 from manual import ROOT
+from rocke.plugin import Placeholder
 
 torch = pytest.importorskip("torch")
 rocke_torch = pytest.importorskip("rocke_torch")
@@ -22,9 +23,12 @@ def test_the_loss_of_a_compiled_block_follows_eager_pytorchs(arch, emulation, mo
     theirs = list(example["train"](model, batches))
 
     calls, run = Counter(), rocke.run
-    monkeypatch.setattr(
-        rocke, "run", lambda name, *a, **k: calls.update([name]) or run(name, *a, **k)
-    )
+
+    def counted(name, first, *others, **options):
+        calls.update([] if isinstance(first, Placeholder) else [name])
+        return run(name, first, *others, **options)
+
+    monkeypatch.setattr(rocke, "run", counted)
     steps = example["train"](compiled, batches)
     ours = [next(steps)]
     assert calls == {"gemm": 5, "attention": 1}

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 import rocke
+from rocke.plugin import Placeholder
 
 
 class Place:
@@ -61,12 +62,12 @@ def place(request):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the calls that reach rocKE, by family."""
+    """Counts the calls that reach rocKE, by family, but for those that only trace."""
     counts, run = Counter(), rocke.run
 
     def counted(family, *arrays, **options):
         result = run(family, *arrays, **options)
-        counts[family] += 1
+        counts.update([] if isinstance(arrays[0], Placeholder) else [family])
         return result
 
     monkeypatch.setattr(rocke, "run", counted)

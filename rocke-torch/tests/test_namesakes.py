@@ -316,3 +316,20 @@ def test_a_product_is_queued_on_the_stream_that_it_is_given(place, is_handle):
     result = rocke_torch.matmul(a, a, stream=stream.cuda_stream if is_handle else stream)
     stream.synchronize()
     assert (result == 32).all()
+
+
+def test_no_size_or_bound_is_compiled_into_a_graph(place):
+    def step(q, starts, most, cache, weight):
+        on, n = {"emulate": place.emulate}, q.shape[0]
+        packed = rocke_torch.flash_attn_varlen_func(q, q, q, starts, starts, most, most, **on)
+        cached = rocke_torch.flash_attn_with_kvcache(q[:, None], cache, cache.clone(), **on)
+        heads = cache.transpose(1, 2)
+        dense = rocke_torch.scaled_dot_product_attention(heads, heads, heads, **on)
+        return packed, cached, dense, rocke_torch.matmul(cache.view(n, -1, 32), weight, **on)
+
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for n, most, keys in (5, 3, 17), (7, 4, 24), (9, 9, 8):
+            q, cache = place.randn(n, 2, 32), place.randn(n, keys, 2, 32)
+            inputs = q, int32(place, 0, most, n), most, cache, place.randn(n, 32, keys + 1)
+            assert all(map(torch.equal, compiled(*inputs), step(*inputs)))

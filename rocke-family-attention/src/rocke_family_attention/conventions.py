@@ -12,13 +12,13 @@ from rocke import ArgumentError, UnsupportedError
 from rocke_family_attention._flex import is_flex_mask, read_flex_mask
 
 __all__ = [
-    "flag", "flash_settings", "integer", "read_blocks", "refuse_features", "require_packed",
-    "scalar",
+    "FEATURES", "flag", "flash_settings", "integer", "read_blocks", "refuse_features",
+    "require_packed", "scalar",
 ]  # fmt: skip
 
 _BLOCK_SIZE = 128
 
-_FEATURES = {
+FEATURES = {
     "mm_prefix_range": ("ranges of tokens that see each other both ways",),
     "rswa_prefix_lens": ("a prefix that is seen beyond the window",),
     "rswa_window": ("a prefix that is seen beyond the window",),
@@ -56,7 +56,7 @@ def integer(name: str, value: Any) -> Any:
 
 def _is_array(value: object) -> bool:
     """`torch.compile` can tell the type of a symbolic number, but not its attributes."""
-    return not isinstance(value, int | float) and hasattr(value, "ndim")
+    return value is not None and not isinstance(value, (int, float)) and hasattr(value, "ndim")
 
 
 def _has_axes(value: Any) -> bool:
@@ -109,7 +109,7 @@ def require_packed(name: str, array: Any, *lead: str) -> None:
 def refuse_features(**keywords: Any) -> None:
     """Of vLLM's and AITER's `unified_attention`. Raises an `UnsupportedError` if one is in use."""
     for name, value in keywords.items():
-        feature, *unused = _FEATURES[name]
+        feature, *unused = FEATURES[name]
         if value is not None and (_has_axes(value) or value not in unused):
             raise UnsupportedError(
                 f"{name} is {value!r:.40}, which asks for {feature}; rocKE does not "

@@ -107,7 +107,7 @@ class Result(Matrix, Out):
 
 def order_of(array: Tensor, default: str) -> str:
     """Whether its last two axes lie by rows, R, or by columns, C."""
-    if min(array.shape[-2:]) <= 1:
+    if array.shape[-2] <= 1 or array.shape[-1] <= 1:
         return default
     rows, columns = map(abs, array.strides[-2:])
     return "R" if not rows or 0 < columns <= rows else "C"

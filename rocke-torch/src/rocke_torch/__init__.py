@@ -1,24 +1,23 @@
 """rocKE for PyTorch: ops with autograd, and a backend for `torch.compile`."""
 
-from rocke_torch._attention import scaled_dot_product_attention
-from rocke_torch._backend import Backend
-from rocke_torch._flash import (
+from rocke_torch._attention import (
+    block_sparse_attention,
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
-)
-from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
-from rocke_torch._inference import (
-    block_sparse_attention,
     flash_attn_with_kvcache,
     fp8_attention,
     sage_attention,
+    scaled_dot_product_attention,
     unified_attention,
 )
-from rocke_torch._report import Decision
+from rocke_torch._backend import Backend
+from rocke_torch._backend._report import Decision
+from rocke_torch._families import run
+from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
 
 __all__ = [
     "Backend",
@@ -35,6 +34,7 @@ __all__ = [
     "grouped_matmul",
     "linear",
     "matmul",
+    "run",
     "sage_attention",
     "scaled_dot_product_attention",
     "scaled_matmul",

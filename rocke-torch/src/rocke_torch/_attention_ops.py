@@ -1,8 +1,9 @@
-"""The ops behind attention, forward and backward. Each is a pure function: its seed is an input."""
+"""The ops behind attention, and their gradients. Each is pure: dropout's seed is an input."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,186 +11,81 @@ from torch import Tensor
 
 import rocke
 import rocke_family_attention as family
-from rocke_torch._bridge import call
-from rocke_torch._library import define, packed
-
-_Gradients = tuple[Tensor, Tensor, Tensor]
+from rocke_torch._arguments import with_unit_stride
+from rocke_torch._op import Gradient, Named, Op
 
 
-def _sdpa(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    emulate: str | None,
-    arch: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    out = _sdpa_result(q, k, v)
-    _, lse = call(
-        _attend, emulate, q, k, v, out, mask=mask, scale=scale, seed=seed, dropout_p=dropout_p,
-        causal="top_left" if is_causal else None, return_lse=True, arch=arch,
-    )  # fmt: skip
-    return out, lse
-
-
-def _attend(*arrays: Any, **options: Any) -> Any:
-    return rocke.run("attention", *arrays, **options)
-
-
-def _sdpa_result(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _add_result(named: Named) -> None:
     """Its heads lie inside its positions if q's do, so that merging them needs no copy."""
-    if not (q.dim() == k.dim() == v.dim() == 4 and q.shape[0] == k.shape[0]) or (
-        k.shape[:3] != v.shape[:3]
-    ):
-        raise rocke.ArgumentError(
-            f"q, k and v have the shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}; "
-            "pass [batch, heads, positions, features], with k and v alike but for their features"
-        )
+    q, v = named["q"], named["v"]
+    if not q.dim() == named["k"].dim() == v.dim() == 4:
+        raise rocke.ArgumentError("q, k and v need the axes [batch, heads, positions, features]")
     (batch, heads, positions, _), features = q.shape, v.shape[3]
-    shape, row = (batch, heads, positions, features), heads * features
-    if q.stride(1) < q.stride(2) and row:
-        strides = positions * row, features, row, 1
-        return q.new_empty_strided(shape, strides, dtype=result_dtype(q))
-    return q.new_empty(shape, dtype=result_dtype(q))
+    if q.stride(1) < q.stride(2) and (row := heads * features):
+        shape, strides = (batch, heads, positions, features), (positions * row, features, row, 1)
+        dtype = torch.bfloat16 if q.itemsize == 1 else q.dtype
+        named["out"] = q.new_empty_strided(shape, strides, dtype=dtype)
 
 
-def result_dtype(q: Tensor) -> torch.dtype:
-    return torch.bfloat16 if q.itemsize == 1 else q.dtype
+def _sdpa(q: Any, k: Any, v: Any, is_causal: bool, out: Any = None, **named: Any) -> Any:
+    causal = "top_left" if is_causal else None
+    return rocke.run("attention", q, k, v, out, **named, causal=causal, return_lse=True)
 
 
-def _sdpa_fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _sdpa_result(q, k, v), q.new_empty(q.shape[:3], dtype=torch.float32)
+def _sdpa_backward(grad: Any, q: Any, k: Any, v: Any, mask: Any, **named: Any) -> Any:
+    return family.scaled_dot_product_attention_backward(
+        grad, q, k, v, **named, attn_mask=mask, enable_gqa=True
+    )
 
 
-def _sdpa_backward(
-    grad: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    emulate: str | None,
-    arch: str | None = None,
-) -> _Gradients:
-    dq, dk, dv = call(
-        family.scaled_dot_product_attention_backward, emulate, packed(grad), q, k, v, out, lse,
-        mask, dropout_p, is_causal, scale=scale, enable_gqa=True, seed=seed, arch=arch,
-    )  # fmt: skip
-    return dq, dk, dv
-
-
-def _flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    alibi_slopes: Tensor | None,
-    seed: Tensor | None,
-    max_seqlen_q: int | None,
-    max_seqlen_k: int | None,
-    dropout_p: float,
-    scale: float | None,
-    causal: bool,
-    window_size: Sequence[int],
-    softcap: float,
-    deterministic: bool,
-    emulate: str | None,
-    arch: str | None = None,
-) -> tuple[Tensor, Tensor]:
-    lengths = _lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    out, lse, _ = call(
-        family.flash_attn_varlen_func if lengths else family.flash_attn_func, emulate, q, k, v,
-        *lengths, dropout_p, scale, causal, window_size, softcap, alibi_slopes,
-        return_attn_probs=True, seed=seed, arch=arch,
-    )  # fmt: skip
-    return out, lse
-
-
-def flash_fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    *batch, positions, heads, _ = q.shape
-    lse = q.new_empty(*batch, heads, positions, dtype=torch.float32)
-    return q.new_empty(*q.shape[:-1], v.shape[-1], dtype=result_dtype(q)), lse
-
-
-def _flash_backward(
-    grad: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    alibi_slopes: Tensor | None,
-    seed: Tensor | None,
-    max_seqlen_q: int | None,
-    max_seqlen_k: int | None,
-    dropout_p: float,
-    scale: float | None,
-    causal: bool,
-    window_size: Sequence[int],
-    softcap: float,
-    deterministic: bool,
-    emulate: str | None,
-    arch: str | None = None,
-) -> _Gradients:
-    lengths = _lengths(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    dq, dk, dv = call(
-        family.flash_attn_varlen_backward if lengths else family.flash_attn_backward, emulate,
-        packed(grad), q, k, v, out, lse, *lengths, dropout_p, scale, causal, window_size, softcap,
-        alibi_slopes, deterministic or torch.are_deterministic_algorithms_enabled(), seed=seed,
-        arch=arch,
-    )  # fmt: skip
-    return dq, dk, dv
-
-
-def _lengths(of_q: Tensor | None, of_k: Tensor | None, *most: int | None) -> tuple[Any, ...]:
-    if (of_q is None) != (of_k is None):
+def _flash(dense: Any, packed: Any, *first: Any, scale: float | None, **named: Any) -> Any:
+    """Calls the function for packed sequences if the call has their starts."""
+    if (named["cu_seqlens_q"] is None) != (named["cu_seqlens_k"] is None):
         raise rocke.ArgumentError("cu_seqlens_q and cu_seqlens_k go together; pass both or neither")
-    return () if of_q is None else (of_q, of_k, *most)
+    if named["cu_seqlens_q"] is not None:
+        return packed(*first, **named, softmax_scale=scale)
+    return dense(
+        *first, **{x: y for x, y in named.items() if "seqlen" not in x}, softmax_scale=scale
+    )
 
 
-def _backward_fake(
-    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any
-) -> _Gradients:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _flash_forward(**named: Any) -> Any:
+    functions = family.flash_attn_func, family.flash_attn_varlen_func
+    return _flash(*functions, **named, return_attn_probs=True)[:2]
 
 
-def _define(name: str, forward: Any, fake: Any, backward: Any, *, tensors: int, bias: str) -> None:
-    """Both directions. The first arguments are `tensors`, and of those only `bias` is a float."""
+def _flash_backward(grad: Any, **named: Any) -> Any:
+    return _flash(family.flash_attn_backward, family.flash_attn_varlen_backward, grad, **named)
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        if any(ctx.needs_input_grad[3:]):
-            raise rocke.UnsupportedError(
-                f"{bias} requires a gradient, which rocke::{name} does not compute; detach it, or "
-                "use PyTorch's attention"
-            )
-        ctx.save_for_backward(*output, *inputs[:tensors])
-        ctx.settings = tuple(inputs[tensors:])
-        ctx.set_materialize_grads(False)
 
-    def differentiate(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-        op = getattr(torch.ops.rocke, f"{name}_backward")
-        out, lse, q, k, v, *rest = ctx.saved_tensors + ctx.settings
-        dq, dk, dv = op(torch.zeros_like(out) if grad is None else grad, out, lse, q, k, v, *rest)
+def _with_gradient(
+    name: str, forward: Any, backward: Callable[..., Any], parameters: str, prepare: Any = None
+) -> Op:
+    """Makes the ops of both directions, and returns the forward one."""
+    inputs = f"Tensor grad, Tensor out, Tensor lse, {parameters}"
+    backward_op = Op(f"{name}_backward", backward, inputs, "(Tensor, Tensor, Tensor)")
+
+    def save(tensors: Named, options: Named, result: tuple[Tensor, Tensor]) -> None:
+        for bias, what in ("mask", "the mask"), ("alibi_slopes", "alibi_slopes"):
+            if tensors.get(bias) is not None and tensors[bias].requires_grad:
+                raise rocke.UnsupportedError(
+                    f"{what} requires a gradient, which rocke::{name} does not compute; detach "
+                    "it, or use PyTorch's attention"
+                )
+        tensors["out"], tensors["lse"] = result
+
+    def differentiate(saved: Named, needed: set[str], grad: Any, grad_lse: Any) -> Named:
+        grad = torch.zeros_like(saved["out"]) if grad is None else with_unit_stride(grad)
+        dq, dk, dv = backward_op(grad=grad, **saved)
         if grad_lse is not None:
-            rows = grad_lse if name == "sdpa" else grad_lse.mT
-            more = op(*_standing_for(rows, out), lse, q, k, torch.zeros_like(v), *rest)
+            grad, out = _standing_for(grad_lse if name == "sdpa" else grad_lse.mT, saved["out"])
+            others = {**saved, "out": out, "v": torch.zeros_like(saved["v"])}
+            more = backward_op(grad=grad, **others)
             dq, dk = dq + more[0], dk + more[1]
-        return dq, dk, dv, *[None] * len(rest)
+        return {"q": dq, "k": dk, "v": dv}
 
-    define(name, forward, fake, save=save, backward=differentiate)
-    define(f"{name}_backward", backward, _backward_fake)
+    gradient = Gradient(save, differentiate)
+    return Op(name, forward, parameters, _PAIR, prepare=prepare, gradient=gradient)
 
 
 def _standing_for(grad_lse: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -201,5 +97,70 @@ def _standing_for(grad_lse: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
     return first.to(out.dtype).expand(out.shape), (first * -grad_lse[..., None]).to(out.dtype)
 
 
-_define("sdpa", _sdpa, _sdpa_fake, _sdpa_backward, tensors=5, bias="the mask")
-_define("flash_attn", _flash, flash_fake, _flash_backward, tensors=7, bias="alibi_slopes")
+def _paged(**named: Any) -> Any:
+    return family.flash_attn_varlen_func(**named, return_attn_probs=True)[:2]
+
+
+_PAIR, _OUT, _WHERE = "(Tensor, Tensor)", "Tensor(a!) out", "str? emulate, str? arch"
+_QKV, _NAMED_QKV = "Tensor q, Tensor k, Tensor v", "Tensor query, Tensor key, Tensor value"
+_SDPA = "bool is_causal, float? scale, bool enable_gqa"
+_FLASH = "bool causal, SymInt[] window_size, float softcap"
+_BOUNDS = "SymInt? max_seqlen_q, SymInt? max_seqlen_k"
+_DESCALES = "Tensor? q_descale, Tensor? k_descale, Tensor? v_descale"
+_FP8 = f"{_NAMED_QKV}, {_DESCALES}, Tensor? attn_mask, {_SDPA}"
+_fp8 = partial(family.fp8_attention, return_lse=True)
+
+SDPA = _with_gradient(
+    "sdpa",
+    _sdpa,
+    _sdpa_backward,
+    f"{_QKV}, Tensor? mask, Tensor? seed, float dropout_p, bool is_causal, float? scale, {_WHERE}",
+    _add_result,
+)
+FLASH = _with_gradient(
+    "flash_attn",
+    _flash_forward,
+    _flash_backward,
+    f"{_QKV}, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? alibi_slopes, Tensor? seed, "
+    f"{_BOUNDS}, float dropout_p, float? scale, {_FLASH}, bool deterministic, {_WHERE}",
+)
+PAGED = Op(
+    "flash_attn_paged",
+    _paged,
+    f"{_QKV}, Tensor cu_seqlens_q, Tensor cu_seqlens_k, {_BOUNDS}, float dropout_p, "
+    f"float? softmax_scale, {_FLASH}, Tensor? alibi_slopes, Tensor block_table, {_WHERE}",
+    _PAIR,
+)
+KVCACHE = Op(
+    "flash_attn_with_kvcache",
+    partial(family.flash_attn_with_kvcache, return_softmax_lse=True),
+    "Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, Tensor? rotary_cos, "
+    "Tensor? rotary_sin, Tensor? cache_seqlens, Tensor? cache_batch_idx, Tensor? cache_leftpad, "
+    f"Tensor? block_table, float? softmax_scale, {_FLASH}, bool rotary_interleaved, "
+    f"Tensor? alibi_slopes, SymInt? num_splits, {_WHERE}",
+    _PAIR,
+)
+UNIFIED = Op(
+    "unified_attention",
+    family.unified_attention,
+    f"{_QKV}, {_OUT}, Tensor? cu_seqlens_q, SymInt? max_seqlen_q, Tensor? seqused_k, "
+    f"SymInt? max_seqlen_k, Tensor? block_table, float? softmax_scale, {_FLASH}, {_DESCALES}, "
+    f"Tensor? alibi_slopes, Tensor? output_scale, Tensor? qq_bias, Tensor? sinks, {_WHERE}, "
+    "str? products",
+    "()",
+)
+SAGE = Op(
+    "sage_attention",
+    partial(family.sage_attention, return_lse=True),
+    f"{_NAMED_QKV}, Tensor? attn_mask, {_SDPA}, {_WHERE}",
+    _PAIR,
+)
+SPARSE = Op(
+    "block_sparse_attention",
+    partial(family.block_sparse_attention, return_lse=True),
+    f"{_NAMED_QKV}, Tensor? block_mask, Tensor? block_indices, Tensor? block_counts, "
+    f"SymInt[] block_size, {_SDPA}, {_WHERE}, Tensor? attn_mask",
+    _PAIR,
+)
+FP8 = Op("fp8_attention", _fp8, f"{_FP8}, {_WHERE}", _PAIR)
+FP8_OUT = Op("fp8_attention_out", lambda **named: _fp8(**named)[1], f"{_FP8}, {_OUT}, {_WHERE}")

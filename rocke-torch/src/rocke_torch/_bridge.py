@@ -45,33 +45,34 @@ def in_forward_mode() -> bool:
     return bool(forward_ad._current_level >= 0)
 
 
-def call(
-    function: Callable[..., Any],
-    emulate: str | None,
-    first: Tensor,
-    *others: Any,
-    arch: str | None = None,
-    **options: Any,
-) -> Any:
-    """`function(first, *others, **options)`, wherever `first` is.
+def require_one_device(named: dict[str, Any]) -> None:
+    if len(devices := {str(x.device) for x in named.values() if isinstance(x, Tensor)}) > 1:
+        raise rocke.ArgumentError(
+            f"the tensors are on {' and '.join(sorted(devices))}; move them to one device"
+        )
 
-    `emulate` is for CPU tensors alone. `arch` is for those too, and a GPU must be of it.
+
+def call(function: Callable[..., Any], first: Tensor, named: dict[str, Any]) -> Any:
+    """`function(**named)`, wherever the tensor `first` is.
+
+    Of `named`, `emulate` is for CPU tensors alone. `arch` is for those too; a GPU must be of it.
     """
     if in_forward_mode():  # torch would take the result's tangent for zero
         raise rocke.UnsupportedError("rocKE's ops have no forward-mode derivative; use backward")
+    emulate = named.pop("emulate", None)
     if first.is_cuda:
-        return function(first, *others, **options, arch=arch)
-
-    def convert(value: Any) -> Any:
-        return as_array(value) if isinstance(value, Tensor) and value.is_cpu else value
+        return function(**named)
 
     def restore(value: Any) -> Any:
         return as_tensor(value) if isinstance(value, np.ndarray) else value
 
-    options = {name: convert(value) for name, value in options.items()}
+    require_one_device(named)
+    arch = named.get("arch")
     if emulate and arch and arch_of(first.device, emulate) != arch_of(first.device, arch):
         raise rocke.ArgumentError(f"emulate is {emulate!r}, but arch is {arch!r}; pass one of them")
-    arch = arch_of(first.device, arch if emulate is None else emulate)
+    named["arch"] = arch_of(first.device, arch if emulate is None else emulate)
     with rocke.emulate():
-        result = function(*map(convert, (first, *others)), **options, arch=arch)
+        result = function(
+            **{x: as_array(y) if isinstance(y, Tensor) else y for x, y in named.items()}
+        )
     return tuple(map(restore, result)) if isinstance(result, tuple) else restore(result)

@@ -37,7 +37,7 @@ def broadcast_to(name: str, array: Tensor, shape: Sequence[int]) -> Tensor:
         del axes[0]
     axes[:0] = [(1, 0)] * (len(shape) - len(axes))
     pairs = zip(axes, shape, strict=False)
-    if len(axes) > len(shape) or any(has != wanted and has != 1 for (has, _), wanted in pairs):
+    if len(axes) > len(shape) or any(has != 1 and has != wanted for (has, _), wanted in pairs):
         raise ArgumentError(
             f"{name} has the shape {array.shape}, which does not broadcast to {tuple(shape)}"
         )

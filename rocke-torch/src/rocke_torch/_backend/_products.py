@@ -16,9 +16,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import rocke
+from rocke_torch._arguments import FLOATS, HALVES
+from rocke_torch._backend._report import Decision, source_of
 from rocke_torch._bridge import arch_of
-from rocke_torch._library import FLOATS, HALVES
-from rocke_torch._report import Decision, source_of
 
 aten = torch.ops.aten
 

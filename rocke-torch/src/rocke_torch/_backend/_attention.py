@@ -19,15 +19,15 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 import rocke
 import rocke_family_attention as family
+from rocke_torch._arguments import HALVES
 from rocke_torch._attention import scaled_dot_product_attention, with_four_axes
+from rocke_torch._backend._report import Decision, source_of
 from rocke_torch._bridge import arch_of, in_forward_mode
-from rocke_torch._library import HALVES
-from rocke_torch._report import Decision, source_of
+from rocke_torch._fake import size_hint
 
 _NAME = "scaled_dot_product_attention"
 _ATEN = torch.ops.aten.scaled_dot_product_attention
 _SPELLINGS = (functional.scaled_dot_product_attention, _ATEN, _ATEN.default)
-_UNKNOWN_SIZE = 128
 
 
 def replace_attention(graph: Graph, emulate: str | None, decisions: dict[object, Decision]) -> None:
@@ -116,19 +116,10 @@ def _calling(function: Any, attend: Callable[..., Tensor]) -> Callable[..., Any]
 
 def _laid_out_like(expected: Tensor, out: Tensor) -> Tensor:
     """The graph was traced with PyTorch's strides, and may take views that need them."""
-    order = sorted(range(out.dim()), key=lambda axis: -_hint(expected.stride(axis)))
+    order = sorted(range(out.dim()), key=lambda axis: -size_hint(expected.stride(axis)))
     if out.permute(order).is_contiguous():
         return out
     return out.permute(order).contiguous().permute([order.index(n) for n in range(out.dim())])
-
-
-def _hint(size: Any) -> int:
-    """The size that it had when the graph was traced. This adds no guard."""
-    if isinstance(size, int):
-        return size
-    if size.node.hint is not None:
-        return int(size.node.hint)
-    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, _UNKNOWN_SIZE)))
 
 
 def _require_support(
@@ -165,11 +156,11 @@ def _require_support(
         raise rocke.UnsupportedError("its keys and values have different numbers of heads")
 
     problem = {
-        "batch": _hint(q.shape[0]),
-        "nhead_q": _hint(q.shape[1]),
-        "nhead_k": _hint(k.shape[1]),
-        "seqlen_q": _hint(q.shape[2]),
-        "seqlen_k": _hint(k.shape[2]),
+        "batch": size_hint(q.shape[0]),
+        "nhead_q": size_hint(q.shape[1]),
+        "nhead_k": size_hint(k.shape[1]),
+        "seqlen_q": size_hint(q.shape[2]),
+        "seqlen_k": size_hint(k.shape[2]),
         "hdim_q": int(q.shape[3]),  # The graph is then compiled for this size alone.
         "hdim_v": int(v.shape[3]),
         "dtype": q.dtype,

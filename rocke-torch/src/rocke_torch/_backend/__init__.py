@@ -15,7 +15,7 @@ from attrs import field, frozen
 from torch.fx import GraphModule
 
 import rocke
-from rocke_torch._report import Decision
+from rocke_torch._backend._report import Decision
 from rocke_torch._seed import mark_seeds
 
 _log = logging.getLogger("rocke.torch")
@@ -51,7 +51,7 @@ class Backend:
         # These take seconds to load, and the ops alone need none of them.
         from torch._dynamo.backends.common import aot_autograd
 
-        from rocke_torch._attending import replace_attention
+        from rocke_torch._backend._attention import replace_attention
 
         attentions: dict[object, Decision] = {}
         for each in _with_subgraphs(module):
@@ -73,8 +73,8 @@ class Backend:
     ) -> Any:
         from functorch.compile import make_boxed_func
 
-        from rocke_torch._attending import backward_attention
-        from rocke_torch._products import replace_products
+        from rocke_torch._backend._attention import backward_attention
+        from rocke_torch._backend._products import replace_products
 
         decisions = list(attentions.values())
         for each in _with_subgraphs(module):
