@@ -81,7 +81,7 @@ def test_each_mutant_is_reported_or_provably_harmless(amd, candidate, spec):
             mutant(a, b.T)
         except KernelFault as fault:
             assert fault.kind in ("missing_wait", "lds_race")
-            assert len(re.findall(r"rocke_family_gemm/_(kernels|steps)\.py:", str(fault))) == 2
+            assert len(re.findall(r"rocke_family_gemm/_kernels/\w+\.py:", str(fault))) == 2
             reported.add(what)
         else:
             assert what != "barrier", instruction

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import rocke
 from rocke.expr import evaluate, from_data, to_data
 from rocke_family_gemm import GemmRequest
-from rocke_family_gemm._program import INFERRED, program
+from rocke_family_gemm._program._dense import INFERRED, program
 from rocke_family_gemm._tuning import CANDIDATES
 
 pytestmark = pytest.mark.no_device

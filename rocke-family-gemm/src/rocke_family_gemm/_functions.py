@@ -8,8 +8,8 @@ from typing import Any
 import rocke
 from rocke.plugin import no_fork
 from rocke_family_gemm._inputs import OF_FORMULA
-from rocke_family_gemm._legality import design
-from rocke_family_gemm._spec import UniversalGemmSpec, spec_fields
+from rocke_family_gemm._spec._fields import UniversalGemmSpec, spec_fields
+from rocke_family_gemm._spec._legality import design
 
 _Spec = UniversalGemmSpec | Mapping[str, object]
 _NONE = ()
@@ -75,11 +75,69 @@ def matmul(
         "gemm", a, b, out, out_dtype=out_dtype, arch=arch, spec=spec, stream=stream,
         workspace=workspace, scale_a=scale_a, scale_b=scale_b, fast_accum=fast_accum, bias=bias,
         activation=activation, residual=residual, output_scale=output_scale,
-        scale_b_blocks=scale_b_blocks, **traced(epilogue, epilogue_inputs),
+        scale_b_blocks=scale_b_blocks, **_traced(epilogue, epilogue_inputs),
     )  # fmt: skip
 
 
-def traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
+def grouped_matmul(
+    a: Any,
+    b: Any,
+    group_sizes: Any,
+    *,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    scale_b_blocks: str | None = None,
+    bias: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
+    output_scale: Any = None,
+    epilogue: Callable[..., Any] | str | None = None,
+    epilogue_inputs: Sequence[Any] = (),
+    out: Any = None,
+    out_dtype: object = None,
+    fast_accum: bool = False,
+    arch: str | None = None,
+    spec: _Spec | None = None,
+    stream: object = None,
+) -> Any:
+    """The first `group_sizes[0]` rows of `a` times `b[0]`, the next ones times `b[1]`, and so on.
+
+    It is one launch, and the host never reads the sizes. The options are `matmul`'s.
+
+    Args:
+        a: [total, K].
+        b: [groups, K, N].
+        group_sizes: [groups], of int32 or int64. A negative size counts as 0, and no group reaches
+            past `total`. Rows that are in no group are 0 in a new result, and `out` keeps its own.
+        scale_a, scale_b: As for `matmul`, but no block of `scale_a` has several rows, and the first
+            of two or three axes of `scale_b` is the group.
+        bias: [N], or [groups, N].
+        residual, output_scale, epilogue_inputs: They broadcast to the result. One with three axes,
+            such as [groups, 1, 1], has its own values for each group.
+    """
+    return rocke.run(
+        "grouped_gemm",
+        a,
+        b,
+        group_sizes,
+        out,
+        out_dtype=out_dtype,
+        arch=arch,
+        spec=spec,
+        stream=stream,
+        fast_accum=fast_accum,
+        scale_a=scale_a,
+        scale_b=scale_b,
+        scale_b_blocks=scale_b_blocks,
+        bias=bias,
+        activation=activation,
+        residual=residual,
+        output_scale=output_scale,
+        **_traced(epilogue, epilogue_inputs),
+    )
+
+
+def _traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
     """As a plan's options. A call with a function among those is never replayed."""
     if not isinstance(inputs, tuple | list) or len(inputs) > len(OF_FORMULA):
         raise rocke.ArgumentError(
@@ -87,7 +145,7 @@ def traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
         )
     if epilogue is not None:
         with no_fork():
-            from rocke_family_gemm._formula import formula_of  # Few calls have one.
+            from rocke_family_gemm._formula._text import formula_of  # Few calls have one.
 
         epilogue = formula_of(epilogue, len(inputs))
     return {"epilogue": epilogue, **dict(zip(OF_FORMULA, inputs, strict=False))}
@@ -100,6 +158,8 @@ def validate_spec(spec: _Spec, arch: str | None = None) -> UniversalGemmSpec:
 
 def build_universal_gemm(spec: _Spec, arch: str | None = None) -> rocke.KernelDef:
     """The IR of a spec's main kernel. Raises `rocke.SpecError` if the spec is not legal."""
-    from rocke_family_gemm._kernels import build_product  # Dispatch does not need the kernels.
+    from rocke_family_gemm._kernels._gemm import (
+        build_product,  # Dispatch does not need the kernels.
+    )
 
     return build_product(design(spec_fields(spec), rocke.get_target(arch)))

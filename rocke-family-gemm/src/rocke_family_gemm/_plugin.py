@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 
 from rocke.family import family_from
 from rocke.plugin import Candidate, Family, Heuristic, ShapeFormat, hookimpl
-from rocke_family_gemm._conformance import CONFORMANCE
 from rocke_family_gemm._formats import HALVES
-from rocke_family_gemm._grouped import _family as grouped
-from rocke_family_gemm._legality import design
-from rocke_family_gemm._program import INFERRED, program
-from rocke_family_gemm._request import GemmRequest, in_one_row
-from rocke_family_gemm._spec import MAX_SPLIT, spec_fields
-from rocke_family_gemm._tuning import CANDIDATES, HEURISTICS, SPACE
+from rocke_family_gemm._program import _grouped as grouped
+from rocke_family_gemm._program._dense import INFERRED, program
+from rocke_family_gemm._reference._cases import CONFORMANCE
+from rocke_family_gemm._reference._grouped import GROUPED_CONFORMANCE
+from rocke_family_gemm._signature._dense import GemmRequest, in_one_row
+from rocke_family_gemm._signature._grouped import GroupedGemmRequest
+from rocke_family_gemm._spec._fields import MAX_SPLIT, spec_fields
+from rocke_family_gemm._spec._legality import design
+from rocke_family_gemm._tuning import CANDIDATES, GROUPED_SPACE, HEURISTICS, SPACE
 
 
 def _shape_formats() -> tuple[ShapeFormat, ...]:
@@ -33,7 +35,7 @@ _SERVED: Sequence[Mapping[str, Sequence[object]]] = (
     {"dtype": HALVES, "M": (33,), "N": (33,), "K": (33,), "batch": (2,)},
 )
 
-_FAMILY = family_from(
+_DENSE = family_from(
     "gemm",
     GemmRequest,
     description="Matrix products of 16-, 8- and 4-bit operands, with scales and epilogues",
@@ -49,10 +51,28 @@ _FAMILY = family_from(
     shape_formats=_shape_formats,
 )
 
+_GROUPED = family_from(
+    "grouped_gemm",
+    GroupedGemmRequest,
+    description="Matrix products of groups of rows, each with its own B, in one launch",
+    spec_fields=spec_fields,
+    inferred=grouped.INFERRED,
+    validate=grouped.validate,
+    program=grouped.program,
+    conformance=GROUPED_CONFORMANCE,
+    served=(
+        {"dtype": HALVES, "total": (64, 32768), "N": (4096,), "K": (4096,)},
+        # This kernel takes any sizes and alignment.
+        {"dtype": HALVES, "N": (33,), "K": (33,)},
+    ),
+    space=GROUPED_SPACE,
+    call_variants=lambda fields: in_one_row(fields, "total"),
+)
+
 
 @hookimpl
 def rocke_families() -> list[Family]:
-    return [_FAMILY, grouped.FAMILY]
+    return [_DENSE, _GROUPED]
 
 
 @hookimpl

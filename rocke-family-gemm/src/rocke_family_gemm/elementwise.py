@@ -7,8 +7,8 @@ All of it is in fp32, and a NaN among the operands gives NaN, as in torch.
 
 from __future__ import annotations
 
-from rocke_family_gemm import _traced
-from rocke_family_gemm._traced import Traced, apply
+from rocke_family_gemm._formula import _traced
+from rocke_family_gemm._formula._traced import Traced, apply
 
 __all__ = [
     "Traced", "clamp", "erf", "exp", "gelu", "gelu_tanh", "log", "maximum", "minimum", "relu",

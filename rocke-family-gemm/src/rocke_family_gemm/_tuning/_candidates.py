@@ -10,8 +10,8 @@ from attrs import evolve
 from rocke.expr import Condition, Expr, Term, field, minimum, where
 from rocke.plugin import Candidate
 from rocke_family_gemm._formats import FLOAT4, FLOAT8
-from rocke_family_gemm._problem import IS_GATED
-from rocke_family_gemm._program import tiles
+from rocke_family_gemm._program._dense import tiles
+from rocke_family_gemm._signature._matrices import IS_GATED
 
 BOTH = "gemm grouped_gemm"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rocke.expr import field, minimum, where
 from rocke.plugin import RuleSet
-from rocke_family_gemm._problem import IS_GATED
+from rocke_family_gemm._signature._matrices import IS_GATED
 from rocke_family_gemm._tuning._candidates import BOTH, BYTES, HAS_BLOCKS, IS_K_MAJOR
 from rocke_family_gemm._tuning._warpgroups import HAS_WARPGROUPS
 

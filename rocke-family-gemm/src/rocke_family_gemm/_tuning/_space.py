@@ -10,11 +10,11 @@ from rocke.expr import Term, evaluate
 from rocke.plugin import Space
 from rocke.target import Target
 from rocke_family_gemm._formats import HALVES
-from rocke_family_gemm._grouped._request import GroupedGemmRequest
 from rocke_family_gemm._inputs import GATED
-from rocke_family_gemm._problem import VECTOR_BYTES
-from rocke_family_gemm._program import INFERRED, tiles
-from rocke_family_gemm._request import GemmRequest
+from rocke_family_gemm._program._dense import INFERRED, tiles
+from rocke_family_gemm._signature._dense import GemmRequest
+from rocke_family_gemm._signature._grouped import GroupedGemmRequest
+from rocke_family_gemm._signature._matrices import VECTOR_BYTES
 
 _Fields = Mapping[str, Term]
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from rocke.expr import Expr, Term, ceil_div, field, maximum, minimum, where
 from rocke.plugin import RuleSet
-from rocke_family_gemm._grouped._request import FILLED
-from rocke_family_gemm._problem import IS_GATED
+from rocke_family_gemm._signature._grouped import FILLED
+from rocke_family_gemm._signature._matrices import IS_GATED
 from rocke_family_gemm._tuning._candidates import BOTH, BYTES, IS_K_MAJOR, IS_WIDENED, UNITS
 
 HAS_WARPGROUPS = field("target.tensor_copy") & (field("target.shared_atom_rows") == 64)

@@ -33,8 +33,8 @@ from rocke.lang import (
     where,
 )
 from rocke.tile import TensorView
-from rocke_family_gemm._design import Design
-from rocke_family_gemm._walk import Place, Walk, band, by_die, place_in_bands
+from rocke_family_gemm._kernels._tile_scheduler import Place, Walk, band, by_die, place_in_bands
+from rocke_family_gemm._spec._traits import Design
 
 
 @frozen(eq=False)

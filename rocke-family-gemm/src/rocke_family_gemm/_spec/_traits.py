@@ -12,12 +12,12 @@ from rocke.ir import Scalar, f32
 from rocke.lang import Value, ceil_div
 from rocke.target import ScaledMmaAtom, Target
 from rocke.tile import Mma, Outbox, Schedule, Workgroup
-from rocke_family_gemm._atoms import WIDE
 from rocke_family_gemm._formats import FLOAT4
 from rocke_family_gemm._inputs import GATED, SCALES, Kind
-from rocke_family_gemm._problem import VECTOR_BYTES
-from rocke_family_gemm._request import read_inputs
-from rocke_family_gemm._spec import UniversalGemmSpec
+from rocke_family_gemm._signature._dense import read_inputs
+from rocke_family_gemm._signature._matrices import VECTOR_BYTES
+from rocke_family_gemm._spec._atoms import WIDE
+from rocke_family_gemm._spec._fields import UniversalGemmSpec
 
 
 @frozen

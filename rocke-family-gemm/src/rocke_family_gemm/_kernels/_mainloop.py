@@ -13,8 +13,8 @@ from rocke.ir import f32, global_ptr, i8, i32, i64
 from rocke.lang import KernelBuilder, Value, ceil_div, decode, fma, minimum, schedule_fence
 from rocke.layout import Layout, Point, span
 from rocke.tile import SharedTile, Stream, TensorView, Tile, Walk, load_tile
-from rocke_family_gemm._design import Design
 from rocke_family_gemm._inputs import SCALES
+from rocke_family_gemm._spec._traits import Design
 
 _UNIT = 127
 """The e8m0 that stands for 1."""

@@ -14,11 +14,11 @@ from rocke import ArgumentError
 from rocke.expr import Expr, Term, ceil_div, field, maximum, minimum
 from rocke.family import Binding, DType, In, Int, Size, Word, broadcast_to
 from rocke.plugin import Fact, Tensor
-from rocke_family_gemm._arrays import result_form
-from rocke_family_gemm._broadcast import Fused, bind_fused
 from rocke_family_gemm._inputs import OF_SUMS
-from rocke_family_gemm._problem import Matrix, Result, order_of
-from rocke_family_gemm._request import IN_PLACE, GemmRequest, read_inputs
+from rocke_family_gemm._signature._binding import result_form
+from rocke_family_gemm._signature._dense import IN_PLACE, GemmRequest, read_inputs
+from rocke_family_gemm._signature._fused import Fused, bind_fused
+from rocke_family_gemm._signature._matrices import Matrix, Result, order_of
 
 LAYOUTS = ("RCR", "RRR")
 

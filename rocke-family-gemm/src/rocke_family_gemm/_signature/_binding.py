@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from rocke import ArgumentError
 from rocke.family import Binding, broadcast_shapes, broadcast_to
 from rocke.plugin import Tensor
-from rocke_family_gemm._broadcast import bind_fused
 from rocke_family_gemm._formats import FLOAT4, result_dtype
 from rocke_family_gemm._inputs import GATED, KINDS, OF_SUMS, Kind
-from rocke_family_gemm._problem import order_of
+from rocke_family_gemm._signature._fused import bind_fused
+from rocke_family_gemm._signature._matrices import order_of
 
 
 def bind_product(call: Binding, planned: dict[str, Kind]) -> None:

@@ -21,10 +21,10 @@ import numpy as np
 
 from rocke import ArgumentError
 from rocke.plugin import choices
-from rocke_family_gemm import _traced
 from rocke_family_gemm._formats import is_number
+from rocke_family_gemm._formula import _traced
+from rocke_family_gemm._formula._traced import Step, Traced, apply, as_traced
 from rocke_family_gemm._inputs import ACTIVATIONS, OF_FORMULA, STORE_PATHS
-from rocke_family_gemm._traced import Step, Traced, apply, as_traced
 
 MAX_STEPS = 256
 _MAX_TEXT, _MAX_NESTING = 2**14, 16

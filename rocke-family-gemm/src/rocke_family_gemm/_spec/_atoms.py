@@ -8,8 +8,8 @@ from rocke import SpecError
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke_family_gemm._formats import FLOAT4, FLOAT8
 from rocke_family_gemm._inputs import POWERS
-from rocke_family_gemm._request import read_inputs
-from rocke_family_gemm._spec import UniversalGemmSpec
+from rocke_family_gemm._signature._dense import read_inputs
+from rocke_family_gemm._spec._fields import UniversalGemmSpec
 
 Atom = MmaAtom | SharedMmaAtom
 

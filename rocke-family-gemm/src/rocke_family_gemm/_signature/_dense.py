@@ -20,8 +20,6 @@ from rocke.family import (
     is_one_of,
     itemsize_of,
 )
-from rocke_family_gemm._arrays import bind_product
-from rocke_family_gemm._broadcast import Fused, access_steps
 from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES, INPUT_DTYPES, OUTPUT_DTYPES
 from rocke_family_gemm._inputs import (
     ACTIVATIONS,
@@ -32,7 +30,9 @@ from rocke_family_gemm._inputs import (
     Kind,
     alike_in_one_row,
 )
-from rocke_family_gemm._problem import IS_GATED, LAYOUTS, MAX_SIZE, Matrix, Result
+from rocke_family_gemm._signature._binding import bind_product
+from rocke_family_gemm._signature._fused import Fused, access_steps
+from rocke_family_gemm._signature._matrices import IS_GATED, LAYOUTS, MAX_SIZE, Matrix, Result
 
 MOST_INT8_TERMS = (2**31 - 1) // 128**2
 IN_PLACE = tuple(name for name in KINDS if name not in SCALES)
@@ -160,7 +160,7 @@ def known_formula(epilogue: object, inputs: str) -> str | None:
         if own:
             raise ArgumentError(f"there is no epilogue to read {own[0]}; pass one, or leave it out")
         return None
-    from rocke_family_gemm._formula import formula_of, inputs_of  # Few requests have one.
+    from rocke_family_gemm._formula._text import formula_of, inputs_of  # Few requests have one.
 
     formula = formula_of(epilogue, len(own))
     if missing := [name for name in inputs_of(formula) if name not in own]:

@@ -14,8 +14,8 @@ from rocke.family import read_dtype
 from rocke.plugin import choices
 from rocke_family_gemm._formats import INPUT_DTYPES, OUTPUT_DTYPES
 from rocke_family_gemm._inputs import STORE_PATHS
-from rocke_family_gemm._problem import LAYOUTS
-from rocke_family_gemm._request import GemmRequest
+from rocke_family_gemm._signature._dense import GemmRequest
+from rocke_family_gemm._signature._matrices import LAYOUTS
 
 MAX_TILE = 512
 MAX_SPLIT = 64
@@ -82,7 +82,7 @@ def _formula(value: object) -> str:
         raise SpecError(f"formula is {value!r:.60}; pass text, as a request's epilogue has it")
     if not value:
         return value
-    from rocke_family_gemm._formula import formula_of  # Few specs have one.
+    from rocke_family_gemm._formula._text import formula_of  # Few specs have one.
 
     return formula_of(value, 0)
 

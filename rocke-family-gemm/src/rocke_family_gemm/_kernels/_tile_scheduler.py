@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rocke.ir import i32, i64
 from rocke.lang import KernelBuilder, Value, ceil_div, divmod_unsigned, minimum, uniform
 from rocke.tile import TensorView
-from rocke_family_gemm._design import Design
+from rocke_family_gemm._spec._traits import Design
 
 
 class Place(NamedTuple):

@@ -15,12 +15,12 @@ from rocke import SpecError, get_target
 from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
-from rocke_family_gemm._atoms import Atom
 from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES
 from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind
-from rocke_family_gemm._legality import design
-from rocke_family_gemm._problem import LAYOUTS, OPERANDS, VECTOR_BYTES
-from rocke_family_gemm._request import GemmRequest, read_inputs
+from rocke_family_gemm._signature._dense import GemmRequest, read_inputs
+from rocke_family_gemm._signature._matrices import LAYOUTS, OPERANDS, VECTOR_BYTES
+from rocke_family_gemm._spec._atoms import Atom
+from rocke_family_gemm._spec._legality import design
 
 _GUARD = 64
 """Elements of NaN on either side of each matrix."""
@@ -111,7 +111,12 @@ def fused_inputs(
 
 
 def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
-    from rocke_family_gemm._reference import finished, product, real, rounded  # Few need them.
+    from rocke_family_gemm._reference._float64 import (  # Few need them.
+        finished,
+        product,
+        real,
+        rounded,
+    )
 
     kinds = read_inputs(request.inputs)
     a, b = (

@@ -10,12 +10,12 @@ from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
 from rocke.tile import panel_box
-from rocke_family_gemm._broadcast import PLACEMENT
-from rocke_family_gemm._design import Design
 from rocke_family_gemm._inputs import match_in_one_row
-from rocke_family_gemm._legality import design
-from rocke_family_gemm._problem import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
-from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
+from rocke_family_gemm._signature._fused import PLACEMENT
+from rocke_family_gemm._signature._matrices import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
+from rocke_family_gemm._spec._fields import MAX_TILE, UniversalGemmSpec
+from rocke_family_gemm._spec._legality import design
+from rocke_family_gemm._spec._traits import Design
 
 _MAX_JOBS, _MAX_K = 2**28, 2**33
 """Kernels count their jobs and their steps in 32 bits, with room to spare."""
@@ -132,13 +132,15 @@ def program(spec: UniversalGemmSpec, target: Target, split_k: Expr | None = None
 
 
 def _build_product(plan: Design) -> KernelDef:
-    from rocke_family_gemm._kernels import build_product  # Dispatch does not need the kernels.
+    from rocke_family_gemm._kernels._gemm import (
+        build_product,  # Dispatch does not need the kernels.
+    )
 
     return build_product(plan)
 
 
 def _build_sum(plan: Design, tile: Mapping[str, int], threads: int) -> KernelDef:
-    from rocke_family_gemm._kernels import build_sum
+    from rocke_family_gemm._kernels._gemm import build_sum
 
     return build_sum(plan, tile, threads)
 

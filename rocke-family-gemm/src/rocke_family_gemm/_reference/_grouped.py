@@ -12,10 +12,10 @@ from attrs import evolve
 from rocke.expr import field
 from rocke.plugin import Case, Conformance, Expected, numpy_dtype
 from rocke.target import Target
-from rocke_family_gemm._arrays import result_shape
-from rocke_family_gemm._conformance import CONFORMANCE as OF_GEMM
-from rocke_family_gemm._conformance import gemm_inputs
-from rocke_family_gemm._grouped._request import OF_EACH_GROUP, GroupedGemmRequest
+from rocke_family_gemm._reference._cases import CONFORMANCE as OF_GEMM
+from rocke_family_gemm._reference._cases import gemm_inputs
+from rocke_family_gemm._signature._binding import result_shape
+from rocke_family_gemm._signature._grouped import OF_EACH_GROUP, GroupedGemmRequest
 
 
 def _inputs(
@@ -98,7 +98,7 @@ _EXPERTS = [
     (64, 14336, 4096, 8),
 ]
 
-CONFORMANCE = Conformance(
+GROUPED_CONFORMANCE = Conformance(
     example=GroupedGemmRequest(512, 256, 256, 8),
     cases=_cases,
     inputs=_inputs,

@@ -16,7 +16,7 @@ from rocke.family import ALIGNMENT, Binding, Declaration, broadcast_to, is_one_o
 from rocke.plugin import Axis, Fact, Input, Tensor, choices
 from rocke_family_gemm._formats import is_number
 from rocke_family_gemm._inputs import GATED, KINDS, LEAST_AXES, NUMBER, OF_SUMS, SCALES, Kind
-from rocke_family_gemm._problem import IS_GATED, MAX_SIZE, Stack
+from rocke_family_gemm._signature._matrices import IS_GATED, MAX_SIZE, Stack
 
 _LONGEST_VECTOR = 8
 _BY_ROWS = field("order_c") == "R"

@@ -31,10 +31,10 @@ from rocke.tile import (
     store_coalesced,
     store_tile,
 )
-from rocke_family_gemm._design import Design, Operand
-from rocke_family_gemm._epilogue import Epilogue
-from rocke_family_gemm._steps import Steps, Sums, declare_blocks
-from rocke_family_gemm._walk import Walker, every_tile, place_in_bands
+from rocke_family_gemm._kernels._epilogue import Epilogue
+from rocke_family_gemm._kernels._mainloop import Steps, Sums, declare_blocks
+from rocke_family_gemm._kernels._tile_scheduler import Walker, every_tile, place_in_bands
+from rocke_family_gemm._spec._traits import Design, Operand
 
 _MOST_AT_ONCE, _MOST_REGISTERS = 16, 64
 """The parts of a split K that a thread loads before it waits for any, and what they may fill."""

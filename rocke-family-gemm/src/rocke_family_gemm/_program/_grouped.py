@@ -12,10 +12,10 @@ from rocke.expr import Term, ceil_div, field, maximum, minimum, where
 from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
-from rocke_family_gemm import _program as gemm
-from rocke_family_gemm._grouped._request import FILLED, LAYOUTS
-from rocke_family_gemm._legality import design
-from rocke_family_gemm._spec import UniversalGemmSpec
+from rocke_family_gemm._program import _dense as gemm
+from rocke_family_gemm._signature._grouped import FILLED, LAYOUTS
+from rocke_family_gemm._spec._fields import UniversalGemmSpec
+from rocke_family_gemm._spec._legality import design
 
 INFERRED: Mapping[str, Term] = {**gemm.INFERRED, "batched": True}
 
@@ -36,8 +36,10 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
     name = f"grouped_{plan.kernel_name}"
 
     def build() -> KernelDef:
-        from rocke_family_gemm._grouped._walk import by_group  # Dispatch needs neither.
-        from rocke_family_gemm._kernels import build_product
+        from rocke_family_gemm._kernels._gemm import build_product
+        from rocke_family_gemm._kernels._grouped_scheduler import (
+            by_group,  # Dispatch needs neither.
+        )
 
         return evolve(build_product(plan, by_group), name=name)
 

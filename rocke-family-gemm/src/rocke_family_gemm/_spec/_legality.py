@@ -11,13 +11,13 @@ from rocke.layout import span
 from rocke.plugin import dtype_name, scalar_type
 from rocke.target import SharedMmaAtom, Target
 from rocke.tile import Mma, Schedule, copy_atom, panels
-from rocke_family_gemm._atoms import atoms_for
-from rocke_family_gemm._design import Design, Operand, halves_of, must_fold
 from rocke_family_gemm._formats import can_multiply, result_dtype
 from rocke_family_gemm._inputs import GATED
-from rocke_family_gemm._problem import VECTOR_BYTES, axes
-from rocke_family_gemm._request import known_formula, read_inputs
-from rocke_family_gemm._spec import MAX_TILE, UniversalGemmSpec
+from rocke_family_gemm._signature._dense import known_formula, read_inputs
+from rocke_family_gemm._signature._matrices import VECTOR_BYTES, axes
+from rocke_family_gemm._spec._atoms import atoms_for
+from rocke_family_gemm._spec._fields import MAX_TILE, UniversalGemmSpec
+from rocke_family_gemm._spec._traits import Design, Operand, halves_of, must_fold
 
 _MAX_SUMS = 256
 """For each thread. With more, a kernel does little but spill, and takes minutes to compile."""

@@ -12,10 +12,10 @@ from rocke.lang import KernelBuilder, Value, const, encode, load, schedule_fence
 from rocke.layout import Layout, Point
 from rocke.plugin import scalar_type
 from rocke.tile import TensorView, Tile, is_first_copy, load_tile, tile_loader
-from rocke_family_gemm._design import Design
 from rocke_family_gemm._formats import FLOAT8
 from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind
-from rocke_family_gemm._math import OPERATIONS
+from rocke_family_gemm._kernels._activations import OPERATIONS
+from rocke_family_gemm._spec._traits import Design
 
 _STRIP_BYTES = 96
 """Of a thread's registers. One strip of the matrices is loaded while the last is worked on."""
@@ -126,7 +126,7 @@ class Epilogue:
         if "output_scale" in inputs:
             x *= inputs["output_scale"]
         if spec.formula:
-            from rocke_family_gemm._formula import evaluate  # Few kernels have one.
+            from rocke_family_gemm._formula._text import evaluate  # Few kernels have one.
 
             number = functools.partial(const, type=x.type)
             x = evaluate(spec.formula, {**inputs, "x": x}, OPERATIONS, number)

@@ -1,0 +1,1 @@
+"""The device code. Dispatch never imports it: only building a kernel does."""
