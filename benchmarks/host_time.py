@@ -97,8 +97,11 @@ def new():
 
 
 def linear():
-    x, weight = randn(1, 16, SIZE), torch.nn.Parameter(randn(SIZE, SIZE))
-    for title, given in ("", (x, weight)), (" with a bias", (x, weight, randn(SIZE))):
+    weight = torch.nn.Parameter(randn(SIZE, SIZE))
+    for title, given in {
+        "": (randn(16, SIZE), weight),
+        " of a batch, with a bias": (randn(4, 16, SIZE), weight, randn(SIZE)),
+    }.items():
         sides = {
             each.__name__: functools.partial(each.linear, *given)
             for each in (rocke_torch, functional)

@@ -32,10 +32,11 @@ def _sdpa(q: Any, k: Any, v: Any, is_causal: bool, out: Any = None, **named: Any
     return rocke.run("attention", q, k, v, out, **named, causal=causal, return_lse=True)
 
 
-def _sdpa_backward(grad: Any, q: Any, k: Any, v: Any, mask: Any, **named: Any) -> Any:
-    return family.scaled_dot_product_attention_backward(
-        grad, q, k, v, **named, attn_mask=mask, enable_gqa=True
-    )
+def _sdpa_backward(
+    grad: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, is_causal: bool, **named: Any
+) -> Any:
+    causal = "top_left" if is_causal else None
+    return rocke.run("attention_backward", grad, q, k, v, out, lse, **named, causal=causal)
 
 
 def _flash(dense: Any, packed: Any, *first: Any, scale: float | None, **named: Any) -> Any:
