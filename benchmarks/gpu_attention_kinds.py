@@ -19,7 +19,7 @@ from rocke_family_attention import (
     sage_attention,
     scaled_dot_product_attention,
 )
-from rocke_family_attention._reference import dropout_factors
+from rocke_family_attention._reference._forward import dropout_factors
 from rocke_tune._benchmark import interleaved
 
 SHAPES = [

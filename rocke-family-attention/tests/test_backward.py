@@ -352,7 +352,7 @@ def test_an_illegal_spec_is_refused_with_the_reason(spec, message):
 
 def test_counting_a_large_problem_needs_no_forward_pass(monkeypatch):
     request = attrs.evolve(LARGE, batch=1, **KINDS["packed"], arch="gfx950")
-    monkeypatch.setattr("rocke_family_attention._reference._attention", None)
+    monkeypatch.setattr("rocke_family_attention._reference._forward._attention", None)
     made = rocke.families()["attention_backward"].space.stand_ins(request, RANDOM)
     assert made["lse"].shape == (4, 4096)
     assert made["out"].shape == made["dout"].shape == made["dq"].shape == (4096, 4, 32)

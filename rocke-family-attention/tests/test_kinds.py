@@ -19,7 +19,7 @@ from rocke_family_attention import (
     sage_attention,
 )
 from rocke_family_attention import scaled_dot_product_attention as sdpa
-from rocke_family_attention._reference import philox
+from rocke_family_attention._reference._forward import philox
 
 on_three = pytest.mark.parametrize("arch", ["gfx942", "gfx950", "sm90"])
 on_two = pytest.mark.parametrize("arch", ["gfx950", "sm90"])

@@ -1,11 +1,10 @@
 """Attention for rocKE, and its gradients."""
 
-from rocke_family_attention._backward._functions import (
+from rocke_family_attention._functions._backward import (
     flash_attn_backward,
     flash_attn_varlen_backward,
     scaled_dot_product_attention_backward,
 )
-from rocke_family_attention._backward._request import AttentionBackwardRequest
 from rocke_family_attention._functions._flash import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -22,8 +21,9 @@ from rocke_family_attention._functions._sdpa import (
     scaled_dot_product_attention,
 )
 from rocke_family_attention._functions._unified import unified_attention
-from rocke_family_attention._request import AttentionRequest
-from rocke_family_attention._spec import AttentionSpec
+from rocke_family_attention._signature._backward import AttentionBackwardRequest
+from rocke_family_attention._signature._forward import AttentionRequest
+from rocke_family_attention._spec._forward import AttentionSpec
 
 __all__ = [
     "AttentionBackwardRequest",

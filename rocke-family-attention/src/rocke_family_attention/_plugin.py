@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from rocke.family import family_from
 from rocke.plugin import Candidate, Family, Heuristic, hookimpl
-from rocke_family_attention._backward import _family as backward
-from rocke_family_attention._conformance import CONFORMANCE
-from rocke_family_attention._design import validate
-from rocke_family_attention._program import INFERRED, program
-from rocke_family_attention._request import AttentionRequest, with_mask_seen
-from rocke_family_attention._spec import MAX_SPLITS, spec_fields
+from rocke_family_attention import _backward_family as backward
+from rocke_family_attention._program._forward import INFERRED, program
+from rocke_family_attention._reference._forward_cases import CONFORMANCE
+from rocke_family_attention._signature._forward import AttentionRequest, with_mask_seen
+from rocke_family_attention._spec._forward import MAX_SPLITS, spec_fields
+from rocke_family_attention._spec._forward_traits import validate
 from rocke_family_attention._tuning import CANDIDATES, HEURISTICS, SPACE
 
 _MODELS = {"dtype": ("fp16", "bf16"), "hdim_q": (64, 128), "nhead_q": (32,), "nhead_k": (32, 8, 4)}

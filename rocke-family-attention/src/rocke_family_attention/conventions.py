@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from rocke import ArgumentError, UnsupportedError
-from rocke_family_attention._flex import is_flex_mask, read_flex_mask
+from rocke_family_attention._flex_mask import is_flex_mask, read_flex_mask
 
 __all__ = [
     "FEATURES", "flag", "flash_settings", "integer", "read_blocks", "refuse_features",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rocke_family_attention._arrays import count
 from rocke_family_attention._functions._options import attend, sdpa_options
+from rocke_family_attention._signature._binding import count
 from rocke_family_attention.conventions import read_blocks
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rocke.expr import Term, ceil_div, field, where
 from rocke.plugin import Candidate, RuleSet
-from rocke_family_attention._tuning._traits import (
+from rocke_family_attention._tuning._facts import (
     BOTH_HEADS,
     HAS_DROPOUT,
     HAS_FAR_MASK,

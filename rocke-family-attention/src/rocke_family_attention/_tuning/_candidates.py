@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from rocke.expr import Condition, Expr, Term, field, gcd, maximum, where
 from rocke.plugin import Candidate
-from rocke_family_attention._program import GROUP, ROWS, row_tiles
-from rocke_family_attention._tuning._traits import IS_DECODED, IS_FP8, SEEN, UNITS
+from rocke_family_attention._program._forward import GROUP, ROWS, row_tiles
+from rocke_family_attention._tuning._facts import IS_DECODED, IS_FP8, SEEN, UNITS
 
 
 def _splits(packed: Expr | int) -> Term:

@@ -9,9 +9,9 @@ from typing import Any
 from rocke.expr import Term
 from rocke.plugin import Space
 from rocke.target import Target
-from rocke_family_attention._backward._request import AttentionBackwardRequest
-from rocke_family_attention._design import MAX_HEAD
-from rocke_family_attention._request import AttentionRequest
+from rocke_family_attention._signature._backward import AttentionBackwardRequest
+from rocke_family_attention._signature._forward import AttentionRequest
+from rocke_family_attention._spec._forward_traits import MAX_HEAD
 
 _Fields = Mapping[str, Term]
 

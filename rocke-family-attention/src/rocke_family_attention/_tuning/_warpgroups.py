@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from rocke.expr import Expr, Term, ceil_div, field, gcd, maximum, where
 from rocke.plugin import RuleSet
-from rocke_family_attention._program import GROUP, row_tiles
-from rocke_family_attention._tensors import IS_PAGED, has
-from rocke_family_attention._tuning._traits import (
+from rocke_family_attention._program._forward import GROUP, row_tiles
+from rocke_family_attention._signature._tensors import IS_PAGED, has
+from rocke_family_attention._tuning._facts import (
     HAS_DROPOUT,
     HAS_WARPGROUPS,
     IS_FP8,

@@ -1,0 +1,146 @@
+"""One workgroup's part of the problem: the rows that it holds, and the tiles that they meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from attrs import evolve
+
+from rocke.ir import i32
+from rocke.lang import Value, ceil_div, const, divmod_unsigned, maximum, minimum, uniform, where
+from rocke.tile import Mapped, TensorView
+from rocke_family_attention._kernels._backward import _statistics
+from rocke_family_attention._kernels._backward._partials import partials
+from rocke_family_attention._kernels._forward._tma import locate
+from rocke_family_attention._kernels._forward._work_tile import between
+from rocke_family_attention._kernels._parameters import Parameters
+from rocke_family_attention._kernels._sequence import Sequence
+from rocke_family_attention._kernels._tile_scheduler import long_then_short
+from rocke_family_attention._signature._forward import TENSORS
+from rocke_family_attention._signature._tensors import primal
+from rocke_family_attention._spec._backward_traits import FEATURES, Design
+from rocke_family_attention._spec._workspace import RUN, STATISTICS
+
+_ABREAST = 8
+"""Up to so many heads take their tiles side by side: the last long jobs then start early enough,
+and the cache still holds what the running ones share."""
+
+
+def count_jobs(design: Design, parameters: Parameters) -> Value:
+    heads = parameters.fact("batch") * parameters.fact(f"nhead_{design.own}")
+    return heads * design.splits * _count_tiles(design, parameters)
+
+
+def _count_tiles(design: Design, parameters: Parameters) -> Value:
+    return ceil_div(parameters.fact(f"seqlen_{design.own}"), design.rows)
+
+
+class Share:
+    """What a job's number stands for: a sequence, some heads, and the first of its rows.
+
+    Attributes:
+        count: The sequence's rows.
+        stride: The rows of one sequence that the jobs span between them.
+    """
+
+    def __init__(self, design: Design, parameters: Parameters, number: Value) -> None:
+        holds_queries, tiles = design.own == "q", _count_tiles(design, parameters)
+        heads, group = parameters.fact(f"nhead_{design.own}") * design.splits, design.spec.group
+        every = parameters.fact("batch") * heads
+        abreast = const(1, i32) if design.is_persistent else minimum(every & -every, _ABREAST)
+        rest, within = divmod_unsigned(number, abreast)
+        rest, tile = divmod_unsigned(rest, tiles)
+        batch, head = map(uniform, divmod_unsigned(rest * abreast + within, heads))
+        self.heads = 1 if holds_queries else group // design.splits
+        self.first_head, self.split = head * self.heads, head % design.splits
+        self.sequence = Sequence(parameters, batch, self.first_head // group)
+        self.count = self.sequence.queries if holds_queries else self.sequence.keys
+
+        # Under a causal mask the last queries and the first keys have the most work, so they start
+        # first.
+        tile = long_then_short(tile, tiles) if design.is_persistent else tile
+        self.first_row = uniform(tiles - 1 - tile if holds_queries else tile) * design.rows
+        self.stride = tiles * design.rows
+
+
+class Job:
+    """The walk starts with the tiles at the band's far edge, and then goes round to the near one.
+
+    So only its first `masked_steps` meet an edge. Keys meet each tile once for each of their heads.
+
+    Attributes:
+        start, end: The positions that it walks.
+    """
+
+    def __init__(self, design: Design, share: Share, first_row: Value) -> None:
+        self.sequence, self.first_row, self._count = share.sequence, first_row, share.count
+        self._design, self._parameters = design, share.sequence.parameters
+        self.heads, self._first_head, self._split = share.heads, share.first_head, share.split
+        self._reach = self.sequence.span if design.own == "q" else self.sequence.audience
+        self._plan_walk(first_row, minimum(first_row + design.rows, self._count) - 1)
+
+    def _plan_walk(self, first: Value, last: Value) -> None:
+        depth, (start, end) = self._design.step, self._reach(first, last)
+        # Neighbouring queries share a load of statistics, and neighbouring keys their random words.
+        multiple = RUN if self._design.walked == "q" else 1 + self._design.spec.dropout
+        start = where(end > start, start & -multiple, start)
+        self.start, self.end = uniform(start), uniform(end)
+        self._tiles = ceil_div(self.end - self.start, depth)
+        self.steps = self._tiles * self.heads
+
+        # Every row meets what lies from the last one's start to the first one's end.
+        low, high = (minimum(maximum(at, start), end) - start for at in self._reach(last, first))
+        self._far = uniform(high // depth)
+        masked = minimum(self._tiles - self._far + ceil_div(low, depth), self._tiles)
+        self.masked_steps = uniform(masked) * self.heads
+
+    def position(self, step: Value | None = None) -> Value:
+        """Where a step's tile begins, or its own rows."""
+        if step is None:
+            return self.first_row
+        tile = divmod_unsigned(step, self.heads)[0] + self._far
+        return self.start + where(tile < self._tiles, tile, tile - self._tiles) * self._design.step
+
+    def head(self, step: Value | None = None) -> Value:
+        """A step's query head, or the first."""
+        return self._first_head + (0 if step is None else divmod_unsigned(step, self.heads)[1])
+
+    def band(self, row: Value) -> Callable[[Value], Value]:
+        """Whether one of its rows meets a position of the walk."""
+        start, end = self._reach(row, row)
+        return between(start, minimum(end, self.end))
+
+    def _part(self, tensor: str, step: Value | None) -> tuple[str, dict[str, Value], Value, Value]:
+        """The axis, the head, and from where to where in the packed tensor that is to be read."""
+        sequence, (_, axis, heads, _) = self.sequence, tuple(TENSORS[primal(tensor)].axes)
+        first = sequence.first_query if axis == "q" else sequence.first_key
+        head = {heads: self.head(step) if axis == "q" else sequence.kv_head}
+        end = self._count if step is None else self.end
+        return axis, head, first + self.position(step), first + end
+
+    def view(self, tensor: str, step: Value | None = None) -> TensorView:
+        """A step's tile, or that of its own rows."""
+        if tensor == STATISTICS:
+            view = _statistics.view(self.sequence, self.head(step)).at(q=self.position(step))
+        else:
+            axis, head, start, end = self._part(tensor, step)
+            whole = self._parameters.view(tensor, FEATURES[tensor])
+            own = evolve(whole, near=self._design.spec.near).select(b=self.sequence.batch, **head)
+            view = own.limit(**{axis: end}).at(**{axis: start})
+        return view if step is None else view.when(step < self.steps)
+
+    def destination(self, result: str) -> TensorView:
+        """Of the result, or of a split's part of it."""
+        if self._design.splits == 1:
+            return self.view(result)
+        parts = partials(self.sequence, self._design.spec, FEATURES[result])
+        return parts.select(split=self._split).at(k=self.first_row)
+
+    def mapped(self, tensor: str, step: Value | None = None) -> Mapped:
+        """`view`, for the copy engine."""
+        if tensor == STATISTICS:
+            return _statistics.mapped(self.sequence, self.head(step), self.position(step))
+        parameters, (axis, head, start, end) = self._parameters, self._part(tensor, step)
+        entry = const(0, i32) if "cu_seqlens_q" in parameters else self.sequence.batch
+        place = locate(parameters, tensor, axis, entry, start, end)
+        return Mapped(parameters.map(tensor), {FEATURES[tensor]: 0, **head, **place})

@@ -1,0 +1,1 @@
+"""The kernels that prepare operands for int8 and fp8 products."""

@@ -1,0 +1,209 @@
+"""The kernels with one thread for each element that they write.
+
+They are the scalar fallback, the merge of a split, and the appending of keys and values.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+
+from rocke import expr
+from rocke.ir import KernelDef, f32, i32, i64
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    afresh,
+    const,
+    lane_id,
+    load,
+    loop,
+    maximum,
+    minimum,
+    read_lane,
+    schedule_fence,
+    store,
+    when,
+    where,
+)
+from rocke.target import Target
+from rocke_family_attention._kernels._forward._partials import partials
+from rocke_family_attention._kernels._parameters import Parameters
+from rocke_family_attention._kernels._per_element import (
+    THREADS,
+    build_each,
+    each_element,
+    each_position,
+)
+from rocke_family_attention._kernels._sequence import Sequence
+from rocke_family_attention._kernels._softmax import Softmax
+from rocke_family_attention._kernels._sparse._block_tables import BlockRow
+from rocke_family_attention._kernels._varlen import clear_results
+from rocke_family_attention._spec._forward import MAX_SPLITS, AttentionSpec
+
+_AT_ONCE = 8
+"""The parts of a split that one thread merges."""
+
+OVER_RESULTS = ("batch", "seqlen_q", "nhead_q", "hdim_v")
+OVER_PARTS = (*OVER_RESULTS[:-1], "row_threads")
+OVER_NEW = {
+    "q": ("batch", "seqlen_q", "nhead_q", "hdim_q"),
+    "k": ("batch", "appended", "nhead_k", "hdim_q"),
+    "v": ("batch", "appended", "nhead_k", "hdim_v"),
+}
+"""The facts that give a kernel's sequences, positions, heads and features."""
+
+
+def _write(
+    sequence: Sequence, i: Value, head: Value, feature: Value, state: Softmax[Value]
+) -> None:
+    parameters = sequence.parameters
+    at = {"b": sequence.batch, "q": sequence.first_query + i, "h": head, "d": feature}
+    parameters.write("out", state.result(sequence.gain), **at)
+    if "lse" in parameters:
+        when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
+
+
+def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
+    def attend(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
+        parameters, slope = sequence.parameters, sequence.slope(head)
+        keys, values = sequence.cache("k"), sequence.cache("v")
+        row = {"b": sequence.batch, "q": sequence.first_query + i, "h": head}
+
+        def step(j: Value, state: Softmax[Value]) -> Softmax[Value]:
+            def term(d: Value, total: Value) -> Value:
+                key = parameters.fetch("k", *keys.locate({"k": j, "d": d}))
+                return total + parameters.read("q", None, **row, d=d) * key
+
+            product = loop(parameters.fact("hdim_q"), term, const(0, f32))
+            value = parameters.fetch("v", *values.locate({"k": j, "d": feature}))
+            if sequence.dropout:
+                value *= sequence.dropout.keeps(head, i, j).to(f32)
+            score = sequence.score(product, i, j, slope, *sequence.entries(i, j, head))
+            return state.merge(Softmax(score, const(1, f32), value))
+
+        start, end = sequence.span(i, i)
+        end = minimum(end, sequence.held(keys))
+
+        def block(first: Value, state: Softmax[Value]) -> Softmax[Value]:
+            last = minimum(first + parameters.fact("block_k"), end)
+            return loop(last, step, state, start=maximum(first, start))
+
+        state = Softmax.of_sink(sequence.sink(head), const(0, f32))
+        if spec.is_sparse:
+            return BlockRow(sequence, head, i).each_block(end, block, state)
+        return loop(end, step, state, start=start)
+
+    def body(parameters: Parameters, batch: Value, first: Value, head: Value, d: Value) -> None:
+        sequence = Sequence(parameters, batch, head // spec.group)
+
+        def write(i: Value) -> None:
+            _write(sequence, i, head, d, attend(sequence, i, head, d))
+
+        each_position(sequence, "q", first, write)
+
+    with KernelBuilder(spec.name, threads=THREADS, target=target) as builder:
+        parameters = Parameters(builder, spec)
+        clear_results(parameters, THREADS)
+        each_element(parameters, OVER_RESULTS, body)
+    return builder.kernel
+
+
+def merge_arguments(splits: expr.Term) -> dict[str, expr.Term]:
+    """The rounds in which lanes exchange their parts, and the threads that merge one row."""
+    rounds: expr.Term = 0
+    threads = features = expr.ceil_div(expr.field("hdim_v"), 32) * 32
+    for n in range(1, (MAX_SPLITS // _AT_ONCE).bit_length()):
+        is_needed = operator.gt(splits, _AT_ONCE << (n - 1))
+        rounds = expr.where(is_needed, n, rounds)
+        threads = expr.where(is_needed, features * 2**n, threads)
+    return {"merge_rounds": rounds, "row_threads": threads}
+
+
+def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
+    """Neighbouring lanes share an element's parts, so any count of them is loaded at once.
+
+    Where they do, a row has whole waves. The order is fixed, so every run gives the same bits.
+    """
+
+    def body(parameters: Parameters, batch: Value, first: Value, head: Value, n: Value) -> None:
+        splits, rounds, features = map(parameters.fact, ("splits", "merge_rounds", "hdim_v"))
+        sequence, feature = Sequence(parameters, batch, head // spec.group), n >> rounds
+
+        def parts(i: Value, start: Value) -> Iterator[Softmax[Value]]:
+            """Past the last, that one is read and dropped: a branch would delay the next load."""
+            at = {"q": i, "h": head, "dv": minimum(feature, features - 1)}
+            peaks, totals, outputs = (
+                view.locate({**at, "split": 0})[0] for view in partials(sequence)
+            )
+
+            def part(split: Value) -> list[Value]:
+                offset = minimum(split, splits - 1).to(i64) * f32.bytes
+                places = peaks + offset, totals + offset, outputs + offset * features.to(i64)
+                return [load(place, f32) for place in places]
+
+            loaded = [part(start + n) for n in range(_AT_ONCE)]
+            schedule_fence()
+            for n, values in enumerate(loaded):
+                pairs = zip(values, (-math.inf, 0, 0), strict=True)
+                yield Softmax(*(where(start + n < splits, *pair) for pair in pairs))
+
+        def exchange(turn: Value, own: Softmax[Value]) -> Softmax[Value]:
+            lane, values = lane_id() ^ (1 << turn), (own.peak, own.total, own.output)
+            return own.merge(Softmax(*(read_lane(x, lane) for x in values)))
+
+        def merge(i: Value) -> None:
+            with afresh():  # Or every part's offset is kept from one position to the next.
+                share = lane_id() & ((1 << rounds) - 1)
+            state = loop(rounds, exchange, Softmax.merge(*parts(i, share * _AT_ONCE)))
+            is_own = (share == 0) & (feature < features)
+            when(is_own, lambda: _write(sequence, i, head, feature, state))
+
+        each_position(sequence, "q", first, merge)
+
+    return build_each(f"{spec.name}_merge", spec, target, OVER_PARTS, body)
+
+
+def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
+    """Writes the new keys or values into their cache, or the queries into `q`, with rotation."""
+    source = "q_unrotated" if tensor == "q" else f"{tensor}_new"
+
+    def body(parameters: Parameters, batch: Value, i: Value, head: Value, feature: Value) -> None:
+        sequence = Sequence(parameters, batch, head // spec.group if tensor == "q" else head)
+        length = sequence.length.to(i64)
+        at = {"b": batch, **dict.fromkeys("qk", i), **dict.fromkeys("hg", head)}
+        value = parameters.read(source, None, **at, d=feature)
+        if tensor != "v" and "rotary_cos" in parameters:
+            # Queries that see every key all take the first new position.
+            advance = i * parameters.fact("is_banded") if tensor == "q" else i
+            position = length + advance.to(i64)
+            value = _rotated(parameters, source, at, feature, position, value)
+        if tensor == "q":
+            parameters.write("q", value, **at, d=feature)
+        else:
+            cache = sequence.whole_entry(tensor).when(sequence.is_active)
+            address, exists = cache.locate({"k": length + i.to(i64), "d": feature})
+            when(exists, lambda: store(address, parameters.stored(tensor, value)))
+
+    return build_each(f"{spec.name}_append_{tensor}", spec, target, OVER_NEW[tensor], body)
+
+
+def _rotated(
+    parameters: Parameters,
+    source: str,
+    at: dict[str, Value],
+    feature: Value,
+    position: Value,
+    value: Value,
+) -> Value:
+    """(x, y) becomes (x cos - y sin, y cos + x sin). Features past the table's stay as they are."""
+    positions, half = parameters.size("rotary_cos", "k"), parameters.size("rotary_cos", "d").to(i32)
+    is_interleaved = parameters.fact("is_interleaved") != 0
+    is_second = where(is_interleaved, feature & 1 == 1, feature >= half)
+    apart = where(is_interleaved, 1, half)
+    pair = where(is_interleaved, feature >> 1, where(is_second, feature - half, feature))
+    turns = (feature < 2 * half) & (position >= 0) & (position < positions)
+    other = parameters.read(source, turns, **at, d=feature + where(is_second, -apart, apart))
+    cos, sin = (parameters.read(f"rotary_{x}", turns, k=position, d=pair) for x in ("cos", "sin"))
+    return where(turns, value * cos + where(is_second, other, -other) * sin, value)

@@ -1,0 +1,1 @@
+"""Block-sparse attention: its tables, and the lists of tiles that are made from them."""

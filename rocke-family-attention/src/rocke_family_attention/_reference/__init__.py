@@ -1,0 +1,1 @@
+"""The float64 references, and the cases that every target must pass."""
