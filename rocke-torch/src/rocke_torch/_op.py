@@ -91,7 +91,8 @@ class Op:
             x: _EXACT_TYPES.get(self._kinds[x], ()) + (NoneType,) * kind.endswith("?")
             for x, kind in kinds.items()
         }
-        required = max(n for n, each in enumerate(declared) if "?" not in each) + 1
+        # torch 2.11 fails on a written tensor that the dispatcher dropped for having its default.
+        required = max(n for n, each in enumerate(declared) if "?" not in each or "!" in each) + 1
         listed = ", ".join([*declared[:required], *(f"{x}=None" for x in declared[required:])])
         schema = f"({listed}) -> {results}"
         op = torch.library.custom_op(
