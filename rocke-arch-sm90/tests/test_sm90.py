@@ -12,7 +12,7 @@ import rocke
 from rocke.ir import OpDef, Vector, global_ptr, i32
 from rocke.lang import KernelBuilder, compute, load, store
 from rocke.tile import Mma, Tile
-from rocke_arch_sm90 import _cuda, _shared, _toolchain
+from rocke_arch_sm90 import _cuda, _shared_memory, _toolchain
 
 TARGET = rocke.get_target("sm_90a")
 
@@ -55,11 +55,11 @@ def test_an_intrinsic_that_the_target_lacks_is_an_error(intrinsic):
 
 def test_static_arrays_become_aligned_parts_of_the_dynamic_one():
     arrays = "\t.shared .align 4 .b8 s_$_1[12];\n\t.shared .align 128 .b8 s_$_10[130];\n"
-    ptx = _shared.make_dynamic(f".address_size 64\n{arrays}use s_$_1, [s_$_10+8];")
+    ptx = _shared_memory.make_dynamic(f".address_size 64\n{arrays}use s_$_1, [s_$_10+8];")
     assert ptx.endswith(
         ".align 128 .b8 shared_$_pool[];\nuse shared_$_pool+132, [shared_$_pool+0+8];"
     )
-    assert _shared.dynamic_bytes(ptx.encode()) == 144
+    assert _shared_memory.dynamic_bytes(ptx.encode()) == 144
 
 
 def test_a_missing_driver_is_explained(tmp_path):

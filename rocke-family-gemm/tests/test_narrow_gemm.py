@@ -290,7 +290,7 @@ LONG = np.full(2**17, -128, np.int8)
         (A, B, {"fast_accum": "yes"}, "pass True or False"),
         (A[:, :8], B[:8], {"scale_b": np.ones(2, "f4")}, r"scale_b has the shape \(2,\)"),
         (A.astype(E2M1), B.astype(E2M1), {}, "pack each two neighbours along K"),
-        (LONG, LONG, {"scale_a": 0.5}, "K is 131072 > 131071, so int8's sums could wrap"),
+        (LONG, LONG, {"scale_a": 0.5}, "K is 131072 > 131071, so int8's accumulator could wrap"),
     ],
 )
 def test_bad_input_is_refused_with_the_remedy(a, b, options, message):

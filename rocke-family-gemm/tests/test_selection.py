@@ -97,6 +97,6 @@ def test_an_output_too_large_for_any_grid_is_declined_by_each_candidate():
     with pytest.raises(rocke.UnsupportedError) as caught:
         choose(2**30, 2**19, 8)
     reasons = dict(caught.value.reasons)
-    assert "no copy engine" in reasons.pop("producer")
+    assert "no TMA" in reasons.pop("producer")
     assert len(reasons) == 4
     assert all("tiles" in reason for reason in reasons.values())

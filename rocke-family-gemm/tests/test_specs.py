@@ -60,7 +60,7 @@ def test_a_legal_spec_verifies_survives_the_text_form_and_compiles(fields):
         (spec((72, 64, 32)), "use a multiple of 32"),
         (spec((96, 64, 32), (3, 2)), "3 waves along m is not a power of two"),
         (spec((128, 128, 32), (8, 4)), "2048 threads > 1024"),
-        (spec((256, 256, 32), (1, 1)), "1024 sums a thread > 256"),
+        (spec((256, 256, 32), (1, 1)), "1024 accumulators a thread > 256"),
         (spec((0, 64, 32)), "tile_m is 0; it must be 1 to 512"),
         (spec((64.0, 64, 32)), "tile_m is 64.0; pass an integer"),
         (spec(pipeline="compv5"), "choose from mem, compv3, compv4"),

@@ -25,7 +25,7 @@ from typing import Any, NoReturn
 
 from rocke import LaunchError, UnsupportedError
 from rocke.plugin import no_fork, pack_arguments
-from rocke_arch_sm90._shared import dynamic_bytes
+from rocke_arch_sm90._shared_memory import dynamic_bytes
 
 _HANDLE = POINTER(c_void_p)
 SIGNATURES: dict[str, list[Any]] = {
@@ -157,13 +157,13 @@ class CudaDevice:
         self._loading = threading.Lock()
         driver.call("cuDeviceGetName", name := ctypes.create_string_buffer(256), 256, self._device)
         self.name: str = name.value.decode(errors="replace")
-        parts = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
-        version = (
-            driver.integer("cuDeviceGetAttribute", CONSTANTS[p], self._device) for p in parts
-        )
-        self.arch = "sm{}{}".format(*version)
-        count = CONSTANTS["CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT"]
-        self.compute_units = driver.integer("cuDeviceGetAttribute", count, self._device)
+
+        def attribute(name: str) -> int:
+            number = CONSTANTS[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            return driver.integer("cuDeviceGetAttribute", number, self._device)
+
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.arch, self.compute_units = f"sm{major}{minor}", attribute("MULTIPROCESSOR_COUNT")
 
     @functools.cached_property
     def _context(self) -> c_void_p:

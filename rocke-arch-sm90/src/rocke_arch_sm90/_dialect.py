@@ -32,7 +32,7 @@ _AT, _ON = "ptr addrspace(1) $tmp.at", "i1 $tmp.on"
 
 
 def _window_templates() -> Iterator[tuple[str, str]]:
-    """LLVM has no predicated load or store, and a branch round each would serialise them."""
+    """Predicated loads and stores. LLVM has none, and a branch round each would serialise them."""
     for type, width, register in ("i8", "b8", "h"), ("i16", "b16", "h"), ("i32", "b32", "r"):
         held = "i32" if register == "r" else "i16"
         text = f"@#2 ld.global.{width} #0, [#1+$immediate];"
@@ -82,32 +82,32 @@ def packed(type: str, count: int) -> str:
     )
 
 
-def _once(instruction: str) -> str:
-    """For one lane of the wave, once they are all here."""
+def _elected(instruction: str) -> str:
+    """The instruction for one elected lane of the wave, once they are all here."""
     return f"{{ .reg .pred one; elect.sync _|one, -1; @one {instruction}; }}"
 
 
-def _on_signal(text: str, constraints: str = "", *arguments: str) -> str:
+def _on_mbarrier(text: str, constraints: str = "", *arguments: str) -> str:
     return shared_address("signal") + asm(
         "void", text, "r" + constraints, "i32 $tmp.signal", *arguments
     )
 
 
-def _engine_templates(rank: int) -> Iterator[tuple[str, str]]:
-    """A store is in a group of the thread that was elected, which is the same one each time."""
+def _tma_templates(rank: int) -> Iterator[tuple[str, str]]:
+    """TMA's load and store. A store joins a group of the elected thread, always the same one."""
     start, box = f"cp.async.bulk.tensor.{rank}d", f"[#1, {listed(2, rank)}]"
     constraints = "r,l" + ",r" * rank
     operands = ["i32 $tmp.shared", "ptr $map", *(f"i32 $x{axis}" for axis in range(rank))]
     copy = f"{start}.shared::cluster.global.mbarrier::complete_tx::bytes [#0], {box}, [#{rank + 2}]"
-    call = asm("void", _once(copy), constraints + ",r", *operands, "i32 $tmp.signal")
+    call = asm("void", _elected(copy), constraints + ",r", *operands, "i32 $tmp.signal")
     yield f"tensor_copy_{rank}d", shared_address("shared") + shared_address("signal") + call
-    store = _once(f"{start}.global.shared::cta.bulk_group {box}, [#0]")
+    store = _elected(f"{start}.global.shared::cta.bulk_group {box}, [#0]")
     call = asm("void", f"bar.warp.sync -1; {store} {_COMMIT_STORES}", constraints, *operands)
     yield f"tensor_store_{rank}d", shared_address("shared") + call
 
 
-def _on_turn(verb: str) -> str:
-    """Barriers 0 and 1 are the workgroup's and the team's."""
+def _on_named_barrier(verb: str) -> str:
+    """A wait or an arrival at a team's ping-pong barrier. 0 and 1 are the general barriers."""
     return "$tmp = add i32 $team, 2\n" + asm("void", f"bar.{verb} #0, $threads;", "r", "i32 $tmp")
 
 
@@ -137,25 +137,25 @@ _TEMPLATES = {
     "window": "$out = select i1 $enabled, ptr addrspace(1) $base, ptr addrspace(1) null",
     **dict(_window_templates()),
     "tensor_copy_fence": asm("void", "fence.proxy.async.shared::cta;", ""),
-    "signal_init": _on_signal(_once("mbarrier.init.shared::cta.b64 [#0], $count")),
-    "signal_arrive": _on_signal(
-        "bar.warp.sync -1; " + _once("mbarrier.arrive.shared::cta.b64 _, [#0]")
+    "signal_init": _on_mbarrier(_elected("mbarrier.init.shared::cta.b64 [#0], $count")),
+    "signal_arrive": _on_mbarrier(
+        "bar.warp.sync -1; " + _elected("mbarrier.arrive.shared::cta.b64 _, [#0]")
     ),
-    "signal_announce": _on_signal(
-        _once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [#0], $bytes")
+    "signal_announce": _on_mbarrier(
+        _elected("mbarrier.arrive.expect_tx.shared::cta.b64 _, [#0], $bytes")
     ),
-    "signal_wait": _on_signal(
+    "signal_wait": _on_mbarrier(
         "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [#0], #1; "
         "@!done bra again; }",
         ",r",
         "i32 $parity",
     ),
-    **{name: text for rank in (3, 4, 5) for name, text in _engine_templates(rank)},
+    **{name: text for rank in (3, 4, 5) for name, text in _tma_templates(rank)},
     "tensor_store_wait": asm("void", "cp.async.bulk.wait_group.read 0; bar.warp.sync -1;", ""),
     "registers_shrink": asm("void", "setmaxnreg.dec.sync.aligned.u32 $count;", ""),
     "registers_grow": asm("void", "setmaxnreg.inc.sync.aligned.u32 $count;", ""),
-    "turn_wait": _on_turn("sync"),
-    "turn_give": _on_turn("arrive"),
+    "turn_wait": _on_named_barrier("sync"),
+    "turn_give": _on_named_barrier("arrive"),
 }
 
 _FLAVOR = Flavor(

@@ -1,15 +1,15 @@
-"""Hopper's facts, and its instructions other than the products."""
+"""Hopper's facts, and its instructions other than the matrix ones."""
 
 from __future__ import annotations
 
 from rocke.ir import OpDef, Queue
 from rocke.target import BankRule, CopyAtom, RegisterPool, Target
 from rocke_arch_sm90._dialect import DIALECT, WINDOW_ACCESS, asm, shared_address
-from rocke_arch_sm90._products import MMA_ATOMS, OPS, SHARED_MMA_ATOMS, TMA
+from rocke_arch_sm90._mma import MMA_ATOMS, OPS, SHARED_MMA_ATOMS, TMA
 
 
 def _cp_async(size: int) -> tuple[CopyAtom, OpDef]:
-    """Each copy is a group of its own, so a wait can count copies."""
+    """The `cp.async` of that size. Each copy is a group of its own, so a wait can count copies."""
     level = "cg" if size == 16 else "ca"
     text = f"cp.async.{level}.shared.global [#0], [#1], {size}, #2; cp.async.commit_group;"
     op = OpDef(

@@ -16,11 +16,11 @@ from llvmlite import binding
 from rocke import CompileError, UnsupportedError
 from rocke.plugin import Resources, isolated
 from rocke_arch_sm90._dialect import TRIPLE
-from rocke_arch_sm90._shared import dynamic_bytes, make_dynamic
+from rocke_arch_sm90._shared_memory import dynamic_bytes, make_dynamic
 
 _PROCESSOR = "sm_90a"
 _NEEDS_PTX_84 = re.compile(r"mma\.sync\S*\.e[45]m[32]\.")
-"""Only such a kernel asks for a driver of CUDA 12.4."""
+"""The 8-bit `mma.sync`. Only a kernel that has one asks for a driver of CUDA 12.4."""
 _REVISION = 2
 """Part of the cache key. Raise it when the options below change the output."""
 
@@ -50,7 +50,7 @@ def _translate(llvm_ir: str) -> bytes:
         cpu=_PROCESSOR, features="+ptx84" if _NEEDS_PTX_84.search(llvm_ir) else "+ptx83", opt=3
     )
     options = binding.create_pipeline_tuning_options(speed_level=3)
-    # Packing sums into pairs would move them while wgmma is still writing them.
+    # Packing accumulators into pairs would move them while wgmma is still writing them.
     options.slp_vectorization = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
@@ -58,7 +58,7 @@ def _translate(llvm_ir: str) -> bytes:
 
 
 def find_ptxas() -> str | None:
-    """From the wheel `nvidia-cuda-nvcc`, or on the path."""
+    """The path of `ptxas`, from the wheel `nvidia-cuda-nvcc` or else on the `PATH`."""
     package = importlib.util.find_spec("nvidia")
     folders = package.submodule_search_locations or [] if package else []
     bundled = sorted(str(path) for folder in folders for path in Path(folder).glob("*/bin/ptxas"))
@@ -93,7 +93,7 @@ class Toolchain:
         return self.compile(llvm_ir).decode()
 
     def resources(self, binary: bytes) -> Resources:
-        """Registers are allocated only when PTX is assembled, so they are known only with ptxas."""
+        """What a kernel uses. Only `ptxas` allocates registers, so without it they are unknown."""
         shared = dynamic_bytes(binary)
         if not (ptxas := find_ptxas()):
             return Resources(lds_bytes=shared)

@@ -1,4 +1,4 @@
-"""What users call."""
+"""The functions that users call."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import rocke
 from rocke.plugin import no_fork
-from rocke_family_gemm._inputs import OF_FORMULA
+from rocke_family_gemm._inputs import FORMULA_INPUTS
 from rocke_family_gemm._spec._fields import UniversalGemmSpec, spec_fields
-from rocke_family_gemm._spec._legality import design
+from rocke_family_gemm._spec._legality import resolve
 
 _Spec = UniversalGemmSpec | Mapping[str, object]
 _NONE = ()
@@ -43,8 +43,8 @@ def matmul(
 
     Args:
         scale_a, scale_b: Each a number, or an array whose shape tells what a value is for: the
-            whole operand; a row of `a`, or a column of `b`; or 128 terms of one of those, or of
-            128 of them. With the type `float8_e8m0fnu`, it is for 32 terms of one.
+            whole operand; a row of `a`, or a column of `b`; or a block of 128 along K in one of
+            those, or in 128 of them. With the type `float8_e8m0fnu`, a block is 32 along K in one.
         scale_b_blocks: With `gated_silu`, whether blocks of 128 columns run through the `whole` of
             `b`, or begin anew in its two `halves`. It is needed where the shape fits both.
         bias, residual, output_scale: Each a number, or an array of fp16, bf16 or fp32 that
@@ -56,8 +56,8 @@ def matmul(
         out: Receives the result, and is returned.
         out_dtype: fp16, bf16, fp32, an 8-bit float, or int32 for a plain product of int8. By
             default that of `out`; or that of 16-bit operands, int32 where it can be, or else bf16.
-        fast_accum: Where the matrix unit sums 8-bit floats with fewer bits than fp32, leave all
-            of K to it. That is faster.
+        fast_accum: Where the matrix unit accumulates 8-bit floats in fewer bits than fp32, leave
+            all of K to it. That is faster.
         arch: By default that of the tensors' GPU. For NumPy arrays, the local GPU's, or else the
             default target, which is then emulated.
         spec: Build this kernel, and not the one that dispatch would choose.
@@ -138,28 +138,28 @@ def grouped_matmul(
 
 
 def _traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
-    """As a plan's options. A call with a function among those is never replayed."""
-    if not isinstance(inputs, tuple | list) or len(inputs) > len(OF_FORMULA):
+    """A user's epilogue as a plan's options. It becomes text, so that the call can be replayed."""
+    if not isinstance(inputs, tuple | list) or len(inputs) > len(FORMULA_INPUTS):
         raise rocke.ArgumentError(
-            f"epilogue_inputs must be a tuple of up to {len(OF_FORMULA)} arrays or numbers"
+            f"epilogue_inputs must be a tuple of up to {len(FORMULA_INPUTS)} arrays or numbers"
         )
     if epilogue is not None:
         with no_fork():
             from rocke_family_gemm._formula._text import formula_of  # Few calls have one.
 
         epilogue = formula_of(epilogue, len(inputs))
-    return {"epilogue": epilogue, **dict(zip(OF_FORMULA, inputs, strict=False))}
+    return {"epilogue": epilogue, **dict(zip(FORMULA_INPUTS, inputs, strict=False))}
 
 
 def validate_spec(spec: _Spec, arch: str | None = None) -> UniversalGemmSpec:
     """The spec with every field filled in. Raises `rocke.SpecError` if it is not legal."""
-    return design(spec_fields(spec), rocke.get_target(arch)).spec
+    return resolve(spec_fields(spec), rocke.get_target(arch)).spec
 
 
 def build_universal_gemm(spec: _Spec, arch: str | None = None) -> rocke.KernelDef:
     """The IR of a spec's main kernel. Raises `rocke.SpecError` if the spec is not legal."""
     from rocke_family_gemm._kernels._gemm import (
-        build_product,  # Dispatch does not need the kernels.
+        build_gemm,  # Dispatch does not need the kernels.
     )
 
-    return build_product(design(spec_fields(spec), rocke.get_target(arch)))
+    return build_gemm(resolve(spec_fields(spec), rocke.get_target(arch)))

@@ -20,19 +20,19 @@ NUMBER = "number"
 SPREADS = {"tensor": "", "row": "m", "column": "n", "element": "mn"}
 """The axes along which an input varies: `row` has one value for each row."""
 
-OF_FORMULA = ("y0", "y1", "y2", "y3")
+FORMULA_INPUTS = ("y0", "y1", "y2", "y3")
 SCALES = {"scale_a": "m", "scale_b": "n"}
-"""With the axis that each shares with C."""
+"""The scales of A and B, with the axis that each shares with C."""
 LEAST_AXES = {"bias": "n", "output_scale": "", "residual": "mn"}
-LEAST_AXES |= dict.fromkeys((*OF_FORMULA, *SCALES), "")
+LEAST_AXES |= dict.fromkeys((*FORMULA_INPUTS, *SCALES), "")
 """Every input, and the axes that it is taken to vary along even where it does not."""
 
-OF_SUMS = ("bias", *SCALES)
-"""Those that come before the activation. With a gate, they are as wide as B, not as C."""
+BEFORE_ACTIVATION = ("bias", *SCALES)
+"""The inputs that come before the activation. With a gate, they are as wide as B, not as C."""
 
-POWERS = "float8_e8m0fnu"
-BLOCKS = (("fp32", 1, 128), ("fp32", 128, 128), (POWERS, 1, 32))
-"""The scales that vary along K: their type, and the rows of A (columns of B) and terms of each."""
+E8M0 = "float8_e8m0fnu"
+BLOCKS = (("fp32", 1, 128), ("fp32", 128, 128), (E8M0, 1, 32))
+"""The scales that vary along K: their type, and a block's rows of A (columns of B) and its K."""
 
 GATED = "gated_silu"
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", GATED)
@@ -42,7 +42,7 @@ STORE_PATHS = ("default", "cshuffle", "engine")
 
 
 class Kind(NamedTuple):
-    """Only a scale has a `block`: the rows and the terms that one value is for.
+    """An input's type and axes. Only a scale has a `block`: the rows and the K of one value.
 
     With `by_halves`, the gate's and the up's columns of B each begin a new block.
     """
@@ -69,11 +69,11 @@ def _kinds(least: str) -> dict[str, Kind]:
 
 
 def _scale_kinds(axis: str) -> dict[str, Kind]:
-    """A block is named as it lies in the operand: `fp32_1x128` for A, but `fp32_128x1` for B."""
+    """A scale's kinds. A block is named as it lies: `fp32_1x128` in A, but `fp32_128x1` in B."""
     kinds = {word: kind for word, kind in _kinds("").items() if kind.axes in ("", axis)}
     for dtype, *block in BLOCKS:
         rows, columns = block if axis == "m" else block[::-1]
-        word = f"{'e8m0' if dtype == POWERS else dtype}_{rows}x{columns}"
+        word = f"{'e8m0' if dtype == E8M0 else dtype}_{rows}x{columns}"
         kinds[word] = Kind(dtype, f"{axis}k", tuple(block))
         if axis == "n" and columns > 1:
             kinds[f"{word}_halves"] = kinds[word]._replace(by_halves=True)
@@ -84,7 +84,13 @@ KINDS: Mapping[str, Mapping[str, Kind]] = {
     name: _scale_kinds(SCALES[name]) if name in SCALES else _kinds(least)
     for name, least in LEAST_AXES.items()
 }
-"""For each input, by the word that stands for them. The first is the default."""
+"""Each input's kinds, by the words that stand for them. The first is the default."""
+
+
+def read_inputs(text: str | None) -> dict[str, Kind]:
+    """The kind of each input in a request's or a spec's list, such as `"bias:fp32,y0:bf16"`."""
+    items = (item.split(":") for item in text.split(",")) if text else ()
+    return {name: KINDS[name][word] for name, word in items}
 
 
 def alike_in_one_row(name: str, kind: Kind) -> list[str]:

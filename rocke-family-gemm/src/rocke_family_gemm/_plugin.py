@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from rocke.family import family_from
 from rocke.plugin import Candidate, Family, Heuristic, ShapeFormat, hookimpl
-from rocke_family_gemm._formats import HALVES
+from rocke_family_gemm._formats import FLOAT16
 from rocke_family_gemm._program import _grouped as grouped
 from rocke_family_gemm._program._dense import INFERRED, program
 from rocke_family_gemm._reference._cases import CONFORMANCE
@@ -14,7 +14,7 @@ from rocke_family_gemm._reference._grouped import GROUPED_CONFORMANCE
 from rocke_family_gemm._signature._dense import GemmRequest, in_one_row
 from rocke_family_gemm._signature._grouped import GroupedGemmRequest
 from rocke_family_gemm._spec._fields import MAX_SPLIT, spec_fields
-from rocke_family_gemm._spec._legality import design
+from rocke_family_gemm._spec._legality import resolve
 from rocke_family_gemm._tuning import CANDIDATES, GROUPED_SPACE, HEURISTICS, SPACE
 
 
@@ -26,13 +26,13 @@ def _shape_formats() -> tuple[ShapeFormat, ...]:
 
 _SERVED: Sequence[Mapping[str, Sequence[object]]] = (
     {
-        "dtype": HALVES,
+        "dtype": FLOAT16,
         "M": (1, 32, 64, 256, 1024, 8192),
         "N": (256, 1024, 4096, 8192),
         "K": (256, 1024, 2048, 4096, 16384),
     },
     # This kernel takes any sizes, alignment and batch.
-    {"dtype": HALVES, "M": (33,), "N": (33,), "K": (33,), "batch": (2,)},
+    {"dtype": FLOAT16, "M": (33,), "N": (33,), "K": (33,), "batch": (2,)},
 )
 
 _DENSE = family_from(
@@ -41,7 +41,7 @@ _DENSE = family_from(
     description="Matrix products of 16-, 8- and 4-bit operands, with scales and epilogues",
     spec_fields=spec_fields,
     inferred=INFERRED,
-    validate=lambda fields, target: design(fields, target).spec,
+    validate=lambda fields, target: resolve(fields, target).spec,
     program=program,
     run_time_counts={"split_k": MAX_SPLIT},
     conformance=CONFORMANCE,
@@ -61,9 +61,9 @@ _GROUPED = family_from(
     program=grouped.program,
     conformance=GROUPED_CONFORMANCE,
     served=(
-        {"dtype": HALVES, "total": (64, 32768), "N": (4096,), "K": (4096,)},
+        {"dtype": FLOAT16, "total": (64, 32768), "N": (4096,), "K": (4096,)},
         # This kernel takes any sizes and alignment.
-        {"dtype": HALVES, "N": (33,), "K": (33,)},
+        {"dtype": FLOAT16, "N": (33,), "K": (33,)},
     ),
     space=GROUPED_SPACE,
     call_variants=lambda fields: in_one_row(fields, "total"),

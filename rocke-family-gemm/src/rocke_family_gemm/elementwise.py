@@ -19,7 +19,7 @@ _Operand = Traced | float
 
 
 def exp(x: Traced) -> Traced:
-    """A subnormal result becomes 0."""
+    """`e ** x`. A subnormal result becomes 0."""
     return apply("exp", x)
 
 

@@ -24,11 +24,11 @@ from rocke.plugin import choices
 from rocke_family_gemm._formats import is_number
 from rocke_family_gemm._formula import _traced
 from rocke_family_gemm._formula._traced import Step, Traced, apply, as_traced
-from rocke_family_gemm._inputs import ACTIVATIONS, OF_FORMULA, STORE_PATHS
+from rocke_family_gemm._inputs import ACTIVATIONS, FORMULA_INPUTS, STORE_PATHS
 
 MAX_STEPS = 256
 _MAX_TEXT, _MAX_NESTING = 2**14, 16
-_ARGUMENTS = ("x", *OF_FORMULA)
+_ARGUMENTS = ("x", *FORMULA_INPUTS)
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
@@ -42,13 +42,13 @@ FUNCTIONS = {
     "clamp": 3,
     "where": 3,
 }
-"""And how many operands each takes."""
+"""The functions that a formula may call, and how many operands each takes."""
 
 _Result = TypeVar("_Result")
 
 
 def formula_of(epilogue: object, inputs: int) -> str:
-    """Of a function of x and so many inputs, or of a formula in any spelling.
+    """The formula of a function of x and so many inputs, or of a formula in any spelling.
 
     A function is run each time, because what it closes over may have changed.
     """
@@ -85,7 +85,7 @@ def _blame(error: Exception, inputs: int) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _spell(steps: tuple[Step, ...]) -> str:
-    """The last step, with what it needs. Equal steps are one, and what is used twice is named."""
+    """The text of the last step. Equal steps become one, and what is used twice is named."""
     distinct: dict[Step, int] = {}
     same: list[int] = []
     for name, *rest in steps:
@@ -141,7 +141,7 @@ _SYNTAX: Mapping[type, Callable[..., Traced]] = {
 
 @functools.lru_cache(maxsize=1024)
 def steps_of(formula: str) -> tuple[Step, ...]:
-    """The last is the result."""
+    """Parses a formula into its steps, of which the last is the result."""
     steps: list[Step] = []
     names: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
 
@@ -198,7 +198,7 @@ def steps_of(formula: str) -> tuple[Step, ...]:
 
 
 def inputs_of(formula: str) -> list[str]:
-    return [name for name in OF_FORMULA if (name,) in steps_of(formula)]
+    return [name for name in FORMULA_INPUTS if (name,) in steps_of(formula)]
 
 
 def evaluate(
@@ -207,7 +207,7 @@ def evaluate(
     operations: Mapping[str, Callable[..., _Result]],
     number: Callable[[float], _Result],
 ) -> _Result:
-    """With any meaning for its operations: a kernel's, or a reference's."""
+    """Evaluates a formula with any meaning for its operations: a kernel's, or a reference's."""
     values: list[_Result] = []
     for name, *rest in steps_of(formula):
         if name == "number":

@@ -89,8 +89,8 @@ class Traced:
         return "<traced value>"
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
-        """torch's functions are methods too, but the method `where` has another order."""
-        if name not in _OF_LIBRARIES or name == "where":
+        """Offers torch's functions as methods, but for `where`, whose method has another order."""
+        if name not in _LIBRARY_FUNCTIONS or name == "where":
             raise AttributeError(f"a traced value has no {name!r}; {_REMEDY}")
         return lambda *operands, **options: _call("torch", name, (self, *operands), options)
 
@@ -157,7 +157,7 @@ def _binary(name: str) -> Callable[..., Traced]:
     return lambda a, b: apply(name, a, b)
 
 
-_OF_LIBRARIES: Mapping[str, Callable[..., Traced]] = {
+_LIBRARY_FUNCTIONS: Mapping[str, Callable[..., Traced]] = {
     **{
         x: _unary(x)
         for x in ("abs", "erf", "exp", "log", "relu", "sigmoid", "silu", "sqrt", "tanh")
@@ -181,16 +181,16 @@ _OF_LIBRARIES: Mapping[str, Callable[..., Traced]] = {
     **dict.fromkeys(("clip", "clamp"), lambda x, min=None, max=None: clamp(x, min, max)),
     "where": lambda condition, a, b: apply("where", condition, a, b),
 }
-"""By NumPy's and torch's names. Each takes only the keywords that it obeys."""
+"""What can be traced, by NumPy's and torch's names. Each takes only the keywords it obeys."""
 
 
 def _call(library: str, name: str, operands: Any, options: Mapping[str, Any]) -> Traced:
-    if name not in _OF_LIBRARIES:
+    if name not in _LIBRARY_FUNCTIONS:
         raise ArgumentError(f"{library}'s {name} cannot be traced; {_REMEDY}")
     # torch's own wrappers always pass `inplace`.
     options = {key: value for key, value in options.items() if key != "inplace" or value}
     try:
-        return _OF_LIBRARIES[name](*operands, **options)
+        return _LIBRARY_FUNCTIONS[name](*operands, **options)
     except (TypeError, KeyError):
         given = ", ".join([f"{len(operands)} operands", *options])
         raise ArgumentError(f"{library}'s {name} cannot be traced with {given}") from None

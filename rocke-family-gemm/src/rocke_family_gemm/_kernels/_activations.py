@@ -24,7 +24,7 @@ _LOG2_TAIL = (
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant comes first."""
+    """Evaluates a polynomial by Horner's rule. The constant is the first coefficient."""
     *lower, second, highest = coefficients
     return functools.reduce(lambda y, c: fma(y, x, c), lower[::-1], fma(x, highest, second))
 
@@ -44,7 +44,7 @@ def _logistic(x: Value) -> Value:
 
 
 def _odd(x: Value, series: Sequence[float], far: Value) -> Value:
-    """Near 0, `far` is a difference that has lost its digits, and the series has them."""
+    """An odd function: its series near 0, where `far` has lost its digits, and else ±`far`."""
     return where(abs(x) < 0.25, x * _polynomial(x * x, series), where(x < 0, -far, far))
 
 

@@ -1,4 +1,4 @@
-"""What is done to the sums before they are stored, in whatever layout they are held."""
+"""The epilogue: what is done to the accumulators, in any layout, before they are stored."""
 
 from __future__ import annotations
 
@@ -7,43 +7,44 @@ from collections.abc import Mapping, Sequence
 
 from attrs import evolve, frozen
 
-from rocke.ir import f32, global_ptr, i64
+from rocke.ir import f32, i64
 from rocke.lang import KernelBuilder, Value, const, encode, load, schedule_fence, where
-from rocke.layout import Layout, Point
+from rocke.layout import Layout
 from rocke.plugin import scalar_type
 from rocke.tile import TensorView, Tile, is_first_copy, load_tile, tile_loader
 from rocke_family_gemm._formats import FLOAT8
-from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind
+from rocke_family_gemm._inputs import BEFORE_ACTIVATION, NUMBER, SCALES, Kind
 from rocke_family_gemm._kernels._activations import OPERATIONS
-from rocke_family_gemm._spec._traits import Design
+from rocke_family_gemm._kernels._tensors import declare_batch, projected
+from rocke_family_gemm._spec._traits import Traits
 
 _STRIP_BYTES = 96
-"""Of a thread's registers. One strip of the matrices is loaded while the last is worked on."""
+"""The registers, in a thread, for one strip of the inputs. It loads while the last is worked on."""
 
 
 @frozen(eq=False)
 class Epilogue:
-    """The inputs, as they lie for all of C, or after `at` for one tile of it.
+    """The epilogue and its inputs, as they lie for all of C, or after `at` for one tile of it.
 
     Attributes:
         width: C's columns, which is how far apart a gate's and an up's are.
     """
 
-    design: Design
+    traits: Traits
     inputs: Mapping[str, TensorView | Value]
     width: Value
 
     @classmethod
     def declare(
-        cls, builder: KernelBuilder, design: Design, sizes: Mapping[str, Value]
+        cls, builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]
     ) -> Epilogue:
-        """`sizes` are those of the product."""
-        kinds = {name: kind for name, kind in design.inputs.items() if not kind.block}
-        inputs = {x: _declare(builder, design, x, kind, sizes) for x, kind in kinds.items()}
-        return cls(design, inputs, design.columns(sizes["n"]))
+        """Declares the inputs' parameters. `sizes` are the product's, before a gate halves N."""
+        kinds = {name: kind for name, kind in traits.inputs.items() if not kind.block}
+        inputs = {x: _declare(builder, traits, x, kind, sizes) for x, kind in kinds.items()}
+        return cls(traits, inputs, traits.columns(sizes["n"]))
 
     def at(self, plane: Value, m: Value, n: Value, rows: Value | None = None) -> Epilogue:
-        """Past `rows`, an input that is C itself is being written by other workgroups."""
+        """The epilogue of one tile. It reads only `rows` rows: an input may be C, being written."""
 
         def moved(view: TensorView) -> TensorView:
             origin = {axis: start for axis, start in (("m", m), ("n", n)) if axis in view.extents}
@@ -53,33 +54,33 @@ class Epilogue:
         inputs = {k: moved(x) if isinstance(x, TensorView) else x for k, x in self.inputs.items()}
         return evolve(self, inputs=inputs)
 
-    def __call__(self, sums: Sequence[Tile]) -> Tile:
-        """A tile of C, from the sums: of the gate and of the up, if there is a gate."""
-        spec = self.design.spec
+    def __call__(self, accs: Sequence[Tile]) -> Tile:
+        """A tile of C, from one accumulator, or with a gate from the gate's and the up's."""
+        spec = self.traits.spec
         if spec.dtype_c == "int32":
-            return sums[0]
-        x = self._in_strips([self._linear(each, half) for half, each in enumerate(sums)])
+            return accs[0]
+        x = self._in_strips([self._linear(each, half) for half, each in enumerate(accs)])
         if spec.dtype_c not in FLOAT8:
             return x
         together = x.in_chunks(min(4, 1 << len(x.layout.register)))  # as chips convert them
         return together.map(lambda chunk: encode(chunk, spec.dtype_c))
 
-    def _linear(self, sums: Tile, half: int) -> Tile:
-        """What comes before the activation, and so has a value for each column of B."""
-        sums = sums.to(f32)
-        scales = [self._read(name, sums.layout, half) for name in SCALES if name in self.inputs]
+    def _linear(self, accs: Tile, half: int) -> Tile:
+        """Applies the scales and the bias. They precede the activation, so are as wide as B."""
+        accs = accs.to(f32)
+        scales = [self._read(name, accs.layout, half) for name in SCALES if name in self.inputs]
         if len(scales) == 2 and any(isinstance(scale, Value) for scale in scales):
             scales = [scales[0] * scales[1]]
         for scale in scales:
-            sums *= scale
+            accs *= scale
         if "bias" in self.inputs:
-            sums += self._read("bias", sums.layout, half)
-        return sums
+            accs += self._read("bias", accs.layout, half)
+        return accs
 
     def _in_strips(self, halves: Sequence[Tile]) -> Tile:
-        """From the activation on. All at once, that and the matrices would crowd out the sums."""
+        """Applies the activation and the rest by strips. All at once, they would spill."""
         x = halves[0]
-        layout, names = x.layout, [name for name in self.inputs if name not in OF_SUMS]
+        layout, names = x.layout, [name for name in self.inputs if name not in BEFORE_ACTIVATION]
         views = ((name, self.inputs[name]) for name in names)
         matrices = {
             name: v for name, v in views if isinstance(v, TensorView) and len(v.extents) > 1
@@ -96,29 +97,29 @@ class Epilogue:
 
         chunks = [range(at, at + x.width) for at in range(0, len(layout.elements), x.width)]
         size = x.width * sum(max(view.dtype.bytes, 4 // view.width) for view in matrices.values())
-        size = max(size, x.width * f32.bytes * bool(self.design.spec.activation))
+        size = max(size, x.width * f32.bytes * bool(self.traits.spec.activation))
         length = max(_STRIP_BYTES // size, 1) if size else len(chunks)
-        sums = list(zip(*(half.chunks for half in halves), strict=True))
+        accs = list(zip(*(half.chunks for half in halves), strict=True))
         results, coming = list[Value](), list(map(inputs, chunks[:length]))
         for first in range(0, len(chunks), length):
             if length < len(chunks):
                 schedule_fence()
             held, coming = coming, list(map(inputs, chunks[first + length : first + 2 * length]))
-            results += map(self._finish, sums[first:], held)
+            results += map(self._finish, accs[first:], held)
         return Tile(layout, tuple(results))
 
     def _own(self, matrix: TensorView, layout: Layout) -> TensorView:
-        """It may be C itself. So of the threads that hold a sum, only the one that stores it reads.
+        """Limits a matrix, which may be C itself, to the threads that store its elements.
 
-        By way of shared memory they all do, but then a barrier comes before the store.
+        With `cshuffle` every thread may read, because a barrier comes before the store.
         """
-        if self.design.spec.epilogue == "cshuffle" or (stores := is_first_copy(layout)) is None:
+        if self.traits.spec.epilogue == "cshuffle" or (stores := is_first_copy(layout)) is None:
             return matrix
         return matrix.limit(m=where(stores, const(layout.shape["m"], i64), 0))
 
     def _finish(self, halves: Sequence[Value], stored: Mapping[str, Value]) -> Value:
-        """In C's type, unless that is an fp8."""
-        spec = self.design.spec
+        """Applies the activation and the rest to one vector. It gives C's type, or fp32 for fp8."""
+        spec = self.traits.spec
         x = OPERATIONS[spec.activation](*halves) if spec.activation else halves[0]
         inputs = {name: value.to(f32) for name, value in stored.items()}
         if "residual" in inputs:
@@ -133,38 +134,32 @@ class Epilogue:
         return x if spec.dtype_c in FLOAT8 else encode(x, spec.dtype_c)
 
     def _read(self, name: str, layout: Layout, half: int = 0) -> Tile | Value:
-        """In fp32. Each thread reads what its own elements need, and only once."""
+        """Loads an input as fp32. Each thread reads what its own elements need, and only once."""
         if not isinstance(view := self.inputs[name], TensorView):
             return view
         if not view.extents:
             return load(view.base, view.dtype).to(f32)
         if half and "n" in view.extents:
             view = view.at(n=self.width)
-        return load_tile(view, _projected(layout, list(view.extents))).to(f32)
-
-
-def _projected(layout: Layout, axes: Sequence[str]) -> Layout:
-    def kept(bases: Sequence[Point]) -> list[Point]:
-        return [Point(**{axis: basis[axis] for axis in axes}) for basis in bases]
-
-    shape = {axis: extent for axis, extent in layout.shape.items() if axis in axes}
-    return Layout(shape, filter(None, kept(layout.register)), kept(layout.lane), kept(layout.wave))
+        return load_tile(view, projected(layout, dict.fromkeys(view.extents, 1))).to(f32)
 
 
 def _declare(
-    builder: KernelBuilder, design: Design, name: str, kind: Kind, sizes: Mapping[str, Value]
+    builder: KernelBuilder, traits: Traits, name: str, kind: Kind, sizes: Mapping[str, Value]
 ) -> TensorView | Value:
     if kind.dtype == NUMBER:
         return builder.parameter(f"value_{name}", f32)
-    spec, c = design.spec, design.c
-    base = builder.parameter(name, global_ptr)
-    strides = {"plane": builder.parameter(f"batch_stride_{name}", i64) if spec.batched else 0}
+    spec, c = traits.spec, traits.c
+    base, strides = declare_batch(builder, name, spec.batched)
     axes = [axis for axis in (c.outer, c.inner) if axis in kind.axes]
     width = spec.vector_inputs or 1 if c.inner in axes else 1
     for axis in axes[:-1]:
         strides[axis] = builder.parameter(f"ld_{name}", i64)
     for axis in axes[-1:]:
         strides[axis] = builder.parameter(f"inc_{name}", i64) if width == 1 else 1
-    lengths = {**sizes, "n": sizes["n"] if name in OF_SUMS else design.columns(sizes["n"])}
+    lengths = {
+        **sizes,
+        "n": sizes["n"] if name in BEFORE_ACTIVATION else traits.columns(sizes["n"]),
+    }
     extents = {"plane": None, **{axis: lengths[axis] for axis in axes}}
     return TensorView(base, scalar_type(kind.dtype), extents, strides, "", width, not spec.wide)

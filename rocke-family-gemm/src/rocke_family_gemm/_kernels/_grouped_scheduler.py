@@ -1,7 +1,7 @@
-"""Finds each job's group from the sizes, on the device.
+"""The tile scheduler of grouped GEMM, which finds each work tile's group on the device.
 
-Jobs go through the groups in order, and each group's rows begin a new tile. Every lane sums a run
-of the groups once, and keeps where that run begins. A job then searches the lanes, and one run.
+Work tiles go through the groups in order, and each group's rows begin a new tile. Every lane sums a
+run of the groups once, and keeps where it begins. A work tile then searches the lanes, and one run.
 """
 
 from __future__ import annotations
@@ -33,8 +33,14 @@ from rocke.lang import (
     where,
 )
 from rocke.tile import TensorView
-from rocke_family_gemm._kernels._tile_scheduler import Place, Walk, band, by_die, place_in_bands
-from rocke_family_gemm._spec._traits import Design
+from rocke_family_gemm._kernels._tile_scheduler import (
+    TileScheduler,
+    WorkTile,
+    band,
+    chiplet_swizzled,
+    rasterise,
+)
+from rocke_family_gemm._spec._traits import Traits
 
 
 @frozen(eq=False)
@@ -47,7 +53,7 @@ class _Start:
 
 
 class _Groups:
-    """Whatever the array holds, no size is negative, and no group reaches past `total`.
+    """The groups. Whatever `group_sizes` holds, none has a negative size or passes `total`.
 
     Attributes:
         rows, tiles: How many rows, and rows of tiles, all the groups have.
@@ -63,9 +69,12 @@ class _Groups:
 
         first = lane_id() * self._run
         rows = loop(self._run, lambda at, row: row + self._size(first + at, row), zero)
-        row = _before(rows, lambda a, b: minimum(a + b, total))
+        row = _exclusive_scan(rows, lambda a, b: minimum(a + b, total))
         end = loop(self._run, lambda _, x: self._after(x)[0], _Start(first, row, zero))
-        self._of_lane, last = _Start(first, row, _before(end.tile, operator.add)), zero + lanes - 1
+        self._of_lane, last = (
+            _Start(first, row, _exclusive_scan(end.tile, operator.add)),
+            zero + lanes - 1,
+        )
         self.tiles = uniform(read_lane(self._of_lane.tile + end.tile, last))
         self.rows = uniform(read_lane(end.row, last))
 
@@ -77,7 +86,7 @@ class _Groups:
             lane = where(read_lane(own.tile, further) <= tile, further, lane)
 
         def step(_: Value, state: tuple[_Start, Value]) -> tuple[_Start, Value]:
-            """It stays at the group once it is there."""
+            """Moves to the next group, unless this one holds the tile."""
             start, (after, size) = state[0], self._after(state[0])
             pairs = (after.group, start.group), (after.row, start.row), (after.tile, start.tile)
             return _Start(*(where(after.tile <= tile, *pair) for pair in pairs)), size
@@ -93,7 +102,7 @@ class _Groups:
         return _Start(start.group + 1, start.row + size, tile), size
 
     def _size(self, group: Value, row: Value) -> Value:
-        """Of one that begins at `row`. An int32 is its own high word, so one kernel reads both."""
+        """The size of a group that begins at `row`. An int32 is read as its own high word."""
         address = self._base + minimum(group, self._count - 1).to(i64) * self._stride
         low, high = load(address, i32), load(address + self._to_high_word, i32)
         room, is_vast = self._total - row, (low < 0) | ((high > 0) & (self._to_high_word > 0))
@@ -101,8 +110,8 @@ class _Groups:
         return where((high < 0) | (group >= self._count), 0, size)
 
 
-def _before(value: Value, add: Callable[[Value, Value], Value]) -> Value:
-    """The sum over the lower lanes."""
+def _exclusive_scan(value: Value, add: Callable[[Value, Value], Value]) -> Value:
+    """The sum of `value` over the lower lanes."""
     lane, lanes = lane_id(), current_target().wave_size
 
     def from_below(value: Value, by: int) -> Value:
@@ -129,23 +138,25 @@ def _zero_rows(c: TensorView, rows: tuple[Value, Value], wave: Value, waves: Val
     loop(rows[1], zero_row, None, start=rows[0] + wave, step=waves)
 
 
-def by_group(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value]) -> Walk:
-    """The grid is for the most jobs that there can be, and the rest of it has none."""
-    tile = design.mma.shape
+def grouped_scheduler(
+    builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]
+) -> TileScheduler:
+    """Counts the work tiles on the device. The grid is for the most, so some of it may idle."""
+    tile = traits.mma.shape
     groups = _Groups(builder, sizes["m"].to(i32), tile["m"])
     columns = ceil_div(sizes["n"], tile["n"]).to(i32)
-    jobs = groups.tiles * columns
+    count = groups.tiles * columns
 
-    def place(job: Value) -> Place:
-        job = by_die(design, job, jobs)
-        start, size = groups.find(divmod_unsigned(job, columns)[0])
+    def work_tile(index: Value) -> WorkTile:
+        index = chiplet_swizzled(traits, index, count)
+        start, size = groups.find(divmod_unsigned(index, columns)[0])
         own = {"m": size.to(i64), "n": sizes["n"]}
-        _, m, n, _ = place_in_bands(job - start.tile * columns, own, tile, band(design))
-        return Place(start.group, start.row.to(i64) + m, n, own["m"] - m)
+        _, m, n, _ = rasterise(index - start.tile * columns, own, tile, band(traits))
+        return WorkTile(start.group, start.row.to(i64) + m, n, own["m"] - m)
 
-    def zero_rest(c: TensorView) -> None:
+    def zero_ungrouped(c: TensorView) -> None:
         end, workgroups = builder.parameter("zero_until", i32), builder.parameter("workgroups", i32)
-        waves = design.workgroup.threads // design.target.wave_size
+        waves = traits.workgroup.threads // traits.target.wave_size
 
         def zero_rows() -> None:
             wave = block_id().to(i64) * waves + wave_id().to(i64)
@@ -153,4 +164,4 @@ def by_group(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value])
 
         when(groups.rows < end, zero_rows)
 
-    return Walk(jobs, place, zero_rest)
+    return TileScheduler(count, work_tile, zero_ungrouped)

@@ -1,4 +1,4 @@
-"""Which tile of C each job is."""
+"""The tile scheduler: which tile of C each work tile's index stands for."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import NamedTuple
 from rocke.ir import i32, i64
 from rocke.lang import KernelBuilder, Value, ceil_div, divmod_unsigned, minimum, uniform
 from rocke.tile import TensorView
-from rocke_family_gemm._spec._traits import Design
+from rocke_family_gemm._spec._traits import Traits
 
 
-class Place(NamedTuple):
-    """A job's plane (its batch and part of K), and the origin of its tile.
+class WorkTile(NamedTuple):
+    """A work tile's plane (its batch and part of K), and its origin in C.
 
     Attributes:
-        rows: How many from there on are the job's to write, if that is not all to the edge of C.
+        rows: How many rows from there on it may write, if that is not all to the edge of C.
     """
 
     plane: Value
@@ -25,61 +25,67 @@ class Place(NamedTuple):
     rows: Value | None = None
 
 
-class Walk(NamedTuple):
-    """It has no count of `jobs` if the grid has a workgroup for each, and no more.
+class TileScheduler(NamedTuple):
+    """Maps an index to its work tile.
 
     Attributes:
-        zero_rest: Given C, it writes zeros to what no job covers. Every thread calls it.
+        total: How many work tiles there are, or None if the grid has just one workgroup for each.
+        zero_ungrouped: Given C, it writes zeros to what no work tile covers. Every thread calls it.
     """
 
-    jobs: Value | None
-    place: Callable[[Value], Place]
-    zero_rest: Callable[[TensorView], None] | None = None
+    total: Value | None
+    work_tile: Callable[[Value], WorkTile]
+    zero_ungrouped: Callable[[TensorView], None] | None = None
 
 
-Walker = Callable[[KernelBuilder, Design, Mapping[str, Value]], Walk]
-"""It declares the parameters that it needs, and is given the sizes of C."""
+SchedulerFactory = Callable[[KernelBuilder, Traits, Mapping[str, Value]], TileScheduler]
+"""Makes a scheduler from the sizes of C, and declares the kernel parameters that it needs."""
 
 
-def every_tile(builder: KernelBuilder, design: Design, sizes: Mapping[str, Value]) -> Walk:
-    jobs = builder.parameter("jobs", i32)
+def dense_scheduler(
+    builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]
+) -> TileScheduler:
+    count = builder.parameter("jobs", i32)
 
-    def place(job: Value) -> Place:
-        return place_in_bands(by_die(design, job, jobs), sizes, design.mma.shape, band(design))
+    def work_tile(index: Value) -> WorkTile:
+        return rasterise(
+            chiplet_swizzled(traits, index, count), sizes, traits.mma.shape, band(traits)
+        )
 
-    return Walk(jobs if design.spec.persistent else None, place)
+    return TileScheduler(count if traits.spec.persistent else None, work_tile)
 
 
-def band(design: Design) -> int:
-    """With `chiplet_swizzle`, consecutive workgroups walk C in bands of this many rows of tiles.
+def band(traits: Traits) -> int:
+    """The rows of tiles in a band of the raster order, which is 1 without `chiplet_swizzle`.
 
-    Those that share a cache at one time then cover about a square.
+    The workgroups that share a cache at one time then cover about a square of C.
     """
-    spec, target = design.spec, design.target
+    spec, target = traits.spec, traits.target
     rows = math.isqrt(target.compute_units // target.dies * spec.tile_n // spec.tile_m)
     return 1 << max(rows.bit_length() - 1, 0) if spec.chiplet_swizzle else 1
 
 
-def by_die(design: Design, job: Value, jobs: Value) -> Value:
-    """Workgroups go to the dies in turn. `chiplet_swizzle` gives each die's a run of jobs."""
-    if not design.spec.chiplet_swizzle:
-        return job
-    turn, die = divmod_unsigned(job, design.target.dies)
-    each, spare = divmod_unsigned(jobs, design.target.dies)
+def chiplet_swizzled(traits: Traits, index: Value, count: Value) -> Value:
+    """Remaps an index so that each die gets a run of work tiles. Workgroups go to dies in turn."""
+    if not traits.spec.chiplet_swizzle:
+        return index
+    turn, die = divmod_unsigned(index, traits.target.dies)
+    each, spare = divmod_unsigned(count, traits.target.dies)
     return die * each + minimum(die, spare) + turn
 
 
-def place_in_bands(
-    job: Value, sizes: Mapping[str, Value], tile: Mapping[str, int], band: int
-) -> Place:
+def rasterise(
+    index: Value, sizes: Mapping[str, Value], tile: Mapping[str, int], band: int
+) -> WorkTile:
+    """The work tile at an index, going down each column of a band of rows, band after band."""
     rows, columns = (ceil_div(sizes[axis], tile[axis]).to(i32) for axis in "mn")
-    plane, index = divmod_unsigned(job, rows * columns)
+    plane, index = divmod_unsigned(index, rows * columns)
     if band > 1:
         bands, index = divmod_unsigned(index, columns * band)
         column, row = divmod_unsigned(index, minimum(rows - bands * band, band))
         row += bands * band
     else:
         row, column = divmod_unsigned(index, columns)
-    return Place(
+    return WorkTile(
         uniform(plane), uniform(row).to(i64) * tile["m"], uniform(column).to(i64) * tile["n"]
     )

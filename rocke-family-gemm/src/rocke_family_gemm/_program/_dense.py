@@ -1,4 +1,4 @@
-"""What a spec launches, and for which requests it is right. All of it is data."""
+"""What a spec launches for a dense request, and the conditions under which that is right."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from rocke_family_gemm._inputs import match_in_one_row
 from rocke_family_gemm._signature._fused import PLACEMENT
 from rocke_family_gemm._signature._matrices import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
 from rocke_family_gemm._spec._fields import MAX_TILE, UniversalGemmSpec
-from rocke_family_gemm._spec._legality import design
-from rocke_family_gemm._spec._traits import Design
+from rocke_family_gemm._spec._legality import resolve
+from rocke_family_gemm._spec._traits import Traits
 
-_MAX_JOBS, _MAX_K = 2**28, 2**33
-"""Kernels count their jobs and their steps in 32 bits, with room to spare."""
+_MAX_WORK_TILES, _MAX_K = 2**28, 2**33
+"""Kernels count their work tiles and their steps in 32 bits, with room to spare."""
 
 
 def tiles(rows: Expr | int, columns: Expr | int) -> Expr:
@@ -48,19 +48,19 @@ def _is_near(operand: str) -> Expr:
 _IS_NEAR = _is_near("a") & _is_near("b") & _is_near("c") & field("near_inputs")
 
 
-def _is_mappable(operand: str) -> Expr:
+def _fits_tma(operand: str) -> Expr:
     stride = field(f"batch_stride_{operand}")
     return (stride >= 0) & (stride < 2**38)
 
 
-_IS_MAPPABLE = (
-    _is_mappable("a")
-    & _is_mappable("b")
-    & _is_mappable("c")
+_FITS_TMA = (
+    _fits_tma("a")
+    & _fits_tma("b")
+    & _fits_tma("c")
     & (field("K") > 0)
     & (maximum(field("M"), field("N"), field("K")) < 2**30)
 )
-"""Whether a copy engine can be told about the matrices, if they are aligned and near."""
+"""Whether TMA descriptors can describe the matrices, if they are aligned and near."""
 
 INFERRED: Mapping[str, Term] = {
     "name": "gemm",
@@ -77,15 +77,15 @@ INFERRED: Mapping[str, Term] = {
 }
 
 
-def arguments_of(plan: Design) -> dict[str, Term | TensorMap]:
-    """All but the walk's."""
+def arguments_of(traits: Traits) -> dict[str, Term | TensorMap]:
+    """The kernels' arguments, but for those of the tile scheduler and of a split K."""
     names = (prefix + x for x in OPERANDS for prefix in ("batch_stride_", "ld", "inc"))
     return {
-        **dict(_tensor_maps(plan)),
+        **dict(_tensor_maps(traits)),
         **{name: field(name) for name in ("M", "N", *names)},
         "K": field("depth"),
-        **{array: array for array in (*OPERANDS, *plan.inputs)},
-        **{f"{x}_{name}": field(f"{x}_{name}") for name in plan.inputs for x in PLACEMENT},
+        **{array: array for array in (*OPERANDS, *traits.inputs)},
+        **{f"{x}_{name}": field(f"{x}_{name}") for name in traits.inputs for x in PLACEMENT},
         "partial": "workspace",
         "batch_stride_partial": field("M") * field("N"),
         "ldpartial": _LD_PARTIAL,
@@ -93,72 +93,63 @@ def arguments_of(plan: Design) -> dict[str, Term | TensorMap]:
     }
 
 
-def conditions_of(plan: Design, jobs: Expr) -> tuple[Condition, ...]:
-    threads = plan.workgroup.threads
-    most = _MAX_JOBS if plan.spec.persistent else _most_workgroups(threads, plan.target)
-    return *_conditions(plan), Condition(jobs <= most, f"C has over {most} tiles")
+def conditions_of(traits: Traits, work_tiles: Expr) -> tuple[Condition, ...]:
+    """What a request must meet for the kernel to be right, given its count of work tiles."""
+    threads = traits.workgroup.threads
+    most = _MAX_WORK_TILES if traits.spec.persistent else _most_workgroups(threads, traits.target)
+    return *_conditions(traits), Condition(work_tiles <= most, f"C has over {most} tiles")
 
 
 def program(spec: UniversalGemmSpec, target: Target, split_k: Expr | None = None) -> Program:
-    plan = design(spec.to_dict(), target)
+    traits = resolve(spec.to_dict(), target)
     splits = spec.split_k if split_k is None else split_k
-    jobs = tiles(spec.tile_m, spec.tile_n) * splits
+    work_tiles = tiles(spec.tile_m, spec.tile_n) * splits
     depth = ceil_div(ceil_div(field("depth"), spec.tile_k), splits) * spec.tile_k
-    arguments = {**arguments_of(plan), "jobs": jobs, "splits": splits, "split_depth": depth}
-    conditions = conditions_of(plan, jobs)
-    product = Launch(
-        name=plan.kernel_name,
-        build=lambda: _build_product(plan),
-        grid=(minimum(jobs, target.compute_units) if spec.persistent else jobs,),
-        arguments=arguments,
-    )
-    if spec.split_k == 1:
-        return Program(launches=(product,), conditions=conditions, notes=plan.notes)
+    arguments = {**arguments_of(traits), "jobs": work_tiles, "splits": splits, "split_depth": depth}
+    conditions = conditions_of(traits, work_tiles)
+    grid = minimum(work_tiles, target.compute_units) if spec.persistent else work_tiles
 
-    tile, threads = _sum_tile(plan), 4 * target.wave_size
-    pieces, most = tiles(tile["m"], tile["n"] * plan.halves), _most_workgroups(threads, target)
-    total = Launch(
-        name=f"{plan.kernel_name}_sum",
-        build=lambda: _build_sum(plan, tile, threads),
-        grid=(pieces,),
-        arguments=arguments,
-    )
+    def build() -> KernelDef:
+        from rocke_family_gemm._kernels._gemm import build_gemm  # Dispatch does not need it.
+
+        return build_gemm(traits)
+
+    product = Launch(name=traits.kernel_name, build=build, grid=(grid,), arguments=arguments)
+    if spec.split_k == 1:
+        return Program(launches=(product,), conditions=conditions, notes=traits.notes)
+
+    tile, threads = _reduction_tile(traits), 4 * target.wave_size
+    pieces, most = tiles(tile["m"], tile["n"] * traits.halves), _most_workgroups(threads, target)
+
+    def build_second() -> KernelDef:
+        from rocke_family_gemm._kernels._gemm import build_reduction
+
+        return build_reduction(traits, tile, threads)
+
+    name = f"{traits.kernel_name}_sum"
+    reduction = Launch(name=name, build=build_second, grid=(pieces,), arguments=arguments)
     return Program(
-        launches=(product, total),
+        launches=(product, reduction),
         conditions=(*conditions, Condition(pieces <= most, "C is too large to split K")),
         workspace_bytes=field("batch") * field("M") * field("N") * splits * 4,
-        notes=plan.notes,
+        notes=traits.notes,
     )
 
 
-def _build_product(plan: Design) -> KernelDef:
-    from rocke_family_gemm._kernels._gemm import (
-        build_product,  # Dispatch does not need the kernels.
-    )
-
-    return build_product(plan)
-
-
-def _build_sum(plan: Design, tile: Mapping[str, int], threads: int) -> KernelDef:
-    from rocke_family_gemm._kernels._gemm import build_sum
-
-    return build_sum(plan, tile, threads)
-
-
-def _sum_tile(plan: Design) -> dict[str, int]:
+def _reduction_tile(traits: Traits) -> dict[str, int]:
     """The tile of the kernel that adds the partial sums."""
-    outer, inner = plan.c.outer, plan.c.inner
-    return {outer: math.gcd(plan.mma.shape[outer], 16), inner: min(plan.mma.shape[inner], 64)}
+    outer, inner = traits.c.outer, traits.c.inner
+    return {outer: math.gcd(traits.mma.shape[outer], 16), inner: min(traits.mma.shape[inner], 64)}
 
 
-def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:
-    for operand in plan.mapped:
-        x, engine = operand.name, plan.target.tensor_copy
-        assert engine
-        if plan.outbox and operand is plan.c:
-            box = plan.outbox.box
+def _tensor_maps(traits: Traits) -> Iterator[tuple[str, TensorMap]]:
+    for operand in traits.tma_operands:
+        x, tma = operand.name, traits.target.tensor_copy
+        assert tma
+        if traits.tma_store and operand is traits.c:
+            box = traits.tma_store.box
         else:
-            box = panel_box(plan.tile_of(operand), operand.inner, operand.dtype, engine)
+            box = panel_box(traits.tile_of(operand), operand.inner, operand.dtype, tma)
         # No extent may be 0, and a grouped kernel runs even with no groups.
         extents = field(f"inner_{x}"), field(f"outer_{x}"), maximum(field("batch"), 1)
         strides = field(f"ld{x}"), field(f"batch_stride_{x}")
@@ -169,19 +160,19 @@ def _tensor_maps(plan: Design) -> Iterator[tuple[str, TensorMap]]:
 
 
 def _most_workgroups(threads: int, target: Target) -> int:
-    return min(_MAX_JOBS, target.max_grid_threads // threads)
+    return min(_MAX_WORK_TILES, target.max_grid_threads // threads)
 
 
-def _epilogue_conditions(plan: Design) -> Iterator[Condition]:
-    spec = plan.spec
+def _epilogue_conditions(traits: Traits) -> Iterator[Condition]:
+    spec = traits.spec
     fused = {"inputs": spec.inputs, "activation": spec.activation, "epilogue": spec.formula}
     for fact, value in fused.items():
         theirs = "spec's formula is" if fact == "epilogue" else "spec has"
         reason = f"{fact} is '{{{fact}}}', but the {theirs} {value or 'none'}"
         holds = field(fact) == (value or "")
-        if fact == "inputs" and value and plan.c.outer == "m":
+        if fact == "inputs" and value and traits.c.outer == "m":
             # There, shapes cannot tell a value for each row from a value for all.
-            holds |= (field("outer_c") == 1) & match_in_one_row(plan.inputs)
+            holds |= (field("outer_c") == 1) & match_in_one_row(traits.inputs)
         yield Condition(holds, reason)
     if spec.vector_inputs:
         yield Condition(
@@ -191,18 +182,13 @@ def _epilogue_conditions(plan: Design) -> Iterator[Condition]:
         )
 
 
-def _conditions(plan: Design) -> Iterator[Condition]:
-    spec = plan.spec
-    for fact, value in (
-        ("dtype", spec.dtype_a),
-        ("dtype_b", spec.dtype_b),
-        ("out_dtype", spec.dtype_c),
-        ("layout", spec.layout),
-    ):
-        yield Condition(
-            field(fact) == str(value), f"{fact} is {{{fact}}}, but the spec has {value}"
-        )
-    yield from _epilogue_conditions(plan)
+def _conditions(traits: Traits) -> Iterator[Condition]:
+    spec = traits.spec
+    types = {"dtype": spec.dtype_a, "dtype_b": spec.dtype_b, "out_dtype": spec.dtype_c}
+    for fact, value in {**types, "layout": spec.layout}.items():
+        reason = f"{fact} is {{{fact}}}, but the spec has {value}"
+        yield Condition(field(fact) == str(value), reason)
+    yield from _epilogue_conditions(traits)
     if spec.fast_accum:
         yield Condition(
             field("fast_accum") == 1, "the spec has fast_accum, but the request has not"
@@ -212,11 +198,9 @@ def _conditions(plan: Design) -> Iterator[Condition]:
         yield Condition(field("batch") <= 1, "batch is {batch}, but the spec is not batched")
     if not spec.wide:
         yield Condition(_IS_NEAR, "a stride is negative or huge, but the spec is not wide")
-    if plan.schedule.producer:
-        yield Condition(
-            _IS_MAPPABLE, "K is 0, or a size or a batch stride is beyond the copy engine"
-        )
-    for operand in (plan.a, plan.b, plan.c):
+    if traits.schedule.producer:
+        yield Condition(_FITS_TMA, "K is 0, or a size or a batch stride is beyond TMA's limits")
+    for operand in (traits.a, traits.b, traits.c):
         x = operand.name
         yield Condition(
             _longest_vector(x) >= operand.vector,

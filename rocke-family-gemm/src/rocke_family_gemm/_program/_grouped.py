@@ -1,4 +1,4 @@
-"""What a spec launches for a grouped request. It is GEMM's spec, design and kernel."""
+"""What a spec launches for a grouped request. It is GEMM's spec, traits and kernel."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from rocke.target import Target
 from rocke_family_gemm._program import _dense as gemm
 from rocke_family_gemm._signature._grouped import FILLED, LAYOUTS
 from rocke_family_gemm._spec._fields import UniversalGemmSpec
-from rocke_family_gemm._spec._legality import design
+from rocke_family_gemm._spec._legality import resolve
 
 INFERRED: Mapping[str, Term] = {**gemm.INFERRED, "batched": True}
 
 
 def validate(fields: Mapping[str, Any], target: Target) -> UniversalGemmSpec:
-    spec = (plan := design(fields, target)).spec
-    if "scale_a" in plan.blocks and plan.block_of("scale_a")["m"] > 1:
+    spec = (traits := resolve(fields, target)).spec
+    if "scale_a" in traits.block_scales and traits.block_of("scale_a")["m"] > 1:
         raise SpecError("a group can begin inside a block of scale_a's rows; give each row its own")
     if spec.split_k > 1:
         raise SpecError(f"split_k is {spec.split_k}, but a grouped GEMM is one launch; leave it 1")
@@ -32,25 +32,25 @@ def validate(fields: Mapping[str, Any], target: Target) -> UniversalGemmSpec:
 
 
 def program(spec: UniversalGemmSpec, target: Target) -> Program:
-    plan = design(spec.to_dict(), target)
-    name = f"grouped_{plan.kernel_name}"
+    traits = resolve(spec.to_dict(), target)
+    name = f"grouped_{traits.kernel_name}"
 
     def build() -> KernelDef:
-        from rocke_family_gemm._kernels._gemm import build_product
+        from rocke_family_gemm._kernels._gemm import build_gemm
         from rocke_family_gemm._kernels._grouped_scheduler import (
-            by_group,  # Dispatch needs neither.
+            grouped_scheduler,  # Dispatch needs neither.
         )
 
-        return evolve(build_product(plan, by_group), name=name)
+        return evolve(build_gemm(traits, grouped_scheduler), name=name)
 
     # At worst, each group's last tile has one row. With no groups, there may be zeros to write.
     ragged = maximum(FILLED, field("zero_ungrouped"))
     rows = where(ragged > 0, (field("total") + ragged * (spec.tile_m - 1)) // spec.tile_m, 0)
-    jobs = rows * ceil_div(field("N"), spec.tile_n)
-    grid = minimum(jobs, target.compute_units) if spec.persistent else jobs
+    work_tiles = rows * ceil_div(field("N"), spec.tile_n)
+    grid = minimum(work_tiles, target.compute_units) if spec.persistent else work_tiles
     size = where(field("sizes_dtype") == "int64", 8, 4)
     arguments: dict[str, Term | TensorMap] = {
-        **gemm.arguments_of(plan),
+        **gemm.arguments_of(traits),
         "M": field("total"),
         "groups": field("groups"),
         "group_sizes": "group_sizes",
@@ -60,4 +60,6 @@ def program(spec: UniversalGemmSpec, target: Target) -> Program:
         "workgroups": grid,
     }
     launch = Launch(name=name, build=build, grid=(grid,), arguments=arguments)
-    return Program(launches=(launch,), conditions=gemm.conditions_of(plan, jobs), notes=plan.notes)
+    return Program(
+        launches=(launch,), conditions=gemm.conditions_of(traits, work_tiles), notes=traits.notes
+    )

@@ -1,4 +1,4 @@
-"""The cases that every target must pass, their inputs, and the float64 reference."""
+"""The dense cases that every target must pass, their random inputs, and what is expected."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from rocke import SpecError, get_target
 from rocke.expr import field
 from rocke.plugin import Array, Case, Conformance, Expected, dtype_name, numpy_dtype
 from rocke.target import Target
-from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES
-from rocke_family_gemm._inputs import NUMBER, OF_SUMS, SCALES, Kind
-from rocke_family_gemm._signature._dense import GemmRequest, read_inputs
+from rocke_family_gemm._formats import FLOAT4, FLOAT8, FLOAT16
+from rocke_family_gemm._inputs import BEFORE_ACTIVATION, NUMBER, SCALES, Kind, read_inputs
+from rocke_family_gemm._signature._dense import GemmRequest
 from rocke_family_gemm._signature._matrices import LAYOUTS, OPERANDS, VECTOR_BYTES
 from rocke_family_gemm._spec._atoms import Atom
-from rocke_family_gemm._spec._legality import design
+from rocke_family_gemm._spec._legality import resolve
 
 _GUARD = 64
 """Elements of NaN on either side of each matrix."""
 _POISON = 0x77
-"""It stands in for NaN, and is large as int8 and as fp4."""
+"""The byte that stands in for NaN in types that have none. It is large as int8 and as fp4."""
 
 
 def _has_nan(dtype: np.dtype[Any]) -> bool:
@@ -54,60 +54,45 @@ def gemm_inputs(
 ) -> dict[str, Array]:
     a, b, out = (_allocate(request, operand) for operand in OPERANDS)
     for array in (a, b):
-        array[...] = random_operand(random, array) if fill is None else fill
-    sizes = request.M, request.N, out.shape[-1]
-    fused = fused_inputs(request.inputs, random, out.shape[:-2], sizes, request.layout[2])
-    fused |= scale_inputs(request.inputs, random, request.M, request.N, request.K)
+        array[...] = _random_operand(random, array) if fill is None else fill
+    kinds = read_inputs(request.inputs)
+    fused = {x: _random_input(request, x, kinds[x], out, random) for x in kinds if x not in SCALES}
+    fused |= {x: _random_scale(request, x, kinds[x], random) for x in kinds if x in SCALES}
     options = {"activation": request.activation, "epilogue": request.epilogue}
     return {"a": a, "b": b, "out": out, **fused, **{k: v for k, v in options.items() if v}}
 
 
-def random_operand(random: np.random.Generator, like: Array) -> Array:
+def _random_operand(random: np.random.Generator, like: Array) -> Array:
     if not _has_nan(like.dtype):
         return random.integers(0, 256, like.shape, np.uint8).view(like.dtype)
     return random.standard_normal(like.shape, np.float32)
 
 
-def scale_inputs(
-    inputs: str, random: np.random.Generator, rows: int, columns: int, depth: int
-) -> dict[str, Any]:
-    """Dense ones, which a batch shares."""
-
-    def scale(name: str, kind: Kind) -> Any:
-        if kind.dtype == NUMBER:
-            return random.uniform(0.5, 2)
-        length = (rows if name == "scale_a" else columns) if kind.axes else 1
-        shape = length, 1
-        if kind.block:
-            shape = kind.blocks_along(length), -(-depth // kind.block[1])
-        values = np.exp2(random.uniform(-3, 1, shape)).astype(numpy_dtype(kind.dtype))
-        return values if name == "scale_a" else values.T
-
-    return {x: scale(x, kind) for x, kind in read_inputs(inputs).items() if x in SCALES}
+def _random_scale(request: GemmRequest, name: str, kind: Kind, random: np.random.Generator) -> Any:
+    """A dense scale of that kind, which a batch shares."""
+    if kind.dtype == NUMBER:
+        return random.uniform(0.5, 2)
+    length = (request.M if name == "scale_a" else request.N) if kind.axes else 1
+    shape = length, 1
+    if kind.block:
+        shape = kind.blocks_along(length), -(-request.K // kind.block[1])
+    values = np.exp2(random.uniform(-3, 1, shape)).astype(numpy_dtype(kind.dtype))
+    return values if name == "scale_a" else values.T
 
 
-def fused_inputs(
-    inputs: str,
-    random: np.random.Generator,
-    batch: tuple[int, ...],
-    sizes: tuple[int, int, int],
-    order: str,
-) -> dict[str, Any]:
-    """Dense ones. `sizes` are M, N and C's columns."""
-    made: dict[str, Any] = {}
-    for name, kind in read_inputs(inputs).items():
-        if name in SCALES:
-            continue
-        rows = sizes[0] if "m" in kind.axes else 1
-        columns = sizes[1 if name in OF_SUMS else 2] if "n" in kind.axes else 1
-        stack = batch if name == "residual" else ()
-        if order == "R":
-            values = random.standard_normal((*stack, rows, columns), np.float32)
-        else:
-            values = random.standard_normal((*stack, columns, rows), np.float32).swapaxes(-1, -2)
-        is_number = kind.dtype == NUMBER
-        made[name] = random.uniform(0.5, 2) if is_number else values.astype(numpy_dtype(kind.dtype))
-    return made
+def _random_input(
+    request: GemmRequest, name: str, kind: Kind, out: Array, random: np.random.Generator
+) -> Any:
+    """A dense input of the epilogue, in C's order. Only the residual has a batch."""
+    rows = request.M if "m" in kind.axes else 1
+    columns = (request.N if name in BEFORE_ACTIVATION else out.shape[-1]) if "n" in kind.axes else 1
+    batch = out.shape[:-2] if name == "residual" else ()
+    if request.layout[2] == "R":
+        values = random.standard_normal((*batch, rows, columns), np.float32)
+    else:
+        values = random.standard_normal((*batch, columns, rows), np.float32).swapaxes(-1, -2)
+    is_number = kind.dtype == NUMBER
+    return random.uniform(0.5, 2) if is_number else values.astype(numpy_dtype(kind.dtype))
 
 
 def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
@@ -123,13 +108,13 @@ def _expect(request: GemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
         real(inputs[x], inputs.get(f"scale_{x}"), kinds.get(f"scale_{x}"), is_b=x == "b")
         for x in "ab"
     )
-    sums = product(a, b, lost_share(request))
-    result = finished(sums, inputs, request.activation, request.epilogue)
+    acc = product(a, b, _lost_share(request))
+    result = finished(acc, inputs, request.activation, request.epilogue)
     return [rounded(result, request.dtype_of("c"))]
 
 
-def lost_share(request: GemmRequest) -> float:
-    """Of the sum of the terms' sizes, what the target's inexact sums may lose on random data."""
+def _lost_share(request: GemmRequest) -> float:
+    """The share of Σ|a·b| that the target's inexact accumulators may lose on random data."""
     target, formats = get_target(request.arch), (request.dtype, request.dtype_of("b"))
 
     def of(atom: Atom) -> float:
@@ -186,13 +171,13 @@ def _cases(target: Target) -> Iterator[Case]:
     for direct in copies:
         spec = {**turns, "pipeline": "pingpong", "direct_to_lds": direct, "persistent": True}
         with contextlib.suppress(SpecError):
-            design({**spec, "name": "case"}, target)
+            resolve({**spec, "name": "case"}, target)
             shape = 40, 64 * (target.compute_units // 2) + 8, 200
             yield case("pingpong-direct" if direct else "pingpong", shape, spec=spec, layout="RRR")
     for copy in target.copy_atoms:
         spec = {**small, "direct_to_lds": True, "vector_a": copy.bytes // 2}
         yield case(f"copy-{copy.op}", (72, 88, 72), spec=spec)
-    for atom in (each for each in target.mma_atoms if dtype_name(each.dtype) in HALVES):
+    for atom in (each for each in target.mma_atoms if dtype_name(each.dtype) in FLOAT16):
         spec = small | dict(
             zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom.shape, strict=True)
         )
@@ -225,7 +210,7 @@ def _fused_cases(target: Target) -> Iterator[Case]:
 
 
 def _narrow_cases(target: Target) -> Iterator[Case]:
-    """In the target's own 8-bit floats if it has any, and then in ones that it must widen."""
+    """The 8- and 4-bit cases: in the target's own floats if it has any, and in ones it widens."""
     case = functools.partial(_case, target)
     is_fnuz = any(atom.encoding.endswith("fnuz") for atom in target.mma_atoms)
     (fp8, bf8), (foreign, _) = (FLOAT8[1::2], FLOAT8[::2])[:: 1 if is_fnuz else -1]
@@ -272,7 +257,7 @@ def _producer_cases(target: Target) -> Iterator[Case]:
 
 
 def _peers(torch: Any, inputs: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
-    """`torch.matmul` writes only its operands' type, and has no epilogue."""
+    """What a benchmark compares with: `torch.matmul`, which has one type and no epilogue."""
     a, b, out = (inputs[name] for name in ("a", "b", "out"))
     is_plain = out.dtype == a.dtype and a.element_size() == 2 and len(inputs) == 3
     return {"torch": lambda: torch.matmul(a, b, out=out)} if is_plain else {}

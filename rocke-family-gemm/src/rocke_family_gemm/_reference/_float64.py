@@ -14,7 +14,7 @@ import numpy as np
 from rocke.plugin import Array, Expected, dtype_name, numpy_dtype
 from rocke_family_gemm._formats import FLOAT4, FLOAT8
 from rocke_family_gemm._formula._text import evaluate
-from rocke_family_gemm._inputs import GATED, OF_FORMULA, Kind
+from rocke_family_gemm._inputs import FORMULA_INPUTS, GATED, Kind
 
 _ROUNDING, _APPROXIMATION, _TINY = 2.0**-24, 2.0**-21, 2.0**-126
 
@@ -48,10 +48,10 @@ def real(operand: Array, scale: Any, kind: Kind | None, *, is_b: bool) -> Array:
 
 
 def product(a: Array, b: Array, lost: float = 0) -> Bounded:
-    """Summed in fp32, in any order.
+    """The product, and the error that accumulating it in fp32 may give, in any order.
 
     The rounding errors are each within 2^-24 of the sum of the terms' sizes, and add up like a
-    random walk. A matrix unit with less exact sums has `lost` that share of it too.
+    random walk. A matrix unit with a less exact accumulator has `lost` that share of it too.
     """
     a, b = a.astype(np.float64), b.astype(np.float64)
     share = (4 + math.sqrt(a.shape[-1])) * 2.0**-23 + lost
@@ -82,7 +82,7 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 def _bounded(function: Callable[..., Any], own: Callable[..., Any], *operands: Bounded) -> Bounded:
-    """The operands' errors are followed to each corner, and `own` gives the operation's."""
+    """Applies a function, and follows the operands' errors to each corner. `own` adds its own."""
     exact = np.asarray(function(*(x.values for x in operands)), np.float64)
     ends = (
         (x.values - x.error, x.values + x.error) if np.any(x.error) else x[:1] for x in operands
@@ -135,7 +135,7 @@ _OPERATIONS: Mapping[str, Callable[..., Bounded]] = {
 
 
 def _exact(value: Any) -> Bounded:
-    """A number is taken as the nearest fp32."""
+    """An input, which has no error. A number is taken as the nearest fp32."""
     return Bounded(np.asarray(value).astype(np.float32).astype(np.float64), 0.0)
 
 
@@ -143,7 +143,7 @@ def _exact(value: Any) -> Bounded:
 def finished(
     x: Bounded, inputs: Mapping[str, Any], activation: str | None, formula: str | None
 ) -> Bounded:
-    """The epilogue, with those of its inputs that are among `inputs`."""
+    """Applies the epilogue, with those of its inputs that are among `inputs`."""
 
     def combined(x: Bounded, operation: str, name: str) -> Bounded:
         return _OPERATIONS[operation](x, _exact(inputs[name])) if name in inputs else x
@@ -157,6 +157,9 @@ def finished(
     x = combined(combined(x, "add", "residual"), "mul", "output_scale")
     if not formula:
         return x
-    arguments = {"x": x, **{name: _exact(inputs[name]) for name in OF_FORMULA if name in inputs}}
+    arguments = {
+        "x": x,
+        **{name: _exact(inputs[name]) for name in FORMULA_INPUTS if name in inputs},
+    }
     y = evaluate(formula, arguments, _OPERATIONS, _exact)
     return Bounded(np.broadcast_to(y.values, x.values.shape), y.error)

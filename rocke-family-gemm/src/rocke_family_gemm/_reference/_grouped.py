@@ -1,4 +1,4 @@
-"""The grouped cases that every target must pass, their inputs, and the float64 reference."""
+"""The grouped cases that every target must pass, their random inputs, and what is expected."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from attrs import evolve
 from rocke.expr import field
 from rocke.plugin import Case, Conformance, Expected, numpy_dtype
 from rocke.target import Target
-from rocke_family_gemm._reference._cases import CONFORMANCE as OF_GEMM
+from rocke_family_gemm._reference._cases import CONFORMANCE as GEMM_CONFORMANCE
 from rocke_family_gemm._reference._cases import gemm_inputs
 from rocke_family_gemm._signature._binding import result_shape
-from rocke_family_gemm._signature._grouped import OF_EACH_GROUP, GroupedGemmRequest
+from rocke_family_gemm._signature._grouped import PER_GROUP, GroupedGemmRequest
 
 
 def _inputs(
     request: GroupedGemmRequest, random: np.random.Generator, sizes: Sequence[int] | None = None
 ) -> dict[str, Any]:
-    """By default, each row goes to a group at random."""
+    """Random inputs with these group sizes. By default, each row goes to a group at random."""
     groups = request.groups
     if sizes is None:
         sizes = random.multinomial(request.total, [1 / groups] * groups).tolist() if groups else []
@@ -29,14 +29,14 @@ def _inputs(
     b = gemm_inputs(request.as_batch(0, groups), random)["b"]
     inputs["b"] = b[None] if groups == 1 else b
     inputs["group_sizes"] = np.array(sizes, numpy_dtype(request.sizes_dtype))
-    for name in OF_EACH_GROUP:
+    for name in PER_GROUP:
         if isinstance(first := inputs.get(name), np.ndarray):
             inputs[name] = random.choice(first.ravel(), (groups, *first.shape))
     return inputs
 
 
 def _expect(request: GroupedGemmRequest, inputs: Mapping[str, Any]) -> list[Expected]:
-    """Rows that are in no group stay as they are in `out`, and are 0 in a new result."""
+    """Each group's dense result. Rows in no group stay as in `out`, or are 0 in a new result."""
     shape = result_shape((request.total, request.N), request.N, request.activation)
     values = inputs["out"].astype(np.float64) if "out" in inputs else np.zeros(shape)
     tolerance, start = np.zeros_like(values), 0
@@ -44,7 +44,7 @@ def _expect(request: GroupedGemmRequest, inputs: Mapping[str, Any]) -> list[Expe
         rows = slice(start, min(start + max(size, 0), request.total))
         if count := rows.stop - start:
             own = {name: _part(name, x, group, rows) for name, x in inputs.items()}
-            (expected,) = OF_GEMM.expect(request.as_batch(count, 1), own)
+            (expected,) = GEMM_CONFORMANCE.expect(request.as_batch(count, 1), own)
             values[rows], tolerance[rows], start = expected.values, expected.tolerance, rows.stop
     return [Expected(values, tolerance)]
 
@@ -80,7 +80,7 @@ def _cases(target: Target) -> Iterator[Case]:
 
 
 def _peers(torch: Any, inputs: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
-    """torch takes where each group ends, and only bf16."""
+    """What a benchmark compares with. torch takes where each group ends, and only bf16."""
     a, b, ends = inputs["a"], inputs["b"], inputs["group_sizes"].cumsum(0, dtype=torch.int32)
     is_plain = len(inputs) == 4 and inputs["out"].dtype == a.dtype == torch.bfloat16
     return {"torch": lambda: torch._grouped_mm(a, b, ends)} if is_plain else {}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rocke import UnsupportedError
 from rocke.plugin import ShapeFile, ShapeFormat
-from rocke_family_gemm._formats import FLOAT4, HALVES
+from rocke_family_gemm._formats import FLOAT4, FLOAT16
 from rocke_family_gemm._shape_files._fields import (
     SHUFFLED,
     Float8,
@@ -42,7 +42,7 @@ _MICROSCALED = "scale_a:e8m0_1x32,scale_b:e8m0_32x1"
 
 
 class _Operator(NamedTuple):
-    """`scales` is None where GEMM has no such kind."""
+    """One of AITER's operators. `scales` is None where GEMM has no such kind."""
 
     pattern: str
     dtype: str
@@ -57,7 +57,7 @@ _OPERATORS = (
     _Operator("a8w8|i8gemm", "int8", _PER_ROW),
     _Operator("bf16", "bf16", ""),
 )
-"""A name is for the first whose pattern it has."""
+"""A file's or a kernel's name stands for the first of these whose pattern it has."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -94,7 +94,7 @@ class _Translator:
         inputs = row.get("inputs", self._file.defaults.get("inputs"))
         inputs = _scales(row, dtype, operator) if inputs is None else inputs
         if row.get("bias"):
-            inputs += f",bias:{result or (dtype if dtype in HALVES else 'bf16')}"
+            inputs += f",bias:{result or (dtype if dtype in FLOAT16 else 'bf16')}"
         fields["inputs"] = inputs
         if result:
             fields["out_dtype"] = unless_default(result, dtype, fields)
@@ -113,7 +113,7 @@ class _Translator:
 
     @functools.cached_property
     def _of_kernels(self) -> set[_Operator]:
-        """Those that the file's other kernels are for, as some are called only `triton`."""
+        """The operators of the file's other kernels, as some are called only `triton`."""
         names = {*re.findall(r"\b(?:a8w8_|a4w4_|_ZN5aiter|opus_bmm_)\w+", self._file.text)}
         return {operator for name in names if (operator := _operator_of(name))}
 
@@ -136,7 +136,7 @@ class _Translator:
 def _scales(row: Mapping[str, Any], dtype: str, operator: _Operator | None) -> str:
     if "scaleab" in row:
         return _PER_TENSOR if row["scaleab"] else ""
-    if dtype in HALVES:
+    if dtype in FLOAT16:
         return ""
     if operator and operator.scales is None:
         raise UnsupportedError("GEMM has e8m0 scales for blocks of 32, and these are for 128")

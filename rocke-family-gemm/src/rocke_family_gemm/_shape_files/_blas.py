@@ -15,7 +15,7 @@ from typing import Any
 
 from rocke import ArgumentError, UnsupportedError
 from rocke.plugin import ShapeFile, ShapeFormat
-from rocke_family_gemm._formats import HALVES
+from rocke_family_gemm._formats import FLOAT16
 from rocke_family_gemm._shape_files import _hipblaslt, _tunable_op
 from rocke_family_gemm._shape_files._fields import (
     SHUFFLED,
@@ -63,7 +63,7 @@ _NAMES = {
     "i32": "int32",
 }
 _OWN_FLOAT8 = {"f8_r": "float8_e4m3fn", "bf8_r": "float8_e5m2"}
-"""Older releases have no other names for the FNUZ types."""
+"""Names that mean the GPU's own 8-bit floats, as older releases have none for the FNUZ types."""
 _ACTIVATIONS = {"none": None, "relu": "relu", "gelu": "gelu_tanh", "swish": "silu"}
 _SCALES = {
     **dict.fromkeys(("1", "s", "true", "f32_r"), ("fp32", "fp32")),
@@ -112,7 +112,7 @@ class _Translator:
         return fields | ({"arch": row["gcnarchname"]} if "gcnarchname" in row else {})
 
     def _type(self, row: _Row, column: str) -> str:
-        """The earliest tables have only `d_type`, for all four matrices."""
+        """The type in a column. The earliest tables have only `d_type`, for all four matrices."""
         others = (row.get(name) for name in ("precision", "d_type", "c_type", "a_type", "b_type"))
         name = str(row.get(column) or next(filter(None, others))).lower()
         if name in _OWN_FLOAT8:
@@ -128,7 +128,7 @@ class _Translator:
                 kinds[name] = _SCALES[mode][side]
         if row.get("bias_vector"):
             is_typed = row.get("bias_type", "").lower() not in ("", "default", "non-supported type")
-            usual = result if result in (*HALVES, "fp32") else "fp16"
+            usual = result if result in (*FLOAT16, "fp32") else "fp16"
             kinds["bias"] = output_dtype(self._type(row, "bias_type")) if is_typed else usual
         if beta := row.get("beta", 0):
             if beta != 1 or _is_set(row, "scalec"):
@@ -171,7 +171,7 @@ def _activation(row: _Row) -> str | None:
 
 
 def _geometry(row: _Row) -> dict[str, Any]:
-    """Strides are None where they are dense."""
+    """A request's sizes, layout and strides. Strides are None where they are dense."""
     rows, columns, depth, batch = row["n"], row["m"], row["k"], row.get("batch_count", 1)
     fields: dict[str, Any] = {"M": rows, "N": columns, "K": depth, "batch": batch, "layout": ""}
     # The bench takes a stride of 0 for a dense one. A program that stated D's shares the operand.

@@ -34,7 +34,7 @@ def _known(name: str, known: tuple[str, ...], what: str) -> str:
 
 
 class Float8:
-    """For the files whose 8-bit floats are whichever the GPU multiplies."""
+    """Names the 8-bit floats of a file that means whichever ones the GPU multiplies."""
 
     def __init__(self, file: ShapeFile) -> None:
         self._file = file

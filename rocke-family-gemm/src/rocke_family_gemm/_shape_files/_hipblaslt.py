@@ -38,7 +38,7 @@ _LONG_NAMES = {
 _COMMAND = re.compile(
     r'hipblaslt-bench"?((?:[ \t]|\\\n)+"?[-$](?:[^\n\\|>;&#\d]+|\d(?!>)|\\\n?)*+)'
 )
-"""Up to the end of its last line, a pipe, a redirection or a comment."""
+"""A command, up to the end of its last line, a pipe, a redirection or a comment."""
 _OPTION = re.compile(r"\s--?([A-Za-z][\w-]*)(?:[\s=]+(?!--?[A-Za-z])['\"]?([^\s'\"]+))?")
 _FLOW_ENTRY = re.compile(r"\{\s*(\w+:[^{}]*)(\}?)")
 _BLOCK_ENTRY = re.compile(r"(?m)^[ \t]*-[ \t]+([\w<&].*(?:\n(?:[ \t]+[^\s-].*|[ \t]*(?:#.*)?$))*)")
@@ -50,7 +50,7 @@ _DEVICE = re.compile(r"Device ID \d+ :.*?\b(gfx\w+)")
 
 
 def scans(text: str) -> list[Found]:
-    """Each is in the order of the text. Any row is for the last device that was named."""
+    """The rows of each form, in the text's order. A row is for the last device that was named."""
     devices = [(line, found[1]) for line, found in matches(_DEVICE, text)]
 
     def on_device(found: Found) -> Found:
@@ -67,7 +67,7 @@ def scans(text: str) -> list[Found]:
 
 
 def matches(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, re.Match[str]]]:
-    """With their lines' numbers, but for those in comments."""
+    """The matches outside comments, with their lines' numbers."""
     line, counted = 1, 0
     for found in pattern.finditer(text):
         line, counted = line + text.count("\n", counted, found.start()), found.start()
@@ -76,7 +76,7 @@ def matches(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, re.Match
 
 
 def _before(found: re.Match[str]) -> str:
-    """On its line."""
+    """The text before a match, on its line."""
     return found.string[found.string.rfind("\n", 0, found.start()) + 1 : found.start()]
 
 
@@ -96,7 +96,7 @@ def _cells(pairs: Iterable[tuple[str, str]], defaults: Cells) -> Cells | str:
 
 @functools.lru_cache(maxsize=4096)
 def _options(arguments: str) -> list[tuple[str, str]]:
-    """A program's log has a line for each call, so most are repeats."""
+    """A command's options. It is cached, as a program's log repeats a line for each call."""
     options = _OPTION.findall(" " + arguments.replace("\\\n", " "))
     return [(_LONG_NAMES.get(name, name), value or "true") for name, value in options]
 
@@ -119,7 +119,7 @@ def _commands(text: str) -> Found:
 
 
 def _other_commands(text: str) -> Found:
-    """A program may call several libraries, which write to one log."""
+    """Refuses other libraries' commands, which a program may write to the same log."""
     for line, found in matches(_OTHER_BENCH, text):
         yield line, f"it is a command of {found[0]}, and only hipblaslt-bench's are read"
 
@@ -141,7 +141,7 @@ def _entries(pattern: re.Pattern[str], text: str) -> Found:
 
 
 def _results(text: str) -> Found:
-    """The bench prints a header for each. A plain table of them is read as any table is."""
+    """The results that the bench prints, each under a header. A plain table is read elsewhere."""
     if not (_BENCH_OUTPUT.search(text) or any(matches(_COMMAND, text))):
         return
     names: list[str] = []

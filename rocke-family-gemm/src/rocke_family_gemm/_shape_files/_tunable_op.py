@@ -11,7 +11,7 @@ import re
 from rocke_family_gemm._shape_files._hipblaslt import Cells, Found, matches, yaml_pairs
 
 _ROW = re.compile(r"TunableOp_.*|[,;\t][nt][nt]_\d+_\d+_\d+.*")
-"""From its operator on, or from its parameters if it has lost that."""
+"""A row from its operator on, or from its parameters if it has lost that."""
 _ARCH = re.compile(r"GCN_ARCH_NAME\W+(\w+)")
 _TYPE = r"Float8_[^\W_]+|[^_\s,]+"
 _SIGNATURE = re.compile(

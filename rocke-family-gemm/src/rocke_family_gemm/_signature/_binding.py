@@ -9,13 +9,13 @@ from rocke import ArgumentError
 from rocke.family import Binding, broadcast_shapes, broadcast_to
 from rocke.plugin import Tensor
 from rocke_family_gemm._formats import FLOAT4, result_dtype
-from rocke_family_gemm._inputs import GATED, KINDS, OF_SUMS, Kind
+from rocke_family_gemm._inputs import BEFORE_ACTIVATION, GATED, KINDS
 from rocke_family_gemm._signature._fused import bind_fused
 from rocke_family_gemm._signature._matrices import order_of
 
 
-def bind_product(call: Binding, planned: dict[str, Kind]) -> None:
-    """A plan that cannot take the arrays as they lie gets dense copies, of the fewest first."""
+def bind_product(call: Binding) -> None:
+    """Binds a dense call. If a plan cannot take the arrays as they lie, the fewest are copied."""
     a, b = call.array("a"), call.array("b")
     has_axes = len(a.shape) > 1, len(b.shape) > 1
     left, right = call.tensors["a"], call.tensors["b"] = _operands(a, b)
@@ -30,10 +30,10 @@ def bind_product(call: Binding, planned: dict[str, Kind]) -> None:
     call.tensors["c"] = _as_matrices(result, *has_axes)
 
     def spread(name: str, array: Tensor) -> Tensor:
-        whole = broadcast_to(name, array, product if name in OF_SUMS else shape)
+        whole = broadcast_to(name, array, product if name in BEFORE_ACTIVATION else shape)
         return _as_matrices(whole, *has_axes)
 
-    fused = bind_fused(call, left, right, spread, planned)
+    fused = bind_fused(call, left, right, spread)
     orders: Mapping[str, str] = dict(zip("abc", layout, strict=True))
     call.transposed = {name for name in call.tensors if orders.get(name, layout[2]) == "C"}
     turned = [x for x, has in zip("abc" if out else "ab", found, strict=False) if has != orders[x]]
@@ -52,7 +52,7 @@ def result_form(
 
 
 def result_shape(product: tuple[int, ...], columns: int, activation: str | None) -> tuple[int, ...]:
-    """A gate halves the columns of the product."""
+    """The shape of C, which is the product's, or with a gate half as wide."""
     if activation != GATED:
         return product
     if columns % 2:
@@ -71,7 +71,7 @@ def _as_matrices(tensor: Tensor, has_rows: bool, has_columns: bool) -> Tensor:
 
 
 def _operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as matrices with the same batch axes."""
+    """A and B as matrices with the same batch axes."""
 
     def refuse(why: str) -> ArgumentError:
         return ArgumentError(f"cannot multiply shapes {a.shape} and {b.shape}: {why}")

@@ -20,23 +20,23 @@ from rocke.family import (
     is_one_of,
     itemsize_of,
 )
-from rocke_family_gemm._formats import FLOAT4, FLOAT8, HALVES, INPUT_DTYPES, OUTPUT_DTYPES
+from rocke_family_gemm._formats import FLOAT4, FLOAT8, FLOAT16, INPUT_DTYPES, OUTPUT_DTYPES
 from rocke_family_gemm._inputs import (
     ACTIVATIONS,
+    FORMULA_INPUTS,
     GATED,
     KINDS,
-    OF_FORMULA,
     SCALES,
-    Kind,
     alike_in_one_row,
+    read_inputs,
 )
 from rocke_family_gemm._signature._binding import bind_product
 from rocke_family_gemm._signature._fused import Fused, access_steps
 from rocke_family_gemm._signature._matrices import IS_GATED, LAYOUTS, MAX_SIZE, Matrix, Result
 
-MOST_INT8_TERMS = (2**31 - 1) // 128**2
+MAX_INT8_K = (2**31 - 1) // 128**2
 IN_PLACE = tuple(name for name in KINDS if name not in SCALES)
-"""A thread reads an element of these before it writes that of C."""
+"""The inputs that may be C itself: a thread reads their element before it writes C's."""
 
 _size = functools.partial(Size, at_most=MAX_SIZE)
 
@@ -50,7 +50,7 @@ def _name_of(activation: object) -> object:
 
 
 class GemmRequest(Signature, positional="M N K dtype", arguments="a b out"):
-    """A matrix product, summed in fp32 or int32. Strides count elements, and default to dense ones.
+    """A matrix product, accumulated in fp32 or int32. Strides count elements, and default to dense.
 
     An element of fp4 is a pair of neighbours along K, but `K` counts the numbers.
     """
@@ -62,7 +62,7 @@ class GemmRequest(Signature, positional="M N K dtype", arguments="a b out"):
     layout = Word(LAYOUTS, "RCR", option=False, help="Row- or column-major, for A, B and C")
     activation = Word(("", *ACTIVATIONS), convert=_name_of, help=", ".join(ACTIVATIONS))
     epilogue = Text("", help="A formula in x and y0 to y3, applied last (not the spec's field)")
-    fast_accum = Flag(False, help="Let the matrix unit keep sums of 8-bit floats in fewer bits")
+    fast_accum = Flag(False, help="Let the matrix unit accumulate 8-bit floats in fewer bits")
     scale_b_blocks = Option(str)
 
     dtype = DType(INPUT_DTYPES, help="Of A and B")
@@ -71,7 +71,7 @@ class GemmRequest(Signature, positional="M N K dtype", arguments="a b out"):
     _is_exact = (dtype == "int8") & (field("inputs") == "") & (activation == "") & (epilogue == "")
     out_dtype = DType(
         OUTPUT_DTYPES,
-        where(is_one_of(dtype, HALVES), dtype, where(_is_exact, "int32", "bf16")),
+        where(is_one_of(dtype, FLOAT16), dtype, where(_is_exact, "int32", "bf16")),
         option=True,
         help="Of C: by default a 16-bit dtype, int32 or bf16",
     )
@@ -96,7 +96,7 @@ class GemmRequest(Signature, positional="M N K dtype", arguments="a b out"):
     c = Result(batch, dtype=out_dtype, keyword="out", in_place=IN_PLACE)
     bias, output_scale = Fused("bias"), Fused("output_scale")
     residual = Fused("residual", stacked=batch > 1)
-    y0, y1, y2, y3 = map(Fused, OF_FORMULA)
+    y0, y1, y2, y3 = map(Fused, FORMULA_INPUTS)
     scale_a, scale_b = map(Fused, SCALES)
 
     block_k = maximum(field("block_scale_a"), field("block_scale_b"))
@@ -107,8 +107,8 @@ class GemmRequest(Signature, positional="M N K dtype", arguments="a b out"):
             f"scale_b has blocks for each half of b; that needs {GATED}",
         ),
         Condition(
-            (dtype != "int8") | (K <= MOST_INT8_TERMS) | (out_dtype == "int32") | (block_k > 0),
-            f"K is {{K}} > {MOST_INT8_TERMS}, so int8's sums could wrap before they become floats; "
+            (dtype != "int8") | (K <= MAX_INT8_K) | (out_dtype == "int32") | (block_k > 0),
+            f"K is {{K}} > {MAX_INT8_K}, so int8's accumulator could wrap before it is a float; "
             "multiply parts of K, or use scales for blocks of 128",
         ),
     )
@@ -121,7 +121,7 @@ class GemmRequest(Signature, positional="M N K dtype", arguments="a b out"):
 
     @classmethod
     def arrange(cls, call: Binding) -> None:
-        bind_product(call, read_inputs(call.planned.inputs if call.planned else ""))
+        bind_product(call)
 
     def dtype_of(self, operand: str) -> str:
         """The type of `"a"`, `"b"` or `"c"`."""
@@ -135,27 +135,21 @@ class GemmRequest(Signature, positional="M N K dtype", arguments="a b out"):
         return extents, (batch, lead, step)
 
 
-def read_inputs(text: str) -> dict[str, Kind]:
-    """The kind of each input in a list such as `"bias:fp32,residual:bf16"`."""
-    words = GemmRequest.declared.inputs.parse(text)
-    return {name: KINDS[name][word] for name, word in words.items()}
-
-
 def in_one_row(fields: Mapping[str, Any], size: str = "M") -> Iterator[dict[str, Any]]:
     """What a call states if its product has one row, and a range of requests includes that.
 
     Its arrays then look row-major, and their inputs look the same for every row.
     """
     if 1 in (rows if isinstance(rows := fields[size], range) else [rows]):
-        kinds = read_inputs(fields.get("inputs") or "").items()
+        kinds = read_inputs(GemmRequest.declared.inputs.read(fields.get("inputs"))).items()
         inputs = ",".join(f"{name}:{alike_in_one_row(name, kind)[0]}" for name, kind in kinds)
         layout = f"R{fields.get('layout', 'RCR').strip()[1]}R"
         yield {**fields, size: 1, "inputs": inputs, "layout": layout}
 
 
-def known_formula(epilogue: object, inputs: str) -> str | None:
+def known_formula(epilogue: object, inputs: str | None) -> str | None:
     """An epilogue as text. `inputs` must have all that it reads, and no `y` that it cannot."""
-    own = [name for name in read_inputs(inputs) if name in OF_FORMULA] if inputs else []
+    own = [name for name in read_inputs(inputs) if name in FORMULA_INPUTS]
     if epilogue is None or (isinstance(epilogue, str) and not epilogue):
         if own:
             raise ArgumentError(f"there is no epilogue to read {own[0]}; pass one, or leave it out")

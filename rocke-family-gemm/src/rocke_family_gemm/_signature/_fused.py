@@ -15,7 +15,16 @@ from rocke.expr import Expr, Term, ceil_div, field, gcd, maximum, where
 from rocke.family import ALIGNMENT, Binding, Declaration, broadcast_to, is_one_of, stored_type
 from rocke.plugin import Axis, Fact, Input, Tensor, choices
 from rocke_family_gemm._formats import is_number
-from rocke_family_gemm._inputs import GATED, KINDS, LEAST_AXES, NUMBER, OF_SUMS, SCALES, Kind
+from rocke_family_gemm._inputs import (
+    BEFORE_ACTIVATION,
+    GATED,
+    KINDS,
+    LEAST_AXES,
+    NUMBER,
+    SCALES,
+    Kind,
+    read_inputs,
+)
 from rocke_family_gemm._signature._matrices import IS_GATED, MAX_SIZE, Stack
 
 _LONGEST_VECTOR = 8
@@ -28,7 +37,7 @@ axis, and `ld` along the other. For blocks, it steps along K. `value` is that of
 
 
 class Fused(Stack):
-    """One of `KINDS`. By default it is dense, and the batch shares it unless it is `stacked`."""
+    """An input in `KINDS`. By default it is dense, and the batch shares it unless `stacked`."""
 
     number = float
 
@@ -60,17 +69,17 @@ class Fused(Stack):
         return field(f"{prefix}_{self.name}")
 
     def _length(self, axis: str) -> Expr:
-        if axis == "n" and self.name not in OF_SUMS:
+        if axis == "n" and self.name not in BEFORE_ACTIVATION:
             return where(IS_GATED, field("N") // 2, field("N"))
         return _LENGTHS[axis]
 
     def _blocks(self, kind: Kind) -> tuple[Term, Term]:
-        """How many there are across K, and along it."""
+        """How many blocks of scales there are across K, and along it."""
         return kind.blocks_along(self._length(kind.axes[0])), ceil_div(field("K"), kind.block[1])
 
     @property
     def _values(self) -> Expr:
-        """How many it has for one matrix."""
+        """How many values it has for one matrix."""
         return self._by_kind(
             lambda x: math.prod(self._blocks(x) if x.block else map(self._length, x.axes))
         )
@@ -111,7 +120,7 @@ class Fused(Stack):
         return (self._kind == "") | (lead >= 0) & (step >= 0) & (lead + step <= 2**20)
 
     def extent(self) -> Sequence[Axis]:
-        """Its axes go with C's, but for a scale in blocks, whose last one is along K."""
+        """Its extent for C callers. The axes go with C's, but a block scale's last is along K."""
         lead, step = self._field("ld"), self._field("inc")
 
         def axis(number: int, by_rows: str, by_columns: str, stride: Expr) -> Axis:
@@ -127,14 +136,14 @@ class Fused(Stack):
         return batch, axis(0, "m", "n", lead), axis(1, "n", "m", step)
 
     def state(self, array: Tensor, fields: dict[str, Any]) -> None:
-        """The stride of an axis with one element must not spoil a vector."""
+        """States where it lies. The stride of an axis with one element must not spoil a vector."""
         if not array.size:
             return
         batch, rows, columns = (
             stride // array.itemsize if size > 1 else 0
             for size, stride in zip(array.shape, array.strides, strict=True)
         )
-        kind = self._kinds[dict(x.split(":") for x in fields["inputs"].split(","))[self.name]]
+        kind = read_inputs(fields["inputs"])[self.name]
         lead, step = {
             "": (0, 1),
             "m": (0, rows),
@@ -158,19 +167,15 @@ def access_steps(*inputs: Fused) -> tuple[Fact, ...]:
 
 
 def bind_fused(
-    call: Binding,
-    a: Tensor,
-    b: Tensor,
-    spread: Callable[[str, Tensor], Tensor],
-    planned: dict[str, Kind],
+    call: Binding, a: Tensor, b: Tensor, spread: Callable[[str, Tensor], Tensor]
 ) -> list[str]:
-    """Binds those that the call has, and gives the names of the arrays among them.
+    """Binds the fused inputs that the call has, and gives the names of the arrays among them.
 
     Args:
-        a, b: With the same batch axes.
+        a, b: The operands, with the same batch axes.
         spread: Broadcasts an input that is no scale to a stack of matrices.
-        planned: The kinds that a plan was made for.
     """
+    planned = read_inputs(call.planned.inputs if call.planned else "")
     readings = _block_readings(call.given.get("scale_b_blocks"), call.fields.get("activation"))
     scaled = {"scale_a": (*a.shape[:-1], call.fields["K"])}
     scaled["scale_b"] = (*b.shape[:-2], call.fields["K"], b.shape[-1])
@@ -189,7 +194,7 @@ def bind_fused(
 
 
 def _number(name: str, value: Any) -> float:
-    """A call is recognised by equality, which cannot tell -0 from 0, so both are 0."""
+    """A number as an fp32. Calls are recognised by equality, so -0 becomes 0."""
     if not is_number(value):
         raise ArgumentError(f"{name} is a {type(value).__name__}; pass an array or a number")
     try:
@@ -219,10 +224,10 @@ def _scale(
     planned: Kind | None,
     readings: Collection[bool],
 ) -> tuple[Kind, Tensor]:
-    """Its shape tells its kind, but for blocks across a gate: the caller or the plan tells that."""
+    """A scale's kind and matrices. Its shape tells the kind, but for blocks across a gate."""
     *batch, rows, columns = operand
     turn = 1 if SCALES[name] == "m" else -1
-    length, terms = (rows, columns)[::turn]
+    length, depth = (rows, columns)[::turn]
     given = scale.shape
 
     def is_offered(kind: Kind) -> bool:
@@ -236,7 +241,7 @@ def _scale(
 
     def shape_of(kind: Kind) -> tuple[int, ...]:
         if kind.block:
-            return (kind.blocks_along(length), -(-terms // kind.block[1]))[::turn]
+            return (kind.blocks_along(length), -(-depth // kind.block[1]))[::turn]
         return (length if kind.axes else 1, 1)[::turn]
 
     matching = [kind for kind in kinds if shape_of(kind) == scale.shape[-2:]]
@@ -261,7 +266,7 @@ def _scale(
 
 
 def _spread_of(name: str, matrices: Tensor, planned: Kind | None) -> tuple[Kind, Tensor]:
-    """Its kind, or the plan's if that can read it: one for elements can read a row.
+    """An input's kind, or the plan's if that can read it: one for elements can read a row.
 
     The array keeps one element along each axis that it does not vary along, so a copy is small.
     """

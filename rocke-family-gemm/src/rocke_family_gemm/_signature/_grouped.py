@@ -14,15 +14,15 @@ from rocke import ArgumentError
 from rocke.expr import Expr, Term, ceil_div, field, maximum, minimum
 from rocke.family import Binding, DType, In, Int, Size, Word, broadcast_to
 from rocke.plugin import Fact, Tensor
-from rocke_family_gemm._inputs import OF_SUMS
+from rocke_family_gemm._inputs import BEFORE_ACTIVATION
 from rocke_family_gemm._signature._binding import result_form
-from rocke_family_gemm._signature._dense import IN_PLACE, GemmRequest, read_inputs
+from rocke_family_gemm._signature._dense import IN_PLACE, GemmRequest
 from rocke_family_gemm._signature._fused import Fused, bind_fused
 from rocke_family_gemm._signature._matrices import Matrix, Result, order_of
 
 LAYOUTS = ("RCR", "RRR")
 
-OF_EACH_GROUP = ("bias", "scale_b")
+PER_GROUP = ("bias", "scale_b")
 """The inputs that go with B, and so usually have an axis for the groups."""
 
 FILLED = minimum(field("groups"), field("total"))
@@ -30,7 +30,7 @@ FILLED = minimum(field("groups"), field("total"))
 
 
 class _GroupSizes(In):
-    """Its stride has a name like those of the other arrays. Kernels read it by 32-bit words."""
+    """`group_sizes`, whose stride is named as the others are. Kernels read it by 32-bit words."""
 
     is_vectorised = False
 
@@ -68,7 +68,7 @@ class GroupedGemmRequest(
         partial=True,
     )
     group_sizes = _GroupSizes("groups", dtype=sizes_dtype)
-    bias, scale_b = (Fused(name, stacked=True) for name in OF_EACH_GROUP)
+    bias, scale_b = (Fused(name, stacked=True) for name in PER_GROUP)
 
     like_a_batch = Fact("batch", groups), Fact("M", ceil_div(total, maximum(FILLED, 1)))
 
@@ -91,26 +91,25 @@ class GroupedGemmRequest(
         call.result("c", shape, dtype)
 
         def spread(name: str, array: Tensor) -> Tensor:
-            width = columns if name in OF_SUMS else shape[1]
+            width = columns if name in BEFORE_ACTIVATION else shape[1]
             return broadcast_to(name, array, (groups, total, width))
 
-        for name in call.given.keys() & OF_EACH_GROUP:
+        for name in call.given.keys() & PER_GROUP:
             call.given[name] = _with_rows(name, call.given[name], groups, columns)
-        planned = read_inputs(call.planned.inputs if call.planned else "")
-        for name in bind_fused(call, broadcast_to("a", a, (groups, *a.shape)), b, spread, planned):
+        for name in bind_fused(call, broadcast_to("a", a, (groups, *a.shape)), b, spread):
             call.tensors[name] = _unrepeated(call.tensors[name])
         call.transposed = {"b"} if layout[1] == "C" else set()
         call.fallbacks.insert(0, cls.declared.tensors.keys() - {"b"})
 
     def as_batch(self, rows: int, batch: int) -> GemmRequest:
-        """So many products of so many rows, with everything else the same."""
+        """The dense request for so many products of so many rows, with everything else the same."""
         own, known = attrs.asdict(self, recurse=False), attrs.fields_dict(GemmRequest)
         shared = {name: own[name] for name in own.keys() & known.keys() - {"_placement"}}
         return GemmRequest(M=rows, batch=batch, **shared)
 
 
 def _with_rows(name: str, value: object, groups: int, width: int) -> object:
-    """Inputs broadcast to [groups, rows, columns], but of some, two axes are [groups, columns]."""
+    """Gives a per-group input, [groups, columns], the axis of rows that it needs to broadcast."""
     if not isinstance(value, Tensor):
         return value
     if name == "scale_b" and value.shape == (groups,):

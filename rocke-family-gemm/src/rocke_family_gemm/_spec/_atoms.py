@@ -7,20 +7,19 @@ import math
 from rocke import SpecError
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke_family_gemm._formats import FLOAT4, FLOAT8
-from rocke_family_gemm._inputs import POWERS
-from rocke_family_gemm._signature._dense import read_inputs
+from rocke_family_gemm._inputs import E8M0, read_inputs
 from rocke_family_gemm._spec._fields import UniversalGemmSpec
 
 Atom = MmaAtom | SharedMmaAtom
 
-WIDE = "fp16"
-"""It holds every 8-bit float exactly."""
+WIDENED_DTYPE = "fp16"
+"""The type that 8-bit floats are widened to where no atom takes them. It holds each exactly."""
 
 
 def atoms_for(
     spec: UniversalGemmSpec, dtypes: tuple[str, str], target: Target
 ) -> tuple[list[Atom], tuple[str, str]]:
-    """And what they take A and B as. A square atom may have the two the other way round."""
+    """The atoms, and the types that they take A and B as. A square atom may swap those two."""
 
     def taking(formats: tuple[str, str], atoms: tuple[Atom, ...]) -> list[Atom]:
         return [atom for atom in atoms if sorted(atom.formats) == sorted(formats)]
@@ -30,20 +29,23 @@ def atoms_for(
             raise SpecError(_lack_of_scaled(dtypes, target))
         return sorted(scaled, key=_cost), dtypes
     if not (own := taking(dtypes, target.mma_atoms)) and dtypes[0] in FLOAT8:
-        return sorted(taking((WIDE, WIDE), target.mma_atoms), key=_cost), (WIDE, WIDE)
+        return sorted(taking((WIDENED_DTYPE, WIDENED_DTYPE), target.mma_atoms), key=_cost), (
+            WIDENED_DTYPE,
+            WIDENED_DTYPE,
+        )
     shared = taking(dtypes, target.shared_mma_atoms) if spec.pipeline == "producer" else []
     return [*sorted(shared, key=lambda x: -math.prod(x.shape)), *sorted(own, key=_cost)], dtypes
 
 
 def _cost(atom: Atom) -> tuple[int, ...]:
-    """The smallest, and then the deepest. Of bytes, a chip may keep slower ones of an older one."""
+    """Puts the smallest atom first, then the deepest. Slow 8-bit ones from older chips go last."""
     rows, columns, depth = atom.shape
     return -rows * depth * (atom.dtype.bytes == 1), rows * columns, -depth
 
 
 def _is_microscaled(spec: UniversalGemmSpec, dtypes: tuple[str, str]) -> bool:
-    blocks = {kind.dtype for kind in read_inputs(spec.inputs or "").values() if kind.block}
-    if (needs_it := POWERS in blocks or FLOAT4 in dtypes) and blocks - {POWERS}:
+    blocks = {kind.dtype for kind in read_inputs(spec.inputs).values() if kind.block}
+    if (needs_it := E8M0 in blocks or FLOAT4 in dtypes) and blocks - {E8M0}:
         raise SpecError(
             "fp32 block scales do not go with e8m0 scales or with fp4; use e8m0 for both"
         )

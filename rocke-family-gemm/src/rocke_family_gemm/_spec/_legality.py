@@ -1,4 +1,4 @@
-"""The legality function: a spec's design for a target, or the reason why it has none."""
+"""The legality function: a spec's traits on a target, or the reason why it has none."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from rocke.layout import span
 from rocke.plugin import dtype_name, scalar_type
 from rocke.target import SharedMmaAtom, Target
 from rocke.tile import Mma, Schedule, copy_atom, panels
-from rocke_family_gemm._formats import can_multiply, result_dtype
-from rocke_family_gemm._inputs import GATED
-from rocke_family_gemm._signature._dense import known_formula, read_inputs
+from rocke_family_gemm._formats import FLOAT8, result_dtype
+from rocke_family_gemm._inputs import GATED, read_inputs
+from rocke_family_gemm._signature._dense import known_formula
 from rocke_family_gemm._signature._matrices import VECTOR_BYTES, axes
 from rocke_family_gemm._spec._atoms import atoms_for
 from rocke_family_gemm._spec._fields import MAX_TILE, UniversalGemmSpec
-from rocke_family_gemm._spec._traits import Design, Operand, halves_of, must_fold
+from rocke_family_gemm._spec._traits import Operand, Traits, halves_of, must_promote
 
-_MAX_SUMS = 256
-"""For each thread. With more, a kernel does little but spill, and takes minutes to compile."""
-_MAX_FOLDED_SUMS = 192
-"""For each thread, with those of one atom of several waves, that leave room for the rest."""
+_MAX_ACCUMULATORS = 256
+"""The most in a thread. With more, a kernel does little but spill, and compiles for minutes."""
+_MAX_PROMOTED = 192
+"""The most accumulators in a thread, with one warpgroup atom's, that leave room for the rest."""
 
 
-def design(fields: Mapping[str, Any], target: Target) -> Design:
-    """Raises `SpecError` unless the kernels for these fields are correct on `target`."""
+def resolve(fields: Mapping[str, Any], target: Target) -> Traits:
+    """The traits for these fields. Raises `SpecError` unless the kernels are right on `target`."""
     given = UniversalGemmSpec.from_dict(fields)
     dtype, layout = given.dtype_a or given.dtype_b or "fp16", given.layout or "RCR"
-    if not can_multiply(dtype, dtype_b := given.dtype_b or dtype):
+    if (dtype_b := given.dtype_b or dtype) != dtype and not {dtype, dtype_b} <= {*FLOAT8}:
         raise SpecError(f"dtype_a {dtype} and dtype_b {given.dtype_b} differ; use one for both")
     usual = result_dtype(dtype, is_plain=not (given.inputs or given.activation or given.formula))
     if (out_dtype := given.dtype_c or usual) == "int32" != usual:
@@ -39,14 +39,14 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     c = _operand("c", out_dtype, layout, given.vector_c)
 
     mma, schedule = _mma(given, (dtype, dtype_b), (a, b, c), target), _schedule(given)
-    atom, sums = mma.atom.shape, dtype_name(mma.atom.acc_dtype)
-    if given.dtype_acc not in (None, sums):
-        raise SpecError(f"dtype_acc is {given.dtype_acc}, but {dtype} is summed in {sums}")
+    atom, acc = mma.atom.shape, dtype_name(mma.atom.acc_dtype)
+    if given.dtype_acc not in (None, acc):
+        raise SpecError(f"dtype_acc is {given.dtype_acc}, but {dtype} is summed in {acc}")
     filled = {
         **dict(zip(("warp_tile_m", "warp_tile_n", "warp_tile_k"), atom, strict=True)),
         "dtype_a": dtype,
         "dtype_b": dtype_b,
-        "dtype_acc": sums,
+        "dtype_acc": acc,
         "dtype_c": out_dtype,
         "layout": layout,
         **{f"vector_{operand.name}": operand.vector for operand in (a, b, c)},
@@ -60,14 +60,12 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
     vector = {"vector_inputs": given.vector_inputs or 1 if given.inputs else None}
     spec = UniversalGemmSpec.from_dict(filled | given.to_dict() | vector)
     try:
-        known_formula(spec.formula, spec.inputs or "")
+        known_formula(spec.formula, spec.inputs)
     except ArgumentError as error:
         raise SpecError(str(error)) from None
-    if spec.activation != GATED and any(
-        x.by_halves for x in read_inputs(spec.inputs or "").values()
-    ):
+    if spec.activation != GATED and any(x.by_halves for x in read_inputs(spec.inputs).values()):
         raise SpecError(f"scale_b has blocks for each half of b; that needs {GATED}")
-    result = Design(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
+    result = Traits(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
     schedule.require(target, mma.threads)
     _check_threads(result)
     _check_blocks(result)
@@ -79,7 +77,7 @@ def design(fields: Mapping[str, Any], target: Target) -> Design:
             "use a smaller tile or fewer stages"
         )
     if spec.epilogue == "engine":
-        _check_engine_stores(result)
+        _check_tma_store(result)
     return result
 
 
@@ -94,7 +92,7 @@ def _operand(name: str, dtype: str, layout: str, vector: int | None) -> Operand:
 def _mma(
     spec: UniversalGemmSpec, dtypes: tuple[str, str], operands: Sequence[Operand], target: Target
 ) -> Mma:
-    """With the best atom that matches the spec and divides its tile."""
+    """The tiled MMA, with the best atom that matches the spec and divides its tile."""
     *inputs, c = operands
     atoms, formats = atoms_for(spec, dtypes, target)
     wanted = (spec.warp_tile_m, spec.warp_tile_n, spec.warp_tile_k)
@@ -106,18 +104,16 @@ def _mma(
     refusals = []
     for atom in atoms:
         if all(want in (None, have) for want, have in zip(wanted, atom.shape, strict=True)):
-            # A square atom can be turned so that a thread's sums are neighbours in C.
+            # A square atom can be turned so that a thread's accumulators are neighbours in C.
             is_square, (natural,) = atom.shape[0] == atom.shape[1], atom.acc.register[0]
             try:
                 mma = Mma(atom, shape, waves, over="k", along=c.inner if is_square else natural)
                 if mma.format("m") != formats[0]:
                     continue
-                if isinstance(atom, SharedMmaAtom) and (engine := target.tensor_copy):
-                    _require_room_to_fold(spec, mma)
+                if isinstance(atom, SharedMmaAtom) and (tma := target.tensor_copy):
+                    _require_room_to_promote(spec, mma)
                     for x in inputs:
-                        mma.require_panels(
-                            {n: shape[n] for n in (x.outer, x.inner)}, x.inner, engine
-                        )
+                        mma.require_panels({n: shape[n] for n in (x.outer, x.inner)}, x.inner, tma)
                 return mma
             except SpecError as error:
                 refusals.append((atom.shape, error))
@@ -132,31 +128,31 @@ def _mma(
     )
 
 
-def _require_room_to_fold(spec: UniversalGemmSpec, mma: Mma) -> None:
-    sums = len(mma.sums.elements) * halves_of(spec) + len(mma.atom.acc.elements)
-    if must_fold(spec, mma) and sums > _MAX_FOLDED_SUMS:
+def _require_room_to_promote(spec: UniversalGemmSpec, mma: Mma) -> None:
+    count = len(mma.sums.elements) * halves_of(spec) + len(mma.atom.acc.elements)
+    if must_promote(spec, mma) and count > _MAX_PROMOTED:
         raise SpecError(
-            f"with one step's, {sums} sums a thread > {_MAX_FOLDED_SUMS} cap; "
+            f"with one step's, {count} accumulators a thread > {_MAX_PROMOTED} cap; "
             "use a smaller tile or warp_tile_n"
         )
 
 
-def _check_blocks(design: Design) -> None:
-    for name in design.blocks if design.folds else ():
-        if (terms := design.block_of(name)["k"]) % design.spec.tile_k:
+def _check_blocks(traits: Traits) -> None:
+    for name in traits.block_scales if traits.promotes else ():
+        if (depth := traits.block_of(name)["k"]) % traits.spec.tile_k:
             raise SpecError(
-                f"tile_k is {design.spec.tile_k}; it must divide the {terms} of {name}'s blocks"
+                f"tile_k is {traits.spec.tile_k}; it must divide the {depth} of {name}'s blocks"
             )
 
 
 def _schedule(spec: UniversalGemmSpec) -> Schedule:
-    has_producer, takes_turns = spec.pipeline == "producer", spec.pipeline == "pingpong"
+    has_producer, is_pingpong = spec.pipeline == "producer", spec.pipeline == "pingpong"
     is_ring = spec.pipeline not in ("mem", "compv3")
-    stages = spec.stages or 1 + is_ring + (takes_turns and spec.direct_to_lds)
+    stages = spec.stages or 1 + is_ring + (is_pingpong and spec.direct_to_lds)
     if (stages > 1) != is_ring:
         remedy = "use 2 or more" if is_ring else "use compv4"
         raise SpecError(f"{spec.pipeline} cannot have {stages} stages; {remedy}")
-    if takes_turns and (lap := stages * spec.tile_k) > MAX_TILE:
+    if is_pingpong and (lap := stages * spec.tile_k) > MAX_TILE:
         raise SpecError(f"pingpong's stages span {lap} of K > {MAX_TILE} cap; use a smaller tile_k")
     if has_producer and spec.direct_to_lds:
         raise SpecError("a producer has copies of its own; leave direct_to_lds off")
@@ -166,50 +162,53 @@ def _schedule(spec: UniversalGemmSpec) -> Schedule:
         direct=spec.direct_to_lds or has_producer,
         swizzle=spec.lds_swizzle,
         producer=has_producer,
-        pingpong=takes_turns,
+        pingpong=is_pingpong,
     )
 
 
-def _check_threads(design: Design) -> None:
-    spec, target, consumers = design.spec, design.target, design.mma.threads
+def _check_threads(traits: Traits) -> None:
+    spec, target, consumers = traits.spec, traits.target, traits.mma.threads
     if spec.wave_size != target.wave_size:
         raise SpecError(f"wave_size is {spec.wave_size}, but {target.name} has {target.wave_size}")
     if spec.block_size != consumers:
         raise SpecError(f"block_size is {spec.block_size}, but these warps make {consumers}")
-    if (threads := design.workgroup.threads) > target.max_threads:
+    if (threads := traits.workgroup.threads) > target.max_threads:
         raise SpecError(
             f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer warps"
         )
-    if (sums := len(design.mma.sums.elements) * design.halves) > _MAX_SUMS:
-        raise SpecError(f"{sums} sums a thread > {_MAX_SUMS} cap; use more warps or a smaller tile")
+    if (count := len(traits.mma.sums.elements) * traits.halves) > _MAX_ACCUMULATORS:
+        raise SpecError(
+            f"{count} accumulators a thread > {_MAX_ACCUMULATORS} cap; "
+            "use more warps or a smaller tile"
+        )
 
 
-def _check_engine_stores(design: Design) -> None:
-    spec, engine = design.spec, design.target.tensor_copy
-    if not (engine and design.schedule.producer):
+def _check_tma_store(traits: Traits) -> None:
+    spec, tma = traits.spec, traits.target.tensor_copy
+    if not (tma and traits.schedule.producer):
         raise SpecError("epilogue engine needs pipeline producer; use default or cshuffle")
     if spec.split_k > 1 or spec.warp_k > 1:
-        raise SpecError("epilogue engine stores whole sums; leave split_k and warp_k at 1")
-    if design.c.vector * design.c.dtype.bytes < engine.alignment:
-        raise SpecError(f"epilogue engine needs C's rows aligned to {engine.alignment} bytes")
-    _ = design.outbox  # refuses sums that do not lie in whole boxes
+        raise SpecError("epilogue engine stores finished tiles; leave split_k and warp_k at 1")
+    if traits.c.vector * traits.c.dtype.bytes < tma.alignment:
+        raise SpecError(f"epilogue engine needs C's rows aligned to {tma.alignment} bytes")
+    _ = traits.tma_store  # refuses accumulators that do not lie in whole boxes
 
 
-def _check_direct_copies(design: Design) -> None:
-    target, engine = design.target, design.target.tensor_copy
-    what = "pipeline producer" if design.schedule.producer else "direct_to_lds"
-    if design.spec.wide:
+def _check_direct_copies(traits: Traits) -> None:
+    target, tma = traits.target, traits.target.tensor_copy
+    what = "pipeline producer" if traits.schedule.producer else "direct_to_lds"
+    if traits.spec.wide:
         raise SpecError(f"{what} cannot reach across negative or huge strides; do without it")
-    for operand in (design.a, design.b):
-        tile, size = design.tile_of(operand), operand.dtype.bytes
+    for operand in (traits.a, traits.b):
+        tile, size = traits.tile_of(operand), operand.dtype.bytes
         vector, block = operand.vector * size, math.prod(map(span, tile.values())) * size
-        if not design.schedule.producer:
+        if not traits.schedule.producer:
             possible = copy_atom(target, vector, block) is not None
-        elif engine is None:
-            raise SpecError(f"{target.name} has no copy engine for a producer; use compv4")
+        elif tma is None:
+            raise SpecError(f"{target.name} has no TMA for a producer; use compv4")
         else:
-            panels(tile, operand.inner, operand.dtype, engine)
-            possible = vector >= engine.alignment
+            panels(tile, operand.inner, operand.dtype, tma)
+            possible = vector >= tma.alignment
         if not possible:
             raise SpecError(
                 f"{target.name} has no {what} copy for {operand.name.upper()}'s vectors of "

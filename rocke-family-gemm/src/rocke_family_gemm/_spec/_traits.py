@@ -1,4 +1,4 @@
-"""A spec as resolved against a target: what the kernels are built from."""
+"""A kernel's traits: its spec as resolved against a target, and all that follows from that."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ from rocke.lang import Value, ceil_div
 from rocke.target import ScaledMmaAtom, Target
 from rocke.tile import Mma, Outbox, Schedule, Workgroup
 from rocke_family_gemm._formats import FLOAT4
-from rocke_family_gemm._inputs import GATED, SCALES, Kind
-from rocke_family_gemm._signature._dense import read_inputs
+from rocke_family_gemm._inputs import GATED, SCALES, Kind, read_inputs
 from rocke_family_gemm._signature._matrices import VECTOR_BYTES
-from rocke_family_gemm._spec._atoms import WIDE
+from rocke_family_gemm._spec._atoms import WIDENED_DTYPE
 from rocke_family_gemm._spec._fields import UniversalGemmSpec
 
 
@@ -32,7 +31,7 @@ class Operand:
 
 
 @frozen(kw_only=True)
-class Design:
+class Traits:
     """A legal spec with no field left open, and what the kernels are built from."""
 
     spec: UniversalGemmSpec
@@ -45,30 +44,30 @@ class Design:
 
     @property
     def halves(self) -> int:
-        """With a gate, a job has two products: each is `mma`, on its own half of B."""
+        """The products in a work tile. With a gate there are two, each `mma` on a half of B."""
         return halves_of(self.spec)
 
     def columns(self, of_b: Value) -> Value:
-        """Those of C."""
+        """The columns of C, for so many of B."""
         return of_b if self.halves == 1 else of_b // self.halves
 
     @property
     def inputs(self) -> dict[str, Kind]:
-        return read_inputs(self.spec.inputs or "")
+        return read_inputs(self.spec.inputs)
 
     @property
-    def blocks(self) -> dict[str, Kind]:
-        """The inputs that vary along K, and so belong to the steps and not to the epilogue."""
+    def block_scales(self) -> dict[str, Kind]:
+        """The inputs that vary along K, and so belong to the main loop and not to the epilogue."""
         return {name: kind for name, kind in self.inputs.items() if kind.block}
 
     def block_of(self, scale: str) -> dict[str, int]:
-        """The elements that one of its values is for."""
-        rows, terms = self.blocks[scale].block
-        return {SCALES[scale]: rows, "k": terms // 2 if self.spec.dtype_a == FLOAT4 else terms}
+        """The shape of the block of elements that one value of that scale is for."""
+        rows, depth = self.block_scales[scale].block
+        return {SCALES[scale]: rows, "k": depth // 2 if self.spec.dtype_a == FLOAT4 else depth}
 
     def scaled_columns(self, of_gate: Value) -> Value:
         """The columns that the gate takes up in the blocks of `scale_b`."""
-        kind = self.blocks.get("scale_b")
+        kind = self.block_scales.get("scale_b")
         if not (kind and kind.by_halves):
             return of_gate
         return ceil_div(of_gate, kind.block[0]) * kind.block[0]
@@ -82,29 +81,30 @@ class Design:
         return self.mma.atom.dtype != self.a.dtype
 
     @property
-    def folds(self) -> bool:
-        return must_fold(self.spec, self.mma)
+    def promotes(self) -> bool:
+        return must_promote(self.spec, self.mma)
 
     @property
-    def sum_dtype(self) -> Scalar:
-        return f32 if self.folds else self.mma.atom.acc_dtype
+    def acc_dtype(self) -> Scalar:
+        return f32 if self.promotes else self.mma.atom.acc_dtype
 
     @property
     def notes(self) -> tuple[str, ...]:
         spec, name, bits = self.spec, self.target.name, self.mma.atom.sum_bits
         if self.is_widened:
             pair = " and ".join(dict.fromkeys(map(str, (spec.dtype_a, spec.dtype_b))))
-            return (f"{name} has no matrix instruction for {pair}; they widen exactly to {WIDE}",)
-        span = f"{spec.tile_k} terms, and are then added in fp32" if self.folds else "all of K"
-        return (f"the sums keep about {bits} bits over {span}",) if bits else ()
+            remedy = f"they widen exactly to {WIDENED_DTYPE}"
+            return (f"{name} has no matrix instruction for {pair}; {remedy}",)
+        span = f"{spec.tile_k} of K, and is then added in fp32" if self.promotes else "all of K"
+        return (f"the accumulator keeps about {bits} bits over {span}",) if bits else ()
 
     @property
-    def product(self) -> Operand:
+    def output(self) -> Operand:
         """What the main kernel writes: C, or the partial sums of a split K."""
         if self.spec.split_k == 1:
             return self.c
         vector = min(self.c.vector, VECTOR_BYTES // f32.bytes)
-        return Operand("partial", self.sum_dtype, self.c.outer, self.c.inner, vector)
+        return Operand("partial", self.acc_dtype, self.c.outer, self.c.inner, vector)
 
     @property
     def workgroup(self) -> Workgroup:
@@ -116,21 +116,21 @@ class Design:
             step_bytes=(spec.tile_m + spec.tile_n) * spec.tile_k * self.a.dtype.bytes,
             scratch_bytes=max(
                 tile * spec.warp_k * f32.bytes if spec.warp_k > 1 else 0,
-                tile * self.product.dtype.bytes if spec.epilogue == "cshuffle" else 0,
+                tile * self.output.dtype.bytes if spec.epilogue == "cshuffle" else 0,
             ),
         )
 
     @functools.cached_property
-    def outbox(self) -> Outbox | None:
-        """It gets the LDS that the ring leaves."""
+    def tma_store(self) -> Outbox | None:
+        """The TMA store of C, if the spec has one. It gets the LDS that the stages leave."""
         if self.spec.epilogue != "engine":
             return None
         room = self.target.shared_bytes - self.workgroup.shared_bytes
         return Outbox.of(self.target, self.mma.sums, self.c.dtype, self.c.inner, room)
 
     @property
-    def mapped(self) -> tuple[Operand, ...]:
-        """Those that the copy engine moves."""
+    def tma_operands(self) -> tuple[Operand, ...]:
+        """The matrices that TMA moves."""
         loaded = (self.a, self.b) if self.schedule.producer else ()
         return (*loaded, self.c) if self.spec.epilogue == "engine" else loaded
 
@@ -139,7 +139,7 @@ class Design:
 
     @property
     def kernel_name(self) -> str:
-        """It tells specs apart, but for their counts of splits and punctuation in their names."""
+        """A name that tells specs apart, but for their counts of splits and their punctuation."""
         spec = self.spec
         options = {
             f"stages{spec.stages}": self.schedule.buffers > 2,
@@ -175,9 +175,9 @@ def _short(dtype: str) -> str:
     return dtype.split("_")[1] if "_" in dtype else dtype
 
 
-def must_fold(spec: UniversalGemmSpec, mma: Mma) -> bool:
-    """Whether each step's product starts from zero, and is then added to sums in fp32."""
-    has_blocks = any(kind.block for kind in read_inputs(spec.inputs or "").values())
+def must_promote(spec: UniversalGemmSpec, mma: Mma) -> bool:
+    """Whether each step's product starts from zero, and is then added to an fp32 accumulator."""
+    has_blocks = any(kind.block for kind in read_inputs(spec.inputs).values())
     is_short = mma.atom.sum_bits is not None and not spec.fast_accum
     return is_short or (has_blocks and not isinstance(mma.atom, ScaledMmaAtom))
 

@@ -55,12 +55,12 @@ def _aligned(size: int) -> tuple[Condition, ...]:
 
 
 def _depth(size: int) -> Term:
-    """The terms in that many bytes of registers, or those of one block of scales."""
-    terms = size // where(IS_WIDENED, 2, BYTES)
-    return where(HAS_BLOCKS, minimum(terms, 128), terms)
+    """The K that fills that many bytes of registers, or at most that of one block of scales."""
+    depth = size // where(IS_WIDENED, 2, BYTES)
+    return where(HAS_BLOCKS, minimum(depth, 128), depth)
 
 
-# Half of a gated tile fits only the smaller scaled atom, which takes 128 terms.
+# Half of a gated tile fits only the smaller scaled atom, whose K is 128.
 _GENERAL_DEPTH = where(
     IS_GATED & (field("block_k") == 32) & (field("dtype") != FLOAT4), 128, _depth(64)
 )
@@ -78,7 +78,7 @@ _DENSE = (
     Candidate(
         name="producer",
         family="gemm",
-        description="best where a copy engine can bring the tiles",
+        description="best where TMA can load the tiles",
         spec={**_spec("producer", (128, 128, _depth(128)), (2, 2)), "pipeline": "producer"},
         rank=5,
         conditions=_aligned(16),
@@ -88,7 +88,7 @@ _DENSE = (
         family="gemm",
         description="best when its tiles fill three quarters of the GPU",
         spec={
-            # Block scales need a second set of sums.
+            # Block scales need a second accumulator.
             **_spec("large", (where(HAS_BLOCKS, 128, 256), 128, _depth(128)), (4, 2)),
             "chiplet_swizzle": True,
         },

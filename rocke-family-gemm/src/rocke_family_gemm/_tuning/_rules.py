@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rocke.expr import field, minimum, where
 from rocke.plugin import RuleSet
+from rocke_family_gemm._formats import FLOAT4
 from rocke_family_gemm._signature._matrices import IS_GATED
 from rocke_family_gemm._tuning._candidates import BOTH, BYTES, HAS_BLOCKS, IS_K_MAJOR
 from rocke_family_gemm._tuning._warpgroups import HAS_WARPGROUPS
@@ -15,7 +16,7 @@ _COPIES = field("target.operand_copies")
 
 _VECTORS = field("spec.vector_a"), field("spec.vector_b")
 _READS_MATRICES = (field("inputs.residual") != "") | (field("epilogue") != "")
-"""The epilogue reads a matrix beside A and B, or has a formula that may."""
+"""Whether the epilogue reads a matrix beside A and B, or has a formula that may."""
 _WIDENS_BYTES = (BYTES == 1) & (field("out_dtype") == "fp32")
 
 RULES = RuleSet()
@@ -23,13 +24,13 @@ RULES = RuleSet()
 # With 32 lanes, eight waves keep each thread's share of a tile small.
 RULES.on(BOTH, field("target.wave_size") == 32)("medium", "eight-waves", warp_n=4)
 
-# With large atoms, the largest tile's sums fit in eight waves, whose halves take turns.
+# With large atoms, the largest accumulator fits in eight waves, whose halves take turns.
 rule = RULES.on(BOTH, _HAS_LARGE_ATOMS)
 rule("large", "256x256", tile_m=256, tile_n=256, tile_k=64 // BYTES, warp_m=2, warp_n=4)
 rule("large", "pingpong", pipeline="pingpong")
 
 # Two buffers of that tile fill a small LDS, and the next one waits in registers. Transposing bytes
-# takes registers too. Block scales need a second set of sums, and are applied once to each block.
+# takes registers too. Block scales need a second accumulator, and are applied once to each block.
 rule = RULES.on(BOTH, _HAS_LARGE_ATOMS & ~_HAS_RINGS)
 rule("large", "transposed-bytes", (BYTES == 1) & ~IS_K_MAJOR, tile_n=128, warp_m=4, warp_n=2)
 _DEPTH = where((field("order_a") == "C") & (field("order_b") == "R"), 64, 128)
@@ -44,10 +45,10 @@ rule("large", "ring", direct_to_lds=True, stages=4)
 _ONE_BLOCK = {"tile_n": 128, "tile_k": 128 // BYTES, "warp_m": 4, "warp_n": 2}
 rule("large", "ring-blocks", HAS_BLOCKS, **_RING, **_ONE_BLOCK)
 # The larger atom needs half as many scales.
-rule("large", "fp4", field("dtype") == "float4_e2m1fn_x2", pipeline="compv4", warp_tile_m=32)
+rule("large", "fp4", field("dtype") == FLOAT4, pipeline="compv4", warp_tile_m=32)
 
 # A large register file holds the largest tile in sixteen waves, and staging it there takes fewer
-# instructions than copying. But each then has too few registers for some ways to finish its sums.
+# instructions than copying. But each then has too few registers for some epilogues.
 rule = RULES.on(BOTH, (field("target.max_registers") >= 1024) & ~_HAS_LARGE_ATOMS)
 rule("large", "sixteen-waves", field("block_k") == 0, tile_m=256, tile_n=256, warp_m=4, warp_n=4)
 _IS_CROWDED = _WIDENS_BYTES | IS_GATED & ~IS_K_MAJOR | _READS_MATRICES

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rocke.expr import Term, evaluate
 from rocke.plugin import Space
 from rocke.target import Target
-from rocke_family_gemm._formats import HALVES
+from rocke_family_gemm._formats import FLOAT16
 from rocke_family_gemm._inputs import GATED
 from rocke_family_gemm._program._dense import INFERRED, tiles
 from rocke_family_gemm._signature._dense import GemmRequest
@@ -19,13 +19,13 @@ from rocke_family_gemm._signature._matrices import VECTOR_BYTES
 _Fields = Mapping[str, Term]
 
 _LEAST_DEPTH = 256
-"""Of a part of K."""
+"""The least K that one part of a split takes."""
 _SIZES = ("tile_m", "tile_n", "tile_k", "warp_m", "warp_n", "warp_k")
 _PLAIN: _Fields = {"direct_to_lds": False, "epilogue": "default", "persistent": False}
 
 
 class _Tile(NamedTuple):
-    """`k` counts 16-bit terms. Narrower ones fill the same bytes."""
+    """A tile to try. `k` counts 16-bit elements, and narrower ones fill the same bytes."""
 
     candidate: str
     m: int
@@ -80,7 +80,11 @@ def _specs(request: GemmRequest, target: Target) -> Iterator[tuple[str, _Fields]
             fitting[tile.candidate] = None
             sizes = tile.m, tile.n, tile.k, *tile.warps, tile.warps_k
             shape = dict(zip(_SIZES, sizes, strict=True))
-            schedules = _with_producer(tile, target) if has_producer else _alone(target, is_whole)
+            schedules = (
+                _with_producer(tile, target)
+                if has_producer
+                else _without_producer(target, is_whole)
+            )
             for schedule, split in itertools.product(schedules, _splits(count, request, target)):
                 fields: dict[str, Any] = {**shape, **_PLAIN, **schedule, "split_k": split}
                 fields["tile_k"] = min(fields["tile_k"] * 2 // size, 128 if block == 128 else 512)
@@ -89,7 +93,7 @@ def _specs(request: GemmRequest, target: Target) -> Iterator[tuple[str, _Fields]
 
 
 def _suits(tile: _Tile, count: int, request: GemmRequest, target: Target) -> bool:
-    """It is not mostly past the edges, nor far smaller than filling the GPU calls for."""
+    """Whether a tile is neither mostly past the edges, nor far smaller than fills the GPU."""
     if tile.m > max(2 * request.M - 1, 32) or tile.n > max(2 * request.N - 1, 64):
         return False
     is_tall_enough = 2 * tile.m >= min(request.M, 64) or count <= 2 * target.compute_units
@@ -99,14 +103,14 @@ def _suits(tile: _Tile, count: int, request: GemmRequest, target: Target) -> boo
 
 
 def _splits(count: int, request: GemmRequest, target: Target) -> list[int]:
-    """None, and those on either side of filling the compute units once."""
+    """The counts of splits to try: 1, and those on either side of filling the GPU once."""
     parts = [n for n in (2, 3, 4, 6, 8, 12, 16) if n * _LEAST_DEPTH <= request.K]
     fewer = [n for n in parts if n * count <= target.compute_units]
     more = parts[len(fewer) :][: count < 2 * target.compute_units]
     return [1, *fewer[-2:], *more]
 
 
-def _alone(target: Target, is_whole: bool) -> Iterator[_Fields]:
+def _without_producer(target: Target, is_whole: bool) -> Iterator[_Fields]:
     yield {"pipeline": "compv3", "stages": 1}
     is_direct = is_whole and any(atom.bytes == VECTOR_BYTES for atom in target.copy_atoms)
     for stages in (2, 3) if is_direct else (2,):
@@ -116,7 +120,7 @@ def _alone(target: Target, is_whole: bool) -> Iterator[_Fields]:
 
 
 def _with_producer(tile: _Tile, target: Target) -> Iterator[_Fields]:
-    """A ring that leaves a seventh of the LDS for the way out; or room for a second workgroup."""
+    """Schedules that leave a seventh of the LDS for storing C, or room for a second workgroup."""
     step = (tile.m + tile.n) * tile.k * 2
 
     def ring(room: int) -> _Fields:
@@ -126,14 +130,14 @@ def _with_producer(tile: _Tile, target: Target) -> Iterator[_Fields]:
         rings = (ring(target.shared_bytes * sevenths // 7) for sevenths in (6, 3))
         yield from ({**each, "chiplet_swizzle": False} for each in rings)
         return
-    walk = {"persistent": True, "chiplet_swizzle": True}
+    order = {"persistent": True, "chiplet_swizzle": True}
     for epilogue in ("engine", "default"):
-        yield {**ring(target.shared_bytes * 6 // 7), **walk, "epilogue": epilogue}
+        yield {**ring(target.shared_bytes * 6 // 7), **order, "epilogue": epilogue}
 
 
 def _smaller(request: GemmRequest) -> GemmRequest:
-    """Each size keeps its alignment, and has a ragged last tile."""
-    grain = 8 if {request.dtype, request.dtype_of("c")} <= {*HALVES, "fp32"} else 32
+    """A request that is quick to check. Each size keeps its alignment, and a ragged last tile."""
+    grain = 8 if {request.dtype, request.dtype_of("c")} <= {*FLOAT16, "fp32"} else 32
 
     def cut(size: int, most: int) -> int:
         return size if size <= most else (most - 1) // grain * grain + size % grain
@@ -149,7 +153,7 @@ def _smaller(request: GemmRequest) -> GemmRequest:
 
 
 def _grouped(request: GroupedGemmRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
-    """Groups differ, so tiles of twice the average are worth a try."""
+    """The specs for a grouped request. Groups differ, so it tries tiles for twice their mean."""
     batch = request.as_batch(2 * int(request.facts()["M"]), request.groups)
     return (each for each in _specs(batch, target) if each[1].get("split_k", 1) == 1)
 

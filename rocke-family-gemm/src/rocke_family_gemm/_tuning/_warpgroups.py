@@ -19,11 +19,11 @@ HAS_WARPGROUPS = field("target.tensor_copy") & (field("target.shared_atom_rows")
 
 _M, _N, _BATCH, _TOTAL = map(field, ("M", "N", "batch", "total"))
 _WORDS = field("K") * BYTES // 2
-"""K in 16-bit terms, as the tiles count it. Bytes are moved and multiplied twice as fast."""
+"""K in 16-bit elements, as the tiles count it. Bytes are moved and multiplied twice as fast."""
 _ROWS, _COLUMNS, _SPLIT = map(field, ("spec.tile_m", "spec.tile_n", "spec.split_k"))
 _STEP_BYTES = field("spec.tile_k") * BYTES
 _HAS_BLOCKS = field("block_k") > 0
-_FOLDS = _HAS_BLOCKS | (BYTES == 1) & (field("dtype") != "int8") & ~field("spec.fast_accum")
+_PROMOTES = _HAS_BLOCKS | (BYTES == 1) & (field("dtype") != "int8") & ~field("spec.fast_accum")
 _TMA_STORES = (field("order_c") == "R") & (field("spec.vector_c") * field("bytes_c") == 16)
 _TMA_STORES &= field("bytes_c") > 1
 _Size = Expr | int
@@ -52,8 +52,8 @@ def _count(m: _Size, n: _Size) -> Expr:
     return _BATCH * ceil_div(_M, m) * ceil_div(_N, n)
 
 
-def _term_time(m: _Size, n: _Size) -> Expr:
-    """What one term of K costs a tile, in products and in loads."""
+def _time_per_k(m: _Size, n: _Size) -> Expr:
+    """What one element of K costs a tile, in products and in loads."""
     return where(m < 64, 1.16e-6, 0.157e-6) * m * n + 12.1e-6 * (m + n)
 
 
@@ -64,22 +64,22 @@ def _slower(busy: Expr, words: Expr) -> Expr:
 
 def _estimate(m: _Size, n: _Size, k: _Size, split: _Size) -> Expr:
     depth = ceil_div(_WORDS, k * split) * k
-    busy = ceil_div(_count(m, n) * split, UNITS) * (depth * _term_time(m, n) + 0.12)
-    # Beside the widest tile's sums, a scale for each column spills.
+    busy = ceil_div(_count(m, n) * split, UNITS) * (depth * _time_per_k(m, n) + 0.12)
+    # Beside the widest tile's accumulators, a scale for each column spills.
     busy *= where((field("inputs.scale_b") == "fp32_column") & (n > 256), 1.09, 1)
     adding = where(split > 1, 1.75 + 2e-6 * _BATCH * _M * _N * split, 0)
     return _slower(busy, _BATCH * ((_M + _N) * _WORDS + _M * _N)) + adding
 
 
 def _grouped_estimate(m: _Size, n: _Size) -> Expr:
-    """The groups' sizes are not known, so each is taken to end anywhere in its last tile."""
+    """A grouped GEMM's time. Sizes are unknown, so a group may end anywhere in its last tile."""
     tiles = maximum(_TOTAL // m + FILLED // 2, FILLED) * ceil_div(_N, n)
-    busy = ceil_div(tiles, UNITS) * (_WORDS * _term_time(m, n) + 0.5)
+    busy = ceil_div(tiles, UNITS) * (_WORDS * _time_per_k(m, n) + 0.5)
     return _slower(busy, _TOTAL * (_WORDS + _N) + FILLED * _N * _WORDS)
 
 
 def _suits(tile: _Tile) -> Expr:
-    """TMA's rows have 64 elements, and it is slow to read past the edge of A."""
+    """Whether a tile can serve. TMA's rows have 64 elements, and it is slow past the edge of A."""
     suits = maximum(_M, 16) * 2 > tile.m
     if tile.m < 64:
         suits &= (field("order_a") == "R") & (tile.m >= _M if tile.k < 512 else True)
@@ -90,8 +90,8 @@ def _suits(tile: _Tile) -> Expr:
         suits &= ~IS_GATED
     elif tile.n == 64:
         suits &= ~IS_GATED | (field("order_b") == "C")
-    # The widest leaves too few registers for one step's sums.
-    return suits if tile.n <= 256 else suits & _TMA_STORES & ~_FOLDS
+    # The widest leaves too few registers for one step's accumulator.
+    return suits if tile.n <= 256 else suits & _TMA_STORES & ~_PROMOTES
 
 
 def _split(tile: _Tile) -> Expr:
@@ -101,7 +101,7 @@ def _split(tile: _Tile) -> Expr:
 
 
 def _layout(tile: _Tile) -> dict[str, Term]:
-    """wgmma takes four waves along M. Of two such groups, one multiplies while the other waits."""
+    """A tile's waves and stages. wgmma takes four along M, and two such warpgroups take turns."""
     is_wgmma = tile.m >= 64
     return {
         "tile_m": tile.m,
@@ -135,7 +135,7 @@ for tile in _TILES:
 _IS_LONG = (_COLUMNS == 32) & (_WORDS >= 2048) & (_count(_ROWS, _COLUMNS) > 2 * UNITS)
 rule("producer", "deep", _IS_LONG, stages=8)
 
-# All these tiles suit a gate. The sums of a wide one leave too few registers for block scales.
+# All these tiles suit a gate. A wide one's accumulator leaves too few registers for block scales.
 rule = RULES.on("grouped_gemm", HAS_WARPGROUPS)
 rule("producer", "first", **_layout(_FIRST_GATED))
 for tile in _TALL, _LARGE, _WIDE:
@@ -143,7 +143,7 @@ for tile in _TALL, _LARGE, _WIDE:
     has_room = ~_HAS_BLOCKS | (tile.n <= 128)
     rule("producer", f"{tile.m}x{tile.n}", has_room & is_better, **_layout(tile))
 
-# wgmma's sums lie in pairs, so without a TMA store whole rows go out through LDS.
+# wgmma's accumulators lie in pairs, so without a TMA store whole rows go out through LDS.
 rule = RULES.on(BOTH, HAS_WARPGROUPS)
 _IS_WHOLE = field("spec.persistent") & (_SPLIT == 1)
 _IS_SHUFFLED = _IS_WHOLE & ~_TMA_STORES & (field("bytes_c") < 4)

@@ -24,7 +24,7 @@ TMA = TensorCopyAtom(
 _COLUMNS = (64, 128, 160, 192, 256)
 _FLOAT8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _FLOAT8_SUM_BITS = 14
-"""The manual says only that wgmma sums 8-bit floats with less than fp32's precision."""
+"""The manual says only that wgmma accumulates 8-bit floats in less than fp32's precision."""
 
 _COMMIT = OpDef(
     "sm90.wgmma_commit",
@@ -35,7 +35,7 @@ _COMMIT = OpDef(
 )
 
 
-class _Terms(NamedTuple):
+class _Types(NamedTuple):
     """The types of an instruction, and what PTX calls those of a and b."""
 
     dtype: Scalar
@@ -48,7 +48,7 @@ class _Terms(NamedTuple):
         return 32 // self.dtype.bytes
 
     @property
-    def sums(self) -> str:
+    def acc(self) -> str:
         return "s32" if self.acc_dtype == i32 else "f32"
 
     @property
@@ -57,17 +57,17 @@ class _Terms(NamedTuple):
         return {"dtype": self.dtype, "acc_dtype": self.acc_dtype, **encodings}
 
 
-_TERMS = (
-    _Terms(f16, f32, "f16", "f16"),
-    _Terms(bf16, f32, "bf16", "bf16"),
-    _Terms(i8, i32, "s8", "s8"),
-    *(_Terms(i8, f32, a, b) for a, b in itertools.product(_FLOAT8, repeat=2)),
+_TYPES = (
+    _Types(f16, f32, "f16", "f16"),
+    _Types(bf16, f32, "bf16", "bf16"),
+    _Types(i8, i32, "s8", "s8"),
+    *(_Types(i8, f32, a, b) for a, b in itertools.product(_FLOAT8, repeat=2)),
 )
 
 
 @functools.cache
 def _operand(axis: str, rows: int, depth: int) -> Layout:
-    """Each group of four lanes holds 16 neighbouring bytes of one of eight rows."""
+    """An operand's fragment: four lanes hold 16 neighbouring bytes of each of eight rows."""
     word = depth // 8
     register = (*steps("k", 1, word), *steps(axis, 8, min(rows, 16)), Point(k=4 * word))
     lane = steps("k", word, 4 * word) + steps(axis, 1, 8)
@@ -75,35 +75,35 @@ def _operand(axis: str, rows: int, depth: int) -> Layout:
 
 
 @functools.cache
-def _sums(rows: int, columns: int) -> Layout:
+def _accumulator(rows: int, columns: int) -> Layout:
     register = (Point(n=1), Point(m=8), *steps("n", 8, span(columns)))
     lane = steps("n", 2, 8) + steps("m", 1, 8)
     return Layout({"m": rows, "n": columns}, register, lane, steps("m", 16, rows))
 
 
-def _mma(terms: _Terms) -> tuple[MmaAtom, OpDef]:
-    counts, depth, acc = {"a": 4, "b": 2, "acc": 4}, terms.depth, terms.acc_dtype
+def _mma(types: _Types) -> tuple[MmaAtom, OpDef]:
+    counts, depth, acc = {"a": 4, "b": 2, "acc": 4}, types.depth, types.acc_dtype
     arguments = [
         f"{acc.llvm if name == 'acc' else 'i32'} $tmp.{name}{index}"
         for name, count in counts.items()
         for index in range(count)
     ]
-    name = f"mma.sync.aligned.m16n8k{depth}.row.col.{terms.sums}.{terms.a}.{terms.b}.{terms.sums}"
+    name = f"mma.sync.aligned.m16n8k{depth}.row.col.{types.acc}.{types.a}.{types.b}.{types.acc}"
     text = f"{name} {listed(0, 4)}, {listed(4, 4)}, {listed(8, 2)}, {listed(0, 4)};"
     constraints = ("=r," if acc == i32 else "=f,") * 4 + "r,r,r,r,r,r,0,1,2,3"
     call = asm(struct(acc.llvm, 4), text, constraints, *arguments)
     op = OpDef(
-        f"sm90.mma_16x8x{depth}_{terms.a}" + f"_{terms.b}" * (terms.b in _FLOAT8),
+        f"sm90.mma_16x8x{depth}_{types.a}" + f"_{types.b}" * (types.b in _FLOAT8),
         {"a": "i32x4", "b": "i32x2", "acc": f"{acc}x4"},
         {"out": f"{acc}x4"},
         "".join(map(unpacked, counts, counts.values())) + f"$tmp = {call}\n{packed(acc.llvm, 4)}",
     )
     a, b = _operand("m", 16, depth), _operand("n", 8, depth)
-    return MmaAtom(op=op.name, listing=name, a=a, b=b, acc=_sums(16, 8), **terms.fields), op
+    return MmaAtom(op=op.name, listing=name, a=a, b=b, acc=_accumulator(16, 8), **types.fields), op
 
 
 class _Registers(NamedTuple):
-    """What all the ops on so many sums share. They are long, and slow to make for each."""
+    """The text that all ops on so many accumulators share. It is slow to make for each."""
 
     ins: Mapping[str, str]
     outs: Mapping[str, str]
@@ -115,40 +115,42 @@ class _Registers(NamedTuple):
 
 @functools.cache
 def _registers(count: int) -> _Registers:
-    each, sums = range(count), struct("float", count)
+    each, result = range(count), struct("float", count)
     return _Registers(
         {f"in{n}": "f32" for n in each},
         {f"out{n}": "f32" for n in each},
         ", ".join(f"float $in{n}" for n in each),
         ",".join(map(str, each)),
         listed(0, count),
-        "\n".join(f"$out{n} = extractvalue {sums} $tmp, {n}" for n in each),
+        "\n".join(f"$out{n} = extractvalue {result} $tmp, {n}" for n in each),
     )
 
 
-def _on_sums(name: str, count: int, text: str, shared: str = "", **words: tuple[str, ...]) -> OpDef:
-    """An op that updates a warpgroup's sums in place. To LLVM they are tied results.
+def _on_accumulator(
+    name: str, count: int, text: str, shared: str = "", **words: tuple[str, ...]
+) -> OpDef:
+    """An op that updates a warpgroup's accumulators in place. To LLVM they are tied results.
 
     `shared` names the operands that it reads from shared memory. With only b, a is in registers.
-    PTX's registers are untyped, so integer sums pass as f32 too.
+    PTX's registers are untyped, so integer accumulators pass as f32 too.
     """
-    sums, held = _registers(count), 4 * (shared == "b")
-    constraints = "=f," * count + "r," * held + "l," * len(shared) + sums.ties
+    acc, held = _registers(count), 4 * (shared == "b")
+    constraints = "=f," * count + "r," * held + "l," * len(shared) + acc.ties
     arguments = [*(f"i32 $tmp.a{n}" for n in range(held)), *(f"i64 $tmp.{x}.whole" for x in shared)]
-    call = asm(struct("float", count), text, constraints, *arguments, sums.arguments)
+    call = asm(struct("float", count), text, constraints, *arguments, acc.arguments)
     numbers = [f"{x}_{what}" for x in shared for what in ("offset", "panel", "transposed")]
     return OpDef(
         name,
-        {**({"a": "i32x4"} if held else {}), **dict.fromkeys(shared, "ptr<shared>"), **sums.ins},
-        sums.outs,
-        f"{unpacked('a', held)}{''.join(map(_descriptor, shared))}$tmp = {call}\n{sums.extraction}",
+        {**({"a": "i32x4"} if held else {}), **dict.fromkeys(shared, "ptr<shared>"), **acc.ins},
+        acc.outs,
+        f"{unpacked('a', held)}{''.join(map(_descriptor, shared))}$tmp = {call}\n{acc.extraction}",
         attributes={**dict.fromkeys([*numbers, "accumulate"] if shared else [], "int"), **words},
         effect="write",
     )
 
 
 def _descriptor(operand: str) -> str:
-    """The address and the panels' stride in 16 bytes, the stride of eight rows, and the swizzle."""
+    """wgmma's matrix descriptor: the address, the strides of panels and of 8 rows, the swizzle."""
     name, fixed = f"$tmp.{operand}", TMA.period // 16 << 32 | 1 << 62
     return (
         f"{shared_address(operand)}"
@@ -163,52 +165,52 @@ def _descriptor(operand: str) -> str:
     )
 
 
-def _wgmma_name(columns: int, terms: _Terms) -> str:
-    return f"sm90.wgmma_64x{columns}x{terms.depth}_{'f8' if terms.a in _FLOAT8 else terms.a}"
+def _wgmma_name(columns: int, types: _Types) -> str:
+    return f"sm90.wgmma_64x{columns}x{types.depth}_{'f8' if types.a in _FLOAT8 else types.a}"
 
 
-def _wgmma_text(columns: int, terms: _Terms) -> str:
-    shape = f"m64n{columns}k{terms.depth}"
-    return f"wgmma.mma_async.sync.aligned.{shape}.{terms.sums}.{terms.a}.{terms.b}"
+def _wgmma_text(columns: int, types: _Types) -> str:
+    shape = f"m64n{columns}k{types.depth}"
+    return f"wgmma.mma_async.sync.aligned.{shape}.{types.acc}.{types.a}.{types.b}"
 
 
-def _wgmma_atom(columns: int, terms: _Terms) -> SharedMmaAtom:
-    name, is_float8 = _wgmma_name(columns, terms), terms.a in _FLOAT8
+def _wgmma_atom(columns: int, types: _Types) -> SharedMmaAtom:
+    name, is_float8 = _wgmma_name(columns, types), types.a in _FLOAT8
     return SharedMmaAtom(
         op=name,
-        listing=_wgmma_text(columns, terms),
-        attributes={"a_format": terms.a, "b_format": terms.b} if is_float8 else {},
+        listing=_wgmma_text(columns, types),
+        attributes={"a_format": types.a, "b_format": types.b} if is_float8 else {},
         op_from_registers=f"{name}_held",
         begin=f"sm90.wgmma_begin_{columns}",
         commit=_COMMIT.name,
         end=f"sm90.wgmma_end_{columns}",
-        a=_operand("m", 64, terms.depth),
-        acc=_sums(64, columns),
-        can_transpose=terms.dtype != i8,
+        a=_operand("m", 64, types.depth),
+        acc=_accumulator(64, columns),
+        can_transpose=types.dtype != i8,
         sum_bits=_FLOAT8_SUM_BITS if is_float8 else None,
-        **terms.fields,
+        **types.fields,
     )
 
 
 def _wgmma_ops(columns: int) -> Iterator[OpDef]:
-    """The 8-bit floats share theirs, which keeps the pack small."""
+    """The wgmma ops of that width. The 8-bit floats share theirs, which keeps the pack small."""
     count = columns // 2
-    for terms in _TERMS[:4]:
-        name, words = _wgmma_name(columns, terms), {}
-        if terms.a in _FLOAT8:
-            terms = terms._replace(a="${a_format}", b="${b_format}")
+    for types in _TYPES[:4]:
+        name, words = _wgmma_name(columns, types), {}
+        if types.a in _FLOAT8:
+            types = types._replace(a="${a_format}", b="${b_format}")
             words = dict.fromkeys(("a_format", "b_format"), tuple(_FLOAT8))
-        start = f"{_wgmma_text(columns, terms)} {_registers(count).listed}"
-        signs, can_transpose = ", 1, 1" * (terms.acc_dtype == f32), terms.dtype != i8
+        start = f"{_wgmma_text(columns, types)} {_registers(count).listed}"
+        signs, can_transpose = ", 1, 1" * (types.acc_dtype == f32), types.dtype != i8
         for suffix, shared, operands in (
             ("", "ab", f"#{count}, #{count + 1}"),
             ("_held", "b", f"{listed(count, 4)}, #{count + 4}"),
         ):
             orders = "".join(f", ${x}_transposed" for x in shared) * can_transpose
             text = f"{start}, {operands}, $accumulate{signs}{orders};"
-            yield _on_sums(name + suffix, count, text, shared, **words)
-    yield _on_sums(f"sm90.wgmma_begin_{columns}", count, "wgmma.fence.sync.aligned;")
-    yield _on_sums(f"sm90.wgmma_end_{columns}", count, "")
+            yield _on_accumulator(name + suffix, count, text, shared, **words)
+    yield _on_accumulator(f"sm90.wgmma_begin_{columns}", count, "wgmma.fence.sync.aligned;")
+    yield _on_accumulator(f"sm90.wgmma_end_{columns}", count, "")
 
 
 def _conversions(word: str, name: str) -> Iterator[OpDef]:
@@ -228,10 +230,10 @@ def _conversions(word: str, name: str) -> Iterator[OpDef]:
     yield OpDef(f"decode_{name}_f16", {"a": "i32"}, {"out": "f16x4"}, call)
 
 
-_MMAS = list(map(_mma, _TERMS))
+_MMAS = list(map(_mma, _TYPES))
 
 MMA_ATOMS = tuple(atom for atom, _ in _MMAS)
-SHARED_MMA_ATOMS = tuple(_wgmma_atom(columns, terms) for terms in _TERMS for columns in _COLUMNS)
+SHARED_MMA_ATOMS = tuple(_wgmma_atom(columns, types) for types in _TYPES for columns in _COLUMNS)
 OPS = (
     _COMMIT,
     *(op for _, op in _MMAS),
