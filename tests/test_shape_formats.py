@@ -229,7 +229,7 @@ def test_a_request_writes_the_bytes_that_blas_would(listed, trans_a, trans_b, m,
     ("row", "reason"),
     [
         (bench(a_type="f32_r", b_type="f32_r"), "no operands of fp32"),
-        (bench(a_type="f8_fnuz_r"), "only 8-bit floats mix"),
+        (bench(a_type="f8_fnuz_r"), "only 8-bit floats can be mixed"),
         (bench(beta=2), "C is scaled"),
         (bench(beta=1, activation_type="relu"), "before the activation"),
         (bench(activation_type="clamp"), "no activation 'clamp'"),

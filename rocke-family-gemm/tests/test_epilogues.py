@@ -236,7 +236,7 @@ def test_a_bundle_serves_its_epilogues_to_python_and_to_c_and_no_others(tmp_path
     options = {**arrays, "activation": "silu", "arch": "gfx942"}
     with rocke.serve(bundle, compile=False):
         result = matmul(A, B, output_scale=3, epilogue=lambda y: -y, **options)
-        with pytest.raises(rocke.CompileError, match="no bundle has"):
+        with pytest.raises(rocke.CompileError, match="no bundle with binaries has"):
             matmul(A, B, output_scale=3, epilogue=lambda y: y, **options)
     assert_fused(result, SUMS, activation="silu", output_scale=-3, **arrays)
 

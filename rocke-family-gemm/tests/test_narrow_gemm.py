@@ -262,7 +262,7 @@ def test_a_bundle_for_rows_of_scales_serves_one_row_too(tmp_path):
     options = {"scale_a": np.float32([[2]]), "output_scale": gains, "arch": "gfx950"}
     with rocke.serve(rocke.build_bundle(tmp_path, [request]), compile=False):
         assert (matmul(a[:1], b.T, **options) == 64 * gains).all()
-        with pytest.raises(rocke.CompileError, match="no bundle has"):
+        with pytest.raises(rocke.CompileError, match="no bundle with binaries has"):
             matmul(a, b.T, **options)
 
 
