@@ -30,6 +30,7 @@ def integers(m, n, k):
     return a, b.T
 
 
+@pytest.mark.no_device
 @pytest.mark.parametrize("arch", ["gfx950", "sm90"])
 @pytest.mark.parametrize(
     ("problem", "candidate", "name"),

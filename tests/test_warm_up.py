@@ -58,10 +58,8 @@ def by_trying_each(kind, arch, **fields):
     return found
 
 
-@pytest.mark.parametrize(
-    "arch",
-    ["gfx950", "sm90", *(pytest.param(x, marks=pytest.mark.slow) for x in ("gfx942", "gfx1201"))],
-)
+@pytest.mark.no_device
+@pytest.mark.parametrize("arch", ["gfx950", "sm90", "gfx942", "gfx1201"])
 @pytest.mark.parametrize(
     ("kind", "fields"),
     [
@@ -155,8 +153,8 @@ def serve_steps(model, arch, count):
         return round(most ** choose.random())
 
     pages = -(-model.keys // 16)
-    weights = [np.zeros(shape, BF16) for shape in model.linears]
-    cache = np.zeros((pages, 2, 16, kv_heads, features), BF16)
+    weights = [np.empty(shape, BF16) for shape in model.linears]
+    cache = np.empty((pages, 2, 16, kv_heads, features), BF16)
     table = np.zeros((model.batch, pages), np.int32)
     for step in range(count):
         decodes = up_to(model.batch - 1) * (step % 3 > 0)
@@ -168,9 +166,9 @@ def serve_steps(model, arch, count):
         keys = np.int32([max(n, choose.randint(1, longest)) for n in queries])
         for number, weight in enumerate(weights):
             rows = len(queries) if number == 4 else tokens  # Logits are for each last token.
-            matmul(np.zeros((rows, weight.shape[1]), BF16), weight.T, arch=arch)
-        q = np.zeros((tokens, heads + 2 * kv_heads, features), BF16)[:, :heads]
-        out, starts = np.zeros(q.shape, BF16), np.cumsum([0, *queries], dtype=np.int32)
+            matmul(np.empty((rows, weight.shape[1]), BF16), weight.T, arch=arch)
+        q = np.empty((tokens, heads + 2 * kv_heads, features), BF16)[:, :heads]
+        out, starts = np.empty(q.shape, BF16), np.cumsum([0, *queries], dtype=np.int32)
         unified_attention(
             q, cache[:, 0], cache[:, 1], out, starts, max(queries), keys, int(keys.max()),
             features**-0.5, True, (-1, -1), table[: len(keys)], 0, None, None, None, arch=arch,
@@ -209,6 +207,7 @@ def test_after_a_warm_up_in_other_processes_a_small_model_runs_with_no_compiler(
     serve_steps(TINY, "gfx942", 30)
 
 
+@pytest.mark.no_device
 @pytest.mark.parametrize("arch", ["gfx950", "sm90"])
 def test_400_steps_of_llama_reach_only_what_its_ranges_do(dispatched, arch):
     serve_steps(LLAMA, arch, 400)
@@ -219,6 +218,7 @@ def test_400_steps_of_llama_reach_only_what_its_ranges_do(dispatched, arch):
 
 
 @pytest.mark.slow
+@pytest.mark.no_device
 @pytest.mark.parametrize("arch", ["gfx950", "sm90"])
 def test_after_a_warm_up_400_steps_of_llama_compile_nothing(dispatched, monkeypatch, arch):
     rocke.warm_up(model_ranges(LLAMA, arch))
