@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -266,3 +267,15 @@ def test_the_command_stretches_the_shapes_of_a_file_over_a_range(tmp_path):
     assert not result.exit_code, result.output
     expected = (by_trying_each(GemmRequest, "gfx942", M=range(1, 18), N=n, K=64) for n in (64, 128))
     assert set(json.loads(result.stdout)["kernel_ids"]) == set.union(*expected)
+
+
+def test_the_entries_of_a_tuning_table_are_reached(monkeypatch):
+    table = Path(__file__).with_name("tuning-v1.json")
+    entry = next(x for x in json.loads(table.read_text())["entries"] if x["family"] == "gemm")
+    fields = {**entry["request"], "arch": entry["arch"]}
+    rows = fields | {"M": range(1, 10**6)}
+    untuned = reached(RequestRange(GemmRequest, **rows))
+    monkeypatch.setenv("ROCKE_TUNING", str(table))
+    with use_plugins({}):
+        tuned = rocke.dispatch(GemmRequest(**fields)).kernel_id
+        assert tuned in reached(RequestRange(GemmRequest, **rows)) - untuned
