@@ -72,7 +72,7 @@ def test_the_other_kinds_of_prefill_have_no_spills(amd, kind):
     assert {k.resources.spills for k in prefill(amd, **fields[kind]).compile().kernels} == {0}
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @every_kind
 def test_a_dispatched_kernel_has_no_spills_and_its_loop_no_bank_conflicts(amd, features, kind):
     choice = prefill(amd, features, **KINDS[kind])
@@ -185,6 +185,7 @@ def test_the_mask_free_loop_selects_nothing_for_each_score():
     assert selections(True) < scores <= selections(False)
 
 
+@pytest.mark.sample(0)
 def test_interleaving_puts_the_softmax_between_the_matrix_instructions(amd):
     def alternations(interleave):
         loop = loop_of(prefill(amd, spec={"atom": 32, "tile_q": 128, "interleave": interleave}))
@@ -223,6 +224,7 @@ def test_either_remedy_for_bank_conflicts_works(amd, emulation, banks):
     assert emulation.counters["lds_bank_conflicts"] == 0
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("name", ["gfx942", "gfx950", "sm90"])
 def test_no_advice_makes_a_request_fall_back_to_the_scalar_kernel(name):
     sizes = [1, 8, 20, 32, 64, 96, 128, 160, 192, 224, 256]

@@ -139,7 +139,7 @@ def test_a_bundle_for_a_wmma_target_is_selected_from_and_launched(wmma, tmp_path
     assert np.allclose(out, np.float64(v).mean(2, keepdims=True).repeat(2, 1), rtol=0, atol=1e-3)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", NAMES)
 def test_dense_tensors_need_no_strides_and_give_right_results(name, tmp_path, monkeypatch):
     (request,) = (case.request for case in cases("attention", "gfx950") if case.name == name)

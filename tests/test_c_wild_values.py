@@ -145,7 +145,7 @@ def attention_problems(form, count):
         yield fields, {name: array for name, (_, array) in arrays.items()}
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("keys", [64, pytest.param(4096, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", FORWARD.values(), ids=FORWARD)
 def test_attention_stays_inside_the_stated_sizes(form, keys, tmp_path):
@@ -170,6 +170,7 @@ def packed(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_its_backward_pass_does_too(packed):
     bundle = native().Bundle(str(packed), ARCH, 0)
     for fields, arrays in attention_problems({"inputs": PACKED}, COUNT):

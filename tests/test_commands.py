@@ -73,6 +73,7 @@ def test_a_write_beside_the_result_fails_a_case(with_gemm_changed):
     assert outcome.failure == "memory in or around out changed, outside the results"
 
 
+@pytest.mark.slow
 def test_selftest_writes_a_report_and_claims_no_speed_for_the_emulator(amd, tmp_path):
     options = "--emulate", "--arch", amd, "--only", "gemm/*", "-o", tmp_path / "report"
     assert command("selftest", *options).exit_code == 0

@@ -83,6 +83,7 @@ for attempt in (lambda: find_toolchain(target, "comgr"), lambda: selection.launc
     assert output.count("has LLVM 22, and gfx1250 needs AMD's 23; install a newer ROCm") == 2
 
 
+@pytest.mark.slow
 def test_selftest_fails_and_says_why_if_the_driver_shows_a_gpu_that_does_not_open(
     tmp_path, closed_hip
 ):
@@ -99,6 +100,7 @@ def test_selftest_fails_and_says_why_if_the_driver_shows_a_gpu_that_does_not_ope
     assert output.startswith("0 ") and "1 passed" in output
 
 
+@pytest.mark.slow
 def test_selftest_emulates_if_the_driver_shows_only_a_cpu(tmp_path, closed_hip):
     show_gpus(tmp_path)
     assert run_in(tmp_path, COMMAND, *SELFTEST, ROCKE_HIP_LIB=closed_hip).startswith("0 ")

@@ -68,7 +68,7 @@ def plans_through_hip(monkeypatch):
     monkeypatch.setattr("rocke._compile._kernels._kernels", kernels)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.usefixtures("plans_through_hip")
 @pytest.mark.parametrize("family", ["gemm", "grouped_gemm", "attention"])
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def is_stricter_than_needed(code, wait, counter):
     return counter == "lgkm" and wait.counts[counter] == 14 and len(reads) > 15
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("candidate", "spec"),
     [

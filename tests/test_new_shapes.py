@@ -152,6 +152,7 @@ def compare(gpu, calls):
     return ways
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("kind", "arch"), CASES)
 def test_a_template_launches_and_refuses_as_the_long_way_does(kind, arch, caplog):
     caplog.set_level(logging.DEBUG, "rocke")

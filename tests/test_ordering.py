@@ -254,6 +254,7 @@ def test_halves_that_play_ping_pong_are_ordered_too(amd):
     np.testing.assert_array_equal(total, numbers(32) + x.reshape(4, 32, 16).sum(0) + 4)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_agree_with_numpy(seed):
     """Each statement is `x[to:] = x[start:] + 1` for one tile, and may move as a loop counts."""

@@ -106,6 +106,7 @@ def test_tensors_overlap_just_where_they_share_a_byte():
     assert len(outcomes) == 2
 
 
+@pytest.mark.slow
 def test_c_refuses_a_product_just_where_c_shares_a_byte_with_an_operand(bundle):
     choose, outcomes = random.Random(0), []
     for _ in range(120):

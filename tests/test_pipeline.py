@@ -52,6 +52,7 @@ def build(target, schedule, threads):
     return builder.kernel
 
 
+@pytest.mark.sample(18)
 @pytest.mark.every_arch
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 def test_every_tile_comes_once_for_any_number_of_steps(arch, schedule):

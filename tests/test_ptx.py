@@ -49,7 +49,7 @@ REQUESTS += [
 ]
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "case",
     REQUESTS
@@ -68,6 +68,7 @@ def test_a_kernel_has_no_spills_and_no_serialised_wgmma(case):
         assert "wgmma" not in report.replace(kernel.name, ""), report
 
 
+@pytest.mark.slow
 def test_interleaved_prefill_waits_for_the_scores_while_the_values_are_multiplied():
     plan = rocke.dispatch(AttentionRequest(**SIZES, hdim_q=128, arch="sm90")).compile()
     assert b"wgmma.wait_group.sync.aligned 1;" in plan.kernels[0].binary
@@ -81,6 +82,7 @@ def test_threads_that_read_a_buffer_themselves_fence_before_they_free_it(rows, f
     assert plan.kernels[0].binary.count(b"fence.proxy.async") == fences  # one is for the start
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("fields", "present", "absent"),
     [
@@ -129,6 +131,7 @@ def test_one_that_each_step_makes_is_not():
     assert b"wgmma.mma_async" in rocke.compile_kernel(kernel, "sm90").binary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", [pytest.param(64, marks=pytest.mark.slow), 128])
 def test_the_backward_pass_neither_spills_nor_serialises_wgmma(features):
     request = AttentionBackwardRequest(**SIZES, hdim_q=features, dtype="bf16", arch="sm90")

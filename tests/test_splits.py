@@ -30,6 +30,7 @@ def integers(m, n, k):
     return a, b.T
 
 
+@pytest.mark.sample(1)
 @pytest.mark.no_device
 @pytest.mark.parametrize("arch", ["gfx950", "sm90"])
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def test_every_count_above_one_has_the_same_ir_and_binaries(problem, candidate, 
     assert few.compile().workspace_bytes * 64 == many.compile().workspace_bytes * 3
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201", "sm90"])
 def test_attention_is_right_for_every_way_that_lanes_share_the_parts(arch):
     arrays, expected = decode_inputs(2100)

@@ -52,7 +52,7 @@ def require_wmma_and_no_spills(choice):
         assert (kernel.resources.spills, kernel.resources.scratch_bytes) == (0, 0), kernel.name
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("features", [64, 128])
 @pytest.mark.parametrize("kind", [*KINDS, *(pytest.param(x, marks=SLOW) for x in MORE_KINDS)])
 def test_attention_uses_wmma_and_spills_nothing(wmma, kind, features):

@@ -53,7 +53,7 @@ SDK = "_rocm_sdk_core/lib"
 OPT = ["opt/rocm-6.4/lib", "opt/rocm-6.10/lib"]
 
 
-@pytest.mark.sample(4)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("folders", "variables", "expected"),
     [
@@ -73,6 +73,7 @@ def test_the_order_of_discovery(run, folders, variables, expected):
     assert run(folders, ASK, **variables) == f"{expected}\n"
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("imports", ["torch, rocke", "rocke, torch"])
 def test_with_torch_imported_only_its_runtime_is_mapped(run, imports):
     variables = {"ROCM_PATH": "root", "LD_LIBRARY_PATH": "root/lib"}

@@ -274,11 +274,13 @@ def launch(body, waves=2, arch="gfx950", **options):
     return rocke_emulator.run(binary, (1,), (lanes_of(arch) * waves,), [source, output], **options)
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("name", TWINS)
 def test_the_correct_twin_passes(name):
     assert launch(form(TWINS[name][2], broken=False)).waves == 2
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("name", TWINS)
 def test_the_broken_twin_is_reported_with_its_instructions(name):
     kind, words, listing = TWINS[name]
@@ -311,6 +313,7 @@ def test_without_checking_a_hazard_runs_to_the_end(name):
     assert launch(form(TWINS[name][2], broken=True), check=False).waves == 2
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("address", [0, 4])
 @pytest.mark.parametrize(
     "use",

@@ -47,6 +47,7 @@ def operands(dtype, count, rng):
     return values
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("name", ARITHMETIC_TYPES)
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize(("form", "lanes"), [("lanes", 64), ("uniform", 1)])
@@ -114,6 +115,7 @@ def launch(request):
     return lambda name, grid, block, *args: rocke_emulator.run(binary, grid, block, args, name)
 
 
+@pytest.mark.sample(1)
 def test_lanes_leave_a_loop_at_different_times(launch):
     def steps(n):
         return 0 if n == 1 else 1 + steps(3 * n + 1 if n % 2 else n // 2)

@@ -59,9 +59,8 @@ def assert_decoded_alike(binary, driver, folder):
         assert_alike(ours[address], *instruction)
 
 
-@pytest.mark.parametrize(
-    "arch", [x if x == "gfx950" else pytest.param(x, marks=pytest.mark.slow) for x in TARGETS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", TARGETS)
 def test_tritons_kernels(arch, driver, tmp_path):
     pytest.importorskip("triton", reason="the kernels are compiled by Triton")
     from .triton_kernels import corpus
@@ -70,6 +69,7 @@ def test_tritons_kernels(arch, driver, tmp_path):
         assert_decoded_alike(kernel.binary, driver, tmp_path)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     "build",
     [

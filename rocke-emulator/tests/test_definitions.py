@@ -146,6 +146,7 @@ DEFINITIONS = [
 ]  # fmt: skip
 
 
+@pytest.mark.sample(20)
 @pytest.mark.parametrize(
     ("body", "dtype", "definition"), DEFINITIONS, ids=[body.split()[0] for body, *_ in DEFINITIONS]
 )

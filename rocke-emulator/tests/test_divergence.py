@@ -56,6 +56,7 @@ TWINS = {
 }  # fmt: skip
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", TWINS)
 def test_divergence_is_reported_and_its_twin_is_not(name):
     arch, words, listing = TWINS[name]

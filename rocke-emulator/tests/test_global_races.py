@@ -117,6 +117,7 @@ TWINS = {
 CASES = [(name, arch) for name, (archs, *_) in TWINS.items() for arch in archs[-2:]]
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("name", "arch"), CASES)
 def test_a_race_is_reported_and_its_ordered_twin_is_not(name, arch):
     _, words, listing = TWINS[name]

@@ -43,6 +43,7 @@ def test_only_the_c_interface_is_exported():
     assert [name for name in names if not name.startswith(("hip", "rocke_emulator_"))] == []
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("settings", "printed"),
     [

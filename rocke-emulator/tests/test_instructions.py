@@ -18,6 +18,7 @@ def v(rng):
     return rng.integers(0, 2**32, (8, 64), np.uint32)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("control", "source"),
     [

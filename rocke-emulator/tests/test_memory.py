@@ -45,6 +45,7 @@ ADDRESSES = f"""{buffer_over_memory(4096)}
 """
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize(("lds", "name", "dtype", "update"), ATOMICS, ids=[a[0] for a in ATOMICS])
 def test_an_atomic_updates_memory_and_returns_the_old_value(lds, name, dtype, update, rng):
     size = max(4, np.dtype(dtype).itemsize)

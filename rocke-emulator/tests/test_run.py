@@ -193,6 +193,7 @@ def test_every_truncation_is_refused():
             run(binary[:size], (1,), (64,), [None, None])
 
 
+@pytest.mark.sample(0)
 @pytest.mark.usefixtures("low_instruction_limit")
 def test_random_damage_never_crashes(rng):
     binary = compile_for_gpu("programs.cpp", "gfx942", "-O2", "-gline-tables-only")

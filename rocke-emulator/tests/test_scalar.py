@@ -195,6 +195,7 @@ def outcomes():
     return cases, dict(zip(DEFINITIONS, results.swapaxes(0, 1).tolist(), strict=True))
 
 
+@pytest.mark.sample(46)
 @pytest.mark.parametrize("body", DEFINITIONS)
 def test_a_scalar_instruction_computes_its_definition(body, outcomes):
     cases, results = outcomes

@@ -42,6 +42,7 @@ def wide(array):
     return array.astype(np.float64)
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize(
     ("arch", "gemm"), [(arch, gemm) for arch in TARGETS for gemm in kernels.GEMMS[arch]], ids=str
 )
@@ -138,6 +139,7 @@ def test_fp8_rounds_to_nearest_even(arch, fp8):
     )
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     ("arch", "wanted"),
     [
@@ -152,6 +154,7 @@ def test_the_corpus_holds_what_is_new_in_the_wave32_targets(arch, wanted):
     assert [pattern for pattern in wanted.split() if not re.search(pattern, assembly)] == []
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("arch", CDNA)
 def test_the_corpus_holds_the_matrix_copy_and_exchange_instructions(arch):
     atoms = ["16x16x16", "32x32x8", *(["16x16x32", "32x32x16"] if arch == "gfx950" else [])]

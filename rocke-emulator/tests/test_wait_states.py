@@ -61,6 +61,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize(
     ("arch", "first", "second", "needed"),
     [
@@ -91,6 +92,7 @@ def test_only_the_instructions_on_the_path_that_is_taken_count():
     assert_reported("missing_wait_states", "v35 is read after 1 of the 8", listing)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("selects", ["0,0", "0,1", "1,0", "1,1"])
 @pytest.mark.parametrize(
     "instruction",

@@ -46,6 +46,7 @@ def test_a_16_bit_operand_is_either_half_and_leaves_the_other_alone(arch, rng):
     np.testing.assert_array_equal(got, halves)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(
     ("arch", "body", "source", "from_inactive"),
     [
@@ -134,6 +135,7 @@ def f32(value):
     return int(np.float32(value).view(np.uint32))
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize(
     ("arch", "body", "sources", "expected"),
     [

@@ -166,11 +166,13 @@ TWINS = {
 CASES = [(name, arch) for name, (archs, *_) in TWINS.items() for arch in archs]
 
 
+@pytest.mark.sample(9)
 @pytest.mark.parametrize(("name", "arch"), CASES)
 def test_the_correct_twin_passes(name, arch):
     assert launch(form(TWINS[name][3], broken=False), arch=arch).waves == 2
 
 
+@pytest.mark.sample(9)
 @pytest.mark.parametrize(("name", "arch"), CASES)
 def test_the_broken_twin_is_reported_with_its_instructions(name, arch):
     assert_reported(*TWINS[name][1:], arch)

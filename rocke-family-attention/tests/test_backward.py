@@ -222,6 +222,7 @@ def test_an_empty_problem_has_gradients_of_zero(arch, batch, queries, keys):
         np.testing.assert_array_equal(gradient, np.zeros_like(like), strict=True)
 
 
+@pytest.mark.slow
 def test_packed_sequences_are_apart_and_the_rows_round_them_get_zeros(arch):
     (dout, q), (k, v) = normal(2, 90, 4, 32), normal(2, 140, 2, 32)
     q_starts, k_starts = np.int32([3, 8, 8, 78, 81]), np.int32([1, 41, 50, 130, 130])
@@ -254,6 +255,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "layout", ["transposed", "padded", "fortran", pytest.param("reversed", marks=pytest.mark.slow)]
 )
@@ -364,6 +366,7 @@ def test_heads_are_split_only_where_compute_units_would_idle():
     assert [rocke.dispatch(request).spec.splits for request in requests] == [4, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", [pytest.param(64, marks=pytest.mark.slow), 128])
 def test_the_usual_heads_do_not_spill(amd, features):
     kernels = rocke.dispatch(attrs.evolve(LARGE, hdim_q=features, arch=amd)).compile().kernels

@@ -92,7 +92,7 @@ def test_new_keys_are_rounded_into_an_fp8_cache(arch):
     assert_rows(result, [(1 + 2 + 3 + 18) / 4])
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "sizes", [(d, d) for d in (8, 32, 40, 72, 80, 96, 120, 256)] + [(192, 128), (320, 8)]
 )

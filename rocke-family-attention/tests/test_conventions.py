@@ -70,6 +70,7 @@ def test_a_window_may_be_an_array_or_have_open_sides(window, left, right):
     assert_near(result[0], expected(q[0], k[0], v[0], left, right))
 
 
+@pytest.mark.slow
 def test_the_backward_pass_takes_them_too():
     dout, q, k, v = normal(4, 24, 2, 32)
     lengths = STARTS, STARTS, np.array(17), np.array(17)

@@ -80,7 +80,7 @@ def problems(draw, arch, kind):
     )
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [pytest.param("gfx942", marks=pytest.mark.slow), "gfx950", "sm90"])
 @pytest.mark.parametrize(
     "kind",
@@ -170,6 +170,7 @@ def test_a_packed_batch_may_be_far_shorter_than_its_block_mask():
     np.testing.assert_allclose(out, right[0].swapaxes(0, 1), atol=2e-3)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("table", ["block_mask", "block_indices"])
 def test_a_requests_own_inputs_fit_its_plan_and_its_workspace(table):
     """As `rocke run` and `rocke tune` make them."""
@@ -229,6 +230,7 @@ def test_a_row_with_no_block_reads_no_transposed_value(arch):
     assert (out[0, 0] == (np.arange(256) < 128)[:, None]).all()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("fields", [{"products": "int8"}, {"products": "fp8", "dtype": "fp8"}])
 def test_an_empty_batch_has_a_workspace_for_the_maps_that_lie_in_it(fields):
     sizes = SIZES | {"batch": 0, "seqlen_q": 99}

@@ -13,6 +13,7 @@ def request(**fields):
     return AttentionRequest(**{**SIZES, "dtype": "bf16", "arch": "gfx950", **fields})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("fields", "candidate", "kernels"),
     [

@@ -146,7 +146,7 @@ PACKED = {
 }
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [pytest.param(x, marks=() if x in ("plain", "split") else slow) for x in PACKED]
 )

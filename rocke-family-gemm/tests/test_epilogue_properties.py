@@ -53,6 +53,7 @@ def check(draw, m, columns, k, operands, others, **options):
     assert np.count_nonzero(~np.isnan(buffer.astype(np.float32))) == out.size
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.data(), SIZES, SIZES, SIZES | st.just(2048))
 def test_any_epilogue_on_any_shape_and_strides(arch, data, m, columns, k):
@@ -82,6 +83,7 @@ def check_a_spec(data, spec, arch, most, others):
         raise
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.data())
 def test_any_epilogue_with_any_pipeline_and_store(arch, data):

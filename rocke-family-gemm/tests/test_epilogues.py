@@ -47,6 +47,7 @@ def test_an_activation_is_within_its_bound_and_has_torchs_nans_and_infinities(ar
     assert not result[np.isfinite(POINTS) & (POINTS <= -104)].any()
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201", "sm90"])
 @pytest.mark.parametrize(
     ("function", "reference", "bound"),

@@ -66,6 +66,7 @@ PLACES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     st.data(),
@@ -78,6 +79,7 @@ def test_any_strides_with_an_epilogue(arch, data, sizes, places, out_dtype, acti
     check(data.draw, *sizes, places, out_dtype, activation, is_fused=True, arch=arch)
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.data())
 def test_few_workgroups_take_many_tiles_through_shared_memory(arch, data):

@@ -64,6 +64,7 @@ def sparse(shape, strides, dtype=np.float16):
     return np.ndarray(shape, dtype, mmap.mmap(-1, size, flags), 0, strides)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("shape", "strides", "is_wide"),
     [

@@ -48,6 +48,7 @@ SIZES = (
 BATCHES = st.sampled_from([(), (), (3,), (2, 2)])
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(BATCHES, SIZES, SIZES, SIZES, INPUTS, OUTPUTS, st.tuples(*[PLAIN | ODD] * 3))
 def test_any_shape_strides_and_types(arch, batch, m, n, k, dtype, out_dtype, places):
@@ -205,6 +206,7 @@ def test_the_engine_stores_nothing_past_the_edges(
     check(batch, m, 8 * eighths, 136, BF16, out_dtype, places, **options)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("layout", ["RC", "CR"])
 def test_a_problem_that_works_for_one_m_works_for_every_m(arch, layout):
     places = [{"transposed": order == "C", "pad": 0} for order in (*layout, "R")]

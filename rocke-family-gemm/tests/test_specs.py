@@ -14,6 +14,7 @@ def spec(tile=(64, 64, 32), warps=(2, 2), atom=(None,) * 3, **fields):
     return {"name": "test", **dict(zip(names, (*tile, *warps, *atom), strict=True)), **fields}
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "fields",
     [

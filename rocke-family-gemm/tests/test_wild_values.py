@@ -66,7 +66,7 @@ def test_any_group_sizes_give_their_rows_and_then_zeros(arch, sizes, total, n):
     check_grouped(arch, sizes, total, n, 40, spec=TILE)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("n", "k", "options"),
     [

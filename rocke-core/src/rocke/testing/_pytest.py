@@ -97,11 +97,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Marks what lies outside the sample as `slow` and `matrix`."""
     tests = defaultdict(list)
     for item in items:
-        if isinstance(item, pytest.Function) and hasattr(item, "callspec"):
+        if isinstance(item, pytest.Function):
             tests[item.parent, item.originalname].append(item)
     for variants in tests.values():
         sample = variants
-        if "rocke_cache" in variants[0].fixturenames:
+        if "rocke_cache" in variants[0].fixturenames and hasattr(variants[0], "callspec"):
             sample = _by_case(variants) if _case_of(variants[0]) else _by_target(variants)
         sample = [item for item in sample if not item.get_closest_marker("slow")]
         if marker := variants[0].get_closest_marker("sample"):
