@@ -243,8 +243,9 @@ def test_a_bundle_serves_its_epilogues_to_python_and_to_c_and_no_others(tmp_path
 
     arrays |= {"a": A, "b": B, "c": np.empty_like(result)}
     fields = {**sizes, **FUSED, "value_output_scale": 3.0}
-    with pytest.raises(RuntimeError, match="epilogue is '', but the spec's formula is -x"):
+    with pytest.raises(RuntimeError) as caught:
         run_in_c(tmp_path, "gemm", fields, arrays, monkeypatch)
+    assert "epilogue is '', but the spec's formula is -x" in caught.value.args[1]
     run_in_c(tmp_path, "gemm", {**fields, "epilogue": "-x"}, arrays, monkeypatch)
     assert (arrays["c"] == result).all()
 

@@ -32,18 +32,20 @@ from rocke.tile import (
     store_tile,
 )
 from rocke_family_gemm._kernels._epilogue import Epilogue
+from rocke_family_gemm._kernels._grouped_scheduler import GroupedScheduler
 from rocke_family_gemm._kernels._mainloop import Mainloop, MainloopState, declare_block_scales
 from rocke_family_gemm._kernels._tensors import declare_batch
-from rocke_family_gemm._kernels._tile_scheduler import SchedulerFactory, dense_scheduler, rasterise
+from rocke_family_gemm._kernels._tile_scheduler import TileScheduler, rasterise
 from rocke_family_gemm._spec._traits import Operand, Traits
 
 _MOST_AT_ONCE, _MOST_REGISTERS = 16, 64
 """The parts of a split K that a thread loads before it waits for any, and what they may fill."""
 
 
-def build_gemm(traits: Traits, make_scheduler: SchedulerFactory = dense_scheduler) -> KernelDef:
+def build_gemm(traits: Traits) -> KernelDef:
     """The GEMM kernel. A work tile is one tile of C, over all of K or over one part of it."""
     spec, mma, target, workgroup = traits.spec, traits.mma, traits.target, traits.workgroup
+    make_scheduler = GroupedScheduler if traits.is_grouped else TileScheduler
     with KernelBuilder(traits.kernel_name, threads=workgroup.threads, target=target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mnk"}
         a, b, c = (_tensor(builder, traits, x, sizes) for x in (traits.a, traits.b, traits.output))
@@ -54,8 +56,7 @@ def build_gemm(traits: Traits, make_scheduler: SchedulerFactory = dense_schedule
         depth = builder.parameter("split_depth", i64) if spec.split_k > 1 else None
         block_scales = declare_block_scales(builder, traits, sizes)
         memory = tma_store.allocate() if tma_store else None
-        if scheduler.zero_ungrouped:  # Before the main loop, while it competes for no registers.
-            scheduler.zero_ungrouped(c.select(plane=0))
+        scheduler.zero_uncovered(builder, c)  # Here, it takes no registers from the main loop.
 
         def store(view: TensorView, rows: Value | None, tile: Tile, scratch: Slot) -> Slot:
             own = view if rows is None else view.limit(m=rows)
@@ -103,7 +104,7 @@ def build_gemm(traits: Traits, make_scheduler: SchedulerFactory = dense_schedule
             return Job(streams=streams, over="k", state=state, consume=mainloop, finish=finish)
 
         stride = target.compute_units if spec.persistent else None
-        run_jobs(work_tile, workgroup, count=scheduler.total, stride=stride)
+        run_jobs(work_tile, workgroup, count=scheduler.count, stride=stride)
         if tma_store:
             tma_store.close()
     return builder.kernel

@@ -33,13 +33,7 @@ from rocke.lang import (
     where,
 )
 from rocke.tile import TensorView
-from rocke_family_gemm._kernels._tile_scheduler import (
-    TileScheduler,
-    WorkTile,
-    band,
-    chiplet_swizzled,
-    rasterise,
-)
+from rocke_family_gemm._kernels._tile_scheduler import TileScheduler, WorkTile, rasterise
 from rocke_family_gemm._spec._traits import Traits
 
 
@@ -71,10 +65,8 @@ class _Groups:
         rows = loop(self._run, lambda at, row: row + self._size(first + at, row), zero)
         row = _exclusive_scan(rows, lambda a, b: minimum(a + b, total))
         end = loop(self._run, lambda _, x: self._after(x)[0], _Start(first, row, zero))
-        self._of_lane, last = (
-            _Start(first, row, _exclusive_scan(end.tile, operator.add)),
-            zero + lanes - 1,
-        )
+        self._of_lane = _Start(first, row, _exclusive_scan(end.tile, operator.add))
+        last = zero + lanes - 1
         self.tiles = uniform(read_lane(self._of_lane.tile + end.tile, last))
         self.rows = uniform(read_lane(end.row, last))
 
@@ -138,30 +130,30 @@ def _zero_rows(c: TensorView, rows: tuple[Value, Value], wave: Value, waves: Val
     loop(rows[1], zero_row, None, start=rows[0] + wave, step=waves)
 
 
-def grouped_scheduler(
-    builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]
-) -> TileScheduler:
+class GroupedScheduler(TileScheduler):
     """Counts the work tiles on the device. The grid is for the most, so some of it may idle."""
-    tile = traits.mma.shape
-    groups = _Groups(builder, sizes["m"].to(i32), tile["m"])
-    columns = ceil_div(sizes["n"], tile["n"]).to(i32)
-    count = groups.tiles * columns
 
-    def work_tile(index: Value) -> WorkTile:
-        index = chiplet_swizzled(traits, index, count)
-        start, size = groups.find(divmod_unsigned(index, columns)[0])
-        own = {"m": size.to(i64), "n": sizes["n"]}
-        _, m, n, _ = rasterise(index - start.tile * columns, own, tile, band(traits))
+    def __init__(self, builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]) -> None:
+        self._traits, self._sizes, tile = traits, sizes, traits.mma.shape
+        self._groups = _Groups(builder, sizes["m"].to(i32), tile["m"])
+        self._columns = ceil_div(sizes["n"], tile["n"]).to(i32)
+        self.count = self._total = self._groups.tiles * self._columns
+
+    def work_tile(self, index: Value) -> WorkTile:
+        index, tile = self._swizzled(index), self._traits.mma.shape
+        start, size = self._groups.find(divmod_unsigned(index, self._columns)[0])
+        own = {"m": size.to(i64), "n": self._sizes["n"]}
+        _, m, n, _ = rasterise(index - start.tile * self._columns, own, tile, self._band)
         return WorkTile(start.group, start.row.to(i64) + m, n, own["m"] - m)
 
-    def zero_ungrouped(c: TensorView) -> None:
+    def zero_uncovered(self, builder: KernelBuilder, c: TensorView) -> None:
+        """Writes zeros to the rows that are in no group. Every thread must call it."""
+        c, first = c.select(plane=0), self._groups.rows
         end, workgroups = builder.parameter("zero_until", i32), builder.parameter("workgroups", i32)
-        waves = traits.workgroup.threads // traits.target.wave_size
+        waves = self._traits.workgroup.threads // self._traits.target.wave_size
 
         def zero_rows() -> None:
             wave = block_id().to(i64) * waves + wave_id().to(i64)
-            _zero_rows(c, (groups.rows.to(i64), end.to(i64)), wave, workgroups.to(i64) * waves)
+            _zero_rows(c, (first.to(i64), end.to(i64)), wave, workgroups.to(i64) * waves)
 
-        when(groups.rows < end, zero_rows)
-
-    return TileScheduler(count, work_tile, zero_ungrouped)
+        when(first < end, zero_rows)

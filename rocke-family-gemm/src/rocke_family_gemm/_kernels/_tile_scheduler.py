@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from rocke.ir import i32, i64
@@ -25,53 +25,43 @@ class WorkTile(NamedTuple):
     rows: Value | None = None
 
 
-class TileScheduler(NamedTuple):
-    """Maps an index to its work tile.
+class TileScheduler:
+    """Maps an index to its work tile. It declares the kernel parameters that it needs.
+
+    Args:
+        sizes: The rows and the columns of C.
 
     Attributes:
-        total: How many work tiles there are, or None if the grid has just one workgroup for each.
-        zero_ungrouped: Given C, it writes zeros to what no work tile covers. Every thread calls it.
+        count: How many work tiles there are, or None if the grid has just one workgroup for each.
     """
 
-    total: Value | None
-    work_tile: Callable[[Value], WorkTile]
-    zero_ungrouped: Callable[[TensorView], None] | None = None
+    def __init__(self, builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]) -> None:
+        self._traits, self._sizes, self._total = traits, sizes, builder.parameter("jobs", i32)
+        self.count = self._total if traits.spec.persistent else None
 
+    def work_tile(self, index: Value) -> WorkTile:
+        return rasterise(self._swizzled(index), self._sizes, self._traits.mma.shape, self._band)
 
-SchedulerFactory = Callable[[KernelBuilder, Traits, Mapping[str, Value]], TileScheduler]
-"""Makes a scheduler from the sizes of C, and declares the kernel parameters that it needs."""
+    def zero_uncovered(self, builder: KernelBuilder, c: TensorView) -> None:
+        """Writes zeros to the rows that no work tile covers, of which a dense C has none."""
 
+    @property
+    def _band(self) -> int:
+        """The rows of tiles in a band of the raster order, which is 1 without `chiplet_swizzle`.
 
-def dense_scheduler(
-    builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]
-) -> TileScheduler:
-    count = builder.parameter("jobs", i32)
+        The workgroups that share a cache at one time then cover about a square of C.
+        """
+        spec, target = self._traits.spec, self._traits.target
+        rows = math.isqrt(target.compute_units // target.dies * spec.tile_n // spec.tile_m)
+        return 1 << max(rows.bit_length() - 1, 0) if spec.chiplet_swizzle else 1
 
-    def work_tile(index: Value) -> WorkTile:
-        return rasterise(
-            chiplet_swizzled(traits, index, count), sizes, traits.mma.shape, band(traits)
-        )
-
-    return TileScheduler(count if traits.spec.persistent else None, work_tile)
-
-
-def band(traits: Traits) -> int:
-    """The rows of tiles in a band of the raster order, which is 1 without `chiplet_swizzle`.
-
-    The workgroups that share a cache at one time then cover about a square of C.
-    """
-    spec, target = traits.spec, traits.target
-    rows = math.isqrt(target.compute_units // target.dies * spec.tile_n // spec.tile_m)
-    return 1 << max(rows.bit_length() - 1, 0) if spec.chiplet_swizzle else 1
-
-
-def chiplet_swizzled(traits: Traits, index: Value, count: Value) -> Value:
-    """Remaps an index so that each die gets a run of work tiles. Workgroups go to dies in turn."""
-    if not traits.spec.chiplet_swizzle:
-        return index
-    turn, die = divmod_unsigned(index, traits.target.dies)
-    each, spare = divmod_unsigned(count, traits.target.dies)
-    return die * each + minimum(die, spare) + turn
+    def _swizzled(self, index: Value) -> Value:
+        """Remaps an index so that each die gets a run of tiles. Workgroups go to dies in turn."""
+        if not self._traits.spec.chiplet_swizzle:
+            return index
+        turn, die = divmod_unsigned(index, self._traits.target.dies)
+        each, spare = divmod_unsigned(self._total, self._traits.target.dies)
+        return die * each + minimum(die, spare) + turn
 
 
 def rasterise(

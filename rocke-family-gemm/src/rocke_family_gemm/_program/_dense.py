@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
+from attrs import evolve
+
 from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, maximum, minimum, where
 from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
@@ -77,7 +79,7 @@ INFERRED: Mapping[str, Term] = {
 }
 
 
-def arguments_of(traits: Traits) -> dict[str, Term | TensorMap]:
+def _arguments(traits: Traits) -> dict[str, Term | TensorMap]:
     """The kernels' arguments, but for those of the tile scheduler and of a split K."""
     names = (prefix + x for x in OPERANDS for prefix in ("batch_stride_", "ld", "inc"))
     return {
@@ -93,11 +95,21 @@ def arguments_of(traits: Traits) -> dict[str, Term | TensorMap]:
     }
 
 
-def conditions_of(traits: Traits, work_tiles: Expr) -> tuple[Condition, ...]:
-    """What a request must meet for the kernel to be right, given its count of work tiles."""
-    threads = traits.workgroup.threads
-    most = _MAX_WORK_TILES if traits.spec.persistent else _most_workgroups(threads, traits.target)
-    return *_conditions(traits), Condition(work_tiles <= most, f"C has over {most} tiles")
+def main_program(traits: Traits, work_tiles: Expr, own: Mapping[str, Term]) -> Program:
+    """The launch of the GEMM kernel and its conditions. `own` adds or replaces arguments."""
+    target, is_persistent = traits.target, traits.spec.persistent
+    grid = minimum(work_tiles, target.compute_units) if is_persistent else work_tiles
+    most = _MAX_WORK_TILES if is_persistent else _most_workgroups(traits.workgroup.threads, target)
+    conditions = *_conditions(traits), Condition(work_tiles <= most, f"C has over {most} tiles")
+
+    def build() -> KernelDef:
+        from rocke_family_gemm._kernels._gemm import build_gemm  # Dispatch does not need it.
+
+        return build_gemm(traits)
+
+    arguments = {**_arguments(traits), "jobs": work_tiles, "workgroups": grid, **own}
+    launch = Launch(name=traits.kernel_name, build=build, grid=(grid,), arguments=arguments)
+    return Program(launches=(launch,), conditions=conditions, notes=traits.notes)
 
 
 def program(spec: UniversalGemmSpec, target: Target, split_k: Expr | None = None) -> Program:
@@ -105,34 +117,25 @@ def program(spec: UniversalGemmSpec, target: Target, split_k: Expr | None = None
     splits = spec.split_k if split_k is None else split_k
     work_tiles = tiles(spec.tile_m, spec.tile_n) * splits
     depth = ceil_div(ceil_div(field("depth"), spec.tile_k), splits) * spec.tile_k
-    arguments = {**arguments_of(traits), "jobs": work_tiles, "splits": splits, "split_depth": depth}
-    conditions = conditions_of(traits, work_tiles)
-    grid = minimum(work_tiles, target.compute_units) if spec.persistent else work_tiles
-
-    def build() -> KernelDef:
-        from rocke_family_gemm._kernels._gemm import build_gemm  # Dispatch does not need it.
-
-        return build_gemm(traits)
-
-    product = Launch(name=traits.kernel_name, build=build, grid=(grid,), arguments=arguments)
+    main = main_program(traits, work_tiles, {"splits": splits, "split_depth": depth})
     if spec.split_k == 1:
-        return Program(launches=(product,), conditions=conditions, notes=traits.notes)
+        return main
 
     tile, threads = _reduction_tile(traits), 4 * target.wave_size
     pieces, most = tiles(tile["m"], tile["n"] * traits.halves), _most_workgroups(threads, target)
 
-    def build_second() -> KernelDef:
+    def build() -> KernelDef:
         from rocke_family_gemm._kernels._gemm import build_reduction
 
         return build_reduction(traits, tile, threads)
 
-    name = f"{traits.kernel_name}_sum"
-    reduction = Launch(name=name, build=build_second, grid=(pieces,), arguments=arguments)
+    (product,) = main.launches
+    reduction = evolve(product, name=f"{product.name}_sum", build=build, grid=(pieces,))
     return Program(
         launches=(product, reduction),
-        conditions=(*conditions, Condition(pieces <= most, "C is too large to split K")),
+        conditions=(*main.conditions, Condition(pieces <= most, "C is too large to split K")),
         workspace_bytes=field("batch") * field("M") * field("N") * splits * 4,
-        notes=traits.notes,
+        notes=main.notes,
     )
 
 

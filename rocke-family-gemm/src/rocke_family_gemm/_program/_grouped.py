@@ -8,9 +8,8 @@ from typing import Any
 from attrs import evolve
 
 from rocke import SpecError
-from rocke.expr import Term, ceil_div, field, maximum, minimum, where
-from rocke.ir import KernelDef
-from rocke.plugin import Launch, Program, TensorMap
+from rocke.expr import Term, ceil_div, field, maximum, where
+from rocke.plugin import Program
 from rocke.target import Target
 from rocke_family_gemm._program import _dense as gemm
 from rocke_family_gemm._signature._grouped import FILLED, LAYOUTS
@@ -32,34 +31,19 @@ def validate(fields: Mapping[str, Any], target: Target) -> UniversalGemmSpec:
 
 
 def program(spec: UniversalGemmSpec, target: Target) -> Program:
-    traits = resolve(spec.to_dict(), target)
-    name = f"grouped_{traits.kernel_name}"
-
-    def build() -> KernelDef:
-        from rocke_family_gemm._kernels._gemm import build_gemm
-        from rocke_family_gemm._kernels._grouped_scheduler import (
-            grouped_scheduler,  # Dispatch needs neither.
-        )
-
-        return evolve(build_gemm(traits, grouped_scheduler), name=name)
-
+    """One launch, with a grid for the most work tiles that any sizes of the groups can give."""
     # At worst, each group's last tile has one row. With no groups, there may be zeros to write.
     ragged = maximum(FILLED, field("zero_ungrouped"))
     rows = where(ragged > 0, (field("total") + ragged * (spec.tile_m - 1)) // spec.tile_m, 0)
     work_tiles = rows * ceil_div(field("N"), spec.tile_n)
-    grid = minimum(work_tiles, target.compute_units) if spec.persistent else work_tiles
     size = where(field("sizes_dtype") == "int64", 8, 4)
-    arguments: dict[str, Term | TensorMap] = {
-        **gemm.arguments_of(traits),
+    arguments: dict[str, Term] = {
         "M": field("total"),
         "groups": field("groups"),
         "group_sizes": "group_sizes",
         "stride_group_sizes": field("inc_group_sizes") * size,
         "to_high_word": size - 4,
         "zero_until": field("total") * field("zero_ungrouped"),
-        "workgroups": grid,
     }
-    launch = Launch(name=name, build=build, grid=(grid,), arguments=arguments)
-    return Program(
-        launches=(launch,), conditions=gemm.conditions_of(traits, work_tiles), notes=traits.notes
-    )
+    traits = evolve(resolve(spec.to_dict(), target), is_grouped=True)
+    return gemm.main_program(traits, work_tiles, arguments)

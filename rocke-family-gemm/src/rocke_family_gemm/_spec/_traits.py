@@ -41,6 +41,7 @@ class Traits:
     c: Operand
     mma: Mma
     schedule: Schedule
+    is_grouped: bool = False
 
     @property
     def halves(self) -> int:
@@ -168,7 +169,7 @@ class Traits:
             # Written out, they would be too long for a file's name.
             text = f"{spec.inputs} {spec.vector_inputs} {spec.formula}"
             parts += [*self.inputs, hashlib.sha256(text.encode()).hexdigest()[:16]]
-        return "_".join([*parts, *filter(None, [spec.activation])])
+        return "grouped_" * self.is_grouped + "_".join([*parts, *filter(None, [spec.activation])])
 
 
 def _short(dtype: str) -> str:

@@ -80,11 +80,7 @@ def _specs(request: GemmRequest, target: Target) -> Iterator[tuple[str, _Fields]
             fitting[tile.candidate] = None
             sizes = tile.m, tile.n, tile.k, *tile.warps, tile.warps_k
             shape = dict(zip(_SIZES, sizes, strict=True))
-            schedules = (
-                _with_producer(tile, target)
-                if has_producer
-                else _without_producer(target, is_whole)
-            )
+            schedules = _schedules(tile, target, is_whole)
             for schedule, split in itertools.product(schedules, _splits(count, request, target)):
                 fields: dict[str, Any] = {**shape, **_PLAIN, **schedule, "split_k": split}
                 fields["tile_k"] = min(fields["tile_k"] * 2 // size, 128 if block == 128 else 512)
@@ -110,7 +106,11 @@ def _splits(count: int, request: GemmRequest, target: Target) -> list[int]:
     return [1, *fewer[-2:], *more]
 
 
-def _without_producer(target: Target, is_whole: bool) -> Iterator[_Fields]:
+def _schedules(tile: _Tile, target: Target, is_whole: bool) -> Iterator[_Fields]:
+    """The pipelines to try with a tile. With `is_whole`, A and B have vectors of 16 bytes."""
+    if tile.candidate == "producer":
+        yield from _with_producer(tile, target)
+        return
     yield {"pipeline": "compv3", "stages": 1}
     is_direct = is_whole and any(atom.bytes == VECTOR_BYTES for atom in target.copy_atoms)
     for stages in (2, 3) if is_direct else (2,):
