@@ -182,7 +182,7 @@ class HipDevice:
                 self._hip.fail("hipModuleLaunchKernel", status)
 
     def tensor_map(self, *_: object) -> bytes:
-        raise LaunchError(f"{self.arch} has no copy engine")
+        raise LaunchError(f"{self.arch} has no TMA")
 
     def owns(self, address: int) -> bool:
         ordinal = c_int(-1)

@@ -168,7 +168,7 @@ class Device(Protocol):
         strides: Sequence[int],
         box: Sequence[int],
     ) -> bytes:
-        """The argument that describes a tensor to the copy engine. Strides count bytes."""
+        """The argument that describes a tensor to TMA. Strides count bytes."""
 
     def owns(self, address: int) -> bool:
         """Whether that is this device's memory. It needs no `activate()`."""

@@ -39,7 +39,7 @@ class Request(Protocol):
 
 @frozen(kw_only=True)
 class TensorMap:
-    """Tells the target's copy engine about an array. Axes are listed with the fastest first.
+    """Tells the target's TMA about an array. Axes are listed with the fastest first.
 
     The map of an empty array has one element, at the origin, which must not be accessed. Another
     of the launch's maps must then have elements.

@@ -30,12 +30,12 @@ def dense(shape: Mapping[str, int], fastest: str, *, padding: int = 0) -> Layout
 
 
 def panels(shape: Mapping[str, int], fastest: str, dtype: Scalar, atom: TensorCopyAtom) -> Layout:
-    """A tile of two axes as the copy engine leaves it. Raises `SpecError` if it cannot."""
+    """A tile of two axes as TMA leaves it. Raises `SpecError` if it cannot."""
     (other,), width = shape.keys() - {fastest}, atom.row_bytes // dtype.bytes
     least_rows = atom.period // atom.row_bytes
     if shape[fastest] % width or shape[other] % least_rows:
         raise SpecError(
-            f"the copy engine needs a tile that is a multiple of {width} along {fastest} and of "
+            f"TMA needs a tile that is a multiple of {width} along {fastest} and of "
             f"{least_rows} along {other}, not {shape[fastest]} and {shape[other]}"
         )
     rows = steps(other, 1, span(shape[other]))

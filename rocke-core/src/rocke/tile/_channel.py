@@ -1,4 +1,4 @@
-"""A workgroup whose waves part ways: a producer drives the copy engine, and consumers compute.
+"""A workgroup whose waves part ways: a producer drives TMA, and consumers compute.
 
 They meet in *channels*, which are rings of buffers. Each buffer has two signals: *full* ends a
 phase when its tiles have landed, and *free* when every consumer has let them go.
@@ -41,8 +41,8 @@ from rocke.tile._view import Mapped
 _SIGNAL_BYTES = 8
 
 
-def copy_engine() -> TensorCopyAtom:
-    return current_target().tensor_copy or fail(f"{current_target().name} has no copy engine")
+def tma() -> TensorCopyAtom:
+    return current_target().tensor_copy or fail(f"{current_target().name} has no TMA")
 
 
 @frozen(eq=False)
@@ -68,10 +68,10 @@ class Parcel:
 
     @property
     def layout(self) -> Layout:
-        return panels(self.shape, self._fastest, self.dtype, copy_engine())
+        return panels(self.shape, self._fastest, self.dtype, tma())
 
     def copy(self, address: Value, signal: Value) -> None:
-        layout, engine = self.layout, copy_engine()
+        layout, engine = self.layout, tma()
         (along, width), (across, height) = panel_box(
             self.shape, self._fastest, self.dtype, engine
         ).items()
@@ -239,7 +239,7 @@ class Crew:
         tracer().team = self.threads
 
     def _allocate(self) -> tuple[list[_Buffers], Value]:
-        base = compute("shared_alloc", bytes=self.shared_bytes, align=copy_engine().period)
+        base = compute("shared_alloc", bytes=self.shared_bytes, align=tma().period)
         scratch = base + sum(count * size for count, size in self.channels)
         signals, rings = scratch + self.scratch_bytes, []
         for count, size in self.channels:

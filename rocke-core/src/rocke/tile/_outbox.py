@@ -1,4 +1,4 @@
-"""Stores tiles through the copy engine, while the waves go on to their next job.
+"""Stores tiles through TMA, while the waves go on to their next job.
 
 Each wave has its own part of the outbox, and sends its own boxes, so no wave waits for another.
 """
@@ -44,7 +44,7 @@ class Outbox:
         """The one with the fewest rounds that takes at most `room` bytes."""
         engine, own = target.tensor_copy, layout.register + layout.lane
         if not engine:
-            raise SpecError(f"{target.name} has no copy engine to store with")
+            raise SpecError(f"{target.name} has no TMA to store with")
         (other,) = layout.shape.keys() - {fastest}
         along = steps(other, 1, min(span(layout.shape[other]), engine.max_rows))
         rows = 1 << next((n for n, basis in enumerate(along) if basis not in own), len(along))
@@ -55,7 +55,7 @@ class Outbox:
             or not all(own + layout.wave)
         ):
             raise SpecError(
-                f"the copy engine stores whole rows of {box[fastest]} along {fastest}, "
+                f"TMA stores whole rows of {box[fastest]} along {fastest}, "
                 f"{engine.period // engine.row_bytes} at a time, and no wave holds those"
             )
         panel = panels(box, fastest, dtype, engine)
@@ -63,7 +63,7 @@ class Outbox:
             if (outbox := cls(layout, dtype, panel, engine.period, box, rounds)).bytes <= room:
                 return outbox
         raise SpecError(
-            f"the copy engine's stores need {outbox.bytes} bytes of LDS, and {max(room, 0)} are "
+            f"TMA's stores need {outbox.bytes} bytes of LDS, and {max(room, 0)} are "
             "left; use a smaller tile or fewer buffers"
         )
 

@@ -46,7 +46,7 @@ class Schedule:
         prefetch: Later steps are fetched while this one is computed.
         direct: Tiles are copied straight to shared memory, not staged in registers.
         swizzle: Shared tiles are permuted to avoid bank conflicts.
-        producer: One more wave does nothing but drive the target's copy engine, and runs ahead
+        producer: One more wave does nothing but drive the target's TMA, and runs ahead
             from one job into the next. It needs `run_jobs`.
         pingpong: Eight waves in two halves take turns: one does the math of a step, from
             registers, while the other reads its next tiles and fetches later ones. A view's

@@ -52,7 +52,7 @@ def origin_of(view: TensorView, **moved: Size) -> Origin:
 
 @frozen(eq=False)
 class Mapped:
-    """A tensor as the copy engine knows it, and where in it a view begins.
+    """A tensor as TMA knows it, and where in it a view begins.
 
     The engine stops at the tensor's own edges, so a view of it may be limited only to whole tiles.
 
@@ -94,7 +94,7 @@ class TensorView:
         near: A promise that no stride is negative and that any one tile lies within 2**31 - 16
             bytes of its first element, which the workgroup shares. Accesses then need no branch
             and no 64-bit arithmetic, and can be asynchronous.
-        mapped: Lets a producer's copy engine read the tensor.
+        mapped: Lets a producer's TMA loads read the tensor.
         skipped: Bytes to add to `base`, which the promise of `near` covers too. Views that differ
             only in these share their 64-bit address. Each thread may have its own.
     """
