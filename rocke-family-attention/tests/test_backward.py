@@ -339,8 +339,8 @@ def test_a_bad_request_is_refused(fields, message):
     ("spec", "message"),
     [
         ({"dq_step": 128, "dq_buffers": 4}, "LDS budget 262144 > 163840"),
-        ({"atom": 32, "dkv_step": 256}, "sums a thread > 256 cap"),
-        ({"producer": True}, "no copy engine"),
+        ({"atom": 32, "dkv_step": 256}, "accumulators a thread > 256 cap"),
+        ({"producer": True}, "no TMA"),
         ({"dropout": True}, "the request's dropout"),
         ({"tile_d": 64}, "the heads exceed"),
         ({"splits": 3}, "3 splits do not divide a group of 4 heads"),

@@ -21,7 +21,7 @@ def is_flex_mask(value: object) -> bool:
 
 
 def read_flex_mask(blocks: Any, query: Any, key: Any) -> tuple[Any, Any]:
-    """Both are boolean, and on the host if the query is. There is no mask if no `mask_mod` is."""
+    """The table and the mask, on the host if the query is. With no `mask_mod` there is no mask."""
     batch, heads, queries, keys = _sizes(blocks, query, key)
     (rows, columns), flex = blocks.BLOCK_SIZE, sys.modules[_FLEX]
     width, full, mask = -(-keys // columns), None, None
@@ -64,7 +64,7 @@ def _sizes(blocks: Any, query: Any, key: Any) -> tuple[int, int, int, int]:
 
 
 def _table(counts: Any, indices: Any, width: int) -> Any:
-    """`to_dense` would take the length of a list for the number of blocks."""
+    """Lists of blocks as a table. `to_dense` would take their length for the number of blocks."""
     torch = sys.modules["torch"]
     is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     spots = torch.where(is_listed & (indices >= 0) & (indices < width), indices, width)

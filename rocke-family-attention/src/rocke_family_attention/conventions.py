@@ -31,7 +31,7 @@ FEATURES = {
     "shuffled_kv_cache": ("a cache in AITER's shuffled layout", False),
     "skip_reduce": ("the parts of a split, unmerged", False),
 }
-"""What each asks for, and then the values besides None that ask for nothing."""
+"""What each keyword asks for, and then the values besides None that ask for nothing."""
 
 
 def scalar(name: str, value: Any) -> Any:
@@ -73,7 +73,7 @@ def flag(name: str, value: Any) -> bool:
 def flash_settings(
     softmax_scale: Any, causal: Any, window_size: Any, softcap: Any
 ) -> tuple[float | None, bool, tuple[int, int], float]:
-    """As plain numbers. The window may be an array of two. None is no limit, and no cap."""
+    """The four as plain numbers. The window may be an array of two. None is no limit, or no cap."""
     softcap = 0.0 if softcap is None else scalar("softcap", softcap)
     return (
         scalar("softmax_scale", softmax_scale),
@@ -107,7 +107,7 @@ def require_packed(name: str, array: Any, *lead: str) -> None:
 
 
 def refuse_features(**keywords: Any) -> None:
-    """Of vLLM's and AITER's `unified_attention`. Raises an `UnsupportedError` if one is in use."""
+    """Raises `UnsupportedError` if one of these keywords of `unified_attention` is in use."""
     for name, value in keywords.items():
         feature, *unused = FEATURES[name]
         if value is not None and (_has_axes(value) or value not in unused):

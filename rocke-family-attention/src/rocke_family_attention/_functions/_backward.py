@@ -34,7 +34,7 @@ def scaled_dot_product_attention_backward(
     seed: Any = None,
     arch: str | None = None,
 ) -> Any:
-    """Of `scaled_dot_product_attention`. The mask gets no gradient."""
+    """The gradients of `scaled_dot_product_attention`. The mask gets no gradient."""
     return _differentiate(
         grad_out, query, key, value, out, lse, **sdpa_options(is_causal, scale, enable_gqa),
         mask=attn_mask, dropout_p=dropout_p, seed=seed, arch=arch,
@@ -59,7 +59,7 @@ def flash_attn_backward(
     seed: Any = None,
     arch: str | None = None,
 ) -> Any:
-    """Of `flash_attn_func`. Every run is deterministic, and the slopes get no gradient."""
+    """The gradients of `flash_attn_func`. Every run is deterministic, and the slopes get none."""
     return _differentiate(
         dout, q, k, v, out, lse, **flash_options(softmax_scale, causal, window_size, softcap),
         dropout_p=dropout_p, alibi_slopes=alibi_slopes, seed=seed, arch=arch,
@@ -88,7 +88,7 @@ def flash_attn_varlen_backward(
     seed: Any = None,
     arch: str | None = None,
 ) -> Any:
-    """Of `flash_attn_varlen_func`. Rows that are in no sequence get gradients of 0."""
+    """The gradients of `flash_attn_varlen_func`. Those of rows that are in no sequence are 0."""
     return _differentiate(
         dout, q, k, v, out, lse, **flash_options(softmax_scale, causal, window_size, softcap),
         cu_seqlens_q=cu_seqlens_q, max_seqlen_q=integer("max_seqlen_q", max_seqlen_q),

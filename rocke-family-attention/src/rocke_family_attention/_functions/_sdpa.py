@@ -9,13 +9,6 @@ from rocke_family_attention._signature._binding import count
 from rocke_family_attention.conventions import read_blocks
 
 
-def _sdpa(
-    *arrays: Any, is_causal: bool, scale: Any, enable_gqa: bool, return_lse: bool, **options: Any
-) -> Any:
-    settings = sdpa_options(is_causal, scale, enable_gqa)
-    return attend(*arrays, **settings, return_lse=bool(return_lse), **options)
-
-
 def scaled_dot_product_attention(
     query: Any,
     key: Any,
@@ -62,10 +55,10 @@ def fp8_attention(
     A real value is the stored one times its descale: a number, or an fp32 array that broadcasts to
     `[batch, KV heads]`. The result is bf16, unless `out` is given.
     """
-    return _sdpa(
+    return attend(
         query, key, value, out, products="fp8", q_descale=q_descale, k_descale=k_descale,
-        v_descale=v_descale, mask=attn_mask, is_causal=is_causal, scale=scale,
-        enable_gqa=enable_gqa, return_lse=return_lse, arch=arch,
+        v_descale=v_descale, mask=attn_mask, arch=arch,
+        return_lse=bool(return_lse), **sdpa_options(is_causal, scale, enable_gqa),
     )  # fmt: skip
 
 
@@ -86,9 +79,9 @@ def sage_attention(
     The keys that are seen lose their mean. Then each query, and every 64 keys, are quantised with
     one scale.
     """
-    return _sdpa(
-        query, key, value, products="int8", mask=attn_mask, is_causal=is_causal, scale=scale,
-        enable_gqa=enable_gqa, return_lse=return_lse, arch=arch,
+    return attend(
+        query, key, value, products="int8", mask=attn_mask, arch=arch,
+        return_lse=bool(return_lse), **sdpa_options(is_causal, scale, enable_gqa),
     )  # fmt: skip
 
 
@@ -123,8 +116,8 @@ def block_sparse_attention(
     """
     block_mask, sizes, attn_mask = read_blocks(query, key, block_mask, block_size, attn_mask)
     block_q, block_k = (count("block_size", size, least=1) for size in sizes)
-    return _sdpa(
+    return attend(
         query, key, value, block_mask=block_mask, block_indices=block_indices,
         block_counts=block_counts, block_q=block_q, block_k=block_k, mask=attn_mask,
-        is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, return_lse=return_lse, arch=arch,
+        return_lse=bool(return_lse), **sdpa_options(is_causal, scale, enable_gqa), arch=arch,
     )  # fmt: skip

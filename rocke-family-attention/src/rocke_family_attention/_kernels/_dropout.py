@@ -21,6 +21,7 @@ from rocke.lang import Value, const, where
 from rocke.layout import Layout, Point
 from rocke.tile import Tile
 from rocke_family_attention._kernels._parameters import Parameters
+from rocke_family_attention._kernels._tiles import element_at
 
 _MULTIPLIER, _KEY_STEP, _ROUNDS = 0xD256D193, 0x9E3779B9 - 2**32, 10
 
@@ -28,7 +29,7 @@ _Words = tuple[Value, Value]
 
 
 class Dropout:
-    """Of one sequence. It reads the fact `dropout_p`, and the tensor `seed` or else `host_seed`."""
+    """One sequence's dropout. It reads `dropout_p`, and the tensor `seed` or else `host_seed`."""
 
     def __init__(self, parameters: Parameters, batch: Value) -> None:
         is_read = "seed" in parameters
@@ -50,16 +51,12 @@ class Dropout:
         The other tiles may lack either axis. Along `paired`, the tile starts at an even position of
         one head, so a thread's neighbours there share their random words.
         """
-        origin = functools.cache(self._origin)
+        origin, scalar = functools.cache(self._origin), functools.cache(element_at)
         is_paired = Point(**{paired: 1}) in layout.register
 
         @functools.cache
         def square(element: Point) -> _Words:
             return self._square(origin(at(head, element)), at(i, element), at(j, element))
-
-        @functools.cache
-        def scalar(tile: Tile, element: Point) -> Value:
-            return tile.registers([tile.layout.elements.index(element)])[0]
 
         def at(tile: Tile, element: Point) -> Value:
             return scalar(tile, Point(**{axis: element[axis] for axis in tile.layout.shape}))

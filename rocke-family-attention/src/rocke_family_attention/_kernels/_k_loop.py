@@ -1,18 +1,20 @@
-"""Which tiles of keys a tile of rows takes, and in what order.
+"""The K loop: which tiles of keys a work tile takes, and in what order.
 
-In every walk, only the first step can be ragged, and only the first `masked_steps` meet an edge.
+Only a loop's first step can be ragged, and only its first `masked_steps` meet an edge.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Protocol
 
 from rocke.lang import Value, ceil_div, maximum, minimum, uniform, where
 from rocke_family_attention._kernels._sequence import Sequence
 
 
-class Walk(Protocol):
-    """No key is seen from `end` on, and none before `first_seen`."""
+class KLoop(Protocol):
+    """A K loop, in which no key is seen from `end` on, and none before `first_seen`."""
 
     first_seen: Value
     end: Value
@@ -20,7 +22,7 @@ class Walk(Protocol):
     masked_steps: Value
 
     def first_key(self, step: Value) -> Value:
-        """Of any step. A tile after the last is not read."""
+        """The first key of any step. A tile after the last is not read."""
 
 
 class Band:
@@ -31,12 +33,12 @@ class Band:
 
     def __init__(self, sequence: Sequence, first: Value, last: Value) -> None:
         last = minimum(last, sequence.queries - 1)
-        self.start, end = sequence.span(first, last)
+        self.start, end = sequence.key_range(first, last)
         self.end = maximum(minimum(end, sequence.held(sequence.cache("k"))), self.start)
-        self.low, self.high = sequence.span(last, first)
+        self.low, self.high = sequence.key_range(last, first)
 
 
-class BandWalk:
+class BandLoop:
     """One split's share: the tiles at the right edge, last first, and then the others in order.
 
     It starts at a multiple of `grain`, which is a power of two.
@@ -64,3 +66,10 @@ class BandWalk:
     def first_key(self, step: Value) -> Value:
         tile = where(step < self._right_steps, self.steps - 1 - step, step - self._right_steps)
         return self._start + tile * self._depth
+
+
+def between(start: Value, end: Value) -> Callable[[Value], Value]:
+    """A test of a range in one comparison: from the lowest integer, what lies before it wraps."""
+    lowest = -(2**31)
+    shift, limit = lowest - start, functools.cache(lambda: maximum(end - start, 0) + lowest)
+    return lambda x: x + shift < limit()

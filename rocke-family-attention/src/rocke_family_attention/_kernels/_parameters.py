@@ -5,18 +5,20 @@ from __future__ import annotations
 from attrs import evolve
 
 from rocke import family
-from rocke.ir import f32, i64, tensor_map_ptr
-from rocke.lang import KernelBuilder, Value, const, encode, load_uniform, race_free
+from rocke.family import ALIGNMENT, stored_type
+from rocke.ir import f32, i32, i64, tensor_map_ptr
+from rocke.lang import KernelBuilder, Value, const, encode, load_uniform, minimum, race_free, where
 from rocke.tile import TensorView
 from rocke_family_attention._signature._backward import AttentionBackwardRequest
 from rocke_family_attention._signature._tensors import GRADIENTS
 from rocke_family_attention._spec._forward import AttentionSpec
+from rocke_family_attention._spec._tensor_maps import DIGIT, DIGIT_BITS
 
 Index = Value | int
 
 
 class Parameters(family.Parameters):
-    """They serve both passes, as the backward signature has every tensor of the forward one."""
+    """These serve both passes, as the backward signature has every tensor of the forward one."""
 
     def __init__(self, builder: KernelBuilder, spec: AttentionSpec) -> None:
         dtypes = spec.dtypes | {gradient: spec.dtypes[x] for gradient, x in GRADIENTS.items()}
@@ -43,6 +45,18 @@ class Parameters(family.Parameters):
         """The elements from the start of a tensor's map to its own."""
         return const(0, i64)
 
+    def in_map(
+        self, tensor: str, axis: str, entry: Value, start: Value, end: Value
+    ) -> dict[str, Value]:
+        """A tensor map's last three coordinates, for these positions of one sequence or page."""
+        extent = self.size(tensor, axis).to(i32)
+        short = extent - minimum(end, extent)
+        elements = self.offset(tensor) + entry.to(i64) * self.stride(tensor, "b")
+        unit = ALIGNMENT // stored_type(self.dtypes[tensor]).bytes
+        units = (elements - short.to(i64) * self.stride(tensor, axis)) // unit
+        low, high = (x.to(i32) & DIGIT - 1 for x in (units, units >> DIGIT_BITS))
+        return {axis: start + where(extent == 0, 1, short), "low": low, "high": high}
+
     def view(self, tensor: str, last: str = "") -> TensorView:
         view = super().view(tensor, last)
         if tensor not in ("k", "v"):
@@ -59,5 +73,5 @@ class Parameters(family.Parameters):
         return encode(value, self.dtypes[tensor])
 
     def factor(self, tensor: str, **at: Index) -> Value:
-        """An optional scale."""
+        """An optional scale, which is 1 if it is absent."""
         return self.read(tensor, None, **at) if tensor in self else const(1, f32)

@@ -6,8 +6,6 @@ import functools
 import operator
 from collections.abc import Callable
 
-from rocke import expr
-from rocke.expr import Expr, Term
 from rocke.ir import KernelDef, i32, i64
 from rocke.lang import (
     KernelBuilder,
@@ -25,8 +23,7 @@ from rocke.target import Target
 from rocke_family_attention._kernels._parameters import Parameters
 from rocke_family_attention._kernels._sequence import Sequence
 from rocke_family_attention._spec._forward import AttentionSpec
-
-THREADS = 256
+from rocke_family_attention._spec._grids import THREADS
 
 
 def build_each(
@@ -35,11 +32,6 @@ def build_each(
     with KernelBuilder(name, threads=THREADS, target=target) as builder:
         each_element(Parameters(builder, spec), over, body)
     return builder.kernel
-
-
-def workgroups_for(batch: Expr, first: Expr, *others: Term) -> Expr:
-    """The grid of `each_element`, from the sizes that it runs over."""
-    return batch * expr.ceil_div(functools.reduce(operator.mul, others, first), THREADS)
 
 
 def each_element(parameters: Parameters, over: tuple[str, ...], body: Callable[..., None]) -> None:

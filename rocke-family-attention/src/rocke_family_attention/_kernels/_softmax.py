@@ -1,4 +1,4 @@
-"""The running softmax, for a tile of rows or for one thread's own."""
+"""The online softmax's state, for a tile of rows or for one thread's own."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from attrs import frozen
 
 from rocke.lang import Value, exp2, log2, maximum, where
 from rocke.tile import Tile
-from rocke_family_attention._kernels._sequence import LOG2_E
+
+LOG2_E = math.log2(math.e)
 
 Rows = TypeVar("Rows", Tile, Value)
 
@@ -19,45 +20,47 @@ def _apply(function: Callable[..., Value], first: Rows, *others: Any) -> Rows:
     return first.map(function, *others) if isinstance(first, Tile) else function(first, *others)
 
 
-def below(x: Rows, peak: Rows) -> Rows:
-    """`x - peak`, and minus infinity where nothing is visible yet.
+def below(x: Rows, row_max: Rows) -> Rows:
+    """`x - row_max`, and minus infinity where nothing is visible yet.
 
     This comes before any scaling: a mask may add the lowest float, which cannot be scaled.
     """
-    return x - _apply(lambda peak: where(peak == -math.inf, 0, peak), peak)
+    return x - _apply(lambda row_max: where(row_max == -math.inf, 0, row_max), row_max)
 
 
 @frozen(eq=False)
 class Softmax(Generic[Rows]):
-    """The result so far is `output / total`, and its log-sum-exp is `peak + log(total)`."""
+    """The result so far is `output / row_sum`, and its log-sum-exp `row_max + log(row_sum)`."""
 
-    peak: Rows
-    total: Rows
+    row_max: Rows
+    row_sum: Rows
     output: Rows
 
     def merge(self, *others: Softmax[Rows]) -> Softmax[Rows]:
         """The state after the keys of them all."""
-        peak = self.peak
+        row_max = self.row_max
         for other in others:
-            peak = _apply(maximum, peak, other.peak)
+            row_max = _apply(maximum, row_max, other.row_max)
 
         def decayed(part: Softmax[Rows]) -> tuple[Rows, Rows]:
-            # A sink may be infinite, and is then the peak.
-            drop = _apply(lambda own, top: where(own == top, 0, own - top), part.peak, peak)
+            # A sink may be infinite, and is then the maximum.
+            drop = _apply(
+                lambda own, highest: where(own == highest, 0, own - highest), part.row_max, row_max
+            )
             decay = _apply(exp2, drop * LOG2_E)
-            return part.total * decay, part.output * decay
+            return part.row_sum * decay, part.output * decay
 
-        total, output = decayed(self)
+        row_sum, output = decayed(self)
         for more, weighted in map(decayed, others):
-            total, output = total + more, output + weighted
-        return Softmax(peak, total, output)
+            row_sum, output = row_sum + more, output + weighted
+        return Softmax(row_max, row_sum, output)
 
     def result(self, gain: Value) -> Rows:
-        """A row that saw no key gives 0."""
-        return self.output * _apply(lambda t: where(t == 0, 0, gain / t), self.total)
+        """The normalised output. A row that saw no key gives 0."""
+        return self.output * _apply(lambda t: where(t == 0, 0, gain / t), self.row_sum)
 
     def log_sum_exp(self) -> Rows:
-        return self.peak + _apply(log2, self.total) / LOG2_E
+        return self.row_max + _apply(log2, self.row_sum) / LOG2_E
 
     @staticmethod
     def of_sink(sink: Rows, zeros: Rows) -> Softmax[Rows]:

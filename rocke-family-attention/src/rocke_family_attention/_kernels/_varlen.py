@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 
-from rocke import expr
-from rocke.expr import Expr, field
 from rocke.ir import f32, i1, i32, i64
 from rocke.lang import (
     Value,
@@ -24,10 +22,6 @@ from rocke.lang import (
 from rocke_family_attention._kernels._parameters import Parameters
 from rocke_family_attention._signature._forward import TENSORS
 from rocke_family_attention._signature._tensors import MAX_SIZE, primal
-from rocke_family_attention._spec._forward import AttentionSpec
-
-_ROWS_EACH = 16
-"""A workgroup clears so many rows, until there is one for each compute unit."""
 
 
 def saturated(size: Value) -> Value:
@@ -51,23 +45,11 @@ def packed_rows(
     return where(is_idle, 0, first), where(is_idle, 0, minimum(end - first, most))
 
 
-def all_rows(spec: AttentionSpec, side: str) -> Expr:
-    """The queries or the keys of the whole batch, as a workspace has room for them."""
-    if f"cu_seqlens_{side}" in spec.dtypes:
-        return field(f"{side}_size_{side}")
-    return field("batch") * field(f"seqlen_{side}")
-
-
-def clearing_workgroups(rows: Expr) -> Expr:
-    """How many share the clearing of a result of so many rows."""
-    return expr.minimum(expr.ceil_div(rows, _ROWS_EACH), field("target.compute_units"))
-
-
 def clear_results(parameters: Parameters, threads: int) -> None:
     """In the forward pass, the workgroups from the argument `workgroups` on do the clearing.
 
-    This comes first in a kernel. After the products it would keep its arguments in scalar
-    registers throughout, and ptxas would not use its uniform ones.
+    The clearing comes first in a kernel. After the products it would keep its arguments in
+    scalar registers throughout, and ptxas would not use its uniform ones.
     """
     if "cu_seqlens_q" not in parameters:
         return

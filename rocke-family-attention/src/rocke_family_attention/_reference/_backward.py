@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from rocke.plugin import Array, Expected
-from rocke_family_attention._reference._forward import adjusted, array_dtype, dropout_factors
+from rocke_family_attention._reference._forward import (
+    adjusted,
+    array_dtype,
+    dropout_factors,
+    widened,
+)
 from rocke_family_attention._signature._backward import AttentionBackwardRequest, forward_of
 
 _ROUNDING = {"fp16": 2.0**-11, "bf16": 2.0**-8, "fp32": 2.0**-24}
@@ -17,10 +22,10 @@ _OF_SUMS = 2.0**-20
 
 
 def expect(request: AttentionBackwardRequest, inputs: Mapping[str, Any]) -> list[Expected]:
-    """From dout, q, k and v alone.
+    """The gradients, from dout, q, k and v alone.
 
-    The tolerance is twice the largest error of rounding out, the weights, the scores' gradients
-    and the result; one more rounding; and fp32's share.
+    The tolerance is twice the largest error of rounding out, P, dS and the result;
+    one more rounding; and fp32's share.
     """
     dtype = array_dtype(request.dtype)
 
@@ -43,16 +48,12 @@ def _gradients(
     request: AttentionBackwardRequest, inputs: Mapping[str, Any], rounded: Callable[[Array], Array]
 ) -> tuple[list[Array], list[Array]]:
     """dq, dk and dv; and for each, the sum of its terms' magnitudes."""
-    x = {
-        name: value.astype(np.float64) if value.dtype.kind in "fV" else value
-        for name, value in inputs.items()
-        if isinstance(value, np.ndarray)
-    }
+    x = widened(inputs)
     exact, sizes = ([np.zeros(x[name].shape) for name in "qkv"] for _ in range(2))
     group = request.nhead_q // request.nhead_k
 
     def own(array: Array, side: str, b: int) -> Array:
-        """One sequence of it, by heads, positions and features."""
+        """One sequence of an array, by heads, positions and features."""
         if "cu_seqlens_q" in x:
             return array[slice(*x[f"cu_seqlens_{side}"][b : b + 2])].swapaxes(0, 1)
         sequence: Array = array[b]
@@ -79,12 +80,12 @@ def _coefficients(
     sequence: tuple[Array, ...],
     rounded: Callable[[Array], Array],
 ) -> tuple[tuple[Array, Array], ...]:
-    """The weights after dropout, and the products' gradients. Then what fp32's errors grow with."""
+    """P after dropout, and dS times the scale. Then what fp32's errors grow with."""
     (q, k, v, dout), scale = sequence, float(request.facts()["scale"])
     products = q @ k.mT * scale
     scores = adjusted(forward_of(request), x, b, products)
-    peak = scores.max(axis=2, keepdims=True, initial=-np.inf)
-    weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+    row_max = scores.max(axis=2, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(row_max == -np.inf, 0, row_max))
     weights /= weights.sum(axis=2, keepdims=True).clip(min=1)
     factors = np.ones(weights.shape)
     if request.dropout_p:
@@ -94,8 +95,8 @@ def _coefficients(
     out = rounded(weights * factors @ v)
 
     slope = 1 - np.tanh(products / request.softcap) ** 2 if request.softcap else 1
-    pulls, delta = dout @ v.mT * factors, (dout * out).sum(axis=2, keepdims=True)
+    dp, delta = dout @ v.mT * factors, (dout * out).sum(axis=2, keepdims=True)
     extents = abs(dout) @ abs(v).mT * factors + abs(dout * out).sum(axis=2, keepdims=True)
-    changes = rounded(weights * slope * (pulls - delta)) * scale
+    ds = rounded(weights * slope * (dp - delta)) * scale
     doubts = weights * (1 + abs(products))
-    return (kept, changes), (doubts * factors, doubts * extents * abs(scale))
+    return (kept, ds), (doubts * factors, doubts * extents * abs(scale))

@@ -1,4 +1,4 @@
-"""The cases that every target must pass, and their inputs."""
+"""The backward cases that every target must pass, and their inputs."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rocke.plugin import Case
+from rocke.expr import field
+from rocke.plugin import Case, Conformance
 from rocke.target import Target
+from rocke_family_attention._reference._backward import expect
 from rocke_family_attention._reference._forward_cases import CONFORMANCE as FORWARD
+from rocke_family_attention._reference._forward_cases import SCORES
 from rocke_family_attention._signature._backward import AttentionBackwardRequest, forward_of
 
 
@@ -30,7 +33,7 @@ def stand_ins(request: AttentionBackwardRequest, random: np.random.Generator) ->
 
 
 def inputs(request: AttentionBackwardRequest, random: np.random.Generator) -> dict[str, Any]:
-    """With the forward reference's results."""
+    """A case's inputs, with the forward reference's results as `out` and `lse`."""
     made = stand_ins(request, random)
     out, lse = FORWARD.expect(forward_of(request), {**made, "return_lse": True})
     made["out"][...], made["lse"][...] = out.values, lse.values
@@ -59,3 +62,20 @@ def cases(target: Target) -> Iterator[Case]:
         yield case("everything-split", {"splits": 2}, **packed, hdim_v=24, dtype="fp16")
     if target.is_default:  # it has nothing of the target's own
         yield case("scalar", seqlen_q=5, seqlen_k=9, hdim_q=8, dtype="fp32", inputs="mask:fp32")
+
+
+_TIMED: dict[str, Any] = {"nhead_q": 16, "nhead_k": 16, "hdim_q": 128, "dtype": "bf16"}
+
+CONFORMANCE = Conformance(
+    example=AttentionBackwardRequest(
+        batch=1, nhead_q=4, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64
+    ),
+    cases=cases,
+    inputs=inputs,
+    expect=expect,
+    benchmarks={
+        "training": [AttentionBackwardRequest(**_TIMED, batch=8, seqlen_q=1024, seqlen_k=1024)]
+    },
+    # The five products that any way needs, of which three are over q's features.
+    flops=2 * SCORES * (3 * field("hdim_q") + 2 * field("hdim_v")),
+)

@@ -14,7 +14,7 @@ from rocke_family_attention._signature._tensors import FP8
 
 
 def _ml_dtypes() -> Any:
-    """It is slow to load, and dispatch does not need it."""
+    """The package is slow to load, and dispatch does not need it."""
     return importlib.import_module("ml_dtypes")
 
 
@@ -43,6 +43,12 @@ def expect(request: AttentionRequest, inputs: Mapping[str, Any]) -> list[Expecte
     return expected[: 1 + bool(inputs.get("return_lse"))]
 
 
+def widened(inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The arrays among the inputs, with their floats in float64."""
+    arrays = {name: x for name, x in inputs.items() if isinstance(x, np.ndarray)}
+    return {name: x.astype(np.float64) if x.dtype.kind in "fV" else x for name, x in arrays.items()}
+
+
 def _attention(
     request: AttentionRequest, inputs: Mapping[str, Any], working: np.dtype[Any] | None
 ) -> tuple[Array, Array, Array | float]:
@@ -51,11 +57,7 @@ def _attention(
     def rounded(data: Array) -> Array:
         return data if working is None else data.astype(working).astype(np.float64)
 
-    x = {
-        k: v.astype(np.float64) if v.dtype.kind in "fV" else v
-        for k, v in inputs.items()
-        if isinstance(v, np.ndarray)
-    }
+    x = widened(inputs)
     is_packed, facts = "cu_seqlens_q" in x, request.facts()
     both = np.zeros((2, *x["out"].shape))
     if request.layout == "BHSD" and not request.page_size and not is_packed:
@@ -112,7 +114,7 @@ def _spread(dtype: str, weights: Array, values: Array) -> Array:
 def _smoothed_and_quantised(
     q: Array, k: Array, biases: Array, kv_heads: int
 ) -> tuple[Array, Array]:
-    """With one more feature, which brings the mean back. Positions come first.
+    """q and k with one more feature, which brings the keys' mean back. Positions come first.
 
     Keys that no query of their head sees, by the `biases` of the scores, count for nothing.
     """
@@ -163,7 +165,7 @@ def _cache(x: Mapping[str, Array], name: str, b: int) -> Array:
 
 
 def _blocks(x: Mapping[str, Array], b: int, count: int) -> Array:
-    """Whether each is kept, by head, block of queries and block of keys."""
+    """Whether each block is kept, by head, block of queries and block of keys."""
     if "block_mask" in x:
         return np.asarray(x["block_mask"][b], bool)
     indices = x["block_indices"][b]
@@ -174,6 +176,7 @@ def _blocks(x: Mapping[str, Array], b: int, count: int) -> Array:
 
 
 def adjusted(request: AttentionRequest, x: Mapping[str, Array], b: int, scores: Array) -> Array:
+    """One sequence's scaled products, by head, query and key, after the cap, biases and masks."""
     _, queries, keys = scores.shape
     i, j = np.ogrid[:queries, :keys]
     p = i + keys - queries

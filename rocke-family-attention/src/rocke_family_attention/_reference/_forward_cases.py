@@ -1,4 +1,4 @@
-"""The cases that every target must pass, and their inputs. Unused memory holds NaN."""
+"""The forward cases that every target must pass, and their inputs. Unused memory holds NaN."""
 
 from __future__ import annotations
 
@@ -96,15 +96,9 @@ def _inputs(request: AttentionRequest, random: np.random.Generator) -> dict[str,
 
 def _cases(target: Target) -> Iterator[Case]:
     def case(name: str, candidate: str | None = None, spec: Any = None, **fields: Any) -> Case:
-        sizes = {
-            "batch": 3,
-            "nhead_q": 6,
-            "nhead_k": 2,
-            "seqlen_q": 70,
-            "seqlen_k": 150,
-            "hdim_q": 64,
-        }
-        request = AttentionRequest(**{**sizes, "dtype": "bf16", **fields}, arch=target.name)
+        sizes = {"batch": 3, "nhead_q": 6, "nhead_k": 2, "seqlen_q": 70, "seqlen_k": 150}
+        usual = {**sizes, "hdim_q": 64, "dtype": "bf16", "arch": target.name}
+        request = AttentionRequest(**{**usual, **fields})
         return Case(name=name, request=request, candidate=candidate, spec=spec)
 
     paged = "cu_seqlens_q,seqused_k,block_table,lse"
@@ -145,17 +139,8 @@ def _cases(target: Target) -> Iterator[Case]:
     yield case("everything-scalar", "scalar", seqlen_q=5, seqlen_k=99, hdim_q=8, **everything)
 
 
-def _timed(*, batch: int, seqlen_q: int, seqlen_k: int) -> AttentionRequest:
-    return AttentionRequest(
-        batch=batch,
-        nhead_q=32,
-        nhead_k=8,
-        seqlen_q=seqlen_q,
-        seqlen_k=seqlen_k,
-        hdim_q=128,
-        dtype="bf16",
-    )
-
+_TIMED: dict[str, Any] = {"nhead_q": 32, "nhead_k": 8, "hdim_q": 128, "dtype": "bf16"}
+SCORES = field("batch") * field("nhead_q") * field("seqlen_q") * field("seqlen_k")
 
 CONFORMANCE = Conformance(
     example=AttentionRequest(batch=1, nhead_q=8, nhead_k=2, seqlen_q=256, seqlen_k=256, hdim_q=64),
@@ -164,13 +149,8 @@ CONFORMANCE = Conformance(
     expect=expect,
     # Enough to fill a card, and little enough for the float64 reference.
     benchmarks={
-        "prefill": [_timed(batch=8, seqlen_q=1024, seqlen_k=1024)],
-        "decode": [_timed(batch=16, seqlen_q=1, seqlen_k=4096)],
+        "prefill": [AttentionRequest(**_TIMED, batch=8, seqlen_q=1024, seqlen_k=1024)],
+        "decode": [AttentionRequest(**_TIMED, batch=16, seqlen_q=1, seqlen_k=4096)],
     },
-    flops=2
-    * field("batch")
-    * field("nhead_q")
-    * field("seqlen_q")
-    * field("seqlen_k")
-    * (field("hdim_q") + field("hdim_v")),
+    flops=2 * SCORES * (field("hdim_q") + field("hdim_v")),
 )

@@ -1,19 +1,18 @@
-"""The fields of a backward pass's kernels."""
+"""The spec of the backward kernels."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
 from attrs import frozen
 
-from rocke.expr import Term, field
 from rocke_family_attention._signature._access import MASK_RUNS
 from rocke_family_attention._signature._forward import canonical_inputs
 from rocke_family_attention._signature._tensors import FLOATS, MAX_SIZE
-from rocke_family_attention._spec._forward import Allowed, AttentionSpec, checked_fields
+from rocke_family_attention._spec._common import Allowed, checked_fields
+from rocke_family_attention._spec._forward import AttentionSpec
 
 _CHOICES: Allowed = {
     "kernel": ("tiled", "scalar"),
@@ -34,24 +33,25 @@ _CHOICES: Allowed = {
 class BackwardSpec:
     """The first fields are choices, and those from `dtype` on follow from the request.
 
-    In the kernel for dq, a workgroup holds some queries and walks the keys. In that for dk and dv,
-    it holds some keys and walks the queries of all the heads that share them.
+    In the kernel for dq, a workgroup holds some queries and loops over the keys. In that for dk and
+    dv, it holds some keys and loops over the queries of all the heads that share them.
 
     Attributes:
         kernel: `tiled` runs on the matrix units. `scalar` has a thread for each result.
-        atom: The rows of the matrix instruction. Each wave, or team of waves, holds so many.
+        atom: The rows of the matrix instruction. Each wave, or warpgroup, holds so many.
         dq_step, dkv_step: The keys, or the queries, of one step.
         dq_buffers, dkv_buffers: The steps that LDS holds.
-        together: One kernel gives both dk and dv. Otherwise each has its own, with half the sums.
+        together: One kernel gives both dk and dv. Otherwise each has its own, with half the
+            accumulators.
         splits: For dk and dv, divide the heads of a group among this many workgroups. More kernels
             add up their results.
         held: What a workgroup holds stays in `registers`, or is read from `lds` at each step.
         direct: Tiles are copied straight to LDS, not staged in registers.
         lean: No staged tile, and no address of one, stays in registers during the math.
         mask_free: The tiles that lie wholly inside the band get a loop of their own.
-        producer: A wave of its own brings the tiles through the copy engine.
-        pingpong: With a producer, the teams of waves take turns at the matrix unit.
-        persistent: For dk and dv, one workgroup for each compute unit loops over the jobs.
+        producer: A wave of its own brings the tiles by TMA.
+        pingpong: With a producer, the warpgroups take turns at the matrix unit.
+        persistent: For dk and dv, one workgroup for each compute unit loops over the work tiles.
         near: Every tile can be reached with 32-bit offsets.
     """
 
@@ -85,7 +85,7 @@ class BackwardSpec:
     inputs: str = attrs.field(default="", converter=canonical_inputs)
 
     def __attrs_post_init__(self) -> None:
-        spec_fields(attrs.asdict(self))
+        backward_spec_fields(attrs.asdict(self))
 
     @property
     def forward(self) -> AttentionSpec:
@@ -106,15 +106,5 @@ class BackwardSpec:
         return f"attention_backward_{self.kernel}_{self.dtype}{head}_{digest}"
 
 
-def spec_fields(spec: object) -> dict[str, Any]:
+def backward_spec_fields(spec: object) -> dict[str, Any]:
     return checked_fields(spec, BackwardSpec, "a backward spec", _CHOICES)
-
-
-EXACT: Mapping[str, Term] = {
-    "dtype": field("dtype"),
-    "inputs": field("inputs"),
-    "group": field("nhead_q") // field("nhead_k"),
-    "capped": field("is_capped"),
-    "dropout": field("dropout_p") > 0,
-}
-"""The fields in which a spec must agree with a request."""

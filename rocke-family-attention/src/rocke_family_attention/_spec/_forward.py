@@ -1,22 +1,18 @@
-"""The fields of an attention kernel."""
+"""The spec of the forward kernels."""
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
 from attrs import frozen
 
-from rocke import SpecError
-from rocke.plugin import choices
 from rocke_family_attention._signature._access import MASK_RUNS
 from rocke_family_attention._signature._forward import canonical_inputs, read_inputs
 from rocke_family_attention._signature._tensors import DATA, MAX_SIZE, PRODUCTS
-
-Allowed = Mapping[str, tuple[object, ...] | range]
+from rocke_family_attention._spec._common import Allowed, checked_fields
 
 MAX_SPLITS = 128
 
@@ -60,16 +56,16 @@ class AttentionSpec:
         k_slices: K comes in this many slices of the head, and a buffer holds one.
         direct: K and V are copied straight to LDS, not staged in registers.
         lean: No staged tile, and no address of one, stays in registers during the math.
-        early_v: V is fetched ahead of K, at the start of a step. Otherwise after the scores.
+        early_v: V is loaded ahead of K, at the start of a step. Otherwise after the scores.
         staggered: V is waited for when it is needed, and not together with K.
         queries: Q is loaded `direct` to the registers that multiply it, gets to those `registers`
             through LDS, or is read from `lds` at each step.
         banks: LDS is `swizzled` or `padded` against bank conflicts.
         interleave: A step's softmax runs beside the product with the values of the step before.
         mask_free: The tiles that lie wholly inside the band get a loop of their own.
-        lazy: The output is rescaled only when a score far exceeds the peak so far.
-        producer: A wave of its own brings Q, K and V through the copy engine.
-        pingpong: With a producer, the teams of waves take turns at the matrix unit.
+        lazy: The output is rescaled only when a score far exceeds its row's maximum so far.
+        producer: A wave of its own brings Q, K and V by TMA.
+        pingpong: With a producer, the warpgroups take turns at the matrix unit.
         persistent: One workgroup for each compute unit loops over the tiles of rows.
         tile_d, tile_dv: The head sizes, rounded up.
         group: The query heads of one KV head.
@@ -121,7 +117,7 @@ class AttentionSpec:
 
     @property
     def dtypes(self) -> dict[str, str]:
-        """Of every tensor that the kernels are given."""
+        """The type of every tensor that the kernels are given."""
         main = {"q": self.dtype, "k": self.kv_dtype, "v": self.kv_dtype, "out": self.out_dtype}
         return main | read_inputs(self.inputs)
 
@@ -131,12 +127,12 @@ class AttentionSpec:
 
     @property
     def transposes_values(self) -> bool:
-        """In a kernel of their own. The copy engine cannot, and an 8-bit atom needs it."""
+        """Whether a kernel first transposes V. An 8-bit atom needs that, and TMA cannot do it."""
         return self.producer and self.products == "fp8"
 
     @property
     def packed(self) -> int:
-        """The heads in a tile of rows. The engine's boxes, of 16 rows or more, hold whole packs."""
+        """The heads in a tile of rows. TMA's boxes, of 16 rows or more, hold whole packs."""
         if self.is_sparse:  # each head has blocks of its own
             return 1
         return math.gcd(self.group, 16) if self.producer else self.group
@@ -156,25 +152,6 @@ class AttentionSpec:
         digest = hashlib.sha256(repr(shared).encode()).hexdigest()[:12]
         tile = f"_d{self.tile_d}_t{self.tile_q}x{self.tile_k}" * (self.kernel == "tiled")
         return f"attention_{self.kernel}_{self.dtype}{tile}_{digest}"
-
-
-def checked_fields(spec: object, kind: type[Any], noun: str, allowed: Allowed) -> dict[str, Any]:
-    """Of a spec of that kind, or of a mapping of some of its fields."""
-    if isinstance(spec, kind):
-        return attrs.asdict(spec)
-    if not isinstance(spec, Mapping):
-        raise SpecError(f"{noun} is a mapping of its fields, not {spec!r:.60}")
-    types = {field.name: type(field.default) for field in attrs.fields(kind)}
-    for name, value in spec.items():
-        if name not in types:
-            raise SpecError(f"{noun} has no field {name!r}; {choices(name, types)}")
-        if type(value) is not types[name]:
-            raise SpecError(f"{name} is {value!r}; pass a value of type {types[name].__name__}")
-        if value not in (known := allowed.get(name, (value,))):
-            if isinstance(known, range):
-                raise SpecError(f"{name} is {value}; it must be {known[0]} to {known[-1]}")
-            raise SpecError(f"{name} {value!r} is not supported; {choices(value, known)}")
-    return dict(spec)
 
 
 def spec_fields(spec: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a spec means on one target: its products, its routes and its LDS. The legality function."""
+"""The forward kernel's traits on one target (its MMAs, copies and LDS), and a spec's legality."""
 
 from __future__ import annotations
 
@@ -10,16 +10,12 @@ from rocke import SpecError
 from rocke.family import ALIGNMENT, stored_type
 from rocke.ir import Scalar, f32, i8
 from rocke.layout import Layout
-from rocke.plugin import dtype_name
-from rocke.target import MmaAtom, SharedMmaAtom, Target
+from rocke.target import SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route, Tile
 from rocke_family_attention._signature._tensors import FP8
+from rocke_family_attention._spec._common import best_atom, check_heads, check_lds, check_registers
 from rocke_family_attention._spec._forward import AttentionSpec, spec_fields
 
-MAX_HEAD = 256
-"""Of the tiled kernel."""
-
-_MAX_SUMS = 256
 _PLACES_KEYS = ("cu_seqlens_k", "seqused_k", "block_table")
 
 
@@ -32,7 +28,7 @@ def validate(fields: Mapping[str, Any], target: Target) -> AttentionSpec:
 def _legal(spec: AttentionSpec, target: Target) -> AttentionSpec:
     """A server meets new lengths all the time, and they lead to the same few specs."""
     if spec.kernel == "tiled":
-        Design(spec, target)
+        Traits(spec, target)
     elif spec.products:
         raise SpecError(f"the scalar kernel has no {spec.products} products")
     elif spec.splits > 1:
@@ -40,95 +36,72 @@ def _legal(spec: AttentionSpec, target: Target) -> AttentionSpec:
     return spec
 
 
-def best_atom(
-    target: Target, dtype: object, rows: int, columns: int, terms: int
-) -> MmaAtom | SharedMmaAtom:
-    """Of so many rows, or with 0 the fewest, the deepest and widest that divides the product.
-
-    If none does, it is the shallowest, so that the product's error names the least remedy.
-    """
-    every: list[MmaAtom | SharedMmaAtom] = [*target.mma_atoms, *target.shared_mma_atoms]
-    name, known = dtype_name(dtype), sorted({atom.formats[0] for atom in every})
-    every = [x for x in every if x.formats == (name, name) and x.shape[1].bit_count() == 1]
-    if not every:
-        raise SpecError(f"{target.name} cannot multiply {name}, only {', '.join(known)}")
-    if not (atoms := [atom for atom in every if rows in (0, atom.shape[0])]):
-        sizes = sorted({atom.shape[0] for atom in every})
-        raise SpecError(f"{target.name} has no {name} atom of {rows} rows, only {sizes}")
-
-    def misfit(atom: MmaAtom | SharedMmaAtom) -> tuple[int, ...]:
-        m, n, k = atom.shape
-        return m, k if terms % k else -k, columns % n > 0, -n
-
-    return min(atoms, key=misfit)
-
-
-class Design:
-    """Of the tiled kernel.
+class Traits:
+    """What a spec comes to in the tiled kernel. Making one refuses a spec that is not legal.
 
     Attributes:
-        of_scores: The product of one slice of the queries and the keys.
-        of_values: That of the weights and the values. The weights go to it in place.
-        dtype: That of the weights.
+        qk: The MMA of one slice of the queries and the keys.
+        pv: The MMA of the weights and the values. The weights go to it in place.
+        dtype: The type of the weights.
     """
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
         self.spec, self.target = spec, target
         # Without fp8 products, fp8 is decoded to bf16, or to the type of Q.
-        of_values = "bf16" if spec.dtype in FP8 and not spec.products else spec.dtype
-        of_scores = "int8" if spec.products == "int8" else of_values
-        self.dtype = stored_type(of_values)
+        pv = "bf16" if spec.dtype in FP8 and not spec.products else spec.dtype
+        qk = "int8" if spec.products == "int8" else pv
+        self.dtype = stored_type(pv)
         self._check_fields()
 
         tile, waves = {"q": spec.tile_q, "k": spec.tile_k}, {"q": spec.waves}
         self.slice = spec.tile_d // spec.k_slices
-        self.of_scores = Mma(
-            best_atom(target, of_scores, spec.atom, spec.tile_k, self.slice),
+        self.qk = Mma(
+            best_atom(target, qk, spec.atom, spec.tile_k, self.slice),
             {**tile, "d": self.slice},
             waves,
             over="d",
             along="k",
         )
-        self.of_values = Mma(
-            best_atom(target, of_values, spec.atom, spec.tile_dv, spec.tile_k),
+        self.pv = Mma(
+            best_atom(target, pv, spec.atom, spec.tile_dv, spec.tile_k),
             {**tile, "dv": spec.tile_dv},
             waves,
             over="k",
             along="dv",
-            terms=self.of_scores.sums,
-            in_turn=1 if spec.v_buffers or not self.of_scores.reader("k") else spec.vector,
+            terms=self.qk.sums,
+            in_turn=1 if spec.v_buffers or not self.qk.reader("k") else spec.vector,
         )
-        self.of_values.operand("q")
+        self.pv.operand("q")
 
         # Before CUDA 13.3, ptxas can give away the registers of a wgmma operand that a loop keeps.
-        if isinstance(self.of_scores.atom, SharedMmaAtom) and spec.queries != "lds":
+        if isinstance(self.qk.atom, SharedMmaAtom) and spec.queries != "lds":
             raise SpecError(f"an atom of {spec.atom} rows reads Q from LDS; set queries to lds")
 
-        stays = spec.queries == "lds" and self._stored("q") == self.of_scores.atom.dtype
-        reader = self.of_scores.reader("q") if stays else self.of_scores.operand("q")
+        stays = spec.queries == "lds" and self._stored("q") == self.qk.atom.dtype
+        reader = self.qk.reader("q") if stays else self.qk.operand("q")
         self.q = self._route("q", {"q": spec.tile_q, "d": self.slice}, reader)
-        self.k = self._route("k", {"k": spec.tile_k, "d": self.slice}, self.of_scores.reader("k"))
-        self.v = self._route(
-            "v", {"k": spec.tile_k, "dv": spec.tile_dv}, self.of_values.reader("dv")
-        )
-        self._check_resources()
+        self.k = self._route("k", {"k": spec.tile_k, "d": self.slice}, self.qk.reader("k"))
+        self.v = self._route("v", {"k": spec.tile_k, "dv": spec.tile_dv}, self.pv.reader("dv"))
+        accumulators = max(len(mma.sums.elements) for mma in (self.qk, self.pv))
+        check_registers(target, self.threads, accumulators, "use more waves or fewer rows")
+        check_lds(target, self.lds_bytes, "use a smaller tile_k or fewer buffers")
 
     def scores(self) -> Tile:
-        """Zeros in the form of a step's."""
-        zeros = self.of_scores.zeros()
+        """Zeros in the form of a step's scores."""
+        zeros = self.qk.zeros()
         return Tile.full(zeros.layout, 0, f32, zeros.width)
 
     @functools.cached_property
     def transposed(self) -> Layout | None:
         """How V lies in LDS, if the atom reads it there and only in rows of keys."""
-        atom, engine, spec = self.of_values.atom, self.target.tensor_copy, self.spec
-        if not (engine and isinstance(atom, SharedMmaAtom)) or atom.can_transpose:
+        atom, tma, spec = self.pv.atom, self.target.tensor_copy, self.spec
+        if not (tma and isinstance(atom, SharedMmaAtom)) or atom.can_transpose:
             return None
-        return self.of_values.in_shared_memory({"k": spec.tile_k, "dv": spec.tile_dv}, "k", engine)
+        return self.pv.in_shared_memory({"k": spec.tile_k, "dv": spec.tile_dv}, "k", tma)
 
     @property
     def q_sizes(self) -> list[int]:
-        """Of the slots that Q passes through or stays in."""
+        """The bytes of the slots that Q passes through or stays in."""
         return [self.q.tile_bytes] * self.spec.k_slices * (self.spec.queries != "direct")
 
     @property
@@ -137,33 +110,33 @@ class Design:
         return [self.k.tile_bytes] * spec.k_buffers + [self.v.tile_bytes] * spec.v_buffers
 
     @functools.cached_property
-    def crew(self) -> Crew:
-        """With a producer. Its channels are for Q, K and V."""
+    def roles(self) -> Crew:
+        """The warp specialisation of a kernel with a producer. It has pipelines for Q, K and V."""
         counts = {self.q: 1, self.k: self.spec.k_buffers, self.v: self.spec.v_buffers}
-        channels = [(count, route.tile_bytes) for route, count in counts.items()]
-        return Crew(self.target, self.of_scores.threads, channels)
+        pipelines = [(count, route.tile_bytes) for route, count in counts.items()]
+        return Crew(self.target, self.qk.threads, pipelines)
 
     @functools.cached_property
-    def outbox(self) -> Outbox | None:
-        """With a producer, for a whole result of 16 bits. It gets the LDS that is left."""
+    def tma_store(self) -> Outbox | None:
+        """With a producer, the TMA store of a whole 16-bit result. It gets the LDS that is left."""
         if self.spec.splits > 1 or (dtype := stored_type(self.spec.out_dtype)).bits != 16:
             return None
-        room = self.target.shared_bytes - self.crew.shared_bytes
-        return Outbox.of(self.target, self.of_values.sums, dtype, "dv", room)
+        room = self.target.shared_bytes - self.roles.shared_bytes
+        return Outbox.of(self.target, self.pv.sums, dtype, "dv", room)
 
     @property
-    def teams(self) -> int:
-        """Each is the waves that execute one matrix instruction."""
-        return self.spec.waves >> len(self.of_scores.atom.acc.wave)
+    def warpgroups(self) -> int:
+        """How many groups of waves there are that execute one matrix instruction together."""
+        return self.spec.waves >> len(self.qk.atom.acc.wave)
 
     @property
     def threads(self) -> int:
-        return self.crew.threads if self.spec.producer else self.of_scores.threads
+        return self.roles.threads if self.spec.producer else self.qk.threads
 
     @property
     def lds_bytes(self) -> int:
         if self.spec.producer:
-            return self.crew.shared_bytes + (self.outbox.bytes if self.outbox else 0)
+            return self.roles.shared_bytes + (self.tma_store.bytes if self.tma_store else 0)
         parts = sum(self.q_sizes), sum(self.ring_sizes)
         return sum(parts) if self.spec.queries == "lds" else max(parts)
 
@@ -174,7 +147,7 @@ class Design:
     def _route(self, tensor: str, shape: dict[str, int], reader: Layout | None) -> Route:
         spec = self.spec
         buffers = {"q": 0, "k": spec.k_buffers, "v": spec.v_buffers}[tensor]
-        dtype, mma = self._stored(tensor), self.of_values if tensor == "v" else self.of_scores
+        dtype, mma = self._stored(tensor), self.pv if tensor == "v" else self.qk
         if tensor != "q" and not reader and not (buffers and dtype == mma.atom.dtype):
             raise SpecError(f"an atom of {spec.atom} rows reads K and V from LDS, in Q's type")
         banks: Literal["padded", "swizzled"] = "padded" if spec.banks == "padded" else "swizzled"
@@ -196,10 +169,7 @@ class Design:
         spec = self.spec
         if "fp32" in (spec.dtype, spec.kv_dtype):
             raise SpecError("the matrix units take 16-bit and 8-bit floats, not fp32")
-        if max(spec.tile_d, spec.tile_dv) > MAX_HEAD:
-            raise SpecError(
-                f"a head of more than {MAX_HEAD} features does not fit in the registers"
-            )
+        check_heads(spec.tile_d, spec.tile_dv)
         if spec.tile_d % spec.k_slices:
             raise SpecError(f"{spec.k_slices} slices do not divide a head of {spec.tile_d}")
         if spec.products and spec.tile_k.bit_count() != 1:
@@ -212,10 +182,10 @@ class Design:
             raise SpecError("ping-pong needs a producer")
 
     def _check_producer(self) -> None:
-        spec, engine = self.spec, self.target.tensor_copy
-        if not engine:
-            raise SpecError(f"{self.target.name} has no copy engine for a producer")
-        rows = engine.period // engine.row_bytes
+        spec, tma = self.spec, self.target.tensor_copy
+        if not tma:
+            raise SpecError(f"{self.target.name} has no TMA for a producer")
+        rows = tma.period // tma.row_bytes
         sizes = {atom.shape[0] for atom in self.target.shared_mma_atoms}
         row_bytes = spec.vector * stored_type(spec.kv_dtype).bytes
         has_lengths = not spec.dtypes.keys().isdisjoint(_PLACES_KEYS)
@@ -226,20 +196,7 @@ class Design:
             (spec.kv_dtype not in FP8 or spec.products, "K and V that are not to be decoded"),
             (not (spec.transposes_values and has_lengths), "dense keys of one length for fp8"),
             (spec.page_rows % rows == 0, f"pages that are a multiple of {rows} keys"),
-            (row_bytes >= engine.alignment, f"rows aligned to {engine.alignment} bytes"),
+            (row_bytes >= tma.alignment, f"rows aligned to {tma.alignment} bytes"),
         ):
             if not holds:
                 raise SpecError(f"a producer needs {need}")
-
-    def _check_resources(self) -> None:
-        target, threads = self.target, self.threads
-        if threads > target.max_threads:
-            raise SpecError(f"{threads} threads > {target.max_threads} cap on {target.name}")
-        sums = max(len(mma.sums.elements) for mma in (self.of_scores, self.of_values))
-        if sums > _MAX_SUMS:
-            raise SpecError(f"{sums} sums a thread > {_MAX_SUMS} cap; use more waves or fewer rows")
-        if self.lds_bytes > target.shared_bytes:
-            raise SpecError(
-                f"LDS budget {self.lds_bytes} > {target.shared_bytes} cap on {target.name}; "
-                "use a smaller tile_k or fewer buffers"
-            )

@@ -28,7 +28,7 @@ _IS_SIMPLE = IS_PLAIN & ~HAS_DROPOUT
 
 
 def _splits() -> Term:
-    """As many as leave a compute unit a few tiles of 128 keys. Causal ones differ in length."""
+    """Splits that leave a compute unit a few tiles of 128 keys. Causal ones differ in length."""
     most = UNITS * where(field("is_banded"), 4, 2)
     splits: Term = 1
     for n in (2, 3, 4, 5, 6, 7, 8, 16):

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from rocke.expr import Condition, Expr, Term, field, gcd, maximum, where
 from rocke.plugin import Candidate
-from rocke_family_attention._program._forward import GROUP, ROWS, row_tiles
+from rocke_family_attention._spec._grids import GROUP, ROWS, row_tiles
 from rocke_family_attention._tuning._facts import IS_DECODED, IS_FP8, SEEN, UNITS
 
 
 def _splits(packed: Expr | int) -> Term:
-    """As many as give each compute unit eight waves, with at least 256 keys each."""
+    """As many splits as give each compute unit eight waves, with at least 256 keys each."""
     waves = row_tiles(field("spec.tile_q"), packed) * field("spec.waves")
     splits: Term = 1
     for parts in (2, 4, 8, 16, 32, 64, 128):

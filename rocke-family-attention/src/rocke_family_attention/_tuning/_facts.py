@@ -1,4 +1,4 @@
-"""The capabilities of a target, and the traits of a request, that the rules of both passes read."""
+"""The facts about a target and about a request that the rules of both passes read."""
 
 from __future__ import annotations
 

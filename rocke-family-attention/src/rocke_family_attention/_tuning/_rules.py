@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rocke.expr import field, where
 from rocke.plugin import RuleSet
-from rocke_family_attention._program._forward import ROWS
 from rocke_family_attention._signature._tensors import IS_PAGED
+from rocke_family_attention._spec._grids import ROWS
 from rocke_family_attention._tuning._facts import (
     BOTH_HEADS,
     HAS_DROPOUT,

@@ -11,14 +11,14 @@ from rocke.plugin import Space
 from rocke.target import Target
 from rocke_family_attention._signature._backward import AttentionBackwardRequest
 from rocke_family_attention._signature._forward import AttentionRequest
-from rocke_family_attention._spec._forward_traits import MAX_HEAD
+from rocke_family_attention._spec._common import MAX_HEAD
 
 _Fields = Mapping[str, Term]
 
 _FEW_ROWS = 64
-"""Of a KV head. With no more, the keys are split."""
+"""With no more rows than this in a KV head, the keys are split."""
 _LEAST_KEYS = 128
-"""Of a split."""
+"""The fewest keys in a split."""
 
 
 def _specs(request: AttentionRequest, target: Target) -> Iterator[tuple[str, _Fields]]:
@@ -35,7 +35,7 @@ def _specs(request: AttentionRequest, target: Target) -> Iterator[tuple[str, _Fi
 
 
 def _decode(request: AttentionRequest, target: Target) -> Iterator[_Fields]:
-    """From half a workgroup for each compute unit to sixteen."""
+    """Splits that give each compute unit from half a workgroup to sixteen."""
     heads, units = request.batch * request.nhead_k, target.compute_units
     possible = [1 << n for n in range(8) if not n or _LEAST_KEYS << n <= request.seqlen_k]
     useful = [n for n in possible if units <= 2 * n * heads <= 32 * units]

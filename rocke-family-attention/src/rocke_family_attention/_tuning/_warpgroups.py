@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rocke.expr import Expr, Term, ceil_div, field, gcd, maximum, where
 from rocke.plugin import RuleSet
-from rocke_family_attention._program._forward import GROUP, row_tiles
 from rocke_family_attention._signature._tensors import IS_PAGED, has
+from rocke_family_attention._spec._grids import GROUP, row_tiles
 from rocke_family_attention._tuning._facts import (
     HAS_DROPOUT,
     HAS_WARPGROUPS,
@@ -54,7 +54,7 @@ def _fills(rows: int) -> Expr:
 def _groups(rows: int) -> dict[str, Term]:
     """The fields of a workgroup of so many rows, which is persistent if that should be faster.
 
-    A new workgroup costs about 90 keys' time, but the hardware deals those out more evenly.
+    A new workgroup costs about 90 keys' time, but the hardware schedules those more evenly.
     Persistent ones take two work tiles at a time, and cannot know which sequences are long. Sparse
     attention is taken to keep a quarter of its blocks.
     """
@@ -67,7 +67,7 @@ def _groups(rows: int) -> dict[str, Term]:
 
 
 def _splits() -> Term:
-    """As many as leave each compute unit one work tile, of at least 256 keys.
+    """As many splits as leave each compute unit one work tile, of at least 256 keys.
 
     Or more, of 8,192: where lengths differ, one long sequence would finish well after the rest.
     """

@@ -10,27 +10,30 @@ from collections.abc import Callable, Mapping
 from attrs import frozen
 
 from rocke.ir import f32, i32
-from rocke.lang import Value, maximum, narrow_finite, schedule_fence, uniform, vector, where
+from rocke.lang import Value, maximum, schedule_fence, uniform, vector, where
 from rocke.layout import Layout, Point, span, steps
-from rocke.tile import SharedTile, Tile, load_tile, reduce, reduce_in_threads, store_tile
+from rocke.tile import SharedTile, Tile, load_tile, reduce, store_tile
 from rocke_family_attention._kernels._backward import _statistics
-from rocke_family_attention._kernels._backward._equations import NO_PEAK, Terms
-from rocke_family_attention._kernels._backward._loaders import Operand
-from rocke_family_attention._kernels._backward._renormalise import meets_peaks, renormalising_steps
-from rocke_family_attention._kernels._backward._work_tile import Job
+from rocke_family_attention._kernels._backward._equations import NO_ROW_MAX, Equations
+from rocke_family_attention._kernels._backward._renormalise import (
+    meets_renormalised,
+    renormalising_steps,
+)
+from rocke_family_attention._kernels._backward._work_tile import WorkTile
 from rocke_family_attention._kernels._softmax import below
-from rocke_family_attention._spec._backward_traits import Design
+from rocke_family_attention._kernels._tiles import Operand, element_at, sum_over_keys
+from rocke_family_attention._spec._backward_traits import BackwardTraits
 from rocke_family_attention._spec._workspace import PARTS, STATISTICS
 
 _VECTOR = 8
 
 Gradients = dict[str, Tile]
-"""The sums so far, by their features."""
+"""The accumulators, by their features."""
 
 
 @frozen(eq=False)
 class Normaliser:
-    """The online softmax's state: each row's highest score, and each thread's part of its total."""
+    """The online softmax's state: each row's highest score, and each thread's part of its sum."""
 
     row_max: Tile
     row_sum: Tile
@@ -38,10 +41,10 @@ class Normaliser:
 
 @frozen(eq=False)
 class Weights:
-    """One step's, and what its `pull - delta` is multiplied by. Dropout negates what it drops."""
+    """One step's P, and what `dP - delta` is multiplied by. Dropout negates what it drops."""
 
     weights: Tile
-    steepness: Tile
+    ds_factor: Tile
 
 
 Weigher = Callable[[Tile, Mapping[str, Operand]], Weights]
@@ -51,7 +54,7 @@ Weigher = Callable[[Tile, Mapping[str, Operand]], Weights]
 class _Step:
     head: Value
     corner: Mapping[str, Value]
-    terms: Terms
+    equations: Equations
     entries: list[Tile]
     masked: bool
 
@@ -65,38 +68,39 @@ def _with_features(rows: Layout, count: int) -> Layout:
 
 
 class Math:
-    """Only masked steps take the peaks off the scores, so a job that has peaks takes no others.
+    """One work tile's math. Only masked steps subtract `row_max`, so renormalising masks all.
 
     Attributes:
-        extra_steps: For the kernel for dq, those of `renormalise`, which come before `settle`.
+        extra_steps: In the kernel for dq, the steps of `renormalise`, which come before `settle`.
     """
 
-    def __init__(self, design: Design, job: Job) -> None:
-        self._design, self._job, self._spec = design, job, design.spec
-        self._queries, self._terms = design.queries, Terms(job.sequence, job.head())
-        self._own = self._measure() if design.own == "q" else {}
-        self.extra_steps = renormalising_steps(design, job) if self._own else None
-        self._has_peaks = (
-            meets_peaks(design, job) if self.extra_steps is None else self.extra_steps > 0
+    def __init__(self, traits: BackwardTraits, work: WorkTile) -> None:
+        self._traits, self._work, self._spec = traits, work, traits.spec
+        self._queries, self._equations = traits.queries, Equations(work.sequence, work.head())
+        self._own = self._measure() if traits.outer == "q" else {}
+        self.extra_steps = renormalising_steps(traits, work) if self._own else None
+        self._is_renormalised = (
+            meets_renormalised(traits, work) if self.extra_steps is None else self.extra_steps > 0
         )
 
     @property
     def masked_steps(self) -> Value:
-        return uniform(where(self._has_peaks, self._job.steps, self._job.masked_steps))
+        return uniform(where(self._is_renormalised, self._work.steps, self._work.masked_steps))
 
     def _measure(self) -> dict[str, Tile]:
         """The statistics of its own queries that need no key."""
-        job, layout = self._job, _with_features(self._queries, self._spec.tile_dv)
-        lse = load_tile(job.sequence.lse().select(h=job.head()).at(q=job.first_row), self._queries)
-        out, dout = (load_tile(job.view(name), layout).to(f32) for name in ("out", "dout"))
+        work, layout = self._work, _with_features(self._queries, self._spec.tile_dv)
+        rows = work.sequence.lse().select(h=work.head()).at(q=work.first_row)
+        lse = load_tile(rows, self._queries)
+        out, dout = (load_tile(work.view(name), layout).to(f32) for name in ("out", "dout"))
         return {
-            "level": lse.each(Terms.level),
+            "lse2": lse.each(Equations.lse2),
             "delta": reduce(out * dout, operator.add, over="dv"),
         }
 
     def empty_normaliser(self) -> Normaliser:
         row_max = Tile.full(self._queries, -math.inf, f32, 1)
-        return Normaliser(row_max, _over_keys(self._design.pairs["d"].zeros()))
+        return Normaliser(row_max, sum_over_keys(self._traits.score_mmas["d"].zeros()))
 
     def renormalise(self, index: Value, old: Normaliser, products: Tile) -> Normaliser:
         """One step of the online softmax."""
@@ -104,111 +108,100 @@ class Math:
         at, scores = _scores(step, products)
         scores = self._is_seen(at).map(where, scores, -math.inf)
         row_max = old.row_max.each(maximum, reduce(scores, maximum, over="k"))
-        decay, weights = (below(x, row_max).each(step.terms.weight) for x in (old.row_max, scores))
-        return Normaliser(row_max, old.row_sum * decay + _over_keys(weights))
+        weight = step.equations.weight
+        decay, weights = (below(x, row_max).each(weight) for x in (old.row_max, scores))
+        return Normaliser(row_max, old.row_sum * decay + sum_over_keys(weights))
 
     def settle(self, found: Normaliser) -> None:
         """Completes the statistics of its own queries, and leaves them in the workspace."""
-        job, own, pick = self._job, self._own, functools.partial(where, self._has_peaks)
-        level = reduce(found.row_sum, operator.add, over="k").each(Terms.level_of_total)
-        own["level"] = level.each(pick, own["level"])
-        own["peak"] = found.row_max.each(lambda highest: pick(Terms.peak(highest), NO_PEAK))
+        work, own, pick = self._work, self._own, functools.partial(where, self._is_renormalised)
+        lse2 = reduce(found.row_sum, operator.add, over="k").each(Equations.lse2_of_sum)
+        own["lse2"] = lse2.each(pick, own["lse2"])
+        own["row_max"] = found.row_max.each(lambda x: pick(Equations.row_max(x), NO_ROW_MAX))
         for name, tile in own.items():
-            store_tile(_statistics.part(job.sequence, job.head(), name).at(q=job.first_row), tile)
+            line = _statistics.part(work.sequence, work.head(), name)
+            store_tile(line.at(q=work.first_row), tile)
 
-    def nothing(self) -> Gradients:
-        return {x: product.zeros() for x, product in self._design.sums.items()}
+    def zeros(self) -> Gradients:
+        return {x: product.zeros() for x, product in self._traits.result_mmas.items()}
 
     def _statistic(self, name: str, tiles: Mapping[str, Operand]) -> Tile:
-        """Of a step's queries."""
+        """One statistic of a step's queries."""
         if self._own:
             return self._own[name]
         shared, count = tiles[STATISTICS], len(self._queries.elements)
         assert isinstance(shared, SharedTile)
-        read, first = shared.reader(self._design.statistics), PARTS.index(name) * count
+        read, first = shared.reader(self._traits.statistics), PARTS.index(name) * count
         return Tile(self._queries, tuple(read([first + n]) for n in range(count)))
 
     def weigher(self, step: Value, *, masked: bool) -> Weigher:
-        """From a step's products and tiles to its weights. What that loads is on its way now."""
+        """Starts a step's loads, and returns a function from its products and tiles to its P."""
         return functools.partial(self._weigh, self._begin(step, masked=masked))
 
     def _begin(self, step: Value, *, masked: bool) -> _Step:
-        job, head = self._job, self._job.head(step)
-        corner = {x: job.position(None if x == self._design.own else step) for x in "qk"}
-        terms = self._terms if self._own else Terms(job.sequence, head)
-        views = (table.select(h=head).at(**corner) for table in job.sequence.tables.values())
-        entries = [load_tile(view, self._design.scores) for view in views]
-        return _Step(head, corner, terms, entries, masked)
+        work, head = self._work, self._work.head(step)
+        corner = {x: work.position(None if x == self._traits.outer else step) for x in "qk"}
+        equations = self._equations if self._own else Equations(work.sequence, head)
+        tables = work.sequence.score_mod.tables.values()
+        views = (table.select(h=head).at(**corner) for table in tables)
+        entries = [load_tile(view, self._traits.scores) for view in views]
+        return _Step(head, corner, equations, entries, masked)
 
     def _weigh(self, step: _Step, products: Tile, tiles: Mapping[str, Operand]) -> Weights:
-        design, job, layout, terms = self._design, self._job, products.layout, step.terms
+        traits, work, layout, equations = self._traits, self._work, products.layout, step.equations
         at, scores = _scores(step, products)
         if step.masked:
-            scores -= self._statistic("peak", tiles)
+            scores -= self._statistic("row_max", tiles)
             if not self._own:
-                schedule_fence()  # or the peaks and the levels are in registers at once
-        weights = scores.each(terms.weight, self._statistic("level", tiles))
-        steepness = weights.each(terms.steepness, products)
-        both = [weights, steepness]
+                schedule_fence()  # or the maxima and the lse are in registers at once
+        weights = scores.each(equations.weight, self._statistic("lse2", tiles))
+        ds_factor = weights.each(equations.ds_factor, products)
+        both = [weights, ds_factor]
         if step.masked:
             both = [self._is_seen(at).map(where, tile, 0) for tile in both]
-        if dropout := job.sequence.dropout:
+        if dropout := work.sequence.dropout:
             head = Tile.full(self._queries, step.head, i32, 1)
-            keeps = dropout.of_tile(layout, head, at["q"], at["k"], paired=design.walked)
+            keeps = dropout.of_tile(layout, head, at["q"], at["k"], paired=traits.inner)
             is_kept = Tile(layout, tuple(vector([keeps(n)]) for n in range(len(layout.elements))))
             both = [is_kept.map(where, tile, -tile) for tile in both]
         return Weights(*both)
 
     def _is_seen(self, at: Mapping[str, Tile]) -> Tile:
-        own, walked = at[self._design.own], at[self._design.walked]
-        elements = own.layout.elements
+        outer, inner = at[self._traits.outer], at[self._traits.inner]
+        elements = outer.layout.elements
 
         @functools.cache
         def band(row: Point) -> Callable[[Value], Value]:
-            return self._job.band(own.registers([elements.index(row)])[0])
+            return self._work.band(element_at(outer, row))
 
-        rows = (element.without(self._design.walked) for element in elements)
-        return walked.each(lambda position: band(next(rows))(position))
+        rows = (element.without(self._traits.inner) for element in elements)
+        return inner.each(lambda position: band(next(rows))(position))
 
     def kept(self, weights: Weights) -> Tile:
         if not self._spec.dropout:
             return weights.weights
         return weights.weights.map(lambda weight: where(weight < 0, 0, weight))
 
-    def changes(
-        self, weights: Weights, pulls: Tile, tiles: Mapping[str, Operand], *, masked: bool
-    ) -> Tile:
-        def change(steepness: Value, pull: Value, delta: Value) -> Value:
-            size, is_kept = (
-                (abs(steepness), steepness > 0) if self._spec.dropout else (steepness, None)
-            )
-            result = self._terms.change(size, pull, delta, is_kept)
-            # Outside the band, a pull may come from memory that holds anything.
-            return where(steepness == 0, 0, result) if masked else result
+    def ds(self, weights: Weights, dp: Tile, tiles: Mapping[str, Operand], *, masked: bool) -> Tile:
+        def of_element(factor: Value, dp: Value, delta: Value) -> Value:
+            size, is_kept = (abs(factor), factor > 0) if self._spec.dropout else (factor, None)
+            result = self._equations.ds(size, dp, delta, is_kept)
+            # Outside the band, dP may come from memory that holds anything.
+            return where(factor == 0, 0, result) if masked else result
 
-        return weights.steepness.each(change, pulls, self._statistic("delta", tiles))
-
-    def rounded(self, terms: Tile, features: str) -> Tile:
-        """As the operand of a sum."""
-        layouts = self._design.sums[features].atom.a, terms.layout
-        fragment = math.gcd(*(len(layout.elements) for layout in layouts))
-        return terms.in_chunks(fragment).map(lambda x: narrow_finite(x, self._design.dtype))
+        return weights.ds_factor.each(of_element, dp, self._statistic("delta", tiles))
 
     def finish(self, gradients: Gradients) -> dict[str, Tile]:
         """The results, by name. A split's parts of them stay in fp32."""
-        design = self._design
-        dtype = design.dtype if design.splits == 1 else f32
+        traits = self._traits
+        dtype = traits.dtype if traits.splits == 1 else f32
         return {
-            name: (gradients[x].in_chunks(2) * self._terms.factor(name)).to(dtype)
-            for x, name in design.results.items()
+            name: (gradients[x].in_chunks(2) * self._equations.factor(name)).to(dtype)
+            for x, name in traits.results.items()
         }
 
 
 def _scores(step: _Step, products: Tile) -> tuple[dict[str, Tile], Tile]:
     """Each product's query and key, and its score."""
     at = {x: Tile.coordinates(products.layout, x, start) for x, start in step.corner.items()}
-    return at, products.each(step.terms.score, at["q"], at["k"], *step.entries)
-
-
-def _over_keys(tile: Tile) -> Tile:
-    return reduce_in_threads(tile, operator.add, over="k").in_chunks(1)
+    return at, products.each(step.equations.score, at["q"], at["k"], *step.entries)

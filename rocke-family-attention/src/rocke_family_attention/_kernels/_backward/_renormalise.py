@@ -1,4 +1,4 @@
-"""Which jobs of the tiled kernels take a peak off their scores. `_terms` says why any does.
+"""Which work tiles take a `row_max` off their scores. `_equations` says why any does.
 
 Every wave of a workgroup finds the same answer, with no barrier.
 """
@@ -25,41 +25,41 @@ from rocke.lang import (
     where,
 )
 from rocke_family_attention._kernels._backward import _statistics
-from rocke_family_attention._kernels._backward._equations import NO_PEAK, is_vast
-from rocke_family_attention._kernels._backward._work_tile import Job
-from rocke_family_attention._spec._backward_traits import Design
+from rocke_family_attention._kernels._backward._equations import NO_ROW_MAX, is_huge
+from rocke_family_attention._kernels._backward._work_tile import WorkTile
+from rocke_family_attention._spec._backward_traits import BackwardTraits
 
 _AT_ONCE = 8
-"""The peaks that a lane loads before it waits for any."""
+"""The maxima that a lane loads before it waits for any."""
 
 
-def renormalising_steps(design: Design, job: Job) -> Value:
-    """A job for dq that holds a vast lse walks twice, first to renormalise all of its rows.
+def renormalising_steps(traits: BackwardTraits, work: WorkTile) -> Value:
+    """A work tile for dq that holds a huge lse loops twice, first to renormalise all its rows.
 
-    These are the steps of that first walk: all of the job's, or none.
+    These are the steps of that first loop: all of the work tile's, or none.
     """
-    lse, last = job.sequence.lse().select(h=job.head()), job.sequence.queries - 1
+    lse, last = work.sequence.lse().select(h=work.head()), work.sequence.queries - 1
     found = const(False, i1)
-    for row in range(0, design.rows, current_target().wave_size):
-        i = minimum(job.first_row + minimum(row + lane_id(), design.rows - 1), last)
-        found |= is_vast(load(lse.locate({"q": i})[0], f32))
-    return uniform(where(any_lane(found), job.steps, 0))
+    for row in range(0, traits.rows, current_target().wave_size):
+        i = minimum(work.first_row + minimum(row + lane_id(), traits.rows - 1), last)
+        found |= is_huge(load(lse.locate({"q": i})[0], f32))
+    return uniform(where(any_lane(found), work.steps, 0))
 
 
-def meets_peaks(design: Design, job: Job) -> Value:
-    """Whether a job that holds keys meets a renormalised query.
+def meets_renormalised(traits: BackwardTraits, work: WorkTile) -> Value:
+    """Whether a work tile of keys meets a renormalised query.
 
-    Of the rows of one job for dq, all are renormalised or none is, so the first tells.
+    Of the rows of one work tile for dq, all are renormalised or none is, so the first tells.
     """
-    first = job.start & -design.dq_rows
+    first = work.start & -traits.dq_rows
 
-    def has_peak(number: Value) -> Value:
-        tile, member = divmod_unsigned(number, job.heads)
-        peaks = _statistics.part(job.sequence, job.head() + member, "peak")
-        return load(peaks.locate({"q": first + tile * design.dq_rows})[0], f32) != NO_PEAK
+    def has_row_max(number: Value) -> Value:
+        tile, member = divmod_unsigned(number, work.heads)
+        maxima = _statistics.part(work.sequence, work.head() + member, "row_max")
+        return load(maxima.locate({"q": first + tile * traits.dq_rows})[0], f32) != NO_ROW_MAX
 
-    tiles = where(job.end > job.start, ceil_div(job.end - first, design.dq_rows), 0)
-    return _any(tiles * job.heads, has_peak)
+    tiles = where(work.end > work.start, ceil_div(work.end - first, traits.dq_rows), 0)
+    return _any(tiles * work.heads, has_row_max)
 
 
 def _any(count: Value, test: Callable[[Value], Value]) -> Value:

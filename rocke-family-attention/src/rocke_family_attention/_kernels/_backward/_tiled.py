@@ -1,46 +1,42 @@
 """The kernels on the matrix units: which waves do what, and when. No count or barrier is here.
 
-    take | scores, pulls | weights | changes | sums | put back
+    wait | scores, dP | P | dS | dq, or dk and dv | release
 
-Where products are asynchronous, the weights are computed while the pulls are multiplied. In
-ping-pong, a team holds the turn while it starts products, and never during its other work.
+Where products are asynchronous, P is computed while dP is multiplied. In ping-pong, a
+warpgroup holds the turn while it starts products, and never during its other work.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from math import prod
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rocke.ir import KernelDef
-from rocke.lang import (
-    KernelBuilder,
-    Value,
-    afresh,
-    loop,
-    schedule_fence,
-    schedule_interleaved,
+from rocke.lang import KernelBuilder, Value, afresh, loop, schedule_fence, schedule_interleaved
+from rocke.tile import Channel, Slot, Turns, shared_memory, store_tile
+from rocke_family_attention._kernels._backward._loaders import (
+    Loader,
+    TmaLoader,
+    UniformLoader,
+    produce_tiles,
 )
-from rocke.tile import Channel, Slot, Turns, shared_memory, store_coalesced, store_tile
-from rocke_family_attention._kernels._backward._loaders import Delivery, Feed, Fetching, send
 from rocke_family_attention._kernels._backward._math import Gradients, Math, Normaliser, Weigher
-from rocke_family_attention._kernels._backward._work_tile import Job, Share, count_jobs
+from rocke_family_attention._kernels._backward._work_tile import WorkTile, each_work_tile
 from rocke_family_attention._kernels._parameters import Parameters
-from rocke_family_attention._kernels._tile_scheduler import each_job, each_turn
-from rocke_family_attention._spec._backward_traits import Design
+from rocke_family_attention._kernels._tiles import as_operand, store_result
+from rocke_family_attention._spec._backward_traits import BackwardTraits
 
-_Carried = TypeVar("_Carried")
-_Feed = TypeVar("_Feed", bound=Feed[Any])
-_Lines = dict[str, Any]
-_State = tuple[Gradients, _Lines]
+_Loader = TypeVar("_Loader", bound=Loader[Any])
+_Pipelines = dict[str, Any]
+_State = tuple[Gradients, _Pipelines]
 
 
-def build_tiled(name: str, design: Design) -> KernelDef:
-    with KernelBuilder(name, threads=design.threads, target=design.target) as builder:
-        parameters = Parameters(builder, design.spec.forward)
-        (_with_producer if design.spec.producer else _alone)(design, parameters)
+def build_tiled(name: str, traits: BackwardTraits) -> KernelDef:
+    with KernelBuilder(name, threads=traits.threads, target=traits.target) as builder:
+        parameters = Parameters(builder, traits.spec.forward)
+        (_warp_specialised if traits.spec.producer else _uniform)(traits, parameters)
     return builder.kernel
 
 
@@ -48,153 +44,132 @@ def _afresh_if(condition: bool) -> contextlib.AbstractContextManager[None]:
     return afresh() if condition else contextlib.nullcontext()
 
 
-def _alone(design: Design, parameters: Parameters) -> None:
-    def differentiate(job: Job, memory: Slot) -> Slot:
-        # An address that this shared with the walk would stay in a register while it renormalises.
-        with _afresh_if(design.own == "q"):
-            math = Math(design, job)
-            if design.own == "q" and design.spec.held == "lds":
+def _uniform(traits: BackwardTraits, parameters: Parameters) -> None:
+    def differentiate(work: WorkTile, memory: Slot) -> Slot:
+        # An address that this shared with the loop would stay in a register while it renormalises.
+        with _afresh_if(traits.outer == "q"):
+            math = Math(traits, work)
+            if traits.outer == "q" and traits.spec.held == "lds":
                 schedule_fence()  # or out, dout and the held tiles are all in registers at once
-            feed = Fetching(design, job, memory, math.extra_steps)
-        gradients, feed = _walk(design, job, math, feed, Turns(1))
-        memory = feed.close()
+            loader = UniformLoader(traits, work, memory, math.extra_steps)
+        gradients, loader = _mainloop(traits, work, math, loader, Turns(1))
+        memory = loader.close()
         with afresh():
             for name, tile in math.finish(gradients).items():
-                if prod(tile.layout.shape.values()) * tile.dtype.bytes <= memory.size:
-                    memory = store_coalesced(job.destination(name), tile, memory)
-                else:
-                    store_tile(job.destination(name), tile)
+                memory = store_result(work.destination(name), tile, memory)
         return memory
 
-    _each_job(design, parameters, differentiate, shared_memory(design.lds_bytes))
+    each_work_tile(traits, parameters, differentiate, shared_memory(traits.lds_bytes))
 
 
-def _with_producer(design: Design, parameters: Parameters) -> None:
-    memory = {name: outbox.allocate() for name, outbox in design.outboxes.items()}
+def _warp_specialised(traits: BackwardTraits, parameters: Parameters) -> None:
+    memory = {name: tma_store.allocate() for name, tma_store in traits.tma_stores.items()}
 
-    def produce(channels: Sequence[Channel]) -> None:
-        _each_job(design, parameters, lambda job, c: send(design, job, c), channels)
+    def produce(pipelines: Sequence[Channel]) -> None:
+        each_work_tile(traits, parameters, functools.partial(produce_tiles, traits), pipelines)
 
-    def consume(channels: Sequence[Channel], _: Slot) -> None:
-        turns = Turns(design.teams if design.spec.pingpong else 1)
+    def consume(pipelines: Sequence[Channel], _: Slot) -> None:
+        turns = Turns(traits.warpgroups if traits.spec.pingpong else 1)
 
-        def differentiate(job: Job, channels: Sequence[Channel]) -> Sequence[Channel]:
-            math = Math(design, job)
-            gradients, feed = _walk(design, job, math, Delivery(design, job, channels), turns)
-            channels = feed.close()
+        def differentiate(work: WorkTile, pipelines: Sequence[Channel]) -> Sequence[Channel]:
+            math, loader = Math(traits, work), TmaLoader(traits, work, pipelines)
+            gradients, loader = _mainloop(traits, work, math, loader, turns)
+            pipelines = loader.close()
             # With fresh addresses here, ptxas makes a persistent kernel's loop 4% slower.
-            with _afresh_if(not design.is_persistent):
+            with _afresh_if(not traits.is_persistent):
                 for name, tile in math.finish(gradients).items():
                     if name in memory:
-                        design.outboxes[name].store(memory[name], job.mapped(name), tile)
+                        traits.tma_stores[name].store(memory[name], work.mapped(name), tile)
                     else:
-                        store_tile(job.destination(name), tile)
-            return channels
+                        store_tile(work.destination(name), tile)
+            return pipelines
 
-        _each_job(design, parameters, differentiate, channels)
-        for outbox in design.outboxes.values():
-            outbox.close()
+        each_work_tile(traits, parameters, differentiate, pipelines)
+        for tma_store in traits.tma_stores.values():
+            tma_store.close()
 
-    design.crew.run(produce, consume)
-
-
-def _each_job(
-    design: Design,
-    parameters: Parameters,
-    body: Callable[[Job, _Carried], _Carried],
-    carried: _Carried,
-) -> None:
-    """A job that meets nothing writes zeros."""
-    is_packed = "cu_seqlens_q" in parameters
-
-    def run(number: Value, carried: _Carried) -> _Carried:
-        share = Share(design, parameters, number)
-
-        def differentiate(row: Value, carried: _Carried) -> _Carried:
-            return body(Job(design, share, row), carried)
-
-        rows = share.first_row, share.stride, share.count
-        return each_turn(*rows, differentiate, carried, is_packed=is_packed)
-
-    jobs = count_jobs(design, parameters)
-    each_job(parameters, jobs, run, carried, persistent=design.is_persistent)
+    traits.roles.run(produce, consume)
 
 
-def _walk(
-    design: Design, job: Job, math: Math, feed: _Feed, turns: Turns
-) -> tuple[Gradients, _Feed]:
+def _mainloop(
+    traits: BackwardTraits, work: WorkTile, math: Math, loader: _Loader, turns: Turns
+) -> tuple[Gradients, _Loader]:
     def step(index: Value, state: _State, *, masked: bool) -> _State:
-        own, weigh = feed.resumed(state[1]), math.weigher(index, masked=masked)
-        return _step(design, math, own, turns, weigh, state[0], masked), own.state
+        own, weigh = loader.resumed(state[1]), math.weigher(index, masked=masked)
+        return _step(traits, math, own, turns, weigh, state[0], masked), own.state
 
-    lines = _renormalise(design, math, feed) if design.own == "q" else feed.state
-    state, middle = (math.nothing(), lines), math.masked_steps
-    if design.spec.mask_free:
+    pipelines = _renormalise(traits, math, loader) if traits.outer == "q" else loader.state
+    state, middle = (math.zeros(), pipelines), math.masked_steps
+    if traits.spec.mask_free:
         state = loop(middle, functools.partial(step, masked=True), state)
-        state = loop(job.steps, functools.partial(step, masked=False), state, start=middle)
+        state = loop(work.steps, functools.partial(step, masked=False), state, start=middle)
     else:
-        state = loop(job.steps, functools.partial(step, masked=True), state)
-    return state[0], feed.resumed(state[1])
+        state = loop(work.steps, functools.partial(step, masked=True), state)
+    return state[0], loader.resumed(state[1])
 
 
-def _renormalise(design: Design, math: Math, feed: Feed[Any]) -> _Lines:
-    """A walk for the scores alone, which gives the queries their peaks. Mostly it has no steps."""
+def _renormalise(traits: BackwardTraits, math: Math, loader: Loader[Any]) -> _Pipelines:
+    """A loop over the scores alone, which finds each `row_max`. Mostly it has no steps."""
 
-    def step(index: Value, state: tuple[Normaliser, _Lines]) -> tuple[Normaliser, _Lines]:
-        own = feed.resumed(state[1])
-        tiles = own.take()
-        products = design.pairs["d"].start(own.held["d"], tiles["d"]).result()
+    def step(index: Value, state: tuple[Normaliser, _Pipelines]) -> tuple[Normaliser, _Pipelines]:
+        own = loader.resumed(state[1])
+        tiles = own.wait()
+        products = traits.score_mmas["d"].start(own.held["d"], tiles["d"]).result()
         for x, tile in tiles.items():
-            own.put_back(x, tile)
+            own.release(x, tile)
         schedule_fence()  # or the mask's tests are all made first, and crowd the scalar registers
         return math.renormalise(index, state[0], products), own.state
 
     assert math.extra_steps is not None
     with contextlib.ExitStack() as addresses:
         addresses.enter_context(afresh())
-        found, lines = loop(math.extra_steps, step, (math.empty_normaliser(), feed.state))
-        if design.spec.producer:  # Its consumers have the registers to keep the prologue's.
+        found, pipelines = loop(math.extra_steps, step, (math.empty_normaliser(), loader.state))
+        if traits.spec.producer:  # Its consumers have the registers to keep the prologue's.
             addresses.close()
         math.settle(found)
-    feed.is_before_walk = False
-    return lines
+    loader.is_renormalising = False
+    return pipelines
 
 
 def _step(
-    design: Design,
+    traits: BackwardTraits,
     math: Math,
-    feed: Feed[Any],
+    loader: Loader[Any],
     turns: Turns,
     weigh: Weigher,
-    sums: Gradients,
+    accumulators: Gradients,
     masked: bool,
 ) -> Gradients:
-    tiles = feed.take()
+    tiles = loader.wait()
     turns.wait()
     schedule_fence()
-    pairs = {x: mma.start(feed.held[x], tiles[x], paced=True) for x, mma in design.pairs.items()}
+    score_products = {
+        x: mma.start(loader.held[x], tiles[x], paced=True) for x, mma in traits.score_mmas.items()
+    }
     turns.give()
 
-    weights, terms = weigh(pairs["d"].result(), tiles), {}
-    if "dv" in design.sums:
-        terms["dv"] = math.rounded(math.kept(weights), "dv")
-    if "d" in design.sums:
+    weights, operands = weigh(score_products["d"].result(), tiles), {}
+    if "dv" in traits.result_mmas:
+        operands["dv"] = as_operand(math.kept(weights), traits.result_mmas["dv"], traits.dtype)
+    if "d" in traits.result_mmas:
         schedule_interleaved(0, exponentials=0)
-        pulls = pairs["dv"].result()
-        if "dv" not in design.sums:
-            feed.put_back("dv", tiles.pop("dv"))
-        terms["d"] = math.rounded(math.changes(weights, pulls, tiles, masked=masked), "d")
+        dp = score_products["dv"].result()
+        if "dv" not in traits.result_mmas:
+            loader.release("dv", tiles.pop("dv"))
+        ds = math.ds(weights, dp, tiles, masked=masked)
+        operands["d"] = as_operand(ds, traits.result_mmas["d"], traits.dtype)
 
     turns.wait()
     schedule_fence()
     products = {
-        x: design.sums[x].start(tile, tiles[x], sums[x], paced=True) for x, tile in terms.items()
+        x: traits.result_mmas[x].start(tile, tiles[x], accumulators[x], paced=True)
+        for x, tile in operands.items()
     }
     turns.give()
     for x in [x for x in tiles if x not in products]:
-        feed.put_back(x, tiles[x])
+        loader.release(x, tiles[x])
     gradients = {}
     for x, product in products.items():
         gradients[x] = product.result()
-        feed.put_back(x, tiles[x])
+        loader.release(x, tiles[x])
     return gradients

@@ -1,8 +1,10 @@
-"""One workgroup's part of the problem: the rows that it holds, and the tiles that they meet."""
+"""A work tile of the backward pass: the rows that it holds, and the tiles that they meet."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 from attrs import evolve
 
@@ -10,79 +12,80 @@ from rocke.ir import i32
 from rocke.lang import Value, ceil_div, const, divmod_unsigned, maximum, minimum, uniform, where
 from rocke.tile import Mapped, TensorView
 from rocke_family_attention._kernels._backward import _statistics
-from rocke_family_attention._kernels._backward._partials import partials
-from rocke_family_attention._kernels._forward._tma import locate
-from rocke_family_attention._kernels._forward._work_tile import between
+from rocke_family_attention._kernels._k_loop import between
 from rocke_family_attention._kernels._parameters import Parameters
+from rocke_family_attention._kernels._partials import gradient_partials
 from rocke_family_attention._kernels._sequence import Sequence
-from rocke_family_attention._kernels._tile_scheduler import long_then_short
+from rocke_family_attention._kernels._tile_scheduler import long_then_short, schedule
 from rocke_family_attention._signature._forward import TENSORS
 from rocke_family_attention._signature._tensors import primal
-from rocke_family_attention._spec._backward_traits import FEATURES, Design
+from rocke_family_attention._spec._backward_traits import FEATURES, BackwardTraits
 from rocke_family_attention._spec._workspace import RUN, STATISTICS
 
+_Carried = TypeVar("_Carried")
+
 _ABREAST = 8
-"""Up to so many heads take their tiles side by side: the last long jobs then start early enough,
+"""Up to so many heads take their tiles side by side: the last long ones then start early enough,
 and the cache still holds what the running ones share."""
 
 
-def count_jobs(design: Design, parameters: Parameters) -> Value:
-    heads = parameters.fact("batch") * parameters.fact(f"nhead_{design.own}")
-    return heads * design.splits * _count_tiles(design, parameters)
+def _count_work_tiles(traits: BackwardTraits, parameters: Parameters) -> Value:
+    heads = parameters.fact("batch") * parameters.fact(f"nhead_{traits.outer}")
+    return heads * traits.splits * _count_tiles(traits, parameters)
 
 
-def _count_tiles(design: Design, parameters: Parameters) -> Value:
-    return ceil_div(parameters.fact(f"seqlen_{design.own}"), design.rows)
+def _count_tiles(traits: BackwardTraits, parameters: Parameters) -> Value:
+    return ceil_div(parameters.fact(f"seqlen_{traits.outer}"), traits.rows)
 
 
-class Share:
-    """What a job's number stands for: a sequence, some heads, and the first of its rows.
+class _Coordinates:
+    """What a work tile's number stands for: a sequence, some heads, and the first of its rows.
 
     Attributes:
         count: The sequence's rows.
-        stride: The rows of one sequence that the jobs span between them.
+        stride: The rows of one sequence that the work tiles span between them.
     """
 
-    def __init__(self, design: Design, parameters: Parameters, number: Value) -> None:
-        holds_queries, tiles = design.own == "q", _count_tiles(design, parameters)
-        heads, group = parameters.fact(f"nhead_{design.own}") * design.splits, design.spec.group
+    def __init__(self, traits: BackwardTraits, parameters: Parameters, number: Value) -> None:
+        holds_queries, tiles = traits.outer == "q", _count_tiles(traits, parameters)
+        heads, group = parameters.fact(f"nhead_{traits.outer}") * traits.splits, traits.spec.group
         every = parameters.fact("batch") * heads
-        abreast = const(1, i32) if design.is_persistent else minimum(every & -every, _ABREAST)
+        abreast = const(1, i32) if traits.is_persistent else minimum(every & -every, _ABREAST)
         rest, within = divmod_unsigned(number, abreast)
         rest, tile = divmod_unsigned(rest, tiles)
         batch, head = map(uniform, divmod_unsigned(rest * abreast + within, heads))
-        self.heads = 1 if holds_queries else group // design.splits
-        self.first_head, self.split = head * self.heads, head % design.splits
+        self.heads = 1 if holds_queries else group // traits.splits
+        self.first_head, self.split = head * self.heads, head % traits.splits
         self.sequence = Sequence(parameters, batch, self.first_head // group)
         self.count = self.sequence.queries if holds_queries else self.sequence.keys
 
         # Under a causal mask the last queries and the first keys have the most work, so they start
         # first.
-        tile = long_then_short(tile, tiles) if design.is_persistent else tile
-        self.first_row = uniform(tiles - 1 - tile if holds_queries else tile) * design.rows
-        self.stride = tiles * design.rows
+        tile = long_then_short(tile, tiles) if traits.is_persistent else tile
+        self.first_row = uniform(tiles - 1 - tile if holds_queries else tile) * traits.rows
+        self.stride = tiles * traits.rows
 
 
-class Job:
-    """The walk starts with the tiles at the band's far edge, and then goes round to the near one.
+class WorkTile:
+    """One work tile. Its loop starts at the band's far edge, and then goes round to the near one.
 
     So only its first `masked_steps` meet an edge. Keys meet each tile once for each of their heads.
 
     Attributes:
-        start, end: The positions that it walks.
+        start, end: The positions that it loops over.
     """
 
-    def __init__(self, design: Design, share: Share, first_row: Value) -> None:
-        self.sequence, self.first_row, self._count = share.sequence, first_row, share.count
-        self._design, self._parameters = design, share.sequence.parameters
-        self.heads, self._first_head, self._split = share.heads, share.first_head, share.split
-        self._reach = self.sequence.span if design.own == "q" else self.sequence.audience
-        self._plan_walk(first_row, minimum(first_row + design.rows, self._count) - 1)
+    def __init__(self, traits: BackwardTraits, at: _Coordinates, first_row: Value) -> None:
+        self.sequence, self.first_row, self._count = at.sequence, first_row, at.count
+        self._traits, self._parameters = traits, at.sequence.parameters
+        self.heads, self._first_head, self._split = at.heads, at.first_head, at.split
+        self._reach = self.sequence.key_range if traits.outer == "q" else self.sequence.query_range
+        self._plan_loop(first_row, minimum(first_row + traits.rows, self._count) - 1)
 
-    def _plan_walk(self, first: Value, last: Value) -> None:
-        depth, (start, end) = self._design.step, self._reach(first, last)
+    def _plan_loop(self, first: Value, last: Value) -> None:
+        depth, (start, end) = self._traits.step, self._reach(first, last)
         # Neighbouring queries share a load of statistics, and neighbouring keys their random words.
-        multiple = RUN if self._design.walked == "q" else 1 + self._design.spec.dropout
+        multiple = RUN if self._traits.inner == "q" else 1 + self._traits.spec.dropout
         start = where(end > start, start & -multiple, start)
         self.start, self.end = uniform(start), uniform(end)
         self._tiles = ceil_div(self.end - self.start, depth)
@@ -99,14 +102,14 @@ class Job:
         if step is None:
             return self.first_row
         tile = divmod_unsigned(step, self.heads)[0] + self._far
-        return self.start + where(tile < self._tiles, tile, tile - self._tiles) * self._design.step
+        return self.start + where(tile < self._tiles, tile, tile - self._tiles) * self._traits.step
 
     def head(self, step: Value | None = None) -> Value:
         """A step's query head, or the first."""
         return self._first_head + (0 if step is None else divmod_unsigned(step, self.heads)[1])
 
     def band(self, row: Value) -> Callable[[Value], Value]:
-        """Whether one of its rows meets a position of the walk."""
+        """Whether one of its rows meets a position of the loop."""
         start, end = self._reach(row, row)
         return between(start, minimum(end, self.end))
 
@@ -125,22 +128,38 @@ class Job:
         else:
             axis, head, start, end = self._part(tensor, step)
             whole = self._parameters.view(tensor, FEATURES[tensor])
-            own = evolve(whole, near=self._design.spec.near).select(b=self.sequence.batch, **head)
+            own = evolve(whole, near=self._traits.spec.near).select(b=self.sequence.batch, **head)
             view = own.limit(**{axis: end}).at(**{axis: start})
         return view if step is None else view.when(step < self.steps)
 
     def destination(self, result: str) -> TensorView:
-        """Of the result, or of a split's part of it."""
-        if self._design.splits == 1:
+        """Its rows of the result, or of a split's part of it."""
+        if self._traits.splits == 1:
             return self.view(result)
-        parts = partials(self.sequence, self._design.spec, FEATURES[result])
+        parts = gradient_partials(self.sequence, self._traits.spec, FEATURES[result])
         return parts.select(split=self._split).at(k=self.first_row)
 
     def mapped(self, tensor: str, step: Value | None = None) -> Mapped:
-        """`view`, for the copy engine."""
+        """`view`, for TMA."""
         if tensor == STATISTICS:
             return _statistics.mapped(self.sequence, self.head(step), self.position(step))
         parameters, (axis, head, start, end) = self._parameters, self._part(tensor, step)
         entry = const(0, i32) if "cu_seqlens_q" in parameters else self.sequence.batch
-        place = locate(parameters, tensor, axis, entry, start, end)
+        place = parameters.in_map(tensor, axis, entry, start, end)
         return Mapped(parameters.map(tensor), {FEATURES[tensor]: 0, **head, **place})
+
+
+def each_work_tile(
+    traits: BackwardTraits,
+    parameters: Parameters,
+    body: Callable[[WorkTile, _Carried], _Carried],
+    carried: _Carried,
+) -> None:
+    """Runs `body` on each of this workgroup's work tiles. One that meets nothing writes zeros."""
+
+    def run(at: _Coordinates, row: Value, carried: _Carried) -> _Carried:
+        return body(WorkTile(traits, at, row), carried)
+
+    count = _count_work_tiles(traits, parameters)
+    locate = functools.partial(_Coordinates, traits, parameters)
+    schedule(parameters, count, locate, run, carried, persistent=traits.is_persistent)

@@ -12,17 +12,18 @@ import math
 from rocke.ir import KernelDef, f32, i1, i32
 from rocke.lang import Value, branch, const, load, loop, maximum, minimum, store, where
 from rocke.target import Target
-from rocke_family_attention._kernels._eight_bit._operands import Prepared, Quantised, has_key_biases
+from rocke_family_attention._kernels._eight_bit._operands import Prepared, Quantised
 from rocke_family_attention._kernels._parameters import Parameters
 from rocke_family_attention._kernels._per_element import build_each
 from rocke_family_attention._kernels._sequence import Sequence
 from rocke_family_attention._kernels._sparse._block_tables import BlockRow
 from rocke_family_attention._spec._forward import AttentionSpec
+from rocke_family_attention._spec._grids import OVER_KEYS
+from rocke_family_attention._spec._workspace import has_key_biases
 
 FAINT = -512.0
 """Masks of floats hide keys with finite biases too, such as -1e3, -1e4 or the lowest float."""
 
-OVER_KEYS = ("batch", "nhead_k", "key_stride")
 
 _AT_ONCE = 8
 """The queries whose entries a thread loads before it waits for any."""
@@ -30,12 +31,12 @@ _AT_ONCE = 8
 
 def in_band(sequence: Sequence) -> tuple[Value, Value]:
     """The keys that are there and in some query's band, as a half-open range."""
-    start, end = sequence.span(const(0, i32), sequence.queries - 1)
+    start, end = sequence.key_range(const(0, i32), sequence.queries - 1)
     return start, minimum(end, sequence.held(sequence.cache("k")))
 
 
 def key_bias(sequence: Sequence, j: Value) -> Value:
-    """Of any key. The sequence's parameters are `Quantised`."""
+    """The bias of any key. The sequence's parameters are `Quantised`."""
     start, end = in_band(sequence)
     is_inside = (j >= start) & (j < end)
     if not has_key_biases(sequence.parameters.spec):
@@ -44,7 +45,7 @@ def key_bias(sequence: Sequence, j: Value) -> Value:
     return branch(is_inside, lambda: load(address, f32), lambda: const(-math.inf, f32))
 
 
-def build_key_biases(spec: AttentionSpec, target: Target) -> KernelDef:
+def build_key_biases(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     """A thread searches the queries of a key's heads, and skips the rest once one sees it."""
 
     def body(parameters: Parameters, batch: Value, kv_head: Value, first: Value) -> None:
@@ -60,18 +61,18 @@ def build_key_biases(spec: AttentionSpec, target: Target) -> KernelDef:
         start, end = in_band(sequence)
         loop(end, leave, None, start=start + first, step=parameters.fact("key_stride"))
 
-    return build_each(f"{spec.name}_biases", spec, target, OVER_KEYS, body)
+    return build_each(name, spec, target, OVER_KEYS, body)
 
 
 def _search(sequence: Sequence, head: Value, j: Value, bias: Value) -> Value:
     """The last queries come first, since under a causal mask they see the most."""
-    parameters, zero = sequence.parameters, const(0, f32)
+    parameters, mod, zero = sequence.parameters, sequence.score_mod, const(0, f32)
 
     def of_query(i: Value) -> Value:
-        return sequence.score(zero, i, j, zero, *sequence.entries(i, j, head))
+        return mod.score(zero, i, j, *[zero] * len(mod.per_head), *mod.entries(i, j, head))
 
     def among(start: Value, end: Value, bias: Value) -> Value:
-        if not sequence.tables:
+        if not mod.tables:
             return where(end > start, 0, bias)
 
         def some(done: Value, bias: Value) -> Value:
@@ -87,7 +88,7 @@ def _search(sequence: Sequence, head: Value, j: Value, bias: Value) -> Value:
         count = where(varies, end - start, minimum(end - start, 1))
         return loop(where(bias < FAINT, count, 0), some, bias, step=_AT_ONCE)
 
-    start, end = sequence.audience(j, j)
+    start, end = sequence.query_range(j, j)
     if not parameters.spec.is_sparse:
         return among(start, end, bias)
     size = parameters.fact("block_q")

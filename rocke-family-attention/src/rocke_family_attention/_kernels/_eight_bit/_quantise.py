@@ -1,4 +1,4 @@
-"""The kernels that prepare operands for 8-bit products. `_prepared` says where those go."""
+"""The kernels that prepare operands for 8-bit products. `_operands` says where those go."""
 
 from __future__ import annotations
 
@@ -41,22 +41,18 @@ from rocke.tile import (
     wait,
 )
 from rocke_family_attention._kernels._eight_bit._key_biases import FAINT, in_band, key_bias
-from rocke_family_attention._kernels._eight_bit._operands import (
-    BLOCK,
-    MEAN_PARTS,
-    Prepared,
-    Quantised,
-    value_tile,
-)
+from rocke_family_attention._kernels._eight_bit._operands import Prepared, Quantised, value_tile
 from rocke_family_attention._kernels._parameters import Parameters
-from rocke_family_attention._kernels._per_element import THREADS
 from rocke_family_attention._kernels._sequence import Sequence
+from rocke_family_attention._spec._common import along
 from rocke_family_attention._spec._forward import AttentionSpec
-from rocke_family_attention._spec._forward_traits import Design
+from rocke_family_attention._spec._forward_traits import Traits
+from rocke_family_attention._spec._grids import THREADS
+from rocke_family_attention._spec._workspace import BLOCK, MEAN_PARTS
 
 _LARGEST = 127
-_LEAST_PEAK = 2.0**-100
-"""Of a block, so that its scale has a reciprocal."""
+_LEAST_AMAX = 2.0**-100
+"""The least that a block's largest magnitude counts as, so that its scale has a reciprocal."""
 
 
 def _indices(*counts: Value | int) -> list[Value]:
@@ -69,7 +65,7 @@ def _indices(*counts: Value | int) -> list[Value]:
 
 
 def _scratch(spec: AttentionSpec, target: Target) -> Slot:
-    """For one row or one column of a block, from each wave."""
+    """LDS for one row or one column of a block, from each wave."""
     return shared_memory(THREADS // target.wave_size * max(spec.tile_d, BLOCK) * f32.bytes)
 
 
@@ -88,25 +84,17 @@ def _count_of_keys(sequence: Sequence, part: Value | int) -> Value:
     return sequence.parameters.scratch("k_counts") + _part_number(sequence, part) * f32.bytes
 
 
-def _along(block: Layout, axis: str) -> Layout:
-    """One axis of a block, as the threads that hold the block need it."""
-    (other,) = block.shape.keys() - {axis}
-    lane, wave = ([basis.without(other) for basis in bases] for bases in (block.lane, block.wave))
-    register = [basis for basis in block.register if other not in basis]
-    return Layout({axis: block.shape[axis]}, register, lane, wave)
-
-
 def _biases(made: Sequence, block: Layout, first: Value) -> Tile:
-    return Tile.coordinates(_along(block, "k"), "k", first).each(functools.partial(key_bias, made))
+    return Tile.coordinates(along(block, "k"), "k", first).each(functools.partial(key_bias, made))
 
 
 def _only(data: Tile, is_wanted: Tile) -> Tile:
     return data.map(lambda x, wanted: where(wanted, x, 0), is_wanted)
 
 
-def build_sums(spec: AttentionSpec, target: Target) -> KernelDef:
+def build_sums(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     """Each workgroup adds up and counts its part of one head's keys, of those plainly seen."""
-    with KernelBuilder(f"{spec.name}_sums", threads=THREADS, target=target) as builder:
+    with KernelBuilder(name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
         batch, head, part = _indices(parameters.fact("nhead_k"), MEAN_PARTS)
         given, made = (Sequence(x, batch, head) for x in (parameters, Quantised(parameters)))
@@ -118,7 +106,7 @@ def build_sums(spec: AttentionSpec, target: Target) -> KernelDef:
             is_seen = _biases(made, layout, first) >= FAINT
             return sums[0] + _only(data, is_seen), sums[1] + is_seen.to(f32)
 
-        zeros = Tile.full(layout, 0, f32), Tile.full(_along(layout, "k"), 0, f32, 1)
+        zeros = Tile.full(layout, 0, f32), Tile.full(along(layout, "k"), 0, f32, 1)
         total, count = loop(end, add, zeros, start=start + part * BLOCK, step=MEAN_PARTS * BLOCK)
         total, scratch = reduce_across_waves(total, operator.add, _scratch(spec, target), over="k")
         count, _ = reduce_across_waves(count, operator.add, scratch, over="k")
@@ -128,15 +116,15 @@ def build_sums(spec: AttentionSpec, target: Target) -> KernelDef:
 
 
 def _mean_key(sequence: Sequence, block: Layout) -> Tile:
-    parts, layout = range(MEAN_PARTS), _along(block, "d")
+    parts, layout = range(MEAN_PARTS), along(block, "d")
     first, *others = (load_tile(_sum_of_keys(sequence, n), layout) for n in parts)
     counts = (load_uniform(_count_of_keys(sequence, n)).bitcast(f32) for n in parts)
     return sum(others, first) * (1 / maximum(functools.reduce(operator.add, counts), 1))
 
 
-def build_quantise(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
-    """Of q or k. A workgroup takes a block, and more of them if the sequence is too long."""
-    with KernelBuilder(f"{spec.name}_quantise_{tensor}", threads=THREADS, target=target) as builder:
+def build_quantise(name: str, spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
+    """Quantises q or k. A workgroup takes a block, and more of them if the sequence is too long."""
+    with KernelBuilder(name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
         blocks = parameters.fact(f"{tensor}_blocks")
         batch, head, first = _indices(parameters.fact(f"nhead_{tensor}"), blocks)
@@ -163,20 +151,20 @@ def build_quantise(spec: AttentionSpec, target: Target, tensor: str) -> KernelDe
 def _queries(
     made: Sequence, head: Value, start: Value, data: Tile, mean: Tile, scratch: Slot
 ) -> tuple[Tile, Slot]:
-    """A block in int8. Each query has its own scale, so none costs another its digits."""
+    """A block of queries in int8. Each has its own scale, so none costs another its digits."""
     offsets, scratch = reduce_across_waves(data * mean, operator.add, scratch, over="d")
-    peaks, scratch = reduce_across_waves(data.map(abs), maximum, scratch, over="d")
-    peaks = peaks.map(maximum, _LEAST_PEAK)
-    for region, tile in ("q_offsets", offsets), ("q_scales", peaks * (1 / _LARGEST)):
+    amax, scratch = reduce_across_waves(data.map(abs), maximum, scratch, over="d")
+    amax = amax.map(maximum, _LEAST_AMAX)
+    for region, tile in ("q_offsets", offsets), ("q_scales", amax * (1 / _LARGEST)):
         first = Prepared(made, "q").of_position(region, head, start)
         store_tile(TensorView(first, f32, {"q": made.queries - start}, {"q": 1}), tile)
-    return (data * (_LARGEST / peaks)).map(lambda x: encode(x, "int8", in_range=True)), scratch
+    return (data * (_LARGEST / amax)).map(lambda x: encode(x, "int8", in_range=True)), scratch
 
 
 def _keys(
     made: Sequence, head: Value, start: Value, data: Tile, mean: Tile, scratch: Slot
 ) -> tuple[Tile, Slot]:
-    """A block in int8. Faint keys are clipped to the others' range, if there are others."""
+    """A block of keys in int8. Faint ones are clipped to the others' range, if there are others."""
 
     def largest(tile: Tile, scratch: Slot) -> tuple[Value, Slot]:
         tile = tile.map(abs)
@@ -186,32 +174,32 @@ def _keys(
 
     biases = _biases(made, data.layout, start)
     data = _only(data - mean, biases != -math.inf)
-    peak, scratch = largest(data, scratch)
-    may_be_faint = any(made.parameters.dtypes[table] != "bool" for table in made.tables)
+    amax, scratch = largest(data, scratch)
+    may_be_faint = any(made.parameters.dtypes[table] != "bool" for table in made.score_mod.tables)
     if may_be_faint:
         of_seen, scratch = largest(_only(data, biases >= FAINT), scratch)
         count, scratch = reduce_across_waves((biases >= FAINT).to(f32), maximum, scratch, over="k")
-        peak = where(count.chunks[0][0] > 0, of_seen, peak)
-    peak = maximum(peak, _LEAST_PEAK)
+        amax = where(count.chunks[0][0] > 0, of_seen, amax)
+    amax = maximum(amax, _LEAST_AMAX)
     scale = Prepared(made, "k").of_block(head, start // BLOCK)
-    when(thread_id() == 0, lambda: store(scale, peak / _LARGEST))
-    scaled = data * (_LARGEST / peak)
+    when(thread_id() == 0, lambda: store(scale, amax / _LARGEST))
+    scaled = data * (_LARGEST / amax)
     return scaled.map(lambda x: encode(x, "int8", in_range=not may_be_faint)), scratch
 
 
-def build_transpose(spec: AttentionSpec, target: Target) -> KernelDef:
+def build_transpose(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     """Stages a tile of V as the matrix instruction wants it, and stores it as it then lies."""
-    design, engine = Design(spec, target), target.tensor_copy
-    assert engine
-    with KernelBuilder(f"{spec.name}_transpose", threads=THREADS, target=target) as builder:
+    traits, tma = Traits(spec, target), target.tensor_copy
+    assert tma
+    with KernelBuilder(name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
         batch, head, tile = _indices(parameters.fact("nhead_k"), parameters.fact("value_tiles"))
-        sequence, route = Sequence(parameters, batch, head), design.v
+        sequence, route = Sequence(parameters, batch, head), traits.v
         values = sequence.cache("v", "dv").at(k=tile * spec.tile_k)
         (staged,) = wait(route.fetch(shared_memory(route.tile_bytes), values))
         base = parameters.pointer("workspace") + value_tile(sequence, tile)
         strides = {"k": 1, "dv": spec.tile_k}
         view = TensorView(base, i8, dict.fromkeys(strides), strides, "k", ALIGNMENT)
-        as_copied = evolve(staged, layout=panels(route.shape, "k", i8, engine))
+        as_copied = evolve(staged, layout=panels(route.shape, "k", i8, tma))
         store_tile(view, as_copied.read(coalesced(route.shape, view)))
     return builder.kernel

@@ -6,10 +6,8 @@ They are the scalar fallback, the merge of a split, and the appending of keys an
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator
 
-from rocke import expr
 from rocke.ir import KernelDef, f32, i32, i64
 from rocke.lang import (
     KernelBuilder,
@@ -28,31 +26,21 @@ from rocke.lang import (
     where,
 )
 from rocke.target import Target
-from rocke_family_attention._kernels._forward._partials import partials
 from rocke_family_attention._kernels._parameters import Parameters
-from rocke_family_attention._kernels._per_element import (
-    THREADS,
-    build_each,
-    each_element,
-    each_position,
-)
+from rocke_family_attention._kernels._partials import partials
+from rocke_family_attention._kernels._per_element import build_each, each_element, each_position
 from rocke_family_attention._kernels._sequence import Sequence
 from rocke_family_attention._kernels._softmax import Softmax
 from rocke_family_attention._kernels._sparse._block_tables import BlockRow
 from rocke_family_attention._kernels._varlen import clear_results
-from rocke_family_attention._spec._forward import MAX_SPLITS, AttentionSpec
-
-_AT_ONCE = 8
-"""The parts of a split that one thread merges."""
-
-OVER_RESULTS = ("batch", "seqlen_q", "nhead_q", "hdim_v")
-OVER_PARTS = (*OVER_RESULTS[:-1], "row_threads")
-OVER_NEW = {
-    "q": ("batch", "seqlen_q", "nhead_q", "hdim_q"),
-    "k": ("batch", "appended", "nhead_k", "hdim_q"),
-    "v": ("batch", "appended", "nhead_k", "hdim_v"),
-}
-"""The facts that give a kernel's sequences, positions, heads and features."""
+from rocke_family_attention._spec._forward import AttentionSpec
+from rocke_family_attention._spec._grids import (
+    OVER_NEW,
+    OVER_PARTS,
+    OVER_RESULTS,
+    PARTS_PER_THREAD,
+    THREADS,
+)
 
 
 def _write(
@@ -65,25 +53,26 @@ def _write(
         when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
 
 
-def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
+def build_scalar(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     def attend(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
-        parameters, slope = sequence.parameters, sequence.slope(head)
+        parameters, mod = sequence.parameters, sequence.score_mod
+        per_head = mod.of_head(head)
         keys, values = sequence.cache("k"), sequence.cache("v")
         row = {"b": sequence.batch, "q": sequence.first_query + i, "h": head}
 
         def step(j: Value, state: Softmax[Value]) -> Softmax[Value]:
-            def term(d: Value, total: Value) -> Value:
+            def term(d: Value, acc: Value) -> Value:
                 key = parameters.fetch("k", *keys.locate({"k": j, "d": d}))
-                return total + parameters.read("q", None, **row, d=d) * key
+                return acc + parameters.read("q", None, **row, d=d) * key
 
             product = loop(parameters.fact("hdim_q"), term, const(0, f32))
             value = parameters.fetch("v", *values.locate({"k": j, "d": feature}))
             if sequence.dropout:
                 value *= sequence.dropout.keeps(head, i, j).to(f32)
-            score = sequence.score(product, i, j, slope, *sequence.entries(i, j, head))
+            score = mod.score(product, i, j, *per_head, *mod.entries(i, j, head))
             return state.merge(Softmax(score, const(1, f32), value))
 
-        start, end = sequence.span(i, i)
+        start, end = sequence.key_range(i, i)
         end = minimum(end, sequence.held(keys))
 
         def block(first: Value, state: Softmax[Value]) -> Softmax[Value]:
@@ -103,25 +92,14 @@ def build_scalar(spec: AttentionSpec, target: Target) -> KernelDef:
 
         each_position(sequence, "q", first, write)
 
-    with KernelBuilder(spec.name, threads=THREADS, target=target) as builder:
+    with KernelBuilder(name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
         clear_results(parameters, THREADS)
         each_element(parameters, OVER_RESULTS, body)
     return builder.kernel
 
 
-def merge_arguments(splits: expr.Term) -> dict[str, expr.Term]:
-    """The rounds in which lanes exchange their parts, and the threads that merge one row."""
-    rounds: expr.Term = 0
-    threads = features = expr.ceil_div(expr.field("hdim_v"), 32) * 32
-    for n in range(1, (MAX_SPLITS // _AT_ONCE).bit_length()):
-        is_needed = operator.gt(splits, _AT_ONCE << (n - 1))
-        rounds = expr.where(is_needed, n, rounds)
-        threads = expr.where(is_needed, features * 2**n, threads)
-    return {"merge_rounds": rounds, "row_threads": threads}
-
-
-def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
+def build_merge(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     """Neighbouring lanes share an element's parts, so any count of them is loaded at once.
 
     Where they do, a row has whole waves. The order is fixed, so every run gives the same bits.
@@ -134,38 +112,38 @@ def build_merge(spec: AttentionSpec, target: Target) -> KernelDef:
         def parts(i: Value, start: Value) -> Iterator[Softmax[Value]]:
             """Past the last, that one is read and dropped: a branch would delay the next load."""
             at = {"q": i, "h": head, "dv": minimum(feature, features - 1)}
-            peaks, totals, outputs = (
+            maxima, row_sums, outputs = (
                 view.locate({**at, "split": 0})[0] for view in partials(sequence)
             )
 
             def part(split: Value) -> list[Value]:
                 offset = minimum(split, splits - 1).to(i64) * f32.bytes
-                places = peaks + offset, totals + offset, outputs + offset * features.to(i64)
+                places = maxima + offset, row_sums + offset, outputs + offset * features.to(i64)
                 return [load(place, f32) for place in places]
 
-            loaded = [part(start + n) for n in range(_AT_ONCE)]
+            loaded = [part(start + n) for n in range(PARTS_PER_THREAD)]
             schedule_fence()
             for n, values in enumerate(loaded):
                 pairs = zip(values, (-math.inf, 0, 0), strict=True)
                 yield Softmax(*(where(start + n < splits, *pair) for pair in pairs))
 
         def exchange(turn: Value, own: Softmax[Value]) -> Softmax[Value]:
-            lane, values = lane_id() ^ (1 << turn), (own.peak, own.total, own.output)
+            lane, values = lane_id() ^ (1 << turn), (own.row_max, own.row_sum, own.output)
             return own.merge(Softmax(*(read_lane(x, lane) for x in values)))
 
         def merge(i: Value) -> None:
             with afresh():  # Or every part's offset is kept from one position to the next.
                 share = lane_id() & ((1 << rounds) - 1)
-            state = loop(rounds, exchange, Softmax.merge(*parts(i, share * _AT_ONCE)))
+            state = loop(rounds, exchange, Softmax.merge(*parts(i, share * PARTS_PER_THREAD)))
             is_own = (share == 0) & (feature < features)
             when(is_own, lambda: _write(sequence, i, head, feature, state))
 
         each_position(sequence, "q", first, merge)
 
-    return build_each(f"{spec.name}_merge", spec, target, OVER_PARTS, body)
+    return build_each(name, spec, target, OVER_PARTS, body)
 
 
-def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
+def build_append(name: str, spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
     """Writes the new keys or values into their cache, or the queries into `q`, with rotation."""
     source = "q_unrotated" if tensor == "q" else f"{tensor}_new"
 
@@ -186,7 +164,7 @@ def build_append(spec: AttentionSpec, target: Target, tensor: str) -> KernelDef:
             address, exists = cache.locate({"k": length + i.to(i64), "d": feature})
             when(exists, lambda: store(address, parameters.stored(tensor, value)))
 
-    return build_each(f"{spec.name}_append_{tensor}", spec, target, OVER_NEW[tensor], body)
+    return build_each(name, spec, target, OVER_NEW[tensor], body)
 
 
 def _rotated(

@@ -1,6 +1,6 @@
-"""How one job's Q, K and V reach its waves: they fetch them, or a producer delivers them.
+"""How a work tile's Q, K and V reach its waves: all of them load, or a producer uses TMA.
 
-A feed is changed in place. What a loop has to carry of it is its `state`.
+A loader is changed in place. What a loop has to carry of it is its `state`.
 """
 
 from __future__ import annotations
@@ -26,77 +26,79 @@ from rocke.tile import (
     take,
     wait,
 )
-from rocke_family_attention._kernels._forward import _tma as _maps
-from rocke_family_attention._kernels._forward._math import Math, Operand
-from rocke_family_attention._kernels._forward._work_tile import Block
-from rocke_family_attention._spec._forward_traits import Design
+from rocke_family_attention._kernels._forward._math import Math
+from rocke_family_attention._kernels._forward._work_tile import WorkTile
+from rocke_family_attention._kernels._tiles import Operand
+from rocke_family_attention._spec._forward_traits import Traits
 
-_Line = TypeVar("_Line", Ring, Channel)
+_Pipeline = TypeVar("_Pipeline", Ring, Channel)
 
 
-class Feed(Generic[_Line]):
-    def __init__(self, design: Design, block: Block) -> None:
-        self._design, self._block = design, block
-        self.state: dict[str, _Line] = {}
+class Loader(Generic[_Pipeline]):
+    def __init__(self, traits: Traits, work: WorkTile) -> None:
+        self._traits, self._work = traits, work
+        self.state: dict[str, _Pipeline] = {}
         self.queries: Sequence[Operand] = []
 
-    def resumed(self, state: dict[str, _Line]) -> Self:
-        feed = copy.copy(self)
-        feed.state = dict(state)
-        return feed
+    def resumed(self, state: dict[str, _Pipeline]) -> Self:
+        loader = copy.copy(self)
+        loader.state = dict(state)
+        return loader
 
-    def top_up(self, tensor: str, *, more: bool = False) -> None:
-        """A good point to fetch. With `more`, the step's own tile is yet to be taken."""
+    def prefetch(self, tensor: str, *, more: bool = False) -> None:
+        """Marks a good point to load. With `more`, the step's own tile is yet to be waited for."""
 
-    def drop_queries(self) -> None:
-        """They are not needed again."""
+    def release_queries(self) -> None:
+        """Releases Q, which is not needed again."""
 
-    def take(self, tensors: str) -> list[Operand]:
+    def wait(self, tensors: str) -> list[Operand]:
         raise NotImplementedError
 
-    def put_back(self, tensor: str, tile: Operand) -> None:
+    def release(self, tensor: str, tile: Operand) -> None:
         raise NotImplementedError
 
 
-class Fetching(Feed[Ring]):
+class UniformLoader(Loader[Ring]):
+    """Every wave both loads and computes."""
+
     _loan: Loan
 
     @classmethod
-    def start(cls, design: Design, block: Block, math: Math, memory: Slot) -> Fetching:
-        feed, spec, held = cls(design, block), design.spec, design.of_scores.operand("q")
-        views = [block.queries("q", "d").at(d=n * design.slice) for n in range(spec.k_slices)]
+    def start(cls, traits: Traits, work: WorkTile, math: Math, memory: Slot) -> UniformLoader:
+        loader, spec, held = cls(traits, work), traits.spec, traits.qk.operand("q")
+        views = [work.queries("q", "d").at(d=n * traits.slice) for n in range(spec.k_slices)]
         if spec.queries == "registers":
-            loan, slots = memory.split(design.q_sizes)
-            shared = wait(*map(design.q.fetch, slots, views))
-            feed.queries = [math.queries(tile.read(held)) for tile in shared]
+            loan, slots = memory.split(traits.q_sizes)
+            shared = wait(*map(traits.q.fetch, slots, views))
+            loader.queries = [math.queries(tile.read(held)) for tile in shared]
             memory = loan.reclaim([tile.release() for tile in shared])
 
-        stay = design.q_sizes * (spec.queries == "lds")
-        feed._loan, slots = memory.split(design.ring_sizes + stay)
-        feed._open_rings(slots)
+        stay = traits.q_sizes * (spec.queries == "lds")
+        loader._loan, slots = memory.split(traits.ring_sizes + stay)
+        loader._open_rings(slots)
         if spec.queries == "lds":
-            feed.queries = wait(*map(design.q.fetch, slots[-len(views) :], views))
+            loader.queries = wait(*map(traits.q.fetch, slots[-len(views) :], views))
         elif spec.queries == "direct":
-            feed.queries = [math.queries(load_tile(view, held)) for view in views]
-        return feed
+            loader.queries = [math.queries(load_tile(view, held)) for view in views]
+        return loader
 
     def _ahead(self, tensor: str) -> int:
         """How many tiles are on their way between steps.
 
         One buffer is in use until then, unless it is the only one. A staggered V can even be
-        fetched in the step that needs it.
+        loaded in the step that needs it.
         """
-        spec = self._design.spec
+        spec = self._traits.spec
         if tensor == "k":
             return max(spec.k_buffers - 1, 1)
         return max(spec.v_buffers - 1, int(not spec.staggered))
 
     def _open_rings(self, slots: Sequence[Slot]) -> None:
-        design, spec = self._design, self._design.spec
+        traits, spec = self._traits, self._traits.spec
         first, sources = 0, {x: functools.partial(self._view, x, 0) for x in "kv"}
         for tensor, route, count, parts in (
-            ("k", design.k, spec.k_buffers, spec.k_slices),
-            ("v", design.v, spec.v_buffers, 1),
+            ("k", traits.k, spec.k_buffers, spec.k_slices),
+            ("v", traits.v, spec.v_buffers, 1),
         ):
             own, first = slots[first : first + count], first + count
             self.state[tensor] = Ring.start(route, own, sources[tensor], parts, lean=spec.lean)
@@ -107,26 +109,26 @@ class Fetching(Feed[Ring]):
                 self.state[tensor] = ring.top_up(min(count, self._ahead(tensor)), sources[tensor])
 
     def _view(self, tensor: str, begun: int, step: Value, part: int) -> TensorView:
-        """So many parts of the first step, which alone can be ragged, have been fetched before."""
-        view = self._block.keys_at(tensor, step, is_whole=part < begun)
-        return view.at(d=part * self._design.slice) if part else view
+        """So many parts of the first step, which alone can be ragged, have been loaded before."""
+        view = self._work.keys_at(tensor, step, is_whole=part < begun)
+        return view.at(d=part * self._traits.slice) if part else view
 
     def _fill(self, tensor: str, count: int) -> None:
         ring = self.state[tensor]
         source = functools.partial(self._view, tensor, self._ahead(tensor) + ring.is_staged)
         self.state[tensor] = ring.top_up(count, source)
 
-    def top_up(self, tensor: str, *, more: bool = False) -> None:
+    def prefetch(self, tensor: str, *, more: bool = False) -> None:
         self._fill(tensor, self._ahead(tensor) + more)
 
-    def take(self, tensors: str) -> list[Operand]:
+    def wait(self, tensors: str) -> list[Operand]:
         for tensor in tensors:
             self._fill(tensor, 1)
         tiles, rings = take(*(self.state[tensor] for tensor in tensors))
         self.state.update(zip(tensors, rings, strict=True))
         return tiles
 
-    def put_back(self, tensor: str, tile: Operand) -> None:
+    def release(self, tensor: str, tile: Operand) -> None:
         self.state[tensor] = self.state[tensor].put_back(tile)
 
     def close(self) -> Slot:
@@ -135,37 +137,39 @@ class Fetching(Feed[Ring]):
         return self._loan.reclaim(slots)
 
 
-def _parcel(design: Design, block: Block, tensor: str, step: Value | None = None) -> Parcel:
-    route, features = getattr(design, tensor), "dv" if tensor == "v" else "d"
+def _tma_load(traits: Traits, work: WorkTile, tensor: str, step: Value | None = None) -> Parcel:
+    route, features = getattr(traits, tensor), "dv" if tensor == "v" else "d"
     if tensor == "q":
-        return Parcel(_maps.rows(block, tensor, features), route.shape, route.dtype)
+        return Parcel(work.mapped_rows(tensor, features), route.shape, route.dtype)
     step = const(0, i32) if step is None else step
-    if tensor == "v" and design.spec.transposes_values:
-        return Parcel(_maps.transposed_values(block, step), route.shape, route.dtype)
-    mapped = _maps.keys(block, tensor, features, step)
-    return Parcel(mapped, route.shape, route.dtype, design.spec.page_parts)
+    if tensor == "v" and traits.spec.transposes_values:
+        return Parcel(work.mapped_transposed(step), route.shape, route.dtype)
+    mapped = work.mapped_keys(tensor, features, step)
+    return Parcel(mapped, route.shape, route.dtype, traits.spec.page_parts)
 
 
-class Delivery(Feed[Channel]):
+class TmaLoader(Loader[Channel]):
+    """The consumers' side of the pipelines that a producer fills by TMA."""
+
     @classmethod
-    def start(cls, design: Design, block: Block, channels: Sequence[Channel]) -> Delivery:
-        feed = cls(design, block).resumed(dict(zip("qkv", channels, strict=True)))
-        feed.queries = feed.take("q")
-        return feed
+    def start(cls, traits: Traits, work: WorkTile, pipelines: Sequence[Channel]) -> TmaLoader:
+        loader = cls(traits, work).resumed(dict(zip("qkv", pipelines, strict=True)))
+        loader.queries = loader.wait("q")
+        return loader
 
-    def drop_queries(self) -> None:
-        self.put_back("q", self.queries[0])
+    def release_queries(self) -> None:
+        self.release("q", self.queries[0])
 
-    def take(self, tensors: str) -> list[Operand]:
+    def wait(self, tensors: str) -> list[Operand]:
         taken: list[Operand] = []
         for tensor in tensors:
-            parcel = _parcel(self._design, self._block, tensor)
-            tiles, self.state[tensor] = self.state[tensor].receive(parcel)
-            wanted = self._design.transposed if tensor == "v" else None
+            tma_load = _tma_load(self._traits, self._work, tensor)
+            tiles, self.state[tensor] = self.state[tensor].receive(tma_load)
+            wanted = self._traits.transposed if tensor == "v" else None
             taken += [evolve(tile, layout=wanted or tile.layout) for tile in tiles]
         return taken
 
-    def put_back(self, tensor: str, tile: Operand) -> None:
+    def release(self, tensor: str, tile: Operand) -> None:
         assert isinstance(tile, SharedTile)
         self.state[tensor] = self.state[tensor].put_back(tile)
 
@@ -173,18 +177,18 @@ class Delivery(Feed[Channel]):
         return list(self.state.values())
 
 
-def send(design: Design, block: Block, channels: Sequence[Channel]) -> list[Channel]:
-    """The producer's side of a `Delivery`. Unless V is early, it runs a step behind K."""
-    spec, (q, k, v) = design.spec, channels
-    steps, lag = maximum(block.walk.steps, int(spec.interleave)), int(not spec.early_v)
+def produce_tiles(traits: Traits, work: WorkTile, pipelines: Sequence[Channel]) -> list[Channel]:
+    """The producer's side of a `TmaLoader`. Unless V is early, it runs a step behind K."""
+    spec, (q, k, v) = traits.spec, pipelines
+    steps, lag = maximum(work.k_loop.steps, int(spec.interleave)), int(not spec.early_v)
 
-    def sent(channel: Channel, tensor: str, step: Value) -> Channel:
-        return channel.send(_parcel(design, block, tensor, step))
+    def sent(pipeline: Channel, tensor: str, step: Value) -> Channel:
+        return pipeline.send(_tma_load(traits, work, tensor, step))
 
     def both(step: Value, pair: list[Channel]) -> list[Channel]:
         return [sent(pair[0], "k", step), sent(pair[1], "v", step - lag)]
 
-    q, lead = q.send(_parcel(design, block, "q")), minimum(steps, lag)
+    q, lead = q.send(_tma_load(traits, work, "q")), minimum(steps, lag)
     k = loop(lead, lambda step, k: sent(k, "k", step), k)
     k, v = loop(steps, both, [k, v], start=lead)
     return [q, k, loop(steps, lambda step, v: sent(v, "v", step), v, start=steps - lead)]

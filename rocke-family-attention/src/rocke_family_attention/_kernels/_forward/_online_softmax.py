@@ -1,9 +1,9 @@
-"""From one step's scores to its weights, and what they do to the running softmax.
+"""From one step's scores to its weights, and what they do to the online softmax.
 
-During the walk, peaks count in the scores' own unit, and each thread keeps its own part of a total.
+In the K loop, `row_max` counts in the scores' own unit, and each thread has a part of `row_sum`.
 
-A *lazy* softmax moves a peak only when a score far exceeds it. Any peak gives the same result, so
-most steps then need no exchange between lanes, no subtraction and no rescaling.
+A *lazy* softmax moves `row_max` only when a score far exceeds it. Any value gives the same result,
+so most steps then need no exchange between lanes, no subtraction and no rescaling.
 """
 
 from __future__ import annotations
@@ -31,14 +31,14 @@ from rocke.lang import (
     where,
 )
 from rocke.tile import Deferred, Tile, reduce, reduce_in_threads
-from rocke_family_attention._kernels._sequence import LOG2_E
-from rocke_family_attention._kernels._softmax import Softmax, below
+from rocke_family_attention._kernels._softmax import LOG2_E, Softmax, below
+from rocke_family_attention._kernels._tiles import sum_over_keys
 
 _SLACK = 8
-"""A lazy weight may exceed the peak's by 2 to this power. With a lift of 7, fp16 still holds it."""
+"""A lazy weight may exceed `row_max`'s by 2 to this power. With a lift of 7, fp16 holds it."""
 
 _DEPTH = 40
-"""`follow` keeps the total below 2 to this power, far from where fp32's sums overflow."""
+"""`follow` keeps `row_sum` below 2 to this power, far from where fp32's sums overflow."""
 
 _LARGEST_BIAS = 256
 """Up to this, rounding the bias moves a weight by less than 2**-16 of itself."""
@@ -46,16 +46,16 @@ _LARGEST_BIAS = 256
 
 @frozen(eq=False)
 class Scores:
-    """The weights are `exp2(values * rate + bias)`. `total` has decayed, but lacks them.
+    """The weights are `exp2(values * rate + bias)`. `row_sum` has decayed, but lacks them.
 
     The output is to be multiplied by `decay`, if `has_moved`. None means always. With dropout,
-    `kept` says of each register whether its weight counts in the output, and not just the total.
+    `kept` says of each register whether its weight counts in the output, and not just the sum.
     """
 
     values: Tile
     bias: Tile
-    peak: Tile
-    total: Tile
+    row_max: Tile
+    row_sum: Tile
     decay: Tile
     has_moved: Value | None = None
     kept: Callable[[int], Value] | None = None
@@ -69,18 +69,14 @@ class Scores:
         return branch(rarely(self.has_moved), lambda: output * self.decay, lambda: output)
 
 
-def _over_keys(tile: Tile) -> Tile:
-    return reduce_in_threads(tile, operator.add, over="k").in_chunks(1)
-
-
 def _scalars(tile: Tile) -> list[Value]:
     return [item for chunk in tile.chunks for item in chunk]
 
 
-class Weigher:
-    """For scores that count in a positive `unit`.
+class OnlineSoftmax:
+    """The online softmax's steps, for scores that count in a positive `unit`.
 
-    The weight at the peak is 2 to the `lift`, so that a narrow type keeps the digits of small ones.
+    The weight at `row_max` is 2 to the `lift`, so that a narrow type keeps small ones' digits.
     """
 
     def __init__(self, unit: Value, lift: int) -> None:
@@ -88,56 +84,56 @@ class Weigher:
 
     def begin(self, scores: Tile, output: Tile) -> Softmax[Tile]:
         """The state before any key. Both tiles are zeros."""
-        total = _over_keys(scores)
-        rows = reduce(total, operator.add, over="k").layout
+        row_sum = sum_over_keys(scores)
+        rows = reduce(row_sum, operator.add, over="k").layout
         return Softmax(
-            Tile.full(rows, -math.inf, f32, 1), Tile.full(total.layout, 0, f32, 1), output
+            Tile.full(rows, -math.inf, f32, 1), Tile.full(row_sum.layout, 0, f32, 1), output
         )
 
     def end(self, state: Softmax[Tile]) -> Softmax[Tile]:
-        total = reduce(state.total, operator.add, over="k")
+        row_sum = reduce(state.row_sum, operator.add, over="k")
         lower = 2.0**-self._lift
-        total, output = (x * lower if self._lift else x for x in (total, state.output))
-        return Softmax(state.peak * self._unit, total, output)
+        row_sum, output = (x * lower if self._lift else x for x in (row_sum, state.output))
+        return Softmax(state.row_max * self._unit, row_sum, output)
 
     def shift(self, state: Softmax[Tile], scores: Tile, *, lazy: bool) -> Scores:
-        """The peak is the highest score so far, or with `lazy` not far below that."""
-        tops = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
+        """Makes `row_max` the highest score so far, or with `lazy` not far below that."""
+        own_max = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
 
         def move() -> Scores:
-            peak = reduce(tops, maximum, over="k").map(maximum, state.peak)
-            return self._moved(state, scores, peak)
+            row_max = reduce(own_max, maximum, over="k").map(maximum, state.row_max)
+            return self._moved(state, scores, row_max)
 
         if not lazy:
             return move()
-        bias, ones = state.peak * -self._rate, Tile.full(state.peak.layout, 1, f32, 1)
-        is_low = tops.map(fma, self._rate, bias) <= _SLACK
+        bias, ones = state.row_max * -self._rate, Tile.full(state.row_max.layout, 1, f32, 1)
+        is_low = own_max.map(fma, self._rate, bias) <= _SLACK
         is_near = is_low & (bias.map(abs) <= _LARGEST_BIAS)
         moves = any_lane(~functools.reduce(operator.and_, (chunk[0] for chunk in is_near.chunks)))
         stay = Scores(
-            scores, bias + self._lift if self._lift else bias, state.peak, state.total, ones
+            scores, bias + self._lift if self._lift else bias, state.row_max, state.row_sum, ones
         )
         return evolve(branch(rarely(moves), move, lambda: stay), has_moved=moves)
 
     def follow(self, state: Softmax[Tile], scores: Tile) -> Scores:
-        """The peak is this step's highest score, even if that is below the last one's.
+        """Makes `row_max` this step's highest score, even if that is below the last one's.
 
         So each step's weights fill their type's range, and a long tail beside one high score is not
-        rounded away. The peak falls only so far that the total stays below 2 to the `_DEPTH`.
+        rounded away. It falls only so far that `row_sum` stays below 2 to the `_DEPTH`.
         """
-        tops = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
-        floors = (state.total.map(log2) - _DEPTH).map(fma, 1 / self._rate, state.peak)
-        return self._moved(state, scores, reduce(tops.map(maximum, floors), maximum, over="k"))
+        own_max = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
+        floors = (state.row_sum.map(log2) - _DEPTH).map(fma, 1 / self._rate, state.row_max)
+        return self._moved(state, scores, reduce(own_max.map(maximum, floors), maximum, over="k"))
 
-    def _moved(self, state: Softmax[Tile], scores: Tile, peak: Tile) -> Scores:
-        decay = (below(state.peak, peak) * self._rate).map(exp2)
-        lift = Tile.full(peak.layout, self._lift or -0.0, f32, 1)
-        return Scores(below(scores, peak), lift, peak, state.total * decay, decay)
+    def _moved(self, state: Softmax[Tile], scores: Tile, row_max: Tile) -> Scores:
+        decay = (below(state.row_max, row_max) * self._rate).map(exp2)
+        lift = Tile.full(row_max.layout, self._lift or -0.0, f32, 1)
+        return Scores(below(scores, row_max), lift, row_max, state.row_sum * decay, decay)
 
     def weigh(self, scores: Scores, output: Tile) -> tuple[Tile, Softmax[Tile]]:
         """The weights, and the state with them counted and with that output."""
         weights = scores.values.map(fma, self._rate, scores.bias).map(exp2)
-        state = Softmax(scores.peak, scores.total + _over_keys(weights), output)
+        state = Softmax(scores.row_max, scores.row_sum + sum_over_keys(weights), output)
         if scores.kept:
             registers = itertools.count()
             weights = weights.each(lambda weight: scores.dropped(next(registers), weight))
@@ -147,21 +143,21 @@ class Weigher:
         self, scores: Scores, dtype: Scalar
     ) -> tuple[Deferred, Callable[[Tile], Softmax[Tile]]]:
         """`weigh`, two rounded weights at a time. Ask for the state once all have been used."""
-        layout, rows = scores.values.layout, scores.total.layout
-        totals, biases = _scalars(scores.total), _scalars(scores.bias)
+        layout, rows = scores.values.layout, scores.row_sum.layout
+        row_sums, biases = _scalars(scores.row_sum), _scalars(scores.bias)
         values = _scalars(scores.values)
 
         def weight(register: int) -> Value:
             row = rows.elements.index(layout.elements[register].without("k"))
             result = exp2(fma(values[register], self._rate, biases[row]))
-            totals[row] += result
+            row_sums[row] += result
             return scores.dropped(register, result)
 
         def pair(first: int) -> Value:
             return narrow_finite(vector([weight(first), weight(first + 1)]), dtype)
 
         def state(output: Tile) -> Softmax[Tile]:
-            return Softmax(scores.peak, Tile(rows, tuple(vector([x]) for x in totals)), output)
+            return Softmax(scores.row_max, Tile(rows, tuple(vector([x]) for x in row_sums)), output)
 
         firsts = range(0, len(layout.elements), 2)
         pairs = [functools.cache(functools.partial(pair, first)) for first in firsts]

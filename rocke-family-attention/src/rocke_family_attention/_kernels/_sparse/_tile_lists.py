@@ -1,6 +1,6 @@
 """Block-sparse attention: a first kernel lists the tiles of keys that each tile of rows takes.
 
-The lists are in the workspace, as the i32 first keys of the tiles. Each is in a walk's order:
+The lists are in the workspace, as the i32 first keys of the tiles. Each is in its K loop's order:
 
     first, edges, inner | the ragged tile | tiles that meet an edge -> ... <- the other tiles
 
@@ -9,8 +9,6 @@ The lists are in the workspace, as the i32 first keys of the tiles. Each is in a
 
 from __future__ import annotations
 
-from rocke import expr
-from rocke.expr import Expr, ceil_div, field
 from rocke.ir import KernelDef, i32, i64
 from rocke.lang import (
     Value,
@@ -32,25 +30,10 @@ from rocke_family_attention._kernels._per_element import build_each
 from rocke_family_attention._kernels._sequence import Sequence
 from rocke_family_attention._kernels._sparse._block_tables import BlockRow
 from rocke_family_attention._spec._forward import AttentionSpec
+from rocke_family_attention._spec._grids import OVER_LISTS
+from rocke_family_attention._spec._workspace import LIST_HEADER
 
 _Counts = tuple[Value, Value, Value]
-
-OVER_LISTS = ("batch", "nhead_q", "row_tiles")
-_HEADER = 3
-
-
-def list_facts(spec: AttentionSpec) -> dict[str, Expr]:
-    """A list has a slot for each tile that could be kept, and one for the ragged tile."""
-    blocks = field("block_mask_size_k" if "block_mask" in spec.dtypes else "block_indices_size_k")
-    return {
-        "row_tiles": expr.maximum(ceil_div(field("sparse_queries"), spec.tile_q), 1),
-        "list_slots": blocks * (field("block_k") // spec.tile_k) + 1,
-    }
-
-
-def list_bytes(spec: AttentionSpec) -> Expr:
-    tiles, slots = list_facts(spec).values()
-    return field("batch") * field("nhead_q") * tiles * (slots + _HEADER) * i32.bytes
 
 
 class _List:
@@ -59,15 +42,15 @@ class _List:
         heads, tiles = (parameters.fact(name).to(i64) for name in OVER_LISTS[1:])
         number = (sequence.batch.to(i64) * heads + head.to(i64)) * tiles + tile.to(i64)
         self.last = parameters.fact("list_slots") - 1
-        words = number * (self.last + 1 + _HEADER).to(i64)
+        words = number * (self.last + 1 + LIST_HEADER).to(i64)
         self._base = parameters.scratch("lists") + words * i32.bytes
-        self.header = [self._base + n * i32.bytes for n in range(_HEADER)]
+        self.header = [self._base + n * i32.bytes for n in range(LIST_HEADER)]
 
     def slot(self, index: Value) -> Value:
-        return self._base + (index + _HEADER).to(i64) * i32.bytes
+        return self._base + (index + LIST_HEADER).to(i64) * i32.bytes
 
 
-def build_lists(spec: AttentionSpec, target: Target) -> KernelDef:
+def build_lists(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     """A thread writes each list."""
     depth = spec.tile_k
 
@@ -97,11 +80,11 @@ def build_lists(spec: AttentionSpec, target: Target) -> KernelDef:
 
         when(row < sequence.queries, fill)
 
-    return build_each(f"{spec.name}_lists", spec, target, OVER_LISTS, write)
+    return build_each(name, spec, target, OVER_LISTS, write)
 
 
-class ListWalk:
-    """One split's share of a list."""
+class ListLoop:
+    """A K loop over one split's share of a list."""
 
     def __init__(
         self, sequence: Sequence, band: Band, head: Value, row: Value, split: Value
