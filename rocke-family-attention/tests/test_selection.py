@@ -1,5 +1,8 @@
 """Requests, and what dispatch chooses for them on gfx950."""
 
+import subprocess
+import sys
+
 import pytest
 
 import rocke
@@ -81,3 +84,17 @@ def test_a_bad_request_names_the_value_and_the_remedy(fields, message):
 def test_an_illegal_spec_is_refused_with_the_reason(spec, message):
     with pytest.raises(rocke.SpecError, match=message):
         rocke.dispatch(request(), candidate="tiled", spec=spec)
+
+
+def test_dispatch_imports_no_kernel():
+    script = """
+import sys, rocke
+from rocke_family_attention import AttentionBackwardRequest, AttentionRequest
+sizes = dict(batch=1, nhead_q=2, nhead_k=2, seqlen_q=99, seqlen_k=99, hdim_q=64)
+rocke.dispatch(AttentionBackwardRequest(**sizes, arch="gfx950"))
+choice = rocke.dispatch(AttentionRequest(**sizes, arch="gfx950"))
+assert "rocke_family_attention._kernels" not in sys.modules
+choice.build()
+assert "rocke_family_attention._kernels" in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

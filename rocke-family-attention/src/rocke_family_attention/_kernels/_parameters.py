@@ -18,7 +18,7 @@ Index = Value | int
 
 
 class Parameters(family.Parameters):
-    """These serve both passes, as the backward signature has every tensor of the forward one."""
+    """A kernel's parameters in either pass. The backward signature has every forward tensor."""
 
     def __init__(self, builder: KernelBuilder, spec: AttentionSpec) -> None:
         dtypes = spec.dtypes | {gradient: spec.dtypes[x] for gradient, x in GRADIENTS.items()}

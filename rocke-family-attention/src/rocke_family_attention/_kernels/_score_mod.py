@@ -85,7 +85,7 @@ class ScoreMod:
 
 
 def _tanh(x: Value) -> Value:
-    """It is `1 / mean - 1` in size. Near 0 that loses its digits, and the series has them.
+    """tanh is `1 / mean - 1` in size. Near 0 that loses its digits, and the series has them.
 
     A division would take most of a kernel's time. The mean lies between 1/2 and 1, where a parabola
     is within 1/99 of its reciprocal, and two of Newton's steps make that fp32's precision.

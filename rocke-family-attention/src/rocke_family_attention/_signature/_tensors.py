@@ -75,7 +75,7 @@ class Strided(In):
         self._sizes: dict[str, Term] = {axis: field(_SIZES[axis]) for axis in self.axes}
         self._sizes |= {**shared, **(sizes or {})}
         self._side: str = like._side if like else ""
-        """It is q or k for a tensor whose rows are packed when that side's are."""
+        """The side, q or k, of a tensor whose rows are packed when that side's are."""
 
     def size(self, axis: str) -> Expr:
         return field(f"{self.name}_size_{axis}")

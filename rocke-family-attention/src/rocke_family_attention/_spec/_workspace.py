@@ -54,7 +54,7 @@ def backward_partials_bytes(spec: BackwardSpec) -> Expr:
 
 
 def line_length(spec: AttentionSpec) -> Expr:
-    """The kernels' argument `line`. It is never 0, since a map needs an array with extents."""
+    """The length of a line of statistics. It is never 0, since a tensor map needs extents."""
     rows = field("q_size_q")
     runs = rows if "cu_seqlens_q" in spec.dtypes else ceil_div(rows, RUN) * field("batch")
     return maximum(runs, 1) * RUN
@@ -65,7 +65,7 @@ def statistics_bytes(spec: AttentionSpec) -> Expr:
 
 
 def list_facts(spec: AttentionSpec) -> dict[str, Expr]:
-    """A list has a slot for each tile that could be kept, and one for the ragged tile."""
+    """A sparse list has a slot for each tile that could be kept, and one for the ragged one."""
     blocks = field("block_mask_size_k" if "block_mask" in spec.dtypes else "block_indices_size_k")
     return {
         "row_tiles": maximum(ceil_div(field("sparse_queries"), spec.tile_q), 1),

@@ -70,9 +70,8 @@ class UniformLoader(Loader[Ring]):
             self.held.update(zip(traits.held, wait(*coming), strict=True))
         else:
             for x, name in traits.held.items():
-                self.held[x] = load_tile(
-                    work.view(name), traits.score_mmas[x].operand(traits.outer)
-                )
+                layout = traits.score_mmas[x].operand(traits.outer)
+                self.held[x] = load_tile(work.view(name), layout)
         self._extra_steps = extra_steps
         for name in traits.streamed.values():
             source = functools.partial(self._source, name)
@@ -92,7 +91,7 @@ class UniformLoader(Loader[Ring]):
             self._keep_order(name)
 
     def _keep_order(self, name: str) -> None:
-        """So that the wait for one staged tile leaves the others in flight."""
+        """Fences the loads, so that the wait for one staged tile leaves the others in flight."""
         if self.state[name].is_staged:
             schedule_fence()
 
@@ -154,10 +153,7 @@ def produce_tiles(
     state = dict(zip(traits.routes, pipelines, strict=True))
 
     def both(step: Value, pair: dict[str, Channel]) -> dict[str, Channel]:
-        return {
-            name: pipeline.send(_tma_load(traits, work, name, step))
-            for name, pipeline in pair.items()
-        }
+        return {x: pair[x].send(_tma_load(traits, work, x, step)) for x in pair}
 
     for name in traits.held.values():
         state[name] = state[name].send(_tma_load(traits, work, name))

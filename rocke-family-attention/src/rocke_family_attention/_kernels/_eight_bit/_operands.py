@@ -61,7 +61,7 @@ class Prepared:
         return self.of_position("k_scales", head, block)
 
     def of_position(self, region: str, head: Value, position: Value) -> Value:
-        """In a region that has one for each query or key of each head."""
+        """An address in a region that has an fp32 for each query or key of each head."""
         first = head.to(i64) * self._between(HEAD_AXES[self._tensor]) + self._first
         return self._parameters.scratch(region) + (first + position.to(i64)) * f32.bytes
 

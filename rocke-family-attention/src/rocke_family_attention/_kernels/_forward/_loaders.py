@@ -109,7 +109,7 @@ class UniformLoader(Loader[Ring]):
                 self.state[tensor] = ring.top_up(min(count, self._ahead(tensor)), sources[tensor])
 
     def _view(self, tensor: str, begun: int, step: Value, part: int) -> TensorView:
-        """So many parts of the first step, which alone can be ragged, have been loaded before."""
+        """A part's view. Only the first step can be ragged, and `begun` parts of it are past."""
         view = self._work.keys_at(tensor, step, is_whole=part < begun)
         return view.at(d=part * self._traits.slice) if part else view
 
