@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import rocke
-from rocke.family import Config, DType, Flag, Float, In, Out, Signature, choice, family, hooks
+from rocke.family import Config, DType, Flag, Float, In, Out, Signature, Size, choice, family, hooks
+from rocke.lang import where
 from rocke.testing import cases, run_case, use_plugins
 from rocke.tile import reduce_across_waves, shared_memory
 
@@ -95,3 +96,60 @@ def test_a_spec_is_checked_against_the_choices():
         rocke.dispatch(request, spec={"height": 2})
     with pytest.raises(rocke.PluginError, match="did you mean 'width'"):
         Tiling(widht=64)
+
+
+def test_an_empty_row_has_a_sum():
+    x, ones, sums = np.ones((3, 0), np.float32), np.ones(3, np.float32), np.ones(3, np.float32)
+    affine(x, ones, None, np.ones((), np.float32), sums=sums, arch="gfx950")
+    assert not sums.any()
+
+
+class Select(Signature):
+    n = Size(at_most=2**40)
+    gain = In("", dtype="fp32")
+    x = In("n", dtype="fp32")
+    keep = In("n", dtype="bool")
+    rounded = Out("n", dtype="int8")
+    is_nonzero = Out("n", dtype="bool")
+    total = Out("", dtype="fp32")
+
+
+def select(whole="n", reduces=True):
+    made = family("select", Select)
+
+    @made.kernel(tile=lambda _: {"n": 64}, whole=whole, threads=64)
+    def kernel(t, config):
+        x = t.keep.load().map(where, t.x.load() * t.gain, 0)
+        t.rounded.store(x)
+        t.is_nonzero.store(x)
+        total, _ = reduce_across_waves(x, operator.add, shared_memory(256), over="n")
+        t.total.store(total if reduces else x)
+
+    made.candidate(lambda problem, target: Config())
+    made.reference(sizes={"n": (1,)})(lambda: None)
+    families, candidates = hooks(made)
+    plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
+    arrays = np.array(2, np.float32), np.float32([0.375, 128, 9]), np.array([True, True, False])
+    with use_plugins({"select": plugin}):
+        with pytest.raises(rocke.UnsupportedError, match="a tile of 64|counts in 32 bits"):
+            rocke.dispatch(Select(n=2**32 + 1, arch="gfx950"))
+        return [each.tolist() for each in made(*arrays, arch="gfx950")]
+
+
+def test_truth_values_bytes_and_tensors_with_no_axes_are_read_and_written():
+    assert select() == [[1, 127, 0], [True, True, False], 256.75]
+
+
+def test_a_store_that_threads_would_race_for_is_refused():
+    with pytest.raises(rocke.IRError, match="total lacks the axis 'n'"):
+        select(whole="")
+    with pytest.raises(rocke.IRError, match=r"total takes a tile with the axes \[\], not"):
+        select(reduces=False)
+
+
+def test_a_name_that_the_work_tile_would_hide_is_refused():
+    class Image(Affine):
+        layout = Flag(False)
+
+    with pytest.raises(rocke.PluginError, match="has its own 'layout'"):
+        family("image", Image)

@@ -132,6 +132,48 @@ def test_an_output_is_written_in_place_or_by_way_of_a_copy():
         bind(x, weight, y=(y := ones(4, 8)), best=y.view(np.int32)[:, :2])
 
 
+class Sized(Signature):
+    """Each of its axes gets a size in another way."""
+
+    TYPES = ("float16", "float32")
+    k = Int(2)
+    x = In("... col", dtypes=TYPES, broadcast=True)
+    y = In("... col", dtype=x.dtype, broadcast=True)
+    half = x.size("col") // 2
+    Cos = In("half", dtype=x.dtype, optional=True)
+    seeds = In("k count", dtype=x.dtype, optional=True)
+    flat = Out("rows k", dtypes=TYPES)
+    bins = Out("... bin", dtype="bool")
+
+
+def bind_sized(planned=None, **named):
+    arrays = {"x": ones(3, 1), "y": ones(2, 1, 8), "bins": ones(2, 3, 5, dtype=bool)} | named
+    return bind(signature=Sized, planned=planned, **arrays)[0]
+
+
+def test_a_size_comes_from_broadcasting_a_fact_an_option_an_output_or_the_plan():
+    call = bind_sized(Cos=ones(4))
+    assert [x.shape for x in call.result] == [(6, 2), (2, 3, 5)]
+    assert call.request.replace(arch=None) == Sized(rows=6, col=8, bin=5, inputs="cos")
+    call = bind_sized(Sized(rows=1, col=8, bin=7, flat_dtype="fp32"), bins=None)
+    assert [(x.shape, x.dtype) for x in call.result] == [((6, 2), "fp32"), ((2, 3, 7), "bool")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"Cos": ones(3)}, "half is 4, but the arrays have 3"),
+        ({"seeds": ones(3, 1), "k": 5}, "k is 5, but the arrays have 3"),
+        ({"k": -1}, "k is -1; it must be at least 0"),
+        ({"bins": None}, "bin is missing"),
+        ({"x": ones(4, 3)}, "does not broadcast"),
+    ],
+)
+def test_sizes_that_disagree_are_refused(changes, message):
+    with pytest.raises(ArgumentError, match=message):
+        bind_sized(**changes)
+
+
 def test_c_learns_where_each_array_lies():
     facts, extents = Pick(3, 8, out_dtype="fp32").facts(), Pick.declared.extents
     found = [(evaluate(x.size, facts), evaluate(x.stride, facts)) for x in extents["y"].axes]
@@ -167,6 +209,11 @@ def test_a_declaration_that_makes_no_sense_fails_at_import():
 
         class Wrong(Signature):
             stream = Int(0)
+
+    with pytest.raises(PluginError, match="'out' is declared twice"):
+
+        class Twice(Signature):
+            out = Out("rows out", dtype="fp32")
 
 
 def test_a_call_on_placeholders_is_checked_and_gives_results_with_no_kernel(hooks):

@@ -76,6 +76,13 @@ def test_out_may_be_a_and_keeps_the_rows_that_are_in_no_group():
     assert (a[10:] == A[10:]).all()
 
 
+def test_out_may_be_the_groups_bias_when_there_are_as_many_rows_as_groups():
+    out = A[3:6].copy()
+    grouped_matmul(A[:3], B, np.int32([0, 1, 2]), bias=out, out=out)
+    groups = [1, 2, 2]
+    assert_fused(out, np.einsum("mk,mkn->mn", A[:3], B[groups], dtype=float) + A[3:6][groups])
+
+
 def test_a_residual_is_read_only_in_a_groups_own_rows():
     """It may be `out`, whose further rows other workgroups are writing."""
 

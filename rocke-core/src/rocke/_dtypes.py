@@ -1,6 +1,6 @@
 """Element types by name, and their NumPy counterparts.
 
-The IR has no floats of under 16 bits. Those are kept as i8, and their name says how to read them.
+Floats of under 16 bits and truth values are kept as i8, and their name says how to read them.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ _TYPES: dict[str, tuple[Scalar, str]] = {
     "int32": (i32, "int32"),
     "int64": (i64, "int64"),
 }
-_NAMES = {"half": "fp16"} | {
+_NAMES = {"half": "fp16", "bool": "bool"} | {
     alias: name for name, (scalar, dtype) in _TYPES.items() for alias in (name, scalar.name, dtype)
 }
 _NARROW_ALIASES = {
@@ -58,7 +58,7 @@ _NARROW_ALIASES = {
     POWERS_OF_TWO: ("e8m0",),
     FLOAT4_PAIRS: ("fp4", "e2m1", str(_PAIRS)),
 }
-_TYPES |= {name: (i8, name) for name in _NARROW_ALIASES}
+_TYPES |= {name: (i8, name) for name in (*_NARROW_ALIASES, "bool")}
 _NAMES |= {alias: name for name, aliases in _NARROW_ALIASES.items() for alias in (name, *aliases)}
 
 

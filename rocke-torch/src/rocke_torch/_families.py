@@ -29,6 +29,7 @@ class _FamilyOps:
         self._required = [each.keyword for each in inputs if not each.is_optional]
         self._outputs = [each.keyword for each in declared.keywords.values() if each.is_output]
         kinds = {name: option.kind for name, option in declared.options.items()}
+        self._numbers = {f"{each.keyword}_number": each.keyword for each in inputs if each.number}
         kinds |= {f"{each.keyword}_number": each.number for each in inputs if each.number}
         options = [f"{_SCHEMA_TYPES[kind]}? {name}" for name, kind in kinds.items()]
         last = [*options, "str? emulate", "str? arch"]
@@ -50,9 +51,7 @@ class _FamilyOps:
 
     def _run(self, /, **named: Any) -> Any:
         """A schema has no unions, so a number in place of a tensor has a parameter of its own."""
-        given = {
-            x.removesuffix("_number"): value for x, value in named.items() if value is not None
-        }
+        given = {self._numbers.get(x, x): value for x, value in named.items() if value is not None}
         leading = itertools.takewhile(self._required.__contains__, self._arguments)
         return rocke.run(self._family, *[given.pop(name) for name in leading], **given)
 
@@ -67,7 +66,7 @@ class _FamilyOps:
                 raise rocke.ArgumentError(
                     f"{self._family} has no option {name!r}; {choices(name, known)}"
                 )
-            if f"{name}_number" in known and not isinstance(value, Tensor):
+            if f"{name}_number" in self._numbers and not isinstance(value, Tensor):
                 named[f"{name}_number"] = value
             elif value is not None:
                 named[name] = str(value) if isinstance(value, torch.dtype) else value

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from rocke._errors import ArgumentError, choices
-from rocke.family._scalars import DType, Field, read_dtype
+from rocke.family._scalars import DType, Field, Size, read_dtype, read_integer
 from rocke.family._signature import Signature
 from rocke.family._tensors import In
 from rocke.plugin import Call, Tensor
@@ -90,7 +90,7 @@ class Binding:
         self.given: dict[str, Any] = {
             keywords[name].name if name in keywords else name: value
             for name, value in arguments.items()
-            if value is not None or (name in keywords and _is_required(keywords[name]))
+            if value is not None
         }
         self.fields: dict[str, Any] = {}
         for name, option in options.items():
@@ -111,7 +111,7 @@ class Binding:
 
     def array(self, name: str) -> Tensor:
         """The argument for that tensor, once its type is checked against the others'."""
-        tensor, array = self._declared.tensors[name], self.given[name]
+        tensor, array = self._declared.tensors[name], self.given.get(name)
         if not isinstance(array, Tensor):
             kind = type(array).__name__
             raise ArgumentError(
@@ -143,10 +143,10 @@ class Binding:
         """Binds an input by its axes. `own` replaces some sizes for it, and None is any size."""
         tensor, array = self._declared.tensors[name], self.array(name)
         sizes: dict[str, Any] = {axis: own.get(axis, self.sizes.get(axis)) for axis in tensor.axes}
-        shape: list[Any] = list(sizes.values())
+        shape: list[Any] = list(map(_merged, sizes.values()))
         if tensor.is_starred:
-            lead = array.shape[: max(0, len(array.shape) - len(shape) + 1)]
-            sizes[tensor.axes[0]] = lead = lead if shape[0] is None else shape[0]
+            lead = sizes[tensor.axes[0]]
+            sizes[tensor.axes[0]] = lead = _spans(tensor, array)[0] if lead is None else _span(lead)
             shape[:1] = lead
         if tensor.is_broadcast:
             found = ((1,) * len(shape) + array.shape)[len(array.shape) :]
@@ -162,14 +162,33 @@ class Binding:
 
     def place_inputs(self) -> None:
         """Binds each input that is not bound yet. Those that broadcast come last."""
-        for tensor in sorted(self._declared.tensors.values(), key=lambda each: each.is_broadcast):
-            if tensor.name in self.given and not (tensor.is_output or tensor.name in self.tensors):
+        left = [
+            tensor
+            for name, tensor in self._declared.tensors.items()
+            if (name in self.given or _is_required(tensor))
+            and not (tensor.is_output or name in self.tensors)
+        ]
+        for tensor in left:
+            if not tensor.is_broadcast:
                 self.place(tensor.name)
+        spreading = [tensor for tensor in left if tensor.is_broadcast]
+        found: dict[str, list[Shape]] = {}
+        for tensor in spreading:
+            if tensor.sized_axes:
+                spans = _spans(tensor, self.array(tensor.name))
+                for axis, span in zip(tensor.axes, spans, strict=True):
+                    found.setdefault(axis, []).append(span)
+        for axis, spans in found.items():
+            if axis not in self.sizes and (whole := broadcast_shapes(*spans)) is not None:
+                self.sizes[axis] = whole
+        for tensor in spreading:
+            self.place(tensor.name)
 
     def result(self, name: str, shape: Shape, dtype: str, *, transposed: bool = False) -> Tensor:
         """The array for an output: the one that was passed, or else a new one of that type."""
         if name not in self.given:
-            like = next(each for each in self.given.values() if isinstance(each, Tensor))
+            if not (like := next((x for x in self.given.values() if isinstance(x, Tensor)), None)):
+                raise ArgumentError(f"pass {name}, since no input says where to allocate it")
             self.given[name] = like.empty(shape, dtype, transposed=transposed)
             array = self.array(name)
         else:
@@ -201,10 +220,17 @@ class Binding:
 
     def _bind_the_rest(self) -> None:
         self.place_inputs()
+        self._state_what_is_bound()
         for name, tensor in self._declared.tensors.items():
             is_wanted = tensor.is_output and (name in self.given or not tensor.is_optional)
             if is_wanted and name not in self.tensors:
                 self.result(name, self._shape_of(tensor), self._dtype_of(tensor))
+                self._state_what_is_bound()
+        for axis, size in self.sizes.items():
+            if axis in self._declared.facts and _merged(size) != (wanted := self._value_of(axis)):
+                raise ArgumentError(f"{axis} is {wanted}, but the arrays have {_merged(size)}")
+
+    def _state_what_is_bound(self) -> None:
         for name, array in self.tensors.items():
             if (tensor := self._declared.tensors[name]).is_optional:
                 own = tensor.kinds[0] if isinstance(tensor.dtype, DType) else array.dtype
@@ -213,14 +239,24 @@ class Binding:
             self.fields["inputs"] = ",".join(map(":".join, sorted(self.kinds.items())))
         for axis, size in self.sizes.items():
             if axis in self._declared.fields:
-                self.fields[axis] = math.prod(size) if isinstance(size, tuple) else size
+                if axis in self.given and (asked := self.fields[axis]) != _merged(size):
+                    raise ArgumentError(f"{axis} is {asked}, but the arrays have {_merged(size)}")
+                self.fields[axis] = _merged(size)
 
     def _shape_of(self, tensor: In) -> Shape:
-        """An axis that no input has is an option, such as the k of a top-k."""
+        """An axis that no input has is a fact, an option such as a top-k's k, or the output's."""
+        fields = self._declared.fields
+        if tensor.name in self.given:
+            spans = _spans(tensor, self.array(tensor.name))
+            for axis, span in zip(tensor.axes, spans, strict=True):
+                if isinstance(fields.get(axis), Size) and axis not in self.fields:
+                    self.sizes.setdefault(axis, span)
         shape: list[int] = []
         for axis in tensor.axes:
-            size = self.sizes[axis] if axis in self.sizes else self._value_of(axis)
-            shape += size if isinstance(size, tuple) else [size]
+            if (size := self.sizes.get(axis)) is None:
+                size = self.sizes[axis] = read_integer(axis, self._value_of(axis), least=0)
+            is_star = tensor.is_starred and axis == tensor.axes[0]
+            shape += _span(size) if is_star else [_merged(size)]
         return tuple(shape)
 
     def _dtype_of(self, tensor: In) -> str:
@@ -229,11 +265,12 @@ class Binding:
         return tensor.dtypes[0]
 
     def _value_of(self, name: str) -> Any:
-        """A field or a fact, as far as the inputs and the options determine it."""
-        if (value := self.fields.get(name)) is not None:
-            return value
-        sizes = {x: math.prod(n) if isinstance(n, tuple) else n for x, n in self.sizes.items()}
-        return self._declared.steps_to(name).facts(sizes | self.fields)[name]
+        """A field or a fact, as far as the inputs, the options and the plan determine it."""
+        planned = vars(self.planned) if self.planned else {}
+        for value in self.fields.get(name), planned.get(name):
+            if value is not None:
+                return value
+        return self._declared.steps_to(name).checked_facts(self.fields)[name]
 
     def _copy(self, name: str, array: Tensor, before: list[Any], after: list[Any]) -> Tensor:
         tensor = self._declared.tensors[name]
@@ -256,6 +293,8 @@ class Binding:
             tensors[name] = merged
             tensor.state(merged, fields)
         results = tuple(self.results[x] for x in self._declared.tensors if x in self.results)
+        if not results:
+            raise ArgumentError("this call writes nothing; pass an output")
         return Call(
             request=self._signature.stating(fields, arch),
             tensors=tensors,
@@ -271,8 +310,8 @@ class Binding:
 
         def form(name: str) -> object:
             array = self.tensors[name]
-            axes = zip(array.shape, array.strides, strict=True)
-            return array.itemsize, [axis for axis in axes if axis[0] != 1]
+            axes = zip(itertools.count(), array.shape[::-1], array.strides[::-1], strict=False)
+            return array.itemsize, [axis for axis in axes if axis[1] != 1]
 
         for name in self.results:
             allowed = self._declared.tensors[name].in_place
@@ -293,6 +332,24 @@ class Binding:
         if clashes := [other for other in hit if other in self.written]:
             raise ArgumentError(f"{name} overlaps {clashes[0]}; give it memory of its own")
         return bool(hit) or _is_interleaved(array)
+
+
+def _merged(size: int | Shape | None) -> Any:
+    """The size of an axis, where one with a star counts as one."""
+    return math.prod(size) if isinstance(size, tuple) else size
+
+
+def _span(size: int | Shape) -> Shape:
+    return size if isinstance(size, tuple) else (size,)
+
+
+def _spans(tensor: In, array: Tensor) -> list[Shape]:
+    """The part of an array's shape that each declared axis stands for, which may be none."""
+    shape, spans = array.shape, list[Shape]()
+    for _ in tensor.axes[tensor.is_starred :]:
+        spans.insert(0, shape[-1:])
+        shape = shape[:-1]
+    return [shape] * tensor.is_starred + spans
 
 
 def _is_interleaved(array: Tensor) -> bool:

@@ -8,7 +8,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -48,6 +48,10 @@ def family_from(name: str, signature: type[Signature], **parts: Any) -> Family:
     )
 
 
+def _axes(names: Iterable[str]) -> list[str]:
+    return [name.replace("...", "rows") for name in names]
+
+
 class _TargetFacts:
     """Gives a candidate each fact of the target as an expression."""
 
@@ -61,6 +65,11 @@ class FamilyBuilder:
     def __init__(self, name: str, signature: type[Signature], config: type[Config]) -> None:
         self.name, self._signature, self._config = name, signature, config
         self._declared = signature.declared
+        declared = self._declared
+        names = {*declared.fields, *declared.facts}
+        hidden = {*declared.fields, *declared.tensors}.difference(declared.axes)
+        for taken in names & {"vector", "alignment"} | hidden & {"size", "layout", "parameters"}:
+            raise PluginError(f"{name}'s kernel has its own {taken!r}; use another name")
         self.candidates: list[Candidate] = []
         self._body: Callable[[WorkTile, Any], None] | None = None
         self._conformance: Conformance | None = None
@@ -87,7 +96,12 @@ class FamilyBuilder:
         """
 
         def add(body: F) -> F:
-            self._body, self._tile, self._whole, self._threads = body, tile, whole.split(), threads
+            self._body, self._tile, self._whole, self._threads = (
+                body,
+                tile,
+                _axes(whole.split()),
+                threads,
+            )
             return body
 
         return add
@@ -184,7 +198,8 @@ class FamilyBuilder:
     def _program(self, spec: Any, target: Target) -> Program:
         tile = self._tile_of(spec)
         threads = self._threads(spec) if callable(self._threads) else self._threads
-        grid = math.prod((ceil_div(field(axis), size) for axis, size in tile.items()), start=1)
+        # A whole axis has one tile even if it is empty, since a reduction then still has a result.
+        grid = math.prod(ceil_div(field(x), n) for x, n in tile.items() if x not in self._whole)
         most = min(2**31 - 1, target.max_grid_threads // threads)
         conditions = (
             *(
@@ -194,6 +209,10 @@ class FamilyBuilder:
             *(
                 Condition(field(x) <= tile[x], f"{{{x}}} {x} > a tile of {tile[x]}")
                 for x in self._whole
+            ),
+            *(
+                Condition(field(x) < 2**30, f"{x} is {{{x}}}, but a work tile counts in 32 bits")
+                for x in self._declared.axes
             ),
             Condition(field("vector") >= spec.vector, f"rows are not aligned to {spec.vector}"),
             Condition(grid <= most, f"it needs over {most} workgroups"),
@@ -215,8 +234,8 @@ class FamilyBuilder:
         return re.sub(r"\W+", "_", "_".join([self.name, *words, *chosen, digest]), flags=re.ASCII)
 
     def _tile_of(self, spec: Any) -> dict[str, int]:
-        tile = {"rows" if axis == "..." else axis: n for axis, n in self._tile(spec).items()}
-        known = dict.fromkeys(axis for x in self._declared.tensors.values() for axis in x.axes)
+        given, known = self._tile(spec), self._declared.axes
+        tile = dict(zip(_axes(given), given.values(), strict=True))
         for axis in (*tile, *self._whole):
             if axis not in known or axis not in tile:
                 raise PluginError(
@@ -239,7 +258,7 @@ class FamilyBuilder:
         with KernelBuilder(name, threads=threads, target=target) as builder:
             parameters = Parameters(builder, self._declared, dtypes, vector)
             assert self._body
-            self._body(WorkTile(parameters, self._declared, spec, tile), spec)
+            self._body(WorkTile(parameters, self._declared, spec, tile, self._whole), spec)
         return builder.kernel
 
     def _space(self, request: Any, target: Target) -> Iterator[tuple[str, Mapping[str, Term]]]:

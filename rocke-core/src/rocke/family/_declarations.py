@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import keyword
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,15 +18,9 @@ from rocke.plugin import Extent, Fact, Input, Problem
 Entry = tuple[str, Declaration | In | Option]
 """A declaration, and the name to which it or its group was assigned."""
 
-RESERVED = frozenset(
-    (
-        "arch",
-        "spec",
-        "stream",
-        "workspace",
-        "inputs",
-        *("declared", "facts", "stated", "stating", "replace", "sample", "normalise", "arrange"),
-    )
+RESERVED = (
+    *("arch", "spec", "stream", "workspace", "inputs", "self"),
+    *("declared", "facts", "stated", "stating", "replace", "sample", "normalise", "arrange"),
 )
 
 
@@ -51,19 +46,24 @@ class Body(dict[str, Any]):
         elif isinstance(value, Term):
             self._add(name, Fact(name, value))
             value = field(name)
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, tuple | list) and all(isinstance(x, Field | Step) for x in value):
             for step in value:
                 self._add(name, step)
         super().__setitem__(name, value)
 
     def _add(self, name: str, item: Declaration | In | Option) -> None:
         """An inherited field or tensor is replaced in its place, so that later steps see it."""
-        if name in RESERVED:
+        if name in RESERVED or keyword.iskeyword(name):
             raise PluginError(f"a signature cannot declare {name!r}; use another name")
         self.has_declared = True
         if name in self._replaceable:
             self._replaceable.remove(name)
             self.entries[[taken for taken, _ in self.entries].index(name)] = name, item
+        elif isinstance(dict(self.entries).get(name), Field | In) and isinstance(item, Field | In):
+            raise PluginError(
+                f"{name!r} is declared twice; a tensor declares its axes and its type, so give it "
+                "a name of its own, and declare a field before the first tensor that needs it"
+            )
         else:
             self.entries.append((name, item))
 
@@ -86,14 +86,16 @@ class Inputs(Text):
 
     def _parse(self, text: str) -> Mapping[str, str]:
         kinds: dict[str, str] = {}
+        spellings = {name.lower(): tensor for name, tensor in self.tensors.items()}
         for item in filter(str.strip, text.lower().split(",")):
             name, _, word = map(str.strip, item.partition(":"))
-            if not (tensor := self.tensors.get(name)):
+            if not (tensor := spellings.get(name)):
                 raise ArgumentError(
                     f"there is no input {name!r:.40}; {choices(name, self.tensors)}"
                 )
+            word = next((kind for kind in tensor.kinds if kind.lower() == word), word)
             kind = tensor.read_kind(word) if word else tensor.kinds[0]
-            if kinds.setdefault(name, kind) != kind:
+            if kinds.setdefault(tensor.name, kind) != kind:
                 raise ArgumentError(f"inputs has two kinds of {name}; keep one")
         return dict(sorted(kinds.items()))
 
@@ -113,8 +115,10 @@ class Declarations:
 
     Attributes:
         fields: Its scalars by name, the hidden ones too.
+        facts: The names of the values that follow from those.
         options: The keywords of a call that are not tensors.
         tensors: By the names that kernels and C give them.
+        axes: Those of all the tensors.
         arguments: The tensors that a call may pass by position, in order.
         inputs: The field that lists the optional tensors.
     """
@@ -126,15 +130,19 @@ class Declarations:
             if not (name in hidden and isinstance(item, Option))
         ]
         self.tensors = {name: item for name, item in self.entries if isinstance(item, In)}
+        self.axes = list(dict.fromkeys(axis for x in self.tensors.values() for axis in x.axes))
         self.inputs = Inputs(each for each in self.tensors.values() if each.is_optional)
         self._items = list(self._expanded())
         self.fields = {item.name: item for item in self._items if isinstance(item, Field)}
+        self.facts = {item.name for item in self._items if isinstance(item, Fact)}
         self.options: dict[str, Field[Any] | Option] = {
             **{name: each for name, each in self.fields.items() if each.is_option},
             **{name: item for name, item in self.entries if isinstance(item, Option)},
         }
         self.keywords = {each.keyword: each for each in self.tensors.values() if not each.is_hidden}
         self.arguments = [self.keywords[name] for name in arguments.split() or self.keywords]
+        self.steps_to = functools.cache(lambda name: _needed(self.problem.steps, name))
+        """From the name of an input or a fact, just the steps that give it."""
 
     def _expanded(self) -> Iterator[Declaration]:
         if self.inputs.tensors:
@@ -186,10 +194,6 @@ class Declarations:
             else:
                 known.discard(name)
         return _needed(steps, "")
-
-    def steps_to(self, name: str) -> Problem:
-        """Just the steps that give one input or fact."""
-        return _needed(self.problem.steps, name)
 
 
 def _needed(steps: Sequence[Step], name: str) -> Problem:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
+
+from attrs import evolve
 
 from rocke._dtypes import FLOAT8
 from rocke._errors import choices
 from rocke.family._declarations import Declarations
 from rocke.family._scalars import Float, Int
 from rocke.family._tensors import ALIGNMENT, name_of, stored_type
-from rocke.ir import Type, f32, global_ptr, i32, i64
+from rocke.ir import Type, f32, global_ptr, i1, i8, i32, i64
 from rocke.lang import KernelBuilder, Value, block_id, branch, const, decode, encode, load, store
 from rocke.lang._tracer import fail
 from rocke.layout import Layout
@@ -60,13 +62,15 @@ class Parameters:
 
     def view(self, tensor: str, last: str = "") -> TensorView:
         """The whole of that tensor, with its last axis called `last` if that is given."""
+        dtype = stored_type(self.dtypes[tensor])
+        if not self._tensors[tensor].axes:
+            return TensorView(self.pointer(tensor), dtype, {}, {})
         *axes, own = self._tensors[tensor].axes
         last, width = last or own, self.width(tensor)
         extents: dict[str, Index | None] = {axis: self.size(tensor, axis) for axis in axes}
         strides: dict[str, Index] = {axis: self.stride(tensor, axis) for axis in axes}
         extents[last] = self.size(tensor, own)
         strides[last] = 1 if width > 1 else self.stride(tensor, own)
-        dtype = stored_type(self.dtypes[tensor])
         return TensorView(self.pointer(tensor), dtype, extents, strides, last, width)
 
     def address(self, tensor: str, at: Mapping[str, Index]) -> Value:
@@ -80,7 +84,7 @@ class Parameters:
         return self.pointer(tensor) + offset * stored_type(self.dtypes[tensor]).bytes
 
     def read(self, tensor: str, valid: Value | None = None, **at: Index) -> Value:
-        """One element, as an integer of 32 bits or more, or an fp32. It is 0 unless `valid`."""
+        """One element, as an integer or a float of 32 bits or more. It is 0 unless `valid`."""
         return self.fetch(tensor, self.address(tensor, at), valid)
 
     def fetch(self, tensor: str, address: Value, valid: Value | None) -> Value:
@@ -91,13 +95,21 @@ class Parameters:
             stored = load(address, type)
         else:
             stored = branch(valid, lambda: load(address, type), lambda: const(0, type))
-        if dtype in ("int32", "int64", "bool"):
-            return stored.to(i32) if dtype == "bool" else stored
-        return decode(stored, dtype)
+        if dtype == "bool" or dtype.startswith("int"):
+            return stored if type.bits > 32 else stored.to(i32)
+        return stored if dtype == "fp64" else decode(stored, dtype)
 
     def write(self, tensor: str, value: Value, **at: Index) -> None:
-        """Rounds an fp32, and stores it as one element."""
-        store(self.address(tensor, at), encode(value, self.dtypes[tensor]))
+        """Rounds it to the tensor's type, and stores it as one element."""
+        store(self.address(tensor, at), _stored(value, self.dtypes[tensor]))
+
+
+def _stored(value: Value, dtype: str) -> Value:
+    if dtype == "bool":
+        return value.to(i1).to(i8)
+    if dtype in FLOAT8 or (dtype == "int8" and value.dtype.kind == "float"):
+        return encode(value.to(f32), dtype)
+    return value.to(stored_type(dtype))
 
 
 class Block:
@@ -107,28 +119,42 @@ class Block:
         view: It starts at the workgroup's tile, and repeats along the tile's axes that it lacks.
     """
 
-    def __init__(self, view: TensorView, dtype: str, tile: WorkTile) -> None:
-        self.view, self._dtype, self._tile = view, dtype, tile
+    def __init__(self, name: str, tile: WorkTile) -> None:
+        self._name, self._tile, self._dtype = name, tile, tile.parameters.dtypes[name]
+        own = self._whole = tile.parameters.view(name)
+        lacking = {x: getattr(tile.size, x) for x in tile._shape if x not in own.extents}
+        strides = {**dict.fromkeys(lacking, 0), **own.strides}
+        spread = evolve(own, extents={**lacking, **own.extents}, strides=strides)
+        self.view = spread.at(**tile._origin)
 
     def load(self) -> Tile:
         """Its elements, with zeros past the tensor's edges. Floats come as fp32 or wider."""
         stored = load_tile(self.view, self._tile.layout)
         if self._dtype in FLOAT8:
             return stored.map(lambda chunk: decode(chunk, self._dtype))
+        if self._dtype == "bool":
+            return stored.to(i1)
         return stored.to(f32) if self._dtype in ("fp16", "bf16") else stored
 
     def store(self, values: Tile) -> None:
-        """Rounds them to the tensor's type. They may lack axes that a reduction took away."""
-        if self._dtype in FLOAT8:
-            values = values.map(lambda chunk: encode(chunk, self._dtype))
-        reduced = dict.fromkeys(self.view.extents.keys() - values.layout.shape.keys(), 0)
-        store_tile(self.view.select(**reduced), values.to(self.view.dtype))
+        """Rounds them to the tensor's type. They must have just the tensor's axes."""
+        axes, origin = self._whole.extents.keys(), self._tile._origin
+        if shared := [axis for axis in origin if axis not in axes]:
+            fail(
+                f"{self._name} lacks the axis {shared[0]!r}, so the workgroups along it would "
+                "overwrite each other; name that axis in the kernel's `whole`"
+            )
+        if not isinstance(values, Tile) or values.layout.shape.keys() != axes:
+            given = list(values.layout.shape) if isinstance(values, Tile) else "no tile"
+            fail(f"{self._name} takes a tile with the axes {list(axes)}, not {given}")
+        view = self.view if self.view.extents.keys() == axes else self._whole.at(**origin)
+        store_tile(view, values.map(lambda chunk: _stored(chunk, self._dtype)))
 
 
 class WorkTile:
     """What a family's kernel is given. It has an attribute for each name in the signature.
 
-    A tensor is a `Block`, or a `Value` if it has no axes, or None if it is absent. A number is a
+    A tensor is a `Block`, or None if it is absent. A number, or an input with no axes, is a
     `Value`. A word or a flag is a Python constant.
 
     Attributes:
@@ -137,17 +163,22 @@ class WorkTile:
     """
 
     def __init__(
-        self, parameters: Parameters, declared: Declarations, spec: Any, shape: Mapping[str, int]
+        self,
+        parameters: Parameters,
+        declared: Declarations,
+        spec: Any,
+        shape: Mapping[str, int],
+        whole: Collection[str],
     ) -> None:
         self.parameters, self._declared, self._spec, self._shape = parameters, declared, spec, shape
-        axes = dict.fromkeys(axis for each in declared.tensors.values() for axis in each.axes)
-        sizes = {axis: parameters.fact(axis, i64).to(i32) for axis in axes}
+        sizes = {axis: parameters.fact(axis, i64).to(i32) for axis in declared.axes}
         self.size = types.SimpleNamespace(**sizes)
         self._origin: dict[str, Value] = {}
         index = block_id()
-        for axis in reversed(list(shape)):
+        tiled = [axis for axis in shape if axis not in whole]
+        for axis in reversed(tiled):
             tiles = (sizes[axis] + (shape[axis] - 1)) // shape[axis]
-            is_first = axis == next(iter(shape))
+            is_first = axis == tiled[0]
             self._origin[axis] = (index if is_first else index % tiles) * shape[axis]
             index = index if is_first else index // tiles
 
@@ -160,26 +191,14 @@ class WorkTile:
         return coalesced(self._shape, self.parameters.view(first.name))
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._declared.tensors:
-            return self._block(name) if name in self.parameters else None
+        if tensor := self._declared.tensors.get(name):
+            if name not in self.parameters:
+                return None
+            is_number = not (tensor.axes or tensor.is_output)
+            return self.parameters.read(name) if is_number else Block(name, self)
         if isinstance(field := self._declared.fields.get(name), Int | Float):
             return self.parameters.fact(name, f32 if isinstance(field, Float) else i64)
         if field is None:
             known = choices(name, [*self._declared.tensors, *self._declared.fields])
             fail(f"the signature has no {name!r}; {known}")
         return getattr(self._spec, name)
-
-    def _block(self, name: str) -> Block | Value:
-        if not self._declared.tensors[name].axes:
-            return self.parameters.read(name)
-        own = self.parameters.view(name)
-        lacking = [axis for axis in self._shape if axis not in own.extents]
-        view = TensorView(
-            own.base,
-            own.dtype,
-            {**{axis: getattr(self.size, axis) for axis in lacking}, **own.extents},
-            {**dict.fromkeys(lacking, 0), **own.strides},
-            own.fastest,
-            own.width,
-        )
-        return Block(view.at(**self._origin), self.parameters.dtypes[name], self)

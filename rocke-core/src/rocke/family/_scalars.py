@@ -236,6 +236,10 @@ class DType(Word):
 
     is_option = False
 
+    def __init__(self, words: Sequence[str], default: Term | None = None, **options: Any) -> None:
+        default = dtype_name(default) if isinstance(default, str) else default
+        super().__init__([dtype_name(word) for word in words], default, **options)
+
     def _checked(self, value: Any) -> str:
         return read_dtype(self.name, value, self.words)
 

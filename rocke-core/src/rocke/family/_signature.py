@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import attrs
 import numpy as np
 
+from rocke._errors import ArgumentError
 from rocke.expr import Expr, Facts, evaluate
 from rocke.family._declarations import Body, Declarations
 from rocke.family._scalars import Field
@@ -120,6 +121,8 @@ class Signature(metaclass=_SignatureType):
         values = vars(request)
         for name, (unset, read) in cls._readers.items():
             value = fields.pop(name, unset)
+            if value is attrs.NOTHING:
+                raise ArgumentError(f"{name} is missing, and no array gives it")
             values[name] = value if value is unset else read(value)
         cls.normalise(values)
         values.update(arch=arch, _placement=tuple(fields.items()))

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from rocke._dtypes import numpy_dtype, scalar_type
+from rocke._dtypes import dtype_name, numpy_dtype, scalar_type
 from rocke._errors import PluginError
 from rocke.expr import Expr, Facts, Term, evaluate, field, gcd, maximum, minimum, where
 from rocke.family._scalars import DType, Field, Size, Step, read_dtype
-from rocke.ir import Scalar, i8
+from rocke.ir import Scalar
 from rocke.plugin import Array, Axis, Input, Tensor
 
 ALIGNMENT = 16
@@ -34,7 +34,7 @@ def name_of(fact: Expr) -> str:
 
 def stored_type(dtype: str) -> Scalar:
     """The IR type in which an element is kept. 8-bit floats and truth values are bytes."""
-    return i8 if dtype == "bool" else scalar_type(dtype)
+    return scalar_type(dtype)
 
 
 def is_one_of(value: Expr, words: Iterable[str]) -> Expr:
@@ -111,8 +111,9 @@ class In:
                 f"the tensor over {axes!r} needs its dtypes, or one dtype: a name, a DType field, "
                 "or that of a tensor that is not optional"
             )
-        self.dtypes = dtype.words if isinstance(dtype, DType) else tuple(dtypes or [str(dtype)])
-        self.dtype: Any = dtype
+        names = list(dtype.words if isinstance(dtype, DType) else dtypes or [str(dtype)])
+        self.dtypes = tuple(map(dtype_name, names))
+        self.dtype: Any = self.dtypes[0] if isinstance(dtype, str) else dtype
         """The name of its type, as a field, an expression or text."""
         self.is_optional, self.is_broadcast, self.is_hidden = optional, broadcast, hidden
         self.name, self.keyword, self._random = "", keyword, random
@@ -120,9 +121,10 @@ class In:
     def named(self, name: str, taken: Mapping[str, object]) -> Iterator[Field[Any]]:
         """Gives it its name, and declares the fields that it is the first to need."""
         self.name, self.keyword = name, self.keyword or name
-        first = next((each for each in taken.values() if isinstance(each, In)), self)
+        first = next((each for each in taken.values() if isinstance(each, In) and each.axes), self)
         self.is_vectorised &= bool(self.axes) and self.axes[-1:] == first.axes[-1:]
-        yield from (Size().named(axis) for axis in self.sized_axes if axis not in taken)
+        size = 0 if self.is_optional else None
+        yield from (Size(size).named(axis) for axis in self.sized_axes if axis not in taken)
         if self.dtype is None and self.is_optional:
             self.dtype = field(f"inputs.{name}")
         elif self.dtype is None:
@@ -200,8 +202,7 @@ class In:
     def sample(self, facts: Facts, random: np.random.Generator) -> Array:
         """Random values of it, for a request with those facts."""
         shape = tuple(evaluate(self.size(axis), facts) for axis in self.axes)
-        name = evaluate(self.dtype, facts)
-        dtype = np.dtype(bool) if name == "bool" else numpy_dtype(name)
+        dtype = numpy_dtype(name := evaluate(self.dtype, facts))
         if self._random:
             return np.asarray(self._random(random, shape)).astype(dtype)
         if dtype.kind in "bi":
