@@ -139,6 +139,20 @@ def test_new_shapes_come_to_need_no_binding_and_are_right(upload):
     assert counts == [1] * 4 + [0] * 6
 
 
+def test_a_bundles_own_kernel_serves_new_shapes_by_a_template_and_a_stand_in_does_not(
+    upload, tmp_path
+):
+    a, b = upload(np.tile(A, (3, 1))), upload(A)
+    bundle = rocke.build_bundle(tmp_path, [GemmRequest(8, 32, 32, layout="RRR", arch="gfx942")])
+
+    def check(rows):
+        assert (matmul(a[:rows], b).array == np.tile(SQUARE, (3, 1))[:rows]).all()
+
+    with rocke.serve(bundle, compile=False):
+        counts = [bindings(functools.partial(check, rows)) for rows in (*range(2, 9), 70, 71, 72)]
+    assert counts == [1] * 4 + [0] * 3 + [1] * 3
+
+
 @attrs.frozen
 class Frozen:
     """It compares by value, and yet follows a state."""
