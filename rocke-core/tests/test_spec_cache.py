@@ -73,7 +73,7 @@ def project(toy, hooks, target, tmp_path, monkeypatch):
         for name in ("stamp", "stamp_helper"):
             sys.modules.pop(name, None)
 
-    def start(*, extra=0, target=target, **declarations):
+    def start(*, extra=0, target=target, is_pure=True, **declarations):
         """Forgets all that a new process would not know, and gives its plugins and its module."""
         forget()
         monkeypatch.setattr(_sources, "IMPORTED_NS", time.time_ns())
@@ -81,6 +81,7 @@ def project(toy, hooks, target, tmp_path, monkeypatch):
         module = importlib.import_module("stamp")
         family = attrs.evolve(
             fill,
+            is_pure=is_pure,
             program=module.program,
             validate=lambda fields, _: module.Spec(fields["threads"], extra),
             spec_fields=lambda spec: spec if isinstance(spec, dict) else {"threads": spec.threads},
@@ -170,13 +171,24 @@ def test_another_compiler_compiles_again(project, toy):
     assert toy.toolchain.compiles == 2
 
 
-def test_a_pass_and_an_engines_build_are_in_the_key(project):
+def test_a_family_that_promises_nothing_sees_what_the_program_has_changed(project):
+    project.run(is_pure=False)
+    _, plugins, module = project.start(is_pure=False)
+    importlib.import_module("stamp_helper").BASE = 8000
+    assert project.compile_in(using(plugins), module) == (8001, True)
+
+
+def test_a_pass_always_runs(project):
+    passes = [Pass(name="same", order=0, run=lambda kernel, _: kernel)]
+    assert [project.run(passes=passes) for _ in range(2)] == [(7001, True)] * 2
+
+
+def test_an_engines_build_is_in_the_key(project):
     def engine(build):
         text = f"store i32 {build}"
         return Engine(name="cpp", build_id=lambda: build, lower=lambda *_: text, staleness=str)
 
     project.run()
-    assert project.run(passes=[Pass(name="same", order=0, run=lambda kernel, _: kernel)])[1]
     runs = [project.run(engines=[engine(build)]) for build in "112"]
     assert runs == [(1, True), (1, False), (2, True)]
 

@@ -45,6 +45,7 @@ _DENSE = family_from(
     program=program,
     run_time_counts={"split_k": MAX_SPLIT},
     conformance=CONFORMANCE,
+    is_pure=True,
     served=_SERVED,
     call_variants=in_one_row,
     space=SPACE,
@@ -60,6 +61,7 @@ _GROUPED = family_from(
     validate=grouped.validate,
     program=grouped.program,
     conformance=GROUPED_CONFORMANCE,
+    is_pure=True,
     served=(
         {"dtype": FLOAT16, "total": (64, 32768), "N": (4096,), "K": (4096,)},
         # This kernel takes any sizes and alignment.

@@ -1,7 +1,8 @@
 """A spec's lowered kernels, from the cache on disk if nothing that they depend on has changed.
 
-A stale hit would be a silent wrong result. So whatever cannot be put in the key, such as a plugin
-that is in no file or a spec that holds a function, is traced and lowered every time.
+A stale hit would be a silent wrong result. No key can hold what a program has changed in its own
+memory, so only a family that says it `is_pure` is served, and only while there is no plugin's pass.
+Whatever else cannot be put in the key, such as a spec that holds a function, is traced too.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from rocke.ir._types import parse_type
 from rocke.plugin import Family
 from rocke.target import Target
 
-_BUILDING = ("families", "targets", "ops", "passes", "engines")
+_BUILDING = ("families", "targets", "ops", "engines")
 """The kinds of declaration that have a part in a spec's LLVM IR."""
 
 
@@ -52,6 +53,8 @@ def _key(family: Family, spec: Any, target: Target, flavor: str) -> str | None:
     plugins = [p for p in registry().plugins if any(map(p.declared.get, _BUILDING))]
     if (
         backend() == "both"  # The user asks for the engines to be compared.
+        or not family.is_pure
+        or registry().all("passes")
         or not all(plugin.source.package for plugin in plugins)
         or family not in registry().all("families")
     ):

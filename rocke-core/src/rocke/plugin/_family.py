@@ -194,6 +194,8 @@ class Family:
             request's fields, the others being the example's. By default the conformance cases.
         call_variants: From the fields of a `RequestRange`, of which some are `range`s, the other
             fields that `bind` states for some such arrays. Warming up covers those too.
+        is_pure: A promise that its kernels follow from the spec, the target and its source files
+            alone. The cache on disk then serves them with no trace.
         space: What `rocke tune` searches. By default the candidates.
         signature: The `rocke.family.Signature` that `request`, `bind`, `problem` and `extents` come
             from, if they do. rocke-torch makes an op from it.
@@ -214,6 +216,7 @@ class Family:
     extents: Mapping[str, Extent] = Factory(dict)
     served: Sequence[Mapping[str, Sequence[Any]]] = ()
     call_variants: Callable[[Mapping[str, Any]], Iterable[Mapping[str, Any]]] = lambda fields: ()
+    is_pure: bool = False
     space: Space | None = None
     signature: Any = None
     shape_formats: Callable[[], Iterable[ShapeFormat]] = tuple
