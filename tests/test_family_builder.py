@@ -1,12 +1,15 @@
 """A family that is a signature, a kernel and a reference: every kind of declaration, run."""
 
 import operator
+import pickle
 import types
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import rocke
+from rocke._cli.main import main
 from rocke.family import Config, DType, Flag, Float, In, Out, Signature, Size, choice, family, hooks
 from rocke.lang import where
 from rocke.testing import cases, run_case, use_plugins
@@ -98,6 +101,11 @@ def test_a_spec_is_checked_against_the_choices():
         Tiling(widht=64)
 
 
+def test_a_spec_can_be_sent_to_a_process_that_compiles():
+    spec = rocke.dispatch(Affine(rows=1, col=100, arch="gfx950")).spec
+    assert pickle.loads(pickle.dumps(spec)) == spec
+
+
 def test_an_empty_row_has_a_sum():
     x, ones, sums = np.ones((3, 0), np.float32), np.ones(3, np.float32), np.ones(3, np.float32)
     affine(x, ones, None, np.ones((), np.float32), sums=sums, arch="gfx950")
@@ -153,3 +161,38 @@ def test_a_name_that_the_work_tile_would_hide_is_refused():
 
     with pytest.raises(rocke.PluginError, match="has its own 'layout'"):
         family("image", Image)
+
+
+class Update(Signature):
+    gradient = In("n", dtype="fp32")
+    seed = Float(0.5)
+    weight = Out("n", dtype="fp32", partial=True)
+    before = Out("n", dtype="fp32", optional=True)
+
+
+def test_an_update_with_an_optional_output_goes_through_the_cases_and_the_commands():
+    update = family("sgd-step", Update)
+
+    @update.kernel(tile=lambda _: {"n": 256})
+    def kernel(t, config):
+        weight = t.weight.load()
+        t.weight.store(weight - t.gradient.load() * t.seed)
+        if t.before:
+            t.before.store(weight)
+
+    update.candidate(lambda problem, target: Config())
+    update.reference(sizes={"n": (300,)})(
+        lambda gradient, seed, weight: (weight - seed * gradient, weight)
+    )
+    families, candidates = hooks(update)
+    plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
+    with use_plugins({"update": plugin}):
+        assert [run_case(case).failure for case in cases("sgd-step", "gfx950")] == [None, None]
+        with pytest.raises(rocke.ArgumentError, match="pass weight, since this call updates it"):
+            update(np.ones(3, np.float32), arch="gfx950")
+        for command in (
+            "check sgd-step --arch gfx950 --seed 1 --request-seed 0.25",
+            "warm --family sgd-step --arch gfx950 --set sgd-step.n=300",
+        ):
+            result = CliRunner().invoke(main, command.split())
+            assert result.exit_code == 0, result.output

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -40,7 +40,8 @@ class FamilyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         require_families()
         family: Family = registry().get("families", cmd_name, "family")
-        fields = list(request_options(family))
+        own = [*_SELECTION, *self._command.params]
+        fields = list(request_options(family, {"--help", *(x for each in own for x in each.opts)}))
 
         def run(candidate: str | None, spec: Sequence[str], **values: Any) -> None:
             request = family.request(**{name: values.pop(f"request_{name}") for name, _ in fields})
@@ -52,7 +53,7 @@ class FamilyGroup(click.Group):
             family.name,
             callback=run,
             help=family.description,
-            params=[*(option for _, option in fields), *_SELECTION, *self._command.params],
+            params=[*(option for _, option in fields), *own],
         )
 
 
@@ -72,13 +73,17 @@ _SELECTION = (
 )
 
 
-def request_options(family: Family) -> Iterator[tuple[str, click.Option]]:
+def request_options(
+    family: Family, taken: Collection[str] = ()
+) -> Iterator[tuple[str, click.Option]]:
+    """A field whose flag the command has `taken`, such as `seed`, gets `--request-seed`."""
     hints = typing.get_type_hints(family.request)
     for field in attrs.fields(family.request):
         if not field.metadata.get("option", True):
             continue
         kind = kind_of(hints[field.name])
         flag = "--" + field.alias.replace("_", "-")
+        flag = f"--request-{flag[2:]}" if flag.lower() in taken else flag
         flags = [f"{flag}/--no-{flag[2:]}"] if kind is bool else dict.fromkeys([flag, flag.lower()])
         note = "By default the local GPU's, or else the default target" * (field.name == "arch")
         option = click.Option(

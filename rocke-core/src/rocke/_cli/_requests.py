@@ -90,6 +90,10 @@ def _listed(texts: Sequence[str]) -> list[str]:
     return [item.strip() for text in texts for item in text.split(",")]
 
 
+def _spelt(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
 def _options(settings: Sequence[str], families: Sequence[Family]) -> dict[Family, _Options]:
     types = {(f, name): option.type for f in families for name, option in request_options(f)}
     shown = [f"{family.name}.{name}" for family, name in types if name != "arch"]
@@ -101,11 +105,11 @@ def _options(settings: Sequence[str], families: Sequence[Family]) -> dict[Family
         key, equals, text = map(str.strip, setting.partition("="))
         if not equals:
             raise click.BadParameter(f"{setting!r} is not FIELD=VALUE,...", param_hint="--set")
-        wanted = key.lower().replace("-", "_")
+        wanted = _spelt(key)
         found = [
             (family, name)
             for family, name in types
-            if name != "arch" and wanted in (name.lower(), f"{family.name}.{name}".lower())
+            if name != "arch" and wanted in map(_spelt, (name, f"{family.name}.{name}"))
         ]
         if not found:
             raise ArgumentError(f"no request has the field {key!r}; {choices(key, shown)}")

@@ -224,6 +224,8 @@ class Binding:
         for name, tensor in self._declared.tensors.items():
             is_wanted = tensor.is_output and (name in self.given or not tensor.is_optional)
             if is_wanted and name not in self.tensors:
+                if tensor.is_partial and name not in self.given:
+                    raise ArgumentError(f"pass {tensor.keyword}, since this call updates it")
                 self.result(name, self._shape_of(tensor), self._dtype_of(tensor))
                 self._state_what_is_bound()
         for axis, size in self.sizes.items():

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import attrs
 
 from rocke._errors import PluginError, SpecError, choices
+from rocke._registry import registry
 from rocke.expr import Condition, Expr, Term, ceil_div, evaluate, field
 from rocke.family._binding import binder
 from rocke.family._config import Config
@@ -132,6 +133,8 @@ class FamilyBuilder:
     def reference(self, *, sizes: Mapping[str, Sequence[Any]], ulps: float = 1) -> Callable[[F], F]:
         """Adds the reference: a function of inputs in float64 and of fields, by their names.
 
+        It returns every output, the optional ones too.
+
         Args:
             sizes: Values to test for each size, and for any other field. The commands take their
                 defaults from the last ones.
@@ -169,7 +172,9 @@ class FamilyBuilder:
         names = [*self._config.choices(), *self._exact, "vector"]
         if clash := next((name for name in names if names.count(name) > 1), None):
             raise PluginError(f"{self.name}'s config and its signature both have {clash!r}")
-        return attrs.make_class(self._config.__name__, names, frozen=True, kw_only=True)
+        body = {"__reduce__": lambda spec: (_unpickled_spec, (self.name, attrs.asdict(spec)))}
+        kind = self._config.__name__
+        return attrs.make_class(kind, names, class_body=body, frozen=True, kw_only=True)
 
     def _spec_fields(self, spec: Any) -> dict[str, Any]:
         if isinstance(spec, self._spec_class):
@@ -265,6 +270,11 @@ class FamilyBuilder:
         known = self._config.choices()
         for values in itertools.product(*(each.values for each in known.values())):
             yield self.candidates[0].name, dict(zip(known, values, strict=True))
+
+
+def _unpickled_spec(family: str, fields: Mapping[str, Any]) -> Any:
+    """A spec's class is in no module, so a process that compiles finds it by its family."""
+    return registry().get("families", family, "family").validate(fields, None)
 
 
 def family(name: str, signature: type[Signature], config: type[Config] = Config) -> FamilyBuilder:

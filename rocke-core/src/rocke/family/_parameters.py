@@ -129,6 +129,9 @@ class Block:
 
     def load(self) -> Tile:
         """Its elements, with zeros past the tensor's edges. Floats come as fp32 or wider."""
+        tensor = self._tile._declared.tensors[self._name]
+        if tensor.is_output and not tensor.is_partial:
+            fail(f"{self._name} holds nothing yet; to update it, declare it with partial=True")
         stored = load_tile(self.view, self._tile.layout)
         if self._dtype in FLOAT8:
             return stored.map(lambda chunk: decode(chunk, self._dtype))

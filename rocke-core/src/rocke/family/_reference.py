@@ -47,10 +47,16 @@ def conformance_of(
         given = {**facts, **{name: _widened(x) for name, x in inputs.items() if x is not None}}
         absent = (name for name in wanted if wanted[name].default is inspect.Parameter.empty)
         results = reference(**dict.fromkeys(absent) | {x: given[x] for x in wanted if x in given})
-        outputs = [x for x in declared.tensors.values() if x.is_output and not x.is_optional]
+        outputs = [x for x in declared.tensors.values() if x.is_output]
         exact = results if isinstance(results, tuple) else (results,)
-        dtypes = [evaluate(output.dtype, facts) for output in outputs]
-        return [_expected(*pair, ulps) for pair in zip(exact, dtypes, strict=True)]
+        if len(exact) != len(outputs):
+            names = ", ".join(output.name for output in outputs)
+            raise PluginError(f"the reference gives {len(exact)} results; return each of {names}")
+        return [
+            _expected(values, evaluate(output.dtype, facts), ulps)
+            for values, output in zip(exact, outputs, strict=True)
+            if evaluate(output.is_given, facts)
+        ]
 
     example = signature(**{name: each[-1] for name, each in values.items()})
     return Conformance(example=example, cases=cases, inputs=signature.sample, expect=expect)
@@ -64,8 +70,7 @@ def _combinations(
     for name, field in declared.fields.items():
         if isinstance(field, Word | Flag) and not field.is_hidden and name not in values:
             variants[name] = field.words if isinstance(field, Word) else (False, True)
-    optional = [name for name, x in declared.inputs.tensors.items() if not x.is_output]
-    if optional:
+    if optional := [name for name, x in declared.inputs.tensors.items() if not x.is_hidden]:
         variants["inputs"] = list(dict.fromkeys(["", *optional, ",".join(optional)]))
     # Types change slowest, so that each meets different sizes.
     names = sorted(variants, key=lambda name: not isinstance(declared.fields[name], DType))
@@ -82,7 +87,7 @@ def _widened(value: Any) -> Any:
 
 def _expected(values: Array, dtype: str, ulps: float) -> Expected:
     exact = np.asarray(values, np.float64)
-    if dtype == "bool" or numpy_dtype(dtype).kind == "i":
+    if numpy_dtype(dtype).kind in "bi":
         return Expected(exact, 0.0)
     limits = importlib.import_module("ml_dtypes").finfo(numpy_dtype(dtype))  # It is slow to load.
     sizes = np.where(np.isfinite(exact), np.abs(exact), 0)

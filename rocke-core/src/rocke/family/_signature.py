@@ -145,10 +145,14 @@ class Signature(metaclass=_SignatureType):
         return _facts(self)
 
     def sample(self, random: np.random.Generator) -> dict[str, Array]:
-        """Random arrays for its inputs, by the names that a call gives them."""
+        """Random arrays for the tensors that a call must pass, by the names that it gives them."""
         facts, tensors = self.facts(), self.declared.keywords.items()
         given = ((name, each) for name, each in tensors if evaluate(each.is_given, facts))
-        return {name: each.sample(facts, random) for name, each in given if not each.is_output}
+        return {
+            name: each.sample(facts, random)
+            for name, each in given
+            if each.is_optional or each.is_partial or not each.is_output
+        }
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> None:

@@ -217,7 +217,8 @@ class Out(In):
 
     Args:
         in_place: The inputs that it may be with no copy, since a thread reads before it writes.
-        partial: Kernels may leave some of it as it is.
+        partial: Kernels may read it, or leave some of it as it is. So a call must pass it, and a
+            reference gets it as it was.
         optional: It is written only if a call passes it, or `arrange` asks for it.
     """
 
