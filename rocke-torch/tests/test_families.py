@@ -1,5 +1,7 @@
 """The ops that come from signatures, on a family that has no torch code."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,18 @@ def _installed():
     with use_plugins({"stranger": Plugin()}):
         rocke_torch.run("shift", torch.ones(1, 8, dtype=torch.float16, device="meta"))
         yield
+
+
+def test_an_option_may_end_in_number():
+    class Step(Signature):
+        x = In("n", dtype="fp32")
+        step_number = Float(1.0)
+        y = Out("n", dtype="fp32")
+
+    parts = dict.fromkeys(["spec_fields", "validate", "program", "conformance"])
+    step = rocke.family.family_from("step", Step, **parts)
+    with use_plugins({"step": SimpleNamespace(rocke_families=hookimpl(lambda: [step]))}):
+        assert rocke_torch.run("step", torch.ones(3, device="meta"), step_number=2).shape == (3,)
 
 
 def test_its_schemas_list_the_signature():

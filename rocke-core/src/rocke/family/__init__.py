@@ -33,7 +33,6 @@ from rocke.family._tensors import (
     is_distinct,
     is_one_of,
     itemsize_of,
-    stored_type,
 )
 
 __all__ = [
@@ -41,5 +40,5 @@ __all__ = [
     "Field", "Flag", "Float", "In", "Int", "Option", "Out", "Parameters", "Signature", "Size",
     "Text", "Word", "WorkTile", "broadcast_shapes", "broadcast_to", "choice", "family",
     "family_from", "hooks", "is_distinct", "is_one_of", "itemsize_of", "merge_leading",
-    "read_dtype", "read_float", "read_integer", "signatures", "stored_type",
+    "read_dtype", "read_float", "read_integer", "signatures",
 ]  # fmt: skip

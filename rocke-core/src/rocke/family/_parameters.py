@@ -9,11 +9,11 @@ from typing import Any
 
 from attrs import evolve
 
-from rocke._dtypes import FLOAT8
+from rocke._dtypes import FLOAT8, scalar_type
 from rocke._errors import choices
 from rocke.family._declarations import Declarations
 from rocke.family._scalars import Float, Int
-from rocke.family._tensors import ALIGNMENT, name_of, stored_type
+from rocke.family._tensors import ALIGNMENT, name_of
 from rocke.ir import Type, f32, global_ptr, i1, i8, i32, i64
 from rocke.lang import KernelBuilder, Value, block_id, branch, const, decode, encode, load, store
 from rocke.lang._tracer import fail
@@ -57,12 +57,12 @@ class Parameters:
 
     def width(self, tensor: str) -> int:
         """The elements in the longest access to that tensor."""
-        most = ALIGNMENT // stored_type(self.dtypes[tensor]).bytes
+        most = ALIGNMENT // scalar_type(self.dtypes[tensor]).bytes
         return min(self._vector, most) if self._tensors[tensor].is_vectorised else 1
 
     def view(self, tensor: str, last: str = "") -> TensorView:
         """The whole of that tensor, with its last axis called `last` if that is given."""
-        dtype = stored_type(self.dtypes[tensor])
+        dtype = scalar_type(self.dtypes[tensor])
         if not self._tensors[tensor].axes:
             return TensorView(self.pointer(tensor), dtype, {}, {})
         *axes, own = self._tensors[tensor].axes
@@ -81,7 +81,7 @@ class Parameters:
             offset += self.stride(tensor, axis) * (
                 index.to(i64) if isinstance(index, Value) else index
             )
-        return self.pointer(tensor) + offset * stored_type(self.dtypes[tensor]).bytes
+        return self.pointer(tensor) + offset * scalar_type(self.dtypes[tensor]).bytes
 
     def read(self, tensor: str, valid: Value | None = None, **at: Index) -> Value:
         """One element, as an integer or a float of 32 bits or more. It is 0 unless `valid`."""
@@ -90,7 +90,7 @@ class Parameters:
     def fetch(self, tensor: str, address: Value, valid: Value | None) -> Value:
         """`read`, for an element whose address is known."""
         dtype = self.dtypes[tensor]
-        type = stored_type(dtype)
+        type = scalar_type(dtype)
         if valid is None:
             stored = load(address, type)
         else:
@@ -109,7 +109,7 @@ def _stored(value: Value, dtype: str) -> Value:
         return value.to(i1).to(i8)
     if dtype in FLOAT8 or (dtype == "int8" and value.dtype.kind == "float"):
         return encode(value.to(f32), dtype)
-    return value.to(stored_type(dtype))
+    return value.to(scalar_type(dtype))
 
 
 class Block:

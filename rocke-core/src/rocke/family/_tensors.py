@@ -18,7 +18,6 @@ from rocke._dtypes import dtype_name, numpy_dtype, scalar_type
 from rocke._errors import PluginError
 from rocke.expr import Expr, Facts, Term, evaluate, field, gcd, maximum, minimum, where
 from rocke.family._scalars import DType, Field, Size, Step, read_dtype
-from rocke.ir import Scalar
 from rocke.plugin import Array, Axis, Input, Tensor
 
 ALIGNMENT = 16
@@ -32,18 +31,13 @@ def name_of(fact: Expr) -> str:
     return str(fact.operands[0])
 
 
-def stored_type(dtype: str) -> Scalar:
-    """The IR type in which an element is kept. 8-bit floats and truth values are bytes."""
-    return scalar_type(dtype)
-
-
 def is_one_of(value: Expr, words: Iterable[str]) -> Expr:
     return functools.reduce(operator.or_, (value == word for word in words))
 
 
 def itemsize_of(dtype: Expr, dtypes: Sequence[str]) -> Term:
     """The bytes in an element whose type is one of `dtypes`."""
-    sizes = {name: stored_type(name).bytes for name in dtypes}
+    sizes = {name: scalar_type(name).bytes for name in dtypes}
     least, *others = sorted(set(sizes.values()))
     itemsize: Term = least
     for size in others:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from attrs import evolve
 
 from rocke import family
-from rocke.family import ALIGNMENT, stored_type
+from rocke.family import ALIGNMENT
 from rocke.ir import f32, i32, i64, tensor_map_ptr
 from rocke.lang import KernelBuilder, Value, const, encode, load_uniform, minimum, race_free, where
+from rocke.plugin import scalar_type
 from rocke.tile import TensorView
 from rocke_family_attention._signature._backward import AttentionBackwardRequest
 from rocke_family_attention._signature._tensors import GRADIENTS
@@ -52,7 +53,7 @@ class Parameters(family.Parameters):
         extent = self.size(tensor, axis).to(i32)
         short = extent - minimum(end, extent)
         elements = self.offset(tensor) + entry.to(i64) * self.stride(tensor, "b")
-        unit = ALIGNMENT // stored_type(self.dtypes[tensor]).bytes
+        unit = ALIGNMENT // scalar_type(self.dtypes[tensor]).bytes
         units = (elements - short.to(i64) * self.stride(tensor, axis)) // unit
         low, high = (x.to(i32) & DIGIT - 1 for x in (units, units >> DIGIT_BITS))
         return {axis: start + where(extent == 0, 1, short), "low": low, "high": high}

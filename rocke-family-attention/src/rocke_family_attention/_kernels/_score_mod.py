@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from rocke.family import stored_type
 from rocke.ir import f32, i32
 from rocke.lang import Value, branch, const, decode, exp2, fma, load, where
+from rocke.plugin import scalar_type
 from rocke.tile import TensorView
 from rocke_family_attention._kernels._parameters import Parameters
 from rocke_family_attention._kernels._softmax import LOG2_E
@@ -80,7 +80,7 @@ class ScoreMod:
         extents = {"q": rows, "h": None, "k": parameters.size(name, "k")}
         strides = {x: parameters.stride(name, x) if x in TENSORS[name].axes else 0 for x in "qh"}
         strides["k"] = 1 if run else parameters.stride(name, "k")
-        dtype = stored_type(parameters.dtypes[name])
+        dtype = scalar_type(parameters.dtypes[name])
         return TensorView(base, dtype, extents, strides, "k", max(run, 1), near=run > 0)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from attrs import evolve
 
 from rocke import ArgumentError, SpecError
-from rocke.family import stored_type
 from rocke.ir import f32
 from rocke.layout import Layout, steps
+from rocke.plugin import scalar_type
 from rocke.target import MmaAtom, SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route, copy_atom
 from rocke_family_attention._signature._backward import AttentionBackwardRequest
@@ -93,7 +93,7 @@ class BackwardTraits:
     """
 
     def __init__(self, spec: BackwardSpec, target: Target, results: tuple[str, ...]) -> None:
-        self.spec, self.target, self.dtype = spec, target, stored_type(spec.dtype)
+        self.spec, self.target, self.dtype = spec, target, scalar_type(spec.dtype)
         self.results = {FEATURES[name]: name for name in results}
         self.outer, self.inner = ("q", "k") if results == ("dq",) else ("k", "q")
         self.waves, self.step, self.buffers = (

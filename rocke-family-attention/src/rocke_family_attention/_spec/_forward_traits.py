@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from rocke import SpecError
-from rocke.family import ALIGNMENT, stored_type
+from rocke.family import ALIGNMENT
 from rocke.ir import Scalar, f32, i8
 from rocke.layout import Layout
+from rocke.plugin import scalar_type
 from rocke.target import SharedMmaAtom, Target
 from rocke.tile import Crew, Mma, Outbox, Route, Tile
 from rocke_family_attention._signature._tensors import FP8
@@ -50,7 +51,7 @@ class Traits:
         # Without fp8 products, fp8 is decoded to bf16, or to the type of Q.
         pv = "bf16" if spec.dtype in FP8 and not spec.products else spec.dtype
         qk = "int8" if spec.products == "int8" else pv
-        self.dtype = stored_type(pv)
+        self.dtype = scalar_type(pv)
         self._check_fields()
 
         tile, waves = {"q": spec.tile_q, "k": spec.tile_k}, {"q": spec.waves}
@@ -119,7 +120,7 @@ class Traits:
     @functools.cached_property
     def tma_store(self) -> Outbox | None:
         """With a producer, the TMA store of a whole 16-bit result. It gets the LDS that is left."""
-        if self.spec.splits > 1 or (dtype := stored_type(self.spec.out_dtype)).bits != 16:
+        if self.spec.splits > 1 or (dtype := scalar_type(self.spec.out_dtype)).bits != 16:
             return None
         room = self.target.shared_bytes - self.roles.shared_bytes
         return Outbox.of(self.target, self.pv.sums, dtype, "dv", room)
@@ -142,7 +143,7 @@ class Traits:
 
     def _stored(self, tensor: str) -> Scalar:
         is_quantised = self.spec.products == "int8" and tensor != "v"
-        return i8 if is_quantised else stored_type(self.spec.dtypes[tensor])
+        return i8 if is_quantised else scalar_type(self.spec.dtypes[tensor])
 
     def _route(self, tensor: str, shape: dict[str, int], reader: Layout | None) -> Route:
         spec = self.spec
@@ -151,7 +152,7 @@ class Traits:
         if tensor != "q" and not reader and not (buffers and dtype == mma.atom.dtype):
             raise SpecError(f"an atom of {spec.atom} rows reads K and V from LDS, in Q's type")
         banks: Literal["padded", "swizzled"] = "padded" if spec.banks == "padded" else "swizzled"
-        is_quantised = dtype != stored_type(spec.dtypes[tensor])
+        is_quantised = dtype != scalar_type(spec.dtypes[tensor])
         layout = self.transposed if tensor == "v" else None
         return Route(
             self.target,
@@ -187,7 +188,7 @@ class Traits:
             raise SpecError(f"{self.target.name} has no TMA for a producer")
         rows = tma.period // tma.row_bytes
         sizes = {atom.shape[0] for atom in self.target.shared_mma_atoms}
-        row_bytes = spec.vector * stored_type(spec.kv_dtype).bytes
+        row_bytes = spec.vector * scalar_type(spec.kv_dtype).bytes
         has_lengths = not spec.dtypes.keys().isdisjoint(_PLACES_KEYS)
         for holds, need in (
             (spec.atom in sizes, f"an atom that reads LDS itself, of {sorted(sizes)} rows"),

@@ -12,8 +12,8 @@ import numpy as np
 
 from rocke import ArgumentError
 from rocke.expr import Expr, Term, ceil_div, field, gcd, maximum, where
-from rocke.family import ALIGNMENT, Binding, Declaration, broadcast_to, is_one_of, stored_type
-from rocke.plugin import Axis, Fact, Input, Tensor, choices
+from rocke.family import ALIGNMENT, Binding, Declaration, broadcast_to, is_one_of
+from rocke.plugin import Axis, Fact, Input, Tensor, choices, scalar_type
 from rocke_family_gemm._formats import is_number
 from rocke_family_gemm._inputs import (
     BEFORE_ACTIVATION,
@@ -86,7 +86,7 @@ class Fused(Stack):
 
     @property
     def itemsize(self) -> Term:
-        return self._by_kind(lambda x: 4 if x.dtype == NUMBER else stored_type(x.dtype).bytes, 4)
+        return self._by_kind(lambda x: 4 if x.dtype == NUMBER else scalar_type(x.dtype).bytes, 4)
 
     def steps(self) -> Iterator[Declaration]:
         name, is_scale = self.name, self.name in SCALES
