@@ -188,7 +188,7 @@ class Declarations:
         steps: list[Step] = []
         for step in self.problem.steps:
             name = "" if isinstance(step, Condition) else step.name
-            if (name in own or not isinstance(step, Input)) and _read_by(step) <= known:
+            if (name in own or not isinstance(step, Input)) and known.issuperset(_read_by(step)):
                 steps.append(step)
                 known.add(name)
             else:
@@ -202,7 +202,7 @@ def _needed(steps: Sequence[Step], name: str) -> Problem:
     for step in reversed(steps):
         if ("" if isinstance(step, Condition) else step.name) in needed:
             kept.append(step)
-            needed |= _read_by(step)
+            needed.update(_read_by(step))
     return Problem(kept[::-1])
 
 
@@ -212,12 +212,11 @@ def _hidden(item: Any) -> Any:
     return hidden
 
 
-def _read_by(step: Step) -> set[str]:
+def _read_by(step: Step) -> Iterator[str]:
     """The inputs and facts that it reads. `inputs.bias` counts as `inputs`."""
-    names: set[str] = set()
     seen: set[int] = set()
     if isinstance(step, Condition):
-        names.update(re.findall(r"{(\w+)", step.reason))
+        yield from re.findall(r"{(\w+)", step.reason)
         left: list[Term | None] = [step.holds]
     else:
         left = [step.default if isinstance(step, Input) else step.value]
@@ -225,7 +224,6 @@ def _read_by(step: Step) -> set[str]:
         if isinstance(each := left.pop(), Expr) and id(each) not in seen:
             seen.add(id(each))
             if each.operator == "field":
-                names.add(str(each.operands[0]).partition(".")[0])
+                yield str(each.operands[0]).partition(".")[0]
             else:
                 left += each.operands
-    return names

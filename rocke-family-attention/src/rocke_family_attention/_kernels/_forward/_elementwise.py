@@ -13,6 +13,7 @@ from rocke.lang import (
     KernelBuilder,
     Value,
     afresh,
+    branch,
     const,
     lane_id,
     load,
@@ -109,7 +110,7 @@ def build_merge(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
         splits, rounds, features = map(parameters.fact, ("splits", "merge_rounds", "hdim_v"))
         sequence, feature = Sequence(parameters, batch, head // spec.group), n >> rounds
 
-        def parts(i: Value, start: Value) -> Iterator[Softmax[Value]]:
+        def parts(i: Value, start: Value, count: int) -> Iterator[Softmax[Value]]:
             """Past the last, that one is read and dropped: a branch would delay the next load."""
             at = {"q": i, "h": head, "dv": minimum(feature, features - 1)}
             maxima, row_sums, outputs = (
@@ -121,7 +122,7 @@ def build_merge(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
                 places = maxima + offset, row_sums + offset, outputs + offset * features.to(i64)
                 return [load(place, f32) for place in places]
 
-            loaded = [part(start + n) for n in range(PARTS_PER_THREAD)]
+            loaded = [part(start + n) for n in range(count)]
             schedule_fence()
             for n, values in enumerate(loaded):
                 pairs = zip(values, (-math.inf, 0, 0), strict=True)
@@ -134,7 +135,18 @@ def build_merge(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
         def merge(i: Value) -> None:
             with afresh():  # Or every part's offset is kept from one position to the next.
                 share = lane_id() & ((1 << rounds) - 1)
-            state = loop(rounds, exchange, Softmax.merge(*parts(i, share * PARTS_PER_THREAD)))
+
+            def merged(count: int) -> Softmax[Value]:
+                """Few splits come with many rows, where loading all of a thread's parts is slow."""
+                if count == PARTS_PER_THREAD:
+                    return loop(rounds, exchange, Softmax.merge(*parts(i, share * count, count)))
+                return branch(
+                    splits <= count,
+                    lambda: Softmax.merge(*parts(i, const(0, i32), count)),
+                    lambda: merged(2 * count),
+                )
+
+            state = merged(2)
             is_own = (share == 0) & (feature < features)
             when(is_own, lambda: _write(sequence, i, head, feature, state))
 
