@@ -9,7 +9,7 @@ import pytest
 from rocke import ArgumentError, PluginError, run
 from rocke._runtime._interop import convert
 from rocke.expr import Condition, evaluate
-from rocke.family import DType, Flag, Float, In, Int, Out, Signature, Size, Word, family_from
+from rocke.family import DType, Flag, Float, In, Int, Out, Signature, Size, Text, Word, family_from
 from rocke.family._binding import binder
 from rocke.plugin import Placeholder
 from rocke.testing import use_plugins
@@ -214,6 +214,22 @@ def test_a_declaration_that_makes_no_sense_fails_at_import():
 
         class Twice(Signature):
             out = Out("rows out", dtype="fp32")
+
+    with pytest.raises(PluginError, match="y has its own 'y_stride_n'"):
+
+        class Clashing(Signature):
+            y_stride_n = Int(0)
+            y = Out("n", dtype="fp32")
+
+
+@pytest.mark.parametrize("value", [["a"], {"a": 1}, 3])
+def test_a_field_of_text_refuses_other_values(value):
+    class Named(Signature):
+        label = Text("")
+
+    assert Named(label="a").label == "a"
+    with pytest.raises(ArgumentError, match="label is .*; pass text"):
+        Named(label=value)
 
 
 def test_a_call_on_placeholders_is_checked_and_gives_results_with_no_kernel(hooks):

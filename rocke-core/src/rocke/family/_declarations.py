@@ -135,6 +135,12 @@ class Declarations:
         self._items = list(self._expanded())
         self.fields = {item.name: item for item in self._items if isinstance(item, Field)}
         self.facts = {item.name for item in self._items if isinstance(item, Fact)}
+        for tensor in self.tensors.values():
+            for step in tensor.steps():
+                if isinstance(step, Input) and self.fields.get(step.name, step) is not step:
+                    raise PluginError(
+                        f"the tensor {tensor.name} has its own {step.name!r}; use another name"
+                    )
         self.options: dict[str, Field[Any] | Option] = {
             **{name: each for name, each in self.fields.items() if each.is_option},
             **{name: item for name, item in self.entries if isinstance(item, Option)},

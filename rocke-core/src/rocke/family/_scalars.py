@@ -203,11 +203,16 @@ class Flag(Field[bool]):
 
 
 class Text(Field[Any]):
-    """Any text, such as a formula. Kernels are compiled for it."""
+    """Any text, such as a formula. Kernels are compiled for it.
+
+    A user may also give a function, for the signature's `normalise` to turn into text.
+    """
 
     kind = str
 
     def _checked(self, value: Any) -> Any:
+        if not (isinstance(value, str | None) or callable(value)):
+            raise ArgumentError(f"{self.name} is {value!r:.60}; pass text")
         return value
 
 
