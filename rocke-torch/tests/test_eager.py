@@ -81,6 +81,19 @@ def test_a_result_may_be_written_unless_the_backward_pass_needs_it(place, inputs
         layer(place, *inputs).mul_(2).sum().backward()
 
 
+def test_lazy_negations_and_zeros_are_worked_out(place):
+    x, weight = place.randn(24, 32), place.randn(32, 32)
+    linear = functools.partial(rocke_torch.linear, emulate=place.emulate)
+    zeros = torch._efficientzerotensor(32, dtype=x.dtype, device=x.device)
+    assert torch.equal(linear(x._neg_view(), weight), linear(-x, weight))
+    assert torch.equal(linear(x, weight, zeros), linear(x, weight, torch.zeros_like(weight[0])))
+
+
+def test_inference_mode_keeps_no_history_even_under_enable_grad(place, inputs):
+    with torch.inference_mode(), torch.enable_grad():
+        assert not layer(place, *inputs).requires_grad
+
+
 def test_a_gradient_that_has_no_memory_is_taken_as_zeros(place, inputs):
     loss = (
         layer(place, *inputs).sgn().sum()

@@ -24,7 +24,7 @@ from rocke_torch._arguments import (
     torch_dtype,
 )
 from rocke_torch._bridge import in_forward_mode
-from rocke_torch._op import PLAIN_TENSORS, Named, is_unwatched
+from rocke_torch._op import Named, is_plain, is_unwatched
 
 _NOT_DIFFERENTIABLE = ("out", "workspace", "scale_a", "scale_b", "scale_b_blocks", "epilogue", "y0")
 
@@ -51,9 +51,9 @@ def _is_plain_layer(input: Tensor, weight: Tensor, bias: Any) -> bool:
     """Whether it is the usual call, which needs no cast, copy or broadcast, and has no watcher."""
     return bool(
         is_unwatched()
-        and type(input) in PLAIN_TENSORS
-        and type(weight) in PLAIN_TENSORS
-        and (bias is None or (type(bias) in PLAIN_TENSORS and bias.shape == weight.shape[:1]))
+        and is_plain(input)
+        and is_plain(weight)
+        and (bias is None or (is_plain(bias) and bias.shape == weight.shape[:1]))
         and input.is_cuda
         and input.stride()[-1:] == weight.stride()[1:] == (1,)
         and input.dtype in HALVES

@@ -22,9 +22,9 @@ from rocke_torch._fake import FakeCaller
 
 Named = dict[str, Any]
 
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _EXACT_TYPES = {
-    "Tensor": PLAIN_TENSORS,
+    "Tensor": _PLAIN_TYPES,
     "SymInt": (int,),
     "SymInt[]": (tuple,),
     "float": (float,),
@@ -43,6 +43,11 @@ def is_unwatched() -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or profiler._is_profiler_enabled
     )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values. The dispatcher works out lazy negations and zeros."""
+    return type(tensor) in _PLAIN_TYPES and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
 class Gradient(NamedTuple):
@@ -114,9 +119,10 @@ class Op:
             if type(value) not in self._exact[name]:
                 kind, may_be_number = self._kinds[name], NoneType in self._exact[name]
                 named[name] = value = read_argument(name, value, kind, first, may_be_number)
-                is_direct = is_direct and (kind != "Tensor" or type(value) in PLAIN_TENSORS)
+            if is_direct and value is not None and name in self._tensors:
+                is_direct = is_plain(value)
         needs_gradient = torch.is_grad_enabled() and (
-            torch._C._any_requires_grad(*named.values())
+            torch._C._any_requires_grad(*named.values()) and not torch.is_inference_mode_enabled()
             if is_direct
             else any(named[x].requires_grad for x in self._tensors if named.get(x) is not None)
         )
