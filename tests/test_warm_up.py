@@ -133,6 +133,18 @@ def test_a_bad_range_is_refused_by_name(fields, error, message):
         rocke.warm_up(RequestRange(GemmRequest, **sizes | fields))
 
 
+@pytest.mark.parametrize("item", [{"M": 8}, [GemmRequest(8, 8, 8)]])
+def test_what_is_no_request_is_refused_by_its_type(item):
+    with pytest.raises(rocke.UnsupportedError, match=f"takes a {type(item).__name__}"):
+        rocke.warm_up([item])
+
+
+def test_one_count_of_compute_units_needs_no_list():
+    request = GemmRequest(1, 64, 64, arch="gfx942")
+    expected = rocke.dispatch(request, compute_units=38).kernel_id
+    assert rocke.warm_up([request], compute_units=38) == (expected,)
+
+
 def model_ranges(model, arch):
     common = {"dtype": "bf16", "arch": arch}
     rows = range(1, model.tokens + 1)

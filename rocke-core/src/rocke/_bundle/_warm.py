@@ -26,7 +26,7 @@ def warm_up(
     requests: Requests,
     *,
     jobs: int | None = None,
-    compute_units: Sequence[int] = (),
+    compute_units: int | Sequence[int] = (),
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> tuple[str, ...]:
     """Compile every kernel that these requests can reach, so that no later call has to.
@@ -48,7 +48,7 @@ def warm_up(
         UnsupportedError: No candidate serves a request, or a range is beyond the search's limits.
             Nothing has been compiled then.
     """
-    choices = choices_for(requests, lambda target: compute_units or [None])
+    choices = choices_for(requests, compute_units, lambda arch: None)
     distinct = {(c._family, shared_spec(c._family, c.spec, c.target), c.target): c for c in choices}
     lacking = [key for key, each in distinct.items() if not served_plan(each)]
     done = 0
@@ -66,19 +66,20 @@ def warm_up(
 
 
 def choices_for(
-    requests: Requests, counts: Callable[[str | None], Sequence[int | None]]
+    requests: Requests, counts: int | Sequence[int], default: Callable[[str | None], int | None]
 ) -> list[Choice]:
     """Those of the requests, and for each set of kernels that a range reaches, one.
 
-    `counts` gives the counts of compute units to choose for, from an arch's name.
+    They are for those counts of compute units, or with none for `default` of an arch's name.
     """
     choices: list[Choice] = []
+    listed = [*counts] if isinstance(counts, Iterable) else [counts]
     for each in dict.fromkeys(_read(requests)):
+        own: Sequence[int | None] = listed or [default(each.arch)]
         if isinstance(each, RequestRange):
-            choices += (x for n in counts(each.arch) for x in each.choices(compute_units=n))
+            choices += (x for n in own for x in each.choices(compute_units=n))
         else:
-            family_of(each)  # refuses what is no request
-            choices += (dispatch(each, compute_units=n) for n in counts(each.arch))
+            choices += (dispatch(each, compute_units=n) for n in own)
     return choices
 
 
@@ -89,4 +90,6 @@ def _read(requests: Requests) -> Iterator[Request | RequestRange]:
         if isinstance(each, str | os.PathLike):
             yield from read_shapes(Path(each), note=_log.warning, keeps_hidden=True)
         else:
+            if not isinstance(each, RequestRange):
+                family_of(each)  # refuses what is no request
             yield each

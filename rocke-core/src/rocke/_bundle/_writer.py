@@ -40,7 +40,7 @@ def build_bundle(
     *,
     binaries: bool = True,
     compiler: str | None = None,
-    compute_units: Sequence[int] = (),
+    compute_units: int | Sequence[int] = (),
     jobs: int | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Bundle:
@@ -59,9 +59,7 @@ def build_bundle(
         raise ArgumentError(f"the compiler is {compiler!r}, but no binaries are wanted")
     by_target: defaultdict[str, list[Choice]] = defaultdict(list)
     with _staged(Path(folder)) as staging:
-        for choice in choices_for(
-            requests, lambda x: compute_units or [get_target(x).compute_units]
-        ):
+        for choice in choices_for(requests, compute_units, lambda x: get_target(x).compute_units):
             by_target[choice.target.name].append(choice)
         if not by_target:
             raise ArgumentError("a bundle needs at least one request")
