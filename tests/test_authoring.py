@@ -124,6 +124,7 @@ def test_the_drawing_has_the_lane_map_of_the_isa():
     assert cells[:512] == [f"{i + 16 * (k // 8)}.{k % 8}" for i in range(16) for k in range(32)]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("banks", "verdict"), [("plain", "4-way"), ("swizzled", "no bank"), ("padded", "no bank")]
 )

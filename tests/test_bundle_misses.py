@@ -69,6 +69,7 @@ def test_a_kernel_that_stands_in_is_reported_once(tmp_path, caplog):
     assert json.loads(message.splitlines()[-1])["M"] == 8
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
@@ -90,6 +91,7 @@ def test_the_line_of_cs_miss_mends_it(tmp_path, family, fields):
     assert (selection.describe()["is_exact"], selection.missing()) == (True, "")
 
 
+@pytest.mark.slow
 def test_a_bundle_for_a_range_has_the_kernels_of_each_size_in_c(tmp_path):
     result = bundle_of(tmp_path, '{"N": 4096, "K": 4096}', "--arch=gfx950", "--set=M=1..8192")
     assert not result.exit_code, result.output

@@ -83,6 +83,7 @@ def test_both_select_the_same_kernels_and_geometry(amd, family, grid, tmp_path):
         assert in_c == in_python(request), request
 
 
+@pytest.mark.slow
 def test_both_refuse_the_same_problems():
     in_c, bundle = native().Bundle(str(VERSION_1), "gfx942", 0), rocke.open_bundle(VERSION_1)
     choose, outcomes = random.Random(0), []
@@ -119,7 +120,7 @@ NAMES = ["band-d192-v128", "masked-d40", "odd-head", "packed", "paged-decode", "
 NAMES += ["dropout", "sparse-mask", "fp8-products", "int8-products"]
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_a_bundle_for_a_wmma_target_is_selected_from_and_launched(wmma, tmp_path, monkeypatch):
     monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
     product = GemmRequest(70, 72, 80, out_dtype="fp32", layout="RRR", arch=wmma)
@@ -139,7 +140,7 @@ def test_a_bundle_for_a_wmma_target_is_selected_from_and_launched(wmma, tmp_path
     assert np.allclose(out, np.float64(v).mean(2, keepdims=True).repeat(2, 1), rtol=0, atol=1e-3)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_dense_tensors_need_no_strides_and_give_right_results(name, tmp_path, monkeypatch):
     (request,) = (case.request for case in cases("attention", "gfx950") if case.name == name)
@@ -254,7 +255,7 @@ def test_new_keys_are_rotated_in_part_as_python_does_it(tmp_path, monkeypatch):
         assert (arrays[name] == right).all()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "packed"])
 def test_a_bundle_gives_the_gradients_to_c(kind, tmp_path, monkeypatch):
     sizes = {"batch": 3, "seqlen_q": 40, "seqlen_k": 50, "causal": "bottom_right"}

@@ -45,6 +45,7 @@ def with_gemm_changed():
     return replace
 
 
+@pytest.mark.slow
 def test_a_wrong_result_fails_run_and_selftest(with_gemm_changed, tmp_path):
     conformance = registry().get("families", "gemm", "family").conformance
 

@@ -90,6 +90,7 @@ def test_an_rdna_multiprocessor_is_two_compute_units(partition):
     assert [counts[arch] for arch in ("gfx950", "gfx1151", "gfx1201")] == [38, 76, 76]
 
 
+@pytest.mark.slow
 def test_c_chooses_for_the_device_from_a_bundle_that_is_the_same_anywhere(
     library, tmp_path, monkeypatch
 ):

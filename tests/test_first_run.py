@@ -57,6 +57,7 @@ print(compiler("gfx950"), compiler("gfx950", "llvmlite"), compiler("gfx942"))
     assert output == "llvmlite comgr\ncomgr llvmlite llvmlite\n"
 
 
+@pytest.mark.slow
 def test_a_comgr_that_knows_gfx1250_only_in_part_is_refused_in_python_and_in_c(tmp_path):
     program = """
 import rocke

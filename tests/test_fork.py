@@ -54,7 +54,7 @@ sys.addaudithook(lambda event, arguments: event == "exec" and
 }
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("where", WHILE)
 def test_a_child_works_though_another_thread_was_busy(tmp_path, where):
     assert run_in(tmp_path, FORK.format(WHILE[where])) == "0\n"

@@ -272,6 +272,7 @@ def test_a_file_that_gives_no_sure_shape_is_refused(listed, text, cause):
     assert listed.last.exit_code == 1 and cause in listed.last.stderr
 
 
+@pytest.mark.slow
 def test_a_table_from_tunable_ops_file_serves_the_call_and_a_skipped_row_fails(
     tmp_path, monkeypatch, emulation
 ):

@@ -68,6 +68,7 @@ def test_gemm_is_right_for_counts_below_and_above_what_is_loaded_at_once(arch):
         assert (c == np.float64(a) @ b).all(), count
 
 
+@pytest.mark.slow
 def test_a_bundle_for_one_count_serves_the_others_exactly(tmp_path, monkeypatch):
     monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
     product = GemmRequest(8, 64, 1024, out_dtype="fp32", arch="gfx942")

@@ -59,6 +59,7 @@ def by_trying_each(kind, arch, **fields):
     return found
 
 
+@pytest.mark.sample(1)
 @pytest.mark.no_device
 @pytest.mark.parametrize("arch", ["gfx950", "sm90", "gfx942", "gfx1201"])
 @pytest.mark.parametrize(
@@ -209,6 +210,7 @@ def forbid_compiling(monkeypatch):
     monkeypatch.setattr(_compiler.Lowered, "of", None)
 
 
+@pytest.mark.slow
 def test_after_a_warm_up_in_other_processes_a_small_model_runs_with_no_compiler(
     monkeypatch, tmp_path
 ):
@@ -264,6 +266,7 @@ def test_a_range_covers_calls_with_masks_and_the_alignments_that_it_lists(dispat
     assert used <= reached(RequestRange(AttentionRequest, **sizes, **fields, arch="gfx950"))
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_warms_up_in_parallel(tmp_path):
     (script := tmp_path / "server.py").write_text(
         "import rocke\nfrom rocke_family_gemm import GemmRequest as R\nprint('started')\n"

@@ -52,14 +52,14 @@ def require_wmma_and_no_spills(choice):
         assert (kernel.resources.spills, kernel.resources.scratch_bytes) == (0, 0), kernel.name
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("features", [64, 128])
 @pytest.mark.parametrize("kind", [*KINDS, *(pytest.param(x, marks=SLOW) for x in MORE_KINDS)])
 def test_attention_uses_wmma_and_spills_nothing(wmma, kind, features):
     require_wmma_and_no_spills(attention(wmma, features, **(KINDS | MORE_KINDS)[kind]))
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("layout", ["RCR", pytest.param("CRC", marks=SLOW)])
 @pytest.mark.parametrize("shape", [(4096,) * 3, (512, 1028, 1028), (64, 8192, 8192), (1023,) * 3])
 def test_gemm_uses_wmma_and_spills_nothing(wmma, shape, layout):

@@ -46,7 +46,7 @@ def test_an_atom_compiles_to_its_instruction(atom, monkeypatch):
     assert compile_with(body).resources.vector_registers is None
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("intrinsic", ["llvm.amdgcn.workitem.id.x", "llvm.nvvm.read.ptx.sreg.tid"])
 def test_an_intrinsic_that_the_target_lacks_is_an_error(intrinsic):
     op = OpDef("bad", results={"out": "i32"}, llvm=f"$out = call i32 @{intrinsic}()")

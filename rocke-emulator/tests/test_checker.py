@@ -301,6 +301,7 @@ def assert_reported(kind, words, listing, arch="gfx950"):
     assert all(mnemonic in body[int(line) - 1] for mnemonic, line in sites)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize(
     "name",
     [

@@ -47,7 +47,7 @@ def operands(dtype, count, rng):
     return values
 
 
-@pytest.mark.sample(8)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", ARITHMETIC_TYPES)
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize(("form", "lanes"), [("lanes", 64), ("uniform", 1)])
@@ -125,6 +125,7 @@ def test_lanes_leave_a_loop_at_different_times(launch):
     assert counts.tolist() == [steps(n) for n in range(1, 201)]
 
 
+@pytest.mark.sample(1)
 def test_functions_recurse_on_the_stack(launch):
     values = np.arange(10, dtype=np.int32)
     launch("recurse", (1,), (10,), values)

@@ -69,7 +69,7 @@ def test_tritons_kernels(arch, driver, tmp_path):
         assert_decoded_alike(kernel.binary, driver, tmp_path)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "build",
     [
@@ -189,6 +189,7 @@ def test_every_wave32_opcode_is_known_and_has_llvms_name_and_registers(arch, dri
     assert unknown == set()
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("arch", CDNA)
 def test_every_opcode_that_can_be_run_has_llvms_name_and_registers(arch, driver, tmp_path):
     # The two s_nops bring a decoder that has rejected the first dword back into step.

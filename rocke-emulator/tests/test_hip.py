@@ -21,6 +21,7 @@ DOUBLE = """
 """
 
 
+@pytest.mark.sample(0)
 def test_a_client_built_with_hips_own_headers_gets_what_it_expects(tmp_path):
     triton, compiler = importlib.util.find_spec("triton"), shutil.which("c++")
     if triton is None or compiler is None:

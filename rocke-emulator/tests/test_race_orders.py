@@ -9,6 +9,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from rocke_emulator import KernelFault, run
 
@@ -90,6 +91,7 @@ def is_reported(waves):
     return False
 
 
+@pytest.mark.sample(0)
 def test_a_race_is_reported_in_every_order_of_the_waves_and_nothing_else_is(rng):
     verdicts = Counter()
     for _ in range(600):

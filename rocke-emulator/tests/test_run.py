@@ -215,7 +215,7 @@ def test_random_damage_never_crashes(rng):
     assert min(outcomes["ran"], outcomes["invalid_code_object"]) > 100
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(0)
 @pytest.mark.usefixtures("low_instruction_limit")
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1151", "gfx1201", "gfx1250"])
 def test_random_instructions_never_crash(arch, rng):

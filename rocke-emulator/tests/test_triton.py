@@ -42,7 +42,7 @@ def wide(array):
     return array.astype(np.float64)
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("arch", "gemm"), [(arch, gemm) for arch in TARGETS for gemm in kernels.GEMMS[arch]], ids=str
 )
@@ -66,6 +66,7 @@ def test_gemm_is_within_rounding_of_float64(arch, gemm, rng):
         np.testing.assert_array_less(abs(wide(c) - expected), summation + rounding)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("a_format", "b_format", "atom"), kernels.SCALED_GEMMS)
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1250"])
 def test_block_scales_apply_to_their_own_32_elements(arch, a_format, b_format, atom, rng):
@@ -85,6 +86,7 @@ def test_block_scales_apply_to_their_own_32_elements(arch, a_format, b_format, a
     np.testing.assert_array_less(abs(c - a @ b.T), 2.0**-21 * (abs(a) @ abs(b.T)))
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("arch", TARGETS)
 def test_causal_attention_is_within_rounding_of_float64(arch, rng):
     heads, length, features = 2, 200, kernels.ATTENTION_FEATURES

@@ -191,6 +191,7 @@ def test_the_float64_reference_agrees_with_autograd_through_every_feature():
         np.testing.assert_allclose(expected.values, gradient, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_row_that_the_lowest_float_masks_weighs_its_keys_equally(arch):
     dout, q, k, v = normal(4, 8, 32)
     mask = np.full((8, 8), np.finfo(np.float32).min, np.float32)
@@ -267,6 +268,7 @@ def test_strides_and_alignment_change_nothing(arch, layout):
     assert_near(ours, flash_attn_backward(*arrays, **options))
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_sum_may_be_one_element(arch):
     q, (k, v) = normal(1, 20, 4, 32), normal(2, 1, 30, 2, 32)
     ones = np.broadcast_to(np.float16(1), q.shape)

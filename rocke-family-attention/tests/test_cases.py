@@ -170,6 +170,7 @@ def test_every_fp8_value_is_read_and_results_round_into_that_format(arch, name):
     np.testing.assert_array_equal(out.astype(np.float32), expected.astype(np.float32))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("keys", [3, 1023])
 def test_a_sink_joins_the_denominator_once(arch, keys):
     q, k, v = ramp(1, keys)
@@ -177,6 +178,7 @@ def test_a_sink_joins_the_denominator_once(arch, keys):
     np.testing.assert_allclose(out, keys / 2, rtol=1e-6)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("dtype", [HALF, np.float32])
 @pytest.mark.parametrize("mask", [None, np.ones((2, 8), bool)], ids=["plain", "masked"])
 def test_keys_past_the_end_of_the_cache_are_not_seen(arch, dtype, mask):

@@ -30,7 +30,7 @@ def differentiate(arch, dout, q, k, v, **options):
     return [x[0] for x in flash_attn_backward(dout[None], *arrays, out, lse, arch=arch, **options)]
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float16, pytest.param(np.float32, marks=slow)])
 @pytest.mark.parametrize("factor", [30, 1000, 5000])
 def test_huge_scores_give_dv_the_forward_passes_weights(arch, dtype, factor):
@@ -40,7 +40,7 @@ def test_huge_scores_give_dv_the_forward_passes_weights(arch, dtype, factor):
     assert np.isfinite(dq).all() and np.isfinite(dk).all()
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("vast", [slice(None), slice(299, None), slice(130, 131)])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_huge_offset_of_some_queries_scores_changes_no_gradient(arch, vast, is_causal):

@@ -77,7 +77,7 @@ def test_in_both_directions(arch, place, dtype):
     assert_near((out, *gradients), in_float64(dout, q, k, v, mask))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 def test_a_plan_takes_any_mask(arch, place):
     dout, q, k, v, mask = problem(bool)

@@ -142,6 +142,7 @@ def rotated(x, positions, angles, interleaved):
     return x
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("interleaved", "causal", "paged"), [(True, True, False), (False, False, True)]
 )

@@ -38,7 +38,7 @@ def test_persistent_workgroups_take_every_job_once(arch):
     assert run_case(Case(name="many", request=request, spec=spec)).failure is None
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("interleave", [False, True])
 @pytest.mark.parametrize(
     ("slope", "level"), [(0.02, 0), (0.3, 0), (-0.3, 0), (0.02, 150), (0, -3e4), (2, 3e4)]

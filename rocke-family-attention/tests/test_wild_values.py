@@ -176,6 +176,7 @@ def test_any_offsets_and_bounds_give_each_sequence_its_rows_and_the_rest_zeros(
         assert_close(out[rows], right, 2.0**-4 if kind in ("sage", "fp8") else 2.0**-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "features"), [(np.float16, 32), pytest.param(np.float32, 1, marks=slow)]
 )

@@ -40,6 +40,7 @@ def assert_near(result, function, bound):
     assert list(x[~(is_same | is_near)]) == []
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("activation", list(filter(None, ACTIVATIONS)))
 def test_an_activation_is_within_its_bound_and_has_torchs_nans_and_infinities(arch, activation):
     result = on_points(arch, activation=activation)
@@ -47,7 +48,7 @@ def test_an_activation_is_within_its_bound_and_has_torchs_nans_and_infinities(ar
     assert not result[np.isfinite(POINTS) & (POINTS <= -104)].any()
 
 
-@pytest.mark.sample(5)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201", "sm90"])
 @pytest.mark.parametrize(
     ("function", "reference", "bound"),

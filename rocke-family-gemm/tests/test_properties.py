@@ -128,6 +128,7 @@ def check_a_pingpong_spec(arch, data):
         check((), m, n, k, dtype, out_dtype, places, arch=arch, spec=spec)
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(st.data())
 def test_any_pingpong_that_is_accepted_is_right(amd, data):

@@ -60,13 +60,14 @@ def check_grouped(arch, sizes, total, n, k, dtype=BF16, activation=None, **optio
     assert not out[len(group) :].view(np.uint8).any()
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(wild_sizes(), st.sampled_from([1, 100, 333]), st.sampled_from([8, 72, 520]))
 def test_any_group_sizes_give_their_rows_and_then_zeros(arch, sizes, total, n):
     check_grouped(arch, sizes, total, n, 40, spec=TILE)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "k", "options"),
     [
@@ -83,6 +84,7 @@ def test_every_kind_of_grouped_kernel_writes_a_new_result_whole(arch, n, k, opti
     check_grouped(arch, sizes, 150, n, k, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx950"])
 @settings(max_examples=6)
 @given(wild_sizes())
@@ -151,6 +153,7 @@ def test_wild_scales_spoil_only_their_own_rows_and_out_keeps_the_rest(arch, size
     assert (out[len(group) :] == 7).all()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("split_k", [1, 5])
 @settings(max_examples=12)
 @given(
