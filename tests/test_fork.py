@@ -47,7 +47,7 @@ ffi.register_lock_callback(pause, lambda: None)
     "loading plugins": "pause_in(rocke._registry, 'installed_sources')",
     "importing a kernel": """
 sys.addaudithook(lambda event, arguments: event == "exec" and
-    getattr(arguments[0], "co_filename", "").endswith("gemm/_kernels.py") and pause())
+    getattr(arguments[0], "co_filename", "").endswith("_kernels/_gemm.py") and pause())
 """,
     "loading a kernel": "from rocke_backend_amdgpu import _hip; pause_in(_hip, 'require_whole')",
     "opening HIP": "from rocke_backend_amdgpu import _hip; pause_in(_hip, '_library')",
