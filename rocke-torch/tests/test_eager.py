@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-import rocke_family_gemm
+import rocke
 
 torch = pytest.importorskip("torch")
 rocke_torch = pytest.importorskip("rocke_torch")
@@ -109,12 +109,12 @@ def test_a_gradient_that_has_no_memory_is_taken_as_zeros(place, inputs):
 def test_a_layer_in_inference_goes_straight_to_the_family(place, shape, rows, monkeypatch):
     """That path is for a GPU's tensors. With no GPU, torch's product stands in for the family's."""
     x, weight, bias = place.randn(*shape), place.randn(16, 32, grad=True), place.randn(16)
-    matmul, seen = rocke_family_gemm.matmul, []
+    run, seen = rocke.run, []
     if place.emulate:
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-        matmul = lambda a, b, bias: (a.float() @ b.float() + bias).half()  # noqa: E731
+        run = lambda _, a, b, bias: (a.float() @ b.float() + bias).half()  # noqa: E731
     monkeypatch.setattr(
-        rocke_family_gemm, "matmul", lambda a, b, **k: seen.append(a.shape) or matmul(a, b, **k)
+        rocke, "run", lambda name, a, b, **k: seen.append(a.shape) or run(name, a, b, **k)
     )
     with torch.no_grad():
         result = rocke_torch.linear(x, weight, bias)

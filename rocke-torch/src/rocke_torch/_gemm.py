@@ -35,16 +35,21 @@ def linear(
     """`torch.nn.functional.linear`, with the options of `matmul`."""
     if not options and _is_plain_layer(input, weight, bias):
         is_learning = torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias)
-        *lead, depth = input.shape
-        if is_learning or math.prod(lead[:-1]) != 1:  # One tall product is faster than a batch.
-            multiply: Any = ops.GEMM if is_learning else family.matmul
-            rows = multiply(a=input.reshape(math.prod(lead), depth), b=weight.mT, bias=bias)
-            return rows.view(*lead, weight.shape[0])
-        return family.matmul(input, weight.mT, bias=bias)
+        if not is_learning and math.prod(input.shape[:-2]) == 1:
+            return _infer(input, weight.mT, bias)
+        *lead, depth = input.shape  # One tall product is faster than a batch.
+        a, b = input.reshape(math.prod(lead), depth), weight.mT
+        rows = ops.GEMM(a=a, b=b, bias=bias) if is_learning else _infer(a, b, bias)
+        return rows.view(*lead, weight.shape[0])
     require_tensors(input=input, weight=weight)
     if weight.dim() > 2:
         raise rocke.ArgumentError(f"weight has {weight.dim()} axes; pass [outputs, inputs]")
     return matmul(input, weight.t(), bias=bias, **options)
+
+
+def _infer(a: Tensor, b: Tensor, bias: Any) -> Any:
+    """`matmul` with none of its other options, each of which costs the host some time."""
+    return rocke.run("gemm", a, b) if bias is None else rocke.run("gemm", a, b, bias=bias)
 
 
 def _is_plain_layer(input: Tensor, weight: Tensor, bias: Any) -> bool:
