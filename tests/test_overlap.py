@@ -316,8 +316,10 @@ def test_neither_a_gradient_nor_the_workspace_may_lie_over_later_packed_rows(bun
     launch(selection, **arrays)
     with refused("may overlap d[kv]: .* dk ends; set k_size_k or total_k'"):
         launch(selection, **arrays | {"dv": arrays["dk"][3:]})
+    rows = 7 + selection.describe()["workspace_bytes"] // arrays["q"][0].nbytes
+    room = np.zeros((rows, 2, 16), np.float32)  # All of the workspace must lie in it.
     with refused("workspace is written, and may overlap q: .* set q_size_q or total_q'"):
-        launch(selection, arrays["q"][3:], **arrays)
+        launch(selection, room[3:], **arrays | {"q": room[:7]})
 
 
 def test_memory_that_hip_does_not_know_is_refused_only_where_the_bounds_meet(bundle):
