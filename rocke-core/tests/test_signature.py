@@ -188,6 +188,8 @@ def test_a_subclass_replaces_and_hides_what_it_inherits():
 
     request = Best(rows=3, col=8)
     assert (request.facts()["count"], request.limit, request.order) == (1, 9, "")
+    assert isinstance(request, Signature) and not isinstance(request, Pick)
+    assert not hasattr(request, "count")
     assert not {"count", "order"} & attrs.fields_dict(Best).keys()
     with pytest.raises(ArgumentError, match="no option 'bias'"):
         bind(ones(3, 8), ones(8), signature=Best, bias=ones(8))

@@ -24,6 +24,16 @@ RESERVED = (
 )
 
 
+class _FactOnClass(Expr):
+    """A fact as a signature's attribute. A request does not have it, as it is no field."""
+
+    def __get__(self, request: object, owner: type) -> Expr:
+        if request is not None:
+            name = self.operands[0]
+            raise AttributeError(f"{owner.__name__} has no field {name!r}; read it in facts()")
+        return self
+
+
 class Body(dict[str, Any]):
     """The namespace of a signature's class statement, which notes declarations in their order."""
 
@@ -45,7 +55,7 @@ class Body(dict[str, Any]):
             self._add(name, value)
         elif isinstance(value, Term):
             self._add(name, Fact(name, value))
-            value = field(name)
+            value = _FactOnClass("field", (name,))
         elif isinstance(value, tuple | list) and all(isinstance(x, Field | Step) for x in value):
             for step in value:
                 self._add(name, step)

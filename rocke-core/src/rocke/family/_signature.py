@@ -42,6 +42,11 @@ class _SignatureType(type):
             _make_request(made, positional.split())
         return made  # type: ignore[no-any-return]
 
+    def __instancecheck__(cls, instance: Any) -> bool:
+        """A subclass that declares more is another operator, with requests of its own."""
+        own = getattr(cls, "declared", None)
+        return super().__instancecheck__(instance) and (own is None or own is instance.declared)
+
     if TYPE_CHECKING:  # tensors declare fields too
 
         def __getattr__(cls, name: str) -> Expr: ...
