@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from rocke.family import Config, Float, In, Out, Signature, Word, choice, family, hooks
 from rocke_family_norm._kernel import kernel
 
@@ -37,7 +35,7 @@ def row(problem: type[NormRequest], target: Any) -> Tiling:
 @norm.reference(sizes={"rows": (3, 8), "columns": (5, 1000, 33, 600, 4096)})
 def reference(x: Any, weight: Any, kind: str, eps: float, bias: Any = 0) -> Any:
     x = x - x.mean(1, keepdims=True) * (kind == "layer")
-    return x / np.sqrt((x * x).mean(1, keepdims=True) + eps) * weight + bias
+    return x / ((x * x).mean(1, keepdims=True) + eps) ** 0.5 * weight + bias
 
 
 def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, arch: str | None = None) -> Any:
