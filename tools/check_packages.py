@@ -29,7 +29,7 @@ _BACKEND = """
 from importlib.metadata import distribution
 (point,) = (own := distribution("rocke-torch")).entry_points
 assert (point.group, point.name) == ("torch_dynamo_backends", "rocke")
-assert own.locate_file(point.module.replace(".", "/") + ".py").exists()
+assert own.locate_file(point.module.replace(".", "/") + "/__init__.py").exists()
 """
 
 
