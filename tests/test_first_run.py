@@ -142,3 +142,17 @@ def test_on_a_gpu_selftest_times_every_family(monkeypatch, tmp_path):
         report = json.loads((tmp_path / arch).read_text())
         timed = {case["name"].split("/")[0] for case in report["cases"] if case["tflops"] > 0.1}
         assert timed == {"gemm", "grouped_gemm", "attention", "attention_backward"}
+
+
+TRACED = """
+import cProfile, rocke
+with cProfile.Profile() as profile:
+    for family in rocke.families().values():
+        rocke.dispatch(family.conformance.example.replace(arch="gfx950")).compile()
+print(any("store_tile" in str(entry.code) for entry in profile.getstats()))
+"""
+
+
+@pytest.mark.slow
+def test_a_second_process_traces_none_of_our_families(tmp_path):
+    assert [run_in(tmp_path, TRACED) for _ in range(2)] == ["True\n", "False\n"]

@@ -4,6 +4,7 @@ The plugin is a small project on the path, as an editable install is. Its "binar
 so the number that the kernel stores can be read from it.
 """
 
+import functools
 import importlib
 import os
 import re
@@ -11,6 +12,7 @@ import sys
 import time
 import types
 from pathlib import Path
+from unittest import mock
 
 import attrs
 import importlib_metadata
@@ -35,10 +37,17 @@ from rocke.lang import KernelBuilder, const, store
 traces = []
 
 
+def offset():
+    return 0
+
+
 @attrs.frozen
 class Spec:
     threads: int
     extra: object = attrs.field(default=0, eq=False, repr=False)
+
+    def offset(self):
+        return 0
 
 
 def program(spec, target):
@@ -49,6 +58,7 @@ def program(spec, target):
         number = BASE + 1 + int(Path(__file__).with_name("data.txt").read_text())
         number += int(os.environ.get("STAMP_OFFSET", 0)) + target.dies - 1
         number += spec.extra() if callable(spec.extra) else spec.extra
+        number += offset() + spec.offset()
         with KernelBuilder("stamp", threads=spec.threads, target=target) as builder:
             store(builder.parameter("out", global_ptr), const(number, i32))
         return builder.kernel
@@ -160,8 +170,8 @@ def test_the_spec_the_target_and_the_flavor_are_in_the_key(project, target, monk
     assert project.run(threads=64) == (7001, True)
     assert project.run(extra=3) == (7004, True)
     assert project.run(target=attrs.evolve(target, dies=2)) == (7002, True)
-    monkeypatch.setattr(rocke._compile._kernels, "choose_flavor", lambda *_: "new")
-    assert project.run() == (7001, True)
+    monkeypatch.setenv("ROCKE_LLVM_FLAVOR", "new")
+    assert [project.run(), project.run()] == [(7001, True), (7001, False)]
 
 
 def test_another_compiler_compiles_again(project, toy):
@@ -176,6 +186,28 @@ def test_a_family_that_promises_nothing_sees_what_the_program_has_changed(projec
     _, plugins, module = project.start(is_pure=False)
     importlib.import_module("stamp_helper").BASE = 8000
     assert project.compile_in(using(plugins), module) == (8001, True)
+
+
+@pytest.mark.parametrize("is_method", [False, True])
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda old: lambda *_: 5,
+        lambda old: functools.wraps(old)(lambda *_: 5),
+        lambda old: functools.cache(lambda *_: 5),
+        lambda old: mock.Mock(return_value=5),
+    ],
+    ids=["function", "wrapped", "cached", "mock"],
+)
+def test_a_patched_function_is_traced_and_leaves_nothing_for_later_processes(
+    project, replace, is_method
+):
+    project.run()
+    _, plugins, module = project.start()
+    holder = module.Spec if is_method else module
+    holder.offset = replace(holder.offset)
+    assert project.compile_in(using(plugins), module) == (7006, True)
+    assert project.run() == (7001, False)
 
 
 def test_a_pass_always_runs(project):

@@ -1,6 +1,6 @@
 """A spec's lowered kernels, from the cache on disk if nothing that they depend on has changed.
 
-A stale hit would be a silent wrong result. No key can hold what a program has changed in its own
+A stale hit would be a silent wrong result. No key can hold the data in a program's own
 memory, so only a family that says it `is_pure` is served, and only while there is no plugin's pass.
 Whatever else cannot be put in the key, such as a spec that holds a function, is traced too.
 """
