@@ -59,6 +59,7 @@ _HIP = {
     }""",
     "hipModuleUnload": "() { return 0; }",
     "hipMemGetAddressRange": "() { return 500; }",  # hipErrorNotFound
+    "hipMemGetAccess": "() { return 1; }",  # hipErrorInvalidValue
     "hipGetLastError": "() { return 0; }",
 }
 

@@ -16,6 +16,7 @@ from rocke.testing.guards import guarded
 from rocke_engine._engine import native
 from rocke_family_attention import AttentionBackwardRequest, AttentionRequest
 from rocke_family_gemm import GroupedGemmRequest
+from stub_rocm import run_in, stub_hip
 
 ARCH = "gfx950"
 COUNT = 25
@@ -51,7 +52,7 @@ def launch(selection, arrays, written):
                     stack.enter_context(
                         device.register(x.ctypes.data, x.nbytes, writable=is_written)
                     )
-            addresses = {name: array.ctypes.data for name, array in placed.items()}
+            addresses = {name: x.ctypes.data if x.size else 0 for name, x in placed.items()}
             selection.launch(addresses, workspace.ctypes.data, size)
     return placed
 
@@ -160,6 +161,44 @@ def test_attention_stays_inside_the_stated_sizes(form, keys, tmp_path):
         assert np.isfinite(after["out"]).all()  # all that lies outside is NaN
 
 
+OPEN = {
+    "paged": ("q_size_q", "k_size_b"),
+    "packed": ("q_size_q", "k_size_k"),
+    "new-keys": ("k_size_b",),
+    "new-pages": ("k_size_b", "block_table_size_b"),
+    "int8": ("q_size_q", "k_size_k"),
+}
+"""By form, the sizes whose defaults are only upper bounds."""
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("form", OPEN)
+def test_an_array_whose_size_is_not_stated_ends_with_its_allocation(form, tmp_path):
+    """The results are those of the same call with every size stated."""
+    own = FORWARD[form] | {"inputs": FORWARD[form]["inputs"].removesuffix(",lse")}
+    bundle = bundle_of(
+        AttentionRequest(**COMMON | own, seqlen_q=5, seqlen_k=64, arch=ARCH), tmp_path
+    )
+    appends, followers = "k_new" in own["inputs"], {"out": "q", "v": "k"}
+    written, compared = ("out", *("qkv" if appends else "")), 0
+    for fields, arrays in attention_problems(own, COUNT):
+        fields |= {"appended": 2} if appends else {}
+        bounds = {f"{x}_size_{x}": BATCH * fields[f"seqlen_{x}"] for x in "qk"}
+        if any(fields[x] > bounds.get(x, 2**29) for x in OPEN[form]):
+            continue
+        unstated = {*OPEN[form]} | {
+            size.replace(source, name, 1)
+            for name, source in followers.items()
+            for size in OPEN[form]
+        }
+        loose = bundle.select("attention", {x: n for x, n in fields.items() if x not in unstated})
+        expected = launch(bundle.select("attention", fields), arrays, written)
+        after, compared = launch(loose, arrays, written), compared + 1
+        for name in written:
+            np.testing.assert_array_equal(after[name], expected[name])
+    assert compared > 3
+
+
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
     """A bundle of both passes over packed sequences."""
@@ -237,3 +276,64 @@ def test_a_total_is_a_stated_size_too(packed):
     gradients = {f"d{x}": np.full_like(arrays[x], np.nan) for x in "qkv"}
     after = launch(backward, arrays | gradients | {"dout": np.ones_like(arrays["q"])}, gradients)
     np.testing.assert_allclose(after["dv"], HEADS, rtol=0, atol=4e-3)  # the weights sum to 1
+
+
+def test_a_default_stride_keeps_to_the_default_size_when_the_allocation_is_smaller(packed):
+    """There may be 90 rows, so lse has 90 for each head. The last sequence claims 20 too many."""
+    arrays, out, lse = averaging([0, 9, 30, 60])
+    fields = COMMON | {"seqlen_q": 30, "seqlen_k": 30, "inputs": f"{PACKED},lse"}
+    selection = native().Bundle(str(packed), ARCH, 0).select("attention", fields)
+    after = launch(selection, arrays | {"lse": np.zeros((HEADS, 90), np.float32)}, ("out", "lse"))
+    np.testing.assert_allclose(after["out"], out, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(after["lse"][:, :40], lse, rtol=0, atol=1e-5)
+
+
+def test_the_backward_pass_ends_with_the_allocations_too(packed):
+    arrays, out, lse = averaging([0, 9, 30, 60])
+    arrays |= {"out": np.float16(out), "dout": np.ones_like(arrays["q"])}
+    arrays["lse"] = np.pad(np.float32(lse), ((0, 0), (0, 50)))
+    gradients = {f"d{x}": np.full_like(arrays[x], np.nan) for x in "qkv"}
+    fields = COMMON | {"seqlen_q": 30, "seqlen_k": 30, "inputs": PACKED}
+    selection = native().Bundle(str(packed), ARCH, 0).select("attention_backward", fields)
+    after = launch(selection, arrays | gradients, gradients)
+    np.testing.assert_allclose(after["dv"], HEADS, rtol=0, atol=4e-3)
+
+
+MAPPED = """
+import sys
+from rocke_engine._engine import native
+selection = native().Bundle(sys.argv[1], "gfx950", 0).select("attention", eval(sys.argv[2]))
+names = "q", "k", "v", "out", "lse", "cu_seqlens_q", "cu_seqlens_k"
+try:
+    selection.launch({name: at << 21 for at, name in enumerate(names, 1)}, 1 << 30, 1 << 20)
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_piece_that_hipmemmap_maps_is_not_taken_for_an_allocation(packed, tmp_path, is_mapped):
+    hip = stub_hip(
+        tmp_path / "libamdhip64.so",
+        hipMemGetAddressRange="(word* at, word* size, word x) { *at = x; *size = 512; return 0; }",
+        hipMemGetAccess=f"() {{ return {int(not is_mapped)}; }}",
+    )
+    fields = COMMON | {"seqlen_q": 30, "seqlen_k": 30, "inputs": f"{PACKED},lse"}
+    refusal = run_in(tmp_path, MAPPED, packed, fields, ROCKE_HIP_LIB=hip)
+    assert ("set q_size_q or total_q" in refusal) if is_mapped else not refusal
+
+
+def test_an_allocation_cannot_settle_two_sizes_of_one_array(tmp_path):
+    fields = COMMON | {"seqlen_q": 5, "seqlen_k": 64, "inputs": "seqused_k,cache_batch_idx"}
+    bundle = bundle_of(AttentionRequest(**fields, arch=ARCH), tmp_path)
+    q, k = np.zeros((BATCH, 5, HEADS, FEATURES), "f2"), np.ones((4, 50, 1, FEATURES), "f2")
+    arrays = {"q": q, "k": k, "v": k, "out": q, "seqused_k": np.int32([50, 50, 64])}
+    arrays["cache_batch_idx"] = np.int32([3, 0, 3])
+    for axis, stride in zip("bkgd", k.strides, strict=True):
+        fields |= {f"{x}_stride_{axis}": stride // 2 for x in "kv"}
+    with pytest.raises(RuntimeError, match="two sizes; set k_size_b, and set k_size_k"):
+        launch(bundle.select("attention", fields), arrays, ("out",))
+    for size in {"k_size_b": 4}, {"k_size_k": 50}:
+        assert (
+            launch(bundle.select("attention", fields | size), arrays, ("out",))["out"] == 1
+        ).all()

@@ -322,10 +322,12 @@ def test_neither_a_gradient_nor_the_workspace_may_lie_over_later_packed_rows(bun
         launch(selection, room[3:], **arrays | {"q": room[:7]})
 
 
-def test_memory_that_hip_does_not_know_is_refused_only_where_the_bounds_meet(bundle):
+def test_memory_that_hip_does_not_know_must_state_its_sizes(bundle):
     """No address here is mapped, so a launch that passes the checks faults."""
     addresses = {name: 2**20 * at for at, name in enumerate(("out", "q", "k", "v", *STARTS), 1)}
     with pytest.raises(RuntimeError, match="illegal memory access"):
+        bundle.select("attention", PACKED | {"q_size_q": 7, "k_size_k": 7}).launch(addresses, 0, 0)
+    with refused("where out ends, and HIP does not know its allocation; set q_size_q or total_q"):
         bundle.select("attention", PACKED).launch(addresses, 0, 0)
     with refused("may overlap k: HIP does not know their allocations, .* set k_size_k"):
         bundle.select("attention", PACKED).launch(addresses | {"out": addresses["k"] + 4096}, 0, 0)
@@ -417,7 +419,7 @@ def test_a_family_with_no_extents_is_refused_what_its_bind_refuses(tmp_path):
     only = Candidate(name="only", family="scale", description="", spec={"threads": 64}, rank=0)
     hooks = {"rocke_families": lambda: [family], "rocke_candidates": lambda: [only]}
     plugin = types.SimpleNamespace(**{name: hookimpl(hook) for name, hook in hooks.items()})
-    x, y = np.arange(400, dtype=np.float32).reshape(2, 200)
+    x, y = map(np.copy, np.arange(400, dtype=np.float32).reshape(2, 200))
     with use_plugins({"mirror": plugin}):
         rocke.build_bundle(tmp_path, [stranger.Request(200, arch=ARCH)])
         with pytest.raises(rocke.ArgumentError, match="out is written, but overlaps x"):
@@ -425,5 +427,8 @@ def test_a_family_with_no_extents_is_refused_what_its_bind_refuses(tmp_path):
     selection = native().Bundle(str(tmp_path), ARCH, 0).select("scale", {"size": 200})
     with refused("out is written, but overlaps y"):
         launch(selection, x=x, y=y, out=y)
+    longer = np.zeros(203, np.float32)
+    with refused("out is written, and may overlap y: they are in one allocation.*`extents`"):
+        launch(selection, x=x, y=longer[:200], out=longer[3:])
     launch(selection, x=x, y=y, out=x)
     assert (x == 399).all()

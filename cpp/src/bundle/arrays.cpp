@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "rocm/hip.hpp"
-
 namespace rocke {
 namespace {
 
@@ -12,6 +10,8 @@ constexpr int64_t kWorkspaceAlignment = 16, kMaxItemBytes = 1 << 16;
 constexpr size_t kMaxAxes = 64;  // the search for a shared byte recurses once for each
 constexpr Int kAddressSpaceBytes = Int{1} << 64;
 constexpr std::string_view kStated = "stated.";
+constexpr std::string_view kNoInput =
+    "give it an allocation of its own, or give its family exact `extents`";
 
 // The rule must have been read as an `Expr`, which checks its form and its depth.
 std::set<std::string> fields_of(const Json& rule) {
@@ -23,21 +23,13 @@ std::set<std::string> fields_of(const Json& rule) {
   return fields;
 }
 
-const Footprint& bound_of(const Array& array) {
-  return array.bound ? *array.bound : array.footprint;
-}
-
-// Calls `check(w, i)` for each written array and each other one, of those that are not NULL.
-void for_each_pair(std::span<const Array> arrays, std::span<const uint64_t> addresses, auto check) {
-  for (size_t w = 0; w < arrays.size(); ++w) {
-    if (!arrays[w].is_written || !addresses[w]) continue;
-    for (size_t i = 0; i < arrays.size(); ++i) {
-      if (i != w && addresses[i]) check(w, i);
-    }
-  }
-}
-
 }  // namespace
+
+void Array::assume_the_worst() {
+  is_written = true;
+  bound.emplace(1, std::vector<Footprint::Axis>{{kAddressSpaceBytes, 1}});
+  remedy = kNoInput;
+}
 
 Extent::Axis::Axis(const Json& json, Names& names)
     : size(json["size"], names),
@@ -47,7 +39,7 @@ Extent::Axis::Axis(const Json& json, Names& names)
       bound_fields(fields_of(json["is_bound"])) {}
 
 // Each is tried in turn: either that it is stated ends the doubt, or its value becomes the size.
-std::vector<std::string> Extent::Axis::settled_by(Facts facts) const {
+Extent::Axis::Settling Extent::Axis::settled_by(Facts facts) const {
   const Fact tried = Int{1};
   std::vector<std::string> own, sources, values;
   for (const std::string& field : bound_fields) {
@@ -63,8 +55,9 @@ std::vector<std::string> Extent::Axis::settled_by(Facts facts) const {
     fact = before;
   }
   // A size that follows another array's may not be less than that, so that is the one to set.
-  std::vector<std::string> inputs = sources.empty() ? own : sources;
-  inputs.insert(inputs.end(), values.begin(), values.end());
+  Settling inputs{sources, sources.empty() ? own : sources};
+  inputs.sizes.insert(inputs.sizes.end(), own.begin(), own.end());
+  inputs.advised.insert(inputs.advised.end(), values.begin(), values.end());
   return inputs;
 }
 
@@ -82,7 +75,7 @@ void Extent::describe(Array& array, const Facts& facts) const {
   const Int itemsize = integer_of(itemsize_.evaluate(facts), 1, kMaxItemBytes, "an element's size");
   // A size that is only an upper bound counts as 1, as 2 and as itself.
   std::vector<Footprint::Axis> axes, pairs, bounds;
-  std::vector<std::string> unstated;
+  std::vector<std::string> remedies;
   bool is_exact = true;
   for (const Axis& axis : axes_) {
     const int64_t size = integer_of(axis.size.evaluate(facts), 0, INT64_MAX, "a size");
@@ -97,14 +90,17 @@ void Extent::describe(Array& array, const Facts& facts) const {
     bounds.push_back(at_most(step ? kAddressSpaceBytes / step + 1 : 2));
     is_exact &= !is_bound;
     if (is_bound && size > 1) {
-      const std::string inputs = join(axis.settled_by(facts), std::identity{}, " or ");
-      unstated.push_back(inputs.empty() ? cat("the size of ", array.name) : inputs);
+      const auto [sizes, advised] = axis.settled_by(facts);
+      const std::string any = join(advised, std::identity{}, " or ");
+      remedies.push_back(advised.empty() ? cat(kNoInput) : cat("set ", any));
+      if (!sizes.empty() && stride) array.open_axes.push_back({sizes, stride * itemsize});
     }
   }
   array.is_written = is_true(is_written_.evaluate(facts));
   array.in_place = in_place_;
   if (std::ranges::count(axes, 0, &Footprint::Axis::size)) {
     array.footprint = {itemsize, {{0, 0}}};
+    array.open_axes.clear();
     return;
   }
 
@@ -119,16 +115,16 @@ void Extent::describe(Array& array, const Facts& facts) const {
   }
   array.footprint = {itemsize, std::move(axes)};
   array.may_be_null = !is_exact;
-  if (!unstated.empty()) {
+  if (!remedies.empty()) {
     array.bound.emplace(itemsize, std::move(bounds));
-    array.unstated = join(unstated, std::identity{}, ", and ");
+    array.remedy = join(remedies, std::identity{}, ", and ");
   }
   const auto repeats = [](const Footprint::Axis& axis) { return axis.size > 1 && !axis.stride; };
   if (array.is_written &&
       (std::ranges::any_of(pairs, repeats) || overlaps_itself({itemsize, pairs}))) {
     fail(ROCKE_ERROR_ARGUMENT, array.name,
          " is written, but overlaps itself; check its sizes and strides",
-         array.bound ? ", and set " : "", array.unstated);
+         array.bound ? ", and " : "", array.remedy);
   }
 }
 
@@ -196,32 +192,6 @@ void require_apart(std::span<const Array> arrays, std::span<const uint64_t> addr
     }
     fail(ROCKE_ERROR_ARGUMENT, written.name, " is written, but overlaps ", other.name,
          "; give it memory of its own", may_be_it ? ", or the same address and strides" : "");
-  });
-}
-
-void require_bounds_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses) {
-  std::vector<std::optional<uint64_t>> starts;  // of the allocations that HIP has named so far
-  const auto start_of = [&](size_t at) {
-    starts.resize(arrays.size());
-    return starts[at] ? starts[at] : starts[at] = hip::allocation_of(addresses[at]);
-  };
-  for_each_pair(arrays, addresses, [&](size_t w, size_t i) {
-    const Array &written = arrays[w], &other = arrays[i];
-    const auto meet = [&](const Footprint& of_written, const Footprint& of_other) {
-      return overlap(addresses[w], of_written, addresses[i], of_other);
-    };
-    // If the known parts meet too, `require_apart` has found them to be in place.
-    if ((!written.bound && !other.bound) || !meet(bound_of(written), bound_of(other)) ||
-        meet(written.footprint, other.footprint)) {
-      return;
-    }
-    const bool are_known = start_of(w) && start_of(i);
-    if (are_known && starts[w] != starts[i]) return;
-    const bool is_others = !written.bound || meet(written.footprint, bound_of(other));
-    const Array& open = is_others ? other : written;
-    fail(ROCKE_ERROR_ARGUMENT, written.name, " is written, and may overlap ", other.name, ": ",
-         are_known ? "they are in one allocation" : "HIP does not know their allocations",
-         ", and the problem does not say where ", open.name, " ends; set ", open.unstated);
   });
 }
 

@@ -13,14 +13,25 @@ namespace rocke {
 
 // By default nothing is known of one but its first byte, and it may be empty.
 struct Array {
+  // An axis whose size is only an upper bound, and the inputs that hold that bound.
+  struct OpenAxis {
+    std::vector<std::string> inputs;
+    Int stride;  // in bytes, and not 0
+  };
+
+  const Footprint& reach() const { return bound ? *bound : footprint; }
+  // For one that its family does not describe: it may be written, and may have any size.
+  void assume_the_worst();
+
   std::string name;
   int64_t alignment;
   Footprint footprint{1, {}};  // what it is known to cover
   bool is_written = false, may_be_null = true;
   std::span<const std::string> in_place = {};  // those that may be this very array
-  // If a size is only an upper bound: all that it may cover, and the inputs that would settle that.
+  // If a size is only an upper bound: all that it may cover, and how to settle that.
   std::optional<Footprint> bound = {};
-  std::string unstated = {};
+  std::vector<OpenAxis> open_axes = {};
+  std::string remedy = {};
 };
 
 // `rocke.plugin.Extent`.
@@ -35,8 +46,12 @@ class Extent {
   struct Axis {
     Axis(const Json& json, Names& names);
 
-    // The inputs of which any one, once it is set, makes the size exact.
-    std::vector<std::string> settled_by(Facts facts) const;
+    // Any one of these inputs, once it is set, makes the size exact.
+    struct Settling {
+      std::vector<std::string> sizes;    // the array's own size, and those that it follows
+      std::vector<std::string> advised;  // those that a caller had best set
+    };
+    Settling settled_by(Facts facts) const;
 
     Expr size, stride, is_bound;
     std::set<std::string> size_fields, bound_fields;  // those that `size` and `is_bound` read
@@ -56,8 +71,15 @@ std::vector<uint64_t> addresses_of(std::span<const Array> wanted,
                                    size_t workspace_bytes);
 void require_in_memory(std::span<const Array> arrays, std::span<const uint64_t> addresses);
 void require_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses);
-// No array leaves its allocation, so two whose bounds meet are apart if their allocations are.
-// HIP is asked about no others.
-void require_bounds_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses);
+
+// Calls `check(w, i)` for each written array and each other one, of those that are not NULL.
+void for_each_pair(std::span<const Array> arrays, std::span<const uint64_t> addresses, auto check) {
+  for (size_t w = 0; w < arrays.size(); ++w) {
+    if (!arrays[w].is_written || !addresses[w]) continue;
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      if (i != w && addresses[i]) check(w, i);
+    }
+  }
+}
 
 }  // namespace rocke

@@ -4,6 +4,7 @@
 #include <bit>
 #include <fstream>
 
+#include "bundle/allocations.hpp"
 #include "ir/passes.hpp"
 #include "rocm/comgr.hpp"
 #include "support/fork.hpp"
@@ -111,20 +112,33 @@ Bundle::Bundle(const fs::path& folder, std::string_view arch, uint32_t flags)
   if (gpu != gpus.end() && gpu->compute_units > 0) compute_units_ = gpu->compute_units;
 }
 
-std::shared_ptr<const Selection> Bundle::select(const std::string& family,
-                                                const Fields& fields) const {
-  std::string key = key_of(family, fields);
+std::shared_ptr<const Selection> Bundle::remembered(std::string key, auto make) const {
   {
     const auto gate = no_fork();
     const std::shared_lock lock(selections_mutex_);
     if (const auto found = selections_.find(key); found != selections_.end()) return found->second;
   }
-  auto selection =
-      std::make_shared<const Selection>(rocke::select(manifest, family, fields, compute_units_));
+  auto selection = std::make_shared<const Selection>(make());
   const auto gate = no_fork();
   const std::scoped_lock lock(selections_mutex_);
   if (selections_.size() >= kMaxSelections) selections_.clear();
   return selections_[std::move(key)] = std::move(selection);
+}
+
+std::shared_ptr<const Selection> Bundle::select(const std::string& family,
+                                                const Fields& fields) const {
+  return remembered(key_of(family, fields),
+                    [&] { return rocke::select(manifest, family, fields, compute_units_); });
+}
+
+std::shared_ptr<const Selection> Bundle::fitted(const Selection& selection,
+                                                std::span<const uint64_t> addresses) const {
+  const Sizes sizes = sizes_that_fit(selection.arrays, addresses);
+  if (sizes.empty()) return nullptr;
+  // A name with no type after it ends the key of no problem.
+  std::string key = key_of(selection.family, selection.fields);
+  for (const auto& [input, size] : sizes) write(key, input, "=", size, ",");
+  return remembered(std::move(key), [&] { return narrow(manifest, selection, sizes); });
 }
 
 void* Bundle::function(size_t kernel, int device) const {
@@ -185,10 +199,12 @@ void Bundle::launch(const Selection& selection, std::span<const rocke_array> arr
     require_apart(selection.arrays, addresses);
   }
   const std::vector<void*> functions = prepare(selection);
-  // This one may need HIP, which `prepare` has found.
-  if (has_work) require_bounds_apart(selection.arrays, addresses);
+  if (!has_work) return;
+  // These two may need HIP, which `prepare` has found.
+  require_bounds_apart(selection.arrays, addresses);
+  const std::shared_ptr<const Selection> narrowed = fitted(selection, addresses);
   for (size_t at = 0; at < functions.size(); ++at) {
-    const Selection::Step& step = selection.steps[at];
+    const Selection::Step& step = (narrowed ? *narrowed : selection).steps[at];
     if (step.is_empty()) continue;
     std::vector<void*> pointers;
     pointers.reserve(step.arguments.size());

@@ -34,6 +34,11 @@ class Bundle {
     std::map<int, std::unique_ptr<hip::Module>> modules;  // by device
   };
 
+  // The selection of that key, which `make` gives if it is new.
+  std::shared_ptr<const Selection> remembered(std::string key, auto make) const;
+  // With the sizes that the problem does not state cut to fit the allocations, if any must be.
+  std::shared_ptr<const Selection> fitted(const Selection& selection,
+                                          std::span<const uint64_t> addresses) const;
   void* function(size_t kernel, int device) const;
   // The stored code object, or else comgr's. It never changes afterwards.
   const std::string& binary_of(Code& code) const;

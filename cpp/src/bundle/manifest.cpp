@@ -162,7 +162,8 @@ Family::Family(const Json& json, const Json& of_target, const std::vector<Stored
                int64_t version)
     : problem(json["problem"], names),
       programs(read_list<Program>(json["programs"], names, kernels)),
-      candidates(read_list<Candidate>(json["candidates"], names, programs)) {
+      candidates(read_list<Candidate>(json["candidates"], names, programs)),
+      has_extents(version > 1) {
   for (const auto& [name, value] : of_target.object()) {
     target_facts.emplace_back(names.add(name), fact_of(value));
   }

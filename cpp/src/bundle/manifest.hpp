@@ -92,6 +92,7 @@ struct Family {
   std::vector<Program> programs;
   std::vector<Candidate> candidates;
   std::map<std::string_view, Extent> extents;  // by array
+  bool has_extents;                            // from version 2 on
 };
 
 struct Manifest {

@@ -94,31 +94,43 @@ Problem::Problem(const Json& json, Names& names) {
   }
 }
 
-void Problem::derive(const Fields& fields, Facts& facts) const {
-  std::vector<const Field*> set(steps_.size());
-  for (const auto& [name, field] : fields) {
-    const auto input = inputs_.find(name);
-    if (input == inputs_.end()) {
-      fail(ROCKE_ERROR_ARGUMENT, "there is no field ", quote(name, 40), "; ",
-           choices(name, keys_of(inputs_)));
-    }
-    set[input->second] = &field;
-  }
+void Problem::run(Facts& facts, auto value_of) const {
   for (size_t at = 0; at < steps_.size(); ++at) {
     if (const Input* input = std::get_if<Input>(&steps_[at])) {
-      if (!set[at] && !input->fallback) {
-        fail(ROCKE_ERROR_ARGUMENT, input->name, " has no default; set it");
-      }
-      Fact value = set[at] ? input->checked(*set[at]) : input->fallback->evaluate(facts);
-      if (!input->items.empty()) value = input->listed(cat(value), facts);
-      facts.values[input->slot] = value;
-      facts.values[input->stated_slot] = Int{set[at] != nullptr};
+      const Fact value = value_of(at, *input);
+      facts.values[input->slot] = input->items.empty() ? value : input->listed(cat(value), facts);
     } else if (const Derived* derived = std::get_if<Derived>(&steps_[at])) {
       facts.values[derived->slot] = derived->value.evaluate(facts);
     } else if (const auto reason = std::get<Condition>(steps_[at]).failure(facts)) {
       fail(ROCKE_ERROR_ARGUMENT, *reason);
     }
   }
+}
+
+void Problem::derive(const Fields& fields, Facts& facts, const Sizes& smaller) const {
+  const auto step_of = [&](std::string_view name) {
+    const auto input = inputs_.find(name);
+    if (input == inputs_.end()) {
+      fail(ROCKE_ERROR_ARGUMENT, "there is no field ", quote(name, 40), "; ",
+           choices(name, keys_of(inputs_)));
+    }
+    return input->second;
+  };
+  std::vector<const Field*> set(steps_.size());
+  for (const auto& [name, field] : fields) set[step_of(name)] = &field;
+  std::vector<Fact> values(smaller.empty() ? 0 : steps_.size());
+  run(facts, [&](size_t at, const Input& input) {
+    if (!set[at] && !input.fallback) {
+      fail(ROCKE_ERROR_ARGUMENT, input.name, " has no default; set it");
+    }
+    const Fact value = set[at] ? input.checked(*set[at]) : input.fallback->evaluate(facts);
+    facts.values[input.stated_slot] = Int{set[at] != nullptr};
+    if (!values.empty()) values[at] = value;
+    return value;
+  });
+  if (smaller.empty()) return;
+  for (const auto& [name, size] : smaller) values[step_of(name)] = size;
+  run(facts, [&](size_t at, const Input&) { return values[at]; });
 }
 
 }  // namespace rocke

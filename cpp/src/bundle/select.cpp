@@ -199,15 +199,27 @@ size_t array_named(std::string name, const Family& family, const Facts& facts, S
   Array array{std::move(name), integer_of(bytes, 1, INT64_MAX, "an alignment")};
   if (const auto extent = family.extents.find(array.name); extent != family.extents.end()) {
     extent->second.describe(array, facts);
+  } else if (family.has_extents) {
+    array.assume_the_worst();
   }
   chosen.arrays.push_back(std::move(array));
   return chosen.arrays.size() - 1;
 }
 
+Facts facts_of(const Family& family, const Fields& fields, const Sizes& smaller = {}) {
+  Facts facts(family.names);
+  family.problem.derive(fields, facts, smaller);
+  for (const auto& [slot, value] : family.target_facts) facts.values[slot] = value;
+  return facts;
+}
+
+size_t workspace_bytes(const Program& program, const Facts& facts) {
+  return static_cast<size_t>(
+      integer_of(program.workspace_bytes.evaluate(facts), 0, INT64_MAX, "the workspace"));
+}
+
+// Adds the steps, and the arrays that they name.
 void plan(const Manifest& manifest, const Family& family, const Facts& facts, Selection& chosen) {
-  chosen.workspace_bytes = static_cast<size_t>(
-      integer_of(chosen.program->workspace_bytes.evaluate(facts), 0, INT64_MAX, "the workspace"));
-  chosen.arrays = {workspace_of(chosen.workspace_bytes)};
   for (const Launch& launch : chosen.program->launches) {
     const StoredKernel& kernel = manifest.kernels[launch.kernel];
     Selection::Step step{launch.kernel, {1, 1, 1}, {}};
@@ -258,10 +270,7 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
          choices(name, keys_of(manifest.families)), remedy(""));
   }
   const Family& family = found->second;
-  Facts facts(family.names);
-  family.problem.derive(fields, facts);
-  for (const auto& [slot, value] : family.target_facts) facts.values[slot] = value;
-
+  Facts facts = facts_of(family, fields);
   Facts local = facts;
   std::string option;
   if (const auto slot = family.names.find("target.compute_units"); slot && compute_units) {
@@ -280,8 +289,17 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
   for (const Verdict& verdict : verdicts) {
     if (verdict.program) {
       const bool is_exact = verdict.is_exact && &verdict == &verdicts.front();
-      Selection chosen{verdict.candidate, verdict.program, is_exact, 0, {}, {}};
       for (const auto& [slot, count] : verdict.counts) facts.values[slot] = count;
+      const size_t bytes = workspace_bytes(*verdict.program, facts);
+      Selection chosen{std::string(name),
+                       fields,
+                       verdict.counts,
+                       verdict.candidate,
+                       verdict.program,
+                       is_exact,
+                       bytes,
+                       {workspace_of(bytes)},
+                       {}};
       plan(manifest, family, facts, chosen);
       if (!is_exact) chosen.missing = shape_line(name, manifest.arch, fields);
       return chosen;
@@ -290,6 +308,25 @@ Selection select(const Manifest& manifest, std::string_view name, const Fields& 
   }
   fail(ROCKE_ERROR_UNSUPPORTED, "no ", name, " kernel of the bundle serves this problem on ",
        manifest.arch, ":", reasons, remedy(option));
+}
+
+Selection narrow(const Manifest& manifest, const Selection& chosen, const Sizes& smaller) {
+  const Family& family = manifest.families.at(chosen.family);
+  Facts facts = facts_of(family, chosen.fields, smaller);
+  for (const auto& [slot, value] : chosen.program->spec) facts.values[slot] = value;
+  for (const auto& [slot, count] : chosen.counts) facts.values[slot] = count;
+  if (first_failure(chosen.program->conditions, facts) ||
+      workspace_bytes(*chosen.program, facts) > chosen.workspace_bytes) {
+    fail(ROCKE_ERROR_ARGUMENT, "the arrays' allocations are too small for the kernels that were ",
+         "selected; set ", join(keys_of(smaller), std::identity{}, " and "));
+  }
+  Selection narrowed = chosen;
+  narrowed.steps.clear();
+  plan(manifest, family, facts, narrowed);
+  if (narrowed.arrays.size() != chosen.arrays.size()) {
+    fail(ROCKE_ERROR_FORMAT, "the arrays of a launch depend on a size that is not stated");
+  }
+  return narrowed;
 }
 
 }  // namespace rocke

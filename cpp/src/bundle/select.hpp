@@ -22,6 +22,9 @@ struct Selection {
     std::vector<Argument> arguments;
   };
 
+  std::string family;
+  Fields fields;
+  Spec<Fact> counts;  // the run-time ones
   const Candidate* candidate;
   const Program* program;
   bool is_exact;
@@ -35,5 +38,8 @@ struct Selection {
 // Fails with ROCKE_ERROR_UNSUPPORTED or ROCKE_ERROR_ARGUMENT.
 Selection select(const Manifest& manifest, std::string_view family, const Fields& fields,
                  std::optional<int> compute_units = {});
+
+// The same kernels and arrays, with the grids and arguments that these smaller sizes give.
+Selection narrow(const Manifest& manifest, const Selection& chosen, const Sizes& smaller);
 
 }  // namespace rocke

@@ -23,7 +23,8 @@ struct Api {
            properties = find("hipGetDevicePropertiesR0600"), load = find("hipModuleLoadData"),
            unload = find("hipModuleUnload"), get_function = find("hipModuleGetFunction"),
            launch = find("hipModuleLaunchKernel"), device_count = find("hipGetDeviceCount"),
-           address_range = find("hipMemGetAddressRange"), take_error = find("hipGetLastError");
+           address_range = find("hipMemGetAddressRange"), access = find("hipMemGetAccess"),
+           take_error = find("hipGetLastError");
 };
 
 // Never destroyed: a bundle may be closed while the process exits.
@@ -57,6 +58,12 @@ struct Properties {
 };
 static_assert(sizeof(Properties) == 1472);
 
+// `hipMemLocation`.
+struct Location {
+  int32_t type, id;
+};
+constexpr int32_t kDeviceLocation = 1;
+
 }  // namespace
 
 void* function(const char* name) { return api().library.symbol(name); }
@@ -73,17 +80,19 @@ std::string arch_of(int device) {
   return properties.gpu().arch;
 }
 
-std::optional<uint64_t> allocation_of(uint64_t address) {
-  void* base = nullptr;
+std::optional<Allocation> allocation_of(uint64_t address) {
+  void *const pointer = reinterpret_cast<void*>(address), *base = nullptr;
   size_t size = 0;
-  if (Library::invoke(api().address_range.address, &base, &size,
-                      reinterpret_cast<void*>(address))) {
-    Library::invoke(api().take_error.address);  // or the caller would take it for one of its own
-    return std::nullopt;
-  }
+  unsigned long long flags = 0;
+  const Location location{kDeviceLocation, current_device()};
+  // `hipMemGetAccess` succeeds only on what `hipMemMap` has mapped.
+  const bool is_whole = !Library::invoke(api().address_range.address, &base, &size, pointer) &&
+                        Library::invoke(api().access.address, &flags, &location, pointer);
+  Library::invoke(api().take_error.address);  // or the caller would take it for one of its own
   // Registered host memory may be described by another of its addresses.
-  const uint64_t start = reinterpret_cast<uintptr_t>(base);
-  return address - start < size ? std::optional(start) : std::nullopt;
+  const uint64_t begin = reinterpret_cast<uintptr_t>(base);
+  if (!is_whole || address - begin >= size) return std::nullopt;
+  return Allocation{begin, begin + size};
 }
 
 // It has an `Api` of its own, so that only a launch settles which library launches.

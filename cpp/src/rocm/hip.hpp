@@ -13,9 +13,15 @@ namespace rocke::hip {
 void* function(const char* name);
 int current_device();
 std::string arch_of(int device);
-// The start of the allocation that holds the address, if HIP knows one. It uses no stream, and so
-// may be asked while a graph is captured.
-std::optional<uint64_t> allocation_of(uint64_t address);
+
+struct Allocation {
+  uint64_t begin, end;
+};
+
+// The one that holds the address, if HIP knows it. What `hipMemMap` maps has none: HIP would give
+// one piece, and an array may span many. This uses no stream, so a graph's capture may be under
+// way.
+std::optional<Allocation> allocation_of(uint64_t address);
 
 struct Gpu {
   std::string arch;

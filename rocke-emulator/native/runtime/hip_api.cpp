@@ -334,6 +334,11 @@ int hipMemGetAddressRange(void** base, size_t* size, void* pointer) {
   return hipSuccess;
 }
 
+// It is for memory that `hipMemMap` has mapped, and the emulator has none.
+int hipMemGetAccess(unsigned long long*, const void*, void*) {
+  return this_thread().last_error = hipErrorInvalidValue;
+}
+
 int hipHostUnregister(void* pointer) {
   return guarded([&] {
     if (!remove_mapping(pointer, false)) {

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 
 from rocke._errors import ArgumentError
 from rocke._registry import warn_once
@@ -26,14 +27,18 @@ def stored_extents(family: Family, arch: str) -> dict[str, object]:
             "is_written": to_data(extent.is_written),
             "in_place": extent.in_place,
         }
-        for array, extent in (family.extents or _first_bytes(family, arch)).items()
+        for array, extent in (family.extents or _unbounded(family, arch)).items()
     }
 
 
-def _first_bytes(family: Family, arch: str) -> Mapping[str, Extent]:
-    """Of each array that `bind` writes. It may be in place of those that `bind` takes for it."""
+def _unbounded(family: Family, arch: str) -> Mapping[str, Extent]:
+    """Extents of any size, for the arrays of the family's example.
+
+    One that `bind` writes may be in place of those that `bind` takes for it.
+    """
     warn_once(
-        f"{family.name} declares no extents, so C sees an overlap only at an array's first byte"
+        f"{family.name} declares no extents, so in C each array that it writes needs an "
+        "allocation of its own"
     )
     example = family.conformance.example
     inputs, _ = convert(family.conformance.inputs(example, np.random.default_rng(0)), None)
@@ -54,8 +59,12 @@ def _first_bytes(family: Family, arch: str) -> Mapping[str, Extent]:
         )
         return tuple(sorted(set(same) - {output}))
 
-    axes, call = (Axis(1, is_bound=True),), bound()
+    if not (call := bound()):
+        return {}
+    anywhere = Extent(itemsize=1, axes=(Axis(2**63 - 1, is_bound=True),))
     return {
-        output: Extent(itemsize=1, axes=axes, is_written=True, in_place=in_place(output))
-        for output in sorted(call.outputs if call else ())
+        name: evolve(anywhere, is_written=True, in_place=in_place(name))
+        if name in call.outputs
+        else anywhere
+        for name in sorted(call.tensors)
     }

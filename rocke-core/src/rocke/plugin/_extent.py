@@ -18,8 +18,9 @@ class Axis:
 
     Attributes:
         is_bound: The size is only an upper bound, so just the first element is known to be there.
-            `field("stated.NAME")` is whether the caller set the input NAME. If the array could
-            overlap another in its allocation, C asks for an input that makes this false.
+            `field("stated.NAME")` is whether the caller set the input NAME. C lowers the input
+            that makes this false until the array fits its allocation, and asks for it if the array
+            could overlap another there.
     """
 
     size: Term

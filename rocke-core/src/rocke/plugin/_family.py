@@ -188,8 +188,8 @@ class Family:
             `Tensor`s, the ways to run them, best first. It raises `ArgumentError` for arguments
             that make no sense.
         problem: How a program without Python states a request. By default it gives every fact.
-        extents: By array, where it lies and whether it is written. Without them, C sees an overlap
-            only at an array's first byte.
+        extents: By array, where it lies and whether it is written. Without them, C refuses a
+            written array that shares an allocation with another.
         served: What `rocke bundle` serves unless it is told otherwise: grids of values for the
             request's fields, the others being the example's. By default the conformance cases.
         call_variants: From the fields of a `RequestRange`, of which some are `range`s, the other
