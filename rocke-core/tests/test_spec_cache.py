@@ -25,6 +25,7 @@ from rocke.plugin import Engine, Pass
 from rocke.testing import use_plugins
 
 PLUGIN = """
+import collections
 import os
 from pathlib import Path
 
@@ -34,11 +35,16 @@ from rocke import plugin
 from rocke.ir import global_ptr, i32
 from rocke.lang import KernelBuilder, const, store
 
-traces = []
+traces = collections.deque()  # The cache looks into a list, and would see it grow.
+EXTRA, TABLE = 0, {"extra": lambda: 0}
 
 
 def offset():
     return 0
+
+
+def five():
+    return 5
 
 
 @attrs.frozen
@@ -58,7 +64,7 @@ def program(spec, target):
         number = BASE + 1 + int(Path(__file__).with_name("data.txt").read_text())
         number += int(os.environ.get("STAMP_OFFSET", 0)) + target.dies - 1
         number += spec.extra() if callable(spec.extra) else spec.extra
-        number += offset() + spec.offset()
+        number += offset() + spec.offset() + EXTRA + TABLE["extra"]()
         with KernelBuilder("stamp", threads=spec.threads, target=target) as builder:
             store(builder.parameter("out", global_ptr), const(number, i32))
         return builder.kernel
@@ -188,26 +194,39 @@ def test_a_family_that_promises_nothing_sees_what_the_program_has_changed(projec
     assert project.compile_in(using(plugins), module) == (8001, True)
 
 
-@pytest.mark.parametrize("is_method", [False, True])
-@pytest.mark.parametrize(
-    "replace",
-    [
-        lambda old: lambda *_: 5,
-        lambda old: functools.wraps(old)(lambda *_: 5),
-        lambda old: functools.cache(lambda *_: 5),
-        lambda old: mock.Mock(return_value=5),
-    ],
-    ids=["function", "wrapped", "cached", "mock"],
-)
-def test_a_patched_function_is_traced_and_leaves_nothing_for_later_processes(
-    project, replace, is_method
-):
+PATCHES = {
+    "function": lambda module: setattr(module, "offset", lambda: 5),
+    "its own": lambda module: setattr(module, "offset", module.five),
+    "wrapped": lambda module: setattr(module, "offset", functools.wraps(module.offset)(lambda: 5)),
+    "mock": lambda module: setattr(module, "offset", mock.Mock(return_value=5)),
+    "method": lambda module: setattr(module.Spec, "offset", lambda _: 5),
+    "constant": lambda module: setattr(module, "EXTRA", 5),
+    "entry": lambda module: module.TABLE.update(extra=module.five),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_a_patched_module_neither_takes_kernels_from_other_processes_nor_gives_them(project, patch):
     project.run()
     _, plugins, module = project.start()
-    holder = module.Spec if is_method else module
-    holder.offset = replace(holder.offset)
+    patch(module)
     assert project.compile_in(using(plugins), module) == (7006, True)
-    assert project.run() == (7001, False)
+    assert [project.run(), project.run()] == [(7001, True), (7001, False)]
+
+
+def test_a_patch_after_the_first_kernel_is_seen_too(project):
+    project.run(threads=64)
+    _, plugins, module = project.start()
+    project.compile_in(using(plugins), module)
+    module.EXTRA = 5
+    assert project.compile_in(using(plugins), module, threads=64) == (7006, True)
+
+
+def test_two_mocks_are_not_taken_for_each_other(project):
+    for number in (5, 6):
+        _, plugins, module = project.start()
+        module.offset = mock.Mock(return_value=number)
+        assert project.compile_in(using(plugins), module) == (7001 + number, True)
 
 
 def test_a_pass_always_runs(project):

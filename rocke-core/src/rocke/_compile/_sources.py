@@ -2,8 +2,7 @@
 
 It covers every file of the given packages, the packages that their Python imports, and the
 environment variables that it names. An imported package that pip copied from a wheel counts by
-the folder that it is in, which every install changes. Any other is read too. A program that
-patches its own functions into the packages gets no digest.
+the folder that it is in, which every install changes. Any other is read too.
 """
 
 from __future__ import annotations
@@ -22,7 +21,6 @@ from pathlib import Path
 from attrs import frozen
 
 from rocke._compile import IMPORTED_NS
-from rocke._compile._patches import is_patched
 
 _MAX_FILES = 4000
 """To read more would cost more than tracing does."""
@@ -35,7 +33,6 @@ _VARIABLE = re.compile(rb"""["']([A-Z][A-Z0-9_]+)["']""")
 @frozen
 class _Sources:
     paths: tuple[Path, ...]
-    imported: frozenset[str]
     variables: frozenset[str]
     digest: str
 
@@ -44,15 +41,13 @@ def source_digest(packages: frozenset[str]) -> str | None:
     """The digest of those top-level packages, or None if it may not describe the running code.
 
     That is so once a file has changed since rocKE was imported, because this process may hold
-    either version of it; and while the packages are patched.
+    either version of it.
     """
     try:
         sources = _read(packages)
         if any(path.stat().st_ctime_ns >= IMPORTED_NS for path in sources.paths):
             return None
     except (OSError, ImportError, ValueError):
-        return None
-    if is_patched(packages, sources.imported):
         return None
     variables = [(name, os.environ[name]) for name in sorted(sources.variables & {*os.environ})]
     return repr((sys.version, sources.digest, variables))
@@ -95,8 +90,7 @@ def _read(packages: frozenset[str]) -> _Sources:
         # The time counts as well as the text, since Python's own byte code goes by the time.
         status = path.stat()
         digest.update(repr((str(path), status.st_mtime_ns, status.st_size)).encode() + text)
-    names = frozenset(map(bytes.decode, variables))
-    return _Sources(tuple(contents), frozenset(seen), names, digest.hexdigest())
+    return _Sources(tuple(contents), frozenset(map(bytes.decode, variables)), digest.hexdigest())
 
 
 def _roots(package: str) -> list[Path]:

@@ -1,7 +1,8 @@
 """A spec's lowered kernels, from the cache on disk if nothing that they depend on has changed.
 
-A stale hit would be a silent wrong result. No key can hold the data in a program's own
-memory, so only a family that says it `is_pure` is served, and only while there is no plugin's pass.
+A stale hit would be a silent wrong result. No key can hold all of a program's memory, so only a
+family that says it `is_pure` is served, and only while there is no plugin's pass. An entry serves
+only a process in which the modules that built it hold the same functions and constants.
 Whatever else cannot be put in the key, such as a spec that holds a function, is traced too.
 """
 
@@ -19,6 +20,7 @@ import attrs
 from rocke._compile._cache import load, store
 from rocke._compile._compiler import Lowered
 from rocke._compile._lowering import backend, chosen_engine
+from rocke._compile._namespaces import building_modules, namespace_digest
 from rocke._compile._sources import source_digest
 from rocke._registry import registry
 from rocke.ir._types import parse_type
@@ -32,10 +34,12 @@ _BUILDING = ("families", "targets", "ops", "engines")
 def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> list[Lowered]:
     key = _key(family, spec, target, flavor)
     if key and (entry := load(key)):
-        return [
-            Lowered(name, threads, tuple((n, parse_type(t)) for n, t in parameters), llvm_ir)
-            for name, threads, parameters, llvm_ir in json.loads(zlib.decompress(entry))
-        ]
+        modules, digest, rows = json.loads(zlib.decompress(entry))
+        if namespace_digest(modules) == digest:
+            return [
+                Lowered(name, threads, tuple((n, parse_type(t)) for n, t in parameters), llvm_ir)
+                for name, threads, parameters, llvm_ir in rows
+            ]
     launches = family.program(spec, target).launches
     kernels = [Lowered.of(launch.build(), target, flavor) for launch in launches]
     # Tracing imports modules, so a file that was edited meanwhile may have had a part in it.
@@ -44,8 +48,15 @@ def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> l
             (k.name, int(k.threads), [(n, str(t)) for n, t in k.parameters], k.llvm_ir)
             for k in kernels
         ]
-        store(key, zlib.compress(json.dumps(rows).encode(), 1))
+        modules = building_modules(_package_of(family))
+        stored = json.dumps([modules, namespace_digest(modules), rows])
+        store(key, zlib.compress(stored.encode(), 1))
     return kernels
+
+
+def _package_of(family: Family) -> str:
+    owners = (p for p in registry().plugins if family.name in p.declared.get("families", ()))
+    return next(owners).source.package
 
 
 def _key(family: Family, spec: Any, target: Target, flavor: str) -> str | None:
