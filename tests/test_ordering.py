@@ -359,6 +359,15 @@ def test_on_sm90_the_barrier_stands_between_the_load_and_the_store():
     assert found.index("bar.sync") == found.count("ld.global")
 
 
+def test_tiles_that_need_a_barrier_under_a_divergent_branch_are_refused():
+    def body(x):
+        when(thread_id() != 999, lambda: transposes_in_place(x, x))
+
+    with pytest.raises(rocke.IRError, match=r"test_ordering\.py.*no barrier can go under a branch"):
+        build("gfx950", body)
+    assert barriers(build("gfx950", lambda x: body(lang.race_free(x)))) == []
+
+
 @pytest.mark.parametrize("threads", [8, 64])
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])
 def test_a_barrier_under_a_divergent_branch_is_reported(arch, threads):

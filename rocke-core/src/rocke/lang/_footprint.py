@@ -42,6 +42,7 @@ class Tiling:
     Attributes:
         owners: Equal for two accesses that give each element to the same thread. None if several
             threads access one element.
+        is_spread: Whether the waves hold different elements.
         skipped: Bytes beyond the origin.
         transforms: What else the addresses depend on.
     """
@@ -49,6 +50,7 @@ class Tiling:
     shape: Mapping[str, int]
     element_bytes: int
     owners: Hashable
+    is_spread: bool
     skipped: Integer
     transforms: tuple[Hashable, ...]
 

@@ -10,7 +10,8 @@ tiles conflict only if one is read and one is written, and they have the same sh
 Two accesses of single threads never conflict: their author orders them, with `barrier`.
 
 A barrier goes before the later access, or before the outermost loop or branch that parts the two.
-None can go in a branch that only some threads take.
+None can go in a branch that only some threads take. There, a conflict between two tiles of one
+parameter that are spread over the waves is an error.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import NamedTuple
 
 from attrs import evolve, frozen
 
+from rocke._errors import IRError
 from rocke.ir import KernelDef, Location, Op, Region, SSAValue, Token
 from rocke.ir._dataflow import Dataflow, modulo
 from rocke.ir._nodes import walk
@@ -30,6 +32,12 @@ from rocke.lang._tracer import Tracer
 _WAITS = {"wait", "team_wait"}
 _MEETINGS = {TOGETHER, *_WAITS, "barrier", "team_barrier"}
 """Ops that show which threads run a block together."""
+
+_NO_ROOM = (
+    "this access may meet an earlier one of another wave, and no barrier can go under a branch or "
+    "a loop that depends on the thread; move one of them out of it, or pass the pointer through "
+    "race_free if they cannot meet"
+)
 
 
 @frozen(cache_hash=True)
@@ -49,6 +57,7 @@ class _Access:
     writes: bool
     queue: str | None = None
     is_tile: bool = False
+    is_spread: bool = False
     kind: Hashable = None
     owners: Hashable = None
     strides: frozenset[tuple[str, int]] = frozenset()
@@ -66,6 +75,11 @@ class _Access:
         return (
             self.owners is None or self.owners != other.owners or len(dict(strides)) < len(strides)
         )
+
+    def races_across_waves(self, other: _Access) -> bool:
+        """Whether they conflict, and neither can be meant for one wave alone."""
+        are_spread = self.is_spread and other.is_spread
+        return are_spread and bool(self.tensors & other.tensors) and self.conflicts_with(other)
 
     def seen_from_next_iteration(self, depth: int) -> _Access:
         """In place, no input is read after its output has been written."""
@@ -195,6 +209,8 @@ class _Ordering:
                 context = separated[at].context
                 barrier = self._barrier(context, queues, step.op.location)
                 separated[at:at] = (_Step(op, context) for op in barrier)
+            elif any(a.races_across_waves(b) for a in earlier for b in step.accesses):
+                raise IRError(f"{step.op.location or 'a kernel'}: {_NO_ROOM}")
             pending |= step.last
         return separated, pending
 
@@ -217,7 +233,7 @@ class _Ordering:
         if not tiling:
             return access
         kind = frozenset(tiling.shape.items()), tiling.element_bytes
-        access = evolve(access, is_tile=True, kind=kind)
+        access = evolve(access, is_tile=True, is_spread=tiling.is_spread, kind=kind)
         if tiling.owners is None or footprint.queue:
             return access
 

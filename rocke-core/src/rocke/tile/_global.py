@@ -175,8 +175,14 @@ class Access:
     def note(self, *, writes: bool, queue: str | None = None) -> None:
         """Call it before the accesses, so that a barrier can be derived for them."""
         view, owners = self._view, _owners(self._layout, writes)
+        is_spread = any(any(basis.values()) for basis in self._layout.wave)
         tiling = Tiling(
-            self._shape, view.dtype.bytes, owners, integer(view.skipped), view._transforms
+            self._shape,
+            view.dtype.bytes,
+            owners,
+            is_spread,
+            integer(view.skipped),
+            view._transforms,
         )
         tracer().note_access(Footprint(origin_of(view), writes, tiling, queue))
 
