@@ -61,6 +61,8 @@ _HIP = {
     "hipMemGetAddressRange": "() { return 500; }",  # hipErrorNotFound
     "hipMemGetAccess": "() { return 1; }",  # hipErrorInvalidValue
     "hipGetLastError": "() { return 0; }",
+    "hipPeekAtLastError": "() { return 0; }",
+    "hipDeviceSynchronize": "() { return 0; }",
 }
 
 

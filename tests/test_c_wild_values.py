@@ -262,12 +262,12 @@ def test_rows_in_no_sequence_are_cleared_only_if_the_total_is_stated(
 
 def test_a_total_is_a_stated_size_too(packed):
     """The default sizes are 90 rows, and the last sequence claims 20 more than there are."""
-    bundle, (arrays, out, _) = native().Bundle(str(packed), ARCH, 0), averaging([0, 9, 30, 60])
+    bundle, (arrays, out, lse) = native().Bundle(str(packed), ARCH, 0), averaging([0, 9, 30, 60])
     fields = COMMON | {"seqlen_q": 30, "seqlen_k": 30, "total_q": 40}
-    arrays["lse"] = np.zeros((HEADS, 90), np.float32)  # its default stride follows q_size_q
     forward = bundle.select("attention", fields | {"k_size_k": 40, "inputs": f"{PACKED},lse"})
     arrays = launch(forward, arrays, ("out", "lse"))
     np.testing.assert_allclose(arrays["out"], out, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(arrays["lse"], lse, rtol=0, atol=1e-5)
 
     fields |= {"total_k": 40, "inputs": PACKED}
     with pytest.raises(RuntimeError, match="keeps_out is for the forward pass"):
@@ -286,6 +286,18 @@ def test_a_default_stride_keeps_to_the_default_size_when_the_allocation_is_small
     after = launch(selection, arrays | {"lse": np.zeros((HEADS, 90), np.float32)}, ("out", "lse"))
     np.testing.assert_allclose(after["out"], out, rtol=0, atol=1e-3)
     np.testing.assert_allclose(after["lse"][:, :40], lse, rtol=0, atol=1e-5)
+    with pytest.raises(RuntimeError, match="lse is written, but passes the end of its allocation"):
+        launch(selection, arrays, ("out", "lse"))
+
+
+def test_an_array_is_null_only_with_those_that_share_its_size(packed):
+    arrays, _, _ = averaging([0, 9, 30, 40])
+    fields = COMMON | {"seqlen_q": 30, "seqlen_k": 30, "total_q": 40, "inputs": f"{PACKED},lse"}
+    selection = native().Bundle(str(packed), ARCH, 0).select("attention", fields)
+    empty = arrays["v"][:0]
+    with pytest.raises(RuntimeError, match="where v ends, and it is NULL; set k_size_k"):
+        launch(selection, arrays | {"v": empty}, ("out", "lse"))
+    assert not launch(selection, arrays | {"k": empty, "v": empty}, ("out", "lse"))["out"].any()
 
 
 def test_the_backward_pass_ends_with_the_allocations_too(packed):
@@ -315,7 +327,7 @@ except RuntimeError as error:
 def test_a_piece_that_hipmemmap_maps_is_not_taken_for_an_allocation(packed, tmp_path, is_mapped):
     hip = stub_hip(
         tmp_path / "libamdhip64.so",
-        hipMemGetAddressRange="(word* at, word* size, word x) { *at = x; *size = 512; return 0; }",
+        hipMemGetAddressRange="(word* at, word* size, word x) { *at = x; *size = 999; return 0; }",
         hipMemGetAccess=f"() {{ return {int(not is_mapped)}; }}",
     )
     fields = COMMON | {"seqlen_q": 30, "seqlen_k": 30, "inputs": f"{PACKED},lse"}
@@ -323,17 +335,50 @@ def test_a_piece_that_hipmemmap_maps_is_not_taken_for_an_allocation(packed, tmp_
     assert ("set q_size_q or total_q" in refusal) if is_mapped else not refusal
 
 
-def test_an_allocation_cannot_settle_two_sizes_of_one_array(tmp_path):
+def test_a_default_that_would_reach_the_next_sequence_is_refused(tmp_path):
     fields = COMMON | {"seqlen_q": 5, "seqlen_k": 64, "inputs": "seqused_k,cache_batch_idx"}
     bundle = bundle_of(AttentionRequest(**fields, arch=ARCH), tmp_path)
     q, k = np.zeros((BATCH, 5, HEADS, FEATURES), "f2"), np.ones((4, 50, 1, FEATURES), "f2")
     arrays = {"q": q, "k": k, "v": k, "out": q, "seqused_k": np.int32([50, 50, 64])}
     arrays["cache_batch_idx"] = np.int32([3, 0, 3])
+    with pytest.raises(RuntimeError, match="k overlaps itself, .* set all its strides"):
+        bundle.select("attention", fields | {"k_stride_k": 2 * FEATURES})
     for axis, stride in zip("bkgd", k.strides, strict=True):
         fields |= {f"{x}_stride_{axis}": stride // 2 for x in "kv"}
-    with pytest.raises(RuntimeError, match="two sizes; set k_size_b, and set k_size_k"):
-        launch(bundle.select("attention", fields), arrays, ("out",))
-    for size in {"k_size_b": 4}, {"k_size_k": 50}:
-        assert (
-            launch(bundle.select("attention", fields | size), arrays, ("out",))["out"] == 1
-        ).all()
+    with pytest.raises(RuntimeError, match="k overlaps itself, .* set k_size_k"):
+        bundle.select("attention", fields)
+    for size in {"seqlen_k": 50}, {"k_size_k": 50}:
+        after = launch(bundle.select("attention", fields | size), arrays, ("out",))
+        assert (after["out"] == 1).all()
+
+
+def test_an_inner_size_is_never_cut_to_fit(tmp_path):
+    """That would hide the other sequences' keys, for the sake of the last one's."""
+    fields = COMMON | {"seqlen_q": 5, "seqlen_k": 64, "inputs": "seqused_k"}
+    bundle = bundle_of(AttentionRequest(**fields, arch=ARCH), tmp_path)
+    q, k = np.zeros((BATCH, 5, HEADS, FEATURES), "f2"), np.ones((138, FEATURES), "f2")
+    arrays = {"q": q, "k": k, "v": k, "out": q, "seqused_k": np.int32([64, 64, 10])}
+    selection = bundle.select("attention", fields | {"k_stride_b": 64 * FEATURES})
+    with pytest.raises(RuntimeError, match="too small for the default; set k_size_k"):
+        launch(selection, arrays, ("out",))
+
+
+CLOSED = """
+import sys
+from rocke_engine._engine import native
+native().Bundle(sys.argv[1], "gfx950", 0).select("attention", eval(sys.argv[2])).launch(
+    {name: at << 21 for at, name in enumerate(sys.argv[3:], 1)}, 1 << 30, 1 << 20
+)
+"""
+
+
+def test_a_bundle_waits_for_its_kernels_before_it_unloads_them(packed, tmp_path):
+    hip = stub_hip(
+        tmp_path / "libamdhip64.so",
+        hipDeviceSynchronize='() { puts("waited"); return 0; }',
+        hipModuleUnload='() { puts("unloaded"); return 0; }',
+    )
+    fields = COMMON | SIZED | {"seqlen_q": 30, "seqlen_k": 30, "inputs": f"{PACKED},lse"}
+    names = "q", "k", "v", "out", "lse", *PACKED.split(",")
+    first, *rest = run_in(tmp_path, CLOSED, packed, fields, *names, ROCKE_HIP_LIB=hip).split()
+    assert (first, {*rest}) == ("waited", {"unloaded"})

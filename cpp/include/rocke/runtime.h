@@ -27,8 +27,8 @@ enum {
  */
 rocke_status rocke_bundle_open(const char* folder, const char* arch, uint32_t flags,
                                rocke_bundle** bundle);
-/* Its selections stay valid. The kernels are unloaded when the last of them has gone too, so let
- * their launches finish first. */
+/* Its selections stay valid. The kernels are unloaded when the last of them has gone too, which
+ * first waits for the devices that loaded them. */
 void rocke_bundle_close(rocke_bundle* bundle);
 
 const char* rocke_bundle_arch(const rocke_bundle* bundle);

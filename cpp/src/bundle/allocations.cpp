@@ -5,6 +5,19 @@
 #include "rocm/hip.hpp"
 
 namespace rocke {
+namespace {
+
+// Whether every array is NULL that one of these inputs would cut.
+bool are_all_null(std::span<const Array> arrays, std::span<const uint64_t> addresses,
+                  const std::vector<std::string>& inputs) {
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (!addresses[i] || !arrays[i].open) continue;
+    if (std::ranges::find_first_of(inputs, arrays[i].open->inputs) != inputs.end()) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 void require_bounds_apart(std::span<const Array> arrays, std::span<const uint64_t> addresses) {
   std::vector<std::optional<hip::Allocation>> known;  // those that HIP has named so far
@@ -34,33 +47,40 @@ void require_bounds_apart(std::span<const Array> arrays, std::span<const uint64_
 
 Sizes sizes_that_fit(std::span<const Array> arrays, std::span<const uint64_t> addresses) {
   Sizes sizes;
+  if (std::ranges::none_of(arrays, [](const Array& array) { return array.open.has_value(); })) {
+    return sizes;
+  }
   for (size_t i = 0; i < arrays.size(); ++i) {
     const Array& array = arrays[i];
-    if (array.open_axes.empty()) continue;
-    const auto refuse = [&](std::string_view why) {
-      fail(ROCKE_ERROR_ARGUMENT, "the problem does not say where ", array.name, " ends, and ", why,
-           "; ", array.remedy);
-    };
-    // A NULL array has no room at all.
-    const std::optional<hip::Allocation> allocation =
-        addresses[i] ? hip::allocation_of(addresses[i]) : hip::Allocation{0, 0};
-    if (!allocation) refuse("HIP does not know its allocation");
-    const Int before = addresses[i] - allocation->begin, after = allocation->end - addresses[i];
+    // The strides of a result may follow from a bound, as they may from any size.
+    if (!array.open && !(array.is_written && addresses[i])) continue;
+    const auto allocation = addresses[i] ? hip::allocation_of(addresses[i]) : std::nullopt;
+    const Int before = allocation ? addresses[i] - allocation->begin : 0;
+    const Int after = allocation ? allocation->end - addresses[i] : 0;
     const auto fits = [&](const Footprint& each) {
       return -each.low <= before && each.high <= after;
     };
+    if (!array.open) {
+      if (!allocation || fits(array.footprint)) continue;
+      fail(ROCKE_ERROR_ARGUMENT, array.name, " is written, but passes the end of its allocation; ",
+           "check its sizes and strides, and those that their defaults follow");
+    }
     if (fits(*array.bound)) continue;
-    const Footprint& first = array.footprint;
-    if (fits(first) && array.open_axes.size() > 1) refuse("its allocation cannot settle two sizes");
-    for (const auto& [inputs, stride] : array.open_axes) {
-      Int most = 0;
-      if (fits(first)) {
-        most = 1 + (stride > 0 ? (after - first.high) / stride : (before + first.low) / -stride);
-      }
-      for (const std::string& input : inputs) {
-        Int& size = sizes.try_emplace(input, most).first->second;
-        size = std::min(size, most);
-      }
+    const auto& [least, inputs, stride] = *array.open;
+    const bool is_empty =
+        !addresses[i] && !inputs.empty() && are_all_null(arrays, addresses, inputs);
+    if (!is_empty && (!fits(least) || inputs.empty())) {
+      fail(ROCKE_ERROR_ARGUMENT, "the problem does not say where ", array.name, " ends, and ",
+           !addresses[i] ? "it is NULL"
+           : allocation  ? "its allocation is too small for the default"
+                         : "HIP does not know its allocation",
+           "; ", array.remedy);
+    }
+    const Int room = stride > 0 ? after - least.high : before + least.low;
+    const Int most = is_empty ? 0 : 1 + room / (stride > 0 ? stride : -stride);
+    for (const std::string& input : inputs) {
+      Int& size = sizes.try_emplace(input, most).first->second;
+      size = std::min(size, most);
     }
   }
   return sizes;

@@ -1,6 +1,7 @@
 #include "bundle/arrays.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace rocke {
@@ -36,7 +37,18 @@ Extent::Axis::Axis(const Json& json, Names& names)
       stride(json["stride"], names),
       is_bound(json["is_bound"], names),
       size_fields(fields_of(json["size"])),
+      stride_fields(fields_of(json["stride"])),
       bound_fields(fields_of(json["is_bound"])) {}
+
+bool Extent::Axis::has_default_stride(const Facts& facts) const {
+  bool reads_an_input = false;
+  for (const std::string& field : stride_fields) {
+    const std::optional<size_t> slot = facts.names.find(cat(kStated, field));
+    if (slot && is_true(facts.values[*slot])) return false;
+    reads_an_input |= slot.has_value();
+  }
+  return reads_an_input;
+}
 
 // Each is tried in turn: either that it is stated ends the doubt, or its value becomes the size.
 Extent::Axis::Settling Extent::Axis::settled_by(Facts facts) const {
@@ -71,60 +83,93 @@ Extent::Extent(const Json& json, Names& names)
   }
 }
 
-void Extent::describe(Array& array, const Facts& facts) const {
-  const Int itemsize = integer_of(itemsize_.evaluate(facts), 1, kMaxItemBytes, "an element's size");
-  // A size that is only an upper bound counts as 1, as 2 and as itself.
-  std::vector<Footprint::Axis> axes, pairs, bounds;
-  std::vector<std::string> remedies;
-  bool is_exact = true;
+std::vector<Extent::Placed> Extent::place(const Facts& facts, Int itemsize) const {
+  std::vector<Placed> placed;
   for (const Axis& axis : axes_) {
     const int64_t size = integer_of(axis.size.evaluate(facts), 0, INT64_MAX, "a size");
+    const int64_t stride =
+        integer_of(axis.stride.evaluate(facts), INT64_MIN, INT64_MAX, "a stride");
     const bool is_bound = is_true(axis.is_bound.evaluate(facts));
-    const Int stride = integer_of(axis.stride.evaluate(facts), INT64_MIN, INT64_MAX, "a stride");
-    const Int step = (stride < 0 ? -stride : stride) * itemsize;
-    const auto at_most = [&](Int most) {
-      return Footprint::Axis{is_bound ? std::min<Int>(size, most) : size, stride * itemsize};
-    };
-    axes.push_back(at_most(1));
-    pairs.push_back(at_most(2));
-    bounds.push_back(at_most(step ? kAddressSpaceBytes / step + 1 : 2));
-    is_exact &= !is_bound;
-    if (is_bound && size > 1) {
-      const auto [sizes, advised] = axis.settled_by(facts);
-      const std::string any = join(advised, std::identity{}, " or ");
-      remedies.push_back(advised.empty() ? cat(kNoInput) : cat("set ", any));
-      if (!sizes.empty() && stride) array.open_axes.push_back({sizes, stride * itemsize});
-    }
+    placed.push_back({size, stride * itemsize, is_bound, axis.has_default_stride(facts),
+                      is_bound ? axis.settled_by(facts) : Axis::Settling{}});
+    Placed& added = placed.back();
+    const Int addressable = added.step() ? kAddressSpaceBytes / added.step() + 1 : 2;
+    if (is_bound) added.size = std::min(added.size, addressable);
   }
+  return placed;
+}
+
+void Extent::describe(Array& array, const Facts& facts) const {
+  const Int itemsize = integer_of(itemsize_.evaluate(facts), 1, kMaxItemBytes, "an element's size");
+  const std::vector<Placed> axes = place(facts, itemsize);
   array.is_written = is_true(is_written_.evaluate(facts));
   array.in_place = in_place_;
-  if (std::ranges::count(axes, 0, &Footprint::Axis::size)) {
+  if (std::ranges::count(axes, 0, &Placed::size)) {
     array.footprint = {itemsize, {{0, 0}}};
-    array.open_axes.clear();
     return;
   }
-
   Int room = INT64_MAX - itemsize;
-  for (const auto& [size, stride] : axes) {
-    const Int step = stride < 0 ? -stride : stride;
-    if (step && size - 1 > room / step) {
-      fail(ROCKE_ERROR_ARGUMENT, array.name, " has ", size, " elements that are ", stride,
+  for (const Placed& axis : axes) {
+    if (axis.is_bound || !axis.stride) continue;
+    if (axis.size - 1 > room / axis.step()) {
+      fail(ROCKE_ERROR_ARGUMENT, array.name, " has ", axis.size, " elements that are ", axis.stride,
            " bytes apart, and so spans over 2^63 bytes; check its sizes and strides");
     }
-    room -= (size - 1) * step;
+    room -= (axis.size - 1) * axis.step();
   }
-  array.footprint = {itemsize, std::move(axes)};
-  array.may_be_null = !is_exact;
-  if (!remedies.empty()) {
-    array.bound.emplace(itemsize, std::move(bounds));
-    array.remedy = join(remedies, std::identity{}, ", and ");
+
+  // With so many elements along the axes that `is_cut` picks.
+  const auto cut = [&](Int most, auto is_cut) {
+    std::vector<Footprint::Axis> kept;
+    for (const Placed& axis : axes) {
+      kept.push_back(
+          {std::invoke(is_cut, axis) ? std::min(axis.size, most) : axis.size, axis.stride});
+    }
+    return Footprint(itemsize, std::move(kept));
+  };
+  const auto is_open = [](const Placed& axis) { return !axis.inputs.sizes.empty() && axis.stride; };
+  const auto outermost = std::ranges::max_element(axes, {}, [](const Placed& axis) {
+    return axis.size > 1 || axis.is_bound ? axis.step() : 0;
+  });
+  // Only the outermost axis can end early with no harm to the others. An open one within it is
+  // taken at its bound.
+  const auto may_end_early = [&](const Placed& axis) {
+    return axis.is_bound && (&axis == &*outermost || !is_open(axis));
+  };
+
+  array.footprint = cut(1, &Placed::is_bound);
+  array.may_be_null = std::ranges::any_of(axes, &Placed::is_bound);
+  std::vector<std::string> remedies;
+  for (const Placed& axis : axes) {
+    if (!axis.is_bound) continue;
+    const std::string any = join(axis.inputs.advised, std::identity{}, " or ");
+    remedies.push_back(any.empty() ? cat(kNoInput) : cat("set ", any));
   }
-  const auto repeats = [](const Footprint::Axis& axis) { return axis.size > 1 && !axis.stride; };
-  if (array.is_written &&
-      (std::ranges::any_of(pairs, repeats) || overlaps_itself({itemsize, pairs}))) {
+  array.remedy = join(remedies, std::identity{}, ", and ");
+  if (!remedies.empty()) array.bound = cut(0, [](const Placed&) { return false; });
+  if (std::ranges::any_of(axes, is_open)) {
+    array.open = {cut(1, may_end_early)};
+    if (is_open(*outermost)) {
+      array.open->inputs = outermost->inputs.sizes;
+      array.open->stride = outermost->stride;
+    }
+  }
+
+  const bool overlaps = overlaps_itself(cut(2, may_end_early));
+  const auto repeats = [](const Placed& axis) { return axis.size > 1 && !axis.stride; };
+  const std::string or_else = array.bound ? cat(", and ", array.remedy) : "";
+  if (array.is_written && (overlaps || std::ranges::any_of(axes, repeats))) {
     fail(ROCKE_ERROR_ARGUMENT, array.name,
-         " is written, but overlaps itself; check its sizes and strides",
-         array.bound ? ", and " : "", array.remedy);
+         " is written, but overlaps itself; check its sizes and strides", or_else);
+  }
+  // One that is only read may overlap itself, but hardly by way of a default.
+  const auto has_default = [&](const Placed& axis) {
+    return axis.is_bound || axis.has_default_stride;
+  };
+  if (overlaps && !overlaps_itself(cut(1, has_default))) {
+    fail(ROCKE_ERROR_ARGUMENT, array.name,
+         " overlaps itself, with the sizes and strides that are not stated; set all its strides",
+         or_else);
   }
 }
 

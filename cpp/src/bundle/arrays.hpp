@@ -13,10 +13,11 @@ namespace rocke {
 
 // By default nothing is known of one but its first byte, and it may be empty.
 struct Array {
-  // An axis whose size is only an upper bound, and the inputs that hold that bound.
-  struct OpenAxis {
-    std::vector<std::string> inputs;
-    Int stride;  // in bytes, and not 0
+  // What its allocation must hold, if an input that is not stated leaves its size open.
+  struct Open {
+    Footprint least;  // all of it; or if its outermost axis is the open one, one slice along that
+    std::vector<std::string> inputs = {};  // then, those that hold that axis's bound
+    Int stride = 0;                        // and its stride in bytes
   };
 
   const Footprint& reach() const { return bound ? *bound : footprint; }
@@ -30,7 +31,7 @@ struct Array {
   std::span<const std::string> in_place = {};  // those that may be this very array
   // If a size is only an upper bound: all that it may cover, and how to settle that.
   std::optional<Footprint> bound = {};
-  std::vector<OpenAxis> open_axes = {};
+  std::optional<Open> open = {};
   std::string remedy = {};
 };
 
@@ -53,9 +54,22 @@ class Extent {
     };
     Settling settled_by(Facts facts) const;
 
+    // Whether the inputs that its stride reads all have their defaults.
+    bool has_default_stride(const Facts& facts) const;
+
     Expr size, stride, is_bound;
-    std::set<std::string> size_fields, bound_fields;  // those that `size` and `is_bound` read
+    std::set<std::string> size_fields, stride_fields, bound_fields;  // those that each reads
   };
+  // An axis as one problem has it.
+  struct Placed {
+    Int step() const { return stride < 0 ? -stride : stride; }
+
+    Int size, stride;  // the stride counts bytes
+    bool is_bound, has_default_stride;
+    Axis::Settling inputs;
+  };
+
+  std::vector<Placed> place(const Facts& facts, Int itemsize) const;
 
   Expr itemsize_, is_written_;
   std::vector<Axis> axes_;

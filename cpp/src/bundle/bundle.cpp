@@ -112,6 +112,14 @@ Bundle::Bundle(const fs::path& folder, std::string_view arch, uint32_t flags)
   if (gpu != gpus.end() && gpu->compute_units > 0) compute_units_ = gpu->compute_units;
 }
 
+Bundle::~Bundle() {
+  std::set<int> devices;
+  for (const Code& code : code_) {
+    for (const auto& [device, module] : code.modules) devices.insert(device);
+  }
+  for (const int device : devices) hip::finish(device);
+}
+
 std::shared_ptr<const Selection> Bundle::remembered(std::string key, auto make) const {
   {
     const auto gate = no_fork();

@@ -17,6 +17,8 @@ namespace rocke {
 class Bundle {
  public:
   Bundle(const std::filesystem::path& folder, std::string_view arch, uint32_t flags);
+  // Waits for the devices, since its kernels may still be running.
+  ~Bundle();
 
   std::shared_ptr<const Selection> select(const std::string& family, const Fields& fields) const;
   // The selection's functions on the current device.

@@ -24,7 +24,8 @@ struct Api {
            unload = find("hipModuleUnload"), get_function = find("hipModuleGetFunction"),
            launch = find("hipModuleLaunchKernel"), device_count = find("hipGetDeviceCount"),
            address_range = find("hipMemGetAddressRange"), access = find("hipMemGetAccess"),
-           take_error = find("hipGetLastError");
+           take_error = find("hipGetLastError"), peek_error = find("hipPeekAtLastError"),
+           set_device = find("hipSetDevice"), synchronize = find("hipDeviceSynchronize");
 };
 
 // Never destroyed: a bundle may be closed while the process exits.
@@ -85,10 +86,12 @@ std::optional<Allocation> allocation_of(uint64_t address) {
   size_t size = 0;
   unsigned long long flags = 0;
   const Location location{kDeviceLocation, current_device()};
+  const bool had_error = Library::invoke(api().peek_error.address);
   // `hipMemGetAccess` succeeds only on what `hipMemMap` has mapped.
   const bool is_whole = !Library::invoke(api().address_range.address, &base, &size, pointer) &&
                         Library::invoke(api().access.address, &flags, &location, pointer);
-  Library::invoke(api().take_error.address);  // or the caller would take it for one of its own
+  // Or the caller would take it for an error of its own.
+  if (!had_error) Library::invoke(api().take_error.address);
   // Registered host memory may be described by another of its addresses.
   const uint64_t begin = reinterpret_cast<uintptr_t>(base);
   if (!is_whole || address - begin >= size) return std::nullopt;
@@ -112,6 +115,14 @@ std::vector<Gpu> local_gpus() try {
   return gpus;
 } catch (const Error&) {
   return {};
+}
+
+void finish(int device) noexcept {
+  int current = device;
+  Library::invoke(api().get_device.address, &current);
+  if (Library::invoke(api().set_device.address, device)) return;
+  Library::invoke(api().synchronize.address);
+  Library::invoke(api().set_device.address, current);
 }
 
 Module::Module(const std::string& binary, const std::string& kernel) {

@@ -31,6 +31,9 @@ struct Gpu {
 // With the current one first. There are none if HIP is missing or does not start.
 std::vector<Gpu> local_gpus();
 
+// Waits for all that is queued on a device on which a module has been loaded.
+void finish(int device) noexcept;
+
 // One kernel, loaded on the current device.
 class Module {
  public:

@@ -31,6 +31,11 @@ static hipError_t launch(hipFunction_t function, void* in, void* out,
 static bool lies_in(void* pointer, void* allocation) {
   hipDeviceptr_t base = nullptr;
   size_t size = 0;
+  static_assert(sizeof(hipMemLocation) == 8 && hipMemLocationTypeDevice == 1);
+  const hipMemLocation device{hipMemLocationTypeDevice, 0};
+  unsigned long long access = 0;
+  EXPECT(hipMemGetAccess(&access, &device, pointer) == hipErrorInvalidValue);
+  EXPECT(hipGetLastError() == hipErrorInvalidValue);
   return hipMemGetAddressRange(&base, &size, pointer) == hipSuccess && base == allocation &&
          size == kBytes;
 }

@@ -101,10 +101,12 @@ class AttentionRequest(Signature, arguments="q k v out"):
     _has_lengths, _is_indexed = has("cu_seqlens_k", "seqused_k"), IS_PAGED | has("cache_batch_idx")
     _pages = ceil_div(seqlen_k, maximum(page_size, 1))
     _entries = where(IS_PAGED, batch * _pages, where(PACKED["k"], 1, batch))
+    _queries = where(PACKED["q"], where(total_q > 0, total_q, batch * seqlen_q), seqlen_q)
+    _keys = where(PACKED["k"], where(total_k > 0, total_k, batch * seqlen_k), seqlen_k)
     q = Main(
         "b q h d",
         dtype=dtype,
-        sizes={"b": where(PACKED["q"], 1, batch), "q": where(PACKED["q"], batch, 1) * seqlen_q},
+        sizes={"b": where(PACKED["q"], 1, batch), "q": _queries},
         free={"q": PACKED["q"]},
         written=has("q_unrotated"),
     )
@@ -113,7 +115,7 @@ class AttentionRequest(Signature, arguments="q k v out"):
         dtype=kv_dtype,
         sizes={
             "b": where(_is_indexed & (_entries > 0), MAX_SIZE, _entries),
-            "k": where(IS_PAGED, page_size, where(PACKED["k"], batch, 1) * seqlen_k),
+            "k": where(IS_PAGED, page_size, _keys),
         },
         free={"b": _is_indexed, "k": _has_lengths & ~IS_PAGED},
         written=appended > 0,
@@ -179,8 +181,8 @@ class AttentionRequest(Signature, arguments="q k v out"):
     _starts_on_a_page = (window_left < 0) & ~has("cache_leftpad")
     is_mappable = access.are_mappable(q, k, v, out) & (~IS_PAGED | _starts_on_a_page)
 
-    # A packed tensor's default size is only an upper bound, so a total says which rows to clear,
-    # and bounds the accesses too. A packed sequence may be longer than seqlen_q or seqlen_k, which
+    # A total says which rows to clear, and bounds the accesses whatever the stated size.
+    # A packed sequence may be longer than seqlen_q or seqlen_k, which
     # then only size grids.
     totals = tuple(
         Fact(size, where(PACKED[x] & (field(f"total_{x}") > 0), field(f"total_{x}"), field(size)))
