@@ -359,6 +359,14 @@ def test_on_sm90_the_barrier_stands_between_the_load_and_the_store():
     assert found.index("bar.sync") == found.count("ld.global")
 
 
+def test_a_branch_on_a_uniform_load_takes_a_barrier(arch):
+    def body(x, count):
+        when(lang.load_uniform(count) > 0, lambda: transposes_in_place(x, x))
+
+    run(arch, body, x := numbers(), np.int32([1]))
+    np.testing.assert_array_equal(x, numbers().T)
+
+
 def test_tiles_that_need_a_barrier_under_a_divergent_branch_are_refused():
     def body(x):
         when(thread_id() != 999, lambda: transposes_in_place(x, x))

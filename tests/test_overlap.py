@@ -342,6 +342,13 @@ def test_a_bound_may_span_more_than_the_address_space(bundle, stride):
         selection.launch(addresses | {"k": 2**63, "v": 2**48, "out": 2**63 + 4 * stride}, 0, 0)
 
 
+def test_the_rows_of_an_operand_may_be_sliding_windows(bundle):
+    a = np.lib.stride_tricks.sliding_window_view(memory := integers(385), 33)[::11]
+    b, c = integers(33, 33), np.zeros((33, 33), np.float16)
+    launch(bundle.select("gemm", {**dict.fromkeys("MNK", 33), "lda": 11}), a=memory, b=b, c=c)
+    np.testing.assert_array_equal(c, np.float64(a) @ b.T)
+
+
 def test_c_refuses_arrays_that_no_memory_could_hold(bundle):
     with refused(r"k has 2 elements .* spans over 2\^63 bytes"):
         bundle.select("attention", DENSE | {"k_stride_b": 2**62})

@@ -78,7 +78,7 @@ typedef struct rocke_array {
 /* Queues the kernels on a hipStream_t of the current device. It takes just the arrays that the
  * kernels use. The workspace is aligned to 16 bytes, and serves one launch at a time.
  * No length or index on the device takes an access outside the sizes that the problem states.
- * An array whose size it does not state ends where its allocation does.
+ * A packed tensor, or a cache of pages or entries, of unstated size ends with its allocation.
  * If the workspace or a written array shares a byte with another array, that is
  * ROCKE_ERROR_ARGUMENT and nothing is queued, unless the family can work in place on the two and
  * they lie just alike. So it is if the two may share one, since a size is not stated and HIP does

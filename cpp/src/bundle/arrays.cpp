@@ -162,9 +162,10 @@ void Extent::describe(Array& array, const Facts& facts) const {
     fail(ROCKE_ERROR_ARGUMENT, array.name,
          " is written, but overlaps itself; check its sizes and strides", or_else);
   }
-  // One that is only read may overlap itself, but hardly by way of a default.
+  // One that is only read may overlap itself, as sliding windows do, but hardly by way of a
+  // default other than a stride of 1.
   const auto has_default = [&](const Placed& axis) {
-    return axis.is_bound || axis.has_default_stride;
+    return axis.is_bound || (axis.has_default_stride && axis.step() != itemsize);
   };
   if (overlaps && !overlaps_itself(cut(1, has_default))) {
     fail(ROCKE_ERROR_ARGUMENT, array.name,

@@ -32,7 +32,7 @@ def building_modules(package: str) -> list[str]:
 
 
 def namespace_digest(names: Iterable[str]) -> str:
-    """It is the same in every process that has left those modules as their files make them."""
+    """A digest of those modules, which is the same in every process that has not changed them."""
     modules = tuple(map(importlib.import_module, names))
     if not _snapshot(modules).is_current():
         _snapshot.cache_clear()
@@ -45,7 +45,7 @@ def _snapshot(modules: tuple[ModuleType, ...]) -> _Snapshot:
 
 
 class _Snapshot:
-    """It keeps what it saw, since to compare that is ten times quicker than to describe it."""
+    """The digest of some modules, with the values that it saw, which are quick to compare again."""
 
     def __init__(self, modules: Sequence[ModuleType]) -> None:
         self._modules = {module.__name__ for module in modules}
@@ -62,7 +62,10 @@ class _Snapshot:
         )
 
     def _namespace(self, names: Mapping[str, object]) -> str:
-        """Python keeps its own records under dunder names, and submodules come as they are used."""
+        """Describes the names of a module or a class.
+
+        It leaves out Python's own records, and submodules, which come as they are used.
+        """
         self._seen.append((names.values(), list(names.values())))
         return ",".join(
             f"{name}={self._describe(value, 0)}"
@@ -108,7 +111,7 @@ class _Snapshot:
 
 
 def _is_written(value: object) -> bool:
-    """Whether it is callable, and not one of the methods that attrs supplies."""
+    """Whether a value is callable, and not one of the methods that attrs supplies."""
     file = value.__code__.co_filename if isinstance(value, FunctionType) else ""
     return callable(value) and not file.startswith(_FROM_ATTRS)
 

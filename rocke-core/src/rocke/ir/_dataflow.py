@@ -14,6 +14,9 @@ from rocke.ir._types import global_ptr, i32, i64
 Sum = frozenset[tuple[int, int]]
 """An integer, as multiples of numbered unknowns. Unknown 0 is the number 1."""
 
+_LANELESS = frozenset({*CORE_OPS, "uniform_load"} - {"thread_id"})
+"""The ops whose results differ only where their operands do. Any other may read the lane."""
+
 _REACH = 40
 """How many ops back an integer is followed."""
 
@@ -64,9 +67,7 @@ class Dataflow:
                 continue
             for operand in op.operands:
                 users[operand] += op.results
-            if (
-                op.name == "thread_id" or op.name not in CORE_OPS
-            ):  # A target's op may read the lane.
+            if op.name not in _LANELESS:
                 self._per_thread += op.results
 
     def _scan_control(self, op: Op, depth: int) -> None:
