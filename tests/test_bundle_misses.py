@@ -74,7 +74,17 @@ def test_a_kernel_that_stands_in_is_reported_once(tmp_path, caplog):
     ("family", "fields"),
     [
         ("gemm", {"M": 8, "N": 64, "K": 64, "dtype": "bf16", "inputs": "bias", "align_bias": 4}),
-        ("attention", {**SIZES, "scale": 1e-5, "causal": "", "q_stride_q": 36, "splits": 3}),
+        (
+            "attention",
+            {
+                **SIZES,
+                "scale": 1e-5,
+                "causal": "",
+                "q_stride_q": 36,
+                "q_stride_h": 108,
+                "splits": 3,
+            },
+        ),
         ("gemm", {"M": 8, "N": 64, "K": 64}),
     ],
 )

@@ -37,17 +37,15 @@ Extent::Axis::Axis(const Json& json, Names& names)
       stride(json["stride"], names),
       is_bound(json["is_bound"], names),
       size_fields(fields_of(json["size"])),
-      stride_fields(fields_of(json["stride"])),
-      bound_fields(fields_of(json["is_bound"])) {}
+      bound_fields(fields_of(json["is_bound"])) {
+  for (const std::string& field : fields_of(json["stride"])) {
+    if (const auto slot = names.find(cat(kStated, field))) stride_flags.push_back(*slot);
+  }
+}
 
 bool Extent::Axis::has_default_stride(const Facts& facts) const {
-  bool reads_an_input = false;
-  for (const std::string& field : stride_fields) {
-    const std::optional<size_t> slot = facts.names.find(cat(kStated, field));
-    if (slot && is_true(facts.values[*slot])) return false;
-    reads_an_input |= slot.has_value();
-  }
-  return reads_an_input;
+  const auto is_stated = [&](size_t slot) { return is_true(facts.values[slot]); };
+  return !stride_flags.empty() && std::ranges::none_of(stride_flags, is_stated);
 }
 
 // Each is tried in turn: either that it is stated ends the doubt, or its value becomes the size.

@@ -58,7 +58,8 @@ class Extent {
     bool has_default_stride(const Facts& facts) const;
 
     Expr size, stride, is_bound;
-    std::set<std::string> size_fields, stride_fields, bound_fields;  // those that each reads
+    std::set<std::string> size_fields, bound_fields;  // those that `size` and `is_bound` read
+    std::vector<size_t> stride_flags;  // the slots that say which of the stride's inputs are stated
   };
   // An axis as one problem has it.
   struct Placed {

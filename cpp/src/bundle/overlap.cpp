@@ -56,6 +56,18 @@ bool can_sum_to(Int total, std::span<const Term> terms, int& steps_left) {
   return false;
 }
 
+// Whether each axis steps over all those with smaller steps, as in any slice of a dense array.
+bool is_nested(const Footprint& array) {
+  const auto step = [](const Footprint::Axis& axis) { return std::max(axis.stride, -axis.stride); };
+  return std::ranges::all_of(array.axes, [&](const Footprint::Axis& axis) {
+    Int within = array.itemsize;
+    for (const Footprint::Axis& other : array.axes) {
+      if (&other != &axis && step(other) <= step(axis)) within += (other.size - 1) * step(other);
+    }
+    return axis.size == 1 || within <= step(axis);
+  });
+}
+
 }  // namespace
 
 Footprint::Footprint(Int itemsize, std::vector<Axis> all)
@@ -87,7 +99,7 @@ bool overlap(Int address, const Footprint& array, Int other_address, const Footp
 
 // Two elements differ first along some axis, and then the first slice along it meets a later one.
 bool overlaps_itself(const Footprint& array) {
-  if (array.is_empty()) return false;
+  if (array.is_empty() || is_nested(array)) return false;
   for (auto axis = array.axes.begin(); axis != array.axes.end(); ++axis) {
     std::vector<Footprint::Axis> inner(axis + 1, array.axes.end());
     const Footprint first(array.itemsize, inner);
