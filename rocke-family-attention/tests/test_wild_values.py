@@ -266,6 +266,20 @@ def test_one_list_serves_all_the_queries_whatever_the_bound(arch, bound):
     assert_close(out, attention(q, k, v, np.arange(200) // 64 % 2 == 0))
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("bound", [64, 0, 100])
+def test_one_column_of_a_mask_serves_all_the_keys_whatever_the_bound(arch, bound, rows):
+    (q, k, v), ends = normal(3, 200, 1, 64), np.int32([0, 200])
+    with guarded(arch) as guards:
+        out = guards.call(
+            rocke.run, "attention", q, k, v, cu_seqlens_q=ends, cu_seqlens_k=ends,
+            max_seqlen_q=bound, max_seqlen_k=bound, block_mask=np.ones((rows, 1), bool),
+            block_q=64, block_k=64, arch=arch,
+        )  # fmt: skip
+    assert_close(out, attention(q, k, v))
+
+
 @slow
 @pytest.mark.parametrize("blocks", [0, 2])
 def test_no_block_is_kept_past_the_end_of_its_table(arch, blocks):

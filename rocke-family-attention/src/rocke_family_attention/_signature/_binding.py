@@ -175,16 +175,13 @@ class Arrangement:
         """The blocks along one axis of a table, which has `own` of them or is broadcast.
 
         It spans `max_seqlen` as given, however few positions a packed batch happens to have. As
-        that bound may be too small, a table may go on as far as a sequence could. Only a mask's
-        one column, beside a bound of one block, does not broadcast: the lists would grow with the
-        square of the batch's rows.
+        that bound may be too small, a table may go on as far as a sequence could.
         """
         size: int = self._fields[f"block_{side}"]
         if (bound := self._given.get(name := f"max_seqlen_{side}")) is None:
             return -(-count(f"seqlen_{side}", self._fields[f"seqlen_{side}"]) // size)
         least, most = -(-count(name, bound) // size), -(-self._tensors[side].shape[1] // size)
-        is_broadcast = own == 1 and (side == "q" or least != 1)
-        return max(least, most if is_broadcast else min(own, most))
+        return max(least, most if own == 1 else min(own, most))
 
     def _add_new(self) -> None:
         call, (q, k, v) = self._call, (self._tensors[name] for name in "qkv")
