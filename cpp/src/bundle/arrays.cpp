@@ -81,95 +81,126 @@ Extent::Extent(const Json& json, Names& names)
   }
 }
 
-std::vector<Extent::Placed> Extent::place(const Facts& facts, Int itemsize) const {
-  std::vector<Placed> placed;
-  for (const Axis& axis : axes_) {
-    const int64_t size = integer_of(axis.size.evaluate(facts), 0, INT64_MAX, "a size");
-    const int64_t stride =
-        integer_of(axis.stride.evaluate(facts), INT64_MIN, INT64_MAX, "a stride");
-    const bool is_bound = is_true(axis.is_bound.evaluate(facts));
-    placed.push_back({size, stride * itemsize, is_bound, axis.has_default_stride(facts),
-                      is_bound ? axis.settled_by(facts) : Axis::Settling{}});
-    Placed& added = placed.back();
-    const Int addressable = added.step() ? kAddressSpaceBytes / added.step() + 1 : 2;
-    if (is_bound) added.size = std::min(added.size, addressable);
-  }
-  return placed;
-}
-
-void Extent::describe(Array& array, const Facts& facts) const {
-  const Int itemsize = integer_of(itemsize_.evaluate(facts), 1, kMaxItemBytes, "an element's size");
-  const std::vector<Placed> axes = place(facts, itemsize);
-  array.is_written = is_true(is_written_.evaluate(facts));
-  array.in_place = in_place_;
-  if (std::ranges::count(axes, 0, &Placed::size)) {
-    array.footprint = {itemsize, {{0, 0}}};
-    return;
-  }
-  Int room = INT64_MAX - itemsize;
-  for (const Placed& axis : axes) {
-    if (axis.is_bound || !axis.stride) continue;
-    if (axis.size - 1 > room / axis.step()) {
-      fail(ROCKE_ERROR_ARGUMENT, array.name, " has ", axis.size, " elements that are ", axis.stride,
-           " bytes apart, and so spans over 2^63 bytes; check its sizes and strides");
+// An extent as one problem has it.
+class Extent::Placement {
+ public:
+  Placement(const Extent& extent, const Facts& facts)
+      : itemsize_(
+            integer_of(extent.itemsize_.evaluate(facts), 1, kMaxItemBytes, "an element's size")) {
+    for (const Axis& axis : extent.axes_) {
+      const int64_t size = integer_of(axis.size.evaluate(facts), 0, INT64_MAX, "a size");
+      const int64_t stride =
+          integer_of(axis.stride.evaluate(facts), INT64_MIN, INT64_MAX, "a stride");
+      const bool is_bound = is_true(axis.is_bound.evaluate(facts));
+      axes_.push_back({size, stride * itemsize_, is_bound, axis.has_default_stride(facts),
+                       is_bound ? axis.settled_by(facts) : Axis::Settling{}});
+      Placed& added = axes_.back();
+      const Int addressable = added.step() ? kAddressSpaceBytes / added.step() + 1 : 2;
+      if (is_bound) added.size = std::min(added.size, addressable);
     }
-    room -= (axis.size - 1) * axis.step();
+    outermost_ = std::ranges::max_element(axes_, {}, [](const Placed& axis) {
+      return axis.size > 1 || axis.is_bound ? axis.step() : 0;
+    });
   }
+  Placement(const Placement&) = delete;
+
+  void describe(Array& array) const {
+    if (std::ranges::count(axes_, 0, &Placed::size)) {
+      array.footprint = {itemsize_, {{0, 0}}};
+      return;
+    }
+    require_addressable(array);
+    array.footprint = cut(1, &Placed::is_bound);
+    array.may_be_null = std::ranges::any_of(axes_, &Placed::is_bound);
+    if (array.may_be_null) describe_bounds(array);
+    require_distinct(array);
+  }
+
+ private:
+  struct Placed {
+    Int step() const { return stride < 0 ? -stride : stride; }
+    bool is_open() const { return !inputs.sizes.empty() && stride; }
+
+    Int size, stride;  // the stride counts bytes
+    bool is_bound, has_default_stride;
+    Axis::Settling inputs;
+  };
 
   // With so many elements along the axes that `is_cut` picks.
-  const auto cut = [&](Int most, auto is_cut) {
+  Footprint cut(Int most, auto is_cut) const {
     std::vector<Footprint::Axis> kept;
-    for (const Placed& axis : axes) {
+    for (const Placed& axis : axes_) {
       kept.push_back(
           {std::invoke(is_cut, axis) ? std::min(axis.size, most) : axis.size, axis.stride});
     }
-    return Footprint(itemsize, std::move(kept));
-  };
-  const auto is_open = [](const Placed& axis) { return !axis.inputs.sizes.empty() && axis.stride; };
-  const auto outermost = std::ranges::max_element(axes, {}, [](const Placed& axis) {
-    return axis.size > 1 || axis.is_bound ? axis.step() : 0;
-  });
+    return {itemsize_, std::move(kept)};
+  }
+
   // Only the outermost axis can end early with no harm to the others. An open one within it is
   // taken at its bound.
-  const auto may_end_early = [&](const Placed& axis) {
-    return axis.is_bound && (&axis == &*outermost || !is_open(axis));
-  };
-
-  array.footprint = cut(1, &Placed::is_bound);
-  array.may_be_null = std::ranges::any_of(axes, &Placed::is_bound);
-  std::vector<std::string> remedies;
-  for (const Placed& axis : axes) {
-    if (!axis.is_bound) continue;
-    const std::string any = join(axis.inputs.advised, std::identity{}, " or ");
-    remedies.push_back(any.empty() ? cat(kNoInput) : cat("set ", any));
+  Footprint ended_after(Int most) const {
+    return cut(most, [&](const Placed& axis) {
+      return axis.is_bound && (&axis == &*outermost_ || !axis.is_open());
+    });
   }
-  array.remedy = join(remedies, std::identity{}, ", and ");
-  if (!remedies.empty()) array.bound = cut(0, [](const Placed&) { return false; });
-  if (std::ranges::any_of(axes, is_open)) {
-    array.open = {cut(1, may_end_early)};
-    if (is_open(*outermost)) {
-      array.open->inputs = outermost->inputs.sizes;
-      array.open->stride = outermost->stride;
+
+  void require_addressable(const Array& array) const {
+    Int room = INT64_MAX - itemsize_;
+    for (const Placed& axis : axes_) {
+      if (axis.is_bound || !axis.stride) continue;
+      if (axis.size - 1 > room / axis.step()) {
+        fail(ROCKE_ERROR_ARGUMENT, array.name, " has ", axis.size, " elements that are ",
+             axis.stride,
+             " bytes apart, and so spans over 2^63 bytes; check its sizes and strides");
+      }
+      room -= (axis.size - 1) * axis.step();
     }
   }
 
-  const bool overlaps = overlaps_itself(cut(2, may_end_early));
-  const auto repeats = [](const Placed& axis) { return axis.size > 1 && !axis.stride; };
-  const std::string or_else = array.bound ? cat(", and ", array.remedy) : "";
-  if (array.is_written && (overlaps || std::ranges::any_of(axes, repeats))) {
-    fail(ROCKE_ERROR_ARGUMENT, array.name,
-         " is written, but overlaps itself; check its sizes and strides", or_else);
+  void describe_bounds(Array& array) const {
+    array.bound = cut(0, [](const Placed&) { return false; });
+    for (const Placed& axis : axes_) {
+      if (!axis.is_bound) continue;
+      const std::string any = join(axis.inputs.advised, std::identity{}, " or ");
+      write(array.remedy, array.remedy.empty() ? "" : ", and ",
+            any.empty() ? cat(kNoInput) : cat("set ", any));
+    }
+    if (outermost_->is_open()) {
+      array.open = {ended_after(1), outermost_->inputs.sizes, outermost_->stride};
+    } else if (std::ranges::any_of(axes_, &Placed::is_open)) {
+      array.open = {ended_after(1)};
+    }
   }
-  // One that is only read may overlap itself, as sliding windows do, but hardly by way of a
-  // default other than a stride of 1.
-  const auto has_default = [&](const Placed& axis) {
-    return axis.is_bound || (axis.has_default_stride && axis.step() != itemsize);
-  };
-  if (overlaps && !overlaps_itself(cut(1, has_default))) {
-    fail(ROCKE_ERROR_ARGUMENT, array.name,
-         " overlaps itself, with the sizes and strides that are not stated; set all its strides",
-         or_else);
+
+  void require_distinct(const Array& array) const {
+    const bool overlaps = overlaps_itself(ended_after(2));
+    const auto repeats = [](const Placed& axis) { return axis.size > 1 && !axis.stride; };
+    const std::string or_else = array.bound ? cat(", and ", array.remedy) : "";
+    if (array.is_written && (overlaps || std::ranges::any_of(axes_, repeats))) {
+      fail(ROCKE_ERROR_ARGUMENT, array.name,
+           " is written, but overlaps itself; check its sizes and strides", or_else);
+    }
+    // One that is only read may overlap itself, as sliding windows do, but hardly by way of a
+    // default other than a stride of 1.
+    const auto has_default = [&](const Placed& axis) {
+      return axis.is_bound || (axis.has_default_stride && axis.step() != itemsize_);
+    };
+    if (overlaps && !overlaps_itself(cut(1, has_default))) {
+      fail(ROCKE_ERROR_ARGUMENT, array.name,
+           " overlaps itself, with the sizes and strides that are not stated; set all its strides",
+           or_else);
+    }
   }
+
+  Int itemsize_;
+  std::vector<Placed> axes_;
+  std::vector<Placed>::const_iterator outermost_;
+};
+
+void Extent::describe(Array& array, const Facts& facts) const {
+  array.is_written = is_true(is_written_.evaluate(facts));
+  array.in_place = in_place_;
+  Placement(*this, facts).describe(array);
 }
 
 Array workspace_of(size_t bytes) {

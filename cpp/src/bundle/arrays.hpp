@@ -61,16 +61,7 @@ class Extent {
     std::set<std::string> size_fields, bound_fields;  // those that `size` and `is_bound` read
     std::vector<size_t> stride_flags;  // the slots that say which of the stride's inputs are stated
   };
-  // An axis as one problem has it.
-  struct Placed {
-    Int step() const { return stride < 0 ? -stride : stride; }
-
-    Int size, stride;  // the stride counts bytes
-    bool is_bound, has_default_stride;
-    Axis::Settling inputs;
-  };
-
-  std::vector<Placed> place(const Facts& facts, Int itemsize) const;
+  class Placement;
 
   Expr itemsize_, is_written_;
   std::vector<Axis> axes_;
