@@ -204,6 +204,19 @@ class Layout:
         register, lane, wave, offset = ([Point(**rename(b)) for b in d] for d in dimensions)
         return Layout(rename(self.shape), register, lane, wave, offset, self.padding)
 
+    def onto(self, axes: Iterable[str]) -> Layout:
+        """That of a tile with only these axes, which the same threads can broadcast to this one."""
+        shape = {axis: self.shape[axis] for axis in axes}
+
+        def projected(bases: Iterable[Point]) -> list[Point]:
+            return [Point(**{axis: basis[axis] for axis in shape}) for basis in bases]
+
+        register: list[Point] = []
+        for basis in projected(self.register):
+            if rank(map(self._pack, (*register, basis))) > len(register):
+                register.append(basis)
+        return Layout(shape, register, projected(self.lane), projected(self.wave))
+
     def _pack(self, point: Point) -> int:
         packed = 0
         for axis, extent in self.shape.items():

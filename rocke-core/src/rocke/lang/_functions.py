@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 from rocke.ir import Pointer, Scalar, Vector, i1, i32
 from rocke.ir._types import element_of, with_element
 from rocke.lang._footprint import Footprint, Origin
+from rocke.lang._lifting import elementwise, of_one_type
 from rocke.lang._tracer import fail, tracer
 from rocke.lang._value import (
     Value,
@@ -50,6 +52,7 @@ def uniform(value: Value) -> Value:
     return compute("uniform", value)
 
 
+@functools.partial(elementwise, alike=slice(1, 3))
 def where(condition: Value | bool, a: Value | float, b: Value | float) -> Value:
     """`a if condition else b`, element by element. Both are computed."""
     first, second = unify(a, b)
@@ -61,21 +64,25 @@ def where(condition: Value | bool, a: Value | float, b: Value | float) -> Value:
     return compute("select", mask, first, second)
 
 
+@of_one_type
 def minimum(a: Value | float, b: Value | float) -> Value:
     """The smaller. Of a NaN and a number, the number."""
     return arithmetic("min", "fmin", a, b)
 
 
+@of_one_type
 def maximum(a: Value | float, b: Value | float) -> Value:
     """The larger. Of a NaN and a number, the number."""
     return arithmetic("max", "fmax", a, b)
 
 
+@of_one_type
 def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:
     """`a * b + c`, rounded once."""
     return arithmetic(None, "fma", a, b, c)
 
 
+@elementwise
 def exp2(a: Value) -> Value:
     """By the hardware's approximation, which is good to about 22 bits. Subnormals become 0."""
     if isinstance(traced(a, "an exponent").type, Vector):
@@ -83,11 +90,13 @@ def exp2(a: Value) -> Value:
     return compute("exp2", a)
 
 
+@elementwise
 def log2(a: Value) -> Value:
     """By the hardware's approximation, which is good to about 22 bits."""
     return compute("log2", a)
 
 
+@elementwise
 def sqrt(a: Value) -> Value:
     return compute("sqrt", a)
 

@@ -11,6 +11,7 @@ from rocke.tile._exchange import (
     relayout,
     store_coalesced,
 )
+from rocke.tile._gathered import GatheredView
 from rocke.tile._global import coalesced, load_tile, store_tile, tile_loader
 from rocke.tile._jobs import Job, Walk, Workgroup, run_jobs
 from rocke.tile._mma import Mma, Product
@@ -25,7 +26,8 @@ from rocke.tile._tile import Tile
 from rocke.tile._view import Mapped, TensorView
 
 __all__ = [
-    "Channel", "Crew", "Deferred", "Job", "Loan", "Mapped", "Mma", "Outbox", "PagedView", "Parcel",
+    "Channel", "Crew", "Deferred", "GatheredView",
+    "Job", "Loan", "Mapped", "Mma", "Outbox", "PagedView", "Parcel",
     "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot", "Stream", "TensorView",
     "Tile", "Turns", "Walk", "Workgroup", "coalesced", "copy_atom", "dense", "draw",
     "is_first_copy", "load_tile", "padded", "panel_box", "panels", "pipeline", "reduce",

@@ -33,6 +33,7 @@ from rocke.tile._addressing import (
     run_bits,
     runs,
 )
+from rocke.tile._gathered import GatheredView, by_element
 from rocke.tile._paged import PagedView
 from rocke.tile._tile import Tile, assemble, on_demand
 from rocke.tile._view import TensorView, constant, integer, origin_of, wide
@@ -165,6 +166,8 @@ class Access:
         self._terms: dict[tuple[str, int], tuple[Value, Value, int]] = {}
         self._shared_terms: dict[tuple[str, Value], tuple[Value | None, Value, Value]] = {}
         self._pages = view if isinstance(view, PagedView) and view.suits(layout) else None
+        places = view.places(layout) if isinstance(view, GatheredView) else ()
+        self._places = list(map(by_element, places))
         self._windows: dict[int, Value] = {}
         if self._pages:
             self._open_pages(self._pages, layout)
@@ -174,7 +177,7 @@ class Access:
 
     def note(self, *, writes: bool, queue: str | None = None) -> None:
         """Call it before the accesses, so that a barrier can be derived for them."""
-        view, owners = self._view, _owners(self._layout, writes)
+        view, owners = self._view, None if self._places else _owners(self._layout, writes)
         is_spread = any(any(basis.values()) for basis in self._layout.wave)
         tiling = Tiling(
             self._shape,
@@ -229,6 +232,9 @@ class Access:
                 self._terms[axis, element[axis]] = self._term(axis, element)
             variable, inside, plus = self._terms[axis, element[axis]]
             offset, mask, immediate = offset + variable, mask & inside, immediate + plus
+        if self._places:
+            further, inside = (place(element) for place in self._places)
+            offset, mask = offset + further.to(i32) * self._view.dtype.bytes, mask & inside
         run = element[self._pages.axis] & -self._pages.rows if self._pages else 0
         return self._windows[run], offset, mask & self._is_present(element), immediate % 2**31
 
@@ -258,4 +264,8 @@ class Access:
     def _locate(self, element: Point) -> tuple[Value, Value]:
         parts = {axis: position.split(element) for axis, position in self._positions.items()}
         at = {axis: own + common for axis, (own, common) in parts.items()}
-        return self._view.when(self._is_present(element)).locate(at)
+        address, valid = self._view.when(self._is_present(element)).locate(at)
+        if self._places:
+            further, inside = (place(element) for place in self._places)
+            return address + wide(further) * self._view.dtype.bytes, valid & inside
+        return address, valid
