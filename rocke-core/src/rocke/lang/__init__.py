@@ -38,8 +38,9 @@ from rocke.lang._value import Value, compute, const, emit
 
 __all__ = [
     "KernelBuilder", "Value", "afresh", "any_lane", "barrier", "block_id", "branch", "ceil_div",
-    "compute", "const", "current_target", "decode", "divmod_unsigned", "elementwise", "emit", "encode",
-    "exp2", "fma", "lane_id", "load", "load_uniform", "log2", "loop", "maximum", "minimum", "narrow_finite",
-    "race_free", "rarely", "read_lane", "schedule_fence", "schedule_interleaved", "sqrt", "store",
-    "thread_id", "uniform", "vector", "wave_id", "when", "where",
+    "compute", "const", "current_target", "decode", "divmod_unsigned", "elementwise", "emit",
+    "encode", "exp2", "fma", "lane_id", "load", "load_uniform", "log2", "loop", "maximum",
+    "minimum", "narrow_finite", "race_free", "rarely", "read_lane", "schedule_fence",
+    "schedule_interleaved", "sqrt", "store", "thread_id", "uniform", "vector", "wave_id", "when",
+    "where",
 ]  # fmt: skip

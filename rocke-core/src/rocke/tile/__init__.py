@@ -26,11 +26,10 @@ from rocke.tile._tile import Tile
 from rocke.tile._view import Mapped, TensorView
 
 __all__ = [
-    "Channel", "Crew", "Deferred", "GatheredView",
-    "Job", "Loan", "Mapped", "Mma", "Outbox", "PagedView", "Parcel",
-    "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot", "Stream", "TensorView",
-    "Tile", "Turns", "Walk", "Workgroup", "coalesced", "copy_atom", "dense", "draw",
-    "is_first_copy", "load_tile", "padded", "panel_box", "panels", "pipeline", "reduce",
+    "Channel", "Crew", "Deferred", "GatheredView", "Job", "Loan", "Mapped", "Mma", "Outbox",
+    "PagedView", "Parcel", "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot",
+    "Stream", "TensorView", "Tile", "Turns", "Walk", "Workgroup", "coalesced", "copy_atom", "dense",
+    "draw", "is_first_copy", "load_tile", "padded", "panel_box", "panels", "pipeline", "reduce",
     "reduce_across_waves", "reduce_in_threads", "relayout", "run_jobs", "shared_memory",
     "store_coalesced", "store_tile", "swizzled", "take", "tile_loader", "wait",
 ]  # fmt: skip

@@ -29,7 +29,8 @@ class GatheredView(TensorView):
     @classmethod
     def of(cls, view: TensorView, places: Places) -> GatheredView:
         own = {field.name.lstrip("_"): getattr(view, field.name) for field in fields(TensorView)}
-        return cls(**own | {"mapped": None}, places=places)
+        own["mapped"] = None
+        return cls(**own, places=places)
 
 
 def by_element(tile: Tile) -> Callable[[Point], Value]:
