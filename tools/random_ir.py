@@ -126,6 +126,9 @@ class _Generator:
 
     def _control(self, scope: list[SSAValue], ops: list[Op], size: int, depth: int) -> None:
         types = [value.type for value in self._random.choices(scope, k=self._random.randrange(4))]
+        name = self._random.choice(["for", "while", "if", "if"])
+        if name == "while":
+            types.insert(0, i1)
 
         def region(arguments: Sequence[Type]) -> Region:
             values = tuple(map(SSAValue, arguments))
@@ -135,12 +138,16 @@ class _Generator:
             return Region(values, (*body, Op("yield", yielded)))
 
         counter: Scalar = self._random.choice([i32, i64])
-        is_loop = self._random.random() < 0.5
-        wanted = [counter, counter, counter, *types] if is_loop else [i1]
+        forms: dict[str, tuple[list[Type], list[list[Type]]]] = {
+            "for": ([counter, counter, counter, *types], [[counter, *types]]),
+            "while": (types, [types]),
+            "if": ([i1], [[], []]),
+        }
+        wanted, arguments = forms[name]
         operands = tuple(self._value(type, scope, ops) for type in wanted)
-        regions = (region([counter, *types]),) if is_loop else (region([]), region([]))
+        regions = tuple(map(region, arguments))
         results = tuple(map(SSAValue, types))
-        self._add(scope, ops, Op("for" if is_loop else "if", operands, results, {}, regions))
+        self._add(scope, ops, Op(name, operands, results, {}, regions))
 
 
 def _type_for(pattern: str, common: Type) -> Type:
@@ -153,6 +160,7 @@ def _type_for(pattern: str, common: Type) -> Type:
 
 _NOISE = ("%", "%1", '"', "\\", "é", "\0", "{", "}", "(", ",", "-", "i32", "f32x0", "ptr<far>")
 _NOISE += ("yield", "for", "if", "ad", "\r", "\n", "//", "9" * 20, "[]", '"x"', "[1]", "at", "'")
+_NOISE += ("while",)
 
 
 def damaged(text: str, seed: int) -> str:

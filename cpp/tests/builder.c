@@ -68,6 +68,23 @@ static void keeps_the_first_error(const rocke_target* target) {
   finishes_with(b, ROCKE_ERROR_IR, "fadd needs");
 }
 
+static void builds_a_while(const rocke_target* target) {
+  rocke_builder* b = rocke_builder_create(target, "once", 64);
+  const rocke_value yes = rocke_builder_constant(b, "i1", 1);
+  const rocke_value more = rocke_builder_while(b, &yes, 1);
+  const rocke_value no = rocke_builder_op(b, "xor", (rocke_value[]){more, yes}, 2, NULL);
+  rocke_builder_end(b, &no, 1);
+
+  rocke_kernel* kernel;
+  char* text;
+  OK(rocke_builder_finish(b, &kernel));
+  OK(rocke_kernel_serialize(kernel, 0, &text));
+  CHECK(strstr(text, "%1: i1 = while(%0) (%2: i1) {\n    %3: i1 = xor(%2, %0)\n    yield(%3)"));
+  rocke_free(text);
+  rocke_kernel_destroy(kernel);
+  rocke_builder_destroy(b);
+}
+
 static void refuses_what_is_ill_formed(const rocke_target* target) {
   finishes_with(rocke_builder_create(NULL, "k", 64), ROCKE_ERROR_ARGUMENT, "target is NULL");
   finishes_with(rocke_builder_create(target, "a b", 64), ROCKE_ERROR_IR, "is not a name");
@@ -98,6 +115,7 @@ int main(int count, char** arguments) {
   CHECK(count == 2 && strlen(rocke_build_id()) == 64 && *rocke_engine_version());
   rocke_target* target = stored_target(arguments[1]);
   builds_what_the_text_says(target);
+  builds_a_while(target);
   keeps_the_first_error(target);
   refuses_what_is_ill_formed(target);
   rocke_target_destroy(target);

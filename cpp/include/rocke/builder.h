@@ -42,6 +42,9 @@ rocke_value rocke_builder_op(rocke_builder* builder, const char* name, const roc
 /* Opens a loop's body, and gives its counter. Item i of the carried state is that plus 1 + i. */
 rocke_value rocke_builder_for(rocke_builder* builder, rocke_value start, rocke_value stop,
                               rocke_value step, const rocke_value* state, size_t count);
+/* Opens the body of a loop that runs while item 0 of its state, an i1, is true, and gives that
+ * item. Item i is that plus i. */
+rocke_value rocke_builder_while(rocke_builder* builder, const rocke_value* state, size_t count);
 /* Open a branch's first arm; close that, and open its second. */
 void rocke_builder_if(rocke_builder* builder, rocke_value condition);
 void rocke_builder_else(rocke_builder* builder, const rocke_value* yielded, size_t count);

@@ -156,6 +156,16 @@ rocke_value rocke_builder_for(rocke_builder* builder, rocke_value start, rocke_v
   });
 }
 
+rocke_value rocke_builder_while(rocke_builder* builder, const rocke_value* state, size_t count) {
+  return sticky(builder, [&] {
+    if (count == 0) fail(ROCKE_ERROR_IR, "the state of a while starts with its condition, an i1");
+    const Values operands = builder->own(state, count);
+    const Values arguments = builder->define(builder->kernel.types_of(operands));
+    builder->begin(builder->take("while", operands), arguments);
+    return arguments[0];
+  });
+}
+
 void rocke_builder_if(rocke_builder* builder, rocke_value condition) {
   sticky(builder, [&] { builder->begin(builder->take("if", builder->own(&condition, 1)), {}); });
 }

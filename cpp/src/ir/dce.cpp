@@ -6,7 +6,9 @@ namespace rocke {
 namespace {
 
 constexpr size_t kNone = SIZE_MAX;
-constexpr size_t kBounds = 3;  // a loop's start, stop and step
+constexpr size_t kBounds = 3;  // a `for`'s start, stop and step
+
+bool is_loop(const Op& op) { return op.name == "for" || op.name == "while"; }
 
 class Liveness {
  public:
@@ -29,11 +31,11 @@ class Liveness {
       const bool is_live = op.name == "yield" || sites_[swept_++].is_live;
       for (Region& region : op.regions) {
         sweep(region.ops);
-        drop_dead(region.arguments, 1, op.results);
-        drop_dead(region.ops.back().operands, 0, op.results);
+        if (is_loop(op)) drop_dead(region.arguments, op.results);
+        drop_dead(region.ops.back().operands, op.results);
       }
       if (!op.regions.empty()) {
-        drop_dead(op.operands, kBounds, op.results);
+        if (is_loop(op)) drop_dead(op.operands, op.results);
         std::erase_if(op.results, [&](Value result) { return !values_[result].is_live; });
       }
       if (is_live && &op != &ops[kept++]) ops[kept - 1] = std::move(op);
@@ -62,7 +64,7 @@ class Liveness {
       sites_.push_back({&op, parent, writes, false});
       for (size_t i = 0; i < op.results.size(); ++i) {
         values_[op.results[i]] = {site, i};
-        if (op.name == "for") values_[op.regions[0].arguments[1 + i]] = {site, i};
+        if (is_loop(op)) values_[carried(op.regions[0].arguments, op.results)[i]] = {site, i};
       }
       for (const Region& region : op.regions) scan(region.ops, site);
     }
@@ -76,6 +78,10 @@ class Liveness {
     for (; site != kNone && !sites_[site].is_live; site = sites_[site].parent) {
       sites_[site].is_live = true;
       const Op& op = *sites_[site].op;
+      if (op.name == "while") {
+        need(op.results[0]);
+        continue;
+      }
       const size_t count = op.name == "for" ? kBounds : op.operands.size();
       for (size_t i = 0; i < count; ++i) need(op.operands[i]);
     }
@@ -88,12 +94,17 @@ class Liveness {
     const Op& op = *sites_[site].op;
     need(op.results[result]);
     for (const Region& region : op.regions) need(region.yielded()[result]);
-    if (op.name == "for") need(op.operands[kBounds + result]);
+    if (is_loop(op)) need(carried(op.operands, op.results)[result]);
   }
 
-  // Past the first `fixed`, each value goes with one of the results.
-  void drop_dead(Values& values, size_t fixed, const Values& results) const {
-    size_t kept = std::min(fixed, values.size());
+  // The last of `values` each go with one of the results.
+  static std::span<const Value> carried(const Values& values, const Values& results) {
+    return std::span(values).last(results.size());
+  }
+
+  void drop_dead(Values& values, const Values& results) const {
+    const size_t fixed = values.size() - results.size();
+    size_t kept = fixed;
     for (size_t at = fixed; at < values.size(); ++at) {
       if (values_[results[at - fixed]].is_live) values[kept++] = values[at];
     }

@@ -59,6 +59,8 @@ class Function {
         allocate(op);
       } else if (op.name == "for") {
         loop(op);
+      } else if (op.name == "while") {
+        while_loop(op);
       } else if (op.name == "if") {
         branch(op);
       } else if (op.name != "yield") {
@@ -216,6 +218,27 @@ class Function {
     label(name + ".end");
     for (size_t i = 0; i < op.results.size(); ++i) {
       names_[op.results[i]] = names_[region.arguments[1 + i]];
+    }
+  }
+
+  void while_loop(const Op& op) {
+    const Region& region = op.regions[0];
+    const std::string name = fresh("while");
+    const Edge entry = edge(op.operands);
+    define(region.arguments);
+    const std::string more = names_[region.arguments[0]];
+
+    emit(op, cat("br label %", name));
+    label(name);
+    const size_t place = body.size();
+    emit(op, cat("br i1 ", more, ", label %", name, ".body, label %", name, ".end"));
+    label(name + ".body");
+    block(region.ops);
+    emit(op, cat("br label %", name, ", !llvm.loop ", metadata_.on_loop()));
+    body.insert(place, phis(region.arguments, entry, edge(region.yielded())));
+    label(name + ".end");
+    for (size_t i = 0; i < op.results.size(); ++i) {
+      names_[op.results[i]] = names_[region.arguments[i]];
     }
   }
 

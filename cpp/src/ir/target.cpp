@@ -47,7 +47,7 @@ Target read_target(const Json& json) {
   target.shared_bytes = json["shared_bytes"].integer(0, INT64_MAX);
   for (const Json& op : json["ops"].list()) {
     const std::string& name = op["name"].text();
-    const bool is_structural = name == "for" || name == "if" || name == "yield";
+    const bool is_structural = name == "for" || name == "while" || name == "if" || name == "yield";
     if (is_structural || !target.ops.try_emplace(name, op).second) {
       fail(ROCKE_ERROR_FORMAT, "the op's name ", quote(name, 40), " is taken");
     }

@@ -88,7 +88,7 @@ class Verifier {
       }
     }
     if (op.name == "yield") return check_yield(op, ends);
-    if (op.name == "for" || op.name == "if") return check_control(op);
+    if (op.name == "for" || op.name == "while" || op.name == "if") return check_control(op);
     const OpDef& declared = target_.declared(op.name);
     if (!op.regions.empty()) fail(ROCKE_ERROR_IR, op.name, " takes no region");
     declared.check(op, kernel_);
@@ -115,6 +115,13 @@ class Verifier {
       expected.insert(expected.begin(), counter);
       arguments = {expected};
       expected.insert(expected.begin(), 2, counter);
+    } else if (op.name == "while") {
+      expected = kernel_.types_of(op.results);
+      if (expected.empty() || !expected[0].is("i1")) {
+        fail(ROCKE_ERROR_IR, "while has the results ", listed(expected),
+             ", but the first must be an i1");
+      }
+      arguments = {expected};
     }
     if (!op.attributes.empty()) fail(ROCKE_ERROR_IR, op.name, " takes no attribute");
     if (operands != expected) {

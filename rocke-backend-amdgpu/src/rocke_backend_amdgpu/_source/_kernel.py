@@ -94,6 +94,8 @@ class _Body:
                     self._allocate(op)
                 case "for":
                     self._loop(op)
+                case "while":
+                    self._while(op)
                 case "if":
                     self._branch(op)
                 case "yield":
@@ -146,12 +148,24 @@ class _Body:
             for name, new in changed.items():
                 self._writer.line(f"{name} = {new.text};")
 
+    def _state(self, loop: Op) -> list[Expression]:
+        """Declares a variable for each value that the loop carries."""
+        variables = [self._writer.copied(self._values[value], "") for value in _data(loop.initial)]
+        for side in (loop.carried, loop.results):
+            self._values.update(zip(_data(side), variables, strict=True))
+        return variables
+
+    def _while(self, op: Op) -> None:
+        variables = self._state(op)
+        self._writer.line("#pragma nounroll")
+        self._writer.line(f"while ({variables[0].text}) {{")
+        self._region(op.regions[0], variables)
+        self._writer.line("}")
+
     def _loop(self, op: Op) -> None:
         (region,), writer = op.regions, self._writer
         start, stop, step = (self._values[value].signed for value in op.operands[:3])
-        variables = [writer.copied(self._values[value], "") for value in _data(op.operands[3:])]
-        for side in (region.arguments[1:], op.results):
-            self._values.update(zip(_data(side), variables, strict=True))
+        variables = self._state(op)
         name, type = writer.fresh("n"), region.arguments[0].type
         counter = Expression(f"{type_name(type)}({name})", type, as_signed=name)
         self._values[region.arguments[0]] = counter

@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 
-from rocke.ir._nodes import KernelDef, Op, SSAValue
+from rocke.ir._nodes import LOOPS, KernelDef, Op, SSAValue
 from rocke.ir._opdef import OpDef
 from rocke.ir._ops import CORE_OPS
 from rocke.ir._types import global_ptr, i32, i64
@@ -71,16 +71,16 @@ class Dataflow:
                 self._per_thread += op.results
 
     def _scan_control(self, op: Op, depth: int) -> None:
-        is_loop = op.name == "for"
+        is_loop = op.name in LOOPS
         for region in op.regions:
-            for control in op.operands[:3]:
+            for control in op.controls:
                 self._users[control] += op.results + region.arguments[:1]
             for source, result in zip(region.yielded, op.results, strict=True):
                 self._users[source].append(result)
             for argument in region.arguments:
                 self._makers[argument] = op, depth + 1
-            for carried in (op.operands[3:], region.yielded) if is_loop else ():
-                for source, *targets in zip(carried, region.arguments[1:], op.results, strict=True):
+            for carried in (op.initial, region.yielded) if is_loop else ():
+                for source, *targets in zip(carried, op.carried, op.results, strict=True):
                     self._users[source] += targets
             self._scan(region.ops, depth + is_loop)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from attrs import evolve
 
-from rocke.ir._nodes import KernelDef, Op, Region, SSAValue
+from rocke.ir._nodes import LOOPS, KernelDef, Op, Region, SSAValue
 from rocke.ir._opdef import OpDef
 from rocke.ir._ops import CORE_OPS
 
@@ -23,14 +23,15 @@ def eliminate_dead_code(kernel: KernelDef, ops: Mapping[str, OpDef] = CORE_OPS) 
         for op in block:
             if op.name == "yield":
                 continue
-            needs[op] += op.operands[:3] if op.name == "for" else op.operands
+            needs[op] += op.controls if op.regions else op.operands
             if parent:
                 needs[op].append(parent)
             for index, result in enumerate(op.results):
                 needs[result] += [op, *(region.yielded[index] for region in op.regions)]
-                if op.name == "for":
-                    needs[result].append(op.operands[3 + index])
-                    needs[op.regions[0].arguments[1 + index]].append(result)
+            if op.name in LOOPS:
+                for first, carried, result in zip(op.initial, op.carried, op.results, strict=True):
+                    needs[result].append(first)
+                    needs[carried].append(result)
             for region in op.regions:
                 scan(region.ops, op)
             if not op.regions and ops[op.name].effect == "write":
@@ -50,15 +51,19 @@ def _sweep(block: Iterable[Op], live: set[_Node]) -> tuple[Op, ...]:
 
 
 def _sweep_control(op: Op, live: set[_Node]) -> Op:
-    def kept(values: Sequence[SSAValue], fixed: int = 0) -> tuple[SSAValue, ...]:
-        carried = zip(values[fixed:], op.results, strict=False)
+    def kept(values: Sequence[SSAValue]) -> tuple[SSAValue, ...]:
+        """The last of `values` each go with one of the results."""
+        fixed = len(values) - len(op.results)
+        carried = zip(values[fixed:], op.results, strict=True)
         return (*values[:fixed], *(value for value, result in carried if result in live))
 
+    is_loop = op.name in LOOPS
     regions = tuple(
         Region(
-            kept(region.arguments, 1),
+            kept(region.arguments) if is_loop else (),
             (*_sweep(region.ops, live), evolve(region.ops[-1], operands=kept(region.yielded))),
         )
         for region in op.regions
     )
-    return evolve(op, operands=kept(op.operands, 3), results=kept(op.results), regions=regions)
+    operands = kept(op.operands) if is_loop else op.operands
+    return evolve(op, operands=operands, results=kept(op.results), regions=regions)

@@ -95,6 +95,8 @@ class _Function:
                     self._allocate(op)
                 case "for":
                     self._loop(op)
+                case "while":
+                    self._while(op)
                 case "if":
                     self._branch(op)
                 case "yield":
@@ -159,11 +161,30 @@ class _Function:
         )
         self.body[place:place] = self._phis(
             region.arguments,
-            ((start, *op.operands[3:]), before),
+            ((start, *op.initial), before),
             ((following, *region.yielded), self._label),
         )
+        self._leave(op, name)
+
+    def _while(self, op: Op) -> None:
+        region, name, before = op.regions[0], self._fresh("while"), self._label
+        self._define(region.arguments)
+        more = self._names[region.arguments[0]]
+
+        self._emit(op, f"br label %{name}")
+        self.label(name)
+        place = len(self.body)
+        self._emit(op, f"br i1 {more}, label %{name}.body, label %{name}.end")
+        self.label(f"{name}.body")
+        self.block(region.ops)
+        self._emit(op, f"br label %{name}, !llvm.loop {self._metadata.on_loop()}")
+        edges = (op.initial, before), (region.yielded, self._label)
+        self.body[place:place] = self._phis(region.arguments, *edges)
+        self._leave(op, name)
+
+    def _leave(self, loop: Op, name: str) -> None:
         self.label(f"{name}.end")
-        for result, argument in zip(_data(op.results), _data(region.arguments[1:]), strict=True):
+        for result, argument in zip(_data(loop.results), _data(loop.carried), strict=True):
             self._names[result] = self._names[argument]
 
     def _branch(self, op: Op) -> None:

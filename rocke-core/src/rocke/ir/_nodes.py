@@ -14,6 +14,9 @@ Attribute = int | str | tuple[int, ...]
 MAX_DEPTH = 64
 """How deeply loops and branches may nest."""
 
+LOOPS = ("for", "while")
+"""The ops that repeat a region. A `while` goes on if the first item of its state is true."""
+
 
 class Location(NamedTuple):
     """The line of the kernel's source that made an op."""
@@ -48,6 +51,22 @@ class Op:
         value = self.attributes[attribute]
         assert isinstance(value, int)
         return value
+
+    @property
+    def controls(self) -> tuple[SSAValue, ...]:
+        """The values that decide whether, and how often, a loop's or a branch's regions run."""
+        return self.results[:1] if self.name == "while" else self.operands[:3]
+
+    @property
+    def initial(self) -> tuple[SSAValue, ...]:
+        """A loop's state before its first iteration."""
+        return self.operands[len(self.operands) - len(self.results) :]
+
+    @property
+    def carried(self) -> tuple[SSAValue, ...]:
+        """A loop's state as its body receives it."""
+        arguments = self.regions[0].arguments
+        return arguments[len(arguments) - len(self.results) :]
 
 
 @frozen(eq=False)

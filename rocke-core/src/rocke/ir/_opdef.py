@@ -143,7 +143,7 @@ def _check_declaration(op: OpDef) -> None:
     for name in (op.name, *op.attributes):
         if not _WORD.fullmatch(name):
             raise IRError(f"{name!r} is not a name; use letters, digits, dots and underscores")
-    if op.name in ("for", "if", "yield", "at"):
+    if op.name in ("for", "while", "if", "yield", "at"):
         raise IRError("its name is a word of the IR's own")
     for pattern in dict.fromkeys((*op.operands.values(), *op.results.values())):
         if not _GENERIC.fullmatch(pattern):

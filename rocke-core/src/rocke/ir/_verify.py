@@ -123,7 +123,7 @@ class _Verifier:
                 raise IRError(f"{op.name}: operand {position} is defined {why}")
         if op.name == "yield":
             _check_yield(op, ends)
-        elif op.name in ("for", "if"):
+        elif op.name in ("for", "while", "if"):
             if depth >= MAX_DEPTH:
                 raise IRError(f"loops and branches nest more than {MAX_DEPTH} deep")
             _check_control(op)
@@ -149,6 +149,10 @@ def _check_control(op: Op) -> None:
     if op.name == "for":
         counter = i64 if operands[:1] == [i64] else i32
         expected, arguments = [counter, counter, counter, *results], [[counter, *results]]
+    elif op.name == "while":
+        if results[:1] != [i1]:
+            raise IRError(f"while has the results {results}, but the first must be an i1")
+        expected, arguments = results, [results]
     else:
         expected, arguments = [i1], [[], []]
     if op.attributes:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from attrs import evolve, frozen
 
 from rocke._errors import IRError, choices
-from rocke.ir._nodes import KernelDef, Op, Region, SSAValue
+from rocke.ir._nodes import LOOPS, KernelDef, Op, Region, SSAValue
 from rocke.ir._opdef import OpDef
 from rocke.ir._ops import BARRIER_QUEUE
 from rocke.ir._types import Token
@@ -122,7 +122,7 @@ class _Analysis:
     def run(self, block: Iterable[Op], ages: _Ages | None = None) -> _Ages:
         ages = dict(ages or {})
         for op in block:
-            if op.name == "for":
+            if op.name in LOOPS:
                 ages = self._loop(op, ages)
             elif op.name == "if":
                 ages = _youngest(*(self._leave(arm, ages, op.results) for arm in op.regions))
@@ -146,9 +146,8 @@ class _Analysis:
         return after | _handed(after, region.yielded, receivers)
 
     def _loop(self, op: Op, before: _Ages) -> _Ages:
-        body = op.regions[0]
-        carried = body.arguments[1:]
-        head = before | _handed(before, op.operands[3:], carried)
+        body, carried = op.regions[0], op.carried
+        head = before | _handed(before, op.initial, carried)
         while (joined := _youngest(head, self._leave(body, head, carried))) != head:
             head = joined
         return {token: head[token] for token in before} | _handed(head, carried, op.results)

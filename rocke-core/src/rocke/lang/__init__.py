@@ -1,7 +1,7 @@
 """The kernel language: a builder, values with operators, and control flow."""
 
 from rocke.lang._builder import KernelBuilder
-from rocke.lang._control import branch, loop, when
+from rocke.lang._control import branch, loop, when, while_loop
 from rocke.lang._functions import (
     afresh,
     any_lane,
@@ -42,5 +42,5 @@ __all__ = [
     "encode", "exp2", "fma", "lane_id", "load", "load_uniform", "log2", "loop", "maximum",
     "minimum", "narrow_finite", "race_free", "rarely", "read_lane", "schedule_fence",
     "schedule_interleaved", "sqrt", "store", "thread_id", "uniform", "vector", "wave_id", "when",
-    "where",
+    "where", "while_loop",
 ]  # fmt: skip

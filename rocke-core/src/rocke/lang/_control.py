@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from rocke.ir import Op, i1, i32, i64
+from rocke.ir import Op, SSAValue, Type, i1, i32, i64
 from rocke.lang._state import State, rebuild, values_of
 from rocke.lang._tracer import fail, here, tracer
 from rocke.lang._value import Value, const, unify
@@ -17,11 +17,13 @@ def loop(
     *,
     start: Value | int = 0,
     step: Value | int = 1,
+    until: Callable[[State], Value] | None = None,
 ) -> State:
     """`for i in range(start, stop, step): state = body(i, state)`, and the last state.
 
     The state is a value, None, or any nest of tuples, lists, dicts and attrs records of them. The
-    step must be positive, and `stop + step` must fit the counter's type.
+    step must be positive, and `stop + step` must fit the counter's type. With `until`, the loop
+    ends early, before the first iteration for whose state `until(state)` is true.
     """
     if isinstance(step, int) and step <= 0:
         fail(f"a loop's step must be positive, not {step}")
@@ -30,33 +32,77 @@ def loop(
     bounds = unify(start, stop, step)
     if bounds[0].type not in (i32, i64):
         fail(f"a loop counts in i32 or i64, not {bounds[0].type}")
+    if until is None:
+        return _repeat("for", [bound.ssa for bound in bounds], [bounds[0].type], body, state)
 
+    def counter(done: Value) -> Value:
+        """As a multiple of the step, it tells `order_accesses` how a tile's origin is aligned."""
+        return bounds[0] + done * bounds[2]
+
+    return while_loop(
+        lambda both: (counter(both[0]) < bounds[1]) & ~_condition(until(both[1])),
+        lambda both: (both[0] + 1, body(counter(both[0]), both[1])),
+        (const(0, bounds[0].type), state),
+    )[1]
+
+
+def while_loop(
+    condition: Callable[[State], Value], body: Callable[[State], State], state: State
+) -> State:
+    """`while condition(state): state = body(state)`, and the last state.
+
+    The state is as for `loop`. `condition` gives an i1, and is traced twice: before the loop, and
+    at the end of its body. Threads may leave at different times, unless the loop has a barrier or
+    uses shared memory.
+    """
+
+    def tested(state: State) -> tuple[Value, State]:
+        return _condition(condition(state)), state
+
+    def iteration(both: tuple[Value, State]) -> tuple[Value, State]:
+        following = body(both[1])
+        values_of(following, state)  # A changed state is reported before `condition` meets it.
+        return tested(following)
+
+    return _repeat("while", [], [], iteration, tested(state))[1]
+
+
+def _repeat(
+    name: str,
+    bounds: Sequence[SSAValue],
+    counters: Sequence[Type],
+    body: Callable[..., State],
+    state: State,
+) -> State:
+    """Adds a loop of either kind, whose region is `body(*counters, state)`."""
     active, initial = tracer(), values_of(state, state)
     types = [value.type for value in initial]
     active.hand_over(initial)
     active.loop_depth += 1
-    counter, *carried = arguments = active.define([bounds[0].type, *types])
+    counts, carried = active.define(counters), active.define(types)
     with active.region() as ops:
-        yielded = values_of(body(Value(counter), rebuild(state, carried)), state)
-    region = active.close(arguments, ops, yielded)
+        yielded = values_of(body(*map(Value, counts), rebuild(state, carried)), state)
+    region = active.close((*counts, *carried), ops, yielded)
     active.loop_depth -= 1
 
     results = active.define(types)
-    operands = (*(bound.ssa for bound in bounds), *initial)
-    active.blocks[-1].append(Op("for", operands, results, {}, (region,), here()))
+    active.blocks[-1].append(Op(name, (*bounds, *initial), results, {}, (region,), here()))
     return rebuild(state, results)
+
+
+def _condition(condition: Value | bool) -> Value:
+    if not isinstance(condition, Value):
+        condition = const(bool(condition), i1)
+    if condition.type != i1:
+        fail(f"a condition is an i1, not {condition.type}; compare it with something")
+    return condition
 
 
 def branch(
     condition: Value | bool, then: Callable[[], State], otherwise: Callable[[], State]
 ) -> State:
     """`then() if condition else otherwise()`. Both give a state of the same form."""
-    if not isinstance(condition, Value):
-        condition = const(bool(condition), i1)
-    if condition.type != i1:
-        fail(f"a condition is an i1, not {condition.type}; compare it with something")
-
-    active = tracer()
+    active, condition = tracer(), _condition(condition)
     before = dict(active.unspent)
     with active.region() as ops:
         state = then()

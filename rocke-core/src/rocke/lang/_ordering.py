@@ -24,7 +24,7 @@ from attrs import evolve, frozen
 from rocke._errors import IRError
 from rocke.ir import KernelDef, Location, Op, Region, SSAValue, Token
 from rocke.ir._dataflow import Dataflow, modulo
-from rocke.ir._nodes import walk
+from rocke.ir._nodes import LOOPS, walk
 from rocke.ir._ops import BARRIER_QUEUE
 from rocke.lang._footprint import ACCESS, APART, INDEPENDENT, NOTES, TOGETHER, Footprint
 from rocke.lang._tracer import Tracer
@@ -179,7 +179,7 @@ class _Ordering:
             return _Step(op, context, access, access)
         if not op.regions:
             return _Step(op, context)
-        is_loop, is_uniform = op.name == "for", all(map(self._values.is_uniform, op.operands[:3]))
+        is_loop, is_uniform = op.name in LOOPS, all(map(self._values.is_uniform, op.controls))
         inner = evolve(
             context, team=context.team if is_uniform else 0, depth=context.depth + is_loop
         )

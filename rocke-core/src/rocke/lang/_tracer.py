@@ -18,6 +18,8 @@ from rocke.target import Target
 
 ACTIVE: ContextVar[Tracer | None] = ContextVar("rocke_tracer", default=None)
 
+_LOCATION: ContextVar[Location | None] = ContextVar("rocke_location", default=None)
+
 _CORE: set[object] = set()
 """The core's packages, as far as they have been met."""
 
@@ -28,11 +30,23 @@ def tracer() -> Tracer:
     raise IRError("no kernel is being built; use this inside `with KernelBuilder(...)`")
 
 
+@contextlib.contextmanager
+def at_location(location: Location | None) -> Iterator[None]:
+    """Inside this block, ops and errors belong to `location`. None goes by the stack again."""
+    token = _LOCATION.set(location)
+    try:
+        yield
+    finally:
+        _LOCATION.reset(token)
+
+
 def here() -> Location | None:
-    """The innermost line outside the core.
+    """The line that `at_location` has set, or else the innermost line outside the core.
 
     The file is named from its package's root, so that a binary is the same wherever it is built.
     """
+    if stated := _LOCATION.get():
+        return stated
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if (package := frame.f_globals.get("__package__")) not in _CORE:
