@@ -134,6 +134,17 @@ _TEMPLATES = {
     "barrier": asm("void", "bar.sync 0;", ""),
     "team_barrier": asm("void", "bar.sync 1, $threads;", ""),
     "global_fence": "",  # `bar.sync` orders all its threads' accesses, in any memory
+    "atomic": (
+        "$out = atomicrmw $operation ptr addrspace(1) $address, ${value.type} $value "
+        'syncscope("device") monotonic'
+    ),
+    "atomic_compare_exchange": (
+        "$tmp = cmpxchg ptr addrspace(1) $address, ${value.type} $expected, ${value.type} $value "
+        'syncscope("device") monotonic monotonic\n'
+        "$out = extractvalue { ${value.type}, i1 } $tmp, 0"
+    ),
+    "store_wait": "",
+    "device_fence": asm("void", "fence.acq_rel.gpu;", ""),
     "window": "$out = select i1 $enabled, ptr addrspace(1) $base, ptr addrspace(1) null",
     **dict(_window_templates()),
     "tensor_copy_fence": asm("void", "fence.proxy.async.shared::cta;", ""),

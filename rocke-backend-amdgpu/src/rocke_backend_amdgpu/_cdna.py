@@ -36,6 +36,7 @@ def _dialect(processor: str) -> Dialect:
     return dialect(
         lanes=WAVE,
         lds_wait=f"call void @llvm.amdgcn.s.waitcnt(i32 {_waitcnt(lgkm=0)})",
+        store_wait=f"call void @llvm.amdgcn.s.waitcnt(i32 {_waitcnt(vm=0)})",
         buffer_flags=0x27000,  # 32-bit data, no swizzle
         has_agprs=True,
         attributes=NO_PACKED_F32 if processor == HAS_ERRATA else "",

@@ -43,7 +43,22 @@ def _barrier(*waits: str, has_banks: bool) -> str:
 
 _MFMA, _TRANSCENDENTAL = 0x8, 0x400  # the scheduler's kinds of instruction
 
+# Without these promises, LLVM makes most atomics loops of compare and swap, for the sake of memory
+# that lies across PCIe.
+_RELAXED = 'syncscope("agent") monotonic'
+_IN_DEVICE_MEMORY = ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.ignore.denormal.mode !{}"
+
 _TEMPLATES = {
+    "atomic": (
+        "$out = atomicrmw $operation ptr addrspace(1) $address, ${value.type} $value "
+        f"{_RELAXED}{_IN_DEVICE_MEMORY}"
+    ),
+    "atomic_compare_exchange": (
+        "$tmp = cmpxchg ptr addrspace(1) $address, ${value.type} $expected, ${value.type} $value "
+        f"{_RELAXED} monotonic\n"
+        "$out = extractvalue { ${value.type}, i1 } $tmp, 0"
+    ),
+    "device_fence": 'fence syncscope("agent") $order',
     "thread_id": "$out = call i32 @llvm.amdgcn.workitem.id.x()",
     "block_id": "$out = call i32 @llvm.amdgcn.workgroup.id.${axis}()",
     "uniform": "$out = call i32 @llvm.amdgcn.readfirstlane.i32(i32 $a)",
@@ -112,6 +127,7 @@ def dialect(
     lds_wait: str,
     buffer_flags: int,
     has_agprs: bool,
+    store_wait: str = "",
     attributes: str = "",
     has_banks: bool = False,
     first_llvm: int = 20,
@@ -121,6 +137,7 @@ def dialect(
     Args:
         lds_wait: Waits for the wave's accesses to LDS.
         buffer_flags: The last word of a raw buffer's descriptor.
+        store_wait: Waits for the wave's stores, on chips where a workgroup's fence does not.
         attributes: More of them, for every kernel.
         has_banks: A lane can have more than 256 registers, by switching between banks.
         first_llvm: The oldest flavor that knows the chips.
@@ -136,6 +153,7 @@ def dialect(
         templates={
             **_TEMPLATES,
             "lane_any": f"{ballot}\n$out = icmp ne i{lanes} $tmp, 0",
+            "store_wait": store_wait,
             "barrier": _barrier(lds_wait, has_banks=has_banks),
             "turn_barrier": _barrier(has_banks=has_banks),
         },

@@ -14,7 +14,8 @@ from rocke.ir._types import global_ptr, i32, i64
 Sum = frozenset[tuple[int, int]]
 """An integer, as multiples of numbered unknowns. Unknown 0 is the number 1."""
 
-_LANELESS = frozenset({*CORE_OPS, "uniform_load"} - {"thread_id"})
+_PER_THREAD = {"thread_id", "atomic", "atomic_compare_exchange"}
+_LANELESS = frozenset({*CORE_OPS, "uniform_load"} - _PER_THREAD)
 """The ops whose results differ only where their operands do. Any other may read the lane."""
 
 _REACH = 40

@@ -159,6 +159,17 @@ def _threads() -> Iterator[OpDef]:
     yield evolve(wait, name="team_wait", attributes=team)
 
 
+def _between_workgroups() -> Iterator[OpDef]:
+    address, number = {"address": "ptr<global>"}, {"T": "number"}
+    operations = "add min max umin umax and or xor xchg fadd fmin fmax"
+    operation = {"operation": tuple(operations.split())}
+    yield OpDef("atomic", {**address, "value": "T"}, _SAME, None, number, operation, effect="write")
+    compared = {**address, "expected": "T", "value": "T"}
+    yield OpDef("atomic_compare_exchange", compared, _SAME, None, _INT, effect="write")
+    yield OpDef("store_wait", effect="write")
+    yield OpDef("device_fence", attributes={"order": ("release", "acquire")}, effect="write")
+
+
 def _signals() -> Iterator[OpDef]:
     signal = {"signal": "ptr<shared>"}
     yield OpDef("signal_init", signal, attributes={"count": "int"}, effect="write")
@@ -203,6 +214,12 @@ _DOCS = {
     "barrier": "Waits for the workgroup, and for its accesses to shared memory.",
     "global_fence": "A release before a barrier and an acquire after it make it order the "
     "workgroup's accesses to global memory too.",
+    "atomic": "Combines the value into memory in one step, and gives what was there. It is "
+    "relaxed, at the scope of the device.",
+    "atomic_compare_exchange": "Likewise, stores the value if memory holds the expected one.",
+    "store_wait": "Waits for the wave's stores and write-backs, where a `global_fence` does not.",
+    "device_fence": "A release before an atomic, and an acquire after a later atomic at that "
+    "address, order the accesses of two workgroups.",
     "mark": "A point that every wave will pass. A `wait` on it returns once they all have.",
     "settled": "A token with nothing to wait for.",
     "wait": "`derive_waits` makes it a counted wait, a barrier, or nothing.",
@@ -240,6 +257,7 @@ CORE_OPS: Mapping[str, OpDef] = {
         _vectors(),
         _memory(),
         _threads(),
+        _between_workgroups(),
         _signals(),
         _roles(),
     )

@@ -63,3 +63,4 @@ class Footprint:
     writes: bool
     tiling: Tiling | None = None
     queue: str | None = None
+    is_atomic: bool = False

@@ -8,6 +8,7 @@ Two parameters are taken to be apart, or else to be one tensor that is worked on
 tiles conflict only if one is read and one is written, and they have the same shape.
 
 Two accesses of single threads never conflict: their author orders them, with `barrier`.
+Nor do two atomics.
 
 A barrier goes before the later access, or before the outermost loop or branch that parts the two.
 None can go in a branch that only some threads take. There, a conflict between two tiles of one
@@ -56,6 +57,7 @@ class _Access:
     tensors: frozenset[SSAValue]
     writes: bool
     queue: str | None = None
+    is_atomic: bool = False
     is_tile: bool = False
     is_spread: bool = False
     kind: Hashable = None
@@ -66,6 +68,8 @@ class _Access:
 
     def conflicts_with(self, other: _Access) -> bool:
         if not (self.writes or other.writes) or not (self.is_tile or other.is_tile):
+            return False
+        if self.is_atomic and other.is_atomic:
             return False
         if self.tensors & other.tensors:
             return self.place is None or self.place != other.place
@@ -229,7 +233,7 @@ class _Ordering:
 
     def _compared(self, footprint: Footprint, tensors: frozenset[SSAValue], depth: int) -> _Access:
         values, origin, tiling = self._values, footprint.origin, footprint.tiling
-        access = _Access(tensors, footprint.writes, footprint.queue)
+        access = _Access(tensors, footprint.writes, footprint.queue, footprint.is_atomic)
         if not tiling:
             return access
         kind = frozenset(tiling.shape.items()), tiling.element_bytes

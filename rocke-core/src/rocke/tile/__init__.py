@@ -1,6 +1,7 @@
 """Tiles: what a whole workgroup loads, multiplies, reduces and stores. They expand to plain IR."""
 
 from rocke.tile._addressing import is_first_copy
+from rocke.tile._atomic import atomic_tile
 from rocke.tile._banks import dense, padded, panel_box, panels, swizzled
 from rocke.tile._channel import Channel, Crew, Parcel, Turns
 from rocke.tile._drawing import draw
@@ -28,8 +29,8 @@ from rocke.tile._view import Mapped, TensorView
 __all__ = [
     "Channel", "Crew", "Deferred", "GatheredView", "Job", "Loan", "Mapped", "Mma", "Outbox",
     "PagedView", "Parcel", "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot",
-    "Stream", "TensorView", "Tile", "Turns", "Walk", "Workgroup", "coalesced", "copy_atom", "dense",
-    "draw", "is_first_copy", "load_tile", "padded", "panel_box", "panels", "pipeline", "reduce",
-    "reduce_across_waves", "reduce_in_threads", "relayout", "run_jobs", "shared_memory",
-    "store_coalesced", "store_tile", "swizzled", "take", "tile_loader", "wait",
+    "Stream", "TensorView", "Tile", "Turns", "Walk", "Workgroup", "atomic_tile", "coalesced",
+    "copy_atom", "dense", "draw", "is_first_copy", "load_tile", "padded", "panel_box", "panels",
+    "pipeline", "reduce", "reduce_across_waves", "reduce_in_threads", "relayout", "run_jobs",
+    "shared_memory", "store_coalesced", "store_tile", "swizzled", "take", "tile_loader", "wait",
 ]  # fmt: skip

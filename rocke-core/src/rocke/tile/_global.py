@@ -175,7 +175,7 @@ class Access:
             _require_near(view, layout.shape)
             self._windows[0] = compute("window", view.base, view.enabled)
 
-    def note(self, *, writes: bool, queue: str | None = None) -> None:
+    def note(self, *, writes: bool, queue: str | None = None, is_atomic: bool = False) -> None:
         """Call it before the accesses, so that a barrier can be derived for them."""
         view, owners = self._view, None if self._places else _owners(self._layout, writes)
         is_spread = any(any(basis.values()) for basis in self._layout.wave)
@@ -187,7 +187,7 @@ class Access:
             integer(view.skipped),
             view._transforms,
         )
-        tracer().note_access(Footprint(origin_of(view), writes, tiling, queue))
+        tracer().note_access(Footprint(origin_of(view), writes, tiling, queue, is_atomic))
 
     def _open_pages(self, view: PagedView, layout: Layout) -> None:
         of_wave = linear(wave_id(), [basis[view.axis] & -view.rows for basis in layout.wave])
@@ -211,7 +211,7 @@ class Access:
         if self._windows:
             words = [near(*self.in_window(element)) for element in elements]
         else:  # Finding a place may take a load too, and those can all be waited for together.
-            words = [far(*place) for place in list(map(self._locate, elements))]
+            words = [far(*place) for place in list(map(self.locate, elements))]
         return [each.bitcast(self._type) for each in words]
 
     def store(self, element: Point, value: Value) -> None:
@@ -220,7 +220,7 @@ class Access:
             words = value.bitcast(_words(self._type))
             emit("window_store", window, offset, mask, words, immediate=plus)
         else:
-            address, valid = self._locate(element)
+            address, valid = self.locate(element)
             align = self._type.bits // 8
             when(valid & self._only, lambda: emit("global_store", address, value, align=align))
 
@@ -261,7 +261,8 @@ class Access:
             return offset, inside, (common & within) * stride * view.dtype.bytes
         return offset + step * (common & within), inside, 0
 
-    def _locate(self, element: Point) -> tuple[Value, Value]:
+    def locate(self, element: Point) -> tuple[Value, Value]:
+        """The address of the thread's own element, and whether the view reaches it."""
         parts = {axis: position.split(element) for axis, position in self._positions.items()}
         at = {axis: own + common for axis, (own, common) in parts.items()}
         address, valid = self._view.when(self._is_present(element)).locate(at)
