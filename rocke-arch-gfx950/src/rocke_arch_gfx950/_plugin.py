@@ -12,6 +12,7 @@ from rocke_backend_amdgpu import (
     float8_mfmas,
     load_to_lds,
     mfma,
+    permlane_swaps,
     transposing_read,
 )
 
@@ -48,6 +49,7 @@ _TARGET = cdna_target(
         mfma(32, 32, i8, "i32.32x32x32.i8"),
         *float8_mfmas("ocp", _FLOAT8_SUM_ERROR),
         *f8f6f4_mfmas(_FLOAT8_SUM_ERROR),
+        *permlane_swaps(),
         *float8_conversions("ocp", to_halves=True),
         load_to_lds(4),
         load_to_lds(16),

@@ -30,6 +30,18 @@ def _cp_async(size: int) -> tuple[CopyAtom, OpDef]:
 
 _COPIES = [_cp_async(size) for size in (4, 8, 16)]
 # LLVM cannot share this reading of the thread's number with another, or move it out of a loop.
+
+
+def _shuffle(name: str, mode: str, lanes: int, clamp: int) -> OpDef:
+    call = f"call i32 @llvm.nvvm.shfl.sync.{mode}.i32(i32 -1, i32 $a, i32 {lanes}, i32 {clamp})"
+    return OpDef(f"{name}_{lanes}", {"a": "i32"}, {"out": "i32"}, f"$out = {call}", effect="read")
+
+
+_SHUFFLES = (
+    *(_shuffle("lane_xor", "bfly", mask, 31) for mask in (1, 2, 4, 8, 16)),
+    *(_shuffle("lane_up", "up", count, 0) for count in (1, 2, 4, 8)),
+)
+
 _THREAD_AFRESH = OpDef(
     "thread_afresh",
     {"first": "i32"},
@@ -74,6 +86,6 @@ TARGET = Target(
         "cp_async": Queue(_WAITS["cp_async"].name, tuple(range(63))),
         "wgmma": Queue(_WAITS["wgmma"].name, tuple(range(8))),
     },
-    ops=(_THREAD_AFRESH, *OPS, *_WAITS.values(), *(op for _, op in _COPIES)),
+    ops=(_THREAD_AFRESH, *_SHUFFLES, *OPS, *_WAITS.values(), *(op for _, op in _COPIES)),
     dialect=DIALECT,
 )

@@ -14,6 +14,7 @@ from rocke_backend_amdgpu._dialect import (
     NO_PACKED_F32,
     dialect,
 )
+from rocke_backend_amdgpu._lanes import WAVE64_EXCHANGES
 from rocke_backend_amdgpu._mfma import WAVE
 from rocke_backend_amdgpu._target import Instruction, amd_target
 
@@ -93,7 +94,7 @@ def cdna_target(
     # 63 would not wait at all, so 62 is the loosest count.
     queue = Queue(_WAITCNT.name, tuple(_waitcnt(vm=left) for left in range(63)))
     return amd_target(
-        [(None, _WAITCNT), *instructions],
+        [(None, _WAITCNT), *WAVE64_EXCHANGES, *instructions],
         name=name,
         processor=processor or name,
         description=description,

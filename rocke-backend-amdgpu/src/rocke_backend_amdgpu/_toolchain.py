@@ -29,6 +29,7 @@ _EVERYWHERE = (
     r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
     r"(expect\.i1|amdgcn\.(perm|mbcnt\.(lo|hi)))\(",
     r"amdgcn\.(sched(\.group)?\.barrier|s\.(barrier|setprio)|exp2\.f32)\(",
+    r"amdgcn\.(update\.dpp|readlane)\.i32\(",
     r"amdgcn\.make\.buffer\.rsrc(\.p8)?\.p1\(",
     r"amdgcn\.raw\.ptr\.buffer\.(load|store)\.(i8|i16|i32|v2i32|v4i32)\(",
 )
@@ -40,23 +41,24 @@ _CDNA3 = (
 )
 _CDNA4 = (
     *_CDNA3,
+    r"amdgcn\.permlane(16|32)\.swap\(",
     r"amdgcn\.mfma\.f32\.(16x16x32|32x32x16)\.b?f16\(",
     r"amdgcn\.ds\.read\.tr16\.b64\.v4i16\(",
     _TO_LDS + "16,",
 )
 _GFX11 = (
     *_EVERYWHERE,
-    r"amdgcn\.(s\.waitcnt|ballot\.i32)\(",
+    r"amdgcn\.(s\.waitcnt|ballot\.i32|permlanex16\.i32)\(",
     r"amdgcn\.wmma\.f32\.16x16x16\.(f16\.v8f32\.v16f16|bf16\.v8f32\.v16i16)\(",
 )
 _GFX12 = (
     *_EVERYWHERE,
-    r"amdgcn\.(s\.wait\.dscnt|ballot\.i32)\(",
+    r"amdgcn\.(s\.wait\.dscnt|ballot\.i32|permlanex16\.i32)\(",
     r"amdgcn\.wmma\.f32\.16x16x16\.(f16\.v8f32\.v8f16|bf16\.v8f32\.v8i16)\(",
 )
 _GFX1250 = (
     *_EVERYWHERE,
-    r"amdgcn\.(s\.wait\.(dscnt|asynccnt)|ballot\.i32)\(",
+    r"amdgcn\.(s\.wait\.(dscnt|asynccnt)|ballot\.i32|permlanex16\.i32)\(",
     r"amdgcn\.wmma\.f32\.16x16x32\.(b?f16)\.v8f32\.v16b?f16\(",
     r"amdgcn\.(global\.load\.async\.to\.lds\.b(32|64|128)|ds\.load\.tr16\.b128\.v8i16)\(",
 )

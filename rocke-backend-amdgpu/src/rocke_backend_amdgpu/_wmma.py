@@ -10,6 +10,7 @@ from rocke.layout import Layout, Point, steps
 from rocke.target import BankRule, CopyAtom, MmaAtom, Target, TransposeAtom
 from rocke_backend_amdgpu._dialect import IS_COPY, IS_READ, dialect
 from rocke_backend_amdgpu._float8 import FORMATS
+from rocke_backend_amdgpu._lanes import WAVE32_EXCHANGES
 from rocke_backend_amdgpu._target import Instruction, amd_target
 
 Generation = Literal["gfx11", "gfx12", "gfx12.5"]
@@ -143,7 +144,7 @@ def wmma_target(
     """A wave32 target. `processor` is LLVM's name, if not `name`."""
     copies = any(op.queue == _QUEUE for _, op in instructions)
     return amd_target(
-        [*[(None, _WAIT_FOR_COPIES)] * copies, *instructions],
+        [*[(None, _WAIT_FOR_COPIES)] * copies, *WAVE32_EXCHANGES, *instructions],
         name=name,
         processor=processor or name,
         description=description,

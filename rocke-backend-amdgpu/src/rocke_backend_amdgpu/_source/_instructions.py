@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from attrs import frozen
 
-from rocke.ir import Scalar, Type, Vector, i1, i8
+from rocke.ir import Scalar, Type, Vector, i1, i8, i32
 from rocke_backend_amdgpu._source._expressions import (
     Expression,
     cast,
@@ -34,6 +34,7 @@ _LOGICAL_OPERATORS = {"and": "&&", "or": "||", "xor": "!="}
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _CONVERSIONS = ("zext", "trunc", "fpext", "fptrunc", "uitofp", "fptoui")
 _SIGNED_CONVERSIONS = ("sext", "sitofp", "fptosi")
+_PAIR = "{ i32, i32 }"
 _ORDERINGS = "acquire|release|acq_rel|seq_cst"
 
 
@@ -62,6 +63,8 @@ class Translator:
                 return self._convert(name, self._get(a), leading_type(type)[0])
             case "extractelement", [a, index]:
                 return self._items(self._get(a))[_number(self._get(index))]
+            case "extractvalue", [pair, index] if pair.startswith(_PAIR):
+                return self._items(self._values[pair.split()[-1]])[int(index)]
             case "insertelement", [a, item, index]:
                 items = self._items(self._get(a))
                 items[_number(self._get(index))] = self._get(item)
@@ -138,7 +141,12 @@ class Translator:
 
     def _intrinsic(self, call: str) -> Expression | None:
         returned, symbol, rest = matched(r"(.*?) @(llvm\.[\w.]+)\((.*)\)", call)
-        result, arguments = _result(returned), list(map(self._get, split(rest)))
+        arguments = list(map(self._get, split(rest)))
+        if returned == _PAIR:  # C++ cannot declare it, but clang's builtin gives a vector
+            (lanes,) = matched(r"llvm\.amdgcn\.permlane(16|32)\.swap", symbol)
+            swap = _call(f"__builtin_amdgcn_permlane{lanes}_swap", *arguments)
+            return self._run(swap, Vector(i32, 2))
+        result = _result(returned)
 
         def applied(symbol: str, result: Type | None, *arguments: Expression) -> str:
             types = [argument.type for argument in arguments]

@@ -10,6 +10,7 @@ from rocke.ir import KernelDef, Parameter, SSAValue, Type
 from rocke.ir._verify import require_valid
 from rocke.lang._operands import require_fresh_operands
 from rocke.lang._ordering import order_accesses
+from rocke.lang._scratch import place_scratch
 from rocke.lang._tracer import ACTIVE, Tracer, fail
 from rocke.lang._value import Value, require_type
 from rocke.target import Target
@@ -61,7 +62,7 @@ class KernelBuilder:
         if error_type is None:
             parameters, ops = tuple(self._parameters), tuple(self._tracer.blocks[0])
             kernel = KernelDef(self._name, self._tracer.threads, parameters, ops)
-            kernel = order_accesses(kernel, self._tracer)
+            kernel = order_accesses(place_scratch(kernel, self._tracer), self._tracer)
             require_valid(kernel, self._tracer.ops, traced=True)
             if self._target:
                 require_fresh_operands(kernel, self._target)

@@ -11,8 +11,8 @@ from rocke.lang._atomic import operation_of
 from rocke.lang._tracer import fail
 from rocke.layout import Layout, Point, steps
 from rocke.tile._addressing import is_first_copy
-from rocke.tile._exchange import reduce
 from rocke.tile._global import Access
+from rocke.tile._reduce import reduce
 from rocke.tile._tile import Tile
 from rocke.tile._view import TensorView
 

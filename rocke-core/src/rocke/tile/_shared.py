@@ -30,6 +30,7 @@ from rocke.lang import (
     store,
     wave_id,
 )
+from rocke.lang._lifting import Liftable
 from rocke.lang._tracer import fail, tracer
 from rocke.layout import Layout, Point
 from rocke.target import CopyAtom, Target
@@ -221,7 +222,7 @@ def wait(*pending: Pending) -> tuple[SharedTile, ...]:
 
 
 @frozen(eq=False)
-class SharedTile:
+class SharedTile(Liftable):
     """A tile that may be read."""
 
     _base: Value
@@ -230,6 +231,10 @@ class SharedTile:
     dtype: Scalar
     for_atoms: bool
     _token: Value
+
+    @classmethod
+    def lift(cls, function: object, operands: object, alike: slice) -> NoReturn:
+        fail("this tile is in shared memory; compute on what its read(layout) gives")
 
     def read(self, layout: Layout) -> Tile:
         """The tile, in registers."""

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from attrs import frozen
 
-from rocke.ir import Scalar, Vector
-from rocke.lang import Value, vector
+from rocke._errors import IRError
+from rocke.ir import Scalar, Vector, i1
+from rocke.lang import Value, maximum, minimum, vector
+from rocke.lang._lifting import Liftable
 from rocke.lang._tracer import fail
 from rocke.lang._value import as_value
 from rocke.layout import Layout, Point
@@ -26,12 +29,14 @@ def _operators(function: Callable[[Value, Value], Value]) -> tuple[_Operator, _O
 
 
 @frozen(eq=False)
-class Tile:
+class Tile(Liftable):
     """Each thread's registers, in order, as vectors of one length.
 
-    Operators work element by element. A number, a scalar value, or a tile that lacks some of the
-    axes (as `reduce` gives) is spread over the rest.
+    Operators and `elementwise` functions work element by element. A number, a scalar value, or a
+    tile that lacks some of the axes (as `reduce` gives) is spread over the rest, on either side.
     """
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to these operators
 
     layout: Layout
     chunks: tuple[Value, ...]
@@ -67,32 +72,65 @@ class Tile:
         """In a layout that gives each thread elements that it has, as `SharedTile.read` would."""
         if layout == self.layout:
             return self
-        return Tile(layout, tuple(self._spread(layout, min(self.width, 1 << len(layout.register)))))
+        return Tile(layout, tuple(self.spread(layout, min(self.width, 1 << len(layout.register)))))
 
     def in_chunks(self, width: int) -> Tile:
         """The same registers as vectors of that length, which a loop then carries packed."""
-        return Tile(self.layout, tuple(self._spread(self.layout, width)))
+        return Tile(self.layout, tuple(self.spread(self.layout, width)))
 
     def each(self, function: Callable[..., Value], *others: Tile) -> Tile:
         """`map` for a function of scalars, such as one that loads."""
-        columns = [tile._spread(self.layout, 1) for tile in (self, *others)]
+        columns = [tile.spread(self.layout, 1) for tile in (self, *others)]
         results = (function(*(item[0] for item in row)) for row in zip(*columns, strict=True))
         return Tile(self.layout, tuple(vector([result]) for result in results))
 
     def map(self, function: Callable[..., Value], *others: Tile | Value | float) -> Tile:
         """Apply an element-wise function of vectors to this tile and `others`."""
-        columns: list[Sequence[Value | float]] = [
-            other._spread(self.layout, self.width)
-            if isinstance(other, Tile)
-            else [other] * len(self.chunks)
-            for other in others
-        ]
-        return Tile(self.layout, tuple(map(function, self.chunks, *columns)))
+        result: Tile = self.lift(function, (self, *others), slice(0))
+        return result
+
+    @classmethod
+    def lift(cls, function: Callable[..., Any], operands: Sequence[Any], alike: slice) -> Any:
+        for operand in operands:
+            if isinstance(operand, Liftable) and not isinstance(operand, Tile):
+                return operand.lift(function, operands, alike)
+        tiles = [operand for operand in operands if isinstance(operand, Tile)]
+        layout = functools.reduce(_covering, (tile.layout for tile in tiles))
+        width = next((tile for tile in tiles if tile.layout is layout), tiles[0]).width
+        count = len(layout.elements) // width
+        columns = (
+            x.spread(layout, width) if isinstance(x, Tile) else [x] * count for x in operands
+        )
+        results = tuple(map(function, *columns))
+        if isinstance(results[0], tuple):
+            return tuple(cls(layout, chunks) for chunks in zip(*results, strict=True))
+        return cls(layout, results)
+
+    def sum(self, axis: str | Sequence[str]) -> Tile:
+        """The sum along an axis, or along several, in the tile's own type."""
+        return self._reduced(operator.add, axis)
+
+    def max(self, axis: str | Sequence[str]) -> Tile:
+        """The largest element along an axis, or along several. As in `maximum`, NaNs lose."""
+        return self._reduced(operator.or_ if self.dtype == i1 else maximum, axis)
+
+    def min(self, axis: str | Sequence[str]) -> Tile:
+        """The smallest element along an axis, or along several. As in `minimum`, NaNs lose."""
+        return self._reduced(operator.and_ if self.dtype == i1 else minimum, axis)
+
+    def _reduced(self, combine: Callable[[Value, Value], Value], over: str | Sequence[str]) -> Tile:
+        from rocke.tile._reduce import reduce  # It is written in terms of this class.
+
+        return reduce(self, combine, over=over)
 
     def to(self, dtype: Scalar) -> Tile:
         return self.map(lambda chunk: chunk.to(dtype))
 
-    def _spread(self, theirs: Layout, width: int) -> list[Value]:
+    def spread(self, theirs: Layout, width: int) -> list[Value]:
+        """The chunks in a layout that gives each thread elements that it has."""
+        if width == self.width and theirs == self.layout:
+            return list(self.chunks)
+
         def project(point: Point) -> Point:
             return Point(**{axis: point[axis] for axis in self.layout.shape})
 
@@ -104,10 +142,7 @@ class Tile:
             and mine.lane + mine.wave == tuple(map(project, theirs.lane + theirs.wave))
             and all(element in register for element in wanted)
         ):
-            fail(
-                f"tiles of {dict(theirs.shape)} and {dict(mine.shape)} are not held by the same "
-                "threads; put the larger first, or use relayout()"
-            )
+            _refuse(theirs, mine)
         indices = [register[element] for element in wanted]
         return [self.registers(indices[at : at + width]) for at in range(0, len(indices), width)]
 
@@ -115,6 +150,12 @@ class Tile:
     __sub__, __rsub__ = _operators(operator.sub)
     __mul__, __rmul__ = _operators(operator.mul)
     __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __floordiv__, __rfloordiv__ = _operators(operator.floordiv)
+    __mod__, __rmod__ = _operators(operator.mod)
+    __pow__, __rpow__ = _operators(operator.pow)
+    __lshift__, __rlshift__ = _operators(operator.lshift)
+    __rshift__, __rrshift__ = _operators(operator.rshift)
+    __xor__, __rxor__ = _operators(operator.xor)
     __and__, __rand__ = _operators(operator.and_)
     __or__, __ror__ = _operators(operator.or_)
     __lt__, __gt__ = _operators(lambda a, b: a < b)
@@ -130,16 +171,50 @@ class Tile:
     def __neg__(self) -> Tile:
         return self.map(operator.neg)
 
+    def __abs__(self) -> Tile:
+        return self.map(abs)
+
     def __invert__(self) -> Tile:
         return self.map(operator.invert)
 
     def __bool__(self) -> bool:
-        fail("a tile has no truth in Python; choose with condition.map(where, a, b)")
+        fail("a tile has no truth in Python; choose with where(condition, a, b)")
+
+
+def _covering(a: Layout, b: Layout) -> Layout:
+    """The layout that has the axes of both."""
+    if b.shape.keys() <= a.shape.keys():
+        return a
+    if a.shape.keys() <= b.shape.keys():
+        return b
+    lane, wave = (
+        [Point(**{**x, **y}) for x, y in zip(*bases, strict=False)]
+        for bases in ((a.lane, b.lane), (a.wave, b.wave))
+    )
+    try:
+        return Layout({**a.shape, **b.shape}, dict.fromkeys(a.register + b.register), lane, wave)
+    except IRError:
+        _refuse(a, b)
+
+
+def _refuse(a: Layout, b: Layout) -> NoReturn:
+    tiles = f"tiles of {dict(a.shape)} and {dict(b.shape)}"
+    for axis, extent in a.shape.items():
+        if b.shape.get(axis, extent) != extent:
+            fail(f"{tiles} differ in their extent along {axis!r}")
+    fail(f"{tiles} are not held by the same threads; move one with convert_layout()")
+
+
+def require_tile(tile: object, verb: str) -> Tile:
+    if not isinstance(tile, Tile):
+        hint = "; call its read(layout) first" if hasattr(tile, "read") else ""
+        fail(f"{verb} takes a tile in registers, not a {type(tile).__name__}{hint}")
+    return tile
 
 
 def require_axis(layout: Layout, axis: str) -> None:
     if axis not in layout.shape:
-        fail(f"the tile has no axis {axis!r}; it has {', '.join(layout.shape)}")
+        fail(f"the tile has no axis {axis!r}; it has {', '.join(layout.shape) or 'none'}")
 
 
 def gather(chunks: Sequence[Value], indices: Sequence[int]) -> Value:
