@@ -73,7 +73,7 @@ def test_the_format_is_named_by_the_type_and_not_by_the_gpu():
     ]
     for name in (*FLOAT8, "float8_e8m0fnu", "float4_e2m1fn_x2"):
         assert (dtype_name(numpy_dtype(name)), scalar_type(name)) == (name, i8)
-    for other in (ml_dtypes.float8_e4m3, ml_dtypes.float4_e2m1fn, np.uint8):
+    for other in (ml_dtypes.float8_e4m3, ml_dtypes.float4_e2m1fn, np.complex64):
         with pytest.raises(rocke.ArgumentError, match="unknown dtype"):
             dtype_name(other)
 

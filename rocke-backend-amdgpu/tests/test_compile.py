@@ -5,7 +5,7 @@ import pytest
 
 import rocke
 from rocke.ir import OpDef, Vector, f16, f32, f64, global_ptr, i1, i32, shared_ptr
-from rocke.lang import KernelBuilder, compute, const, emit, exp2, load, store
+from rocke.lang import KernelBuilder, compute, const, emit, load, store
 from rocke_backend_amdgpu import load_to_lds, mfma
 
 
@@ -62,7 +62,7 @@ def test_a_processor_that_llvm_does_not_know_is_an_error(kernel, make_target):
 
 def test_a_function_with_no_instruction_is_an_error(make_target):
     with pytest.raises(rocke.CompileError):
-        compile_with(make_target(), lambda p: store(p, exp2(load(p, f64))))
+        compile_with(make_target(), lambda p: store(p, compute("exp2", load(p, f64))))
 
 
 def test_an_intrinsic_that_is_new_to_us_still_compiles(make_target):

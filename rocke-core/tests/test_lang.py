@@ -66,7 +66,7 @@ def escape(p, n, x):
         (lambda p, n, x: compute("window", p, n > 0) + 16, "of class address"),
         (lambda p, n, x: KernelBuilder("k", threads=256 / 4), "a positive int, not 64.0"),
         (lambda p, n, x: KernelBuilder("k", threads=1, target="toy"), "get_target"),
-        (escape, "in a region that has ended"),
+        (escape, "in the body of a loop or a branch that has ended"),
     ],
 )
 def test_a_mistake_is_reported_at_the_authors_line(body, message):

@@ -106,6 +106,19 @@ def _tma_templates(rank: int) -> Iterator[tuple[str, str]]:
     yield f"tensor_store_{rank}d", shared_address("shared") + call
 
 
+def _approximations() -> Iterator[tuple[str, str]]:
+    """These are inline PTX because LLVM renames their intrinsics from one version to the next."""
+
+    def call(instruction: str, operand: str) -> str:
+        text = f'"{instruction}.approx.ftz.f32 $$0, $$1;", "=f,f"'
+        return f"$out = call float asm {text}(float {operand}) nounwind willreturn memory(none)"
+
+    for name, own in {"log2": "lg2", "sqrt": "sqrt", "rsqrt": "rsqrt", "reciprocal": "rcp"}.items():
+        yield f"approx_{name}", call(own, "$a")
+    for name in ("sin", "cos"):
+        yield f"approx_{name}", "$tmp = fmul float $a, 0x401921FB60000000\n" + call(name, "$tmp")
+
+
 def _on_named_barrier(verb: str) -> str:
     """A wait or an arrival at a team's ping-pong barrier. 0 and 1 are the general barriers."""
     return "$tmp = add i32 $team, 2\n" + asm("void", f"bar.{verb} #0, $threads;", "r", "i32 $tmp")
@@ -127,6 +140,7 @@ _TEMPLATES = {
     "lane_read": _SHUFFLE.format("$lane"),
     "lane_any": "$out = call i1 @llvm.nvvm.vote.any.sync(i32 -1, i1 $a)",
     "exp2.f32": "$out = call float @llvm.nvvm.ex2.approx.ftz.f32(float $a)",
+    **dict(_approximations()),
     # ptxas does the scheduling, and takes no hints.
     "schedule_fence": "",
     "schedule_turn": "",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rocke.ir import OpDef, Queue
 from rocke.target import BankRule, CopyAtom, RegisterPool, Target
-from rocke_arch_sm90._dialect import DIALECT, WINDOW_ACCESS, asm, shared_address
+from rocke_arch_sm90._dialect import DIALECT, WINDOW_ACCESS, asm, packed, shared_address, struct
 from rocke_arch_sm90._mma import MMA_ATOMS, OPS, SHARED_MMA_ATOMS, TMA
 
 
@@ -28,8 +28,29 @@ def _cp_async(size: int) -> tuple[CopyAtom, OpDef]:
     return CopyAtom(op=op.name, bytes=size, listing=rf"cp.async.{level}.*\], {size},"), op
 
 
+def _nibbles_to_bf16(name: str, offset: int) -> OpDef:
+    """An op of `rocke.lang.decode`. In the last bits of bf16's 128, a nibble adds itself to it."""
+    magic = (0x4300 + offset) * 0x10001
+    pairs = "".join(
+        f"prmt.b32 $${n}, word, odd, {0x4400 + 0x1111 * n}; "
+        f"lop3.b32 $${n}, $${n}, {0x000F000F}, {magic}, 0x6A; "  # (a & b) ^ c
+        f"sub.rn.bf16x2 $${n}, $${n}, base; "
+        for n in range(4)
+    )
+    start = f"mov.b32 word, $$4; shr.u32 odd, word, 4; mov.b32 base, {magic};"
+    text = f"{{ .reg .b32 word, odd, base; {start} {pairs}}}"
+    words = packed("i32", 4).replace("${out.type}", "<4 x i32>").replace("$out", "$tmp.words")
+    return OpDef(
+        f"decode_{name}_bf16",
+        {"a": "i32"},
+        {"out": "bf16x8"},
+        f'$tmp = call {struct("i32", 4)} asm "{text}", "=r,=r,=r,=r,r"(i32 $a)\n{words}\n'
+        "$out = bitcast <4 x i32> $tmp.words to <8 x bfloat>",
+    )
+
+
+_NIBBLES = _nibbles_to_bf16("uint4", 0), _nibbles_to_bf16("int4", 8)
 _COPIES = [_cp_async(size) for size in (4, 8, 16)]
-# LLVM cannot share this reading of the thread's number with another, or move it out of a loop.
 
 
 def _shuffle(name: str, mode: str, lanes: int, clamp: int) -> OpDef:
@@ -42,6 +63,7 @@ _SHUFFLES = (
     *(_shuffle("lane_up", "up", count, 0) for count in (1, 2, 4, 8)),
 )
 
+# LLVM cannot share this reading of the thread's number with another, or move it out of a loop.
 _THREAD_AFRESH = OpDef(
     "thread_afresh",
     {"first": "i32"},
@@ -86,6 +108,6 @@ TARGET = Target(
         "cp_async": Queue(_WAITS["cp_async"].name, tuple(range(63))),
         "wgmma": Queue(_WAITS["wgmma"].name, tuple(range(8))),
     },
-    ops=(_THREAD_AFRESH, *_SHUFFLES, *OPS, *_WAITS.values(), *(op for _, op in _COPIES)),
+    ops=(_THREAD_AFRESH, *_SHUFFLES, *OPS, *_NIBBLES, *_WAITS.values(), *(op for _, op in _COPIES)),
     dialect=DIALECT,
 )

@@ -26,7 +26,9 @@ _REVISION = 2
 
 # LLVM ends the process on an intrinsic that the target lacks, so any but these go to a child.
 _UNKNOWN_CALL = re.compile(
-    r"@llvm\.(?!(smin|smax|expect)\.|(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f32\("
+    r"@llvm\.(?!([su]min|[su]max|expect)\.|(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f32\("
+    r"|(floor|ceil|rint|trunc|copysign|fpto[su]i\.sat\.(v\d+)?i(8|16|32|64))\.(v\d+)?f32\("
+    r"|(ctpop|ctlz)\.(v\d+)?i(32|64)\("
     r"|nvvm\.(vote\.any\.sync|shfl\.sync\.(bfly|up)\.i32)\("
     r"|nvvm\.(read\.ptx\.sreg\.(tid\.x|ctaid\.[xyz]|laneid)|ex2\.approx\.ftz\.f32|shfl\.sync\.idx\.i32)\()"
 )

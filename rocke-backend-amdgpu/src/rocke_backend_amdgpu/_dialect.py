@@ -48,6 +48,10 @@ _MFMA, _TRANSCENDENTAL = 0x8, 0x400  # the scheduler's kinds of instruction
 _RELAXED = 'syncscope("agent") monotonic'
 _IN_DEVICE_MEMORY = ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.ignore.denormal.mode !{}"
 
+_APPROXIMATIONS = {
+    "log2": "log", "sqrt": "sqrt", "rsqrt": "rsq", "reciprocal": "rcp", "sin": "sin", "cos": "cos",
+}  # fmt: skip
+
 _TEMPLATES = {
     "atomic": (
         "$out = atomicrmw $operation ptr addrspace(1) $address, ${value.type} $value "
@@ -73,6 +77,10 @@ _TEMPLATES = {
         for kinds, count in ((_MFMA, 1), (_TRANSCENDENTAL, "$exponentials"))
     ),
     "exp2.f32": "$out = call float @llvm.amdgcn.exp2.f32(float $a)",
+    **{
+        f"approx_{name}": f"$out = call float @llvm.amdgcn.{own}.f32(float $a)"
+        for name, own in _APPROXIMATIONS.items()
+    },
     "shared_load": "$out = load ${out.type}, ptr addrspace(3) $address, align $align" + IS_READ,
     "window_load": (
         _WITH_IMMEDIATE + "$out = call ${out.type} @llvm.amdgcn.raw.ptr.buffer.load.${out.suffix}"

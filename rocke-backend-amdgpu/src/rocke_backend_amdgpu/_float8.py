@@ -1,4 +1,4 @@
-"""The 8-bit floats. To the instructions they are `fp8` and `bf8`, in the chip's own variant."""
+"""The narrow floats. To the instructions, bytes are `fp8` and `bf8`, in the chip's own variant."""
 
 from __future__ import annotations
 
@@ -14,6 +14,15 @@ FORMATS: dict[Variant, dict[str, str]] = {
     "fnuz": {"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"},
 }
 
+# Read as e4m3, the bytes 0 to 15 are themselves over 512.
+_NIBBLES_AS_BYTES = (
+    f"$tmp.even = and i32 $a, {0x0F0F0F0F}\n"
+    "$tmp = lshr i32 $a, 4\n"
+    f"$tmp.odd = and i32 $tmp, {0x0F0F0F0F}\n"
+    f"$tmp.first = call i32 @llvm.amdgcn.perm(i32 $tmp.odd, i32 $tmp.even, i32 {0x05010400})\n"
+    f"$tmp.second = call i32 @llvm.amdgcn.perm(i32 $tmp.odd, i32 $tmp.even, i32 {0x07030602})\n"
+)
+
 
 def float8_conversions(
     variant: Variant, *, to_halves: bool = False
@@ -24,6 +33,36 @@ def float8_conversions(
         yield None, _decode(name, f32, f"cvt.pk.f32.{word}(i32 $a")
         for half in (f16, bf16) * to_halves:
             yield None, _decode(name, half, f"cvt.scalef32.pk.{half}.{word}(i32 $a, float 1.0")
+    for to in (f32, f16, bf16) * to_halves:
+        calls = [f"fp4(i32 $a, float 1.0, i32 {byte})" for byte in range(4)]
+        yield None, _decode_eight("float4_e2m1fn_x2", to, "", calls)
+    for to in (f16, bf16) * to_halves:
+        calls = [
+            f"fp8(i32 $tmp.{word}, float 512.0, i1 {upper})"
+            for word in ("first", "second")
+            for upper in ("false", "true")
+        ]
+        yield None, _decode_eight("uint4", to, _NIBBLES_AS_BYTES, calls)
+
+
+def _decode_eight(name: str, to: Scalar, start: str, calls: list[str]) -> OpDef:
+    """Each of the calls converts two numbers."""
+    pair = f"<2 x {to.llvm}>"
+
+    def joined(result: str, count: int, low: str, high: str) -> str:
+        half, indices = f"<{count // 2} x {to.llvm}>", ", ".join(f"i32 {n}" for n in range(count))
+        return f"{result} = shufflevector {half} {low}, {half} {high}, <{count} x i32> <{indices}>"
+
+    lines = [
+        *(
+            f"$tmp.{n} = call {pair} @llvm.amdgcn.cvt.scalef32.pk.{to}.{call}"
+            for n, call in enumerate(calls)
+        ),
+        joined("$tmp.low", 4, "$tmp.0", "$tmp.1"),
+        joined("$tmp.high", 4, "$tmp.2", "$tmp.3"),
+        joined("$out", 8, "$tmp.low", "$tmp.high"),
+    ]
+    return OpDef(f"decode_{name}_{to}", {"a": "i32"}, {"out": f"{to}x8"}, start + "\n".join(lines))
 
 
 def _encode(word: str, name: str) -> OpDef:

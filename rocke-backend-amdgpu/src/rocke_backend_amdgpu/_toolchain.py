@@ -24,12 +24,14 @@ _NT_AMDGPU_METADATA = 32
 
 _TO_LDS = r"amdgcn\.raw\.ptr\.buffer\.load\.lds\([^,]+, [^,]+, i32 "
 _EVERYWHERE = (
-    r"(smin|smax)\.(v\d+)?i(8|16|32|64)\(",
+    r"([su]min|[su]max|ctpop|ctlz)\.(v\d+)?i(8|16|32|64)\(",
     r"(minnum|maxnum|fma|fabs|sqrt|exp2|log2)\.(v\d+)?f(16|32)\(",
     r"amdgcn\.(workitem\.id\.x|workgroup\.id\.[xyz]|readfirstlane\.i32|ds\.bpermute)\(",
     r"(expect\.i1|amdgcn\.(perm|mbcnt\.(lo|hi)))\(",
     r"amdgcn\.(sched(\.group)?\.barrier|s\.(barrier|setprio)|exp2\.f32)\(",
     r"amdgcn\.(update\.dpp|readlane)\.i32\(",
+    r"(floor|ceil|rint|trunc|copysign|fpto[su]i\.sat\.(v\d+)?i(8|16|32|64))\.(v\d+)?f32\(",
+    r"amdgcn\.(log|sqrt|rsq|rcp|sin|cos)\.f32\(",
     r"amdgcn\.make\.buffer\.rsrc(\.p8)?\.p1\(",
     r"amdgcn\.raw\.ptr\.buffer\.(load|store)\.(i8|i16|i32|v2i32|v4i32)\(",
 )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rocke._errors import ArgumentError, choices
-from rocke.ir import Scalar, bf16, f16, f32, f64, i8, i16, i32, i64
+from rocke.ir import Scalar, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 
 
 class Float8(NamedTuple):
@@ -46,6 +46,10 @@ _TYPES: dict[str, tuple[Scalar, str]] = {
     "int16": (i16, "int16"),
     "int32": (i32, "int32"),
     "int64": (i64, "int64"),
+    "uint8": (u8, "uint8"),
+    "uint16": (u16, "uint16"),
+    "uint32": (u32, "uint32"),
+    "uint64": (u64, "uint64"),
 }
 _NAMES = {"half": "fp16", "bool": "bool"} | {
     alias: name for name, (scalar, dtype) in _TYPES.items() for alias in (name, scalar.name, dtype)

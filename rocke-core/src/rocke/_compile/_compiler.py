@@ -17,6 +17,7 @@ from rocke._runtime._devices import get_target
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._serving import require_compiling
 from rocke.ir import KernelDef, Type
+from rocke.ir._types import unsigned
 from rocke.plugin import Compiler, Resources, Toolchain
 from rocke.target import Target
 
@@ -95,7 +96,10 @@ class Lowered:
     @staticmethod
     def of(kernel: KernelDef, target: Target, flavor: str) -> Lowered:
         llvm_ir = lower_kernel(kernel, target, flavor, lines=True)
-        parameters = tuple((name, value.type) for name, value in kernel.parameters)
+        parameters = tuple(
+            (name, unsigned(value.type) if name in kernel.unsigned else value.type)
+            for name, value in kernel.parameters
+        )
         return Lowered(kernel.name, kernel.threads, parameters, llvm_ir)
 
 

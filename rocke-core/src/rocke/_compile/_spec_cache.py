@@ -22,7 +22,9 @@ from rocke._compile._compiler import Lowered
 from rocke._compile._lowering import backend, chosen_engine
 from rocke._compile._namespaces import building_modules, namespace_digest
 from rocke._compile._sources import source_digest
+from rocke._dtypes import scalar_type
 from rocke._registry import registry
+from rocke.ir import Type
 from rocke.ir._types import parse_type
 from rocke.plugin import Family
 from rocke.target import Target
@@ -37,7 +39,7 @@ def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> l
         modules, digest, rows = json.loads(zlib.decompress(entry))
         if namespace_digest(modules) == digest:
             return [
-                Lowered(name, threads, tuple((n, parse_type(t)) for n, t in parameters), llvm_ir)
+                Lowered(name, threads, tuple((n, _type(t)) for n, t in parameters), llvm_ir)
                 for name, threads, parameters, llvm_ir in rows
             ]
     launches = family.program(spec, target).launches
@@ -106,3 +108,8 @@ def _plain(value: Any, packages: frozenset[str]) -> object:
     else:
         raise TypeError(kind)
     return kind.__module__, kind.__qualname__, [_plain(part, packages) for part in parts]
+
+
+def _type(text: str) -> Type:
+    """A parameter may be unsigned, which the IR's text cannot say."""
+    return scalar_type(text) if text.startswith("u") else parse_type(text)

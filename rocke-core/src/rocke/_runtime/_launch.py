@@ -172,10 +172,11 @@ def _checked(parameter: tuple[str, Type], value: Any) -> Any:
         return value if isinstance(value, MapArgument) else str(value)
     if type.kind == "float" and isinstance(value, numbers.Real | np.generic):
         return value
-    limit = 1 << type.bits - 1
-    if isinstance(value, numbers.Integral) and -limit <= _integer(value) < limit:
+    least = 0 if type.is_unsigned else -(1 << type.bits - 1)
+    if isinstance(value, numbers.Integral) and least <= _integer(value) < least + (1 << type.bits):
         return _integer(value)
-    raise ArgumentError(f"{name} is an {type}, which cannot hold {value!r:.60}")
+    article = "a" if type.is_unsigned else "an"
+    raise ArgumentError(f"{name} is {article} {type}, which cannot hold {value!r:.60}")
 
 
 @functools.cache
@@ -186,7 +187,8 @@ def packer(type: Type) -> Callable[[Any], bytes]:
     if type.kind == "float":
         dtype = numpy_dtype(type)
         return lambda value: np.array(value, dtype).tobytes()
-    return struct.Struct("<" + {1: "b", 2: "h", 4: "i", 8: "q"}[type.bytes]).pack
+    code = {1: "b", 2: "h", 4: "i", 8: "q"}[type.bytes]
+    return struct.Struct("<" + (code.upper() if type.is_unsigned else code)).pack
 
 
 @contextlib.contextmanager

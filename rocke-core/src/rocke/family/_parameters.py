@@ -95,8 +95,8 @@ class Parameters:
             stored = load(address, type)
         else:
             stored = branch(valid, lambda: load(address, type), lambda: const(0, type))
-        if dtype == "bool" or dtype.startswith("int"):
-            return stored if type.bits > 32 else stored.to(i32)
+        if dtype == "bool" or "int" in dtype:
+            return stored if type.bits >= 32 else stored.to(i32)
         return stored if dtype == "fp64" else decode(stored, dtype)
 
     def write(self, tensor: str, value: Value, **at: Index) -> None:

@@ -87,7 +87,7 @@ def _widened(value: Any) -> Any:
 
 def _expected(values: Array, dtype: str, ulps: float) -> Expected:
     exact = np.asarray(values, np.float64)
-    if numpy_dtype(dtype).kind in "bi":
+    if numpy_dtype(dtype).kind in "biu":
         return Expected(exact, 0.0)
     limits = importlib.import_module("ml_dtypes").finfo(numpy_dtype(dtype))  # It is slow to load.
     sizes = np.where(np.isfinite(exact), np.abs(exact), 0)

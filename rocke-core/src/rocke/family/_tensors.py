@@ -199,7 +199,7 @@ class In:
         dtype = numpy_dtype(name := evaluate(self.dtype, facts))
         if self._random:
             return np.asarray(self._random(random, shape)).astype(dtype)
-        if dtype.kind in "bi":
+        if dtype.kind in "biu":
             return np.asarray(random.integers(0, 2 if name == "bool" else 8, shape)).astype(dtype)
         return np.asarray(random.standard_normal(shape)).astype(dtype)
 

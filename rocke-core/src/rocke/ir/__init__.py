@@ -25,6 +25,10 @@ from rocke.ir._types import (
     i64,
     shared_ptr,
     tensor_map_ptr,
+    u8,
+    u16,
+    u32,
+    u64,
 )
 from rocke.ir._verify import Diagnostic, verify
 from rocke.ir._waits import Queue, derive_waits
@@ -34,5 +38,5 @@ __all__ = [
     "OpDef", "Parameter", "Pointer", "Queue", "Region", "SSAValue", "Scalar", "Token", "Type",
     "Vector", "bf16", "derive_waits", "eliminate_dead_code", "f16", "f32", "f64", "global_ptr",
     "i1", "i8", "i16", "i32", "i64", "optimize", "parse", "serialize", "shared_ptr",
-    "tensor_map_ptr", "verify",
+    "tensor_map_ptr", "u8", "u16", "u32", "u64", "verify",
 ]  # fmt: skip

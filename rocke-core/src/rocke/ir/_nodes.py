@@ -90,12 +90,16 @@ class Parameter(NamedTuple):
 
 @frozen(eq=False)
 class KernelDef:
-    """A kernel: what each of a workgroup's `threads` threads does."""
+    """A kernel: what each of a workgroup's `threads` threads does.
+
+    `unsigned` names the integer parameters that a launch passes as unsigned. The text omits it.
+    """
 
     name: str
     threads: int
     parameters: tuple[Parameter, ...]
     ops: tuple[Op, ...]
+    unsigned: frozenset[str] = frozenset()
 
     def walk(self) -> Iterator[Op]:
         """Every op in program order, each before those nested in it."""

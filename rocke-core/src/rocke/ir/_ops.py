@@ -36,14 +36,21 @@ def _arithmetic() -> Iterator[OpDef]:
     yield _instruction("truncdiv", _INT, "sdiv")
     yield _intrinsic("min", "smin", _BINARY, "int")
     yield _intrinsic("max", "smax", _BINARY, "int")
+    yield _intrinsic("umin", "umin", _BINARY, "int")
+    yield _intrinsic("umax", "umax", _BINARY, "int")
+    yield _intrinsic("popcount", "ctpop", _UNARY, "int")
+    count = "$out = call ${a.type} @llvm.ctlz.${a.suffix}(${a.type} $a, i1 false)"
+    yield OpDef("leading_zeros", _UNARY, _SAME, count, _INT)
     yield _intrinsic("fmin", "minnum", _BINARY, "float")
     yield _intrinsic("fmax", "maxnum", _BINARY, "float")
     yield _intrinsic("fma", "fma", {"a": "T", "b": "T", "c": "T"}, "float")
-    for name in ("fabs", "sqrt", "exp2", "log2"):
+    for name in ("fabs", "sqrt", "exp2", "log2", "floor", "ceil", "rint"):
         yield _intrinsic(name, name, _UNARY, "float")
+    yield _intrinsic("ftrunc", "trunc", _UNARY, "float")
+    yield _intrinsic("copysign", "copysign", _BINARY, "float")
     yield OpDef("fneg", _UNARY, _SAME, "$out = fneg ${a.type} $a", _FLOAT)
     for name, where, predicates in (
-        ("icmp", _INT, ("eq", "ne", "slt", "sle", "sgt", "sge")),
+        ("icmp", _INT, ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")),
         ("fcmp", _FLOAT, ("oeq", "une", "olt", "ole", "ogt", "oge")),
     ):
         llvm = f"$out = {name} $predicate ${{a.type}} $a, $b"
@@ -56,6 +63,21 @@ def _arithmetic() -> Iterator[OpDef]:
     )
 
 
+def _approximations() -> Iterator[OpDef]:
+    """Each is one instruction on a GPU, which its dialect names. These templates are exact."""
+    root = "call float @llvm.sqrt.f32(float $a)"
+    radians = "$tmp = fmul float $a, 0x401921FB60000000\n"
+    for name, llvm in {
+        "approx_log2": "$out = call float @llvm.log2.f32(float $a)",
+        "approx_sqrt": f"$out = {root}",
+        "approx_rsqrt": f"$tmp = {root}\n$out = fdiv float 1.0, $tmp",
+        "approx_reciprocal": "$out = fdiv float 1.0, $a",
+        "approx_sin": radians + "$out = call float @llvm.sin.f32(float $tmp)",
+        "approx_cos": radians + "$out = call float @llvm.cos.f32(float $tmp)",
+    }.items():
+        yield OpDef(name, {"a": "f32"}, {"out": "f32"}, llvm)
+
+
 def _conversions() -> Iterator[OpDef]:
     for name, source, result, rules in (
         ("sext", "int", "int", ("same_shape", "wider")),
@@ -64,11 +86,17 @@ def _conversions() -> Iterator[OpDef]:
         ("fpext", "float", "float", ("same_shape", "wider")),
         ("fptrunc", "float", "float", ("same_shape", "narrower")),
         ("sitofp", "int", "float", ("same_shape",)),
+        ("uitofp", "int", "float", ("same_shape",)),
         ("fptosi", "float", "int", ("same_shape",)),
         ("bitcast", "number", "number", ("same_bits",)),
     ):
         llvm = f"$out = {name} ${{a.type}} $a to ${{out.type}}"
         yield OpDef(name, _UNARY, {"out": "U"}, llvm, {"T": source, "U": result}, rules=rules)
+    for name in ("fptosi", "fptoui"):
+        callee = f"@llvm.{name}.sat.${{out.suffix}}.${{a.suffix}}"
+        llvm = f"$out = call ${{out.type}} {callee}(${{a.type}} $a)"
+        where = {"T": "float", "U": "int"}
+        yield OpDef(f"{name}_sat", _UNARY, {"out": "U"}, llvm, where, rules=("same_shape",))
 
 
 def _vectors() -> Iterator[OpDef]:
@@ -197,6 +225,18 @@ _CONST = OpDef("const", {}, _SAME, None, {"T": "number"}, {"value": "int"}, ("co
 _DOCS = {
     "const": "A vector has the value in every element. A float's value is its bit pattern.",
     "exp2": "Good to about 22 bits. A subnormal fp32 result becomes 0.",
+    "leading_zeros": "Of 0, it is the number of bits.",
+    "fptosi": "Rounds towards zero. It is undefined for NaN and past the integer's range.",
+    "fptosi_sat": "Rounds towards zero, and clamps to the integer's range. NaN gives 0.",
+    "fptoui_sat": "As `fptosi_sat`, to an unsigned integer.",
+    **{
+        f"approx_{name}": "Good to about 22 bits. A subnormal number may count as 0."
+        for name in ("log2", "sqrt", "rsqrt", "reciprocal")
+    },
+    **{
+        f"approx_{name}": "Of an angle in turns. It is within 2**-20 for up to half a turn."
+        for name in ("sin", "cos")
+    },
     "shared_alloc": "Shared memory, for the whole kernel.",
     "window": "2**31 - 16 bytes of global memory, at an address that a whole wave shares.",
     "window_load": "Zeros unless the window is enabled and the mask is true. The immediate is "
@@ -253,6 +293,7 @@ CORE_OPS: Mapping[str, OpDef] = {
     for group in (
         [_CONST],
         _arithmetic(),
+        _approximations(),
         _conversions(),
         _vectors(),
         _memory(),

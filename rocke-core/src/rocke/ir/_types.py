@@ -35,7 +35,11 @@ class _Interned(metaclass=_Interning):
 
 @frozen(eq=False, repr=False)
 class Scalar(_Interned):
-    """An integer (signed, two's complement; `i1` is a truth value) or an IEEE-style float."""
+    """An integer (two's complement; `i1` is a truth value) or an IEEE-style float.
+
+    Only the language's values have the unsigned types. In the IR they are the signed ones, and the
+    op says how it reads its operands.
+    """
 
     name: str
     kind: Literal["int", "float"]
@@ -45,6 +49,10 @@ class Scalar(_Interned):
     @property
     def bytes(self) -> int:
         return self.bits // 8
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.name[0] == "u"
 
     def __repr__(self) -> str:
         return self.name
@@ -102,6 +110,13 @@ f32 = Scalar("f32", "float", 32, "float")
 f64 = Scalar("f64", "float", 64, "double")
 SCALARS = {scalar.name: scalar for scalar in (i1, i8, i16, i32, i64, f16, bf16, f32, f64)}
 
+u8 = Scalar("u8", "int", 8, "i8")
+u16 = Scalar("u16", "int", 16, "i16")
+u32 = Scalar("u32", "int", 32, "i32")
+u64 = Scalar("u64", "int", 64, "i64")
+_UNSIGNED = {i8: u8, i16: u16, i32: u32, i64: u64}
+_SIGNED = {unsigned: signed for signed, unsigned in _UNSIGNED.items()}
+
 global_ptr = Pointer("global")
 shared_ptr = Pointer("shared")
 tensor_map_ptr = Pointer("tensor_map")
@@ -130,6 +145,19 @@ def element_of(type: Type) -> Scalar | None:
 def with_element(type: Type, element: Scalar) -> Scalar | Vector:
     """The type of the same shape with other elements."""
     return Vector(element, type.length) if isinstance(type, Vector) else element
+
+
+@functools.cache
+def signed(type: Type) -> Any:
+    """The type that stands for this one in the IR. Only unsigned integers change."""
+    element = element_of(type)
+    return with_element(type, _SIGNED[element]) if element in _SIGNED else type
+
+
+def unsigned(type: Type) -> Any:
+    """The type with unsigned integers in place of signed ones."""
+    element = element_of(type)
+    return with_element(type, _UNSIGNED[element]) if element in _UNSIGNED else type
 
 
 def wrap(value: int, scalar: Scalar) -> int:

@@ -62,7 +62,7 @@ class _Verifier:
         self.found: list[Diagnostic] = []
         self._ops, self._traced = ops, traced
         self._visible: set[SSAValue] = set()
-        self._defined: set[SSAValue] = set()
+        self._defined: dict[SSAValue, Location | None] = {}
         self._count = 0
 
     def kernel(self, kernel: KernelDef) -> list[Diagnostic]:
@@ -93,6 +93,7 @@ class _Verifier:
         self, arguments: Sequence[SSAValue], ops: Sequence[Op], parent: Op | None, depth: int
     ) -> None:
         self._define(arguments, "an argument", self._count, None)
+        self._defined.update(dict.fromkeys(arguments, parent.location if parent else None))
         for op in ops:
             if len(self.found) >= _MAX_FAULTS:
                 return
@@ -113,12 +114,18 @@ class _Verifier:
         for value in values:
             if value in self._defined:
                 self.found.append(Diagnostic(f"{what} is defined twice", index, at))
-            self._defined.add(value)
+            self._defined[value] = at
             self._visible.add(value)
 
     def _check(self, op: Op, ends: Op | None, depth: int) -> None:
         for position, operand in enumerate(op.operands):
             if operand not in self._visible:
+                if self._traced and (made := self._defined.get(operand)):
+                    raise IRError(
+                        f"this uses a value that {made} made in the body of a loop or a branch "
+                        "that has ended; return it from the body, as part of the loop's state or "
+                        "as the branch's result"
+                    )
                 why = "in a region that has ended" if operand in self._defined else "nowhere above"
                 raise IRError(f"{op.name}: operand {position} is defined {why}")
         if op.name == "yield":

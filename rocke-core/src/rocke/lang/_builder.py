@@ -7,6 +7,7 @@ import contextlib
 from rocke._errors import IRError
 from rocke._fork import no_fork
 from rocke.ir import KernelDef, Parameter, SSAValue, Type
+from rocke.ir._types import signed
 from rocke.ir._verify import require_valid
 from rocke.lang._operands import require_fresh_operands
 from rocke.lang._ordering import order_accesses
@@ -37,12 +38,15 @@ class KernelBuilder:
         self._name, self._target = name, target
         self._tracer = Tracer(threads, target)
         self._parameters: list[Parameter] = []
+        self._unsigned: frozenset[str] = frozenset()
         self._kernel: KernelDef | None = None
 
     def parameter(self, name: str, type: Type) -> Value:
         """Add an argument."""
-        self._parameters.append(Parameter(name, SSAValue(require_type(type))))
-        return Value(self._parameters[-1].value)
+        self._parameters.append(Parameter(name, value := SSAValue(signed(require_type(type)))))
+        if value.type is not type:
+            self._unsigned |= {name}
+        return Value(value, type)
 
     @property
     def kernel(self) -> KernelDef:
@@ -61,7 +65,7 @@ class KernelBuilder:
         self._exits.close()
         if error_type is None:
             parameters, ops = tuple(self._parameters), tuple(self._tracer.blocks[0])
-            kernel = KernelDef(self._name, self._tracer.threads, parameters, ops)
+            kernel = KernelDef(self._name, self._tracer.threads, parameters, ops, self._unsigned)
             kernel = order_accesses(place_scratch(kernel, self._tracer), self._tracer)
             require_valid(kernel, self._tracer.ops, traced=True)
             if self._target:

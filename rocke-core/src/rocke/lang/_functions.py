@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from rocke.ir import Pointer, Scalar, Vector, i1, i32
 from rocke.ir._types import element_of, with_element
 from rocke.lang._footprint import Footprint, Origin
-from rocke.lang._lifting import elementwise, of_one_type
+from rocke.lang._lifting import elementwise, of_one_type, with_several_results
 from rocke.lang._tracer import fail, tracer
 from rocke.lang._value import (
     Value,
@@ -82,25 +82,6 @@ def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:
     return arithmetic(None, "fma", a, b, c)
 
 
-@elementwise
-def exp2(a: Value) -> Value:
-    """By the hardware's approximation, which is good to about 22 bits. Subnormals become 0."""
-    if isinstance(traced(a, "an exponent").type, Vector):
-        return vector([exp2(item) for item in a])
-    return compute("exp2", a)
-
-
-@elementwise
-def log2(a: Value) -> Value:
-    """By the hardware's approximation, which is good to about 22 bits."""
-    return compute("log2", a)
-
-
-@elementwise
-def sqrt(a: Value) -> Value:
-    return compute("sqrt", a)
-
-
 def narrow_finite(a: Value, dtype: Scalar) -> Value:
     """`a.to(dtype)` for a vector of f32, but a tie may round either way, and a NaN may be lost.
 
@@ -113,10 +94,13 @@ def narrow_finite(a: Value, dtype: Scalar) -> Value:
     return vector(words).bitcast(Vector(dtype, a.length))
 
 
+@of_one_type
 def ceil_div(a: Value, b: Value | int) -> Value:
+    """`a / b` rounded up, for integers of which `b` is positive."""
     return (a + (b - 1)) // b
 
 
+@with_several_results
 def divmod_unsigned(a: Value, b: Value | int) -> tuple[Value, Value]:
     """`divmod` for operands that are not negative, which is cheaper."""
     quotient = arithmetic("udiv", None, a, b)

@@ -70,3 +70,19 @@ def elementwise(function: Callable[..., Any], alike: slice = slice(0)) -> Elemen
 def of_one_type(function: Callable[..., Any]) -> Elementwise:
     """`elementwise`, for a function whose operands all have one type."""
     return elementwise(function, slice(None))
+
+
+class SeveralResults(Protocol):
+    """An `Elementwise` function that gives a tuple."""
+
+    @overload
+    def __call__(self, a: _Tile, /, *operands: Any) -> tuple[_Tile, ...]: ...
+    @overload
+    def __call__(self, a: Any, b: _Tile, /, *operands: Any) -> tuple[_Tile, ...]: ...
+    @overload
+    def __call__(self, *operands: Any) -> tuple[Value, ...]: ...
+
+
+def with_several_results(function: Callable[..., Any]) -> SeveralResults:
+    """`elementwise`, for a function that gives a tuple."""
+    return cast(SeveralResults, elementwise(function))

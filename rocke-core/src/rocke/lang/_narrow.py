@@ -11,58 +11,84 @@ Without them it takes integer arithmetic, which gives the same bytes but for a N
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from typing import TypeVar, cast
 
-from rocke._dtypes import FLOAT4_PAIRS, FLOAT8, POWERS_OF_TWO, Float8, dtype_name, scalar_type
-from rocke.ir import Scalar, Vector, bf16, f16, f32, i8, i16, i32
-from rocke.ir._types import with_element
+from rocke._dtypes import FLOAT8, POWERS_OF_TWO, Float8, dtype_name, scalar_type
+from rocke.ir import Scalar, Vector, f16, f32, i8, i16, i32
+from rocke.ir._types import signed, with_element
 from rocke.lang._functions import maximum, minimum, vector, where
+from rocke.lang._lifting import Liftable, elementwise
+from rocke.lang._math import rint
+from rocke.lang._packed import ROUNDER, exactly, pack, packed_name, unpack
 from rocke.lang._tracer import fail, tracer
 from rocke.lang._value import Value, compute, traced
 
-_ROUNDER = 1.5 * 2**23
-"""Added to a small fp32, it rounds that to the nearest integer."""
+Stored = TypeVar("Stored", bound="Value | Liftable")
 
 
-def decode(stored: Value, dtype: object, to: Scalar = f32) -> Value:
-    """A scalar or a vector as a tensor of `dtype` holds it, as the float type `to`.
+def decode(stored: Stored, dtype: object, to: Scalar = f32) -> Stored:
+    """A scalar, a vector or a tile as a tensor of `dtype` holds it, as the type `to`.
 
-    The 8-bit floats and int8 are exact in f32, f16 and bf16.
+    The 8-bit floats and int8 are exact in f32, f16 and bf16. So are `"uint4"`, `"int4"` and
+    `"fp4"`, of which n bytes give a vector of 2n numbers, with each byte's low half first. Those
+    three take no tile. Bytes may be i8 or u8.
     """
-    name = dtype_name(dtype)
-    if traced(stored, "what is decoded").dtype != scalar_type(name):
-        fail(f"{name} is kept as {scalar_type(name)}, not as {stored.dtype}")
-    if name == FLOAT4_PAIRS:
-        fail(f"only a matrix instruction reads {name}")
+    if packed := packed_name(dtype):
+        return cast(Stored, unpack(_no_tile(stored, packed), packed, to))
+    lifted = elementwise(functools.partial(_decode, name=dtype_name(dtype), to=to))
+    return cast(Stored, lifted(stored))
+
+
+def encode(value: Stored, dtype: object, *, in_range: bool = False) -> Stored:
+    """A scalar, a vector or a tile of f32 as a tensor of `dtype` holds it, rounded to nearest even.
+
+    For integers and floats of under 16 bits it is first clamped to the finite range, unless
+    `in_range` promises that it lies there. A NaN stays one, or becomes any number in a type that
+    has none. For `"uint4"`, `"int4"` and `"fp4"`, a vector of 2n numbers of any type gives n bytes.
+    """
+    if packed := packed_name(dtype):
+        return cast(Stored, pack(_no_tile(value, packed), packed))
+    lifted = elementwise(functools.partial(_encode, name=dtype_name(dtype), in_range=in_range))
+    return cast(Stored, lifted(value))
+
+
+def _no_tile(value: object, name: str) -> Value:
+    if isinstance(value, Liftable):
+        fail(f"a byte of {name} holds two numbers, so convert a tile's vectors, and not the tile")
+    return traced(value, f"what is converted to or from {name}")
+
+
+def _decode(stored: Value, name: str, to: Scalar) -> Value:
+    kept = scalar_type(name)
+    if signed(traced(stored, "what is decoded").dtype) != signed(kept):
+        fail(f"{name} is kept as {kept}, not as {stored.dtype}")
+    stored = stored.to(kept)
     if name == POWERS_OF_TWO:
         return _power_of_two(stored).to(to)
     if name not in FLOAT8:
         return stored.to(to)
     ops = (f"decode_{name}_{wide}" for wide in (to, f32, f16))
     if op := next(filter(tracer().ops.__contains__, ops), None):
-        return _exactly(_in_fours(stored, lambda four: compute(op, four.bitcast(i32))), to)
+        return exactly(_in_fours(stored, lambda four: compute(op, four.bitcast(i32))), to)
     form = FLOAT8[name]
-    return _as_half(stored, form) if to == f16 else _exactly(_decoded(stored, form), to)
+    return _as_half(stored, form) if to == f16 else exactly(_decoded(stored, form), to)
 
 
-def encode(value: Value, dtype: object, *, in_range: bool = False) -> Value:
-    """A scalar or a vector of f32 as a tensor of `dtype` holds it, rounded to nearest even.
-
-    For the 8-bit floats and int8 it is first clamped to the finite range, unless `in_range`
-    promises that it lies there. A NaN stays one, or in int8 becomes any number.
-    """
-    name = dtype_name(dtype)
+def _encode(value: Value, name: str, in_range: bool) -> Value:
     if traced(value, "what is encoded").dtype != f32:
         fail(f"only f32 is encoded, not {value.dtype}; convert it with .to(f32)")
-    if name in (FLOAT4_PAIRS, POWERS_OF_TWO):
-        fail(f"a kernel cannot round to {name}")
+    if name == POWERS_OF_TWO:
+        fail(f"a kernel cannot round to {name}; rocke.parts.mx_scale gives such a scale")
     if name == "int8":
         inside = value if in_range else minimum(maximum(value, -128), 127)
         # The sum's low byte is the result, but CUDA 13.0 converts a float that is stored as a byte.
-        return (inside + _ROUNDER - _ROUNDER).to(i32).to(i8)
+        whole = inside + ROUNDER - ROUNDER
+        return compute("fptosi", whole, type=with_element(whole.type, i32)).to(i8)
     if name not in FLOAT8:
-        return value.to(scalar_type(name))
+        return (rint(value) if "int" in name else value).to(scalar_type(name))
     form, op = FLOAT8[name], f"encode_clamped_{name}"
     if op not in tracer().ops:
         op = f"encode_{name}"
@@ -88,13 +114,6 @@ def _in_fours(value: Value, convert: Callable[[Value], Value]) -> Value:
     halves = range(half), [min(at, count - 1) for at in range(half, 2 * half)]
     low, high = (_in_fours(value.pick(indices), convert) for indices in halves)
     return low.pick(range(count), then=high)
-
-
-def _exactly(value: Value, to: Scalar) -> Value:
-    """A bf16 is the upper half of an fp32, and where that is all of it, nothing needs rounding."""
-    if to != bf16 or value.dtype == bf16:
-        return value.to(to)
-    return _as((_as(value.to(f32), i32) >> 16).to(i16), bf16)
 
 
 def _power_of_two(stored: Value) -> Value:

@@ -52,7 +52,7 @@ def rebuild(like: State, values: Sequence[SSAValue]) -> State:
 
 def _rebuild(like: Any, values: Iterator[SSAValue]) -> Any:
     if isinstance(like, Value):
-        return Value(next(values))
+        return Value(next(values), like.type)
     old = _parts(like) or {}
     new = {key: _rebuild(part, values) for key, part in old.items()}
     if all(new[key] is part for key, part in old.items()):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -22,8 +24,11 @@ from rocke.ir import (
     i16,
     i32,
     i64,
+    u8,
+    u16,
+    u32,
 )
-from rocke.ir._types import element_of, with_element, wrap
+from rocke.ir._types import element_of, signed, unsigned, with_element, wrap
 from rocke.lang._tracer import fail, tracer
 
 _Type = TypeVar("_Type", bound=Type)
@@ -32,17 +37,40 @@ _Type = TypeVar("_Type", bound=Type)
 _NUMBER = (int, float, np.generic, numbers.Real)
 _INTEGER = (int, np.bool_, numbers.Integral)
 
+_FOR_UNSIGNED = {"ashr": "lshr", "truncdiv": "udiv", "min": "umin", "max": "umax"}
+_UFUNCS = {
+    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow",
+    "floor_divide": "floordiv", "remainder": "mod", "left_shift": "lshift", "right_shift": "rshift",
+    "bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor", "less": "lt", "greater": "gt",
+    "less_equal": "le", "greater_equal": "ge", "equal": "eq", "not_equal": "ne",
+}  # fmt: skip
+"""NumPy's names for Python's operators."""
+
 
 def emit(
     name: str, /, *operands: Value, type: Type | None = None, **attributes: Attribute
 ) -> tuple[Value, ...]:
     """Add any declared op. `type` is the result's, where the operands do not fix it."""
+    given = None if type is None else signed(require_type(type))
+    has_unsigned = given is not type
     for operand in operands:
         if not isinstance(operand, Value):
             traced(operand, f"an operand of {name}")
-    given = None if type is None else require_type(type)
+        if operand.type is not operand.ssa.type:
+            has_unsigned = True
     results = tracer().emit(name, [operand.ssa for operand in operands], given, attributes)
-    return tuple(map(Value, results))
+    if not has_unsigned:
+        return tuple(map(Value, results))
+
+    # A result is unsigned if its type variable stands for an unsigned type.
+    declared = tracer().ops[name]
+    bound = dict(zip(declared.operands.values(), (x.type for x in operands), strict=True))
+    variables = (x.removeprefix("element(").removesuffix(")") for x in declared.results.values())
+    sources = (bound.get(variable, type) if len(variable) == 1 else None for variable in variables)
+    return tuple(
+        Value(result, unsigned(result.type) if source and signed(source) is not source else None)
+        for result, source in zip(results, sources, strict=True)
+    )
 
 
 def compute(
@@ -70,7 +98,7 @@ def const(number: float, type: Type) -> Value:
         fail(f"{number!r} is no {element}; convert the other operand with .to(f32)")
     elif not -(2 ** (element.bits - 1)) <= (pattern := int(number)) < 2**element.bits:
         fail(f"{number} does not fit in {element}; convert the other operand with .to(i64)")
-    return Value(tracer().constant(type, wrap(pattern, element)))
+    return Value(tracer().constant(signed(type), wrap(pattern, element)), type)
 
 
 def _float_bits(number: float, type: Scalar) -> int:
@@ -100,7 +128,7 @@ def as_value(operand: Value | float, type: Type) -> Value:
 
 def unify(*operands: Value | float, as_bits: bool = False) -> list[Value]:
     """The operands as values of one type. Nothing is converted silently."""
-    types = [operand.ssa.type for operand in operands if isinstance(operand, Value)]
+    types = [operand.type for operand in operands if isinstance(operand, Value)]
     if not types:
         fail(f"the type of {operands} is unknown; make one of them with const()")
     type = types[0]
@@ -111,10 +139,12 @@ def unify(*operands: Value | float, as_bits: bool = False) -> list[Value]:
     values = [as_value(operand, type) for operand in operands]
     if not as_bits and (element := element_of(type)) and element.kind == "int" and element != i1:
         for number in operands:
-            if not isinstance(number, Value) and number >= 1 << element.bits - 1:
+            if isinstance(number, Value):
+                continue
+            if number < 0 if element.is_unsigned else number >= 1 << element.bits - 1:
                 fail(f"{number} does not fit in {element}; convert the other operand with .to(i64)")
     for value in values:
-        if value.ssa.type is not type:
+        if value.type is not type:
             fail(f"cannot mix {type} and {value.type}; convert one with .to()")
     return values
 
@@ -128,7 +158,10 @@ def arithmetic(for_ints: str | None, for_floats: str | None, *operands: Value | 
     if name is None:
         hint = "; use // or convert with .to(f32)" if for_floats == "fdiv" else ""
         fail(f"{for_ints or for_floats} is not defined for {values[0].type}{hint}")
-    return Value(*tracer().emit(name, [value.ssa for value in values], None, {}))
+    if dtype.is_unsigned:
+        name = _FOR_UNSIGNED.get(name, name)
+    (result,) = tracer().emit(name, [value.ssa for value in values], None, {})
+    return Value(result, values[0].type)
 
 
 _Operator = Callable[["Value", "Value | float"], "Value"]
@@ -151,7 +184,9 @@ def _operators(for_ints: str | None, for_floats: str | None = None) -> tuple[_Op
 def _byte_count(count: Value | float) -> Value:
     if not isinstance(count, Value):
         return const(count, i32 if abs(count) < 2**31 else i64)
-    return count.to(i32) if count.type in (i1, i8, i16) else count
+    if count.type is u32:
+        return count.to(i64)
+    return count.to(i32) if count.type in (i1, i8, i16, u8, u16) else count
 
 
 def _comparison(for_ints: str, for_floats: str) -> Any:
@@ -162,27 +197,32 @@ def _comparison(for_ints: str, for_floats: str) -> Any:
             return compute("fcmp", *unify(self, other), predicate=for_floats)
         if self.dtype == i1 and for_ints not in ("eq", "ne"):
             fail("truth values have no order; convert them with .to(i32)")
-        return compute("icmp", *unify(self, other), predicate=for_ints)
+        predicate = for_ints.replace("s", "u") if self.dtype.is_unsigned else for_ints
+        return compute("icmp", *unify(self, other), predicate=predicate)
 
     return compare
+
+
+def _math() -> Any:
+    """The operators that are more than a few ops lie in a module that imports this one."""
+    return importlib.import_module("rocke.lang._math")
 
 
 class Value:
     """A value that each thread computes. Operators add ops to the kernel being built.
 
     Python numbers take the other operand's type. `//` and `%` round down, as in Python. Adding to
-    a pointer counts bytes.
+    a pointer counts bytes. Integers wrap round, and `>>` keeps the sign of a signed one.
+
+    Attributes:
+        type: That of `ssa`, or its unsigned counterpart.
     """
 
-    __slots__ = ("ssa",)
-    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to these operators
+    __slots__ = ("ssa", "type")
 
-    def __init__(self, ssa: SSAValue) -> None:
+    def __init__(self, ssa: SSAValue, type: Type | None = None) -> None:
         self.ssa = ssa
-
-    @property
-    def type(self) -> Type:
-        return self.ssa.type
+        self.type: Type = type or ssa.type
 
     @property
     def dtype(self) -> Scalar:
@@ -199,7 +239,32 @@ class Value:
         return f"<Value {self.type}>"
 
     def __bool__(self) -> NoReturn:
-        fail("a traced value has no truth in Python; use where(), when() or branch(), and & | ~")
+        fail(
+            "a traced value has no truth in Python; use where(), when() or branch(), and & | ~, "
+            "and maximum() and minimum() in place of max() and min()"
+        )
+
+    def __float__(self) -> NoReturn:
+        fail(
+            "a traced value is not known in Python; convert it with .to(f32), and use "
+            "rocke.lang's functions, such as exp(), in place of math's"
+        )
+
+    def __int__(self) -> NoReturn:
+        fail("a traced value is not known in Python; convert it with .to(i32)")
+
+    def __round__(self, digits: int | None = None) -> NoReturn:
+        fail("a traced value is not known in Python; use rint() in place of round()")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy calls this for its functions, and for an operator with its scalar on the left."""
+        name = ufunc.__name__
+        if name not in _UFUNCS or method != "__call__" or options:
+            fail(f"np.{name} cannot take a traced value; use an operator or rocke.lang's function")
+        if any(isinstance(x, np.ndarray) and x.ndim for x in inputs):
+            fail("a NumPy array cannot be an operand in a kernel; pass it in, and load from it")
+        plain = (x.item() if isinstance(x, np.generic | np.ndarray) else x for x in inputs)
+        return getattr(operator, _UFUNCS[name])(*plain)
 
     def __index__(self) -> NoReturn:
         fail("a traced value is not known in Python; use loop() in place of range()")
@@ -225,32 +290,55 @@ class Value:
         return compute("fneg", self) if self.dtype.kind == "float" else 0 - self
 
     def __abs__(self) -> Value:
+        if self.dtype.is_unsigned:
+            return self
         is_float = self.dtype.kind == "float"
         return compute("fabs", self) if is_float else compute("max", self, -self)
 
     def __invert__(self) -> Value:
         return self ^ -1
 
-    def __floordiv__(self, divisor: Value | int) -> Value:
+    def __floordiv__(self, divisor: Value | float) -> Value:
+        if not isinstance(divisor, (Value, _NUMBER)):
+            return NotImplemented
+        if self.dtype.kind == "float":
+            return _math().float_divmod(self, divisor)[0]  # type: ignore[no-any-return]
         if isinstance(divisor, int) and divisor == 0:
             fail("division by zero")
         if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
             return self >> divisor.bit_length() - 1
         quotient = arithmetic("truncdiv", None, self, divisor)
+        if self.dtype.is_unsigned:
+            return quotient
         remainder = self - quotient * divisor
         return quotient - ((remainder != 0) & ((remainder ^ divisor) < 0)).to(self.dtype)
 
-    def __mod__(self, divisor: Value | int) -> Value:
+    def __mod__(self, divisor: Value | float) -> Value:
+        if not isinstance(divisor, (Value, _NUMBER)):
+            return NotImplemented
+        if self.dtype.kind == "float":
+            return _math().float_divmod(self, divisor)[1]  # type: ignore[no-any-return]
         return self - self // divisor * divisor
 
-    def __rfloordiv__(self, dividend: int) -> Value:
-        return const(dividend, self.type) // self
+    def __rfloordiv__(self, dividend: float) -> Value:
+        return unify(dividend, self)[0] // self
 
-    def __rmod__(self, dividend: int) -> Value:
-        return const(dividend, self.type) % self
+    def __rmod__(self, dividend: float) -> Value:
+        return unify(dividend, self)[0] % self
+
+    def __pow__(self, exponent: Value | float) -> Value:
+        if not isinstance(exponent, (Value, _NUMBER)):
+            return NotImplemented
+        return _math().power(self, exponent)  # type: ignore[no-any-return]
+
+    def __rpow__(self, base: float) -> Value:
+        return _math().power(base, self)  # type: ignore[no-any-return]
 
     def to(self, dtype: Scalar) -> Value:
-        """Convert. Floats round to nearest even, or towards zero to integers. True is 1."""
+        """Converts it. Floats round to nearest even, integers wrap round, and True is 1.
+
+        A float becomes an integer by rounding towards zero and clamping to the range. NaN gives 0.
+        """
         source = self.dtype
         if not isinstance(dtype, Scalar):
             fail(f"{dtype!r} is not a scalar type; use one from rocke.ir, such as f32")
@@ -260,19 +348,28 @@ class Value:
             return self != 0
         if source == i1 and dtype.kind == "float":
             return self.to(i32).to(dtype)
-        if source.kind != dtype.kind:
-            name = "sitofp" if source.kind == "int" else "fptosi"
+        if source.kind == dtype.kind == "int":
+            if source.bits == dtype.bits:
+                return self.bitcast(with_element(self.type, dtype))
+            widen = "zext" if source == i1 or source.is_unsigned else "sext"
+            name = "trunc" if dtype.bits < source.bits else widen
         elif source.kind == "int":
-            name = "trunc" if dtype.bits < source.bits else "zext" if source == i1 else "sext"
-        elif source.bits == dtype.bits:
+            name = "uitofp" if source.is_unsigned else "sitofp"
+        elif source.bits == 16 and (dtype.kind == "int" or dtype.bits == 16):
             return self.to(f32).to(dtype)
+        elif dtype.kind == "int":
+            name = "fptoui_sat" if dtype.is_unsigned else "fptosi_sat"
         else:
             name = "fptrunc" if dtype.bits < source.bits else "fpext"
         return compute(name, self, type=with_element(self.type, dtype))
 
     def bitcast(self, type: Type) -> Value:
         """The same bits as another type."""
-        return self if type == self.type else compute("bitcast", self, type=type)
+        if type is self.type:
+            return self
+        if signed(require_type(type)) is self.ssa.type:
+            return Value(self.ssa, type)
+        return compute("bitcast", self, type=type)
 
     def __getitem__(self, index: int) -> Value:
         """An element of a vector."""

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from rocke.ir import f32
-from rocke.lang import Value, exp2, fma, log2, sqrt, vector, where
+from rocke.lang import Value, exp2, fma, log2, sqrt, where
 
 _LOG2_E = math.log2(math.e)
 
@@ -85,8 +85,8 @@ OPERATIONS: Mapping[str, Callable[..., Value]] = {
     "where": lambda condition, a, b: where(condition != 0, a, b),
     "minimum": lambda a, b: where((a < b) | (a != a), a, b),
     "maximum": lambda a, b: where((a > b) | (a != a), a, b),
-    "sqrt": lambda x: vector([sqrt(item) for item in x]),
-    "log": lambda x: vector([log2(item) for item in x]) * math.log(2),
+    "sqrt": lambda x: sqrt(x, precise=True),
+    "log": lambda x: log2(x, precise=True) * math.log(2),
     "exp": lambda x: exp2(x * _LOG2_E),
     "tanh": _tanh,
     "erf": _erf,
