@@ -48,6 +48,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "cuTensorMapEncodeTiled": [c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4],
     "cuPointerGetAttribute": [c_void_p, c_int, c_uint64],
     "cuStreamSynchronize": [c_void_p],
+    "cuStreamIsCapturing": [c_void_p, POINTER(c_int)],
     "cuEventCreate": [_HANDLE, c_uint],
     "cuEventDestroy_v2": [c_void_p],
     "cuEventRecord": [c_void_p, c_void_p],
@@ -244,6 +245,10 @@ class CudaDevice:
 
     def synchronize(self, stream: int) -> None:
         self._cuda.call("cuStreamSynchronize", stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        self._cuda.call("cuStreamIsCapturing", stream, byref(status := c_int()))
+        return bool(status.value)
 
     def time(self, launch: Callable[[], None], stream: int) -> float:
         event = functools.partial(self._cuda.owned, "cuEventCreate", "cuEventDestroy_v2", 0)

@@ -195,6 +195,13 @@ class HipDevice:
     def synchronize(self, stream: int) -> None:
         self._hip.call("hipStreamSynchronize", stream)
 
+    def is_capturing(self, stream: int) -> bool:
+        # An emulator's library has no graphs, and need not have the function.
+        ask, capture = getattr(self._hip.unchecked, "hipStreamIsCapturing", None), c_int()
+        if ask and (status := ask(c_void_p(stream), byref(capture))):
+            self._hip.fail("hipStreamIsCapturing", status)
+        return bool(capture.value)
+
     def time(self, launch: Callable[[], None], stream: int) -> float:
         with self._event() as start, self._event() as end:
             self._hip.call("hipEventRecord", start, stream)

@@ -14,6 +14,7 @@ from rocke._errors import (
     ArgumentError,
     BundleError,
     CompileError,
+    DeviceAssertionError,
     IRError,
     LaunchError,
     PluginError,
@@ -27,7 +28,12 @@ from rocke.ir import KernelDef
 
 if _typing.TYPE_CHECKING:
     from rocke._bundle import Bundle, build_bundle, open_bundle, warm_up
-    from rocke._compile._compiler import compile_kernel, default_flavor, lower_kernel_to_llvm
+    from rocke._compile._compiler import (
+        compile_kernel,
+        compile_stages,
+        default_flavor,
+        lower_kernel_to_llvm,
+    )
     from rocke._compile._lowering import serialize_for_engine
     from rocke._dispatch._ranges import RequestRange
     from rocke._dispatch._run import run
@@ -39,11 +45,11 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "ArgumentError", "Bundle", "BundleError", "Choice", "CompileError", "CompiledKernel",
-    "Emulation", "IRError", "KernelDef", "LaunchError", "Plan", "PluginError", "RequestRange",
-    "RockeError", "SpecError", "UnsupportedError", "Verdict", "build_bundle", "compile_kernel",
-    "default_flavor", "dispatch", "emulate", "families", "get_device_arch", "get_target",
-    "lower_kernel_to_llvm", "open_bundle", "run", "serialize_for_engine", "serve", "targets",
-    "warm_up",
+    "DeviceAssertionError", "Emulation", "IRError", "KernelDef", "LaunchError", "Plan",
+    "PluginError", "RequestRange", "RockeError", "SpecError", "UnsupportedError", "Verdict",
+    "build_bundle", "compile_kernel", "compile_stages", "default_flavor", "dispatch", "emulate",
+    "families", "get_device_arch", "get_target", "lower_kernel_to_llvm", "open_bundle", "run",
+    "serialize_for_engine", "serve", "targets", "warm_up",
 ]  # fmt: skip
 
 # What dispatch does not need is loaded when it is first asked for.
@@ -51,7 +57,12 @@ _LATER = {
     "_bundle": ("Bundle", "build_bundle", "open_bundle", "warm_up"),
     "_dispatch._ranges": ("RequestRange",),
     "_runtime._kernel": ("CompiledKernel",),
-    "_compile._compiler": ("compile_kernel", "default_flavor", "lower_kernel_to_llvm"),
+    "_compile._compiler": (
+        "compile_kernel",
+        "compile_stages",
+        "default_flavor",
+        "lower_kernel_to_llvm",
+    ),
     "_compile._lowering": ("serialize_for_engine",),
     "_runtime._plan": ("Plan",),
     "_dispatch._run": ("run",),

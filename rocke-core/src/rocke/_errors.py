@@ -40,6 +40,10 @@ class LaunchError(RockeError):
     """No device can run a kernel, or the driver reported a failure."""
 
 
+class DeviceAssertionError(RockeError, AssertionError):
+    """A kernel's `debug_assert` failed. What the launch has written is not to be relied on."""
+
+
 class BundleError(RockeError):
     """A bundle is missing, damaged, of a later version, or for other GPUs."""
 

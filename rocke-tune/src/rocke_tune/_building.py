@@ -38,6 +38,7 @@ class Binary:
     threads: int
     parameters: tuple[tuple[str, Type], ...]
     code: bytes
+    debug_sites: str
     llvm_ir: str
     ops: frozenset[str]
 
@@ -62,6 +63,7 @@ def _build(family_name: str, arch: str, spec: Any, *, compute_units: int, is_tim
                     threads=compiled.threads,
                     parameters=compiled.parameters,
                     code=compiled.binary,
+                    debug_sites=compiled.debug_sites,
                     llvm_ir=compiled.llvm_ir,
                     ops=frozenset(op.name for op in kernel.walk()),
                 )
@@ -140,6 +142,7 @@ class Workshop:
                 threads=each.threads,
                 parameters=each.parameters,
                 binary=each.code,
+                debug_sites=each.debug_sites,
                 origin=_Origin(each.llvm_ir, self.target),
             )
             for each in self.binaries(point)

@@ -24,6 +24,7 @@ from rocke._compile._compiler import compile_kernel
 from rocke._compile._counts import shared_spec
 from rocke._compile._lowering import prepare
 from rocke._compile._workers import precompile
+from rocke._debug_sites import description_of, read_sites
 from rocke._dispatch._choice import Choice, family_of
 from rocke._errors import ArgumentError, BundleError
 from rocke._runtime._devices import get_target
@@ -114,6 +115,11 @@ class _Files:
         (root / self._folder).mkdir()
 
     def add(self, kernel: KernelDef) -> int:
+        if description := description_of(kernel):
+            raise BundleError(
+                f"{read_sites(description)[0].location}: {kernel.name} prints, asserts or "
+                "watches, which a bundle's kernel cannot; remove that call"
+            )
         text = serialize(prepare(kernel, self._target), locations=False).encode()
         stem = f"{kernel.name[:120]}-{hashlib.sha256(text).hexdigest()[:12]}"
         entry: dict[str, Any] = {

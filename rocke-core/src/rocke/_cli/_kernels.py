@@ -13,6 +13,7 @@ import click
 
 from rocke._cli._families import FamilyGroup, for_each_family
 from rocke._cli._output import describe, finite, json_option, table, to_json, write_file
+from rocke._compile._compiler import compile_stages
 from rocke._compile._lowering import prepare
 from rocke._dispatch._choice import Choice, dispatch
 from rocke._errors import ArgumentError, choices
@@ -28,7 +29,7 @@ _profile_option = click.option(
     "--profile", is_flag=True, help="Emulate, and count instructions, bytes and bank conflicts."
 )
 
-_FORMS = ("resources", "ir", "llvm", "asm", "binary")
+_FORMS = ("resources", "ir", "llvm", "asm", "binary", "stages")
 
 
 def _choose(case: Case) -> Choice:
@@ -89,6 +90,9 @@ def _artifact(choice: Choice, form: str, index: int, compiler: str | None) -> by
         raise ArgumentError(f"--kernel is {index}, but the last kernel is {len(kernels) - 1}")
     if form == "ir":
         return serialize(prepare(kernels[index], choice.target)).encode()
+    if form == "stages":
+        stages = compile_stages(kernels[index], choice.target, compiler=compiler)
+        return "\n".join(f"===== {name} =====\n{text}" for name, text in stages.items()).encode()
     if form not in _FORMS:
         source: str = lowerings[form].lower(prepare(kernels[index], choice.target), choice.target)
         return source.encode()

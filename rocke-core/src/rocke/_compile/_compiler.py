@@ -8,8 +8,10 @@ import re
 from attrs import frozen
 
 from rocke._compile._cache import load, store
-from rocke._compile._lowering import lower_kernel
+from rocke._compile._lowering import lower_kernel, require_kernel
 from rocke._compile._sources import folder_digest
+from rocke._compile._stages import dump, dump_folder, stages
+from rocke._debug_sites import description_of
 from rocke._errors import ArgumentError, CompileError, UnsupportedError, choices
 from rocke._fork import no_fork
 from rocke._registry import registry
@@ -92,15 +94,17 @@ class Lowered:
     threads: int
     parameters: tuple[tuple[str, Type], ...]
     llvm_ir: str
+    debug_sites: str
 
     @staticmethod
     def of(kernel: KernelDef, target: Target, flavor: str) -> Lowered:
         llvm_ir = lower_kernel(kernel, target, flavor, lines=True)
+        sites = description_of(kernel)
         parameters = tuple(
             (name, unsigned(value.type) if name in kernel.unsigned else value.type)
-            for name, value in kernel.parameters
+            for name, value in (kernel.parameters[:-1] if sites else kernel.parameters)
         )
-        return Lowered(kernel.name, kernel.threads, parameters, llvm_ir)
+        return Lowered(kernel.name, kernel.threads, parameters, llvm_ir, sites)
 
 
 @frozen
@@ -125,7 +129,26 @@ def compile_kernel(
     require_compiling(getattr(kernel, "name", "a kernel"))
     toolchain = find_toolchain(target, compiler)
     flavor = choose_flavor(target, None, toolchain)
+    if dump_folder():
+        require_kernel(kernel, target)
+        dump(kernel, target, stages(kernel, target, toolchain, flavor))
     return compile_lowered(Lowered.of(kernel, target, flavor), target, toolchain, flavor)
+
+
+@no_fork()
+def compile_stages(
+    kernel: KernelDef, arch: str | Target | None = None, *, compiler: str | None = None
+) -> dict[str, str]:
+    """A kernel's text at each stage of its compiling, in order, by the stage's name.
+
+    The names are those that its builder noted, and then "traced", "ordered", "pass NAME" for each
+    plugin's pass, "waits", "simplified", "llvm" and "assembly". A kernel that was parsed starts at
+    "ordered".
+    """
+    require_kernel(kernel, target := get_target(arch))
+    require_compiling(kernel.name)
+    toolchain = find_toolchain(target, compiler)
+    return dict(stages(kernel, target, toolchain, choose_flavor(target, None, toolchain)))
 
 
 def compile_lowered(
@@ -146,6 +169,7 @@ def compile_lowered(
         target=target,
         threads=kernel.threads,
         parameters=kernel.parameters,
+        debug_sites=kernel.debug_sites,
         binary=binary,
         origin=_Compiled(kernel.llvm_ir, toolchain),
     )

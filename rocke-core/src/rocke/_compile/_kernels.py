@@ -6,10 +6,11 @@ import functools
 from typing import Any, Protocol
 
 from rocke._compile._cache import cache_dir
-from rocke._compile._compiler import choose_flavor, compile_lowered, find_toolchain
+from rocke._compile._compiler import choose_flavor, compile_kernel, compile_lowered, find_toolchain
 from rocke._compile._counts import shared_spec
 from rocke._compile._lowering import backend
 from rocke._compile._spec_cache import lowered_kernels
+from rocke._compile._stages import dump_folder
 from rocke._registry import registry
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._plan import Plan
@@ -50,7 +51,7 @@ def compiled_kernels(
     """A spec's kernels, from memory, from the disk or from the compiler."""
     toolchain = find_toolchain(target, compiler)
     flavor = choose_flavor(target, None, toolchain)
-    setting = (registry(), toolchain.identity, flavor, cache_dir(), backend())
+    setting = (registry(), toolchain.identity, flavor, cache_dir(), backend(), dump_folder())
     return _kernels(family, shared_spec(family, spec, target), target, compiler, setting)
 
 
@@ -59,6 +60,9 @@ def _kernels(
     family: Family, spec: Any, target: Target, compiler: str | None, setting: tuple[object, ...]
 ) -> tuple[CompiledKernel, ...]:
     """`setting` is all else that the result depends on."""
+    if dump_folder():  # The cache of specs would skip the stages.
+        launches = family.program(spec, target).launches
+        return tuple(compile_kernel(each.build(), target, compiler=compiler) for each in launches)
     toolchain = find_toolchain(target, compiler)
     flavor = choose_flavor(target, None, toolchain)
     kernels = lowered_kernels(family, spec, target, flavor)

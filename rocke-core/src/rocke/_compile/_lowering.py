@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import os
+from collections.abc import Iterator
 
 from rocke._errors import (
     ArgumentError,
@@ -61,15 +62,26 @@ def _record(reason: str) -> None:
     _log.info("Python lowers the kernels: %s", reason)
 
 
-def _after_passes(kernel: KernelDef, target: Target) -> KernelDef:
-    """All that only Python can do: the plugins' passes, and the waits."""
+def require_kernel(kernel: KernelDef, target: Target) -> None:
     if not isinstance(kernel, KernelDef):
         raise ArgumentError(f"expected a KernelDef, such as KernelBuilder.kernel, not {kernel!r}")
-    ops = target.op_table
-    require_valid(kernel, ops)
+    require_valid(kernel, target.op_table)
+
+
+def passes(kernel: KernelDef, target: Target) -> Iterator[tuple[str, KernelDef]]:
+    """The kernel as its builder left it, after each plugin's pass, and with its waits derived."""
+    require_kernel(kernel, target)
+    yield "ordered", kernel
     for plugin_pass in sorted(registry().all("passes"), key=lambda p: p.order):
         kernel = _run_pass(plugin_pass, kernel, target)
-    return derive_waits(kernel, ops, target.queues)
+        yield f"pass {plugin_pass.name}", kernel
+    yield "waits", derive_waits(kernel, target.op_table, target.queues)
+
+
+def _after_passes(kernel: KernelDef, target: Target) -> KernelDef:
+    """All that only Python can do: the plugins' passes, and the waits."""
+    *_, (_, last) = passes(kernel, target)
+    return last
 
 
 def _run_pass(plugin_pass: Pass, kernel: KernelDef, target: Target) -> KernelDef:

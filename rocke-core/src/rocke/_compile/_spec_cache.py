@@ -39,15 +39,21 @@ def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> l
         modules, digest, rows = json.loads(zlib.decompress(entry))
         if namespace_digest(modules) == digest:
             return [
-                Lowered(name, threads, tuple((n, _type(t)) for n, t in parameters), llvm_ir)
-                for name, threads, parameters, llvm_ir in rows
+                Lowered(name, threads, tuple((n, _type(t)) for n, t in parameters), *texts)
+                for name, threads, parameters, *texts in rows
             ]
     launches = family.program(spec, target).launches
     kernels = [Lowered.of(launch.build(), target, flavor) for launch in launches]
     # Tracing imports modules, so a file that was edited meanwhile may have had a part in it.
     if key and key == _key(family, spec, target, flavor):
         rows = [
-            (k.name, int(k.threads), [(n, str(t)) for n, t in k.parameters], k.llvm_ir)
+            (
+                k.name,
+                int(k.threads),
+                [(n, str(t)) for n, t in k.parameters],
+                k.llvm_ir,
+                k.debug_sites,
+            )
             for k in kernels
         ]
         modules = building_modules(_package_of(family))

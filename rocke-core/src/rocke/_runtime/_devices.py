@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from numbers import Integral
+from typing import Any
 
 from attrs import Factory, evolve, frozen
 
@@ -152,21 +153,27 @@ def _steady_target(plugins: Registry, arch: str | None, *setting: object) -> Tar
 
 @frozen
 class Emulation:
-    """The settings of an `emulate` block, and what its kernels did."""
+    """The settings of an `emulate` block, and what its kernels did.
+
+    `tiles[name][workgroup]` lists a NumPy array for each time that the workgroup of that number got
+    to `rocke.tile.watch(name, ...)`.
+    """
 
     check: bool | None = None
     copy: bool = False
     counters: Counter[str] = Factory(Counter)
+    tiles: dict[str, dict[int, list[Any]]] = Factory(dict)
 
 
 _emulation: ContextVar[Emulation | None] = ContextVar("rocke_emulation", default=None)
+current_emulation = _emulation.get
 
 
 @contextlib.contextmanager
 def emulate(*, check: bool | None = None, copy: bool = False) -> Iterator[Emulation]:
     """Run this thread's launches on an emulator, even where there is a GPU.
 
-    An inner block cannot turn off what an outer one turned on, and its counts go to both.
+    An inner block cannot turn off what an outer one turned on, and its counts and tiles go to both.
 
     Args:
         check: Look for races and missing waits. None leaves that to the emulator's default.
@@ -182,6 +189,9 @@ def emulate(*, check: bool | None = None, copy: bool = False) -> Iterator[Emulat
     finally:
         _emulation.reset(previous)
         outer.counters.update(emulation.counters)
+        for name, by_workgroup in emulation.tiles.items():
+            for workgroup, arrays in by_workgroup.items():
+                outer.tiles.setdefault(name, {}).setdefault(workgroup, []).extend(arrays)
 
 
 @contextlib.contextmanager

@@ -25,13 +25,18 @@ class Origin(Protocol):
 
 @frozen(kw_only=True, eq=False)
 class CompiledKernel:
-    """A kernel's binary, with what it was made from."""
+    """A kernel's binary, with what it was made from.
+
+    `debug_sites` describes its prints, assertions and watches, if it has any. The binary then
+    takes a debug buffer after its `parameters`, which each launch supplies.
+    """
 
     name: str
     target: Target
     threads: int
     parameters: tuple[tuple[str, Type], ...]
     binary: bytes = field(repr=False)
+    debug_sites: str = field(default="", repr=False)
     _origin: Origin = field(repr=False)
 
     @property

@@ -16,9 +16,10 @@ from attrs import frozen
 
 from rocke._dtypes import numpy_dtype
 from rocke._errors import ArgumentError, LaunchError
+from rocke._runtime._debug import DebugLaunch
 from rocke._runtime._devices import device_for, runs
 from rocke._runtime._interop import Place, convert, describe, over
-from rocke.ir import Scalar, Type, tensor_map_ptr
+from rocke.ir import Scalar, Type, global_ptr, tensor_map_ptr
 from rocke.plugin import Device, Tensor
 from rocke.target import Target
 
@@ -36,6 +37,8 @@ class Launchable(Protocol):
     def parameters(self) -> Sequence[tuple[str, Type]]: ...
     @property
     def binary(self) -> bytes: ...
+    @property
+    def debug_sites(self) -> str: ...
 
 
 @frozen
@@ -72,7 +75,17 @@ class Step:
 
         function = device.load(self.kernel.binary, self.kernel.name)
         arguments = list(map(resolve, self.kernel.parameters, self.arguments))
-        return device.prepare(function, self.grid, self.kernel.threads, arguments)
+        prepare = functools.partial(device.prepare, function, self.grid, self.kernel.threads)
+        if not self.kernel.debug_sites:
+            return prepare(arguments)
+        return DebugLaunch(
+            self.kernel.name,
+            self.kernel.debug_sites,
+            self.grid,
+            self.kernel.threads,
+            device,
+            lambda buffer: prepare([*arguments, packer(global_ptr)(buffer)]),
+        )
 
 
 @frozen

@@ -228,6 +228,8 @@ class _Template:
         for step in steps:
             if isinstance(step, Clear):
                 raise ValueError("a bundle of version 1 keeps the long way")
+            if step.kernel.debug_sites:
+                raise ValueError("a kernel that prints, asserts or watches keeps the long way")
             kernel, types = step.kernel, (kind for _, kind in step.kernel.parameters)
             with device.activate():
                 handle = graph.constant(device.load(kernel.binary, kernel.name))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from attrs import Factory, frozen
+from attrs import Factory, field, frozen
 
 from rocke.ir._types import Type
 
@@ -93,6 +93,8 @@ class KernelDef:
     """A kernel: what each of a workgroup's `threads` threads does.
 
     `unsigned` names the integer parameters that a launch passes as unsigned. The text omits it.
+    `history` names the earlier forms that its builder noted, each a kernel or anything whose `str`
+    shows it. It is only for reading, and is no part of the kernel's text.
     """
 
     name: str
@@ -100,6 +102,7 @@ class KernelDef:
     parameters: tuple[Parameter, ...]
     ops: tuple[Op, ...]
     unsigned: frozenset[str] = frozenset()
+    history: tuple[tuple[str, object], ...] = field(default=(), repr=False, kw_only=True)
 
     def walk(self) -> Iterator[Op]:
         """Every op in program order, each before those nested in it."""

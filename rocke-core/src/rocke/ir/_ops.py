@@ -170,6 +170,7 @@ def _threads() -> Iterator[OpDef]:
     truth = {"a": "i1"}, {"out": "i1"}
     yield OpDef("lane_any", *truth, effect="read")
     yield OpDef("rarely", *truth, "$out = call i1 @llvm.expect.i1(i1 $a, i1 false)")
+    yield OpDef("debug_sites", llvm="", attributes={"json": "ints"}, effect="write")
     yield OpDef("schedule_fence", effect="write")
     yield OpDef("schedule_turn", attributes={"exponentials": "int"}, effect="write")
     yield OpDef("schedule_join", effect="write")
@@ -248,6 +249,8 @@ _DOCS = {
     "lane_read": "The value of another lane. Every lane takes part.",
     "lane_any": "Whether it holds in any lane. Every lane takes part.",
     "rarely": "A hint: the condition is seldom true.",
+    "debug_sites": "The bytes of a JSON text that tells a launcher what the kernel's prints, "
+    "assertions and watches record in its last parameter.",
     "schedule_fence": "A hint: move no instruction across this point.",
     "schedule_turn": "A hint: one matrix instruction, and then so many exponentials.",
     "schedule_join": "A hint: keep the work before this point ahead of the waits after it.",

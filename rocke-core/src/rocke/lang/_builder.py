@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
+from attrs import evolve
+
+from rocke._debug_sites import BUFFER, describe
 from rocke._errors import IRError
 from rocke._fork import no_fork
 from rocke.ir import KernelDef, Parameter, SSAValue, Type
@@ -15,6 +18,8 @@ from rocke.lang._scratch import place_scratch
 from rocke.lang._tracer import ACTIVE, Tracer, fail
 from rocke.lang._value import Value, require_type
 from rocke.target import Target
+
+_STAGES = ("traced", "ordered", "waits", "simplified", "llvm", "assembly")
 
 
 class KernelBuilder:
@@ -39,6 +44,7 @@ class KernelBuilder:
         self._tracer = Tracer(threads, target)
         self._parameters: list[Parameter] = []
         self._unsigned: frozenset[str] = frozenset()
+        self._history: dict[str, object] = {}
         self._kernel: KernelDef | None = None
 
     def parameter(self, name: str, type: Type) -> Value:
@@ -47,6 +53,15 @@ class KernelBuilder:
         if value.type is not type:
             self._unsigned |= {name}
         return Value(value, type)
+
+    def note_stage(self, name: str, text: object) -> None:
+        """Keep an earlier form of the kernel, for `rocke.compile_stages` and `ROCKE_DUMP_IR`.
+
+        They show `str(text)`, which is taken only when they are asked.
+        """
+        if not isinstance(name, str) or name in (*_STAGES, *self._history):
+            fail(f"a stage needs a name of its own, not {name!r}")
+        self._history[name] = text
 
     @property
     def kernel(self) -> KernelDef:
@@ -65,8 +80,13 @@ class KernelBuilder:
         self._exits.close()
         if error_type is None:
             parameters, ops = tuple(self._parameters), tuple(self._tracer.blocks[0])
-            kernel = KernelDef(self._name, self._tracer.threads, parameters, ops, self._unsigned)
-            kernel = order_accesses(place_scratch(kernel, self._tracer), self._tracer)
+            if self._tracer.debug_sites:
+                parameters += (Parameter(BUFFER, self._tracer.debug_buffer),)
+                ops = (describe(self._tracer.debug_sites), *ops)
+            traced = KernelDef(self._name, self._tracer.threads, parameters, ops, self._unsigned)
+            history = (*self._history.items(), ("traced", traced))
+            kernel = order_accesses(place_scratch(traced, self._tracer), self._tracer)
+            kernel = evolve(kernel, history=history)
             require_valid(kernel, self._tracer.ops, traced=True)
             if self._target:
                 require_fresh_operands(kernel, self._target)

@@ -39,11 +39,12 @@ def loop(
         """As a multiple of the step, it tells `order_accesses` how a tile's origin is aligned."""
         return bounds[0] + done * bounds[2]
 
-    return while_loop(
-        lambda both: (counter(both[0]) < bounds[1]) & ~_condition(until(both[1])),
-        lambda both: (both[0] + 1, body(counter(both[0]), both[1])),
-        (const(0, bounds[0].type), state),
-    )[1]
+    return _while(
+        lambda done, state: (counter(done) < bounds[1]) & ~_condition(until(state)),
+        lambda done, state: body(counter(done), state),
+        state,
+        bounds[0].type,
+    )
 
 
 def while_loop(
@@ -56,15 +57,26 @@ def while_loop(
     uses shared memory.
     """
 
-    def tested(state: State) -> tuple[Value, State]:
-        return _condition(condition(state)), state
+    return _while(lambda _, state: condition(state), lambda _, state: body(state), state, i64)
 
-    def iteration(both: tuple[Value, State]) -> tuple[Value, State]:
-        following = body(both[1])
-        values_of(following, state)  # A changed state is reported before `condition` meets it.
-        return tested(following)
 
-    return _repeat("while", [], [], iteration, tested(state))[1]
+def _while(
+    condition: Callable[[Value, State], Value],
+    body: Callable[[Value, State], State],
+    state: State,
+    counter: Type,
+) -> State:
+    """`while_loop` for functions that also take the number of iterations that are done."""
+
+    def tested(done: Value, state: State) -> tuple[Value, Value, State]:
+        return _condition(condition(done, state)), done, state
+
+    def iteration(carried: tuple[Value, Value, State]) -> tuple[Value, Value, State]:
+        _, done, before = carried
+        values_of(after := body(done, before), state)  # before `condition` meets a changed one
+        return tested(done + 1, after)
+
+    return _repeat("while", [], [], iteration, tested(const(0, counter), state))[2]
 
 
 def _repeat(
@@ -80,9 +92,11 @@ def _repeat(
     active.hand_over(initial)
     active.loop_depth += 1
     counts, carried = active.define(counters), active.define(types)
+    active.loops.append((len(active.debug_sites), counts[0] if name == "for" else carried[1]))
     with active.region() as ops:
         yielded = values_of(body(*map(Value, counts), rebuild(state, carried)), state)
     region = active.close((*counts, *carried), ops, yielded)
+    active.loops.pop()
     active.loop_depth -= 1
 
     results = active.define(types)

@@ -10,8 +10,9 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import NoReturn
 
+from rocke._debug_sites import Site
 from rocke._errors import IRError, choices
-from rocke.ir import CORE_OPS, Attribute, Location, Op, Region, SSAValue, Token, Type
+from rocke.ir import CORE_OPS, Attribute, Location, Op, Region, SSAValue, Token, Type, global_ptr
 from rocke.ir._nodes import MAX_DEPTH
 from rocke.lang._footprint import ACCESS, Footprint, Origin
 from rocke.target import Target
@@ -83,6 +84,9 @@ class Tracer:
         self.race_free: set[SSAValue] = set()  # pointers whose accesses need no barriers
         self.footprints: dict[Op, Footprint] = {}
         self.constants: dict[SSAValue, int] = {}
+        self.debug_sites: list[Site] = []
+        self.debug_buffer = SSAValue(global_ptr)  # the last parameter, if there are sites
+        self.loops: list[tuple[int, SSAValue]] = []  # each open one's first site, and its counter
         self._target = target
         self._in_regions: list[dict[tuple[Type, int], SSAValue]] = [{}]
 

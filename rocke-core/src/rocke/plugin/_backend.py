@@ -175,6 +175,9 @@ class Device(Protocol):
 
     def synchronize(self, stream: int) -> None: ...
 
+    def is_capturing(self, stream: int) -> bool:
+        """Whether a graph is being captured from the stream. Without this method, none ever is."""
+
     def time(self, launch: Callable[[], None], stream: int) -> float:
         """The seconds that the device spends on what `launch` puts on the stream."""
 

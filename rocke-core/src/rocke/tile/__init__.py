@@ -5,6 +5,7 @@ from rocke.tile._atomic import atomic_tile
 from rocke.tile._banks import dense, padded, panel_box, panels, swizzled
 from rocke.tile._channel import Channel, Crew, Parcel, Turns
 from rocke.tile._convert import convert_layout, relayout, store_coalesced
+from rocke.tile._debug import Shown, debug_assert, debug_print, watch
 from rocke.tile._drawing import draw
 from rocke.tile._gathered import GatheredView
 from rocke.tile._global import coalesced, load_tile, store_tile, tile_loader
@@ -26,10 +27,11 @@ from rocke.tile._view import Mapped, TensorView
 
 __all__ = [
     "Channel", "Crew", "Deferred", "GatheredView", "Job", "Loan", "Mapped", "Mma", "Outbox",
-    "PagedView", "Parcel", "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Slot",
-    "Stream", "TensorView", "Tile", "Turns", "Walk", "Workgroup", "argmax", "argmin", "atomic_tile",
-    "coalesced", "convert_layout", "copy_atom", "dense", "draw", "is_first_copy", "load_tile",
-    "padded", "panel_box", "panels", "pipeline", "reduce", "reduce_across_waves",
-    "reduce_in_threads", "relayout", "run_jobs", "scan", "shared_memory", "sort", "store_coalesced",
-    "store_tile", "swizzled", "take", "tile_loader", "top_k", "wait",
+    "PagedView", "Parcel", "Pending", "Product", "Ring", "Route", "Schedule", "SharedTile", "Shown",
+    "Slot", "Stream", "TensorView", "Tile", "Turns", "Walk", "Workgroup", "argmax", "argmin",
+    "atomic_tile", "coalesced", "convert_layout", "copy_atom", "debug_assert", "debug_print",
+    "dense", "draw", "is_first_copy", "load_tile", "padded", "panel_box", "panels", "pipeline",
+    "reduce", "reduce_across_waves", "reduce_in_threads", "relayout", "run_jobs", "scan",
+    "shared_memory", "sort", "store_coalesced", "store_tile", "swizzled", "take", "tile_loader",
+    "top_k", "wait", "watch",
 ]  # fmt: skip
