@@ -14,7 +14,7 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 
 import attrs
 
-_LANGUAGE = ("expr", "family", "ir", "lang", "layout", "target", "tile")
+_LANGUAGE = ("expr", "family", "ir", "lang", "layout", "parts", "target", "tile")
 """The parts of the core that run while a kernel is traced."""
 
 _MEMOS = frozenset({"_INSTANCES", "_CORE"})

@@ -22,6 +22,10 @@ class Liftable:
         """`function(*operands)` for each element. The operands in `alike` need one type."""
         raise NotImplementedError
 
+    def encoded(self, name: str, to_bytes: Callable[[Any], Any]) -> Any:
+        """`encode(self, name)`. A kind of tile that has a type for `name` gives one of that."""
+        return to_bytes(self)
+
 
 NUMBERS_AS: ContextVar[type[Liftable] | None] = ContextVar("rocke_numbers_as", default=None)
 """The kind of tile that a function of Python numbers alone gives, if any."""

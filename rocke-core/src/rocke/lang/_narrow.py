@@ -51,7 +51,10 @@ def encode(value: Stored, dtype: object, *, in_range: bool = False) -> Stored:
     """
     if packed := packed_name(dtype):
         return cast(Stored, pack(_no_tile(value, packed), packed))
-    lifted = elementwise(functools.partial(_encode, name=dtype_name(dtype), in_range=in_range))
+    name = dtype_name(dtype)
+    lifted = elementwise(functools.partial(_encode, name=name, in_range=in_range))
+    if isinstance(value, Liftable):
+        return cast(Stored, value.encoded(name, lifted))
     return cast(Stored, lifted(value))
 
 

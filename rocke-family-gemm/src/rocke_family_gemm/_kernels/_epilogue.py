@@ -10,11 +10,12 @@ from attrs import evolve, frozen
 from rocke.ir import f32, i64
 from rocke.lang import KernelBuilder, Value, const, encode, load, schedule_fence, where
 from rocke.layout import Layout
+from rocke.parts import epilogue
 from rocke.plugin import scalar_type
 from rocke.tile import TensorView, Tile, is_first_copy, load_tile, tile_loader
 from rocke_family_gemm._formats import FLOAT8
 from rocke_family_gemm._inputs import BEFORE_ACTIVATION, NUMBER, SCALES, Kind
-from rocke_family_gemm._kernels._activations import OPERATIONS
+from rocke_family_gemm._kernels._operations import OPERATIONS
 from rocke_family_gemm._kernels._tensors import declare_batch, projected
 from rocke_family_gemm._spec._traits import Traits
 
@@ -63,7 +64,7 @@ class Epilogue:
         if spec.dtype_c not in FLOAT8:
             return x
         together = x.in_chunks(min(4, 1 << len(x.layout.register)))  # as chips convert them
-        return together.map(lambda chunk: encode(chunk, spec.dtype_c))
+        return encode(together, spec.dtype_c)
 
     def _linear(self, accs: Tile, half: int) -> Tile:
         """Applies the scales and the bias. They precede the activation, so are as wide as B."""
@@ -71,11 +72,8 @@ class Epilogue:
         scales = [self._read(name, accs.layout, half) for name in SCALES if name in self.inputs]
         if len(scales) == 2 and any(isinstance(scale, Value) for scale in scales):
             scales = [scales[0] * scales[1]]
-        for scale in scales:
-            accs *= scale
-        if "bias" in self.inputs:
-            accs += self._read("bias", accs.layout, half)
-        return accs
+        bias = self._read("bias", accs.layout, half) if "bias" in self.inputs else None
+        return epilogue(accs, scales=scales, bias=bias)
 
     def _in_strips(self, halves: Sequence[Tile]) -> Tile:
         """Applies the activation and the rest by strips. All at once, they would spill."""
@@ -120,12 +118,14 @@ class Epilogue:
     def _finish(self, halves: Sequence[Value], stored: Mapping[str, Value]) -> Value:
         """Applies the activation and the rest to one vector. It gives C's type, or fp32 for fp8."""
         spec = self.traits.spec
-        x = OPERATIONS[spec.activation](*halves) if spec.activation else halves[0]
         inputs = {name: value.to(f32) for name, value in stored.items()}
-        if "residual" in inputs:
-            x += inputs["residual"]
-        if "output_scale" in inputs:
-            x *= inputs["output_scale"]
+        x = epilogue(
+            halves[0],
+            activation=spec.activation or None,
+            up=halves[1] if len(halves) > 1 else None,
+            residual=inputs.get("residual"),
+            output_scale=inputs.get("output_scale"),
+        )
         if spec.formula:
             from rocke_family_gemm._formula._text import evaluate  # Few kernels have one.
 

@@ -26,12 +26,12 @@ from rocke.lang import (
     when,
     where,
 )
+from rocke.parts import OnlineSoftmax
 from rocke.target import Target
 from rocke_family_attention._kernels._parameters import Parameters
 from rocke_family_attention._kernels._partials import partials
 from rocke_family_attention._kernels._per_element import build_each, each_element, each_position
 from rocke_family_attention._kernels._sequence import Sequence
-from rocke_family_attention._kernels._softmax import Softmax
 from rocke_family_attention._kernels._sparse._block_tables import BlockRow
 from rocke_family_attention._kernels._varlen import clear_results
 from rocke_family_attention._spec._forward import AttentionSpec
@@ -45,23 +45,23 @@ from rocke_family_attention._spec._grids import (
 
 
 def _write(
-    sequence: Sequence, i: Value, head: Value, feature: Value, state: Softmax[Value]
+    sequence: Sequence, i: Value, head: Value, feature: Value, state: OnlineSoftmax[Value]
 ) -> None:
     parameters = sequence.parameters
     at = {"b": sequence.batch, "q": sequence.first_query + i, "h": head, "d": feature}
-    parameters.write("out", state.result(sequence.gain), **at)
+    parameters.write("out", state.normalise(gain=sequence.gain), **at)
     if "lse" in parameters:
         when(feature == 0, lambda: parameters.write("lse", state.log_sum_exp(), **at))
 
 
 def build_scalar(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
-    def attend(sequence: Sequence, i: Value, head: Value, feature: Value) -> Softmax[Value]:
+    def attend(sequence: Sequence, i: Value, head: Value, feature: Value) -> OnlineSoftmax[Value]:
         parameters, mod = sequence.parameters, sequence.score_mod
         per_head = mod.of_head(head)
         keys, values = sequence.cache("k"), sequence.cache("v")
         row = {"b": sequence.batch, "q": sequence.first_query + i, "h": head}
 
-        def step(j: Value, state: Softmax[Value]) -> Softmax[Value]:
+        def step(j: Value, state: OnlineSoftmax[Value]) -> OnlineSoftmax[Value]:
             def term(d: Value, acc: Value) -> Value:
                 key = parameters.fetch("k", *keys.locate({"k": j, "d": d}))
                 return acc + parameters.read("q", None, **row, d=d) * key
@@ -71,16 +71,16 @@ def build_scalar(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
             if sequence.dropout:
                 value *= sequence.dropout.keeps(head, i, j).to(f32)
             score = mod.score(product, i, j, *per_head, *mod.entries(i, j, head))
-            return state.merge(Softmax(score, const(1, f32), value))
+            return state.merge(OnlineSoftmax(score, const(1, f32), value))
 
         start, end = sequence.key_range(i, i)
         end = minimum(end, sequence.held(keys))
 
-        def block(first: Value, state: Softmax[Value]) -> Softmax[Value]:
+        def block(first: Value, state: OnlineSoftmax[Value]) -> OnlineSoftmax[Value]:
             last = minimum(first + parameters.fact("block_k"), end)
             return loop(last, step, state, start=maximum(first, start))
 
-        state = Softmax.of_sink(sequence.sink(head), const(0, f32))
+        state = OnlineSoftmax.of_sink(sequence.sink(head), const(0, f32))
         if spec.is_sparse:
             return BlockRow(sequence, head, i).each_block(end, block, state)
         return loop(end, step, state, start=start)
@@ -110,7 +110,7 @@ def build_merge(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
         splits, rounds, features = map(parameters.fact, ("splits", "merge_rounds", "hdim_v"))
         sequence, feature = Sequence(parameters, batch, head // spec.group), n >> rounds
 
-        def parts(i: Value, start: Value, count: int) -> Iterator[Softmax[Value]]:
+        def parts(i: Value, start: Value, count: int) -> Iterator[OnlineSoftmax[Value]]:
             """Past the last, that one is read and dropped: a branch would delay the next load."""
             at = {"q": i, "h": head, "dv": minimum(feature, features - 1)}
             maxima, row_sums, outputs = (
@@ -126,23 +126,25 @@ def build_merge(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
             schedule_fence()
             for n, values in enumerate(loaded):
                 pairs = zip(values, (-math.inf, 0, 0), strict=True)
-                yield Softmax(*(where(start + n < splits, *pair) for pair in pairs))
+                yield OnlineSoftmax(*(where(start + n < splits, *pair) for pair in pairs))
 
-        def exchange(turn: Value, own: Softmax[Value]) -> Softmax[Value]:
+        def exchange(turn: Value, own: OnlineSoftmax[Value]) -> OnlineSoftmax[Value]:
             lane, values = lane_id() ^ (1 << turn), (own.row_max, own.row_sum, own.output)
-            return own.merge(Softmax(*(read_lane(x, lane) for x in values)))
+            return own.merge(OnlineSoftmax(*(read_lane(x, lane) for x in values)))
 
         def merge(i: Value) -> None:
             with afresh():  # Or every part's offset is kept from one position to the next.
                 share = lane_id() & ((1 << rounds) - 1)
 
-            def merged(count: int) -> Softmax[Value]:
+            def merged(count: int) -> OnlineSoftmax[Value]:
                 """Few splits come with many rows, where loading all of a thread's parts is slow."""
                 if count == PARTS_PER_THREAD:
-                    return loop(rounds, exchange, Softmax.merge(*parts(i, share * count, count)))
+                    return loop(
+                        rounds, exchange, OnlineSoftmax.merge(*parts(i, share * count, count))
+                    )
                 return branch(
                     splits <= count,
-                    lambda: Softmax.merge(*parts(i, const(0, i32), count)),
+                    lambda: OnlineSoftmax.merge(*parts(i, const(0, i32), count)),
                     lambda: merged(2 * count),
                 )
 

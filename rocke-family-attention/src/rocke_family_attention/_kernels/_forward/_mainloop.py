@@ -22,12 +22,12 @@ from attrs import evolve, frozen
 
 from rocke.ir import i32
 from rocke.lang import Value, const, loop, maximum, schedule_fence, schedule_interleaved
+from rocke.parts import OnlineSoftmax
 from rocke.tile import Tile, Turns
 from rocke_family_attention._kernels._forward._loaders import Loader
 from rocke_family_attention._kernels._forward._math import Math
 from rocke_family_attention._kernels._forward._online_softmax import Scores
 from rocke_family_attention._kernels._forward._work_tile import WorkTile
-from rocke_family_attention._kernels._softmax import Softmax
 from rocke_family_attention._kernels._tiles import Operand
 from rocke_family_attention._spec._forward_traits import Traits
 
@@ -38,14 +38,14 @@ _Loader = TypeVar("_Loader", bound=Loader[Any])
 class _Carried:
     """What one step leaves the next. When interleaved, `weights` still await their values."""
 
-    softmax: Softmax[Tile]
+    softmax: OnlineSoftmax[Tile]
     weights: Tile | None
     loader: dict[str, Any]
 
 
 def mainloop(
     traits: Traits, work: WorkTile, math: Math, loader: _Loader, turns: Turns
-) -> tuple[Softmax[Tile], _Loader]:
+) -> tuple[OnlineSoftmax[Tile], _Loader]:
     """The softmax over all of the work tile's keys."""
     spec = traits.spec
 

@@ -8,11 +8,11 @@ from attrs import evolve
 
 from rocke.ir import bf16
 from rocke.lang import Value, decode, schedule_fence
+from rocke.parts import OnlineSoftmax
 from rocke.tile import Product, Slot, Tile, store_tile
-from rocke_family_attention._kernels._forward._online_softmax import OnlineSoftmax, Scores
+from rocke_family_attention._kernels._forward._online_softmax import Scores, SoftmaxSteps
 from rocke_family_attention._kernels._forward._work_tile import WorkTile
 from rocke_family_attention._kernels._partials import partials
-from rocke_family_attention._kernels._softmax import Softmax
 from rocke_family_attention._kernels._tiles import Operand, as_operand, store_result
 from rocke_family_attention._spec._forward_traits import Traits
 
@@ -27,13 +27,13 @@ class Math:
 
     def __init__(self, traits: Traits, work: WorkTile) -> None:
         self._traits, self._work, self._spec = traits, work, traits.spec
-        self._softmax = OnlineSoftmax(work.unit, 0 if traits.dtype == bf16 else _LIFT)
+        self._softmax = SoftmaxSteps(work.unit, 0 if traits.dtype == bf16 else _LIFT)
         self.weigh = self._softmax.weigh
         # Where threads read the operands, and a step's weights need no exchange between lanes.
         can_pace = self.can_pace and bool(traits.v.reader)
         self.is_paced = can_pace and self._spec.lazy and not self._spec.interleave
 
-    def initial(self) -> Softmax[Tile]:
+    def initial(self) -> OnlineSoftmax[Tile]:
         return self._softmax.begin(self._traits.scores(), self._traits.pv.zeros())
 
     def queries(self, stored: Operand) -> Operand:
@@ -64,10 +64,10 @@ class Math:
         """What the atom's accumulators stand for."""
         return products
 
-    def shift(self, state: Softmax[Tile], scores: Tile, step: Value, *, lazy: bool) -> Scores:
+    def shift(self, state: OnlineSoftmax[Tile], scores: Tile, step: Value, *, lazy: bool) -> Scores:
         return evolve(self._shift(state, scores, lazy), kept=self._work.kept(scores.layout, step))
 
-    def _shift(self, state: Softmax[Tile], scores: Tile, lazy: bool) -> Scores:
+    def _shift(self, state: OnlineSoftmax[Tile], scores: Tile, lazy: bool) -> Scores:
         return self._softmax.shift(state, scores, lazy=lazy)
 
     def rounded(self, weights: Tile) -> Tile:
@@ -77,7 +77,7 @@ class Math:
     def add(self, weights: Tile, values: Operand, output: Tile) -> Product:
         return self._traits.pv.start(weights, values, output, decode=self._decode)
 
-    def weigh_and_add(self, scores: Scores, values: Operand, output: Tile) -> Softmax[Tile]:
+    def weigh_and_add(self, scores: Scores, values: Operand, output: Tile) -> OnlineSoftmax[Tile]:
         """Each weight is computed between the matrix instructions, shortly before it is used."""
         weights, state = self._softmax.weigh_gradually(scores, self._traits.dtype)
         product = self._traits.pv.start(weights, values, output, decode=self._decode, paced=True)
@@ -87,14 +87,14 @@ class Math:
         """fp8 stays as it is until it is in registers."""
         return decode(stored, self._spec.kv_dtype, self._traits.dtype)
 
-    def finish(self, state: Softmax[Tile]) -> Tile:
+    def finish(self, state: OnlineSoftmax[Tile]) -> Tile:
         """Writes the log-sum-exp, and gives the result."""
         work, parameters, state = self._work, self._work.parameters, self._whole(state)
         if "lse" in parameters:
             store_tile(work.rows_of(work.sequence.lse()), state.log_sum_exp())
-        return state.result(work.sequence.gain).map(lambda x: parameters.stored("out", x))
+        return state.normalise(gain=work.sequence.gain).map(lambda x: parameters.stored("out", x))
 
-    def write(self, state: Softmax[Tile], scratch: Slot) -> Slot:
+    def write(self, state: OnlineSoftmax[Tile], scratch: Slot) -> Slot:
         """Writes the result, or a split's part of it."""
         work = self._work
         if self._spec.splits > 1:
@@ -106,8 +106,8 @@ class Math:
         result = self.finish(state)
         return store_result(work.queries("out", "dv"), result, scratch)
 
-    def _whole(self, state: Softmax[Tile]) -> Softmax[Tile]:
+    def _whole(self, state: OnlineSoftmax[Tile]) -> OnlineSoftmax[Tile]:
         state = self._softmax.end(state)
         if "sinks" not in self._work.parameters:
             return state
-        return state.merge(Softmax.of_sink(self._work.sinks(), self._traits.pv.zeros()))
+        return state.merge(OnlineSoftmax.of_sink(self._work.sinks(), self._traits.pv.zeros()))

@@ -18,12 +18,12 @@ from rocke.lang import (
     uniform,
     vector,
 )
+from rocke.parts import OnlineSoftmax
 from rocke.tile import Product, Tile
 from rocke_family_attention._kernels._eight_bit._operands import Prepared
 from rocke_family_attention._kernels._forward._math import Math
 from rocke_family_attention._kernels._forward._online_softmax import Scores
 from rocke_family_attention._kernels._forward._work_tile import WorkTile
-from rocke_family_attention._kernels._softmax import Softmax
 from rocke_family_attention._kernels._tiles import Operand
 from rocke_family_attention._spec._forward_traits import Traits
 from rocke_family_attention._spec._workspace import BLOCK
@@ -34,7 +34,7 @@ class Float8Math(Math):
 
     can_pace = False
 
-    def _shift(self, state: Softmax[Tile], scores: Tile, lazy: bool) -> Scores:
+    def _shift(self, state: OnlineSoftmax[Tile], scores: Tile, lazy: bool) -> Scores:
         return self._softmax.follow(state, scores)
 
     def rounded(self, weights: Tile) -> Tile:

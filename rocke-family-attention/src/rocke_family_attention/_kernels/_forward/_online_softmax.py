@@ -30,8 +30,9 @@ from rocke.lang import (
     vector,
     where,
 )
+from rocke.parts import OnlineSoftmax
 from rocke.tile import Deferred, Tile, reduce, reduce_in_threads
-from rocke_family_attention._kernels._softmax import LOG2_E, Softmax, below
+from rocke_family_attention._kernels._softmax import LOG2_E, below
 from rocke_family_attention._kernels._tiles import sum_over_keys
 
 _SLACK = 8
@@ -73,7 +74,7 @@ def _scalars(tile: Tile) -> list[Value]:
     return [item for chunk in tile.chunks for item in chunk]
 
 
-class OnlineSoftmax:
+class SoftmaxSteps:
     """The online softmax's steps, for scores that count in a positive `unit`.
 
     The weight at `row_max` is 2 to the `lift`, so that a narrow type keeps small ones' digits.
@@ -82,21 +83,21 @@ class OnlineSoftmax:
     def __init__(self, unit: Value, lift: int) -> None:
         self._unit, self._rate, self._lift = unit, unit * LOG2_E, lift
 
-    def begin(self, scores: Tile, output: Tile) -> Softmax[Tile]:
+    def begin(self, scores: Tile, output: Tile) -> OnlineSoftmax[Tile]:
         """The state before any key. Both tiles are zeros."""
         row_sum = sum_over_keys(scores)
         rows = reduce(row_sum, operator.add, over="k").layout
-        return Softmax(
+        return OnlineSoftmax(
             Tile.full(rows, -math.inf, f32, 1), Tile.full(row_sum.layout, 0, f32, 1), output
         )
 
-    def end(self, state: Softmax[Tile]) -> Softmax[Tile]:
+    def end(self, state: OnlineSoftmax[Tile]) -> OnlineSoftmax[Tile]:
         row_sum = reduce(state.row_sum, operator.add, over="k")
         lower = 2.0**-self._lift
         row_sum, output = (x * lower if self._lift else x for x in (row_sum, state.output))
-        return Softmax(state.row_max * self._unit, row_sum, output)
+        return OnlineSoftmax(state.row_max * self._unit, row_sum, output)
 
-    def shift(self, state: Softmax[Tile], scores: Tile, *, lazy: bool) -> Scores:
+    def shift(self, state: OnlineSoftmax[Tile], scores: Tile, *, lazy: bool) -> Scores:
         """Makes `row_max` the highest score so far, or with `lazy` not far below that."""
         own_max = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
 
@@ -115,7 +116,7 @@ class OnlineSoftmax:
         )
         return evolve(branch(rarely(moves), move, lambda: stay), has_moved=moves)
 
-    def follow(self, state: Softmax[Tile], scores: Tile) -> Scores:
+    def follow(self, state: OnlineSoftmax[Tile], scores: Tile) -> Scores:
         """Makes `row_max` this step's highest score, even if that is below the last one's.
 
         So each step's weights fill their type's range, and a long tail beside one high score is not
@@ -125,15 +126,15 @@ class OnlineSoftmax:
         floors = (state.row_sum.map(log2) - _DEPTH).map(fma, 1 / self._rate, state.row_max)
         return self._moved(state, scores, reduce(own_max.map(maximum, floors), maximum, over="k"))
 
-    def _moved(self, state: Softmax[Tile], scores: Tile, row_max: Tile) -> Scores:
+    def _moved(self, state: OnlineSoftmax[Tile], scores: Tile, row_max: Tile) -> Scores:
         decay = (below(state.row_max, row_max) * self._rate).map(exp2)
         lift = Tile.full(row_max.layout, self._lift or -0.0, f32, 1)
         return Scores(below(scores, row_max), lift, row_max, state.row_sum * decay, decay)
 
-    def weigh(self, scores: Scores, output: Tile) -> tuple[Tile, Softmax[Tile]]:
+    def weigh(self, scores: Scores, output: Tile) -> tuple[Tile, OnlineSoftmax[Tile]]:
         """The weights, and the state with them counted and with that output."""
         weights = scores.values.map(fma, self._rate, scores.bias).map(exp2)
-        state = Softmax(scores.row_max, scores.row_sum + sum_over_keys(weights), output)
+        state = OnlineSoftmax(scores.row_max, scores.row_sum + sum_over_keys(weights), output)
         if scores.kept:
             registers = itertools.count()
             weights = weights.each(lambda weight: scores.dropped(next(registers), weight))
@@ -141,7 +142,7 @@ class OnlineSoftmax:
 
     def weigh_gradually(
         self, scores: Scores, dtype: Scalar
-    ) -> tuple[Deferred, Callable[[Tile], Softmax[Tile]]]:
+    ) -> tuple[Deferred, Callable[[Tile], OnlineSoftmax[Tile]]]:
         """`weigh`, two rounded weights at a time. Ask for the state once all have been used."""
         layout, rows = scores.values.layout, scores.row_sum.layout
         row_sums, biases = _scalars(scores.row_sum), _scalars(scores.bias)
@@ -156,8 +157,10 @@ class OnlineSoftmax:
         def pair(first: int) -> Value:
             return narrow_finite(vector([weight(first), weight(first + 1)]), dtype)
 
-        def state(output: Tile) -> Softmax[Tile]:
-            return Softmax(scores.row_max, Tile(rows, tuple(vector([x]) for x in row_sums)), output)
+        def state(output: Tile) -> OnlineSoftmax[Tile]:
+            return OnlineSoftmax(
+                scores.row_max, Tile(rows, tuple(vector([x]) for x in row_sums)), output
+            )
 
         firsts = range(0, len(layout.elements), 2)
         pairs = [functools.cache(functools.partial(pair, first)) for first in firsts]
