@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import os
 import random
 
 import ml_dtypes
@@ -29,11 +28,12 @@ from rocke.tile import (
     top_k,
     wait,
 )
+from rocke_emulator import KernelFault
 
-DTYPES = [np.bool_, np.int8, np.int16, np.int32, np.int64]
+DTYPES = [np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint32, np.uint64]
 DTYPES += [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 ARENA_BYTES = 1 << 22
-SEEDS = [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, int(os.getenv("N", 2))))]
+SEEDS = [0, *(pytest.param(x, marks=pytest.mark.slow) for x in range(1, 5))]
 
 
 class Bench:
@@ -270,11 +270,45 @@ def test_small_exchanges_cost_one_barrier_each_and_large_ones_go_in_rounds():
     assert bench.builder.kernel.shared_bytes == 16384
 
 
-def test_only_the_team_meets_at_an_exchange():
-    with Bench("sm90", waves=4, idle_waves=1) as bench:
+def test_an_exchange_that_follows_itself_costs_one_barrier(arch):
+    with Bench(arch, waves=4) as bench:
+        layout = bench.rows(1, 256, width=1)
+        data = bench.data(layout.shape, np.int32)
+
+        def step(count, tile):
+            return branch(count != 1, lambda: count - tile + tile.max("c"), lambda: tile)
+
+        def steps_while(state):
+            return state[0] + 1, loop(state[0], step, state[1])
+
+        start = (lang.block_id(), bench.tile(data, "rc", layout))
+        _, tile = lang.while_loop(lambda state: state[0] < 5, steps_while, start)
+        for count in (0, 0, 0, 2, 0, 2, 3):
+            data = count - data + data.max()
+        bench.expect(tile, data, "rc")
+    assert barriers(bench) == ["barrier"]
+
+
+def sum_in_a_team(arch, *, checked):
+    with Bench(arch, waves=4, idle_waves=1) as bench:
+
+        def consume():
+            total = Tile.coordinates(bench.rows(1, 1024), "c").sum("c")
+            if checked:
+                bench.expect(total, np.int32([1023 * 512]), "r")
+
         tracer().team = bench.threads
-        Tile.coordinates(bench.rows(1, 1024), "c").sum("c")
-    assert barriers(bench) == ["team_barrier"]
+        lang.when(thread_id() < bench.threads, consume)
+    return bench
+
+
+def test_only_the_team_meets_at_an_exchange():
+    assert barriers(sum_in_a_team("sm90", checked=False)) == ["team_barrier"]
+
+
+@pytest.mark.parametrize("arch", ["sm90"])
+def test_a_team_reduces_without_the_other_waves(arch):
+    sum_in_a_team(arch, checked=True)
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])
@@ -289,17 +323,28 @@ def test_a_reduction_within_a_wave_takes_no_trip_through_the_lds(arch):
     assert "ds_" not in listing.replace("lds_", "")
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])
+def test_a_reduction_that_half_a_wave_skips_is_reported(arch):
+    with pytest.raises(KernelFault, match="reduction"), Bench(arch, waves=1) as bench:
+        layout = bench.rows(1, bench.lanes, width=1)
+        tile = bench.tile(bench.data(layout.shape, np.float32), "rc", layout)
+        lang.when(
+            thread_id() < bench.lanes // 2,
+            lambda: bench.expect(tile.sum("c"), np.zeros(1, "f"), "r"),
+        )
+
+
 def test_operators_and_functions_broadcast_from_either_side():
     with Bench("gfx1201", waves=2) as bench:
         layout = bench.layout({"r": 8, "c": 48}, mixed=False)
         a, b = bench.data({"r": 8}, np.int32), bench.data({"c": 48}, np.int32) % 5 + 1
         x, y = bench.tile(a, "r", layout.onto("r")), bench.tile(b, "c", layout.onto("c"))
         seven, a = lang.const(7, i32), a[:, None]
-        got = (x // y ^ x << y) + 7 % y - (seven * y >> 1) * abs(x) + (np.int32(2) - y)
-        bench.expect(got, (a // b ^ a << b) + 7 % b - (7 * b >> 1) * abs(a) + (2 - b), "rc")
+        got = (x // y ^ x << y) + seven % y - (seven // y >> 1) * abs(x) + (np.int32(2) - y)
+        bench.expect(got, (a // b ^ a << b) + 7 % b - (7 // b >> 1) * abs(a) + (2 - b), "rc")
         bench.expect(where(x < y, seven, maximum(0, y)), np.where(a < b, 7, b), "rc")
         low, high = lang.elementwise(lambda p, q: (p - q, p + q))(x, y)
-        bench.expect(low * high, a * a - b * b, "rc")
+        bench.expect(low * high + x**2, 2 * a * a - b * b, "rc")
 
 
 @pytest.mark.parametrize(

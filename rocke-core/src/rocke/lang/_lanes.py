@@ -25,7 +25,7 @@ Row = tuple[Value, ...]
 
 CombineRows = Callable[[Row, Row], Row]
 
-ROW_LANES = 16
+_ROW_LANES = 16
 
 
 def _words(value: Value) -> list[Value]:
@@ -121,7 +121,7 @@ def scan_lanes(row: Row, combine: CombineRows, bits: Sequence[int], reverse: boo
     below = 0
     for bit in bits:
         if is_in_order and f"lane_up_{bit}" in ops:  # Hillis and Steele's steps, within a row
-            has_earlier = lane & min(sum(bits), ROW_LANES - 1) >= bit
+            has_earlier = lane & min(sum(bits), _ROW_LANES - 1) >= bit
             earlier = _moved(row, f"lane_up_{bit}")
         else:  # Sklansky's: the later half of a group takes the total of the earlier half
             has_earlier = lane & bit == (0 if reverse else bit)

@@ -2,7 +2,8 @@
 
 A *trip* writes its place, meets at a barrier, and reads. That barrier also ends the reads of every
 earlier trip but the last. So a trip needs no barrier before it if its place is apart from those of
-the trips that can come just before it. Places are chosen once the whole kernel is known.
+the trips that can come just before it. A small trip that can follow itself, in a loop, alternates
+between the halves of its place. Places are chosen once the whole kernel is known.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from rocke.lang._value import Value
 
 _TRIP, _MEET = "scratch_trip", "scratch_meet"
 _MOST_BYTES = 16 * 1024
+_SMALL_BYTES = 1024
 _ALIGN = 16
 
 
@@ -51,37 +53,14 @@ def place_scratch(kernel: KernelDef, traced: Tracer) -> KernelDef:
         return kernel
     before: defaultdict[Op, set[Op]] = defaultdict(set)
     _follow(kernel.ops, set(), before, 0)
-    places = _places(trips, before, _room(traced))
-    size, base = max(place.stop for place in places.values()), SSAValue(shared_ptr)
-
-    def barriers(op: Op, apart: int) -> Iterator[Op]:
-        for _ in range(1 + apart):
-            if (team := op.integer("threads")) == kernel.threads:
-                yield Op("barrier", location=op.location)
-            else:
-                yield Op("team_barrier", attributes={"threads": team}, location=op.location)
-
-    def rewrite(block: Sequence[Op], apart: int) -> Iterator[Op]:
-        for op in block:
-            apart = op.integer("barriers") if op.name == APART else apart
-            if op.name == _TRIP:
-                if any(_overlap(places[op], places[other]) for other in before[op]):
-                    yield from barriers(op, apart)
-                start = SSAValue(i32)
-                yield Op("const", (), (start,), {"value": places[op].start}, (), op.location)
-                yield Op("offset", (base, start), op.results, location=op.location)
-            elif op.name == _MEET:
-                yield from barriers(op, apart)
-            elif op.regions:
-                regions = (Region(r.arguments, tuple(rewrite(r.ops, apart))) for r in op.regions)
-                yield evolve(op, regions=tuple(regions))
-            else:
-                yield op
-
+    placing = _Placing(trips, before, _room(traced), kernel.threads)
+    size = max(place.stop for place in placing.places.values())
     first = next(at for at, op in enumerate(kernel.ops) if trips[0] in walk([op]))
-    allocation = Op("shared_alloc", (), (base,), {"bytes": size, "align": _ALIGN})
-    ops = (*kernel.ops[:first], allocation, *kernel.ops[first:])
-    kernel = evolve(kernel, ops=tuple(rewrite(ops, 0)))
+    allocation = Op("shared_alloc", (), (placing.base,), {"bytes": size, "align": _ALIGN})
+    zero = _constant(0)
+    halves = dict.fromkeys(placing.alternating, zero.results[0])
+    rest = placing.rewrite(kernel.ops[first:], halves, 0)
+    kernel = evolve(kernel, ops=(*kernel.ops[:first], allocation, zero, *rest))
     if kernel.shared_bytes > (cap := traced.target.shared_bytes):
         largest = max(trips, key=lambda trip: trip.integer("bytes"))
         raise IRError(
@@ -118,15 +97,69 @@ def _overlap(a: range, b: range) -> bool:
     return a.start < b.stop and b.start < a.stop
 
 
-def _places(trips: Sequence[Op], before: defaultdict[Op, set[Op]], room: int) -> dict[Op, range]:
-    """For each trip, the first place that is apart from its neighbours', if there is room."""
-    places: dict[Op, range] = {}
-    for trip in trips:
-        size = trip.integer("bytes")
-        taken = [
-            at for other, at in places.items() if other in before[trip] or trip in before[other]
-        ]
-        options = (range(at, at + size) for at in sorted({0, *(place.stop for place in taken)}))
-        free = (x for x in options if x.stop <= room and not any(_overlap(x, y) for y in taken))
-        places[trip] = next(free, range(size))
-    return places
+def _constant(value: int) -> Op:
+    return Op("const", (), (SSAValue(i32),), {"value": value})
+
+
+class _Placing:
+    """Gives each trip the first place that is apart from its neighbours', if there is room."""
+
+    def __init__(
+        self, trips: Sequence[Op], before: defaultdict[Op, set[Op]], room: int, threads: int
+    ) -> None:
+        self.base, self._before, self._threads = SSAValue(shared_ptr), before, threads
+        small = min(_SMALL_BYTES, room // 2)
+        self.alternating = [x for x in trips if x in before[x] and x.integer("bytes") <= small]
+        self.places: dict[Op, range] = {}
+        for trip in trips:
+            size = trip.integer("bytes") * (2 if trip in self.alternating else 1)
+            taken = [at for x, at in self.places.items() if x in before[trip] or trip in before[x]]
+            options = (range(at, at + size) for at in sorted({0, *(place.stop for place in taken)}))
+            free = (x for x in options if x.stop <= room and not any(_overlap(x, y) for y in taken))
+            self.places[trip] = next(free, range(size))
+
+    def rewrite(self, block: Sequence[Op], halves: dict[Op, SSAValue], apart: int) -> Iterator[Op]:
+        """`halves` has the offset that each alternating trip takes next, and is kept up to date."""
+        for op in block:
+            apart = op.integer("barriers") if op.name == APART else apart
+            if op.name == _TRIP:
+                yield from self._begin(op, halves, apart)
+            elif op.name == _MEET:
+                yield from self._barriers(op, apart)
+            else:
+                yield self._control(op, halves, apart) if op.regions else op
+
+    def _begin(self, trip: Op, halves: dict[Op, SSAValue], apart: int) -> Iterator[Op]:
+        place, base = self.places[trip], self.base
+        others = (x for x in self._before[trip] if x is not trip or trip not in halves)
+        if any(_overlap(place, self.places[other]) for other in others):
+            yield from self._barriers(trip, apart)
+        if trip in halves:
+            half, base, halves[trip] = halves[trip], SSAValue(shared_ptr), SSAValue(i32)
+            yield Op("offset", (self.base, half), (base,), location=trip.location)
+            yield (size := _constant(len(place) // 2))
+            yield Op("xor", (half, *size.results), (halves[trip],), location=trip.location)
+        yield (start := _constant(place.start))
+        yield Op("offset", (base, *start.results), trip.results, location=trip.location)
+
+    def _barriers(self, op: Op, apart: int) -> Iterator[Op]:
+        for _ in range(1 + apart):
+            if (team := op.integer("threads")) == self._threads:
+                yield Op("barrier", location=op.location)
+            else:
+                yield Op("team_barrier", attributes={"threads": team}, location=op.location)
+
+    def _control(self, op: Op, halves: dict[Op, SSAValue], apart: int) -> Op:
+        """The offsets of the alternating trips inside it become part of its state."""
+        inside, is_loop = [x for x in halves if x in walk([op])], op.name != "if"
+        regions = []
+        for region in op.regions:
+            own = {trip: SSAValue(i32) if is_loop else halves[trip] for trip in inside}
+            arguments = (*region.arguments, *(own.values() if is_loop else ()))
+            *body, end = self.rewrite(region.ops, own, apart)
+            end = evolve(end, operands=(*end.operands, *own.values()))
+            regions.append(Region(arguments, (*body, end)))
+        operands = (*op.operands, *(halves[trip] for trip in inside if is_loop))
+        halves.update((trip, SSAValue(i32)) for trip in inside)
+        results = (*op.results, *(halves[trip] for trip in inside))
+        return evolve(op, operands=operands, results=results, regions=tuple(regions))

@@ -74,7 +74,7 @@ class Order:
     @property
     def _bias(self) -> int:
         """What moves an unsigned integer into the signed range."""
-        return -(1 << self.dtype.bits - 1) if self.dtype.name.startswith("u") else 0
+        return -(1 << self.dtype.bits - 1) if self.dtype.is_unsigned else 0
 
     def _bits(self, chunk: Value) -> Value:
         bits = chunk.bitcast(Vector(_INTEGERS[self.dtype.bits], chunk.length))

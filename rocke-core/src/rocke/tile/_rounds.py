@@ -68,10 +68,8 @@ def _plan(
     source: Layout, target: Layout, dtype: Scalar, room: int, gpu: Target
 ) -> tuple[Layout, Layout, Layout]:
     """Both layouts in terms of pages and offsets, and that of a page in shared memory."""
-    widest = (MAX_ACCESS_BYTES // dtype.bytes).bit_length() - 1
     threads = (*target.lane, *source.lane, *target.wave, *source.wave)
-    common = [basis for basis in target.register if basis in source.register]
-    vectors = independent(common or target.register or source.register)[:widest]
+    vectors = _vector_bases(source, target, dtype)
     bases = independent((*vectors, *threads, *target.register, *source.register))
     bits = min(len(bases), (room // dtype.bytes).bit_length() - 1)
     shape = {"page": len(source.blocks) << len(bases) - bits, "offset": 1 << bits}
@@ -88,6 +86,20 @@ def _plan(
     written, read = writes.onto(["offset"]), reads.onto(["offset"])
     shared = swizzled(read.shape, "offset", dtype, gpu, reads=[read], writes=[written])
     return writes, reads, shared
+
+
+def _vector_bases(source: Layout, target: Layout, dtype: Scalar) -> list[Point]:
+    """The lowest bits of an offset, which one side or both access as vectors.
+
+    A side with no such vectors reaches all the banks only if its lanes count through these bits.
+    """
+    options = [
+        independent(basis for basis in own.register if basis in other)
+        for own, other in ((target, source.register), (target, source.lane), (source, target.lane))
+    ]
+    word, widest = (max(1, size // dtype.bytes).bit_length() - 1 for size in (4, MAX_ACCESS_BYTES))
+    chosen = (options[0] or max(options, key=len))[:widest]
+    return independent((*chosen, *target.register))[: max(word, len(chosen))]
 
 
 class _Side:
