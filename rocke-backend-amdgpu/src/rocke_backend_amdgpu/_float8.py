@@ -14,6 +14,8 @@ FORMATS: dict[Variant, dict[str, str]] = {
     "fnuz": {"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"},
 }
 
+# LLVM 20 selects the wrong byte for fp4's bytes 1 and 2, so those are moved to 0 and 3.
+_INNER_BYTES_OUTSIDE = f"$tmp = call i32 @llvm.amdgcn.perm(i32 $a, i32 $a, i32 {0x02000001})\n"
 # Read as e4m3, the bytes 0 to 15 are themselves over 512.
 _NIBBLES_AS_BYTES = (
     f"$tmp.even = and i32 $a, {0x0F0F0F0F}\n"
@@ -34,8 +36,9 @@ def float8_conversions(
         for half in (f16, bf16) * to_halves:
             yield None, _decode(name, half, f"cvt.scalef32.pk.{half}.{word}(i32 $a, float 1.0")
     for to in (f32, f16, bf16) * to_halves:
-        calls = [f"fp4(i32 $a, float 1.0, i32 {byte})" for byte in range(4)]
-        yield None, _decode_eight("float4_e2m1fn_x2", to, "", calls)
+        places = ("$a", 0), ("$tmp", 0), ("$tmp", 3), ("$a", 3)
+        calls = [f"fp4(i32 {word}, float 1.0, i32 {byte})" for word, byte in places]
+        yield None, _decode_eight("float4_e2m1fn_x2", to, _INNER_BYTES_OUTSIDE, calls)
     for to in (f16, bf16) * to_halves:
         calls = [
             f"fp8(i32 $tmp.{word}, float 512.0, i1 {upper})"
