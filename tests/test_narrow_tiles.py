@@ -10,7 +10,7 @@ from rocke.ir import Vector, bf16, f16, f32, global_ptr, i8
 from rocke.lang import KernelBuilder, block_id, decode, encode, load, store, thread_id
 from rocke.plugin import dtype_name, numpy_dtype, scalar_type
 from rocke.target import SharedMmaAtom
-from rocke.tile import Mma, Route, TensorView, shared_memory, store_tile, wait
+from rocke.tile import Load, Mma, TensorView, shared_memory, store_tile, wait
 
 FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 CODES = np.arange(256, dtype=np.uint8)
@@ -114,8 +114,8 @@ def chain(target, atom):
             layout = mma.in_shared_memory(source.extents, mma.over, target.tensor_copy)
         options = {"fastest": "d", "width": 16, "reader": mma.reader(free), "layout": layout}
         direct = name == "v" and 8 in (x.bits for x in target.transpose_atoms)
-        route = Route(target, source.extents, i8, direct=direct, **options)
-        return route.fetch(shared_memory(route.tile_bytes), source)
+        load = Load(target, source.extents, i8, route="direct" if direct else "staged", **options)
+        return load.fetch(shared_memory(load.tile_bytes), source)
 
     with KernelBuilder("chain", threads=scores.threads, target=target) as builder:
         q, k = fetched("q", "qd", scores, "q"), fetched("k", "kd", scores, "k")

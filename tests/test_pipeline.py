@@ -30,8 +30,8 @@ SCHEDULES = {
 }
 
 
-def build(target, schedule, threads):
-    """Sums `(x - y) * (start + 1)` over the tiles, so a tile out of its turn spoils the sum."""
+def build(target, schedule, threads, last_first):
+    """Sums `(x - y) * (start + 1)` with changing signs, so a tile out of its turn spoils it."""
     with KernelBuilder("walk", threads=threads, target=target) as builder:
         pointers = [builder.parameter(name, global_ptr) for name in ("x", "y", "out")]
         rows = builder.parameter("rows", i32)
@@ -43,11 +43,13 @@ def build(target, schedule, threads):
 
         def add(total, tiles, start):
             left, right = (tile.read(layout) for tile in tiles)
-            return total + (left - right) * (start.to(i32) + 1).to(f32)
+            return (left - right) * (start.to(i32) + 1).to(f32) - total
 
         streams = [Stream(view, SHAPE, layout) for view in (x, y)]
         memory, zeros = shared_memory(4096 * schedule.buffers), Tile.full(layout, 0, f32)
-        total, _ = pipeline(streams, add, zeros, memory, over="row", schedule=schedule)
+        total, _ = pipeline(
+            streams, add, zeros, memory, over="row", schedule=schedule, last_first=last_first
+        )
         store_tile(out, total)
     return builder.kernel
 
@@ -55,7 +57,8 @@ def build(target, schedule, threads):
 @pytest.mark.sample(18)
 @pytest.mark.every_arch
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
-def test_every_tile_comes_once_for_any_number_of_steps(arch, schedule):
+@pytest.mark.parametrize("last_first", [False, True], ids=["in order", "last first"])
+def test_every_tile_comes_once_and_in_its_turn(arch, schedule, last_first):
     target = rocke.get_target(arch)
     if schedule.direct and not target.copy_atoms:
         pytest.skip("the target has no direct copies")
@@ -64,10 +67,13 @@ def test_every_tile_comes_once_for_any_number_of_steps(arch, schedule):
         schedule.require(target, threads)
     except rocke.SpecError as error:
         pytest.skip(str(error))
-    kernel = rocke.compile_kernel(build(target, schedule, threads), target)
+    kernel = rocke.compile_kernel(build(target, schedule, threads, last_first), target)
     for steps in range(3 * schedule.buffers + 2):
         rows = max(32 * steps - 5 * (steps % 2), 0)
         x, y = (np.random.default_rng(n).integers(-9, 10, (rows, 16)).astype("f4") for n in (0, 1))
         kernel.launch(1, x, y, out := np.full((32, 16), np.nan, np.float32), rows)
         tiles = np.pad(x - y, ((0, -rows % 32), (0, 0))).reshape(steps, 32, 16)
-        np.testing.assert_array_equal(out, np.tensordot(32 * np.arange(steps) + 1, tiles, 1))
+        expected = np.zeros((32, 16))
+        for step in np.roll(np.arange(steps), int(last_first)):
+            expected = tiles[step] * (32 * step + 1) - expected
+        np.testing.assert_array_equal(out, expected)

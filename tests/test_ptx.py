@@ -7,7 +7,7 @@ from rocke.ir import f16, f32, global_ptr
 from rocke.lang import KernelBuilder, loop
 from rocke.plugin import Case
 from rocke.testing import cases
-from rocke.tile import Mma, Route, TensorView, load_tile, shared_memory, store_tile, wait
+from rocke.tile import Load, Mma, TensorView, load_tile, shared_memory, store_tile, wait
 from rocke_arch_sm90._toolchain import assemble, find_ptxas
 from rocke_family_attention import AttentionBackwardRequest, AttentionRequest
 from rocke_family_gemm import GemmRequest
@@ -110,11 +110,11 @@ def repeated_product(operand):
     atom = next(x for x in target.shared_mma_atoms if x.dtype == f16 and x.shape[1] == 64)
     mma = Mma(atom, dict.fromkeys("mnk", 64), {"m": 4}, over="k", along="n")
     of_b = {"n": 64, "k": 64}
-    route = Route(target, of_b, f16, fastest="k", width=1, reader=None, direct=False)
+    load = Load(target, of_b, f16, route="staged")
     with KernelBuilder("repeated", threads=mma.threads, target=target) as builder:
         a, b, c = (builder.parameter(name, global_ptr) for name in "abc")
         kept = load_tile(square(a, f16, "mk"), mma.operand("m"))
-        (shared,) = wait(route.fetch(shared_memory(route.tile_bytes), square(b, f16, "nk")))
+        (shared,) = wait(load.fetch(shared_memory(load.tile_bytes), square(b, f16, "nk")))
         sums = loop(4, lambda n, sums: mma.contract(operand(kept, n), shared, sums), mma.zeros())
         store_tile(square(c, f32, "mn"), sums)
     return builder.kernel

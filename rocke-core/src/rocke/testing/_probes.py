@@ -6,18 +6,18 @@ Their inputs are small integers, so the results are exact.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import ml_dtypes
 import numpy as np
-from attrs import evolve, frozen
+from attrs import frozen
 
 from rocke._dtypes import FLOAT4_PAIRS, POWERS_OF_TWO, numpy_dtype, scalar_type
 from rocke._runtime._interop import convert
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._launch import MapArgument, Step, run
 from rocke.ir import KernelDef, Scalar, f16, global_ptr, i8, tensor_map_ptr
-from rocke.lang import KernelBuilder, Value
+from rocke.lang import KernelBuilder
 from rocke.layout import Layout, steps
 from rocke.plugin import Array
 from rocke.target import (
@@ -30,21 +30,17 @@ from rocke.target import (
     TransposeAtom,
 )
 from rocke.tile import (
-    Job,
-    Mapped,
+    Load,
+    MappedView,
     Mma,
-    Route,
-    Schedule,
+    Pipe,
+    Pipeline,
     SharedTile,
-    Stream,
     TensorView,
     Tile,
-    Workgroup,
     coalesced,
     dense,
     load_tile,
-    panel_box,
-    run_jobs,
     shared_memory,
     store_tile,
     wait,
@@ -107,8 +103,8 @@ def _product(
         view = _view(builder, axis, atom.dtype, own, width)
         if axis in in_registers:
             return load_tile(view, mma.operand(axis))
-        route = Route(target, own, atom.dtype, fastest="k", width=width, reader=None, direct=False)
-        return wait(route.fetch(shared_memory(route.tile_bytes), view))[0]
+        load = Load(target, own, atom.dtype, width=width, route="staged")
+        return wait(load.fetch(shared_memory(load.tile_bytes), view))[0]
 
     def scales(builder: KernelBuilder, axis: str) -> Tile:
         layout = mma.scales(axis)
@@ -194,30 +190,26 @@ def _transpose(target: Target, atom: TransposeAtom) -> Probe:
 
 
 def _engine_copy(target: Target, atom: TensorCopyAtom) -> Probe:
-    schedule, step_bytes = Schedule(direct=True, producer=True), 64 * 64 * f16.bytes
-    group = Workgroup(
-        target=target, schedule=schedule, consumers=target.wave_size, step_bytes=step_bytes
-    )
+    load = Load(target, _SQUARE, f16, width=atom.alignment // f16.bytes, route="tma")
+    plan = Pipeline(target, target.wave_size, {"x": load})
 
     def build() -> KernelDef:
-        with KernelBuilder("engine_copy", threads=group.threads, target=target) as builder:
+        def write(pipe: Pipe) -> None:
+            with pipe.hold({"x": x}) as tiles:
+                store_tile(y, tiles["x"].read(coalesced(_SQUARE, y)))
+
+        with KernelBuilder("engine_copy", threads=plan.threads, target=target) as builder:
             origin = dict.fromkeys(("col", "row", "plane"), 0)
-            mapped = Mapped(builder.parameter("map", tensor_map_ptr), origin)
+            x = MappedView(builder.parameter("map", tensor_map_ptr), origin)
             y = _view(builder, "y", f16, _SQUARE)
-
-            def write(state: None, tiles: Sequence[Tile | SharedTile], start: Value) -> None:
-                store_tile(y, tiles[0].read(coalesced(_SQUARE, y)))
-
-            streams = [Stream(evolve(y, mapped=mapped), _SQUARE)]
-            job = Job(streams=streams, over="row", state=None, consume=write, finish=lambda _, s: s)
-            run_jobs(lambda index: job, group)
+            plan.run(write)
         return builder.kernel
 
     def launch(kernel: CompiledKernel) -> tuple[Array, Array]:
         source = _integers(f16, 64, 64)
         tensors, place = convert({"x": source, "y": (result := np.zeros_like(source))}, None)
-        box = (*panel_box(_SQUARE, "col", f16, atom).values(), 1)
-        described = MapArgument("x", f16.bytes, (64, 64, 1), (64 * f16.bytes, step_bytes), box)
+        box = (*load.box.values(), 1)
+        described = MapArgument("x", f16.bytes, (64, 64, 1), (64 * f16.bytes, load.tile_bytes), box)
         run([Step.of(kernel, (1,), [described, "y"])], tensors, {"y"}, place)
         return result, source
 

@@ -14,7 +14,7 @@ from rocke.target import MmaAtom, ScaledMmaAtom, SharedMmaAtom, TensorCopyAtom
 from rocke.tile._addressing import MAX_ACCESS_BYTES
 from rocke.tile._banks import panels
 from rocke.tile._lanes import with_neighbouring_sums
-from rocke.tile._pipeline import Stream
+from rocke.tile._pipeline._simple import Stream
 from rocke.tile._view import TensorView
 
 

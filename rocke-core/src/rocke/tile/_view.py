@@ -51,7 +51,7 @@ def origin_of(view: TensorView, **moved: Size) -> Origin:
 
 
 @frozen(eq=False)
-class Mapped:
+class MappedView:
     """A tensor as TMA knows it, and where in it a view begins.
 
     The engine stops at the tensor's own edges, so a view of it may be limited only to whole tiles.
@@ -61,17 +61,20 @@ class Mapped:
         origin: Along each of the map's three to five axes, the fastest first.
         packs: For an axis of the tiles, how many of their rows one step along it stands for. The
             map's box then has that many along the axis before it.
+        unit: How many of the map's elements make one of the tiles', as in a map of bytes.
     """
 
     map: Value
     origin: Mapping[str, Size]
     packs: Mapping[str, int] = Factory(dict)
+    unit: int = 1
 
-    def moved(self, by: Mapping[str, Size]) -> Mapped:
+    def moved(self, by: Mapping[str, Size]) -> MappedView:
         """Further along some of a tile's axes, by whole packs."""
-        origin = dict(self.origin)
+        origin, fastest = dict(self.origin), next(iter(self.origin))
         for axis in filter(by.__contains__, self.origin):
-            origin[axis] = narrow(origin[axis]) + narrow(by[axis]) // self.packs.get(axis, 1)
+            further = by[axis] * self.unit if axis == fastest and self.unit > 1 else by[axis]
+            origin[axis] = narrow(origin[axis]) + narrow(further) // self.packs.get(axis, 1)
         return evolve(self, origin=origin)
 
     def emit(self, kind: str, shared: Value, *signal: Value) -> None:
@@ -94,7 +97,7 @@ class TensorView:
         near: A promise that no stride is negative and that any one tile lies within 2**31 - 16
             bytes of its first element, which the workgroup shares. Accesses then need no branch
             and no 64-bit arithmetic, and can be asynchronous.
-        mapped: Lets a producer's TMA loads read the tensor.
+        mapped: Lets TMA load and store the tensor.
         skipped: Bytes to add to `base`, which the promise of `near` covers too. Views that differ
             only in these share their 64-bit address. Each thread may have its own.
     """
@@ -106,7 +109,7 @@ class TensorView:
     fastest: str = ""
     width: int = 1
     near: bool = False
-    mapped: Mapped | None = None
+    mapped: MappedView | None = None
     _enabled: Value | None = None
     _transforms: tuple[_Transform, ...] = ()
     skipped: Size = 0

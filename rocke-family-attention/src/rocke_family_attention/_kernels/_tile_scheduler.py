@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from rocke.lang import Value, afresh, block_id, branch, ceil_div, loop, maximum, where
+from rocke.lang import Value, afresh, loop, where
+from rocke.tile import each_index
 from rocke_family_attention._kernels._parameters import Parameters
 
 
@@ -18,15 +19,13 @@ class _Rows(Protocol):
 
 
 _Coordinates = TypeVar("_Coordinates", bound=_Rows)
-_Carried = TypeVar("_Carried")
 
 
 def schedule(
     parameters: Parameters,
     work_tiles: Value,
     locate: Callable[[Value], _Coordinates],
-    body: Callable[[_Coordinates, Value, _Carried], _Carried],
-    carried: _Carried,
+    body: Callable[[_Coordinates, Value], None],
     *,
     persistent: bool,
 ) -> None:
@@ -37,30 +36,19 @@ def schedule(
     Each of the argument `workgroups` persistent ones takes its work tiles in pairs.
     """
 
-    def run(number: Value, carried: _Carried) -> _Carried:
-        at = locate(number)
-        if "cu_seqlens_q" not in parameters:
-            return body(at, at.first_row, carried)
-
-        def at_row(row: Value, carried: _Carried) -> _Carried:
+    def run(number: Value) -> None:
+        def at_row(row: Value, _: None) -> None:
             with afresh():
-                return body(at, row, carried)
+                body(at, row)
 
-        return loop(at.count, at_row, carried, start=at.first_row, step=at.stride)
+        at = locate(number)
+        if "cu_seqlens_q" in parameters:
+            loop(at.count, at_row, None, start=at.first_row, step=at.stride)
+        else:
+            body(at, at.first_row)
 
-    def run_if_any(number: Value, carried: _Carried) -> _Carried:
-        return branch(number < work_tiles, lambda: run(number, carried), lambda: carried)
-
-    if not persistent:
-        run_if_any(block_id(), carried)
-        return
-    workgroups = parameters.fact("workgroups")
-
-    def in_pairs(turn: Value, carried: _Carried) -> _Carried:
-        return run_if_any((turn & -2) * workgroups + 2 * block_id() + (turn & 1), carried)
-
-    pairs = ceil_div(work_tiles - 2 * block_id(), 2 * maximum(workgroups, 1))
-    loop(where(block_id() < workgroups, 2 * pairs, 0), in_pairs, carried)
+    workgroups = parameters.fact("workgroups") if persistent else None
+    each_index(run, work_tiles, workgroups=workgroups, in_pairs=True)
 
 
 def long_then_short(tile: Value, tiles: Value) -> Value:

@@ -8,16 +8,7 @@ import operator
 from rocke.ir import Scalar
 from rocke.lang import Value, narrow_finite
 from rocke.layout import Point
-from rocke.tile import (
-    Mma,
-    SharedTile,
-    Slot,
-    TensorView,
-    Tile,
-    reduce_in_threads,
-    store_coalesced,
-    store_tile,
-)
+from rocke.tile import Mma, SharedTile, Tile, reduce_in_threads
 
 Operand = Tile | SharedTile
 """What an MMA can read: a tile in registers, or one in LDS."""
@@ -37,11 +28,3 @@ def as_operand(tile: Tile, mma: Mma, dtype: Scalar) -> Tile:
     """Rounds an accumulator to the first operand of `mma`, a fragment at a time."""
     fragment = math.gcd(len(mma.atom.a.elements), len(tile.layout.elements))
     return tile.in_chunks(fragment).map(lambda x: narrow_finite(x, dtype))
-
-
-def store_result(view: TensorView, tile: Tile, scratch: Slot) -> Slot:
-    """Stores a tile by way of LDS if it fits there, so that the writes are coalesced."""
-    if math.prod(tile.layout.shape.values()) * tile.dtype.bytes <= scratch.size:
-        return store_coalesced(view, tile, scratch)
-    store_tile(view, tile)
-    return scratch

@@ -60,7 +60,7 @@ def _stages(spec: BackwardSpec, target: Target) -> Iterator[_Stage]:
             grid = field("batch") * field(f"nhead_{traits.outer}") * traits.splits * tiles
             grid = _grids.persistent_grid(grid) if traits.is_persistent else grid
             name = "_".join(traits.results.values())
-            yield _Stage(name, grid, traits.threads, backward_maps(traits))
+            yield _Stage(name, grid, traits.pipeline.threads, backward_maps(traits))
     if spec.splits > 1:
         yield from (_Stage(f"merge_{result}", per_element[result]) for result in ("dk", "dv"))
     if "cu_seqlens_q" in spec.forward.dtypes:

@@ -14,7 +14,7 @@ from rocke.ir import f32
 from rocke.layout import Layout, steps
 from rocke.plugin import scalar_type
 from rocke.target import MmaAtom, SharedMmaAtom, Target
-from rocke.tile import Crew, Mma, Outbox, Route, copy_atom
+from rocke.tile import Load, Mma, Pipeline, RouteName, Store, copy_atom
 from rocke_family_attention._signature._backward import AttentionBackwardRequest
 from rocke_family_attention._spec._backward import BackwardSpec, backward_spec_fields
 from rocke_family_attention._spec._common import (
@@ -90,6 +90,7 @@ class BackwardTraits:
         result_mmas: The MMAs that give the results. P and dS go to them in place.
         queries: One element for each query, in every thread that has a score of it.
         held, streamed: The tensors that stay for a work tile, and those that come step by step.
+        pipeline: It loads those, and stores the results.
     """
 
     def __init__(self, spec: BackwardSpec, target: Target, results: tuple[str, ...]) -> None:
@@ -104,8 +105,7 @@ class BackwardTraits:
         self.is_persistent = spec.persistent and self.outer == "k"
         self.splits = spec.splits if self.outer == "k" else 1
         self.features = {"d": spec.tile_d, "dv": spec.tile_dv}
-        self.warpgroups = self._count_warpgroups(self.waves, self.step)
-        self.rows = self.warpgroups * spec.atom
+        self.rows = self._count_warpgroups(self.waves, self.step) * spec.atom
         self.dq_rows = self._count_warpgroups(spec.dq_waves, spec.dq_step) * spec.atom
 
         # dv needs only the weights.
@@ -125,25 +125,14 @@ class BackwardTraits:
 
         self.held = {x: _TENSORS[self.outer][x] for x in paired}
         self.streamed = dict(_TENSORS[self.inner])
-        self.routes = {
-            name: self._route(
-                {self.outer: self.rows, x: self.features[x]}, [mma.reader(self.outer)]
-            )
-            for (x, mma), name in zip(self.score_mmas.items(), self.held.values(), strict=True)
-            if spec.held == "lds"
-        }
-        for x, name in self.streamed.items():
-            uses = (self.score_mmas, self.inner), (self.result_mmas, x)
-            readers = [products[x].reader(axis) for products, axis in uses if x in products]
-            self.routes[name] = self._route({self.inner: self.step, x: self.features[x]}, readers)
         if self.inner == "q":
-            self.streamed[STATISTICS], self.routes[STATISTICS] = STATISTICS, self._of_statistics()
+            self.streamed[STATISTICS] = STATISTICS
+        self.pipeline = self._plan_pipeline()
         mmas = (*self.score_mmas.values(), *self.result_mmas.values())
         accumulators = sum(len(mma.sums.elements) for mma in mmas)
         remedy = "use a shorter step, or turn together off"
-        check_registers(target, self.threads, accumulators, remedy)
-        check_lds(target, self.lds_bytes, "use a shorter step or fewer buffers")
-        _ = self.tma_stores  # These may be refused too.
+        check_registers(target, self.pipeline.threads, accumulators, remedy)
+        check_lds(target, self.pipeline.shared_bytes, "use a shorter step or fewer buffers")
 
     @functools.cached_property
     def statistics(self) -> Layout:
@@ -153,38 +142,6 @@ class BackwardTraits:
             count = tma.period // tma.row_bytes
         register = (*self.queries.register, *steps("part", 1, count))
         return evolve(self.queries, shape={"part": count, "q": self.step}, register=register)
-
-    @property
-    def slots(self) -> dict[str, int]:
-        """How many tiles of each tensor LDS holds."""
-        return {name: 1 if name in self.held.values() else self.buffers for name in self.routes}
-
-    @functools.cached_property
-    def roles(self) -> Crew:
-        """The warp specialisation of a kernel with a producer. Each route has a pipeline."""
-        pipelines = [(self.slots[name], route.tile_bytes) for name, route in self.routes.items()]
-        return Crew(self.target, self.score_mmas["d"].threads, pipelines, producer_registers=24)
-
-    @functools.cached_property
-    def tma_stores(self) -> dict[str, Outbox]:
-        """With a producer, the TMA stores of whole results. They share the LDS that is left."""
-        if not self.spec.producer or self.splits > 1:
-            return {}
-        room = (self.target.shared_bytes - self.roles.shared_bytes) // len(self.results)
-        return {
-            name: Outbox.of(self.target, self.result_mmas[x].sums, self.dtype, x, room)
-            for x, name in self.results.items()
-        }
-
-    @property
-    def threads(self) -> int:
-        return self.roles.threads if self.spec.producer else self.score_mmas["d"].threads
-
-    @property
-    def lds_bytes(self) -> int:
-        if self.spec.producer:
-            return self.roles.shared_bytes
-        return sum(self.slots[name] * route.tile_bytes for name, route in self.routes.items())
 
     def _atom(self, columns: int, terms: int) -> MmaAtom | SharedMmaAtom:
         return best_atom(self.target, self.dtype, self.spec.atom, columns, terms)
@@ -197,24 +154,49 @@ class BackwardTraits:
         atom = self._atom(shape[along], shape[over])
         return Mma(atom, shape, {self.outer: self.waves}, over=over, along=along, **options)
 
-    def _route(self, shape: dict[str, int], readers: list[Layout | None]) -> Route:
-        return Route(
-            self.target,
-            shape,
-            self.dtype,
-            fastest=list(shape)[-1],
-            width=self.spec.vector,
-            reader=readers[0],
-            also=[reader for reader in readers[1:] if reader],
-            direct=self.spec.direct,
+    def _plan_pipeline(self) -> Pipeline:
+        spec, is_whole = self.spec, self.splits == 1
+        loads = {name: self._held(x) for x, name in self.held.items()}
+        for x, name in self.streamed.items():
+            loads[name] = self._of_statistics() if name == STATISTICS else self._streamed(x)
+        dtype, is_mapped = self.dtype if is_whole else f32, spec.producer and is_whole
+        stores = {
+            name: Store(self.result_mmas[x].sums, dtype, x, mapped=is_mapped)
+            for x, name in self.results.items()
+        }
+        threads = self.score_mmas["d"].threads
+        return Pipeline(
+            self.target, threads, loads, stores, pingpong=spec.pingpong, producer_registers=24
         )
 
-    def _of_statistics(self) -> Route:
-        """The statistics' route. Staged beside direct copies, they would wait for every copy."""
-        is_sent, layout = self.spec.producer, self.statistics
+    def _held(self, features: str) -> Load:
+        mma, stays = self.score_mmas[features], self.spec.held == "lds"
+        shape = {self.outer: self.rows, features: self.features[features]}
+        reader = mma.reader(self.outer) if stays else mma.operand(self.outer)
+        route: RouteName = self._route if stays else "registers"
+        width = self.spec.vector
+        return Load(self.target, shape, self.dtype, reader, width=width, route=route, stages=1)
+
+    def _streamed(self, features: str) -> Load:
+        uses = (self.score_mmas, self.inner), (self.result_mmas, features)
+        reader, *also = (mmas[features].reader(axis) for mmas, axis in uses if features in mmas)
+        shape = {self.inner: self.step, features: self.features[features]}
+        options = {**self._depth, "width": self.spec.vector, "also": [*filter(None, also)]}
+        return Load(self.target, shape, self.dtype, reader, route=self._route, **options)
+
+    def _of_statistics(self) -> Load:
+        """Staged beside direct copies, they would wait for every copy."""
+        layout, route = self.statistics, self._route
         atom = copy_atom(self.target, RUN * f32.bytes, math.prod(layout.shape.values()) * f32.bytes)
-        direct = is_sent or bool(self.spec.direct and atom and atom.can_mask)
-        reader = None if is_sent else layout
-        return Route(
-            self.target, layout.shape, f32, fastest="q", width=RUN, reader=reader, direct=direct
-        )
+        route = "staged" if route == "direct" and not (atom and atom.can_mask) else route
+        reader = None if self.spec.producer else layout
+        return Load(self.target, layout.shape, f32, reader, width=RUN, route=route, **self._depth)
+
+    @property
+    def _route(self) -> RouteName:
+        return "tma" if self.spec.producer else "direct" if self.spec.direct else "staged"
+
+    @property
+    def _depth(self) -> dict[str, Any]:
+        """The options that all the streamed loads share."""
+        return {"stages": self.buffers, "ahead": self.buffers - 1, "lean": self.spec.lean}

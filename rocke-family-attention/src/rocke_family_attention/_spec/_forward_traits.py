@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from rocke import SpecError
 from rocke.family import ALIGNMENT
@@ -12,7 +12,7 @@ from rocke.ir import Scalar, f32, i8
 from rocke.layout import Layout
 from rocke.plugin import scalar_type
 from rocke.target import SharedMmaAtom, Target
-from rocke.tile import Crew, Mma, Outbox, Route, Tile
+from rocke.tile import Load, Mma, Pipeline, Store, Tile
 from rocke_family_attention._signature._tensors import FP8
 from rocke_family_attention._spec._common import best_atom, check_heads, check_lds, check_registers
 from rocke_family_attention._spec._forward import AttentionSpec, spec_fields
@@ -44,6 +44,8 @@ class Traits:
         qk: The MMA of one slice of the queries and the keys.
         pv: The MMA of the weights and the values. The weights go to it in place.
         dtype: The type of the weights.
+        query_slices: The names of Q's loads, one for each slice of the head.
+        pipeline: It loads those, `k` and `v`, and stores `out`.
     """
 
     def __init__(self, spec: AttentionSpec, target: Target) -> None:
@@ -78,93 +80,91 @@ class Traits:
         if isinstance(self.qk.atom, SharedMmaAtom) and spec.queries != "lds":
             raise SpecError(f"an atom of {spec.atom} rows reads Q from LDS; set queries to lds")
 
-        stays = spec.queries == "lds" and self._stored("q") == self.qk.atom.dtype
-        reader = self.qk.reader("q") if stays else self.qk.operand("q")
-        self.q = self._route("q", {"q": spec.tile_q, "d": self.slice}, reader)
-        self.k = self._route("k", {"k": spec.tile_k, "d": self.slice}, self.qk.reader("k"))
-        self.v = self._route("v", {"k": spec.tile_k, "dv": spec.tile_dv}, self.pv.reader("dv"))
+        self.query_slices = [f"q{number}" for number in range(spec.k_slices)]
+        self.pipeline = self._plan_pipeline()
         accumulators = max(len(mma.sums.elements) for mma in (self.qk, self.pv))
-        check_registers(target, self.threads, accumulators, "use more waves or fewer rows")
-        check_lds(target, self.lds_bytes, "use a smaller tile_k or fewer buffers")
+        check_registers(target, self.pipeline.threads, accumulators, "use more waves or fewer rows")
+        check_lds(target, self.pipeline.shared_bytes, "use a smaller tile_k or fewer buffers")
 
     def scores(self) -> Tile:
         """Zeros in the form of a step's scores."""
         zeros = self.qk.zeros()
         return Tile.full(zeros.layout, 0, f32, zeros.width)
 
-    @functools.cached_property
-    def transposed(self) -> Layout | None:
-        """How V lies in LDS, if the atom reads it there and only in rows of keys."""
-        atom, tma, spec = self.pv.atom, self.target.tensor_copy, self.spec
-        if not (tma and isinstance(atom, SharedMmaAtom)) or atom.can_transpose:
-            return None
-        return self.pv.in_shared_memory({"k": spec.tile_k, "dv": spec.tile_dv}, "k", tma)
+    def _plan_pipeline(self) -> Pipeline:
+        spec, dtype = self.spec, scalar_type(self.spec.out_dtype)
+        queries = dict.fromkeys(self.query_slices, self._queries())
+        loads = {"k": self._keys(), "v": self._values(), **queries}
+        is_mapped = spec.producer and spec.splits == 1 and dtype.bits == 16
+        stores = {"out": Store(self.pv.sums, dtype, "dv", mapped=is_mapped)}
+        return Pipeline(self.target, self.qk.threads, loads, stores, pingpong=spec.pingpong)
 
-    @property
-    def q_sizes(self) -> list[int]:
-        """The bytes of the slots that Q passes through or stays in."""
-        return [self.q.tile_bytes] * self.spec.k_slices * (self.spec.queries != "direct")
-
-    @property
-    def ring_sizes(self) -> list[int]:
+    def _queries(self) -> Load:
         spec = self.spec
-        return [self.k.tile_bytes] * spec.k_buffers + [self.v.tile_bytes] * spec.v_buffers
+        stays = spec.queries == "lds" and self._stored("q") == self.qk.atom.dtype
+        return self._load(
+            "q",
+            {"q": spec.tile_q, "d": self.slice},
+            self.qk.reader("q") if stays else self.qk.operand("q"),
+            route="tma" if spec.producer else "registers" if spec.queries == "direct" else "staged",
+            stages=1,
+            overlay=int(spec.queries == "registers"),  # It has left LDS before K and V come.
+        )
 
-    @functools.cached_property
-    def roles(self) -> Crew:
-        """The warp specialisation of a kernel with a producer. It has pipelines for Q, K and V."""
-        counts = {self.q: 1, self.k: self.spec.k_buffers, self.v: self.spec.v_buffers}
-        pipelines = [(count, route.tile_bytes) for route, count in counts.items()]
-        return Crew(self.target, self.qk.threads, pipelines)
+    def _keys(self) -> Load:
+        spec = self.spec
+        return self._load(
+            "k",
+            {"k": spec.tile_k, "d": self.slice},
+            self.qk.reader("k"),
+            **self._streamed("k", self.qk, spec.k_buffers),
+            ahead=max(spec.k_buffers - 1, 1),
+            slices=spec.k_slices,
+        )
 
-    @functools.cached_property
-    def tma_store(self) -> Outbox | None:
-        """With a producer, the TMA store of a whole 16-bit result. It gets the LDS that is left."""
-        if self.spec.splits > 1 or (dtype := scalar_type(self.spec.out_dtype)).bits != 16:
-            return None
-        room = self.target.shared_bytes - self.roles.shared_bytes
-        return Outbox.of(self.target, self.pv.sums, dtype, "dv", room)
+    def _values(self) -> Load:
+        """A staggered V can even be loaded in the step that needs it."""
+        spec, atom, tma = self.spec, self.pv.atom, self.target.tensor_copy
+        shape, options = (
+            {"k": spec.tile_k, "dv": spec.tile_dv},
+            self._streamed("v", self.pv, spec.v_buffers),
+        )
+        if tma and isinstance(atom, SharedMmaAtom) and not atom.can_transpose:
+            # The atom reads only rows of keys. For TMA, an earlier kernel has transposed V.
+            options["layout"] = self.pv.in_shared_memory(shape, "k", tma)
+            options |= {"fastest": "k"} if spec.producer else {"route": "staged"}
+        ahead = max(spec.v_buffers - 1, int(not spec.staggered))
+        return self._load(
+            "v", shape, self.pv.reader("dv"), **options, ahead=ahead, late=not spec.early_v
+        )
 
-    @property
-    def warpgroups(self) -> int:
-        """How many groups of waves there are that execute one matrix instruction together."""
-        return self.spec.waves >> len(self.qk.atom.acc.wave)
+    def _streamed(self, tensor: str, mma: Mma, buffers: int) -> dict[str, Any]:
+        """The options that the loads of K and V share."""
+        spec = self.spec
+        if isinstance(mma.atom, SharedMmaAtom) and not (
+            buffers and self._stored(tensor) == mma.atom.dtype
+        ):
+            raise SpecError(f"an atom of {spec.atom} rows reads K and V from LDS, in Q's type")
+        route = "tma" if spec.producer else "direct" if spec.direct else "staged"
+        return {
+            "route": route if buffers else "registers",
+            "stages": max(buffers, 1),
+            "lean": spec.lean,
+            "parts": spec.page_parts,
+        }
 
-    @property
-    def threads(self) -> int:
-        return self.roles.threads if self.spec.producer else self.qk.threads
-
-    @property
-    def lds_bytes(self) -> int:
-        if self.spec.producer:
-            return self.roles.shared_bytes + (self.tma_store.bytes if self.tma_store else 0)
-        parts = sum(self.q_sizes), sum(self.ring_sizes)
-        return sum(parts) if self.spec.queries == "lds" else max(parts)
+    def _load(
+        self, tensor: str, shape: dict[str, int], reader: Layout | None, **options: Any
+    ) -> Load:
+        spec, dtype = self.spec, self._stored(tensor)
+        is_quantised = dtype != scalar_type(spec.dtypes[tensor])
+        width = ALIGNMENT if is_quantised else min(spec.vector, ALIGNMENT // dtype.bytes)
+        options |= {"width": width, "banks": spec.banks}
+        return Load(self.target, shape, dtype, reader, **options)
 
     def _stored(self, tensor: str) -> Scalar:
         is_quantised = self.spec.products == "int8" and tensor != "v"
         return i8 if is_quantised else scalar_type(self.spec.dtypes[tensor])
-
-    def _route(self, tensor: str, shape: dict[str, int], reader: Layout | None) -> Route:
-        spec = self.spec
-        buffers = {"q": 0, "k": spec.k_buffers, "v": spec.v_buffers}[tensor]
-        dtype, mma = self._stored(tensor), self.pv if tensor == "v" else self.qk
-        if tensor != "q" and not reader and not (buffers and dtype == mma.atom.dtype):
-            raise SpecError(f"an atom of {spec.atom} rows reads K and V from LDS, in Q's type")
-        banks: Literal["padded", "swizzled"] = "padded" if spec.banks == "padded" else "swizzled"
-        is_quantised = dtype != scalar_type(spec.dtypes[tensor])
-        layout = self.transposed if tensor == "v" else None
-        return Route(
-            self.target,
-            shape,
-            dtype,
-            fastest=list(shape)[-1],
-            width=ALIGNMENT if is_quantised else min(spec.vector, ALIGNMENT // dtype.bytes),
-            reader=reader,
-            direct=spec.direct and buffers > 0 and not layout,
-            banks=banks,
-            layout=layout,
-        )
 
     def _check_fields(self) -> None:
         spec = self.spec

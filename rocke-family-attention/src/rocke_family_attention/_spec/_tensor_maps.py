@@ -9,7 +9,6 @@ The map itself cannot start before its tensor: what lies past an edge still touc
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 from attrs import evolve
@@ -18,8 +17,6 @@ from rocke.expr import Term, field, maximum
 from rocke.family import ALIGNMENT
 from rocke.ir import f32
 from rocke.plugin import TensorMap
-from rocke.target import TensorCopyAtom
-from rocke.tile import panel_box
 from rocke_family_attention._signature._forward import TENSORS
 from rocke_family_attention._signature._tensors import primal
 from rocke_family_attention._spec._backward_traits import FEATURES, BackwardTraits
@@ -56,19 +53,17 @@ def _tensor_map(
 
 def forward_maps(traits: Traits) -> dict[str, TensorMap]:
     """The maps that the forward kernel takes as arguments."""
-    spec, tma = traits.spec, traits.target.tensor_copy
-    assert tma
-    maps = {"map_v": _transposed_values(traits, tma)} if spec.transposes_values else {}
-    for tensor in "qk" if maps else "qkv":
-        route, heads = getattr(traits, tensor), spec.packed if tensor == "q" else 1
-        width, rows = panel_box(route.shape, list(route.shape)[-1], route.dtype, tma).values()
-        rows = rows // heads if tensor == "q" else math.gcd(rows, spec.page_rows)
-        described = _tensor_map(tensor, width, heads, rows, route.dtype.bytes)
-        is_quantised = spec.products == "int8" and tensor != "v"
+    spec, maps = traits.spec, {}
+    for name, box in traits.pipeline.boxes.items():
+        tensor, (width, rows) = "q" if name in traits.query_slices else name, box.values()
+        if tensor == "v" and spec.transposes_values:
+            maps["map_v"] = _transposed_values(spec, box)
+            continue
+        heads = 1 if tensor in ("k", "v") else spec.packed
+        itemsize = 2 if name == "out" else traits.pipeline.loads[name].dtype.bytes
+        described = _tensor_map(tensor, width, heads, rows // heads, itemsize)
+        is_quantised = spec.products == "int8" and tensor in ("q", "k")
         maps[f"map_{tensor}"] = _quantised(spec, described) if is_quantised else described
-    if traits.tma_store:
-        width, rows = traits.tma_store.box.values()
-        maps["map_out"] = _tensor_map("out", width, spec.packed, rows // spec.packed)
     return maps
 
 
@@ -81,9 +76,8 @@ def _quantised(spec: AttentionSpec, given: TensorMap) -> TensorMap:
     return evolve(given, array="workspace", extents=extents, strides=(*strides, *given.strides[2:]))
 
 
-def _transposed_values(traits: Traits, tma: TensorCopyAtom) -> TensorMap:
+def _transposed_values(spec: AttentionSpec, box: Mapping[str, int]) -> TensorMap:
     """The map of the transposed V. Its axes are keys, features, and the workspace's rows."""
-    spec, box = traits.spec, panel_box(traits.v.shape, "k", traits.v.dtype, tma)
     return TensorMap(
         array="workspace",
         extents=(spec.tile_k, spec.tile_dv, 2**31 - 1),
@@ -96,13 +90,7 @@ def backward_maps(traits: BackwardTraits) -> dict[str, TensorMap]:
     """The maps that one of the backward kernels takes as arguments."""
     if not (traits.spec.producer and (tma := traits.target.tensor_copy)):
         return {}
-    boxes: dict[str, Mapping[str, int]] = {
-        name: panel_box(route.shape, FEATURES[name], route.dtype, tma)
-        for name, route in traits.routes.items()
-        if name in FEATURES
-    }
-    boxes |= {name: tma_store.box for name, tma_store in traits.tma_stores.items()}
-    sizes = {name: tuple(box.values()) for name, box in boxes.items()}
+    sizes = {x: tuple(box.values()) for x, box in traits.pipeline.boxes.items() if x in FEATURES}
     maps = {f"map_{x}": _tensor_map(x, width, 1, rows) for x, (width, rows) in sizes.items()}
     # The workspace is bytes. A box has more rows than there are parts, and those are zeros.
     line, count = line_length(traits.spec.forward) * f32.bytes, len(PARTS)

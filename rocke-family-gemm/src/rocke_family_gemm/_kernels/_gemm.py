@@ -2,40 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Mapping
 
+from attrs import evolve
+
 from rocke.ir import KernelDef, i32, i64, tensor_map_ptr
-from rocke.lang import (
-    KernelBuilder,
-    Value,
-    afresh,
-    block_id,
-    branch,
-    divmod_unsigned,
-    loop,
-    race_free,
-    schedule_fence,
-)
+from rocke.lang import KernelBuilder, Value, afresh, block_id, loop, race_free, schedule_fence
 from rocke.tile import (
-    Job,
-    Mapped,
+    GroupedScheduler,
+    MappedView,
+    Pipe,
     Slot,
     TensorView,
     Tile,
+    WorkTile,
     coalesced,
     load_tile,
+    raster,
     reduce_across_waves,
-    run_jobs,
-    store_coalesced,
     store_tile,
 )
 from rocke_family_gemm._kernels._epilogue import Epilogue
-from rocke_family_gemm._kernels._grouped_scheduler import GroupedScheduler
-from rocke_family_gemm._kernels._mainloop import Mainloop, MainloopState, declare_block_scales
+from rocke_family_gemm._kernels._mainloop import Mainloop, declare_block_scales
 from rocke_family_gemm._kernels._tensors import declare_batch
-from rocke_family_gemm._kernels._tile_scheduler import TileScheduler, rasterise
+from rocke_family_gemm._kernels._tile_scheduler import declare_scheduler, zero_uncovered
 from rocke_family_gemm._spec._traits import Operand, Traits
 
 _MOST_AT_ONCE, _MOST_REGISTERS = 16, 64
@@ -44,70 +37,44 @@ _MOST_AT_ONCE, _MOST_REGISTERS = 16, 64
 
 def build_gemm(traits: Traits) -> KernelDef:
     """The GEMM kernel. A work tile is one tile of C, over all of K or over one part of it."""
-    spec, mma, target, workgroup = traits.spec, traits.mma, traits.target, traits.workgroup
-    make_scheduler = GroupedScheduler if traits.is_grouped else TileScheduler
-    with KernelBuilder(traits.kernel_name, threads=workgroup.threads, target=target) as builder:
+    spec, threads = traits.spec, traits.pipeline.threads
+    with KernelBuilder(traits.kernel_name, threads=threads, target=traits.target) as builder:
         sizes = {axis: builder.parameter(axis.upper(), i64) for axis in "mnk"}
         a, b, c = (_tensor(builder, traits, x, sizes) for x in (traits.a, traits.b, traits.output))
-        width, tma_store = traits.columns(sizes["n"]), traits.tma_store
-        scheduler = make_scheduler(builder, traits, {"m": sizes["m"], "n": width})
+        width = traits.columns(sizes["n"])
+        scheduler = declare_scheduler(builder, traits, {"m": sizes["m"], "n": width})
         epilogue = Epilogue.declare(builder, traits, sizes) if spec.split_k == 1 else None
-        splits = builder.parameter("splits", i32) if spec.split_k > 1 else 1
-        depth = builder.parameter("split_depth", i64) if spec.split_k > 1 else None
-        block_scales = declare_block_scales(builder, traits, sizes)
-        memory = tma_store.allocate() if tma_store else None
-        scheduler.zero_uncovered(builder, c)  # Here, it takes no registers from the main loop.
+        mainloop = Mainloop(traits, declare_block_scales(builder, traits, sizes), width)
+        if isinstance(scheduler, GroupedScheduler):  # Here, it takes no registers from the loop.
+            zero_uncovered(builder, traits, c, scheduler.rows)
 
-        def store(view: TensorView, rows: Value | None, tile: Tile, scratch: Slot) -> Slot:
-            own = view if rows is None else view.limit(m=rows)
-            if spec.epilogue == "cshuffle":
-                return store_coalesced(own, tile, scratch)
-            direct = functools.partial(store_tile, own, tile)
-            if not (tma_store and memory is not None and view.mapped):
-                direct()
-            elif rows is None:
-                tma_store.store(memory, view.mapped, tile)
-            else:  # TMA stops only at the edge of C.
-                whole = functools.partial(tma_store.store, memory, view.mapped, tile)
-                branch(rows >= spec.tile_m, whole, direct)
-            return scratch
-
-        def work_tile(index: Value) -> Job[MainloopState]:
-            plane, m, n, rows = scheduler.work_tile(index)
-            batch, part = divmod_unsigned(plane, splits)
-            operands = [a.select(plane=batch).at(m=m)]
-            operands += (x.at(n=n) for x in _halves(traits, b.select(plane=batch), width))
-            first: Value | int = 0
-            if depth is not None:
-                first = part.to(i64) * depth
-                operands = [x.at(k=first).limit(k=depth) for x in operands]
-            streams = [mma.stream(x) for x in operands]
-            scales = {axis: view.select(plane=batch) for axis, view in block_scales.items()}
-            mainloop = Mainloop(
-                traits, streams, scales, (m, n, n + traits.scaled_columns(width)), first
-            )
-            state = mainloop.begin()
-            written = [c.select(plane=plane)]
+        def multiply(pipe: Pipe, work: WorkTile) -> None:
+            operands = [
+                a.select(plane=work.batch),
+                *_halves(traits, b.select(plane=work.batch), width),
+            ]
+            written = [c.select(plane=work.plane)]
             written = written if epilogue else _halves(traits, written[0], width)
-            destinations = [view.at(m=m, n=n) for view in written]
-
-            def finish(last: MainloopState, scratch: Slot) -> Slot:
-                accs = list(last.accs)
-                for half, each in enumerate(accs if spec.warp_k > 1 else ()):
-                    accs[half], scratch = reduce_across_waves(each, operator.add, scratch, over="k")
-                tiles = [epilogue.at(batch, m, n, rows)(accs)] if epilogue else accs
+            destinations = list(map(work.part, written))
+            accs = mainloop(pipe, work, list(map(work.part, operands)))
+            with contextlib.nullcontext() if traits.schedule.producer else afresh():
+                if spec.warp_k > 1:
+                    accs = [pipe.with_scratch(functools.partial(_add_parts, acc)) for acc in accs]
+                if epilogue:
+                    m, n = (work.origin[axis] for axis in "mn")
+                    accs = [epilogue.at(work.batch, m, n, work.owned.get("m"))(accs)]
                 with afresh():  # Or each mask of a matrix's loads is kept for the store beside it.
-                    for destination, tile in zip(destinations, tiles, strict=True):
-                        scratch = store(destination, rows, tile, scratch)
-                return scratch
+                    for destination, tile in zip(destinations, accs, strict=True):
+                        pipe.store(destination, tile, "c", within=work.owned)
 
-            return Job(streams=streams, over="k", state=state, consume=mainloop, finish=finish)
-
-        stride = target.compute_units if spec.persistent else None
-        run_jobs(work_tile, workgroup, count=scheduler.count, stride=stride)
-        if tma_store:
-            tma_store.close()
+        pipeline = evolve(traits.pipeline, loads={**traits.pipeline.loads, **mainloop.scale_loads})
+        pipeline.run(lambda pipe: scheduler.each(functools.partial(multiply, pipe)))
     return builder.kernel
+
+
+def _add_parts(acc: Tile, scratch: Slot) -> tuple[Tile, Slot]:
+    """The sum of the parts of K that the waves hold."""
+    return reduce_across_waves(acc, operator.add, scratch, over="k")
 
 
 def build_reduction(traits: Traits, tile: Mapping[str, int], threads: int) -> KernelDef:
@@ -118,7 +85,8 @@ def build_reduction(traits: Traits, tile: Mapping[str, int], threads: int) -> Ke
         partial, c = (_tensor(builder, traits, x, sizes) for x in (traits.output, traits.c))
         epilogue, width = Epilogue.declare(builder, traits, sizes), traits.columns(sizes["n"])
         splits = builder.parameter("splits", i32)
-        batch, m, n, _ = rasterise(block_id(), {**sizes, "n": width}, tile, band=1)
+        batch, origin = raster(block_id(), {**sizes, "n": width}, {x: tile[x] for x in "mn"})
+        m, n = origin.values()
 
         halves = [half.at(m=m, n=n) for half in _halves(traits, partial, width)]
         layout = coalesced(tile, halves[0].select(plane=0))
@@ -162,6 +130,6 @@ def _tensor(
     mapped = None
     if operand in traits.tma_operands:
         origin = dict.fromkeys((inner, outer, "plane"), 0)
-        mapped = Mapped(builder.parameter(f"map_{name}", tensor_map_ptr), origin)
+        mapped = MappedView(builder.parameter(f"map_{name}", tensor_map_ptr), origin)
     near = not traits.spec.wide
     return TensorView(base, operand.dtype, extents, strides, inner, operand.vector, near, mapped)

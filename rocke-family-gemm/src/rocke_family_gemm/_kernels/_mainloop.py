@@ -1,4 +1,4 @@
-"""The main loop's body: multiplies one K step's tiles, with their block scales, and accumulates."""
+"""The main loop: multiplies each K step's tiles, with their block scales, and accumulates."""
 
 from __future__ import annotations
 
@@ -7,26 +7,18 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from rocke.ir import f32, i8, i32, i64
-from rocke.lang import KernelBuilder, Value, ceil_div, decode, fma, minimum, schedule_fence
+from rocke.lang import KernelBuilder, Value, ceil_div, decode, fma, minimum
 from rocke.layout import Layout, Point, span
-from rocke.tile import SharedTile, Stream, TensorView, Tile, Walk, load_tile
+from rocke.tile import Load, Pipe, SharedTile, TensorView, Tile, WorkTile, load_tile
 from rocke_family_gemm._inputs import SCALES
 from rocke_family_gemm._kernels._tensors import declare_batch, projected
 from rocke_family_gemm._spec._traits import Traits
 
 _UNIT = 127
 """The e8m0 that stands for 1."""
-
-
-@frozen(eq=False)
-class MainloopState:
-    """An accumulator for each half of B, and the next step's scales by their stream's number."""
-
-    accs: list[Tile]
-    scales: dict[int, Tile]
 
 
 def declare_block_scales(
@@ -49,96 +41,93 @@ def declare_block_scales(
 
 
 class Mainloop:
-    """The steps along K of one work tile, whose streams are A and each half of B.
+    """The steps along K. Its operands go by number: A, and then each half of B.
 
     Args:
-        blocks: The block scales of its matrix in the batch.
-        origins: Where each stream begins along its other axis than K, as its scales count.
-        first: Where the streams begin along K.
+        blocks: The block scales, by their other axis than K.
+        width: The columns of C.
+
+    Attributes:
+        scale_loads: The loads of the scales. They come a step ahead, so that no product waits.
     """
 
-    def __init__(
-        self,
-        traits: Traits,
-        streams: Sequence[Stream],
-        blocks: Mapping[str, TensorView],
-        origins: Sequence[Value],
-        first: Value | int,
-    ) -> None:
-        self._design, self._mma, self._first = traits, traits.mma, first
+    def __init__(self, traits: Traits, blocks: Mapping[str, TensorView], width: Value) -> None:
+        self._traits, self._mma, self._width = traits, traits.mma, width
         self._axes = "m" + "n" * traits.halves
-        self._places = {
-            number: (blocks[axis], origins[number])
-            for number, axis in enumerate(self._axes)
-            if axis in blocks
-        }
+        self._scales = {n: blocks[axis] for n, axis in enumerate(self._axes) if axis in blocks}
         self._blocks = {SCALES[name]: traits.block_of(name) for name in traits.block_scales}
-        self._k_loop = Walk(streams, "k", traits.schedule)
+        self.scale_loads = {f"scale {n}": self._scale_load(n) for n in self._scales}
 
-    def begin(self) -> MainloopState:
-        zeros = self._mma.zeros().to(self._design.acc_dtype)
-        return MainloopState([zeros] * self._design.halves, self._load(self._k_loop.first))
+    def __call__(self, pipe: Pipe, work: WorkTile, operands: Sequence[TensorView]) -> list[Tile]:
+        """A work tile's accumulators, one for each half of B."""
+        traits, names = self._traits, self._traits.pipeline.loads
 
-    def __call__(
-        self, state: MainloopState, tiles: Sequence[Tile | SharedTile], start: Value
-    ) -> MainloopState:
-        following = self._k_loop.after(start)
-        if self._design.schedule.producer or not state.scales:
-            coming = self._load(following)
-            return MainloopState(self._multiply(state, tiles), coming)
-        # Loaded any earlier they would need other registers, and moving them would wait for every
-        # copy in flight.
-        accs = self._multiply(state, tiles)
-        schedule_fence()
-        return MainloopState(accs, self._load(following))
+        def step(_: Value, tiles: Mapping[str, Tile | SharedTile], accs: list[Tile]) -> list[Tile]:
+            held = {n: tiles[f"scale {n}"] for n in self._scales}
+            scales = {n: tile for n, tile in held.items() if isinstance(tile, Tile)}
+            with pipe.matrix_work():
+                return self._multiply([tiles[name] for name in names], scales, accs)
 
-    def _multiply(self, state: MainloopState, tiles: Sequence[Tile | SharedTile]) -> list[Tile]:
-        traits, mma = self._design, self._mma
+        views = dict(zip(names, operands, strict=True))
+        scales = {f"scale {n}": functools.partial(self._load_scales, n, work) for n in self._scales}
+        with pipe.open({**views, **scales}, over="k", last_first=True) as k_loop:
+            return k_loop.each(step, [self._mma.zeros().to(traits.acc_dtype)] * traits.halves)
+
+    def _multiply(
+        self, tiles: Sequence[Tile | SharedTile], scales: Mapping[int, Tile], accs: list[Tile]
+    ) -> list[Tile]:
+        traits, mma = self._traits, self._mma
         a, *halves = map(self._widened, tiles, self._axes) if traits.is_widened else tiles
-        pairs = list(enumerate(zip(halves, state.accs, strict=True), 1))
+        pairs = list(enumerate(zip(halves, accs, strict=True), 1))
         if traits.promotes:
             return [
-                mma.fold(self._adder(number), acc, a, b, *self._factors(state.scales, number))
+                mma.fold(self._adder(number), acc, a, b, *self._factors(scales, number))
                 for number, (b, acc) in pairs
             ]
         products = [
-            mma.start(a, b, acc, scales=self._e8m0_scales(state.scales, number))
+            mma.start(a, b, acc, scales=self._e8m0_scales(scales, number))
             for number, (b, acc) in pairs
         ]
         return [product.result() for product in products]
 
     def _widened(self, tile: Tile | SharedTile, axis: str) -> Tile:
-        spec, held = self._design.spec, tile.read(self._mma.operand(axis))
+        spec, held = self._traits.spec, tile.read(self._mma.operand(axis))
         stored, wide = spec.dtype_a if axis == "m" else spec.dtype_b, self._mma.atom.dtype
         held = held.in_chunks(min(4, 1 << len(held.layout.register)))
         return held.map(lambda chunk: decode(chunk, stored, wide))
 
-    def _load(self, start: Value) -> dict[int, Tile]:
-        """Loads a step's block scales. That is done a step ahead, so that no product waits."""
-        scales = {}
-        for number, (view, origin) in self._places.items():
-            axis = self._axes[number]
-            block = self._blocks[axis]
-            depth = (start + self._first) // block["k"]
-            if self._design.is_microscaled:
-                corner = view.at(**{axis: origin, "k": depth})
-                scales[number] = load_tile(corner, self._mma.scales(axis))
-            else:
-                column = view.when(depth < _extent(view, "k")).select(k=depth)
-                scales[number] = _gather(column, origin, block[axis], *self._groups(number))
-        return scales
+    def _scale_load(self, number: int) -> Load:
+        """Beside the waves' own loads, a second stage would make each step wait for all of them."""
+        traits, dtype = self._traits, self._scales[number].dtype
+        held = (
+            self._mma.scales(self._axes[number])
+            if traits.is_microscaled
+            else self._groups(number)[1]
+        )
+        stages = 2 if traits.schedule.producer else 1
+        return Load(traits.target, held.shape, dtype, held, route="registers", stages=stages)
+
+    def _load_scales(self, number: int, work: WorkTile, step: Value) -> Tile:
+        traits, axis = self._traits, self._axes[number]
+        view, block = self._scales[number].select(plane=work.batch), self._blocks[axis]
+        origin = work.origin[axis] + (traits.scaled_columns(self._width) if number == 2 else 0)
+        depth = (step.to(i64) * traits.spec.tile_k + work.origin.get("k", 0)) // block["k"]
+        if traits.is_microscaled:
+            return load_tile(view.at(**{axis: origin, "k": depth}), self._mma.scales(axis))
+        column = view.when(depth < _extent(view, "k")).select(k=depth)
+        return _gather(column, origin, block[axis], *self._groups(number))
 
     def _groups(self, number: int) -> tuple[int, Layout]:
         """How many neighbouring rows always share a scale, and who holds each such group."""
         axis, layout = self._axes[number], self._mma.sums
         # The second half of B can begin anywhere in a block, unless it has blocks of its own.
-        is_aligned = number < 2 or self._design.block_scales["scale_b"].by_halves
+        is_aligned = number < 2 or self._traits.block_scales["scale_b"].by_halves
         size = math.gcd(span(layout.shape[axis]), self._blocks[axis][axis]) if is_aligned else 1
         return size, projected(layout, {axis: size})
 
     def _adder(self, half: int) -> Callable[..., Value]:
         """How a step is scaled and accumulated. Multiplying the scales first costs registers."""
-        held = [len(self._groups(x)[1].elements) if x in self._places else 1 for x in (0, half)]
+        held = [len(self._groups(x)[1].elements) if x in self._scales else 1 for x in (0, half)]
         are_many = min(held) > 1 and 4 * math.prod(held) > len(self._mma.sums.elements)
         return _add_scaled_twice if are_many else _add_scaled
 
@@ -159,7 +148,7 @@ class Mainloop:
         return [
             scales[number] if number in scales else Tile.full(self._mma.scales(axis), _UNIT, i8)
             for number, axis in ((0, "m"), (half, "n"))
-            if self._design.is_microscaled
+            if self._traits.is_microscaled
         ]
 
 

@@ -1,81 +1,76 @@
-"""The tile scheduler: which tile of C each work tile's index stands for."""
+"""The parameters of the tile schedulers, and the rows of a grouped C that no work tile covers."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from rocke.ir import i32, i64
-from rocke.lang import KernelBuilder, Value, ceil_div, divmod_unsigned, minimum, uniform
-from rocke.tile import TensorView
+from rocke.ir import Vector, global_ptr, i8, i32, i64
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    block_id,
+    const,
+    current_target,
+    lane_id,
+    loop,
+    race_free,
+    store,
+    wave_id,
+    when,
+)
+from rocke.tile import GroupedScheduler, GroupSizes, SplitK, TensorView, TileScheduler
 from rocke_family_gemm._spec._traits import Traits
 
 
-class WorkTile(NamedTuple):
-    """A work tile's plane (its batch and part of K), and its origin in C.
-
-    Attributes:
-        rows: How many rows from there on it may write, if that is not all to the edge of C.
-    """
-
-    plane: Value
-    m: Value
-    n: Value
-    rows: Value | None = None
-
-
-class TileScheduler:
-    """Maps an index to its work tile. It declares the kernel parameters that it needs.
-
-    Args:
-        sizes: The rows and the columns of C.
-
-    Attributes:
-        count: How many work tiles there are, or None if the grid has just one workgroup for each.
-    """
-
-    def __init__(self, builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]) -> None:
-        self._traits, self._sizes, self._total = traits, sizes, builder.parameter("jobs", i32)
-        self.count = self._total if traits.spec.persistent else None
-
-    def work_tile(self, index: Value) -> WorkTile:
-        return rasterise(self._swizzled(index), self._sizes, self._traits.mma.shape, self._band)
-
-    def zero_uncovered(self, builder: KernelBuilder, c: TensorView) -> None:
-        """Writes zeros to the rows that no work tile covers, of which a dense C has none."""
-
-    @property
-    def _band(self) -> int:
-        """The rows of tiles in a band of the raster order, which is 1 without `chiplet_swizzle`.
-
-        The workgroups that share a cache at one time then cover about a square of C.
-        """
-        spec, target = self._traits.spec, self._traits.target
-        rows = math.isqrt(target.compute_units // target.dies * spec.tile_n // spec.tile_m)
-        return 1 << max(rows.bit_length() - 1, 0) if spec.chiplet_swizzle else 1
-
-    def _swizzled(self, index: Value) -> Value:
-        """Remaps an index so that each die gets a run of tiles. Workgroups go to dies in turn."""
-        if not self._traits.spec.chiplet_swizzle:
-            return index
-        turn, die = divmod_unsigned(index, self._traits.target.dies)
-        each, spare = divmod_unsigned(self._total, self._traits.target.dies)
-        return die * each + minimum(die, spare) + turn
-
-
-def rasterise(
-    index: Value, sizes: Mapping[str, Value], tile: Mapping[str, int], band: int
-) -> WorkTile:
-    """The work tile at an index, going down each column of a band of rows, band after band."""
-    rows, columns = (ceil_div(sizes[axis], tile[axis]).to(i32) for axis in "mn")
-    plane, index = divmod_unsigned(index, rows * columns)
-    if band > 1:
-        bands, index = divmod_unsigned(index, columns * band)
-        column, row = divmod_unsigned(index, minimum(rows - bands * band, band))
-        row += bands * band
-    else:
-        row, column = divmod_unsigned(index, columns)
-    return WorkTile(
-        uniform(plane), uniform(row).to(i64) * tile["m"], uniform(column).to(i64) * tile["n"]
+def declare_scheduler(
+    builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]
+) -> TileScheduler:
+    """The spec's scheduler, over a C of these sizes."""
+    spec, tile = traits.spec, {axis: traits.mma.shape[axis] for axis in "mn"}
+    workgroups, swizzle = (
+        traits.target.compute_units if spec.persistent else None,
+        spec.chiplet_swizzle,
     )
+    if traits.is_grouped:
+        groups = GroupSizes(
+            base=builder.parameter("group_sizes", global_ptr),
+            stride=builder.parameter("stride_group_sizes", i64),
+            to_high_word=builder.parameter("to_high_word", i32),
+            count=builder.parameter("groups", i32),
+        )
+        return GroupedScheduler(groups, sizes, tile, workgroups=workgroups, swizzle=swizzle)
+    count, split = builder.parameter("jobs", i32), None
+    if spec.split_k > 1:
+        split = SplitK("k", builder.parameter("splits", i32), builder.parameter("split_depth", i64))
+    return TileScheduler(
+        sizes, tile, count=count, workgroups=workgroups, swizzle=swizzle, split=split
+    )
+
+
+def zero_uncovered(builder: KernelBuilder, traits: Traits, c: TensorView, first: Value) -> None:
+    """Writes zeros to the rows from `first` on, which are in no group. Every thread calls it."""
+    c = c.select(plane=0)
+    end, workgroups = builder.parameter("zero_until", i32), builder.parameter("workgroups", i32)
+    waves = traits.pipeline.threads // traits.target.wave_size
+
+    def zero_rows() -> None:
+        wave = block_id().to(i64) * waves + wave_id().to(i64)
+        _zero_rows(c, (first.to(i64), end.to(i64)), wave, workgroups.to(i64) * waves)
+
+    when(first < end, zero_rows)
+
+
+def _zero_rows(c: TensorView, rows: tuple[Value, Value], wave: Value, waves: Value) -> None:
+    """Writes zeros to a range of rows. This wave takes one in every `waves`."""
+    size, lanes, width = c.width * c.dtype.bytes, current_target().wave_size, c.extents["n"]
+    zeros = const(0, Vector(i32, size // 4) if size > 4 else Vector(i8, size))
+    assert width is not None
+
+    def zero_row(m: Value, _: None) -> None:
+        def zero_vectors(n: Value, _: None) -> None:
+            address, is_inside = c.locate({"m": m, "n": n + (lane_id() * c.width).to(i64)})
+            when(is_inside, lambda: store(race_free(address), zeros, align=size))
+
+        loop(width, zero_vectors, None, step=lanes * c.width)
+
+    loop(rows[1], zero_row, None, start=rows[0] + wave, step=waves)

@@ -11,7 +11,6 @@ from rocke.expr import Condition, Expr, Term, ceil_div, field, gcd, maximum, min
 from rocke.ir import KernelDef
 from rocke.plugin import Launch, Program, TensorMap
 from rocke.target import Target
-from rocke.tile import panel_box
 from rocke_family_gemm._inputs import match_in_one_row
 from rocke_family_gemm._signature._fused import PLACEMENT
 from rocke_family_gemm._signature._matrices import IS_GATED, OPERANDS, VECTOR_BYTES, element_bytes
@@ -99,7 +98,7 @@ def main_program(traits: Traits, work_tiles: Expr, own: Mapping[str, Term]) -> P
     """The launch of the GEMM kernel and its conditions. `own` adds or replaces arguments."""
     target, is_persistent = traits.target, traits.spec.persistent
     grid = minimum(work_tiles, target.compute_units) if is_persistent else work_tiles
-    most = _MAX_WORK_TILES if is_persistent else _most_workgroups(traits.workgroup.threads, target)
+    most = _MAX_WORK_TILES if is_persistent else _most_workgroups(traits.pipeline.threads, target)
     conditions = *_conditions(traits), Condition(work_tiles <= most, f"C has over {most} tiles")
 
     def build() -> KernelDef:
@@ -147,12 +146,7 @@ def _reduction_tile(traits: Traits) -> dict[str, int]:
 
 def _tensor_maps(traits: Traits) -> Iterator[tuple[str, TensorMap]]:
     for operand in traits.tma_operands:
-        x, tma = operand.name, traits.target.tensor_copy
-        assert tma
-        if traits.tma_store and operand is traits.c:
-            box = traits.tma_store.box
-        else:
-            box = panel_box(traits.tile_of(operand), operand.inner, operand.dtype, tma)
+        x, box = operand.name, traits.pipeline.boxes[operand.name]
         # No extent may be 0, and a grouped kernel runs even with no groups.
         extents = field(f"inner_{x}"), field(f"outer_{x}"), maximum(field("batch"), 1)
         strides = field(f"ld{x}"), field(f"batch_stride_{x}")

@@ -67,17 +67,17 @@ def resolve(fields: Mapping[str, Any], target: Target) -> Traits:
         raise SpecError(f"scale_b has blocks for each half of b; that needs {GATED}")
     result = Traits(spec=spec, target=target, a=a, b=b, c=c, mma=mma, schedule=schedule)
     schedule.require(target, mma.threads)
-    _check_threads(result)
-    _check_blocks(result)
     if schedule.direct:
         _check_direct_copies(result)
-    if (needed := result.workgroup.shared_bytes) > target.shared_bytes:
+    _check_threads(result)
+    _check_blocks(result)
+    if spec.epilogue == "engine":
+        _check_tma_store(result)
+    if (needed := result.pipeline.shared_bytes) > target.shared_bytes:
         raise SpecError(
             f"LDS budget {needed} > {target.shared_bytes} cap on {target.name}; "
             "use a smaller tile or fewer stages"
         )
-    if spec.epilogue == "engine":
-        _check_tma_store(result)
     return result
 
 
@@ -172,7 +172,7 @@ def _check_threads(traits: Traits) -> None:
         raise SpecError(f"wave_size is {spec.wave_size}, but {target.name} has {target.wave_size}")
     if spec.block_size != consumers:
         raise SpecError(f"block_size is {spec.block_size}, but these warps make {consumers}")
-    if (threads := traits.workgroup.threads) > target.max_threads:
+    if (threads := traits.pipeline.threads) > target.max_threads:
         raise SpecError(
             f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer warps"
         )
@@ -191,7 +191,6 @@ def _check_tma_store(traits: Traits) -> None:
         raise SpecError("epilogue engine stores finished tiles; leave split_k and warp_k at 1")
     if traits.c.vector * traits.c.dtype.bytes < tma.alignment:
         raise SpecError(f"epilogue engine needs C's rows aligned to {tma.alignment} bytes")
-    _ = traits.tma_store  # refuses accumulators that do not lie in whole boxes
 
 
 def _check_direct_copies(traits: Traits) -> None:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import re
+from typing import Any
 
 from attrs import frozen
 
 from rocke.ir import Scalar, f32
 from rocke.lang import Value, ceil_div
 from rocke.target import ScaledMmaAtom, Target
-from rocke.tile import Mma, Outbox, Schedule, Workgroup
+from rocke.tile import Load, Mma, Pipeline, Schedule, Store
 from rocke_family_gemm._formats import FLOAT4
 from rocke_family_gemm._inputs import GATED, SCALES, Kind, read_inputs
 from rocke_family_gemm._signature._matrices import VECTOR_BYTES
 from rocke_family_gemm._spec._atoms import WIDENED_DTYPE
 from rocke_family_gemm._spec._fields import UniversalGemmSpec
+
+_STORE_PATHS: dict[str, Any] = {"default": "direct", "cshuffle": "lds", "engine": "tma"}
 
 
 @frozen
@@ -107,27 +111,30 @@ class Traits:
         vector = min(self.c.vector, VECTOR_BYTES // f32.bytes)
         return Operand("partial", self.acc_dtype, self.c.outer, self.c.inner, vector)
 
-    @property
-    def workgroup(self) -> Workgroup:
-        spec, tile = self.spec, self.mma.shape["m"] * self.mma.shape["n"]
-        return Workgroup(
-            target=self.target,
-            schedule=self.schedule,
-            consumers=self.mma.threads,
-            step_bytes=(spec.tile_m + spec.tile_n) * spec.tile_k * self.a.dtype.bytes,
-            scratch_bytes=max(
-                tile * spec.warp_k * f32.bytes if spec.warp_k > 1 else 0,
-                tile * self.output.dtype.bytes if spec.epilogue == "cshuffle" else 0,
-            ),
+    @functools.cached_property
+    def pipeline(self) -> Pipeline:
+        """It loads `a`, `b` and with a gate `up`, which is B's second half. It stores `c`."""
+        spec, sums, output = self.spec, self.mma.sums, self.output
+        a, b = self._load(self.a, "m"), self._load(self.b, "n")
+        loads = {"a": a, **dict.fromkeys(("b", "up")[: self.halves], b)}
+        result = sums.onto("mn") if spec.warp_k > 1 else sums
+        return Pipeline(
+            self.target,
+            self.mma.threads,
+            loads,
+            {"c": Store(result, output.dtype, output.inner, path=_STORE_PATHS[spec.epilogue])},
+            together=[list(loads)],
+            scratch_bytes=math.prod(sums.shape.values()) * f32.bytes if spec.warp_k > 1 else 0,
+            pingpong=self.schedule.pingpong,
         )
 
-    @functools.cached_property
-    def tma_store(self) -> Outbox | None:
-        """The TMA store of C, if the spec has one. It gets the LDS that the stages leave."""
-        if self.spec.epilogue != "engine":
-            return None
-        room = self.target.shared_bytes - self.workgroup.shared_bytes
-        return Outbox.of(self.target, self.mma.sums, self.c.dtype, self.c.inner, room)
+    def _load(self, operand: Operand, axis: str) -> Load:
+        tile, reader, options = (
+            self.tile_of(operand),
+            self.mma.reader(axis),
+            self.schedule.load_options,
+        )
+        return Load(self.target, tile, operand.dtype, reader, width=operand.vector, **options)
 
     @property
     def tma_operands(self) -> tuple[Operand, ...]:

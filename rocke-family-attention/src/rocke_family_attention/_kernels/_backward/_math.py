@@ -17,7 +17,7 @@ from rocke_family_attention._kernels._backward import _statistics
 from rocke_family_attention._kernels._backward._equations import NO_ROW_MAX, Equations
 from rocke_family_attention._kernels._backward._renormalise import (
     meets_renormalised,
-    renormalising_steps,
+    must_renormalise,
 )
 from rocke_family_attention._kernels._backward._work_tile import WorkTile
 from rocke_family_attention._kernels._softmax import below
@@ -71,21 +71,19 @@ class Math:
     """One work tile's math. Only masked steps subtract `row_max`, so renormalising masks all.
 
     Attributes:
-        extra_steps: In the kernel for dq, the steps of `renormalise`, which come before `settle`.
+        is_renormalised: Whether it holds, or meets, a renormalised query. In the kernel for dq,
+            the steps of `renormalise` then come before `settle`.
     """
 
     def __init__(self, traits: BackwardTraits, work: WorkTile) -> None:
         self._traits, self._work, self._spec = traits, work, traits.spec
         self._queries, self._equations = traits.queries, Equations(work.sequence, work.head())
         self._own = self._measure() if traits.outer == "q" else {}
-        self.extra_steps = renormalising_steps(traits, work) if self._own else None
-        self._is_renormalised = (
-            meets_renormalised(traits, work) if self.extra_steps is None else self.extra_steps > 0
-        )
+        self.is_renormalised = (must_renormalise if self._own else meets_renormalised)(traits, work)
 
     @property
     def masked_steps(self) -> Value:
-        return uniform(where(self._is_renormalised, self._work.steps, self._work.masked_steps))
+        return uniform(where(self.is_renormalised, self._work.steps, self._work.masked_steps))
 
     def _measure(self) -> dict[str, Tile]:
         """The statistics of its own queries that need no key."""
@@ -114,7 +112,7 @@ class Math:
 
     def settle(self, found: Normaliser) -> None:
         """Completes the statistics of its own queries, and leaves them in the workspace."""
-        work, own, pick = self._work, self._own, functools.partial(where, self._is_renormalised)
+        work, own, pick = self._work, self._own, functools.partial(where, self.is_renormalised)
         lse2 = reduce(found.row_sum, operator.add, over="k").each(Equations.lse2_of_sum)
         own["lse2"] = lse2.each(pick, own["lse2"])
         own["row_max"] = found.row_max.each(lambda x: pick(Equations.row_max(x), NO_ROW_MAX))

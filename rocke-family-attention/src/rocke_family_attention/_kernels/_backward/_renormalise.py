@@ -33,17 +33,14 @@ _AT_ONCE = 8
 """The maxima that a lane loads before it waits for any."""
 
 
-def renormalising_steps(traits: BackwardTraits, work: WorkTile) -> Value:
-    """A work tile for dq that holds a huge lse loops twice, first to renormalise all its rows.
-
-    These are the steps of that first loop: all of the work tile's, or none.
-    """
+def must_renormalise(traits: BackwardTraits, work: WorkTile) -> Value:
+    """Whether a work tile for dq holds a huge lse. It then loops twice, first to renormalise."""
     lse, last = work.sequence.lse().select(h=work.head()), work.sequence.queries - 1
     found = const(False, i1)
     for row in range(0, traits.rows, current_target().wave_size):
         i = minimum(work.first_row + minimum(row + lane_id(), traits.rows - 1), last)
         found |= is_huge(load(lse.locate({"q": i})[0], f32))
-    return uniform(where(any_lane(found), work.steps, 0))
+    return uniform(where(any_lane(found), work.steps, 0)) > 0
 
 
 def meets_renormalised(traits: BackwardTraits, work: WorkTile) -> Value:

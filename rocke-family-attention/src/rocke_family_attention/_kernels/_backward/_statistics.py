@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from rocke.ir import f32, i64
 from rocke.lang import Value
-from rocke.tile import Mapped, TensorView
+from rocke.tile import MappedView, TensorView
 from rocke_family_attention._kernels._sequence import Sequence
 from rocke_family_attention._spec._workspace import PARTS, RUN, STATISTICS
 
@@ -37,7 +37,9 @@ def part(sequence: Sequence, head: Value, name: str) -> TensorView:
     return view(sequence, head).select(part=PARTS.index(name))
 
 
-def mapped(sequence: Sequence, head: Value, query: Value) -> Mapped:
+def mapped(sequence: Sequence, head: Value, query: Value) -> MappedView:
     """A head's statistics for TMA, in bytes from that query on. They go past the sequence's end."""
     first = (_start(sequence) + query.to(i64)) * f32.bytes
-    return Mapped(sequence.parameters.map(STATISTICS), {"q": first, "part": 0, "h": head})
+    return MappedView(
+        sequence.parameters.map(STATISTICS), {"q": first, "part": 0, "h": head}, unit=f32.bytes
+    )

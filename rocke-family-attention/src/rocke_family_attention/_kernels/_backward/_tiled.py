@@ -1,42 +1,35 @@
-"""The kernels on the matrix units: which waves do what, and when. No count or barrier is here.
+"""The kernels on the matrix units: when they load, wait and compute. No count or barrier is here.
 
     wait | scores, dP | P | dS | dq, or dk and dv | release
 
-Where products are asynchronous, P is computed while dP is multiplied. In ping-pong, a
-warpgroup holds the turn while it starts products, and never during its other work.
+Where products are asynchronous, P is computed while dP is multiplied. Starting products is marked
+as matrix work, which ping-pong goes by. Tiles go by their features, as in `BackwardTraits`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any, TypeVar
+
+from attrs import frozen
 
 from rocke.ir import KernelDef
-from rocke.lang import KernelBuilder, Value, afresh, loop, schedule_fence, schedule_interleaved
-from rocke.tile import Channel, Slot, Turns, shared_memory, store_tile
-from rocke_family_attention._kernels._backward._loaders import (
-    Loader,
-    TmaLoader,
-    UniformLoader,
-    produce_tiles,
-)
-from rocke_family_attention._kernels._backward._math import Gradients, Math, Normaliser, Weigher
+from rocke.lang import KernelBuilder, Value, afresh, schedule_fence, schedule_interleaved
+from rocke.tile import Pipe, Source, Streams
+from rocke_family_attention._kernels._backward._math import Gradients, Math, Normaliser
 from rocke_family_attention._kernels._backward._work_tile import WorkTile, each_work_tile
 from rocke_family_attention._kernels._parameters import Parameters
-from rocke_family_attention._kernels._tiles import as_operand, store_result
+from rocke_family_attention._kernels._tiles import Operand, as_operand
 from rocke_family_attention._spec._backward_traits import BackwardTraits
-
-_Loader = TypeVar("_Loader", bound=Loader[Any])
-_Pipelines = dict[str, Any]
-_State = tuple[Gradients, _Pipelines]
 
 
 def build_tiled(name: str, traits: BackwardTraits) -> KernelDef:
-    with KernelBuilder(name, threads=traits.threads, target=traits.target) as builder:
+    def each(pipe: Pipe) -> None:
+        each_work_tile(traits, parameters, functools.partial(_differentiate, traits, pipe))
+
+    with KernelBuilder(name, threads=traits.pipeline.threads, target=traits.target) as builder:
         parameters = Parameters(builder, traits.spec.forward)
-        (_warp_specialised if traits.spec.producer else _uniform)(traits, parameters)
+        traits.pipeline.run(each)
     return builder.kernel
 
 
@@ -44,132 +37,103 @@ def _afresh_if(condition: bool) -> contextlib.AbstractContextManager[None]:
     return afresh() if condition else contextlib.nullcontext()
 
 
-def _uniform(traits: BackwardTraits, parameters: Parameters) -> None:
-    def differentiate(work: WorkTile, memory: Slot) -> Slot:
-        # An address that this shared with the loop would stay in a register while it renormalises.
-        with _afresh_if(traits.outer == "q"):
-            math = Math(traits, work)
-            if traits.outer == "q" and traits.spec.held == "lds":
-                schedule_fence()  # or out, dout and the held tiles are all in registers at once
-            loader = UniformLoader(traits, work, memory, math.extra_steps)
-        gradients, loader = _mainloop(traits, work, math, loader, Turns(1))
-        memory = loader.close()
-        with afresh():
-            for name, tile in math.finish(gradients).items():
-                memory = store_result(work.destination(name), tile, memory)
-        return memory
+def _differentiate(traits: BackwardTraits, pipe: Pipe, work: WorkTile) -> None:
+    spec, is_for_dq = traits.spec, traits.outer == "q"
+    # An address that this shared with the loop would stay in a register while it renormalises.
+    with _afresh_if(is_crowded := is_for_dq and not spec.producer):
+        math = Math(traits, work)
+        if is_crowded and spec.held == "lds":
+            schedule_fence()  # or out, dout and the held tiles are all in registers at once
+        held = pipe.hold({name: work.source(name) for name in traits.held.values()})
+        tiles = dict(zip(traits.held, held.wait().values(), strict=True))
+        sources = {x: Source(functools.partial(work.source, x)) for x in traits.streamed.values()}
+        twice = math.is_renormalised if is_for_dq else None
+        streams = pipe.open(sources, steps=work.steps, twice=twice)
 
-    each_work_tile(traits, parameters, differentiate, shared_memory(traits.lds_bytes))
+    mainloop = _Mainloop(traits, math, pipe, streams, tiles)
+    if is_for_dq:
+        mainloop.renormalise()
+    masked, unmasked = (functools.partial(mainloop.step, masked=x) for x in (True, False))
+    gradients = streams.loop(
+        masked, math.zeros(), stop=math.masked_steps if spec.mask_free else None
+    )
+    if spec.mask_free:
+        gradients = streams.loop(unmasked, gradients)
+    streams.close()
+    held.release()
 
-
-def _warp_specialised(traits: BackwardTraits, parameters: Parameters) -> None:
-    memory = {name: tma_store.allocate() for name, tma_store in traits.tma_stores.items()}
-
-    def produce(pipelines: Sequence[Channel]) -> None:
-        each_work_tile(traits, parameters, functools.partial(produce_tiles, traits), pipelines)
-
-    def consume(pipelines: Sequence[Channel], _: Slot) -> None:
-        turns = Turns(traits.warpgroups if traits.spec.pingpong else 1)
-
-        def differentiate(work: WorkTile, pipelines: Sequence[Channel]) -> Sequence[Channel]:
-            math, loader = Math(traits, work), TmaLoader(traits, work, pipelines)
-            gradients, loader = _mainloop(traits, work, math, loader, turns)
-            pipelines = loader.close()
-            # With fresh addresses here, ptxas makes a persistent kernel's loop 4% slower.
-            with _afresh_if(not traits.is_persistent):
-                for name, tile in math.finish(gradients).items():
-                    if name in memory:
-                        traits.tma_stores[name].store(memory[name], work.mapped(name), tile)
-                    else:
-                        store_tile(work.destination(name), tile)
-            return pipelines
-
-        each_work_tile(traits, parameters, differentiate, pipelines)
-        for tma_store in traits.tma_stores.values():
-            tma_store.close()
-
-    traits.roles.run(produce, consume)
+    # With fresh addresses here, ptxas makes a persistent kernel's loop 4% slower.
+    with _afresh_if(not (spec.producer and traits.is_persistent)):
+        for name, tile in math.finish(gradients).items():
+            pipe.store(work.destination(name), tile, name)
 
 
-def _mainloop(
-    traits: BackwardTraits, work: WorkTile, math: Math, loader: _Loader, turns: Turns
-) -> tuple[Gradients, _Loader]:
-    def step(index: Value, state: _State, *, masked: bool) -> _State:
-        own, weigh = loader.resumed(state[1]), math.weigher(index, masked=masked)
-        return _step(traits, math, own, turns, weigh, state[0], masked), own.state
+@frozen(eq=False)
+class _Mainloop:
+    _traits: BackwardTraits
+    _math: Math
+    _pipe: Pipe
+    _streams: Streams
+    _held: dict[str, Operand]
 
-    pipelines = _renormalise(traits, math, loader) if traits.outer == "q" else loader.state
-    state, middle = (math.zeros(), pipelines), math.masked_steps
-    if traits.spec.mask_free:
-        state = loop(middle, functools.partial(step, masked=True), state)
-        state = loop(work.steps, functools.partial(step, masked=False), state, start=middle)
-    else:
-        state = loop(work.steps, functools.partial(step, masked=True), state)
-    return state[0], loader.resumed(state[1])
+    def renormalise(self) -> None:
+        """A loop over the scores alone, which finds each `row_max`. Mostly it has no steps."""
 
+        def step(index: Value, found: Normaliser) -> Normaliser:
+            keys = self._next()["d"]
+            products = self._traits.score_mmas["d"].start(self._held["d"], keys).result()
+            self._streams.release()
+            schedule_fence()  # or the mask's tests all come first, and crowd the scalar registers
+            return self._math.renormalise(index, found, products)
 
-def _renormalise(traits: BackwardTraits, math: Math, loader: Loader[Any]) -> _Pipelines:
-    """A loop over the scores alone, which finds each `row_max`. Mostly it has no steps."""
+        with contextlib.ExitStack() as addresses:
+            addresses.enter_context(afresh())
+            found = self._streams.first_pass(step, self._math.empty_normaliser())
+            if (
+                self._traits.spec.producer
+            ):  # Its consumers have the registers to keep the prologue's.
+                addresses.close()
+            self._math.settle(found)
 
-    def step(index: Value, state: tuple[Normaliser, _Pipelines]) -> tuple[Normaliser, _Pipelines]:
-        own = loader.resumed(state[1])
-        tiles = own.wait()
-        products = traits.score_mmas["d"].start(own.held["d"], tiles["d"]).result()
-        for x, tile in tiles.items():
-            own.release(x, tile)
-        schedule_fence()  # or the mask's tests are all made first, and crowd the scalar registers
-        return math.renormalise(index, state[0], products), own.state
+    def step(self, index: Value, accumulators: Gradients, *, masked: bool) -> Gradients:
+        traits, math = self._traits, self._math
+        weigh = math.weigher(index, masked=masked)  # Its loads are due before the prefetches.
+        tiles = self._next()
+        with self._pipe.matrix_work():
+            schedule_fence()
+            score_products = {
+                x: mma.start(self._held[x], tiles[x], paced=True)
+                for x, mma in traits.score_mmas.items()
+            }
 
-    assert math.extra_steps is not None
-    with contextlib.ExitStack() as addresses:
-        addresses.enter_context(afresh())
-        found, pipelines = loop(math.extra_steps, step, (math.empty_normaliser(), loader.state))
-        if traits.spec.producer:  # Its consumers have the registers to keep the prologue's.
-            addresses.close()
-        math.settle(found)
-    loader.is_renormalising = False
-    return pipelines
+        weights, operands = weigh(score_products["d"].result(), tiles), {}
+        if "dv" in traits.result_mmas:
+            operands["dv"] = as_operand(math.kept(weights), traits.result_mmas["dv"], traits.dtype)
+        if "d" in traits.result_mmas:
+            schedule_interleaved(0, exponentials=0)
+            dp = score_products["dv"].result()
+            if "dv" not in traits.result_mmas:
+                del tiles["dv"]
+                self._release("dv")
+            ds = math.ds(weights, dp, tiles, masked=masked)
+            operands["d"] = as_operand(ds, traits.result_mmas["d"], traits.dtype)
 
+        with self._pipe.matrix_work():
+            schedule_fence()
+            products = {
+                x: traits.result_mmas[x].start(tile, tiles[x], accumulators[x], paced=True)
+                for x, tile in operands.items()
+            }
+        for x in [x for x in tiles if x not in products]:
+            self._release(x)
+        gradients = {}
+        for x, product in products.items():
+            gradients[x] = product.result()
+            self._release(x)
+        return gradients
 
-def _step(
-    traits: BackwardTraits,
-    math: Math,
-    loader: Loader[Any],
-    turns: Turns,
-    weigh: Weigher,
-    accumulators: Gradients,
-    masked: bool,
-) -> Gradients:
-    tiles = loader.wait()
-    turns.wait()
-    schedule_fence()
-    score_products = {
-        x: mma.start(loader.held[x], tiles[x], paced=True) for x, mma in traits.score_mmas.items()
-    }
-    turns.give()
+    def _next(self) -> dict[str, Operand]:
+        return dict(zip(self._traits.streamed, self._streams.next().values(), strict=True))
 
-    weights, operands = weigh(score_products["d"].result(), tiles), {}
-    if "dv" in traits.result_mmas:
-        operands["dv"] = as_operand(math.kept(weights), traits.result_mmas["dv"], traits.dtype)
-    if "d" in traits.result_mmas:
-        schedule_interleaved(0, exponentials=0)
-        dp = score_products["dv"].result()
-        if "dv" not in traits.result_mmas:
-            loader.release("dv", tiles.pop("dv"))
-        ds = math.ds(weights, dp, tiles, masked=masked)
-        operands["d"] = as_operand(ds, traits.result_mmas["d"], traits.dtype)
-
-    turns.wait()
-    schedule_fence()
-    products = {
-        x: traits.result_mmas[x].start(tile, tiles[x], accumulators[x], paced=True)
-        for x, tile in operands.items()
-    }
-    turns.give()
-    for x in [x for x in tiles if x not in products]:
-        loader.release(x, tiles[x])
-    gradients = {}
-    for x, product in products.items():
-        gradients[x] = product.result()
-        loader.release(x, tiles[x])
-    return gradients
+    def _release(self, features: str) -> None:
+        self._streams.release(self._traits.streamed[features])

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 from attrs import evolve
 
 from rocke.ir import i32
 from rocke.lang import Value, ceil_div, const, divmod_unsigned, maximum, minimum, uniform, where
-from rocke.tile import Mapped, TensorView
+from rocke.tile import MappedView, TensorView
 from rocke_family_attention._kernels._backward import _statistics
 from rocke_family_attention._kernels._k_loop import between
 from rocke_family_attention._kernels._parameters import Parameters
@@ -21,8 +20,6 @@ from rocke_family_attention._signature._forward import TENSORS
 from rocke_family_attention._signature._tensors import primal
 from rocke_family_attention._spec._backward_traits import FEATURES, BackwardTraits
 from rocke_family_attention._spec._workspace import RUN, STATISTICS
-
-_Carried = TypeVar("_Carried")
 
 _ABREAST = 8
 """Up to so many heads take their tiles side by side: the last long ones then start early enough,
@@ -124,42 +121,43 @@ class WorkTile:
     def view(self, tensor: str, step: Value | None = None) -> TensorView:
         """A step's tile, or that of its own rows."""
         if tensor == STATISTICS:
-            view = _statistics.view(self.sequence, self.head(step)).at(q=self.position(step))
-        else:
-            axis, head, start, end = self._part(tensor, step)
-            whole = self._parameters.view(tensor, FEATURES[tensor])
-            own = evolve(whole, near=self._traits.spec.near).select(b=self.sequence.batch, **head)
-            view = own.limit(**{axis: end}).at(**{axis: start})
-        return view if step is None else view.when(step < self.steps)
+            return _statistics.view(self.sequence, self.head(step)).at(q=self.position(step))
+        axis, head, start, end = self._part(tensor, step)
+        whole = self._parameters.view(tensor, FEATURES[tensor])
+        own = evolve(whole, near=self._traits.spec.near).select(b=self.sequence.batch, **head)
+        return own.limit(**{axis: end}).at(**{axis: start})
+
+    def source(self, tensor: str, step: Value | None = None) -> TensorView | MappedView:
+        """`view`, as the pipeline needs it."""
+        return (self._mapped if self._traits.spec.producer else self.view)(tensor, step)
 
     def destination(self, result: str) -> TensorView:
         """Its rows of the result, or of a split's part of it."""
+        if result in self._traits.pipeline.boxes:
+            return evolve(self.view(result), mapped=self._mapped(result))
         if self._traits.splits == 1:
             return self.view(result)
         parts = gradient_partials(self.sequence, self._traits.spec, FEATURES[result])
         return parts.select(split=self._split).at(k=self.first_row)
 
-    def mapped(self, tensor: str, step: Value | None = None) -> Mapped:
+    def _mapped(self, tensor: str, step: Value | None = None) -> MappedView:
         """`view`, for TMA."""
         if tensor == STATISTICS:
             return _statistics.mapped(self.sequence, self.head(step), self.position(step))
         parameters, (axis, head, start, end) = self._parameters, self._part(tensor, step)
         entry = const(0, i32) if "cu_seqlens_q" in parameters else self.sequence.batch
         place = parameters.in_map(tensor, axis, entry, start, end)
-        return Mapped(parameters.map(tensor), {FEATURES[tensor]: 0, **head, **place})
+        return MappedView(parameters.map(tensor), {FEATURES[tensor]: 0, **head, **place})
 
 
 def each_work_tile(
-    traits: BackwardTraits,
-    parameters: Parameters,
-    body: Callable[[WorkTile, _Carried], _Carried],
-    carried: _Carried,
+    traits: BackwardTraits, parameters: Parameters, body: Callable[[WorkTile], None]
 ) -> None:
     """Runs `body` on each of this workgroup's work tiles. One that meets nothing writes zeros."""
 
-    def run(at: _Coordinates, row: Value, carried: _Carried) -> _Carried:
-        return body(WorkTile(traits, at, row), carried)
+    def run(at: _Coordinates, row: Value) -> None:
+        body(WorkTile(traits, at, row))
 
     count = _count_work_tiles(traits, parameters)
     locate = functools.partial(_Coordinates, traits, parameters)
-    schedule(parameters, count, locate, run, carried, persistent=traits.is_persistent)
+    schedule(parameters, count, locate, run, persistent=traits.is_persistent)

@@ -189,17 +189,18 @@ def _keys(
 
 def build_transpose(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     """Stages a tile of V as the matrix instruction wants it, and stores it as it then lies."""
-    traits, tma = Traits(spec, target), target.tensor_copy
+    load = evolve(Traits(spec, target).pipeline.loads["v"], route="staged", fastest="dv")
+    tma = target.tensor_copy
     assert tma
     with KernelBuilder(name, threads=THREADS, target=target) as builder:
         parameters = Parameters(builder, spec)
         batch, head, tile = _indices(parameters.fact("nhead_k"), parameters.fact("value_tiles"))
-        sequence, route = Sequence(parameters, batch, head), traits.v
+        sequence = Sequence(parameters, batch, head)
         values = sequence.cache("v", "dv").at(k=tile * spec.tile_k)
-        (staged,) = wait(route.fetch(shared_memory(route.tile_bytes), values))
+        (staged,) = wait(load.fetch(shared_memory(load.tile_bytes), values))
         base = parameters.pointer("workspace") + value_tile(sequence, tile)
         strides = {"k": 1, "dv": spec.tile_k}
         view = TensorView(base, i8, dict.fromkeys(strides), strides, "k", ALIGNMENT)
-        as_copied = evolve(staged, layout=panels(route.shape, "k", i8, tma))
-        store_tile(view, as_copied.read(coalesced(route.shape, view)))
+        as_copied = evolve(staged, layout=panels(load.shape, "k", i8, tma))
+        store_tile(view, as_copied.read(coalesced(load.shape, view)))
     return builder.kernel

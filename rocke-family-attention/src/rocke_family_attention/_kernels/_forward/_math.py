@@ -9,11 +9,11 @@ from attrs import evolve
 from rocke.ir import bf16
 from rocke.lang import Value, decode, schedule_fence
 from rocke.parts import OnlineSoftmax
-from rocke.tile import Product, Slot, Tile, store_tile
+from rocke.tile import Pipe, Product, Tile, store_tile
 from rocke_family_attention._kernels._forward._online_softmax import Scores, SoftmaxSteps
 from rocke_family_attention._kernels._forward._work_tile import WorkTile
 from rocke_family_attention._kernels._partials import partials
-from rocke_family_attention._kernels._tiles import Operand, as_operand, store_result
+from rocke_family_attention._kernels._tiles import Operand, as_operand
 from rocke_family_attention._spec._forward_traits import Traits
 
 _LIFT = 7
@@ -30,7 +30,7 @@ class Math:
         self._softmax = SoftmaxSteps(work.unit, 0 if traits.dtype == bf16 else _LIFT)
         self.weigh = self._softmax.weigh
         # Where threads read the operands, and a step's weights need no exchange between lanes.
-        can_pace = self.can_pace and bool(traits.v.reader)
+        can_pace = self.can_pace and bool(traits.pv.reader("dv"))
         self.is_paced = can_pace and self._spec.lazy and not self._spec.interleave
 
     def initial(self) -> OnlineSoftmax[Tile]:
@@ -87,14 +87,14 @@ class Math:
         """fp8 stays as it is until it is in registers."""
         return decode(stored, self._spec.kv_dtype, self._traits.dtype)
 
-    def finish(self, state: OnlineSoftmax[Tile]) -> Tile:
+    def _finish(self, state: OnlineSoftmax[Tile]) -> Tile:
         """Writes the log-sum-exp, and gives the result."""
         work, parameters, state = self._work, self._work.parameters, self._whole(state)
         if "lse" in parameters:
             store_tile(work.rows_of(work.sequence.lse()), state.log_sum_exp())
         return state.normalise(gain=work.sequence.gain).map(lambda x: parameters.stored("out", x))
 
-    def write(self, state: OnlineSoftmax[Tile], scratch: Slot) -> Slot:
+    def write(self, state: OnlineSoftmax[Tile], pipe: Pipe) -> None:
         """Writes the result, or a split's part of it."""
         work = self._work
         if self._spec.splits > 1:
@@ -102,9 +102,9 @@ class Math:
             tiles = state.row_max, state.row_sum, state.output
             for view, tile in zip(partials(work.sequence), tiles, strict=True):
                 store_tile(work.rows_of(view.select(split=work.split)), tile)
-            return scratch
-        result = self.finish(state)
-        return store_result(work.queries("out", "dv"), result, scratch)
+        else:
+            result = self._finish(state)
+            pipe.store(work.destination("out" in self._traits.pipeline.boxes), result, "out")
 
     def _whole(self, state: OnlineSoftmax[Tile]) -> OnlineSoftmax[Tile]:
         state = self._softmax.end(state)

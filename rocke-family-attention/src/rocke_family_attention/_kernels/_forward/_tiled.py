@@ -1,21 +1,16 @@
-"""The kernel on the matrix units: which of a workgroup's waves do what, for each work tile."""
+"""The kernel on the matrix units. One body serves uniform waves and warp specialisation."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
 
 from rocke.ir import KernelDef
-from rocke.lang import KernelBuilder, afresh
+from rocke.lang import KernelBuilder, afresh, maximum
 from rocke.target import Target
-from rocke.tile import Channel, Slot, Turns, shared_memory
+from rocke.tile import Pipe
 from rocke_family_attention._kernels._eight_bit._operands import Quantised
-from rocke_family_attention._kernels._forward._loaders import (
-    TmaLoader,
-    UniformLoader,
-    produce_tiles,
-)
-from rocke_family_attention._kernels._forward._mainloop import mainloop
+from rocke_family_attention._kernels._forward._mainloop import Mainloop
 from rocke_family_attention._kernels._forward._math_8bit import math_for
 from rocke_family_attention._kernels._forward._work_tile import WorkTile, each_work_tile
 from rocke_family_attention._kernels._parameters import Parameters
@@ -26,47 +21,40 @@ from rocke_family_attention._spec._forward_traits import Traits
 
 def build_tiled(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
     traits = Traits(spec, target)
-    with KernelBuilder(name, threads=traits.threads, target=target) as builder:
+    with KernelBuilder(name, threads=traits.pipeline.threads, target=target) as builder:
         given = Parameters(builder, spec)
-        clear_results(given, traits.threads)
+        clear_results(given, traits.pipeline.threads)
         parameters = Quantised(given) if spec.products == "int8" else given
-        (_warp_specialised if spec.producer else _uniform)(traits, parameters)
+        traits.pipeline.run(
+            lambda pipe: each_work_tile(
+                traits, parameters, functools.partial(_attend, traits, pipe)
+            )
+        )
     return builder.kernel
 
 
-def _uniform(traits: Traits, parameters: Parameters) -> None:
-    def attend(work: WorkTile, memory: Slot) -> Slot:
-        math = math_for(traits, work)
-        loader = UniformLoader.start(traits, work, math, memory)
-        state, loader = mainloop(traits, work, math, loader, Turns(1))
-        with afresh():
-            return math.write(state, loader.close())
+def _attend(traits: Traits, pipe: Pipe, work: WorkTile) -> None:
+    spec, math = traits.spec, math_for(traits, work)
+    slices = enumerate(traits.query_slices)
+    held = pipe.hold({name: work.query_source(n * traits.slice) for n, name in slices})
+    if passes_through := spec.queries == "registers":
+        with held as tiles:
+            queries = [math.queries(x.read(traits.qk.operand("q"))) for x in tiles.values()]
 
-    each_work_tile(traits, parameters, attend, shared_memory(max(traits.lds_bytes, 1)))
-
-
-def _warp_specialised(traits: Traits, parameters: Parameters) -> None:
-    tma_store = traits.tma_store
-    memory = tma_store.allocate() if tma_store else None
-
-    def produce(pipelines: Sequence[Channel]) -> None:
-        each_work_tile(traits, parameters, functools.partial(produce_tiles, traits), pipelines)
-
-    def consume(pipelines: Sequence[Channel], scratch: Slot) -> None:
-        turns = Turns(traits.warpgroups if traits.spec.pingpong else 1)
-
-        def attend(work: WorkTile, pipelines: Sequence[Channel]) -> Sequence[Channel]:
-            math = math_for(traits, work)
-            loader = TmaLoader.start(traits, work, pipelines)
-            state, loader = mainloop(traits, work, math, loader, turns)
-            if tma_store and memory is not None:
-                tma_store.store(memory, work.mapped_rows("out", "dv"), math.finish(state))
-            else:
-                math.write(state, scratch)
-            return loader.close()
-
-        each_work_tile(traits, parameters, attend, pipelines)
-        if tma_store:
-            tma_store.close()
-
-    traits.roles.run(produce, consume)
+    # An interleaved loop always takes its first step, so a producer must send one.
+    steps = (
+        maximum(work.k_loop.steps, 1) if spec.interleave and spec.producer else work.k_loop.steps
+    )
+    sources = {tensor: work.key_source(tensor) for tensor in ("vk" if spec.early_v else "kv")}
+    with pipe.open(sources, steps=steps) as streams:
+        if not passes_through:
+            queries = [
+                x if spec.queries == "lds" else math.queries(x) for x in held.wait().values()
+            ]
+        mainloop = Mainloop(traits, math, pipe, streams, queries)
+        carried = mainloop.run(work.k_loop)
+        if not passes_through:
+            held.release()
+        state = mainloop.finish(carried)
+    with contextlib.nullcontext() if spec.producer else afresh():
+        math.write(state, pipe)

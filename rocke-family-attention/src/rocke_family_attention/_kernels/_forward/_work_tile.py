@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from attrs import evolve
 
@@ -28,7 +27,7 @@ from rocke.lang import (
     where,
 )
 from rocke.layout import Layout, Point
-from rocke.tile import Mapped, PagedView, TensorView, Tile, load_tile, reduce
+from rocke.tile import MappedView, PagedView, Source, TensorView, Tile, load_tile, reduce
 from rocke_family_attention._kernels._eight_bit._operands import value_tile
 from rocke_family_attention._kernels._k_loop import Band, BandLoop, KLoop, between
 from rocke_family_attention._kernels._parameters import Parameters
@@ -40,8 +39,6 @@ from rocke_family_attention._kernels._varlen import saturated
 from rocke_family_attention._spec._common import along
 from rocke_family_attention._spec._forward_traits import Traits
 from rocke_family_attention._spec._workspace import BLOCK, REGION_ALIGNMENT
-
-_Carried = TypeVar("_Carried")
 
 
 def _count_tiles(parameters: Parameters) -> Value:
@@ -115,12 +112,33 @@ class WorkTile:
         )
         return BandLoop(band, spec.tile_k, grain, self.split, self.parameters.splits)
 
-    def keys_at(self, tensor: str, step: Value, *, is_whole: bool) -> TensorView:
+    def query_source(self, first_feature: int) -> TensorView | MappedView:
+        """One slice of its queries, for the pipeline."""
+        if self._spec.producer:
+            return self._mapped_rows("q", "d")
+        return self.rows_of(self.sequence.rows("q", "d")).at(d=first_feature)
+
+    def key_source(self, tensor: str) -> Source:
+        """Its keys or its values, step by step."""
+        if tensor == "v" and self._spec.transposes_values:
+            return Source(self._mapped_transposed)
+        if self._spec.producer:
+            return Source(functools.partial(self._mapped_keys, tensor))
+        return Source(
+            *(functools.partial(self._keys_at, tensor, is_whole=x) for x in (False, True))
+        )
+
+    def destination(self, is_mapped: bool) -> TensorView:
+        """Its rows of the result."""
+        view = self.rows_of(self.sequence.rows("out", "dv"))
+        return evolve(view, mapped=self._mapped_rows("out", "dv")) if is_mapped else view
+
+    def _keys_at(self, tensor: str, step: Value, *, is_whole: bool) -> TensorView:
         """A step's keys or values. `is_whole` promises that it is not the first."""
         view = self._caches[tensor].limit(k=self.k_loop.end)
         view = view.unchecked("k") if is_whole else view
         first = self.k_loop.first_key(step)
-        view = view.at(k=first.to(i64)).when(step < self.k_loop.steps)
+        view = view.at(k=first.to(i64))
         if self._run == 1:
             return view
         find = functools.partial(self._find_runs, tensor, step, is_whole)
@@ -148,15 +166,12 @@ class WorkTile:
             for entry, (_, within) in zip(entries, places, strict=True)
         ]
 
-    def queries(self, tensor: str, features: str) -> TensorView:
-        return self.rows_of(self.sequence.rows(tensor, features))
-
     def rows_of(self, view: TensorView) -> TensorView:
         """Its own rows of a view over queries, heads and features."""
         heads = view.at(h=self.first_head).unchecked("h").limit(h=self._spec.packed)
         return heads.merge("q", "h", into="q").at(q=self.first_row)
 
-    def mapped_rows(self, tensor: str, features: str) -> Mapped:
+    def _mapped_rows(self, tensor: str, features: str) -> MappedView:
         """Its rows of q or of out, for TMA."""
         sequence, parameters, packed = self.sequence, self.parameters, self._spec.packed
         start, end = (
@@ -164,9 +179,9 @@ class WorkTile:
         )
         entry = const(0, i32) if "cu_seqlens_q" in parameters else sequence.batch
         place = {"h": self.first_head, **parameters.in_map(tensor, "q", entry, start, end)}
-        return Mapped(parameters.map(tensor), {features: 0, **place}, {"q": packed})
+        return MappedView(parameters.map(tensor), {features: 0, **place}, {"q": packed})
 
-    def mapped_keys(self, tensor: str, features: str, step: Value) -> Mapped:
+    def _mapped_keys(self, tensor: str, step: Value) -> MappedView:
         """A step's k or v, for TMA. In a paged cache, each lane has a part within one page."""
         sequence, parameters, spec = self.sequence, self.parameters, self._spec
         start, end = (
@@ -182,14 +197,15 @@ class WorkTile:
             entry = where(is_real, entry, 0)
             end = where(is_real, maximum(end - (key - start), 0), 0)
         place = parameters.in_map(tensor, "k", entry, start, end)
-        return Mapped(parameters.map(tensor), {features: 0, "g": sequence.kv_head, **place})
+        features = "dv" if tensor == "v" else "d"
+        return MappedView(parameters.map(tensor), {features: 0, "g": sequence.kv_head, **place})
 
-    def mapped_transposed(self, step: Value) -> Mapped:
+    def _mapped_transposed(self, step: Value) -> MappedView:
         """A step's transposed V, for TMA. An empty loop's one step gets zeros, past the edge."""
         is_real, depth = step < self.k_loop.steps, self._spec.tile_k
         start = value_tile(self.sequence, where(is_real, self.k_loop.first_key(step) // depth, 0))
         first, described = where(is_real, const(0, i32), depth), self.parameters.map("v")
-        return Mapped(described, {"k": first, "dv": 0, "row": start // REGION_ALIGNMENT})
+        return MappedView(described, {"k": first, "dv": 0, "row": start // REGION_ALIGNMENT})
 
     @property
     def unit(self) -> Value:
@@ -256,16 +272,13 @@ class WorkTile:
 
 
 def each_work_tile(
-    traits: Traits,
-    parameters: Parameters,
-    body: Callable[[WorkTile, _Carried], _Carried],
-    carried: _Carried,
+    traits: Traits, parameters: Parameters, body: Callable[[WorkTile], None]
 ) -> None:
     """Runs `body` on each of this workgroup's work tiles."""
 
-    def run(at: _Coordinates, row: Value, carried: _Carried) -> _Carried:
-        return body(WorkTile(at, traits.scores(), row), carried)
+    def run(at: _Coordinates, row: Value) -> None:
+        body(WorkTile(at, traits.scores(), row))
 
     count = _count_work_tiles(parameters)
     locate = functools.partial(_Coordinates, parameters)
-    schedule(parameters, count, locate, run, carried, persistent=traits.spec.persistent)
+    schedule(parameters, count, locate, run, persistent=traits.spec.persistent)

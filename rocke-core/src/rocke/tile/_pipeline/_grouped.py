@@ -1,4 +1,4 @@
-"""The tile scheduler of grouped GEMM, which finds each work tile's group on the device.
+"""The tile scheduler of grouped problems, which finds each work tile's group on the device.
 
 Work tiles go through the groups in order, and each group's rows begin a new tile. Every lane sums a
 run of the groups once, and keeps where it begins. A work tile then searches the lanes, and one run.
@@ -11,11 +11,9 @@ from collections.abc import Callable, Mapping
 
 from attrs import frozen
 
-from rocke.ir import Vector, global_ptr, i8, i32, i64
+from rocke.ir import i32, i64
 from rocke.lang import (
-    KernelBuilder,
     Value,
-    block_id,
     ceil_div,
     const,
     current_target,
@@ -24,17 +22,28 @@ from rocke.lang import (
     load,
     loop,
     minimum,
-    race_free,
     read_lane,
-    store,
     uniform,
-    wave_id,
-    when,
     where,
 )
-from rocke.tile import TensorView
-from rocke_family_gemm._kernels._tile_scheduler import TileScheduler, WorkTile, rasterise
-from rocke_family_gemm._spec._traits import Traits
+from rocke.lang._tracer import fail
+from rocke.tile._pipeline._scheduler import TileScheduler, WorkTile, raster
+from rocke.tile._view import Size, narrow, wide
+
+
+@frozen(eq=False)
+class GroupSizes:
+    """An array, on the device, of how many rows each group has.
+
+    Attributes:
+        stride: In bytes.
+        to_high_word: The bytes from a size to its upper half: 4 for int64, and 0 for int32.
+    """
+
+    base: Value
+    count: Size
+    stride: Size = 4
+    to_high_word: Size = 0
 
 
 @frozen(eq=False)
@@ -47,17 +56,15 @@ class _Start:
 
 
 class _Groups:
-    """The groups. Whatever `group_sizes` holds, none has a negative size or passes `total`.
+    """The groups. Whatever their sizes hold, none has a negative size or passes `total`.
 
     Attributes:
         rows, tiles: How many rows, and rows of tiles, all the groups have.
     """
 
-    def __init__(self, builder: KernelBuilder, total: Value, tile_rows: int) -> None:
-        self._base = builder.parameter("group_sizes", global_ptr)
-        self._stride = builder.parameter("stride_group_sizes", i64)
-        self._to_high_word = builder.parameter("to_high_word", i32)
-        self._count, self._total = builder.parameter("groups", i32), total
+    def __init__(self, sizes: GroupSizes, total: Value, tile_rows: int) -> None:
+        self._base, self._stride, self._count = sizes.base, sizes.stride, narrow(sizes.count)
+        self._to_high_word, self._total = narrow(sizes.to_high_word), total
         self._tile_rows, lanes = tile_rows, current_target().wave_size
         self._run, zero = ceil_div(self._count, lanes), const(0, i32)
 
@@ -114,46 +121,39 @@ def _exclusive_scan(value: Value, add: Callable[[Value, Value], Value]) -> Value
     return from_below(value, 1)
 
 
-def _zero_rows(c: TensorView, rows: tuple[Value, Value], wave: Value, waves: Value) -> None:
-    """Writes zeros to a range of rows. This wave takes one in every `waves`."""
-    size, lanes, width = c.width * c.dtype.bytes, current_target().wave_size, c.extents["n"]
-    zeros = const(0, Vector(i32, size // 4) if size > 4 else Vector(i8, size))
-    assert width is not None
-
-    def zero_row(m: Value, _: None) -> None:
-        def zero_vectors(n: Value, _: None) -> None:
-            address, is_inside = c.locate({"m": m, "n": n + (lane_id() * c.width).to(i64)})
-            when(is_inside, lambda: store(race_free(address), zeros, align=size))
-
-        loop(width, zero_vectors, None, step=lanes * c.width)
-
-    loop(rows[1], zero_row, None, start=rows[0] + wave, step=waves)
-
-
 class GroupedScheduler(TileScheduler):
-    """Counts the work tiles on the device. The grid is for the most, so some of it may idle."""
+    """A scheduler whose rows, along the first of two axes, come in groups.
 
-    def __init__(self, builder: KernelBuilder, traits: Traits, sizes: Mapping[str, Value]) -> None:
-        self._traits, self._sizes, tile = traits, sizes, traits.mma.shape
-        self._groups = _Groups(builder, sizes["m"].to(i32), tile["m"])
-        self._columns = ceil_div(sizes["n"], tile["n"]).to(i32)
-        self.count = self._total = self._groups.tiles * self._columns
+    It counts the work tiles on the device, so launch a grid for the most that there can be. A work
+    tile's `batch` is its group. Every thread must make it.
+
+    Attributes:
+        rows: How many rows the groups cover.
+    """
+
+    def __init__(
+        self,
+        groups: GroupSizes,
+        sizes: Mapping[str, Size],
+        tile: Mapping[str, int],
+        *,
+        workgroups: Size | None = None,
+        swizzle: bool = False,
+    ) -> None:
+        if len(tile) != 2:
+            fail(f"a grouped scheduler's tile has two axes, not {list(tile)}")
+        self._down, self._across = down, across = tuple(tile)
+        self._groups = _Groups(groups, narrow(sizes[down]), tile[down])
+        self._columns = ceil_div(wide(sizes[across]), tile[across]).to(i32)
+        self.rows, count = self._groups.rows, self._groups.tiles * self._columns
+        super().__init__(sizes, tile, count=count, workgroups=workgroups, swizzle=swizzle)
+        self._has_spare = True
 
     def work_tile(self, index: Value) -> WorkTile:
-        index, tile = self._swizzled(index), self._traits.mma.shape
+        index, down = self._swizzled(index), self._down
         start, size = self._groups.find(divmod_unsigned(index, self._columns)[0])
-        own = {"m": size.to(i64), "n": self._sizes["n"]}
-        _, m, n, _ = rasterise(index - start.tile * self._columns, own, tile, self._band)
-        return WorkTile(start.group, start.row.to(i64) + m, n, own["m"] - m)
-
-    def zero_uncovered(self, builder: KernelBuilder, c: TensorView) -> None:
-        """Writes zeros to the rows that are in no group. Every thread must call it."""
-        c, first = c.select(plane=0), self._groups.rows
-        end, workgroups = builder.parameter("zero_until", i32), builder.parameter("workgroups", i32)
-        waves = self._traits.workgroup.threads // self._traits.target.wave_size
-
-        def zero_rows() -> None:
-            wave = block_id().to(i64) * waves + wave_id().to(i64)
-            _zero_rows(c, (first.to(i64), end.to(i64)), wave, workgroups.to(i64) * waves)
-
-        when(first < end, zero_rows)
+        own = {down: size.to(i64), self._across: self._sizes[self._across]}
+        _, origin = raster(index - start.tile * self._columns, own, self._tile, self._band)
+        owned = {down: size.to(i64) - origin[down]}
+        origin[down] = start.row.to(i64) + origin[down]
+        return WorkTile(start.group, start.group, const(0, i32), origin, owned=owned)

@@ -1,17 +1,15 @@
-"""Stores tiles through TMA, while the waves go on to their next job.
-
-Each wave has its own part of the outbox, and sends its own boxes, so no wave waits for another.
-"""
+"""How a result leaves the registers: directly, through shared memory, or by TMA."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Literal, get_args
 
 from attrs import frozen
 
-from rocke._errors import SpecError
+from rocke._errors import SpecError, choices
 from rocke.ir import Scalar
 from rocke.lang import Value, compute, emit, store, wave_id
 from rocke.lang._tracer import fail
@@ -20,12 +18,53 @@ from rocke.target import Target
 from rocke.tile._addressing import MAX_ACCESS_BYTES, PerThread, Run, linear, run_bits, runs
 from rocke.tile._banks import panels
 from rocke.tile._tile import Tile
-from rocke.tile._view import Mapped
+from rocke.tile._view import MappedView
+
+StorePath = Literal["direct", "lds", "tma"]
+
+_ROW_LANES = 16
+"""So many neighbouring lanes in one row make a store as good as one through shared memory."""
+
+
+@frozen(eq=False)
+class Store:
+    """A result whose store needs planning, because it may go by TMA or because its path is stated.
+
+    Attributes:
+        fastest: That of its views. By default the last axis.
+        mapped: Whether its views have a tensor map.
+        path: `direct` from the registers, through `lds` so that waves write whole rows, or by
+            `tma`. By default it is TMA under a producer, if the result is mapped and fits; else
+            through LDS, if that helps and the loads' memory can hold the tile; else direct.
+    """
+
+    layout: Layout
+    dtype: Scalar
+    fastest: str = ""
+    mapped: bool = False
+    path: StorePath | None = None
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "fastest", self.fastest or list(self.layout.shape)[-1])
+        if self.path not in (None, *get_args(StorePath)):
+            raise SpecError(f"no path {self.path!r}; {choices(self.path, get_args(StorePath))}")
+
+    @property
+    def tile_bytes(self) -> int:
+        return math.prod(self.layout.shape.values()) * self.dtype.bytes
+
+    @property
+    def is_coalesced(self) -> bool:
+        """Whether neighbouring lanes hold neighbouring parts of a row."""
+        in_row = sum(1 << bit for bit, basis in enumerate(self.layout.lane) if basis[self.fastest])
+        return in_row % _ROW_LANES == _ROW_LANES - 1 or len(self.layout.shape) == 1
 
 
 @frozen
-class Outbox:
-    """For tiles of one layout and type. Raises `SpecError` if the engine cannot store them.
+class TmaStore:
+    """Stores tiles of one layout and type through TMA, while the waves go on to their next.
+
+    Each wave has its own part of the memory, and sends its own boxes, so none waits for another.
 
     Attributes:
         box: What one store moves, the fastest axis first.
@@ -40,11 +79,13 @@ class Outbox:
     rounds: int
 
     @classmethod
-    def of(cls, target: Target, layout: Layout, dtype: Scalar, fastest: str, room: int) -> Outbox:
-        """The one with the fewest rounds that takes at most `room` bytes."""
+    def of(cls, target: Target, layout: Layout, dtype: Scalar, fastest: str, room: int) -> TmaStore:
+        """The one with the fewest rounds that takes at most `room` bytes, or a `SpecError`."""
         engine, own = target.tensor_copy, layout.register + layout.lane
         if not engine:
             raise SpecError(f"{target.name} has no TMA to store with")
+        if len(layout.shape) != 2:
+            raise SpecError("TMA stores tiles of two axes")
         (other,) = layout.shape.keys() - {fastest}
         along = steps(other, 1, min(span(layout.shape[other]), engine.max_rows))
         rows = 1 << next((n for n, basis in enumerate(along) if basis not in own), len(along))
@@ -60,10 +101,10 @@ class Outbox:
             )
         panel = panels(box, fastest, dtype, engine)
         for rounds in range(1, math.prod(layout.shape.values()) // panel.size + 1):
-            if (outbox := cls(layout, dtype, panel, engine.period, box, rounds)).bytes <= room:
-                return outbox
+            if (found := cls(layout, dtype, panel, engine.period, box, rounds)).bytes <= room:
+                return found
         raise SpecError(
-            f"TMA's stores need {outbox.bytes} bytes of LDS, and {max(room, 0)} are "
+            f"TMA's stores need {found.bytes} bytes of LDS, and {max(room, 0)} are "
             "left; use a smaller tile or fewer buffers"
         )
 
@@ -77,14 +118,14 @@ class Outbox:
         return self._wave_bytes << len(self._layout.wave)
 
     def allocate(self) -> Value:
-        """Its shared memory. Allocate it first, and `close` it before the kernel ends."""
+        """Its shared memory. Wait for the last store before the kernel ends."""
         return compute("shared_alloc", bytes=self.bytes, align=self._alignment)
 
-    def store(self, memory: Value, destination: Mapped, tile: Tile) -> None:
+    def store(self, memory: Value, destination: MappedView, tile: Tile) -> None:
         """Write a tile at the origin, as far as the tensor reaches."""
         layout, size = self._layout, self._dtype.bytes
         if (tile.layout, tile.dtype) != (layout, self._dtype):
-            fail(f"this outbox is for {self._dtype} tiles in another layout or type")
+            fail(f"this store is for {self._dtype} tiles in another layout or type")
         base, box_bytes = memory + wave_id() * self._wave_bytes, self._panel.size * size
         corner = {axis: linear(wave_id(), [b[axis] for b in layout.wave]) for axis in self.box}
         destination, offsets = destination.moved(corner), PerThread(layout, self._offset)
@@ -105,9 +146,6 @@ class Outbox:
             emit("tensor_copy_fence")
             for origin, place in places.items():
                 destination.moved(origin).emit("store", base + place)
-
-    def close(self) -> None:
-        emit("tensor_store_wait")
 
     def _offset(self, point: Point) -> int:
         return self._panel.offset_of(Point(**{x: point[x] % n for x, n in self.box.items()}))
