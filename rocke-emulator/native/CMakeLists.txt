@@ -15,10 +15,12 @@ find_package(Threads REQUIRED)
 add_library(rocke_emulator SHARED
   base/floats.cpp
   base/target.cpp
+  checker/access_log.cpp
   checker/bank_conflicts.cpp
   checker/checker.cpp
   checker/divergence.cpp
   checker/global_races.cpp
+  checker/grid_races.cpp
   checker/lds_races.cpp
   checker/twin.cpp
   checker/wait_states.cpp

@@ -1,13 +1,10 @@
 """Races in global memory between a workgroup's waves, as twins like those of `test_checker`."""
 
-import numpy as np
 import pytest
-
-from rocke_emulator import run
 
 from .test_checker import BUFFER, COPY, COPY_SETUP, NEIGHBOUR, assert_reported, form, launch
 from .test_checker import only_wave as only
-from .toolchain import CDNA, WAVE32, assemble
+from .toolchain import CDNA, WAVE32
 
 GFX11, GFX12 = WAVE32[:1], WAVE32[1:]
 SPLIT_BARRIER = "s_barrier_signal -1\ns_barrier_wait -1"
@@ -123,10 +120,3 @@ def test_a_race_is_reported_and_its_ordered_twin_is_not(name, arch):
     _, words, listing = TWINS[name]
     assert launch(form(listing, broken=False), arch=arch).waves == 2
     assert_reported("global_race", words, listing, arch)
-
-
-def test_workgroups_may_overwrite_each_other():
-    body = "v_mov_b32 v1, s2\nglobal_store_dword v255, v1, s[6:7]"
-    out = np.full(128, 9, np.uint32)
-    run(assemble(body), (4,), (128,), [None, out])
-    assert (out < 4).all()

@@ -67,3 +67,26 @@ def test_fp4_is_transposed_as_it_is_read(rng):
     codes, c = b.view(np.uint8), np.zeros((32, 32), np.float32)
     launch(kernel, 1, a, codes[:, ::2] | codes[:, 1::2] << 4, np.full((32, 4), 127, np.uint8), c)
     np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
+
+
+@triton.jit
+def add_under_a_lock(lock, total, ORDER: tl.constexpr):
+    at = total + tl.arange(0, 512)
+    while tl.atomic_cas(lock, 0, 1, sem=ORDER) == 1:
+        pass
+    tl.store(at, tl.load(at) + 1)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0, sem=ORDER)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("arch", rocke_emulator.TARGETS)
+def test_a_lock_orders_workgroups_unless_it_is_relaxed(arch):
+    def total(order):
+        kernel = _compile(add_under_a_lock, arch, ["*i32", "*i32"], {"ORDER": order})
+        launch(kernel, 12, np.zeros(1, np.int32), out := np.zeros(512, np.int32))
+        return out
+
+    assert (total("acq_rel") == 12).all()
+    with pytest.raises(rocke_emulator.KernelFault, match="between workgroups"):
+        total("relaxed")

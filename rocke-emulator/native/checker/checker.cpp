@@ -32,7 +32,8 @@ bool has_packed_f32_bug(const Target& target, const Instruction& in) {
 
 }  // namespace
 
-Checker::Checker(std::span<const Wave> waves, const Environment& environment)
+Checker::Checker(std::span<const Wave> waves, const Environment& environment,
+                 std::atomic<u64>* time)
     : waves_(waves),
       environment_(environment),
       clocks_(waves.size()),
@@ -43,6 +44,7 @@ Checker::Checker(std::span<const Wave> waves, const Environment& environment)
               environment.object->program().instructions().data()),
       global_shadow_(*environment.target, clocks_),
       divergence_(waves) {
+  if (time) logger_.emplace(*environment.target, clocks_, global_shadow_.ordered(), *time);
   for (u32 wave = 0; environment.target->is_gfx9() && wave < waves.size(); ++wave)
     wait_states_.emplace_back(*environment.target, wave);
 }
@@ -53,6 +55,7 @@ void Checker::start() {
   for (WaitStates& states : wait_states_) states.settle();
   shadow_.clear();
   global_shadow_.clear();
+  if (logger_) logger_->start();
   divergence_.start();
   twins_.clear();
   taint_.reset();
@@ -85,6 +88,8 @@ void Checker::execute(Wave& wave, const Instruction& in) {
   Clock& clock = clocks_[wave.index];
   if (queue_ != kQueues) issue(wave, in);
   if (in.kind == Kind::wait) clock.wait(in.waits);
+  if (logger_ && (in.kind == Kind::wait || in.kind == Kind::vmem))
+    logger_->follow({wave.index, &in});
   if (wave.has_signalled && !had_signalled) clock.signalled = clock.completed;
   if (wave.state == Wave::State::ended) clock.wait({});
 }
@@ -158,6 +163,7 @@ void Checker::observe(const Wave& wave, const Instruction& in, const LdsAccess& 
 }
 
 void Checker::observe(const Wave& wave, const Instruction& in, const GlobalAccess& access) {
+  if (logger_) logger_->record({wave.index, &in}, queue_, access);
   // Flags and locks are made of loads and stores that have a scope.
   if (in.has_scope && access.action != LdsAccess::Action::update) return;
   global_shadow_.record({wave.index, &in}, queue_, access);
@@ -176,6 +182,7 @@ void Checker::pass_barrier() {
     clock.published = wave.has_signalled ? clock.signalled : clock.completed;
   }
   global_shadow_.pass_barrier();
+  if (logger_) logger_->pass_barrier();
 }
 
 void Checker::finish() const {

@@ -6,6 +6,7 @@
 #include <list>
 #include <optional>
 
+#include "checker/access_log.h"
 #include "checker/divergence.h"
 #include "checker/global_races.h"
 #include "checker/lds_races.h"
@@ -16,7 +17,8 @@ namespace emu {
 
 class Checker {
  public:
-  Checker(std::span<const Wave> waves, const Environment& environment);
+  // With the launch's `time`, it logs accesses for the search for races between workgroups.
+  Checker(std::span<const Wave> waves, const Environment& environment, std::atomic<u64>* time);
 
   void start();
   // Checks the instruction, and runs it.
@@ -29,6 +31,7 @@ class Checker {
   const Divergence& divergence() const { return divergence_; }
   void pass_barrier();
   void finish() const;
+  std::optional<AccessLog> take_log() { return logger_->finish(); }
   // The fault to report in place of one that a race or uninitialised LDS may have caused.
   Fault root_cause(const Fault& fault) const;
 
@@ -59,6 +62,7 @@ class Checker {
   std::vector<Scoreboard> scoreboards_;
   LdsShadow shadow_;
   GlobalShadow global_shadow_;
+  std::optional<AccessLogger> logger_;
   Divergence divergence_;
   std::vector<WaitStates> wait_states_;  // By wave, on CDNA.
   std::list<Twin> twins_;

@@ -24,6 +24,7 @@ class GlobalShadow {
   std::optional<Fault> overwritten_read() const;
   // Call once the clocks show the barrier.
   void pass_barrier();
+  std::span<const Clock::Counts> ordered() const { return ordered_; }
 
  private:
   static constexpr u32 kLineBytes = 64;

@@ -132,7 +132,9 @@ class Scheduler {
   Scheduler(const Launch& launch, const Dispatch& dispatch)
       : launch_(launch),
         dispatch_(dispatch),
-        total_(u64{launch.grid[0]} * launch.grid[1] * launch.grid[2]) {}
+        total_(u64{launch.grid[0]} * launch.grid[1] * launch.grid[2]) {
+    if (launch.checking && total_ > 1) log_ = std::make_unique<GridLog>();
+  }
 
   Counters run() {
     const DefaultFloatingPoint floating_point;  // New threads inherit it.
@@ -141,10 +143,17 @@ class Scheduler {
       if (!failures_.empty()) std::rethrow_exception(failures_.begin()->second);
       resume_parked();
     } while (next_ < total_ || !parked_.empty());
+    if (const auto race = log_ ? log_->find_race(launch_.object.target()) : std::nullopt)
+      throw explain(launch_, *race);
     return counters_;
   }
 
  private:
+  void retire(u64 number, Workgroup& group) {
+    counters_ += group.counters();
+    if (log_) log_->add(number, group.take_log());
+  }
+
   void start_in_parallel() {
     const u64 helpers_wanted = std::min<u64>(available_threads(), total_ - next_);
     std::vector<std::thread> helpers;
@@ -166,11 +175,11 @@ class Scheduler {
       const u64 number = next_++;
       lock.unlock();
       try {
-        if (!group) group = std::make_unique<Workgroup>(launch_, dispatch_);
+        if (!group) group = std::make_unique<Workgroup>(launch_, dispatch_, log_.get());
         group->start(number);
         const bool finished = group->run() == Workgroup::Stop::ended;
         lock.lock();
-        if (finished) counters_ += group->counters();
+        if (finished) retire(number, *group);
         if (!finished) parked_[number] = std::move(group);
       } catch (...) {
         if (!lock) lock.lock();
@@ -192,7 +201,7 @@ class Scheduler {
       progress |= finished || group.global_changes() != changes;
       executed_in_vain_ += group.executed() - executed;
       if (stop == Workgroup::Stop::polling && !polling) polling = &group;
-      if (finished) counters_ += group.counters();
+      if (finished) retire(entry->first, group);
       entry = finished ? parked_.erase(entry) : std::next(entry);
     }
     if (progress) executed_in_vain_ = 0;
@@ -203,6 +212,7 @@ class Scheduler {
   const Launch& launch_;
   const Dispatch& dispatch_;
   const u64 total_;
+  std::unique_ptr<GridLog> log_;
   std::mutex mutex_;
   u64 next_ = 0, executed_in_vain_ = 0;
   std::map<u64, std::unique_ptr<Workgroup>> parked_;

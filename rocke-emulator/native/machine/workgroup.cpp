@@ -14,9 +14,25 @@ constexpr u64 kSlice = 4096;
 constexpr u64 kFirstStallProbe = 1 << 16;
 constexpr u32 kProbeRounds = 16;
 
+Dimensions position_of(const Launch& launch, u64 number) {
+  const Dimensions& grid = launch.grid;
+  return {u32(number % grid[0]), u32(number / grid[0] % grid[1]), u32(number / grid[0] / grid[1])};
+}
+
+std::string name_of(const Dimensions& position) {
+  return concat("workgroup (", position[0], ", ", position[1], ", ", position[2], ")");
+}
+
+std::string describe(const Launch& launch, Site site) {
+  const Instruction& in = *site.instruction;
+  const std::string line = source_line(launch.object.elf(), in.address);
+  return concat("wave ", site.wave, ": ", in.mnemonic, " at ", Hex{in.address},
+                line.empty() ? "" : concat(" (", line, ")"));
+}
+
 }  // namespace
 
-Workgroup::Workgroup(const Launch& launch, const Dispatch& dispatch)
+Workgroup::Workgroup(const Launch& launch, const Dispatch& dispatch, GridLog* log)
     : launch_(launch),
       dispatch_(dispatch),
       waves_((launch.workgroup_size() - 1) / launch.object.target().lanes + 1),
@@ -24,14 +40,13 @@ Workgroup::Workgroup(const Launch& launch, const Dispatch& dispatch)
       global_(launch.memory),
       environment_{&launch.object.target(), &launch.object, lds_, &global_, &counters_, nullptr,
                    u32(waves_.size())} {
-  if (launch.checking) checker_ = std::make_unique<Checker>(waves_, environment_);
+  if (launch.checking)
+    checker_ = std::make_unique<Checker>(waves_, environment_, log ? &log->time : nullptr);
   environment_.checker = checker_.get();
 }
 
 void Workgroup::start(u64 number) {
-  const Dimensions& grid = launch_.grid;
-  position_ = {u32(number % grid[0]), u32(number / grid[0] % grid[1]),
-               u32(number / grid[0] / grid[1])};
+  position_ = position_of(launch_, number);
   counters_ = {.workgroups = 1, .waves = waves_.size()};
   executed_ = executed_at_advance_ = 0;
   progress_.clear();
@@ -239,19 +254,28 @@ Fault Workgroup::endless() const {
                  " instructions; if it is only long, raise ROCKE_EMULATOR_INSTRUCTION_LIMIT")};
 }
 
-std::string Workgroup::describe(Site site) const {
-  const Instruction& in = *site.instruction;
-  const std::string line = source_line(launch_.object.elf(), in.address);
-  return concat("\n  wave ", site.wave, ": ", in.mnemonic, " at ", Hex{in.address},
-                line.empty() ? "" : concat(" (", line, ")"));
+Fault Workgroup::explain(Fault fault) const {
+  std::string& text = fault.message;
+  text = concat("kernel ", launch_.kernel.name, ", ", name_of(position_), ": ", text);
+  if (fault.earlier.instruction) text += "\n  " + describe(launch_, fault.earlier);
+  text += "\n  " + describe(launch_, fault.culprit.instruction ? fault.culprit : current_);
+  return fault;
 }
 
-Fault Workgroup::explain(Fault fault) const {
-  fault.message = concat("kernel ", launch_.kernel.name, ", workgroup (", position_[0], ", ",
-                         position_[1], ", ", position_[2], "): ", fault.message);
-  if (fault.earlier.instruction) fault.message += describe(fault.earlier);
-  fault.message += describe(fault.culprit.instruction ? fault.culprit : current_);
-  return fault;
+Fault explain(const Launch& launch, const GridRace& race) {
+  constexpr const char* kVerbs[] = {" reads", " writes", " updates"};
+  const auto who = [&](const GridAccess& x) { return name_of(position_of(launch, x.workgroup)); };
+  const auto [address, first, second, is_released] = race;
+  const char* lack = is_released ? "the second needs an atomic that sees the first's release, an "
+                                   "acquire and a barrier before its access"
+                                 : "the first needs a barrier, a release and an atomic after its "
+                                   "access, or each needs memory of its own";
+  return {FaultKind::global_race,
+          concat("kernel ", launch.kernel.name, ": race between workgroups at global address ",
+                 Hex{address}, ", which ", who(first), kVerbs[int(first.action)], " and ",
+                 who(second), kVerbs[int(second.action)], ": ", lack, "\n  ", who(first), ", ",
+                 describe(launch, first.site), "\n  ", who(second), ", ",
+                 describe(launch, second.site))};
 }
 
 }  // namespace emu

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "checker/checker.h"
+#include "checker/grid_races.h"
 #include "machine/launch.h"
 #include "machine/progress.h"
 
@@ -18,7 +19,8 @@ class Workgroup {
     polling,  // It touches the same addresses again and again, so it may be waiting for one too.
   };
 
-  Workgroup(const Launch& launch, const Dispatch& dispatch);
+  // `log` is null unless races between workgroups are looked for.
+  Workgroup(const Launch& launch, const Dispatch& dispatch, GridLog* log);
   Workgroup(const Workgroup&) = delete;
 
   // Makes this the grid's workgroup of that number, x running fastest.
@@ -27,6 +29,7 @@ class Workgroup {
   [[noreturn]] void report_deadlock() const;
   [[noreturn]] void report_endless() const;
 
+  std::optional<AccessLog> take_log() { return checker_->take_log(); }
   u64 executed() const { return executed_; }
   const Counters& counters() const { return counters_; }
   u64 global_changes() const { return global_.changes(); }
@@ -42,7 +45,6 @@ class Workgroup {
   bool is_stalled();
   u64 fingerprint() const;
   Fault endless() const;
-  std::string describe(Site site) const;
   Fault explain(Fault fault) const;
 
   const Launch& launch_;
@@ -58,5 +60,7 @@ class Workgroup {
   u64 executed_ = 0, executed_at_advance_ = 0;
   Site current_;
 };
+
+Fault explain(const Launch& launch, const GridRace& race);
 
 }  // namespace emu

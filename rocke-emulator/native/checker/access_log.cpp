@@ -1,0 +1,177 @@
+// What counts as an atomic, a release and an acquire on each generation.
+#include "checker/access_log.h"
+
+#include <unordered_set>
+#include <utility>
+
+namespace emu {
+namespace {
+
+using Action = LdsAccess::Action;
+
+constexpr size_t kMostBytes = 64 << 20;
+
+// SC1 on CDNA, GLC on GFX11, and later SCOPE_DEV or SCOPE_SYS.
+bool has_device_scope(const Target& target, const Instruction& in) {
+  if (target.is_gfx9()) return bit(in.encoding, in.mnemonic.starts_with("buffer_") ? 15 : 25);
+  return target.since(Generation::gfx12) ? bit(in.encoding, 51) : in.has_scope;
+}
+
+// Each of its dies has an L2 of its own.
+bool needs_write_back(const Target& target) { return target.is_gfx9() || target.is_gfx1250(); }
+
+bool writes_back(const Target& target, const Instruction& in) {
+  return (in.mnemonic == "buffer_wbl2" || in.mnemonic.starts_with("global_wb")) &&
+         has_device_scope(target, in);
+}
+
+bool invalidates(const Target& target, const Instruction& in) {
+  return in.mnemonic == "buffer_gl1_inv" ||
+         (in.mnemonic.ends_with("inv") && has_device_scope(target, in));
+}
+
+}  // namespace
+
+size_t AccessLog::bytes() const {
+  return sizeof *this + steps.size() * sizeof(Step) + runs.size() * sizeof(Run) +
+         (signals.size() + counts.size()) * sizeof(u32) + stored.size();
+}
+
+AccessLogger::AccessLogger(const Target& target, std::span<const Clock> clocks,
+                           std::span<const Clock::Counts> ordered, std::atomic<u64>& time)
+    : target_(target), clocks_(clocks), ordered_(ordered), time_(time) {}
+
+void AccessLogger::start() {
+  log_ = {};
+  acquired_ = written_back_ = {std::vector<Frontier>(clocks_.size())};
+  write_backs_.assign(clocks_.size(), {});
+  timed_ = 0;
+  is_full_ = false;
+}
+
+void AccessLogger::record(Site site, Queue queue, const GlobalAccess& access) {
+  if (!access.lanes || (is_full_ = is_full_ || log_.bytes() > kMostBytes)) return;
+  add_step(site, queue, access);
+  const AccessLog::Step& step = log_.steps.back();
+  const bool stores = access.action == Action::write;
+  AccessLog::Run run{access.addresses[std::countr_zero(access.lanes)], 0,
+                     u32(log_.steps.size() - 1), u32(log_.stored.size()), step.is_atomic};
+  const auto close = [&] {
+    if (step.started) log_.signals.push_back(log_.runs.size());
+    log_.runs.push_back(run);
+  };
+  if (stores) log_.stored.resize(run.data + std::popcount(access.lanes) * access.bytes);
+  for (const u32 lane : SetBits{access.lanes}) {
+    const u64 address = access.addresses[lane];
+    if (address < run.begin || address > run.end()) {
+      close();
+      run = {address, 0, run.step, run.data + stores * run.size, run.is_atomic};
+    }
+    const u32 offset = address - run.begin;
+    run.size = std::max(run.size, offset + access.bytes);
+    if (!stores) continue;
+    with_size(access.bytes, [&]<u32 Size>() {
+      std::memcpy(&log_.stored[run.data + offset], access.payload->lanes[lane], Size);
+    });
+  }
+  close();
+}
+
+void AccessLogger::add_step(Site site, Queue queue, const GlobalAccess& access) {
+  const Clock& clock = clocks_[site.wave];
+  const Instruction& in = *site.instruction;
+  AccessLog::Step step{
+      site, u32(clock.issued[queue] + 1), queue, access.action,
+      access.action == Action::update || (in.has_scope && has_device_scope(target_, in))};
+  // No acquire invalidates the scalar cache.
+  if (queue != kScalarQueue) step.acquired = acquired_.of_wave[site.wave];
+  // On GFX11 an atomic store is a plain one, and its release is only a wait.
+  const bool may_be_flag = target_.generation == Generation::gfx11 && queue == kStoreQueue &&
+                           access.bytes <= 8 && clock.completed[queue] == clock.issued[queue];
+  if (step.is_atomic || may_be_flag) {
+    step.started = ++time_;
+    if (access.action != Action::read) {
+      step.completed = behind(site.wave, clock.completed);
+      step.visible = needs_write_back(target_) ? written_back_.of_wave[site.wave] : step.completed;
+    }
+  }
+  log_.steps.push_back(step);
+}
+
+void AccessLogger::follow(Site site) {
+  for (; timed_ < log_.steps.size(); ++timed_) {
+    if (AccessLog::Step& step = log_.steps[timed_]; step.started) step.ended = ++time_;
+  }
+  const Instruction& in = *site.instruction;
+  const Clock& clock = clocks_[site.wave];
+  WriteBack& pending = write_backs_[site.wave];
+  if (is_full_ || in.op->bytes) return;
+  if (in.kind == Kind::wait) {
+    const bool is_over = target_.is_gfx9() ? clock.completed[kVectorQueue] >= pending.number
+                                           : in.waits[kStoreQueue] == 0;
+    if (pending.covered && is_over)
+      learn(written_back_, site.wave, std::exchange(pending.covered, 0));
+    return;
+  }
+  if (writes_back(target_, in))
+    pending = {behind(site.wave, clock.issued), clock.issued[kVectorQueue]};
+  if (invalidates(target_, in)) learn(acquired_, site.wave, behind(site.wave, clock.completed));
+  is_full_ = log_.bytes() > kMostBytes;
+}
+
+void AccessLogger::pass_barrier() {
+  for (Knowledge* knowledge : {&acquired_, &written_back_}) {
+    if (std::exchange(knowledge->is_shared, true)) continue;
+    Frontier all = 0;
+    for (const Frontier frontier : knowledge->of_wave) all = joined(all, frontier);
+    std::ranges::fill(knowledge->of_wave, all);
+  }
+}
+
+std::optional<AccessLog> AccessLogger::finish() {
+  if (is_full_) return std::nullopt;
+  excuse_reads_before_swaps();
+  return std::move(log_);
+}
+
+// The wave's `own` operations, and those of the others that a barrier has ordered.
+AccessLog::Frontier AccessLogger::behind(u32 wave, const Clock::Counts& own) {
+  const Frontier frontier = log_.counts.size();
+  for (u32 other = 0; other < ordered_.size(); ++other) {
+    for (u32 queue = 0; queue < kQueues; ++queue)
+      log_.counts.push_back(std::max(ordered_[other][queue], other == wave ? own[queue] : 0));
+  }
+  return frontier;
+}
+
+AccessLog::Frontier AccessLogger::joined(Frontier a, Frontier b) {
+  if (!a || !b || a == b) return std::max(a, b);
+  const Frontier frontier = log_.counts.size();
+  for (u32 i = 0; i < clocks_.size() * kQueues; ++i) {
+    const u32 most = std::max(log_.counts[a + i], log_.counts[b + i]);
+    log_.counts.push_back(most);
+  }
+  return frontier;
+}
+
+void AccessLogger::learn(Knowledge& knowledge, u32 wave, Frontier frontier) {
+  knowledge.of_wave[wave] = joined(knowledge.of_wave[wave], frontier);
+  knowledge.is_shared = false;
+}
+
+void AccessLogger::excuse_reads_before_swaps() {
+  std::unordered_set<u64> swapped;  // Dwords.
+  for (const u32 index : log_.signals) {
+    const AccessLog::Run& run = log_.runs[index];
+    if (!log_.steps[run.step].site.instruction->op->has(kTwoValues)) continue;
+    for (u64 at = run.begin; at < run.end(); at += 4) swapped.insert(at / 4);
+  }
+  if (swapped.empty()) return;
+  for (AccessLog::Run& run : log_.runs) {
+    if (run.is_atomic || log_.steps[run.step].action != Action::read) continue;
+    run.is_atomic = true;
+    for (u64 at = run.begin; at < run.end(); at += 4) run.is_atomic &= swapped.contains(at / 4);
+  }
+}
+
+}  // namespace emu
