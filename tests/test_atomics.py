@@ -8,7 +8,7 @@ import pytest
 
 import rocke
 from rocke import lang
-from rocke.ir import Vector, bf16, f16, f32, f64, global_ptr, i8, i32, i64
+from rocke.ir import Vector, bf16, f16, f32, f64, global_ptr, i8, i32, i64, u32, u64
 from rocke.lang import KernelBuilder, atomic, atomic_compare_exchange, block_id, const, load, store
 from rocke.layout import Layout, Point, steps
 from rocke.tile import GatheredView, TensorView, Tile, atomic_tile, coalesced, load_tile, store_tile
@@ -25,6 +25,8 @@ UFUNCS = {
 TYPES = {
     i32: (np.int32, list(UFUNCS)),
     i64: (np.int64, list(UFUNCS)),
+    u32: (np.uint32, ["add", "min", "max"]),
+    u64: (np.uint64, ["min", "max"]),
     f32: (np.float32, ["add", "min", "max"]),
     f64: (np.float64, ["add", "min", "max"]),
     f16: (np.float16, ["add"]),
@@ -68,9 +70,9 @@ def test_every_operation_on_every_type(arch):
     run(arch, body, 3, values, swaps, olds, *outs)
     for out, (_, names) in zip(outs, TYPES.values(), strict=True):
         for got, name in zip(out, names, strict=True):
-            expected = np.full(32, 5)
-            UFUNCS[name].at(expected, np.arange(count) % 32, values)
-            np.testing.assert_array_equal(got.astype(float), expected, f"{name} {out.dtype}")
+            expected = np.full(32, 5, out.dtype)
+            UFUNCS[name].at(expected, np.arange(count) % 32, values.astype(out.dtype))
+            assert (got == expected).all(), f"{name} of {out.dtype}"
     assert sorted([*olds[0], swaps[0]]) == list(range(-1, count))
     np.testing.assert_array_equal(olds[1], np.where(np.arange(count) == swaps[1], -1, swaps[1]))
 
@@ -101,6 +103,24 @@ def test_a_tile_updates_each_element_once_and_within_the_view(arch):
     np.testing.assert_array_equal(sums, 1 + 3 * x * (x < 13))
     np.testing.assert_array_equal(halves, 1 + 3 * x * (x < 12))
     np.testing.assert_array_equal(bins, [3 * np.sum(keys[:250] == k) * (k < 10) for k in range(12)])
+
+
+def test_every_holder_gets_the_old_value(arch):
+    threads = 2 * rocke.get_target(arch).wave_size
+    memory, seen = np.arange(2**32 - 16, 2**32, dtype=np.uint32), np.ones((threads, 4, 2), np.int64)
+
+    def body(memory, seen):
+        x = Tile.coordinates(with_copies(), "x")
+        old = atomic_tile("min", line(memory, u32, 11), x.to(u32), returns=True)
+        for index in range(4):
+            for at, tile in enumerate((x, old)):
+                place = seen + (lang.thread_id() * 8 + index * 2 + at) * 8
+                store(place, tile.registers([index])[0].to(i64))
+
+    run(arch, body, 1, memory, seen)
+    x, old = seen.T
+    np.testing.assert_array_equal(old, np.where(x < 11, 2**32 - 16 + x, 0))
+    assert memory.tolist() == [*range(11), *range(2**32 - 5, 2**32)]
 
 
 def test_only_atomics_beside_plain_accesses_get_barriers():

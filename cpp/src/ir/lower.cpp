@@ -69,7 +69,7 @@ class Function {
     }
   }
 
-  std::string globals, body;
+  std::string globals, body, attributes;
 
  private:
   // The values that arrive at a phi, and the block that they come from.
@@ -156,7 +156,8 @@ class Function {
     }
     for (size_t start = 0, end; start < text_.size(); start = end + 1) {
       end = std::min(text_.find('\n', start), text_.size());
-      if (end > start) emit(op, std::string_view(text_).substr(start, end - start));
+      const std::string_view line = std::string_view(text_).substr(start, end - start);
+      if (!line.empty()) op.name == "cluster" ? write(attributes, " ", line) : emit(op, line);
     }
   }
 
@@ -321,7 +322,8 @@ std::string lower(const Kernel& kernel, const Target& target, std::string_view f
               cat("target datalayout = \"", spelling->second.datalayout, "\"\ntarget triple = \"",
                   target.triple, "\"\n\n", function.globals, "define ", target.calling_convention,
                   " void @", kernel.name, "(", parameters, ") #0", metadata.on_function(), " {\n"));
-  write(text, "  ret void\n}\n\nattributes #0 = { ", attributes, rest, " }\n\n", metadata.text());
+  write(text, "  ret void\n}\n\nattributes #0 = { ", attributes, rest, function.attributes,
+        " }\n\n", metadata.text());
   return text;
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import re
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -83,6 +84,7 @@ _MAP_MODES = [
     for mode in ("INTERLEAVE_NONE", "SWIZZLE_128B", "L2_PROMOTION_L2_128B", "FLOAT_OOB_FILL_NONE")
 ]
 _MAP_TYPES = {size: CONSTANTS[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"] for size in (1, 2, 4)}
+_CLUSTER = re.compile(rb"^\.reqnctapercluster (\d+)", re.MULTILINE)
 _MAP_BYTES = 128
 _MapRoom = ctypes.c_char * (2 * _MAP_BYTES)
 _WIDE, _NARROW = ([struct.Struct(code * rank).pack for rank in range(6)] for code in "qi")
@@ -155,6 +157,7 @@ class CudaDevice:
         self._device = driver.integer("cuDeviceGet", ordinal)
         self._kernels: dict[tuple[bytes, str], int] = {}
         self._shared_bytes: dict[int, int] = {}
+        self._clusters: dict[int, int] = {}
         self._loading = threading.Lock()
         driver.call("cuDeviceGetName", name := ctypes.create_string_buffer(256), 256, self._device)
         self.name: str = name.value.decode(errors="replace")
@@ -195,6 +198,8 @@ class CudaDevice:
                     self._cuda.call("cuFuncSetAttribute", function, most, size)
                 finally:
                     self._cuda.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+                if cluster := _CLUSTER.search(binary):
+                    self._clusters[function] = int(cluster[1])
                 self._kernels[binary, name] = function
             return self._kernels[binary, name]
 
@@ -211,6 +216,11 @@ class CudaDevice:
     def prepare(
         self, kernel: int, grid: Sequence[int], threads: int, arguments: Sequence[bytes]
     ) -> Callable[[int], None]:
+        if grid[0] % (cluster := self._clusters.get(kernel, 1)):
+            raise LaunchError(
+                f"the kernel runs in clusters of {cluster} workgroups, but the grid has {grid[0]} "
+                "along x; round it up to a multiple"
+            )
         leading = c_void_p(kernel), *grid, threads, 1, 1, self._shared_bytes[kernel]
         return functools.partial(self._launch, leading, *pack_arguments(arguments))
 

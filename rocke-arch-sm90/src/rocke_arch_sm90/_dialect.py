@@ -101,6 +101,15 @@ def _tma_templates(rank: int) -> Iterator[tuple[str, str]]:
     copy = f"{start}.shared::cluster.global.mbarrier::complete_tx::bytes [#0], {box}, [#{rank + 2}]"
     call = asm("void", _elected(copy), constraints + ",r", *operands, "i32 $tmp.signal")
     yield f"tensor_copy_{rank}d", shared_address("shared") + shared_address("signal") + call
+    copy = copy.replace("::bytes", "::bytes.multicast::cluster") + f", #{rank + 3}"
+    operands_of_all = *operands, "i32 $tmp.signal", "i16 $tmp.ranks"
+    yield (
+        f"tensor_multicast_{rank}d",
+        shared_address("shared")
+        + shared_address("signal")
+        + "$tmp.ranks = trunc i32 $ranks to i16\n"
+        + asm("void", _elected(copy), constraints + ",r,h", *operands_of_all),
+    )
     store = _elected(f"{start}.global.shared::cta.bulk_group {box}, [#0]")
     call = asm("void", f"bar.warp.sync -1; {store} {_COMMIT_STORES}", constraints, *operands)
     yield f"tensor_store_{rank}d", shared_address("shared") + call
@@ -117,6 +126,14 @@ def _approximations() -> Iterator[tuple[str, str]]:
         yield f"approx_{name}", call(own, "$a")
     for name in ("sin", "cos"):
         yield f"approx_{name}", "$tmp = fmul float $a, 0x401921FB60000000\n" + call(name, "$tmp")
+
+
+def _remote_address(name: str) -> str:
+    """Defines `$tmp.remote`, the address of that operand in the workgroup of `$rank`."""
+    mapped = asm(
+        "i32", "mapa.shared::cluster.u32 #0, #1, #2;", "=r,r,r", f"i32 $tmp.{name}", "i32 $rank"
+    )
+    return f"{shared_address(name)}$tmp.remote = {mapped}\n"
 
 
 def _on_named_barrier(verb: str) -> str:
@@ -177,6 +194,20 @@ _TEMPLATES = {
     ),
     **{name: text for rank in (3, 4, 5) for name, text in _tma_templates(rank)},
     "tensor_store_wait": asm("void", "cp.async.bulk.wait_group.read 0; bar.warp.sync -1;", ""),
+    "cluster": '"nvvm.cluster_dim"="$workgroups,1,1"',
+    "cluster_rank": '$out = call i32 asm "mov.u32 $$0, %cluster_ctarank;", "=r"()',
+    "cluster_barrier": asm("void", "barrier.cluster.arrive; barrier.cluster.wait;", ""),
+    "cluster_load": (
+        _remote_address("address") + "$tmp = inttoptr i32 $tmp.remote to ptr addrspace(7)\n"
+        "$out = load ${out.type}, ptr addrspace(7) $tmp, align $align"
+    ),
+    "signal_arrive_at": _remote_address("signal")
+    + asm(
+        "void",
+        "bar.warp.sync -1; " + _elected("mbarrier.arrive.shared::cluster.b64 _, [#0]"),
+        "r",
+        "i32 $tmp.remote",
+    ),
     "registers_shrink": asm("void", "setmaxnreg.dec.sync.aligned.u32 $count;", ""),
     "registers_grow": asm("void", "setmaxnreg.inc.sync.aligned.u32 $count;", ""),
     "turn_wait": _on_named_barrier("sync"),

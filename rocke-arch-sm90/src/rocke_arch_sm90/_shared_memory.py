@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import re
 
-_ARRAY = re.compile(r"^\s*\.shared \.align (\d+) \.b8 ([\w$]+)\[(\d+)\];\n", re.MULTILINE)
+_ARRAY = re.compile(  # or a scalar, which LLVM makes of an array that is used as one
+    r"^\s*\.shared \.align (\d+) \.[bfsu](\d+) ([\w$]+)(?:\[(\d+)\])?;\n", re.MULTILINE
+)
 _SIZE = re.compile(rb"^// dynamic shared memory: (\d+) bytes$", re.MULTILINE)
 _POOL = "shared_$_pool"
 _GRAIN = 16
@@ -18,10 +20,10 @@ def make_dynamic(ptx: str) -> str:
     if not arrays:
         return ptx
     ptx, end = _ARRAY.sub("", ptx), 0
-    for alignment, name, size in arrays:
+    for alignment, bits, name, count in arrays:
         start = end + -end % int(alignment)
         ptx = re.sub(rf"(?<![\w$]){re.escape(name)}(?![\w$])", f"{_POOL}+{start}", ptx)
-        end = start + int(size)
+        end = start + int(count or 1) * int(bits) // 8
     declaration = (
         f"// dynamic shared memory: {end + -end % _GRAIN} bytes\n"
         f".extern .shared .align {arrays[0][0]} .b8 {_POOL}[];\n"

@@ -204,6 +204,7 @@ class Target:
         max_threads: In a workgroup.
         max_grid_threads: In all the workgroups of a launch.
         max_registers: The most registers of 32 bits that one thread can have.
+        max_cluster: The most workgroups in a cluster. It is 1 where there are no clusters.
         dies: Consecutive workgroups go to this many dies in turn, each with its own cache.
     """
 
@@ -221,6 +222,7 @@ class Target:
     shared_bytes: int
     compute_units: int
     dies: int = 1
+    max_cluster: int = 1
     banks: BankRule
     mma_atoms: tuple[MmaAtom, ...] = ()
     scaled_mma_atoms: tuple[ScaledMmaAtom, ...] = ()
@@ -250,6 +252,7 @@ class Target:
             "target.mixes_formats": any(a != b for a, b in formats),
             **{f"target.{name}": getattr(self, name) for name in names},
             "target.dies": self.dies,
+            "target.max_cluster": self.max_cluster,
             "target.tensor_copy": self.tensor_copy is not None,
             "target.copy_bytes": max((atom.bytes for atom in self.copy_atoms), default=0),
             "target.masks_copies": any(atom.can_mask for atom in self.copy_atoms),

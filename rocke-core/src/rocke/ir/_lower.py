@@ -27,6 +27,7 @@ def lower(
     function.label("entry")
     function.block(kernel.ops)
     attributes = spelling.kernel_attributes.replace("$threads", str(kernel.threads))
+    attributes = " ".join([attributes, *function.attributes])
     module = [
         f'target datalayout = "{spelling.datalayout}"',
         f'target triple = "{dialect.triple}"',
@@ -67,6 +68,7 @@ class _Function:
     ) -> None:
         self.globals: list[str] = []
         self.body: list[str] = []
+        self.attributes: list[str] = []
         self._ops = ops
         self._dialect = dialect
         self._flavor = flavor
@@ -126,7 +128,11 @@ class _Function:
     def _expand(self, op: Op) -> None:
         self._define(op.results)
         declared, temporary = self._ops[op.name], functools.partial(self._fresh, "%t")
-        self._emit(op, *self._dialect.expand(op, declared, self._flavor, self._names, temporary))
+        lines = self._dialect.expand(op, declared, self._flavor, self._names, temporary)
+        if op.name == "cluster":
+            self.attributes += lines
+        else:
+            self._emit(op, *lines)
 
     def _phis(
         self, values: Sequence[SSAValue], *edges: tuple[Sequence[SSAValue], str]

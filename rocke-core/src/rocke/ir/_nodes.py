@@ -109,6 +109,11 @@ class KernelDef:
         return walk(self.ops)
 
     @property
+    def cluster(self) -> int:
+        """The workgroups in each of its clusters."""
+        return next((op.integer("workgroups") for op in self.ops if op.name == "cluster"), 1)
+
+    @property
     def shared_bytes(self) -> int:
         """The shared memory that a workgroup needs."""
         total = 0

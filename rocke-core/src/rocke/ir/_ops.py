@@ -214,6 +214,20 @@ def _signals() -> Iterator[OpDef]:
     yield OpDef("tensor_store_wait", effect="write")
 
 
+def _clusters() -> Iterator[OpDef]:
+    yield OpDef("cluster", attributes={"workgroups": "int"}, effect="write")
+    yield OpDef("cluster_rank", results={"out": "i32"})
+    yield OpDef("cluster_barrier", effect="write", queue=BARRIER_QUEUE)
+    remote, aligned = {"address": "ptr<shared>", "rank": "i32"}, {"align": "int"}
+    yield OpDef("cluster_load", remote, _SAME, None, {"T": "number"}, aligned, ("align",), "read")
+    yield OpDef("signal_arrive_at", {"signal": "ptr<shared>", "rank": "i32"}, effect="write")
+    for rank in MAP_RANKS:
+        box = {"shared": "ptr<shared>", "map": "ptr<tensor_map>"}
+        box |= {f"x{axis}": "i32" for axis in range(rank)}
+        box |= {"signal": "ptr<shared>", "ranks": "i32"}
+        yield OpDef(f"tensor_multicast_{rank}d", box, effect="write")
+
+
 def _roles() -> Iterator[OpDef]:
     for name in ("registers_shrink", "registers_grow"):
         yield OpDef(name, attributes={"count": "int"}, effect="write")
@@ -281,10 +295,19 @@ _DOCS = {
     "memory. Nothing past the tensor's edges is written.",
     **{
         f"tensor_{verb}_{rank}d": f"As `tensor_{verb}_3d`, for a map of {rank} axes."
-        for verb in ("copy", "store")
+        for verb in ("copy", "store", "multicast")
         for rank in MAP_RANKS[1:]
     },
     "tensor_store_wait": "Returns when the engine has read all the wave's boxes.",
+    "cluster": "The kernel runs in clusters of so many workgroups, along x. Its template is not an "
+    "instruction, but the function's attributes.",
+    "cluster_rank": "The workgroup's place in its cluster.",
+    "cluster_barrier": "Waits for all the cluster's threads, and for their loads and stores.",
+    "cluster_load": "Reads that address in the shared memory of the workgroup of that rank.",
+    "signal_arrive_at": "The wave arrives at that signal of the workgroup of that rank, to say "
+    "that it has finished reading. It publishes no stores to that workgroup.",
+    "tensor_multicast_3d": "`tensor_copy_3d` into the same address, and to the same signal, of "
+    "each workgroup whose rank is a set bit of `ranks`.",
     "registers_shrink": "A group of waves keeps only so many registers a thread.",
     "registers_grow": "It waits until it can have so many.",
     "turn_wait": "A team waits until it is given the turn. `threads` counts both teams.",
@@ -303,6 +326,7 @@ CORE_OPS: Mapping[str, OpDef] = {
         _threads(),
         _between_workgroups(),
         _signals(),
+        _clusters(),
         _roles(),
     )
     for op in group

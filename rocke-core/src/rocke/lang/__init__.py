@@ -3,6 +3,7 @@
 from rocke.lang._atomic import atomic, atomic_compare_exchange
 from rocke.lang._bits import count_leading_zeros, mul_high, popcount
 from rocke.lang._builder import KernelBuilder
+from rocke.lang._cluster import cluster_barrier, cluster_rank
 from rocke.lang._control import branch, loop, when, while_loop
 from rocke.lang._functions import (
     afresh,
@@ -63,12 +64,12 @@ from rocke.lang._value import Value, compute, const, emit
 
 __all__ = [
     "KernelBuilder", "Value", "afresh", "any_lane", "atomic", "atomic_compare_exchange", "barrier",
-    "block_id", "branch", "ceil", "ceil_div", "clamp", "compute", "const", "copysign", "cos",
-    "count_leading_zeros", "current_target", "decode", "divmod_unsigned", "elementwise", "emit",
-    "encode", "erf", "exp", "exp2", "expm1", "floor", "fma", "isfinite", "isinf", "isnan",
-    "lane_id", "load", "load_uniform", "log", "log1p", "log2", "loop", "maximum", "minimum",
-    "mul_high", "narrow_finite", "philox", "popcount", "race_free", "random_bits", "random_normal",
-    "random_uniform", "rarely", "read_lane", "reciprocal", "rint", "rsqrt", "schedule_fence",
-    "schedule_interleaved", "sigmoid", "sin", "sqrt", "store", "tanh", "thread_id", "trunc",
-    "uniform", "vector", "wave_id", "when", "where", "while_loop",
+    "block_id", "branch", "ceil", "ceil_div", "clamp", "cluster_barrier", "cluster_rank", "compute",
+    "const", "copysign", "cos", "count_leading_zeros", "current_target", "decode",
+    "divmod_unsigned", "elementwise", "emit", "encode", "erf", "exp", "exp2", "expm1", "floor",
+    "fma", "isfinite", "isinf", "isnan", "lane_id", "load", "load_uniform", "log", "log1p", "log2",
+    "loop", "maximum", "minimum", "mul_high", "narrow_finite", "philox", "popcount", "race_free",
+    "random_bits", "random_normal", "random_uniform", "rarely", "read_lane", "reciprocal", "rint",
+    "rsqrt", "schedule_fence", "schedule_interleaved", "sigmoid", "sin", "sqrt", "store", "tanh",
+    "thread_id", "trunc", "uniform", "vector", "wave_id", "when", "where", "while_loop",
 ]  # fmt: skip

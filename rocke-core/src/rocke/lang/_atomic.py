@@ -51,7 +51,7 @@ def operation_of(operation: str, type: object) -> str:
     elif type.kind == "float":
         known = _ON_FLOATS
     else:
-        known = _ON_UNSIGNED if getattr(type, "is_unsigned", False) else _ON_INTEGERS
+        known = _ON_UNSIGNED if type.is_unsigned else _ON_INTEGERS
     if operation not in known:
         fail(f"there is no atomic {operation!r} of {type}; it has {', '.join(known)}")
     return known[operation]

@@ -30,10 +30,13 @@ class KernelBuilder:
             store(address, load(address, f32) * 2)
         kernel = builder.kernel
 
-    The tile helpers and a target's own ops need `target`.
+    The tile helpers and a target's own ops need `target`. With `cluster`, so many consecutive
+    workgroups along x form a cluster, on a target whose `max_cluster` allows it.
     """
 
-    def __init__(self, name: str, *, threads: int, target: Target | None = None) -> None:
+    def __init__(
+        self, name: str, *, threads: int, target: Target | None = None, cluster: int = 1
+    ) -> None:
         if not isinstance(target, Target | None):
             fail(f"target is {target!r}; pass rocke.get_target({target!r})")
         if type(threads) is not int or threads < 1:
@@ -42,10 +45,24 @@ class KernelBuilder:
             fail(f"{threads} threads > {target.max_threads} cap on {target.name}; use fewer")
         self._name, self._target = name, target
         self._tracer = Tracer(threads, target)
+        self._form_clusters(cluster)
         self._parameters: list[Parameter] = []
         self._unsigned: frozenset[str] = frozenset()
         self._history: dict[str, object] = {}
         self._kernel: KernelDef | None = None
+
+    def _form_clusters(self, size: int) -> None:
+        if type(size) is not int or size < 1:
+            fail(f"a cluster's workgroups are a positive int, not {size!r}")
+        if size == 1:
+            return
+        target = self._tracer.target
+        if target.max_cluster == 1:
+            fail(f"{target.name} has no clusters; use cluster=1, and reduce_across_workgroups")
+        if size > target.max_cluster:
+            fail(f"a cluster of {size} > {target.max_cluster} cap on {target.name}; use fewer")
+        self._tracer.cluster = size
+        self._tracer.emit("cluster", (), None, {"workgroups": size})
 
     def parameter(self, name: str, type: Type) -> Value:
         """Add an argument."""

@@ -31,7 +31,7 @@ from rocke.lang._footprint import ACCESS, APART, INDEPENDENT, NOTES, TOGETHER, F
 from rocke.lang._tracer import Tracer
 
 _WAITS = {"wait", "team_wait"}
-_MEETINGS = {TOGETHER, *_WAITS, "barrier", "team_barrier"}
+_MEETINGS = {TOGETHER, *_WAITS, "barrier", "team_barrier", "cluster_barrier"}
 """Ops that show which threads run a block together."""
 
 _NO_ROOM = (

@@ -81,7 +81,7 @@ def _follow(
         elif op.name == _TRIP:
             before[op] |= reading
             reading = {op}
-        elif op.name in ("barrier", "team_barrier") and not apart:
+        elif op.name in ("barrier", "team_barrier", "cluster_barrier") and not apart:
             reading = set()
         elif op.name == "if":
             reading = set().union(*(_follow(arm.ops, reading, before, apart) for arm in op.regions))

@@ -74,6 +74,7 @@ class Tracer:
     def __init__(self, threads: int, target: Target | None) -> None:
         self.threads = threads
         self.team = threads  # those that hold tiles and meet at barriers: the first so many
+        self.cluster = 1
         self.ops = target.op_table if target else CORE_OPS
         self.blocks: list[list[Op]] = [[]]
         self.unspent: dict[SSAValue, int] = {}  # and the loop depth at which each was made

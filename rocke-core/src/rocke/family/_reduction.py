@@ -1,0 +1,63 @@
+"""The host's side of a reduction across workgroups: its workspace, and the launch that readies it.
+
+The counters are cleared in every call, so nothing depends on what the workspace held.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from rocke.expr import Expr
+from rocke.ir import KernelDef, global_ptr, i32, i64
+from rocke.lang import KernelBuilder, block_id, const, store, thread_id, when
+from rocke.plugin import Launch
+from rocke.target import Target
+from rocke.tile._across import counter_bytes
+
+_THREADS = 256
+
+
+class ReductionWorkspace(NamedTuple):
+    """What a `Program` needs for a reduction across workgroups.
+
+    Attributes:
+        launch: It clears the counters, and goes before the kernel that arrives at them.
+        bytes: Of workspace. It is a multiple of 16.
+    """
+
+    launch: Launch
+    bytes: Expr | int
+
+
+def reduction_workspace(
+    target: Target,
+    *,
+    groups: Expr | int,
+    slots: Expr | int = 0,
+    slot_bytes: int = 0,
+    offset: Expr | int = 0,
+) -> ReductionWorkspace:
+    """The host's side of `reduce_across_workgroups`; or with no slots, of counters for `arrive`.
+
+    Args:
+        slots: The partial results of all the groups together.
+        slot_bytes: Of one partial result, as `partial_bytes` gives them.
+        offset: Where this starts in the program's workspace, in bytes. It is a multiple of 16.
+    """
+    launch = Launch(
+        name="clear_counters",
+        build=functools.partial(_build_clearing, target),
+        grid=((groups + (_THREADS - 1)) // _THREADS,),
+        arguments={"workspace": "workspace", "offset": offset, "groups": groups},
+    )
+    return ReductionWorkspace(launch, counter_bytes(groups) + slots * slot_bytes)
+
+
+def _build_clearing(target: Target) -> KernelDef:
+    with KernelBuilder("clear_counters", threads=_THREADS, target=target) as builder:
+        counters = builder.parameter("workspace", global_ptr) + builder.parameter("offset", i64)
+        group = block_id().to(i64) * _THREADS + thread_id().to(i64)
+        is_inside = group < builder.parameter("groups", i64)
+        when(is_inside, lambda: store(counters + group * i32.bytes, const(0, i32)))
+    return builder.kernel
