@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 
 import rocke
+from machine_code import main_loop, vm_waits
+from rocke._compile._compiler import find_toolchain
 from rocke._runtime._interop import convert
 from rocke._runtime._launch import MapArgument, Step, run
-from rocke.ir import f16, global_ptr, i32, tensor_map_ptr
-from rocke.lang import KernelBuilder, block_id, const, load, loop, store, when, while_loop
+from rocke.ir import f16, f32, global_ptr, i8, i32, tensor_map_ptr
+from rocke.lang import KernelBuilder, block_id, const, load, loop, maximum, store, when, while_loop
 from rocke.layout import Layout, steps
 from rocke.tile import (
     GatheredView,
     Load,
     MappedView,
+    Mma,
     Pipeline,
     SplitK,
     Store,
@@ -24,6 +27,7 @@ from rocke.tile import (
     coalesced,
     each_index,
     load_tile,
+    reduce,
 )
 
 ROWS, COLUMNS, WORK_TILES, WORKGROUPS = 64, 32, 3, 2
@@ -192,6 +196,45 @@ def test_the_default_route_follows_the_target_the_view_and_the_tile(arch, shape,
     assert Load(target, shape, f16, reader, **options).route == route
 
 
+@pytest.mark.parametrize("stages", [1, 2])
+def test_narrow_weights_and_their_scales_stream_with_no_full_wait(stages):
+    target, depth = rocke.get_target("gfx950"), 7 * 64
+    if find_toolchain(target).flavor == "llvm20":
+        pytest.skip("LLVM 20 waits for every copy before a read")
+    atom = next(x for x in target.mma_atoms if x.dtype == f16 and x.shape[0] == 16)
+    mma = Mma(atom, dict.fromkeys("mnk", 64), {"m": 2, "n": 2}, over="k", along="n")
+    held = mma.operand("n")
+    with KernelBuilder("weights", threads=mma.threads, target=target) as builder:
+        a, w, s, c = (builder.parameter(name, global_ptr) for name in "awsc")
+        k = builder.parameter("k", i32)
+        a = TensorView(a, f16, {"m": 64, "k": k}, {"m": k, "k": 1}, width=8, near=True)
+        w = TensorView(w, i8, {"n": 64, "k": k}, {"n": k, "k": 1}, width=16, near=True)
+        s = TensorView(s, f32, {"k": k // 64, "n": 64}, {"k": 64, "n": 1}, near=True)
+        loads = {
+            "a": Load.of(a, {"m": 64, "k": 64}, mma.reader("m"), stages=3),
+            "w": Load.of(w, {"n": 64, "k": 64}, held, stages=3),
+            "s": Load.of(s, {"n": 64}, held.onto("n"), stages=stages),
+        }
+
+        def step(_, tiles, sums):
+            return mma.contract(
+                tiles["a"], tiles["w"].read(held).to(f16) * tiles["s"].to(f16), sums
+            )
+
+        def multiply(pipe):
+            with pipe.open({"a": a, "w": w, "s": lambda at: s.select(k=at)}, over="k") as k_loop:
+                sums = k_loop.each(step, mma.zeros())
+            pipe.store(TensorView(c, f32, {"m": 64, "n": 64}, {"m": 64, "n": 1}, near=True), sums)
+
+        Pipeline(target, mma.threads, loads).run(multiply)
+    kernel, random = rocke.compile_kernel(builder.kernel, target), np.random.default_rng(0)
+    assert min(vm_waits(main_loop(kernel.binary))) > 0
+    x, weights = (random.integers(-8, 8, (64, depth)).astype(dtype) for dtype in ("f2", "i1"))
+    scales = random.integers(1, 3, (7, 64)).astype("f4")
+    kernel.launch(1, x, weights, scales, out := np.zeros((64, 64), "f4"), depth)
+    np.testing.assert_array_equal(out, x.astype("f4") @ (weights * scales.T.repeat(64, 1)).T)
+
+
 @pytest.mark.parametrize("workgroups", [None, 5])
 def test_a_scheduler_deals_each_range_of_each_tile_once(workgroups):
     sizes, tile = {"head": 3, "m": 1000, "n": 70}, {"head": 2, "m": 48, "n": 32}
@@ -244,6 +287,11 @@ def _steps_from_a_tile(pipe, x, layout):
     pipe.open({"a": x}, steps=count, over="row").close()
 
 
+def _reduced_in_its_turn(pipe, x, layout):
+    with pipe.matrix_work():
+        reduce(Tile.coordinates(layout, "row"), maximum, over="row")
+
+
 def _unmapped(pipe, x, _):
     pipe.open({"a": lambda step: x.when(step > 0)}, steps=2)
 
@@ -257,6 +305,7 @@ def _unmapped(pipe, x, _):
         (_never_released, "release 'a' equally often"),
         (_held_too_late, "the producer is busy with the steps of 'a'"),
         (_steps_from_a_tile, "only the waves that do the math can compute"),
+        (_reduced_in_its_turn, "cannot exchange data during their `matrix_work`"),
         (_unmapped, "its views need a tensor map"),
         (lambda pipe, x, _: pipe.open({"c": x}, over="row"), "no load 'c'"),
         (lambda pipe, x, _: pipe.open({"a": x}), "how many `steps`"),
@@ -265,7 +314,7 @@ def _unmapped(pipe, x, _):
 def test_a_mistake_that_would_hang_is_an_error_at_its_line(body, message):
     target = rocke.get_target("sm90")
     loaded = Load(target, SHAPE, i32, by_rows(target), width=4, mapped=True)
-    plan = Pipeline(target, 256, dict.fromkeys("ab", loaded))
+    plan = Pipeline(target, 256, dict.fromkeys("ab", loaded), pingpong=True)
     with (
         pytest.raises(rocke.IRError, match=f"test_pipeline_roles.py:.*{message}"),
         KernelBuilder("wrong", threads=plan.threads, target=target) as builder,

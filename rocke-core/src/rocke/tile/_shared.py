@@ -37,6 +37,7 @@ from rocke.target import CopyAtom, Target
 from rocke.tile._addressing import MAX_ACCESS_BYTES, PerThread, Run, linear, runs
 from rocke.tile._banks import plan_access
 from rocke.tile._global import Access, dealt
+from rocke.tile._paged import PagedView
 from rocke.tile._tile import Tile, assemble, on_demand
 from rocke.tile._view import TensorView
 
@@ -88,7 +89,7 @@ class Slot:
         """Start to copy the tile at the view's origin straight from global memory."""
         size, target = view.dtype.bytes, current_target()
         atom = copy_atom(target, view.width * size, layout.block_size * size)
-        if atom is None or not view.near:
+        if atom is None or not view.near or (isinstance(view, PagedView) and not atom.can_mask):
             fail(f"{target.name} cannot copy this view directly; use fill(load_tile(...))")
         self._take(layout.size * size)
 

@@ -17,6 +17,7 @@ from rocke.target import Target
 from rocke.tile._addressing import MAX_ACCESS_BYTES
 from rocke.tile._banks import dense, padded, panel_box, panels, swizzled
 from rocke.tile._global import in_vectors, load_tile
+from rocke.tile._paged import PagedView
 from rocke.tile._shared import Pending, Slot, copy_atom
 from rocke.tile._tile import Tile
 from rocke.tile._view import TensorView
@@ -82,7 +83,8 @@ class Load:
         cls, view: TensorView, shape: Mapping[str, int], reader: Layout | None = None, **given: Any
     ) -> Load:
         """The load of views like this one, in a kernel that is being built."""
-        promises = {"fastest": view.fastest, "width": view.width, "near": view.near}
+        near = view.near and not isinstance(view, PagedView)
+        promises = {"fastest": view.fastest, "width": view.width, "near": near}
         options = {**promises, "mapped": view.mapped is not None, **given}
         return cls(current_target(), shape, view.dtype, reader, **options)
 

@@ -80,7 +80,8 @@ class Streams:
     ) -> State:
         """`state = body(step, tiles, state)` for each step that is left, or for those below `stop`.
 
-        The tiles are released after the body, unless it has done that.
+        The tiles are released after the body, unless it has done that. The body may be traced more
+        than once. With `last_first`, `stop` counts the steps as they come.
         """
 
         def step(number: Value, state: State) -> State:
@@ -92,7 +93,7 @@ class Streams:
             return self._each_in_turns(self._turns, body, state, stop)
         # To move a tile from one stage's registers to another's, a wave would wait for every load.
         deep = [x.load.stages for x in self._own if not x.is_shared and x.load.prefetch]
-        return self._run(step, state, stop, 1 if self._by_tma else max(deep, default=1))
+        return self._run(step, state, stop, 1 if self._by_tma else math.lcm(*deep))
 
     def loop(
         self,
@@ -262,7 +263,7 @@ class Streams:
 
         arrive(shared)
         with turns.apart():  # Once round the buffers, their addresses are constants.
-            return self._run(step, state, stop, max(x.load.stages for x in self._own))
+            return self._run(step, state, stop, max((x.load.stages for x in self._own), default=1))
 
     def _run(
         self,
