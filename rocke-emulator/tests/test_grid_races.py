@@ -1,5 +1,6 @@
 """Races between workgroups. The ordered forms are the sequences of LLVM's memory model."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -132,3 +133,25 @@ def test_stores_of_different_values_give_one_report_on_every_run():
             launch("v_mov_b32 v1, s2\nglobal_store_dword v255, v1, s[4:5]", 64)
         reports.add(re.sub(r"address \w+", "", str(caught.value)))
     assert len(reports) == 1 and "(0, 0, 0) writes and workgroup (1, 0, 0) writes" in reports.pop()
+
+
+@pytest.mark.parametrize("verb", ["load", "store"])
+def test_random_strided_accesses_agree_with_a_comparison_of_their_bytes(verb):
+    """Workgroup 0 stores, and 1 loads or stores. A table has each lane's offset and value."""
+    first = "global_store_dword v4, v5, s[6:7]"
+    second = first if verb == "store" else "global_load_dword v5, v4, s[6:7]"
+    table = "v_lshl_add_u32 v3, s2, 9, v255\nglobal_load_dword v4, v3, s[4:5]"
+    table += f"\nglobal_load_dword v5, v3, s[4:5] offset:256\n{WAIT}"
+    binary = assemble("\n".join([table, in_group(0, first), in_group(1, second)]))
+    rng, lanes, verdicts = np.random.default_rng(0), np.arange(64), set()
+    for _ in range(300):
+        rows, step = 1 << rng.integers(0, 7, (2, 1)), rng.choice([-80, 70, 80, 160], (2, 1))
+        places = 6000 + rng.integers(0, 90, (2, 1)) + lanes // rows * step + lanes % rows
+        values = places + (rng.random((2, 64)) < 0.05)
+        zero, one = (dict(zip(*pair, strict=True)) for pair in zip(places, values, strict=True))
+        races = any(verb == "load" or zero[at] != one[at] for at in zero.keys() & one.keys())
+        arrays = [np.stack([places * 4, values], 1).astype(np.uint32), np.zeros(2**15, np.uint32)]
+        with pytest.raises(KernelFault, match="between") if races else contextlib.nullcontext():
+            run(binary, (2,), (64,), arrays)
+        verdicts.add(races)
+    assert verdicts == {False, True}

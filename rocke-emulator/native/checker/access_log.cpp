@@ -43,6 +43,9 @@ AccessLogger::AccessLogger(const Target& target, std::span<const Clock> clocks,
 
 void AccessLogger::start() {
   log_ = {};
+  log_.steps.reserve(expected_.steps);
+  log_.runs.reserve(expected_.runs);
+  log_.stored.reserve(expected_.stored);
   acquired_ = written_back_ = {std::vector<Frontier>(clocks_.size())};
   write_backs_.assign(clocks_.size(), {});
   timed_ = 0;
@@ -52,29 +55,41 @@ void AccessLogger::start() {
 void AccessLogger::record(Site site, Queue queue, const GlobalAccess& access) {
   if (!access.lanes || (is_full_ = is_full_ || log_.bytes() > kMostBytes)) return;
   add_step(site, queue, access);
-  const AccessLog::Step& step = log_.steps.back();
   const bool stores = access.action == Action::write;
-  AccessLog::Run run{access.addresses[std::countr_zero(access.lanes)], 0,
-                     u32(log_.steps.size() - 1), u32(log_.stored.size()), step.is_atomic};
-  const auto close = [&] {
-    if (step.started) log_.signals.push_back(log_.runs.size());
-    log_.runs.push_back(run);
-  };
-  if (stores) log_.stored.resize(run.data + std::popcount(access.lanes) * access.bytes);
-  for (const u32 lane : SetBits{access.lanes}) {
-    const u64 address = access.addresses[lane];
-    if (address < run.begin || address > run.end()) {
-      close();
-      run = {address, 0, run.step, run.data + stores * run.size, run.is_atomic};
+  const u32 bytes = access.bytes;
+  u64 begin = access.addresses[std::countr_zero(access.lanes)], size = 0;
+  u32 data = log_.stored.size();
+  if (stores) log_.stored.resize(data + std::popcount(access.lanes) * bytes);
+  u8* const stored = log_.stored.data();
+  with_size(bytes, [&]<u32 Size>() {
+    for (const u32 lane : SetBits{access.lanes}) {
+      u64 offset = access.addresses[lane] - begin;
+      if (offset > size) {
+        add_piece(begin, size, data);
+        begin += std::exchange(offset, 0);
+        data += stores * std::exchange(size, 0);
+      }
+      size = std::max(size, offset + bytes);
+      if (stores) std::memcpy(stored + data + offset, access.payload->lanes[lane], Size);
     }
-    const u32 offset = address - run.begin;
-    run.size = std::max(run.size, offset + access.bytes);
-    if (!stores) continue;
-    with_size(access.bytes, [&]<u32 Size>() {
-      std::memcpy(&log_.stored[run.data + offset], access.payload->lanes[lane], Size);
-    });
+  });
+  add_piece(begin, size, data);
+}
+
+inline void AccessLogger::add_piece(u64 begin, u32 size, u32 data) {
+  const u32 index = log_.steps.size() - 1;
+  const AccessLog::Step& step = log_.steps.back();
+  if (step.started) {
+    log_.signals.push_back(log_.runs.size());
+  } else if (!log_.runs.empty()) {
+    AccessLog::Run& last = log_.runs.back();
+    if (last.step == index && last.size == size) {
+      if (last.count == 1 && begin > last.end() && begin - last.begin < ~0u)
+        last.stride = begin - last.begin;
+      if (begin == last.piece(last.count)) return void(++last.count);
+    }
   }
-  close();
+  log_.runs.push_back({begin, index, data, size, u16(size), 1, step.is_atomic});
 }
 
 void AccessLogger::add_step(Site site, Queue queue, const GlobalAccess& access) {
@@ -131,6 +146,10 @@ void AccessLogger::pass_barrier() {
 std::optional<AccessLog> AccessLogger::finish() {
   if (is_full_) return std::nullopt;
   excuse_reads_before_swaps();
+  expected_ = {log_.steps.size(), log_.runs.size(), log_.stored.size()};
+  log_.steps.shrink_to_fit();
+  log_.runs.shrink_to_fit();
+  log_.stored.shrink_to_fit();
   return std::move(log_);
 }
 
@@ -170,7 +189,10 @@ void AccessLogger::excuse_reads_before_swaps() {
   for (AccessLog::Run& run : log_.runs) {
     if (run.is_atomic || log_.steps[run.step].action != Action::read) continue;
     run.is_atomic = true;
-    for (u64 at = run.begin; at < run.end(); at += 4) run.is_atomic &= swapped.contains(at / 4);
+    for (u32 piece = 0; piece < run.count; ++piece) {
+      for (u32 at = 0; at < run.size; at += 4)
+        run.is_atomic &= swapped.contains((run.piece(piece) + at) / 4);
+    }
   }
 }
 

@@ -29,14 +29,21 @@ struct AccessLog {
     u64 started = 0, ended = 0;
   };
 
-  // Consecutive bytes that a step accessed.
+  // What a step accessed: `count` pieces of `size` bytes, evenly spaced. A signal has one piece.
   struct Run {
     u64 begin;
-    u32 size, step;
-    u32 data;        // Of a store, as an offset into `stored`.
+    u32 step;
+    u32 data;  // Of a store, as an offset into `stored`.
+    u32 stride;
+    u16 size;
+    u8 count;
     bool is_atomic;  // As its step is, or it is the read that starts a compare-and-swap loop.
 
-    u64 end() const { return begin + size; }
+    u64 piece(u32 index) const { return begin + u64{index} * stride; }
+    u64 end() const { return piece(count - 1) + size; }
+    bool holds(u64 address) const {
+      return address >= begin && address < end() && (address - begin) % stride < size;
+    }
   };
 
   bool covers(Frontier frontier, const Step& step) const {
@@ -81,6 +88,7 @@ class AccessLogger {
   };
 
   void add_step(Site site, Queue queue, const GlobalAccess& access);
+  void add_piece(u64 begin, u32 size, u32 data);
   Frontier behind(u32 wave, const Clock::Counts& own);
   Frontier joined(Frontier a, Frontier b);
   void learn(Knowledge& knowledge, u32 wave, Frontier frontier);
@@ -95,6 +103,9 @@ class AccessLogger {
   std::vector<WriteBack> write_backs_;  // By wave: the one that it has not waited for.
   size_t timed_ = 0;                    // The steps before this one have their times.
   bool is_full_ = false;
+  struct {
+    size_t steps = 0, runs = 0, stored = 0;
+  } expected_;  // As the last workgroup had.
 };
 
 }  // namespace emu

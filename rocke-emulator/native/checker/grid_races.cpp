@@ -1,6 +1,7 @@
 // Finds the accesses of two workgroups that overlap, and searches for the atomics that order them.
 #include "checker/grid_races.h"
 
+#include <functional>
 #include <set>
 #include <tuple>
 
@@ -13,7 +14,7 @@ using Step = AccessLog::Step;
 
 constexpr size_t kMostBytes = 256 << 20;
 
-// A run of some workgroup, or for a signal one dword of it.
+// A run of some workgroup, one piece of it, or for a signal one dword of it.
 struct Entry {
   u64 begin, workgroup;
   const Run* run;
@@ -21,7 +22,10 @@ struct Entry {
 
   const Step& step() const { return log->steps[run->step]; }
   bool is_store() const { return step().action == Action::write; }
-  u8 stored_at(u64 address) const { return log->stored[run->data + (address - run->begin)]; }
+  u64 piece_end() const { return begin + run->size; }
+  const u8* piece_data() const {
+    return &log->stored[run->data + (begin - run->begin) / run->stride * run->size];
+  }
   GridAccess access() const { return {workgroup, step().site, step().action}; }
   bool operator<(const Entry& other) const {
     return std::tie(begin, workgroup, run) < std::tie(other.begin, other.workgroup, other.run);
@@ -148,11 +152,58 @@ std::vector<Entry> candidates(const std::map<u64, AccessLog>& logs) {
   return entries;
 }
 
+// Tests each stretch of sorted entries that overlap in a chain, if several workgroups are in it.
+template <class End, class Test>
+bool any_shared_stretch(std::span<const Entry> entries, End end_of, Test test) {
+  for (auto first = entries.begin(), last = first; first != entries.end(); first = last) {
+    bool is_shared = false;
+    u64 end = std::invoke(end_of, *first);
+    for (; last != entries.end() && last->begin < end; ++last) {
+      end = std::max(end, std::invoke(end_of, *last));
+      is_shared |= last->workgroup != first->workgroup;
+    }
+    if (is_shared && test(std::span<const Entry>(first, last), end)) return true;
+  }
+  return false;
+}
+
+// A quick test by a map of the bytes, for runs that interleave, as the rows of tiles do.
+bool are_apart(std::span<const Entry> runs, u64 end) {
+  constexpr u64 kMostWordsPerRun = 1024;
+  const u64 first = runs.front().begin / 64, words = end / 64 + 1 - first;
+  if (words > std::min<u64>(kMostWordsPerRun * runs.size(), kMostBytes / 8)) return false;
+  std::vector<u64> written(words);
+  for (const bool writes : {true, false}) {
+    for (const Entry& entry : runs) {
+      if ((entry.step().action != Action::read) != writes) continue;
+      const Run run = *entry.run;
+      for (u32 piece = 0; piece < run.count; ++piece) {
+        for (u64 at = run.piece(piece), stop = at + run.size; at < stop; at = (at | 63) + 1) {
+          const u64 bytes = low_bits(std::min(stop - at, 64 - at % 64)) << at % 64;
+          u64& word = written[at / 64 - first];
+          if (word & bytes) return false;
+          if (writes) word |= bytes;
+        }
+      }
+    }
+  }
+  return true;
+}
+
+std::vector<Entry> pieces_of(std::span<const Entry> runs) {
+  std::vector<Entry> pieces;
+  for (const Entry& entry : runs) {
+    for (u32 piece = 0; piece < entry.run->count; ++piece)
+      pieces.push_back({entry.run->piece(piece), entry.workgroup, entry.run, entry.log});
+  }
+  std::sort(pieces.begin(), pieces.end());
+  return pieces;
+}
+
 // Whether the workgroup had itself stored the byte that it reads. Others may store it too.
 bool reads_its_own(const Entry& read, u64 address) {
   return std::any_of(read.log->runs.data(), read.run, [&](const Run& run) {
-    return run.begin <= address && address < run.end() &&
-           read.log->steps[run.step].action == Action::write;
+    return run.holds(address) && read.log->steps[run.step].action == Action::write;
   });
 }
 
@@ -161,7 +212,7 @@ class Search {
   Search(const Target& target, const std::map<u64, AccessLog>& logs, bool is_whole)
       : target_(target), logs_(logs), is_whole_(is_whole) {}
 
-  // Sweeps over entries that are sorted by address.
+  // Sweeps over pieces that are sorted by address.
   std::optional<GridRace> among(std::span<const Entry> entries) {
     // Those that may reach the next entry: by whether they write and are atomic, and by workgroup.
     std::map<u64, std::vector<Entry>> open[2][2];
@@ -182,7 +233,7 @@ class Search {
   std::optional<GridRace> against(std::map<u64, std::vector<Entry>>& open, const Entry& entry) {
     for (auto at = open.begin(); at != open.end();) {
       if (at->first != entry.workgroup) {
-        std::erase_if(at->second, [&](const Entry& old) { return old.run->end() <= entry.begin; });
+        std::erase_if(at->second, [&](const Entry& old) { return old.piece_end() <= entry.begin; });
         for (const Entry& other : at->second) {
           if (const auto race = between(other, entry)) return race;
         }
@@ -194,9 +245,12 @@ class Search {
 
   std::optional<GridRace> between(Entry a, Entry b) {
     u64 address = b.begin;
-    const u64 end = std::min(a.run->end(), b.run->end());
+    const u64 end = std::min(a.piece_end(), b.piece_end());
     if (a.is_store() && b.is_store()) {
-      while (address < end && a.stored_at(address) == b.stored_at(address)) ++address;
+      const u8* own = b.piece_data();
+      address +=
+          std::mismatch(own, own + (end - address), a.piece_data() + (address - a.begin)).first -
+          own;
     }
     if (address == end || is_flag(a, b) || is_flag(b, a)) return std::nullopt;
     if (!order_) order_.emplace(logs_, is_whole_);
@@ -242,16 +296,15 @@ void GridLog::add(u64 workgroup, std::optional<AccessLog> log) {
 std::optional<GridRace> GridLog::find_race(const Target& target) const {
   const std::vector<Entry> entries = candidates(logs_);
   Search search(target, logs_, is_whole_);
-  // Each stretch of entries that overlap in a chain is searched by itself.
-  for (auto first = entries.begin(), last = first; first != entries.end(); first = last) {
-    bool is_shared = false;
-    for (u64 end = first->run->end(); last != entries.end() && last->begin < end; ++last) {
-      end = std::max(end, last->run->end());
-      is_shared |= last->workgroup != first->workgroup;
-    }
-    if (const auto race = is_shared ? search.among({first, last}) : std::nullopt) return race;
-  }
-  return std::nullopt;
+  std::optional<GridRace> race;
+  const auto run_end = [](const Entry& entry) { return entry.run->end(); };
+  any_shared_stretch(entries, run_end, [&](std::span<const Entry> runs, u64 end) {
+    return !are_apart(runs, end) &&
+           any_shared_stretch(pieces_of(runs), &Entry::piece_end, [&](auto pieces, u64) {
+             return (race = search.among(pieces)).has_value();
+           });
+  });
+  return race;
 }
 
 }  // namespace emu
