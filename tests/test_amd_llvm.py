@@ -6,7 +6,9 @@ import pytest
 
 import amd_llvm
 import rocke
+import test_atomics
 import test_errata as errata
+import test_workgroups
 from rocke._compile._compiler import find_toolchain
 from rocke.testing import cases, run_case, use_plugins
 from rocke_backend_amdgpu import _toolchain
@@ -64,6 +66,14 @@ def test_the_c_runtime_repairs_its_code_too(crossed, stubs, tmp_path):  # noqa: 
     loaded = disassembled((tmp_path / "loaded").read_bytes())
     assert MISCOMPUTED.search(disassembled(made))
     assert "v_pk_fma_f32" in loaded and not MISCOMPUTED.search(loaded)
+
+
+@pytest.mark.parametrize("name", ["gfx950", *WMMA])
+def test_atomics_and_fences_keep_their_meaning(name):
+    if amd_llvm.AmdLlvm(PATH, name).llvm_major < FIRST_LLVM.get(name, 0):
+        pytest.skip(f"a comgr with this LLVM is refused for {name}")
+    test_atomics.test_every_operation_on_every_type(name)
+    test_workgroups.test_groups_of_different_sizes_with_tiles_of_several_layouts_and_types(name)
 
 
 @pytest.mark.parametrize("case", list(conformance_cases()))

@@ -56,7 +56,7 @@ def test_every_operation_on_every_type(arch):
     values = np.random.default_rng(0).integers(-3, 4, count).astype(np.int32)
     values[:32] *= 2
     outs = [np.full((len(names), 32), 5, dtype) for dtype, names in TYPES.values()]
-    swaps, olds = np.array([-1, -1], np.int64), np.zeros((2, count), np.int64)
+    swaps, olds = np.array([-1, -1, -1], np.int64), np.zeros((2, count), np.int64)
 
     def body(source, swaps, olds, *outs):
         index = block_id() * (count // 3) + lang.thread_id()
@@ -65,6 +65,7 @@ def test_every_operation_on_every_type(arch):
             for row, name in enumerate(names):
                 atomic(name, out + (row * 32 + index % 32) * type.bytes, value.to(type))
         store(olds + index * 8, atomic("exchange", swaps, index.to(i64)))
+        atomic("exchange", swaps + 16, const(1.5, f64))
         store(olds + (count + index) * 8, atomic_compare_exchange(swaps + 8, -1, index.to(i64)))
 
     run(arch, body, 3, values, swaps, olds, *outs)
@@ -73,6 +74,7 @@ def test_every_operation_on_every_type(arch):
             expected = np.full(32, 5, out.dtype)
             UFUNCS[name].at(expected, np.arange(count) % 32, values.astype(out.dtype))
             assert (got == expected).all(), f"{name} of {out.dtype}"
+    assert swaps.view(float)[2] == 1.5
     assert sorted([*olds[0], swaps[0]]) == list(range(-1, count))
     np.testing.assert_array_equal(olds[1], np.where(np.arange(count) == swaps[1], -1, swaps[1]))
 

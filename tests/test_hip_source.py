@@ -13,6 +13,8 @@ import pytest
 from click.testing import CliRunner
 
 import rocke
+import test_atomics
+import test_workgroups
 from random_ir import random_kernel
 from rocke._cli.main import main
 from rocke._compile._lowering import prepare
@@ -300,3 +302,12 @@ def test_the_command_prints_it_for_amd_alone():
     assert b"gemm_" in clang(printed("gfx942").output)
     refused = printed("sm90")
     assert refused.exit_code and "HIP is for AMD targets, and sm90 is not one" in refused.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gfx950", "gfx1201"])
+def test_atomics_and_reductions_across_workgroups_keep_their_meaning(name, monkeypatch):
+    monkeypatch.setattr(rocke, "compile_kernel", through_hip)
+    test_atomics.test_every_operation_on_every_type(name)
+    test_atomics.test_a_tile_updates_each_element_once_and_within_the_view(name)
+    test_workgroups.test_groups_of_different_sizes_with_tiles_of_several_layouts_and_types(name)

@@ -239,6 +239,10 @@ def hand_over(data, sums, counter):
     when(arrive(counter, 3), finish)
 
 
+def is_fence(op, order):
+    return op.name == "device_fence" and op.attributes["order"] == order
+
+
 def without(ops, is_dropped):
     kept = (op for op in ops if not is_dropped(op))
     return tuple(
@@ -262,13 +266,11 @@ def test_the_checker_misses_neither_the_release_nor_the_acquire(arch):
     assert (run(lambda op: False) == 12).all()
     lines = r"(\n  workgroup \(\d, 0, 0\), wave .*test_workgroups.py:\d+\)){2}"
     with pytest.raises(KernelFault, match=f"between workgroups.*an acquire.*{lines}"):
-        run(lambda op: op.name == "device_fence" and op.attributes["order"] == "acquire")
-    # With one L2, the barrier's own release leaves the device's nothing to do.
-    fences = (
-        {"device_fence", "global_fence"} if arch in ("gfx1151", "gfx1201") else {"device_fence"}
-    )
+        run(lambda op: is_fence(op, "acquire"))
+    # With one L2, a release is only a wait, which the barriers' own fences make too.
+    also = "global_fence" if arch in ("gfx1151", "gfx1201") else None
     with pytest.raises(KernelFault, match=f"between workgroups.*a release.*{lines}"):
-        run(lambda op: op.name in fences and op.attributes["order"] == "release")
+        run(lambda op: op.name == also or is_fence(op, "release"))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from attrs import frozen
 
-from rocke.ir import Scalar, Type, Vector, i1, i8, i32
+from rocke.ir import Scalar, Type, Vector, i1, i8, i32, i64
 from rocke_backend_amdgpu._source._expressions import (
     Expression,
     cast,
@@ -35,6 +35,12 @@ _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">
 _CONVERSIONS = ("zext", "trunc", "fpext", "fptrunc", "uitofp", "fptoui")
 _SIGNED_CONVERSIONS = ("sext", "sitofp", "fptosi")
 _PAIR = "{ i32, i32 }"
+_ATOMICS = {
+    **{name: f"fetch_{name}" for name in ("add", "and", "or", "xor", "min", "max")},
+    **{name: f"fetch_{name[1:]}" for name in ("umin", "umax", "fadd", "fmin", "fmax")},
+    "xchg": "exchange_n",
+}
+_RELAXED, _DEVICE = "__ATOMIC_RELAXED", "__MEMORY_SCOPE_DEVICE"
 _ORDERINGS = "acquire|release|acq_rel|seq_cst"
 
 
@@ -88,6 +94,14 @@ class Translator:
                 scope, order = matched(rf'(?:syncscope\("([\w-]*)"\) )?({_ORDERINGS})', how)
                 fence = f'__builtin_amdgcn_fence(__ATOMIC_{order.upper()}, "{scope or ""}")'
                 return self._run(fence, None)
+            case "atomicrmw", [update, given]:
+                operation, _, address = update.partition(" ")
+                return self._atomic(operation, self._get(address), self._relaxed(given))
+            case "cmpxchg", [address, expected, given]:
+                value = self._relaxed(given.removesuffix(" monotonic"))
+                return self._compare_exchange(self._get(address), self._get(expected), value)
+            case "extractvalue", [pair, "0"] if pair.split()[-3:-1] == ["i1", "}"]:
+                return self._values[pair.split()[-1]]
             case "call", [call]:
                 return self._intrinsic(call)
             case "call", [code, rest]:
@@ -106,6 +120,41 @@ class Translator:
             return self._writer.copied(Expression(text, result))
         self._writer.line(f"{text};")
         return None
+
+    def _relaxed(self, text: str) -> Expression:
+        """The operand of an atomic, which must be relaxed and at the scope of the device."""
+        return self._get(*matched(r'(.*) syncscope\("agent"\) monotonic', text))
+
+    def _atomic(self, operation: str, address: Expression, value: Expression) -> Expression:
+        type, name = value.type, _ATOMICS.get(operation)
+        if name is None:
+            raise Untranslatable
+        if isinstance(type, Vector):
+            return self._add_pair(address, value)
+        if operation == "xchg" and isinstance(type, Scalar) and type.kind == "float":
+            bits = self._convert("bitcast", value, i32 if type.bits == 32 else i64)
+            return self._convert("bitcast", self._atomic(operation, address, bits), type)
+        held = str(type) if operation in ("min", "max") else type_name(type)
+        arguments = f"(pointer<{held}, 1>){address}, {held}({value.text}), {_RELAXED}"
+        return self._writer.copied(
+            Expression(f"__scoped_atomic_{name}({arguments}, {_DEVICE})", type)
+        )
+
+    def _add_pair(self, address: Expression, pair: Expression) -> Expression:
+        """As two atomics, since each half is atomic only by itself anyway."""
+        places = (Expression(f"{address} + {2 * at}", address.type, True) for at in range(2))
+        olds = map(self._atomic, ("fadd", "fadd"), places, self._items(pair))
+        return listed(list(olds))
+
+    def _compare_exchange(
+        self, address: Expression, expected: Expression, value: Expression
+    ) -> Expression:
+        """Of LLVM's pair, only the old value."""
+        old = self._writer.copied(expected, "")
+        arguments = f"(pointer<{type_name(old.type)}, 1>){address}, &{old}, {value.text}, false"
+        orders = f"{_RELAXED}, {_RELAXED}, {_DEVICE}"
+        self._writer.line(f"__scoped_atomic_compare_exchange_n({arguments}, {orders});")
+        return old
 
     def _items(self, vector: Expression) -> list[Expression]:
         if vector.items:
