@@ -5,6 +5,8 @@ Python takes a problem's lengths from its arrays. A caller in C states both, so 
 
 import contextlib
 import itertools
+import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -39,6 +41,12 @@ def wild(random, shape, limit):
     return np.int32(np.where(random.random(shape) < 0.2, random.choice(WILD, shape), usual))
 
 
+def may_share_rows(arrays):
+    """Offsets that fall can give two sequences one row, which they then race to write."""
+    offsets = (x for name, x in arrays.items() if name.startswith("cu_seqlens"))
+    return any((x[1:] < x[:-1]).any() for x in offsets)
+
+
 def launch(selection, arrays, written):
     """Gives the arrays afterwards. Any access outside them or the workspace is a fault."""
     size = selection.describe()["workspace_bytes"]
@@ -46,6 +54,10 @@ def launch(selection, arrays, written):
         placed = {name: guards.put(array) for name, array in arrays.items()}
         workspace = guards.poisoned((size,), np.uint8)
         with contextlib.ExitStack() as stack:
+            if may_share_rows(arrays):
+                stack.enter_context(
+                    mock.patch.dict(os.environ, ROCKE_EMULATOR_WORKGROUPS_MAY_RACE="1")
+                )
             for name, x in (placed | {"workspace": workspace}).items():
                 if x.size:
                     is_written = name in (*written, "workspace")

@@ -267,10 +267,11 @@ def test_the_checker_misses_neither_the_release_nor_the_acquire(arch):
     lines = r"(\n  workgroup \(\d, 0, 0\), wave .*test_workgroups.py:\d+\)){2}"
     with pytest.raises(KernelFault, match=f"between workgroups.*an acquire.*{lines}"):
         run(lambda op: is_fence(op, "acquire"))
-    # With one L2, a release is only a wait, which the barriers' own fences make too.
-    also = "global_fence" if arch in ("gfx1151", "gfx1201") else None
+    # With one L2, the barrier and its waits are all that a release needs.
+    first = next(op for op in kernel.ops if op.name == "barrier")
+    also = first if arch in ("gfx1151", "gfx1201") else None
     with pytest.raises(KernelFault, match=f"between workgroups.*a release.*{lines}"):
-        run(lambda op: op.name == also or is_fence(op, "release"))
+        run(lambda op: op is also or is_fence(op, "release"))
 
 
 @pytest.mark.parametrize(

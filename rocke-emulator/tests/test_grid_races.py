@@ -155,3 +155,34 @@ def test_random_strided_accesses_agree_with_a_comparison_of_their_bytes(verb):
             run(binary, (2,), (64,), arrays)
         verdicts.add(races)
     assert verdicts == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("arch", "group", "wait", "scope", "invalidate"),
+    [
+        ("gfx1151", "s2", "s_waitcnt_vscnt null, 0", "glc", "buffer_gl1_inv\nbuffer_gl0_inv"),
+        ("gfx1201", "ttmp9", "s_wait_storecnt 0", "scope:SCOPE_DEV", "global_inv scope:SCOPE_DEV"),
+    ],
+)
+def test_with_one_l2_a_release_is_a_wait(arch, group, wait, scope, invalidate):
+    def hand_over(wait):
+        send = in_group(1, STORE, wait, f"global_store_dword v1, v2, s[6:7] {scope}")
+        poll = (
+            f"1: global_load_dword v3, v1, s[6:7] {scope}\ns_wait_idle\nv_cmp_eq_u32 vcc_lo, 0, v3"
+        )
+        receive = in_group(0, poll, "s_cbranch_vccnz 1b", invalidate, LOAD)
+        body = f"v_mov_b32 v1, 0\nv_mov_b32 v2, 1\n{send}\n{receive}".replace(
+            "u32 s2,", f"u32 {group},"
+        )
+        run(assemble(body, arch), (2,), (32,), [np.zeros(32, np.uint32), np.zeros(1, np.uint32)])
+
+    hand_over(wait)
+    with pytest.raises(KernelFault, match="between workgroups.*a release"):
+        hand_over("s_nop 0")
+
+
+def test_workgroups_may_be_allowed_to_race_with_the_other_checks_on(monkeypatch):
+    monkeypatch.setenv("ROCKE_EMULATOR_WORKGROUPS_MAY_RACE", "1")
+    assert (launch("v_mov_b32 v1, s2\nglobal_store_dword v255, v1, s[4:5]", 4) < 4).all()
+    with pytest.raises(KernelFault, match="its load may be in flight"):
+        launch(f"{LOAD}\nv_mov_b32 v5, v4")

@@ -1,5 +1,8 @@
 """Whatever the device's arrays hold, no access leaves a tensor and no result holds old memory."""
 
+import os
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -116,6 +119,13 @@ def owners(sequences, total):
     return np.bincount([row for rows in sequences for row in rows], minlength=total)
 
 
+def racing_where_shared(*packings):
+    """Sequences that share a row race to write it. Those that share none must not race."""
+    counts = (owners(rows_of(offsets, total), total) for offsets, total in packings)
+    is_shared = any((count > 1).any() for count in counts)
+    return mock.patch.dict(os.environ, ROCKE_EMULATOR_WORKGROUPS_MAY_RACE=str(int(is_shared)))
+
+
 @st.composite
 def offsets(draw, total, batch=3):
     values = np.sort(draw(some(st.integers(0, total), batch + 1)))
@@ -161,7 +171,7 @@ def test_any_offsets_and_bounds_give_each_sequence_its_rows_and_the_rest_zeros(
     dtype, features = {"scalar": np.float32, "fp8": fp8}.get(kind, np.float16), 64
     features = 2 if kind == "scalar" else features
     q, (k, v) = normal(300, 2, features, dtype=dtype), normal(2, 150, 1, features, dtype=dtype)
-    with guarded(arch) as guards:
+    with guarded(arch) as guards, racing_where_shared((of_q, 300), (of_k, 150)):
         out, lse = guards.call(
             rocke.run, "attention", q, k, v, cu_seqlens_q=of_q, cu_seqlens_k=of_k,
             max_seqlen_q=max_q, max_seqlen_k=max_k, causal="bottom_right", return_lse=True,
@@ -189,7 +199,7 @@ def test_any_offsets_and_bounds_give_each_sequence_its_gradients_and_the_rest_ze
 ):
     (q, dout), (k, v) = (normal(2, *x, features, dtype=dtype) for x in ((300, 2), (150, 1)))
     packing, options = (of_q, of_k, max_q, max_k), {"causal": True, "arch": arch}
-    with guarded(arch) as guards:
+    with guarded(arch) as guards, racing_where_shared((of_q, 300), (of_k, 150)):
         out, lse, _ = guards.call(
             flash_attn_varlen_func, q, k, v, *packing, return_attn_probs=True, **options
         )
@@ -214,7 +224,7 @@ def test_a_servers_out_keeps_the_rows_that_are_in_no_sequence(
 ):
     q, (k, v) = normal(100, 2, 64), normal(2, 10, 16, 1, 64, dtype=dtype)
     out, table = np.full_like(q, 7), table.reshape(3, 4)
-    with guarded(arch) as guards:
+    with guarded(arch) as guards, racing_where_shared((of_q, 100)):
         guards.call(
             unified_attention, q, k, v, out, of_q, max_q, lengths, 16, 0.125, True, (-1, -1), table,
             0.0, None, None, None, arch=arch,

@@ -133,7 +133,8 @@ class Scheduler {
       : launch_(launch),
         dispatch_(dispatch),
         total_(u64{launch.grid[0]} * launch.grid[1] * launch.grid[2]) {
-    if (launch.checking && total_ > 1) log_ = std::make_unique<GridLog>();
+    if (launch.checking && !launch.workgroups_may_race && total_ > 1)
+      log_ = std::make_unique<GridLog>();
   }
 
   Counters run() {

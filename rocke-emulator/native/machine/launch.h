@@ -19,6 +19,7 @@ struct Launch {
   std::vector<u8> arguments;  // The explicit ones, laid out as the kernel expects.
   AddressSpace memory;
   bool checking;
+  bool workgroups_may_race;  // Even while checking.
   u64 instruction_limit;
   const std::atomic<bool>& interrupted;
 

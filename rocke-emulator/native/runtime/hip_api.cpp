@@ -224,6 +224,7 @@ int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
                            : arguments_from_list(*kernel, kernel_params),
         .memory = std::move(memory),
         .checking = thread.checking,
+        .workgroups_may_race = workgroups_may_race(),
         .instruction_limit = thread.instruction_limit,
         .interrupted = watch.flag(),
     });

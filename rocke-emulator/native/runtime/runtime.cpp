@@ -134,4 +134,6 @@ HipError record_failure() noexcept {
   return thread.last_error = translate(thread.fault->kind).status;
 }
 
+bool workgroups_may_race() { return flag_from_environment("ROCKE_EMULATOR_WORKGROUPS_MAY_RACE"); }
+
 }  // namespace emu

@@ -123,4 +123,7 @@ T* required(T* pointer, const char* name) {
   return pointer;
 }
 
+// What ROCKE_EMULATOR_WORKGROUPS_MAY_RACE says now.
+bool workgroups_may_race();
+
 }  // namespace emu
