@@ -49,10 +49,8 @@ def build_gemm(traits: Traits) -> KernelDef:
             zero_uncovered(builder, traits, c, scheduler.rows)
 
         def multiply(pipe: Pipe, work: WorkTile) -> None:
-            operands = [
-                a.select(plane=work.batch),
-                *_halves(traits, b.select(plane=work.batch), width),
-            ]
+            left, right = (x.select(plane=work.batch) for x in (a, b))
+            operands = [left, *_halves(traits, right, width)]
             written = [c.select(plane=work.plane)]
             written = written if epilogue else _halves(traits, written[0], width)
             destinations = list(map(work.part, written))

@@ -20,16 +20,15 @@ from rocke_family_attention._spec._forward_traits import Traits
 
 
 def build_tiled(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
+    def each(pipe: Pipe) -> None:
+        each_work_tile(traits, parameters, functools.partial(_attend, traits, pipe))
+
     traits = Traits(spec, target)
     with KernelBuilder(name, threads=traits.pipeline.threads, target=target) as builder:
         given = Parameters(builder, spec)
         clear_results(given, traits.pipeline.threads)
         parameters = Quantised(given) if spec.products == "int8" else given
-        traits.pipeline.run(
-            lambda pipe: each_work_tile(
-                traits, parameters, functools.partial(_attend, traits, pipe)
-            )
-        )
+        traits.pipeline.run(each)
     return builder.kernel
 
 
@@ -41,16 +40,14 @@ def _attend(traits: Traits, pipe: Pipe, work: WorkTile) -> None:
         with held as tiles:
             queries = [math.queries(x.read(traits.qk.operand("q"))) for x in tiles.values()]
 
-    # An interleaved loop always takes its first step, so a producer must send one.
-    steps = (
-        maximum(work.k_loop.steps, 1) if spec.interleave and spec.producer else work.k_loop.steps
-    )
+    steps = work.k_loop.steps
+    if spec.interleave and spec.producer:  # The first step is always taken, so it must be sent.
+        steps = maximum(steps, 1)
     sources = {tensor: work.key_source(tensor) for tensor in ("vk" if spec.early_v else "kv")}
     with pipe.open(sources, steps=steps) as streams:
         if not passes_through:
-            queries = [
-                x if spec.queries == "lds" else math.queries(x) for x in held.wait().values()
-            ]
+            stored = held.wait().values()
+            queries = [x if spec.queries == "lds" else math.queries(x) for x in stored]
         mainloop = Mainloop(traits, math, pipe, streams, queries)
         carried = mainloop.run(work.k_loop)
         if not passes_through:
