@@ -1,6 +1,5 @@
 """A family that is a signature, a kernel and a reference: every kind of declaration, run."""
 
-import operator
 import pickle
 import types
 
@@ -10,10 +9,9 @@ from click.testing import CliRunner
 
 import rocke
 from rocke._cli.main import main
+from rocke.dsl import grid, i8, rint, where, whole
 from rocke.family import Config, DType, Flag, Float, In, Out, Signature, Size, choice, family, hooks
-from rocke.lang import where
 from rocke.testing import cases, run_case, use_plugins
-from rocke.tile import reduce_across_waves, shared_memory
 
 
 class Affine(Signature):
@@ -36,13 +34,13 @@ class Tiling(Config):
 affine = family("affine", Affine, Tiling)
 
 
-@affine.kernel(tile=lambda c: {"...": c.height, "col": c.width}, whole="col", threads=128)
-def kernel(t, config):
-    x = t.x.load()
-    y = x * t.scale.load() * t.gain + t.offset
-    y = y + t.shift.load() if t.shift else y
-    t.y.store(0 - y if t.negate else y)
-    t.sums.store(reduce_across_waves(x, operator.add, shared_memory(1024), over="col")[0])
+@affine.kernel
+def kernel(x, scale, shift, gain, offset, negate, y, sums, *, height, width):
+    row, col = grid(rows=height), whole(col=width)
+    values = x[row, col]
+    result = values * scale[row] * gain + offset + (shift[row, col] if shift else 0)
+    y[row, col] = -result if negate else result
+    sums[row] = values.sum(col)
 
 
 @affine.candidate
@@ -88,7 +86,7 @@ def test_a_call_takes_any_leading_axes_strides_and_overlap():
 
 
 def test_a_row_that_no_tile_holds_is_declined():
-    with pytest.raises(rocke.UnsupportedError, match="513 col > a tile of 512"):
+    with pytest.raises(rocke.UnsupportedError, match="col is 513 > a tile of 512"):
         rocke.dispatch(Affine(rows=1, col=513, arch="gfx950"))
 
 
@@ -122,16 +120,16 @@ class Select(Signature):
     total = Out("", dtype="fp32")
 
 
-def select(whole="n", reduces=True):
+def select(is_whole=True, reduces=True):
     made = family("select", Select)
 
-    @made.kernel(tile=lambda _: {"n": 64}, whole=whole, threads=64)
-    def kernel(t, config):
-        x = t.keep.load().map(where, t.x.load() * t.gain, 0)
-        t.rounded.store(x)
-        t.is_nonzero.store(x)
-        total, _ = reduce_across_waves(x, operator.add, shared_memory(256), over="n")
-        t.total.store(total if reduces else x)
+    @made.kernel
+    def kernel(gain, x, keep, rounded, is_nonzero, total):
+        n = whole(n=64) if is_whole else grid(n=64)
+        kept = where(keep[n], x[n] * gain, 0)
+        rounded[n] = rint(kept).to(i8)
+        is_nonzero[n] = kept
+        total[()] = kept.sum() if reduces else kept
 
     made.candidate(lambda problem, target: Config())
     made.reference(sizes={"n": (1,)})(lambda: None)
@@ -139,7 +137,7 @@ def select(whole="n", reduces=True):
     plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
     arrays = np.array(2, np.float32), np.float32([0.375, 128, 9]), np.array([True, True, False])
     with use_plugins({"select": plugin}):
-        with pytest.raises(rocke.UnsupportedError, match="a tile of 64|counts in 32 bits"):
+        with pytest.raises(rocke.UnsupportedError, match="a tile of 64"):
             rocke.dispatch(Select(n=2**32 + 1, arch="gfx950"))
         return [each.tolist() for each in made(*arrays, arch="gfx950")]
 
@@ -149,18 +147,17 @@ def test_truth_values_bytes_and_tensors_with_no_axes_are_read_and_written():
 
 
 def test_a_store_that_threads_would_race_for_is_refused():
-    with pytest.raises(rocke.IRError, match="total lacks the axis 'n'"):
-        select(whole="")
-    with pytest.raises(rocke.IRError, match=r"total takes a tile with the axes \[\], not"):
+    with pytest.raises(rocke.IRError, match="along 'n' would overwrite each other in total"):
+        select(is_whole=False)
+    with pytest.raises(rocke.IRError, match="but total's indices have no such axis"):
         select(reduces=False)
 
 
-def test_a_name_that_the_work_tile_would_hide_is_refused():
-    class Image(Affine):
-        layout = Flag(False)
-
-    with pytest.raises(rocke.PluginError, match="has its own 'layout'"):
-        family("image", Image)
+def test_a_kernel_may_name_only_what_is_declared():
+    image = family("image", Affine)
+    image.kernel(lambda x, gian: None)
+    with pytest.raises(rocke.PluginError, match="takes 'gian'.*did you mean 'gain'"):
+        image.specs  # noqa: B018
 
 
 class Update(Signature):
@@ -173,12 +170,13 @@ class Update(Signature):
 def test_an_update_with_an_optional_output_goes_through_the_cases_and_the_commands():
     update = family("sgd-step", Update)
 
-    @update.kernel(tile=lambda _: {"n": 256})
-    def kernel(t, config):
-        weight = t.weight.load()
-        t.weight.store(weight - t.gradient.load() * t.seed)
-        if t.before:
-            t.before.store(weight)
+    @update.kernel
+    def kernel(gradient, seed, weight, before):
+        n = grid(n=256)
+        old = weight[n]
+        weight[n] = old - gradient[n] * seed
+        if before:
+            before[n] = old
 
     update.candidate(lambda problem, target: Config())
     update.reference(sizes={"n": (300,)})(

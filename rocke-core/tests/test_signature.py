@@ -11,6 +11,7 @@ from rocke._runtime._interop import convert
 from rocke.expr import Condition, evaluate
 from rocke.family import DType, Flag, Float, In, Int, Out, Signature, Size, Text, Word, family_from
 from rocke.family._binding import binder
+from rocke.family._placement import tensor_rules
 from rocke.plugin import Placeholder
 from rocke.testing import use_plugins
 
@@ -76,24 +77,28 @@ def test_arrays_give_the_sizes_types_and_strides_and_results_are_allocated():
     call = bind(ones(2, 3, 32)[..., :8], ones(8), ones(3, 1, dtype=np.float32), count=3)[0]
     facts = call.request.facts()
     assert [facts[name] for name in ("rows", "col", "x_stride_rows")] == [6, 8, 32]
-    assert (facts["inputs"], facts["vector"]) == ("bias:fp32", 8)
+    assert facts["inputs"] == "bias:fp32"
     assert [(x.shape, x.dtype) for x in call.result] == [((2, 3, 8), "fp16"), ((2, 3, 3), "int32")]
     # The bias's leading axes do not step evenly, so it alone is copied.
     assert [source.dtype for _, source in call.before] == ["fp32"]
 
 
 @pytest.mark.parametrize(
-    ("array", "vector"),
+    ("array", "fastest", "vector"),
     [
-        (ones(4, 9)[:, :8], 1),
-        (ones(4, 12)[:, :8], 4),
-        (ones(8, 4).T, 1),
-        (ones(34)[2:].reshape(4, 8), 2),
+        (ones(4, 9)[:, :8], 1, 1),
+        (ones(4, 12)[:, :8], 1, 4),
+        (ones(8, 4).T, 0, 4),
+        (ones(34)[2:].reshape(4, 8), 1, 2),
     ],
 )
-def test_the_vector_follows_from_strides_and_alignment(array, vector):
-    as_it_lies, copied = bind(array, ones(8))
-    assert (as_it_lies.request.facts()["vector"], copied.request.facts()["vector"]) == (vector, 8)
+def test_each_tensors_vector_follows_from_its_strides_and_alignment(array, fastest, vector):
+    def inferred(call):
+        tensors, facts = call.request.declared.tensors, call.request.facts()
+        rules = dict(rule for name in ("x", "weight") for rule in tensor_rules(tensors[name]))
+        return [evaluate(rules[x][0], facts) for x in ("x_fastest", "x_vector", "weight_vector")]
+
+    assert list(map(inferred, bind(array, ones(8)))) == [[fastest, vector, 8], [1, 8, 8]]
 
 
 def test_options_default_to_the_plans():

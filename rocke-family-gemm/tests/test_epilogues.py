@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import rocke
 from rocke._cli.main import main
 from rocke.plugin import Expected
-from rocke.testing._cases import run_plan
+from rocke.testing import run_plan
 from rocke_family_gemm import GemmRequest, matmul
 from rocke_family_gemm import elementwise as ew
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rocke
+from rocke.dsl import grid
 from rocke.family import Flag, Float, In, Out, Signature, family, hooks
 from rocke.plugin import hookimpl
 from rocke.testing import use_plugins
@@ -28,12 +29,12 @@ class Shift(Signature):
 shift = family("shift", Shift)
 
 
-@shift.kernel(tile=lambda config: {"...": 1, "col": 256})
-def kernel(t, config):
-    x = t.x.load()
-    y = x * t.gain * (-1 if t.negate else 1)
-    t.y.store(y + t.bias.load() if t.bias else y)
-    t.wide.store(x)
+@shift.kernel
+def kernel(x, bias, gain, negate, y, wide):
+    row, col = grid("rows", col=256)
+    values = x[row, col]
+    y[row, col] = values * gain * (-1 if negate else 1) + (bias[col] if bias else 0)
+    wide[row, col] = values
 
 
 @shift.candidate

@@ -1,7 +1,7 @@
 """rocKE: write GPU kernels in Python and ship them.
 
-This module dispatches, compiles and runs. Kernels are written with `rocke.lang` and `rocke.tile`,
-and shipped with `rocke.plugin`.
+This module dispatches, compiles and runs. Kernels are written with `rocke.dsl`, or explicitly with
+`rocke.lang` and `rocke.tile`, and shipped with `rocke.family` and `rocke.plugin`.
 """
 
 import importlib as _importlib
@@ -13,6 +13,7 @@ from rocke._dispatch._verdicts import Verdict
 from rocke._errors import (
     ArgumentError,
     BundleError,
+    CheckError,
     CompileError,
     DeviceAssertionError,
     IRError,
@@ -37,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from rocke._compile._lowering import serialize_for_engine
     from rocke._dispatch._ranges import RequestRange
     from rocke._dispatch._run import run
+    from rocke._kernel import Kernel, kernel
     from rocke._runtime._kernel import CompiledKernel
     from rocke._runtime._plan import Plan
     from rocke._runtime._serving import serve
@@ -44,18 +46,50 @@ if _typing.TYPE_CHECKING:
     __version__: str
 
 __all__ = [
-    "ArgumentError", "Bundle", "BundleError", "Choice", "CompileError", "CompiledKernel",
-    "DeviceAssertionError", "Emulation", "IRError", "KernelDef", "LaunchError", "Plan",
-    "PluginError", "RequestRange", "RockeError", "SpecError", "UnsupportedError", "Verdict",
-    "build_bundle", "compile_kernel", "compile_stages", "default_flavor", "dispatch", "emulate",
-    "families", "get_device_arch", "get_target", "lower_kernel_to_llvm", "open_bundle", "run",
-    "serialize_for_engine", "serve", "targets", "warm_up",
+    "ArgumentError",
+    "Bundle",
+    "BundleError",
+    "CheckError",
+    "Choice",
+    "CompileError",
+    "CompiledKernel",
+    "DeviceAssertionError",
+    "Emulation",
+    "IRError",
+    "Kernel",
+    "KernelDef",
+    "LaunchError",
+    "Plan",
+    "PluginError",
+    "RequestRange",
+    "RockeError",
+    "SpecError",
+    "UnsupportedError",
+    "Verdict",
+    "build_bundle",
+    "compile_kernel",
+    "compile_stages",
+    "default_flavor",
+    "dispatch",
+    "emulate",
+    "families",
+    "get_device_arch",
+    "get_target",
+    "kernel",
+    "lower_kernel_to_llvm",
+    "open_bundle",
+    "run",
+    "serialize_for_engine",
+    "serve",
+    "targets",
+    "warm_up",
 ]  # fmt: skip
 
 # What dispatch does not need is loaded when it is first asked for.
 _LATER = {
     "_bundle": ("Bundle", "build_bundle", "open_bundle", "warm_up"),
     "_dispatch._ranges": ("RequestRange",),
+    "_kernel": ("Kernel", "kernel"),
     "_runtime._kernel": ("CompiledKernel",),
     "_compile._compiler": (
         "compile_kernel",

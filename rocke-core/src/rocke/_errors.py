@@ -32,6 +32,14 @@ class IRError(RockeError):
     """A kernel is ill-formed: found while building, parsing or verifying it."""
 
 
+class CheckError(RockeError):
+    """`Kernel.check` found a wrong result or a fault. `report` has all that it found."""
+
+    def __init__(self, message: str, report: object = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
 class CompileError(RockeError):
     """No compiler serves the target, or the compiler rejected a kernel."""
 

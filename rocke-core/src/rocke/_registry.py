@@ -7,6 +7,7 @@ import functools
 import inspect
 import logging
 import os
+import runpy
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -70,7 +71,30 @@ class Plugin:
 
 
 def installed_sources() -> list[Source]:
-    return _entry_point_sources() + _table_sources()
+    for path in filter(None, os.environ.get("ROCKE_KERNELS", "").split(os.pathsep)):
+        _run_kernels(Path(path).expanduser().resolve())
+    return [*_entry_point_sources(), *_table_sources(), *_own.values()]
+
+
+_own: dict[str, Source] = {}
+"""The families that this program has made, by name."""
+
+
+@functools.cache
+def _run_kernels(path: Path) -> None:
+    """Runs a file, for the families that it makes."""
+    if not path.is_file():
+        raise ArgumentError(f"ROCKE_KERNELS names {str(path)!r}, which is no file")
+    runpy.run_path(str(path), run_name=path.stem)
+
+
+def add_own_family(name: str, plugin: object) -> None:
+    """Adds a family for the rest of this process, in place of its last one of that name."""
+    global _installed
+    with no_fork(), _lock:
+        _own[name] = Source(f"this program's {name}", lambda: plugin)
+        if _installed in _stack:
+            _stack[_stack.index(_installed)] = _installed = Registry(installed_sources())
 
 
 def _entry_point_sources() -> list[Source]:
@@ -189,6 +213,8 @@ class Registry:
 
     def __init__(self, sources: Iterable[Source]) -> None:
         self.plugins = [_collect(s) for s in sorted(sources, key=lambda s: s.name)]
+        for own in [plugin for plugin in self.plugins if plugin.source in _own.values()]:
+            self._yield_to_installed(own)
         self._items: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
         self._clashes: dict[tuple[str, str], str] = {}
         owners: defaultdict[tuple[str, str], list[Plugin]] = defaultdict(list)
@@ -203,6 +229,17 @@ class Registry:
             elif name in plugins[0].declared[kind]:
                 self._items[kind][name] = plugins[0].declared[kind][name]
         self._owners = dict(owners)
+
+    def _yield_to_installed(self, own: Plugin) -> None:
+        """An installed plugin may export the same family, or have another of its name."""
+        others = [
+            plugin.declared.get("families", {}) for plugin in self.plugins if plugin is not own
+        ]
+        for name, family in own.declared.get("families", {}).items():
+            if taken := next((each[name] for each in others if name in each), None):
+                error = f"an installed family is called {name!r}; pass family() another `name`"
+                replacement = [] if taken is family else [Plugin(own.source, {}, error)]
+                self.plugins = [*(x for x in self.plugins if x is not own), *replacement]
 
     @property
     def problems(self) -> list[str]:
@@ -244,11 +281,12 @@ class Registry:
 
 _lock = threading.RLock()
 _stack: list[Registry] = []
+_installed: Registry | None = None
 _loading = False
 
 
 def registry() -> Registry:
-    global _loading
+    global _installed, _loading
     if top := _stack[-1:]:  # without the lock, because every call of a kernel comes here
         return top[0]
     with no_fork(), _lock:
@@ -257,7 +295,7 @@ def registry() -> Registry:
                 raise PluginError("a plugin asked for the registry while it was being loaded")
             _loading = True
             try:
-                _stack.append(Registry(installed_sources()))
+                _stack.append(_installed := Registry(installed_sources()))
             finally:
                 _loading = False
         return _stack[-1]

@@ -65,6 +65,15 @@ def matching_gpu(target: Target) -> Device | None:
     return next((device for device in local_devices()[0] if runs(device, target)), None)
 
 
+def is_emulated(target: Target) -> bool:
+    return any(target.processor in each.targets for each in registry().all("emulators"))
+
+
+def is_on_gpu(target: Target) -> bool:
+    """Whether this thread's launches for it would run on a GPU."""
+    return not _emulation.get() and matching_gpu(target) is not None
+
+
 def targets() -> dict[str, Target]:
     """The installed ones, by name."""
     return {target.name: registry().target(target.name) for target in registry().all("targets")}

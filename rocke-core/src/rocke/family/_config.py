@@ -11,10 +11,11 @@ from rocke.expr import Expr, Term, where
 class Choice:
     """One field of a `Config`. On the class it knows its values, and on an instance it is one."""
 
-    def __init__(self, values: tuple[int | str, ...]) -> None:
-        if not values or len(set(map(type, values))) > 1:
+    def __init__(self, values: tuple[Any, ...], *, is_open: bool = False) -> None:
+        """If it `is_open`, those are the values to tune, and any other constant is legal too."""
+        if not values or not (is_open or len(set(map(type, values))) == 1):
             raise PluginError(f"a choice needs some values of one type, not {values!r}")
-        self.values = values
+        self.values, self.is_open = values, is_open
 
     @overload
     def __get__(self, config: None, owner: type) -> Self: ...
@@ -46,7 +47,9 @@ class Config:
             if name not in known:
                 kind = type(self).__name__
                 raise PluginError(f"{kind} has no field {name!r}; {choices(name, known)}")
-            if not isinstance(value, Expr) and value not in known[name].values:
+            if not isinstance(value, Expr) and not (
+                known[name].is_open or value in known[name].values
+            ):
                 raise PluginError(f"{name} is {value!r}; {choices(value, known[name].values)}")
         vars(self).update(fields)
 

@@ -12,7 +12,7 @@ from typing import Any
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke.expr import Condition, Expr, Term, field
 from rocke.family._scalars import Field, Option, Step, Text
-from rocke.family._tensors import ALIGNMENT, Declaration, In, common_vector
+from rocke.family._tensors import ALIGNMENT, Declaration, In
 from rocke.plugin import Extent, Fact, Input, Problem
 
 Entry = tuple[str, Declaration | In | Option]
@@ -46,8 +46,7 @@ class Body(dict[str, Any]):
         if name.startswith("_"):
             pass
         elif isinstance(value, In):
-            for needed in value.named(name, dict(self.entries)):
-                self[needed.name] = needed
+            self.update_in_order(value.named(name, dict(self.entries)))
             self._add(name, value)
         elif isinstance(value, Field) and value.name in ("", name):
             self._add(name, value.named(name))
@@ -60,6 +59,10 @@ class Body(dict[str, Any]):
             for step in value:
                 self._add(name, step)
         super().__setitem__(name, value)
+
+    def update_in_order(self, items: Iterable[tuple[str, Any]]) -> None:
+        for name, value in items:
+            self[name] = value
 
     def _add(self, name: str, item: Declaration | In | Option) -> None:
         """An inherited field or tensor is replaced in its place, so that later steps see it."""
@@ -177,7 +180,6 @@ class Declarations:
         alignments = {name: tensor.alignment for name, tensor in self.tensors.items()}
         if "alignment" not in self.fields and any(x.is_vectorised for x in self.tensors.values()):
             steps.append(Input("alignment", default=ALIGNMENT, least=1))
-            steps.append(Fact("vector", common_vector(self.tensors.values())))
         steps.sort(key=lambda step: not isinstance(step, Input) or isinstance(step.default, Expr))
         return Problem(steps, alignments)
 

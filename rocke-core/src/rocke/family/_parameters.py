@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import types
-from collections.abc import Collection, Mapping
-from typing import Any
-
-from attrs import evolve
+from collections.abc import Mapping
 
 from rocke._dtypes import FLOAT8, scalar_type
-from rocke._errors import choices
 from rocke.family._declarations import Declarations
-from rocke.family._scalars import Float, Int
 from rocke.family._tensors import ALIGNMENT, name_of
 from rocke.ir import Type, f32, global_ptr, i1, i8, i32, i64
-from rocke.lang import KernelBuilder, Value, block_id, branch, const, decode, encode, load, store
-from rocke.lang._tracer import fail
-from rocke.layout import Layout
-from rocke.tile import TensorView, Tile, coalesced, load_tile, store_tile
+from rocke.lang import KernelBuilder, Value, branch, const, decode, encode, load, store
+from rocke.tile import TensorView
 
 Index = Value | int
 
@@ -110,98 +101,3 @@ def _stored(value: Value, dtype: str) -> Value:
     if dtype in FLOAT8 or (dtype == "int8" and value.dtype.kind == "float"):
         return encode(value.to(f32), dtype)
     return value.to(scalar_type(dtype))
-
-
-class Block:
-    """The part of one tensor that a workgroup has.
-
-    Attributes:
-        view: It starts at the workgroup's tile, and repeats along the tile's axes that it lacks.
-    """
-
-    def __init__(self, name: str, tile: WorkTile) -> None:
-        self._name, self._tile, self._dtype = name, tile, tile.parameters.dtypes[name]
-        own = self._whole = tile.parameters.view(name)
-        lacking = {x: getattr(tile.size, x) for x in tile._shape if x not in own.extents}
-        strides = {**dict.fromkeys(lacking, 0), **own.strides}
-        spread = evolve(own, extents={**lacking, **own.extents}, strides=strides)
-        self.view = spread.at(**tile._origin)
-
-    def load(self) -> Tile:
-        """Its elements, with zeros past the tensor's edges. Floats come as fp32 or wider."""
-        tensor = self._tile._declared.tensors[self._name]
-        if tensor.is_output and not tensor.is_partial:
-            fail(f"{self._name} holds nothing yet; to update it, declare it with partial=True")
-        stored = load_tile(self.view, self._tile.layout)
-        if self._dtype in FLOAT8:
-            return stored.map(lambda chunk: decode(chunk, self._dtype))
-        if self._dtype == "bool":
-            return stored.to(i1)
-        return stored.to(f32) if self._dtype in ("fp16", "bf16") else stored
-
-    def store(self, values: Tile) -> None:
-        """Rounds them to the tensor's type. They must have just the tensor's axes."""
-        axes, origin = self._whole.extents.keys(), self._tile._origin
-        if shared := [axis for axis in origin if axis not in axes]:
-            fail(
-                f"{self._name} lacks the axis {shared[0]!r}, so the workgroups along it would "
-                "overwrite each other; name that axis in the kernel's `whole`"
-            )
-        if not isinstance(values, Tile) or values.layout.shape.keys() != axes:
-            given = list(values.layout.shape) if isinstance(values, Tile) else "no tile"
-            fail(f"{self._name} takes a tile with the axes {list(axes)}, not {given}")
-        view = self.view if self.view.extents.keys() == axes else self._whole.at(**origin)
-        store_tile(view, values.map(lambda chunk: _stored(chunk, self._dtype)))
-
-
-class WorkTile:
-    """What a family's kernel is given. It has an attribute for each name in the signature.
-
-    A tensor is a `Block`, or None if it is absent. A number, or an input with no axes, is a
-    `Value`. A word or a flag is a Python constant.
-
-    Attributes:
-        size: Has the size of each axis, as an i32.
-        parameters: Reaches any element of a tensor, for what does not go by tiles.
-    """
-
-    def __init__(
-        self,
-        parameters: Parameters,
-        declared: Declarations,
-        spec: Any,
-        shape: Mapping[str, int],
-        whole: Collection[str],
-    ) -> None:
-        self.parameters, self._declared, self._spec, self._shape = parameters, declared, spec, shape
-        sizes = {axis: parameters.fact(axis, i64).to(i32) for axis in declared.axes}
-        self.size = types.SimpleNamespace(**sizes)
-        self._origin: dict[str, Value] = {}
-        index = block_id()
-        tiled = [axis for axis in shape if axis not in whole]
-        for axis in reversed(tiled):
-            tiles = (sizes[axis] + (shape[axis] - 1)) // shape[axis]
-            is_first = axis == tiled[0]
-            self._origin[axis] = (index if is_first else index % tiles) * shape[axis]
-            index = index if is_first else index // tiles
-
-    @functools.cached_property
-    def layout(self) -> Layout:
-        """How the threads share the tile. Every block is loaded and stored in it."""
-        whole = (x for x in self._declared.tensors.values() if set(x.axes) == set(self._shape))
-        if not (first := next((x for x in whole if x.name in self.parameters), None)):
-            fail(f"no tensor has just the tile's axes, {', '.join(self._shape)}; use its view")
-        return coalesced(self._shape, self.parameters.view(first.name))
-
-    def __getattr__(self, name: str) -> Any:
-        if tensor := self._declared.tensors.get(name):
-            if name not in self.parameters:
-                return None
-            is_number = not (tensor.axes or tensor.is_output)
-            return self.parameters.read(name) if is_number else Block(name, self)
-        if isinstance(field := self._declared.fields.get(name), Int | Float):
-            return self.parameters.fact(name, f32 if isinstance(field, Float) else i64)
-        if field is None:
-            known = choices(name, [*self._declared.tensors, *self._declared.fields])
-            fail(f"the signature has no {name!r}; {known}")
-        return getattr(self._spec, name)

@@ -37,6 +37,7 @@ def reduction_workspace(
     slots: Expr | int = 0,
     slot_bytes: int = 0,
     offset: Expr | int = 0,
+    name: str = "clear_counters",
 ) -> ReductionWorkspace:
     """The host's side of `reduce_across_workgroups`; or with no slots, of counters for `arrive`.
 
@@ -44,18 +45,19 @@ def reduction_workspace(
         slots: The partial results of all the groups together.
         slot_bytes: Of one partial result, as `partial_bytes` gives them.
         offset: Where this starts in the program's workspace, in bytes. It is a multiple of 16.
+        name: Of the launch. In a program, it is the main kernel's name and something more.
     """
     launch = Launch(
-        name="clear_counters",
-        build=functools.partial(_build_clearing, target),
+        name=name,
+        build=functools.partial(_build_clearing, name, target),
         grid=((groups + (_THREADS - 1)) // _THREADS,),
         arguments={"workspace": "workspace", "offset": offset, "groups": groups},
     )
     return ReductionWorkspace(launch, counter_bytes(groups) + slots * slot_bytes)
 
 
-def _build_clearing(target: Target) -> KernelDef:
-    with KernelBuilder("clear_counters", threads=_THREADS, target=target) as builder:
+def _build_clearing(name: str, target: Target) -> KernelDef:
+    with KernelBuilder(name, threads=_THREADS, target=target) as builder:
         counters = builder.parameter("workspace", global_ptr) + builder.parameter("offset", i64)
         group = block_id().to(i64) * _THREADS + thread_id().to(i64)
         is_inside = group < builder.parameter("groups", i64)

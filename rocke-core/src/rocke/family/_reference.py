@@ -11,14 +11,22 @@ from typing import Any
 import numpy as np
 
 from rocke._errors import ArgumentError, PluginError, choices
-from rocke.expr import evaluate
+from rocke.expr import Facts, evaluate
 from rocke.family._scalars import DType, Flag, Word
 from rocke.family._signature import Signature
+from rocke.family._tensors import In
 from rocke.plugin import Array, Case, Conformance, Expected, numpy_dtype
 from rocke.target import Target
 
 _ARITHMETIC = 2.0**-18
 """Kernels work in fp32, so any result may be off by this share of the largest."""
+
+_FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_FOUR_BITS = {
+    "uint4": np.arange(16),
+    "int4": (np.arange(16) ^ 8) - 8,
+    "fp4": np.concatenate([_FP4, -_FP4]),
+}
 
 
 def conformance_of(
@@ -26,12 +34,13 @@ def conformance_of(
     reference: Callable[..., Any],
     values: Mapping[str, Sequence[Any]],
     ulps: float,
+    tolerance: float = 0,
 ) -> Conformance:
     """The cases run through `values`, and through every type, word, flag and optional tensor."""
     declared = signature.declared
     wanted = inspect.signature(reference).parameters
     for name in (*wanted, *values):
-        if name not in (known := (*declared.keywords, *declared.fields)):
+        if name not in (known := (*declared.keywords, *declared.fields, *declared.axes)):
             raise PluginError(f"the reference names {name!r}; {choices(name, known)}")
 
     def cases(target: Target) -> Iterator[Case]:
@@ -44,7 +53,8 @@ def conformance_of(
 
     def expect(request: Signature, inputs: Mapping[str, Any]) -> list[Expected]:
         facts = request.facts()
-        given = {**facts, **{name: _widened(x) for name, x in inputs.items() if x is not None}}
+        arrays = ((name, x) for name, x in inputs.items() if x is not None)
+        given = {**facts, **{x: _numbers(y, declared.keywords.get(x), facts) for x, y in arrays}}
         absent = (name for name in wanted if wanted[name].default is inspect.Parameter.empty)
         results = reference(**dict.fromkeys(absent) | {x: given[x] for x in wanted if x in given})
         outputs = [x for x in declared.tensors.values() if x.is_output]
@@ -53,7 +63,9 @@ def conformance_of(
             names = ", ".join(output.name for output in outputs)
             raise PluginError(f"the reference gives {len(exact)} results; return each of {names}")
         return [
-            _expected(values, evaluate(output.dtype, facts), ulps)
+            _packed(values, output)
+            if output.packed
+            else _expected(values, evaluate(output.dtype, facts), ulps, tolerance)
             for values, output in zip(exact, outputs, strict=True)
             if evaluate(output.is_given, facts)
         ]
@@ -80,16 +92,31 @@ def _combinations(
         yield dict(zip(names, kernels[n % len(kernels)], strict=True)) | sizes
 
 
-def _widened(value: Any) -> Any:
+def _numbers(value: Any, tensor: In | None, facts: Facts) -> Any:
+    """An argument as a reference takes it."""
+    if tensor and tensor.packed:
+        stored, (axis, _) = value.view(np.uint8), tensor.groups[tensor.axes[-1]]
+        codes = np.stack([stored & 15, stored >> 4], -1).reshape(
+            *stored.shape[:-1], 2 * stored.shape[-1]
+        )
+        return _FOUR_BITS[tensor.packed.name][codes[..., : int(facts[axis])]]
     is_float = isinstance(value, np.ndarray) and value.dtype.kind in "fV"
     return value.astype(np.float64) if is_float else value
 
 
-def _expected(values: Array, dtype: str, ulps: float) -> Expected:
+def _packed(values: Array, tensor: In) -> Expected:
+    """The bytes of the nearest numbers that its type has."""
+    assert tensor.packed
+    codes = np.abs(np.asarray(values)[..., None] - _FOUR_BITS[tensor.packed.name]).argmin(-1)
+    codes = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, codes.shape[-1] % 2)])
+    return Expected((codes[..., ::2] + 16 * codes[..., 1::2]).astype(np.float64), 0.0)
+
+
+def _expected(values: Array, dtype: str, ulps: float, tolerance: float) -> Expected:
     exact = np.asarray(values, np.float64)
     if numpy_dtype(dtype).kind in "biu":
         return Expected(exact, 0.0)
     limits = importlib.import_module("ml_dtypes").finfo(numpy_dtype(dtype))  # It is slow to load.
     sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
     rounding = ulps * float(limits.eps) * np.maximum(sizes, float(limits.tiny))
-    return Expected(exact, rounding + _ARITHMETIC * sizes.max(initial=0))
+    return Expected(exact, rounding + max(_ARITHMETIC, tolerance) * sizes.max(initial=0))

@@ -9,21 +9,39 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from rocke._dtypes import dtype_name, numpy_dtype, scalar_type
+from rocke._dtypes import POWERS_OF_TWO, dtype_name, numpy_dtype, scalar_type
 from rocke._errors import PluginError
-from rocke.expr import Expr, Facts, Term, evaluate, field, gcd, maximum, minimum, where
+from rocke._trace._types import DType as DslType
+from rocke._trace._types import Narrow
+from rocke.expr import Expr, Facts, Term, ceil_div, evaluate, field, gcd, maximum, minimum, where
 from rocke.family._scalars import DType, Field, Size, Step, read_dtype
+from rocke.ir import i1
 from rocke.plugin import Array, Axis, Input, Tensor
 
 ALIGNMENT = 16
 """The bytes in the longest access, and so the most alignment that matters."""
 
 Declaration = Field[Any] | Step
+
+
+_AXIS = re.compile(r"(?P<size>\d{1,9})|(?P<name>[^\W\d]\w*)(?:/(?P<group>[1-9]\d{0,8}))?")
+
+
+def _axis_name(axis: re.Match[str]) -> str:
+    """As the problem calls its size."""
+    if axis["size"]:
+        return f"size_{axis['size']}"
+    return f"{axis['name']}_by_{axis['group']}" if axis["group"] else axis["name"]
+
+
+def _array_type(dtype: object) -> object:
+    return dtype.array if isinstance(dtype, Narrow) else "bool" if dtype is i1 else dtype
 
 
 def name_of(fact: Expr) -> str:
@@ -64,9 +82,11 @@ class In:
     Args:
         axes: Their names, as in `"*rows col"`. Axes of one name have one size, which is a field
             of the request. A first axis with a star stands for any number of axes, which kernels
-            see as one. `...` is short for `*rows`.
+            see as one. `...` is short for `*rows`. `k/128` has an element for each 128 of `k`,
+            and one for the rest. A number is an axis of that size.
         dtypes: The types that it may have. The first is the default.
-        dtype: Its one type, or an earlier field such as `x.dtype`.
+        dtype: Its one type, or an earlier field such as `x.dtype`. With a 4-bit type of
+            `rocke.dsl`, the array holds bytes, and its last axis is half as long.
         optional: A call may leave it out. A request's `inputs` lists those that it has.
         broadcast: Its array may lack axes or have one element along them, as NumPy allows.
         keyword: What a call names it, if not as kernels and C do.
@@ -78,7 +98,7 @@ class In:
     is_written: Term = False
     in_place: tuple[str, ...] = ()
     is_vectorised = True
-    """Kernels move several of its elements at once: it ends in the first tensor's last axis."""
+    """Kernels may move several of its elements at once."""
     number: type | None = None
     """The type of a plain number that the signature's `arrange` takes in its place."""
 
@@ -86,8 +106,8 @@ class In:
         self,
         axes: str,
         *,
-        dtypes: Sequence[str] = (),
-        dtype: Field[Any] | str | None = None,
+        dtypes: Sequence[object] = (),
+        dtype: Field[Any] | DslType | str | None = None,
         optional: bool = False,
         broadcast: bool = False,
         keyword: str = "",
@@ -95,36 +115,58 @@ class In:
         random: Callable[[np.random.Generator, tuple[int, ...]], Array] | None = None,
     ) -> None:
         names = axes.replace("...", "*rows").split()
-        self.axes = tuple(name.removeprefix("*") for name in names)
         self.is_starred = bool(names) and names[0].startswith("*")
-        are_names = all(map(str.isidentifier, (*self.axes[:1], *names[1:])))
-        if not are_names or len(set(self.axes)) < len(self.axes):
-            raise PluginError(f"the axes {axes!r} must be distinct names; only the first has a *")
+        self.packed = dtype if isinstance(dtype, Narrow) and dtype.per_byte > 1 else None
+        names[:1] = [name.removeprefix("*") for name in names[:1]]
+        names[-1:] = [f"{name}/2" if self.packed else name for name in names[-1:]]
+        found = list(filter(None, map(_AXIS.fullmatch, names)))
+        self.axes = tuple(map(_axis_name, found))
+        if len(set(self.axes)) < len(names) or (self.packed and not names):
+            raise PluginError(
+                f"the axes {axes!r} must be distinct names, numbers, or such as k/128; only the "
+                "first has a *, and the last of a 4-bit type is a name"
+            )
+        self.groups = {_axis_name(x): (x["name"], int(x["group"])) for x in found if x["group"]}
+        """For an axis such as `k/128`, the axis that it follows and the divisor."""
+        self.constants = {_axis_name(x): int(x["size"]) for x in found if x["size"]}
+        dtype = dtype_name(_array_type(dtype)) if isinstance(dtype, DslType) else dtype
         if bool(dtypes) == (dtype is not None) or not isinstance(dtype, DType | str | None):
             raise PluginError(
                 f"the tensor over {axes!r} needs its dtypes, or one dtype: a name, a DType field, "
                 "or that of a tensor that is not optional"
             )
-        names = list(dtype.words if isinstance(dtype, DType) else dtypes or [str(dtype)])
-        self.dtypes = tuple(map(dtype_name, names))
+        given = dtype.words if isinstance(dtype, DType) else dtypes or [dtype]
+        self.dtypes = tuple(dtype_name(_array_type(each)) for each in given)
         self.dtype: Any = self.dtypes[0] if isinstance(dtype, str) else dtype
         """The name of its type, as a field, an expression or text."""
         self.is_optional, self.is_broadcast, self.is_hidden = optional, broadcast, hidden
         self.name, self.keyword, self._random = "", keyword, random
 
-    def named(self, name: str, taken: Mapping[str, object]) -> Iterator[Field[Any]]:
-        """Gives it its name, and declares the fields that it is the first to need."""
+    def __class_getitem__(cls, given: Any) -> Any:
+        """`In["m k", f16]` declares a parameter of a `@rocke.kernel`."""
+        return Annotated[cls, given if isinstance(given, tuple) else (given,)]
+
+    def named(self, name: str, taken: Mapping[str, object]) -> Iterator[tuple[str, Term]]:
+        """Gives it its name, and declares the fields and facts that it is the first to need."""
         self.name, self.keyword = name, self.keyword or name
-        first = next((each for each in taken.values() if isinstance(each, In) and each.axes), self)
-        self.is_vectorised &= bool(self.axes) and self.axes[-1:] == first.axes[-1:]
-        size = 0 if self.is_optional else None
-        yield from (Size(size).named(axis) for axis in self.sized_axes if axis not in taken)
+        self.is_vectorised &= bool(self.axes)
+        default, new = 0 if self.is_optional else None, set(self.sized_axes) - taken.keys()
+        for axis in sorted(filter(new.__contains__, self.axes), key=self.groups.__contains__):
+            whole, group = self.groups.get(axis, ("", 1))
+            if axis in self.constants:
+                yield axis, self.constants[axis]
+            elif whole in taken or whole in new:
+                yield axis, ceil_div(field(whole), group)
+            else:
+                yield axis, Size(default, at_most=(2**30 - 1) // group)
+                yield from [(whole, field(axis) * group)] * (group > 1)
+                new.add(whole or axis)
         if self.dtype is None and self.is_optional:
             self.dtype = field(f"inputs.{name}")
         elif self.dtype is None:
             own = f"{name}_dtype" if "dtype" in taken else "dtype"
             self.dtype = DType(self.dtypes, help=f"Of {name}").named(own)
-            yield self.dtype
+            yield own, self.dtype
 
     @property
     def sized_axes(self) -> Sequence[str]:
@@ -154,7 +196,7 @@ class In:
         """The bytes that must divide its address."""
         if not self.is_vectorised:
             return self.itemsize
-        return maximum(gcd(field("alignment"), ALIGNMENT), self.itemsize)
+        return maximum(gcd(field(f"{self.name}_alignment"), ALIGNMENT), self.itemsize)
 
     def size(self, axis: str) -> Expr:
         return field(axis)
@@ -169,18 +211,12 @@ class In:
         sizes = [self.size(inner) for inner in order[order.index(axis) + 1 :]]
         return functools.reduce(operator.mul, sizes) if sizes else 1
 
-    def vector(self, most: int) -> Expr:
-        """The elements in its longest access, up to `most`. An empty tensor has no accesses."""
-        sizes, (*outer, step) = [*map(self.size, self.axes)], map(self.stride, self.axes)
-        alignment = gcd(field("alignment"), ALIGNMENT)
-        aligned = where(alignment == ALIGNMENT, most, maximum(alignment // self.itemsize, 1))
-        whole = where(step == 1, gcd(aligned, sizes[-1], *outer), 1)
-        return where(minimum(*sizes, 1) == 0, most, whole)
-
     def steps(self) -> Iterator[Declaration]:
-        """Its part of the problem: the strides, which by default are dense."""
+        """Its part of the problem: the strides, which by default are dense, and its alignment."""
         for axis in self.axes:
             yield Input(name_of(self.stride(axis)), default=self.dense_stride(axis))
+        if self.is_vectorised:
+            yield Input(f"{self.name}_alignment", default=field("alignment"), least=1)
 
     def extent(self) -> Sequence[Axis]:
         """Where its elements lie, for C to check that nothing overlaps what is written."""
@@ -191,7 +227,7 @@ class In:
         for axis, size, stride in zip(self.axes, array.shape, array.strides, strict=True):
             fields[name_of(self.stride(axis))] = stride // array.itemsize if size > 1 else 0
         if array.size and self.is_vectorised:
-            fields["alignment"] = math.gcd(fields.get("alignment", ALIGNMENT), array.address)
+            fields[f"{self.name}_alignment"] = math.gcd(ALIGNMENT, array.address)
 
     def sample(self, facts: Facts, random: np.random.Generator) -> Array:
         """Random values of it, for a request with those facts."""
@@ -199,6 +235,10 @@ class In:
         dtype = numpy_dtype(name := evaluate(self.dtype, facts))
         if self._random:
             return np.asarray(self._random(random, shape)).astype(dtype)
+        if self.packed:
+            return np.asarray(random.integers(0, 256, shape, np.uint8)).view(dtype)
+        if name == POWERS_OF_TWO:
+            return np.asarray(np.exp2(random.integers(-3, 4, shape))).astype(dtype)
         if dtype.kind in "biu":
             return np.asarray(random.integers(0, 2 if name == "bool" else 8, shape)).astype(dtype)
         return np.asarray(random.standard_normal(shape)).astype(dtype)
@@ -225,9 +265,8 @@ class Out(In):
         self.in_place, self.is_partial = tuple(in_place), partial
 
 
-def common_vector(tensors: Iterable[In]) -> Term:
-    """The elements that one access to any of them can move."""
-    vector: Term = 8
-    for tensor in (each for each in tensors if each.is_vectorised):
-        vector = gcd(vector, where(tensor.is_given, tensor.vector(8), 8))
-    return vector
+class InOut(Out):
+    """A tensor that kernels update: an `Out` that is `partial`."""
+
+    def __init__(self, axes: str, **options: Any) -> None:
+        super().__init__(axes, partial=True, **options)

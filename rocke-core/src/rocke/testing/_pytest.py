@@ -17,9 +17,8 @@ import pytest
 
 import rocke
 from rocke._registry import registry
-from rocke._runtime._devices import Emulation, matching_gpu
+from rocke._runtime._devices import Emulation, is_emulated, matching_gpu
 from rocke.plugin import Case
-from rocke.testing._cases import is_emulated
 
 _WEEK = 7 * 24 * 3600
 _GOLDEN_RATIO = (1 + 5**0.5) / 2

@@ -23,10 +23,10 @@ from numpy.lib.array_utils import byte_bounds
 
 import rocke
 from rocke._dtypes import numpy_dtype
+from rocke._runtime._devices import is_emulated
 from rocke._runtime._interop import convert
 from rocke._runtime._replay import Replayer
 from rocke.plugin import Array, Tensor
-from rocke.testing._cases import is_emulated
 
 __all__ = ["Guards", "guarded"]
 

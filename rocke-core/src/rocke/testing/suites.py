@@ -23,11 +23,11 @@ from rocke._compile._compiler import find_toolchain
 from rocke._compile._lowering import disagreement
 from rocke._dispatch._reports import plugin_problems
 from rocke._registry import registry
-from rocke._runtime._devices import matching_gpu
+from rocke._runtime._devices import is_emulated, matching_gpu
 from rocke.ir import parse, serialize, verify
 from rocke.plugin import Case, Request
 from rocke.target import Target
-from rocke.testing._cases import cases, is_emulated, run_case
+from rocke.testing._cases import cases, run_case
 from rocke.testing._probes import Probe, probes
 
 __all__ = ["ArchSuite", "FamilySuite"]

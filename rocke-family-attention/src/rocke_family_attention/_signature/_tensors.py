@@ -13,7 +13,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rocke.expr import Condition, Expr, Term, field, maximum, where
+from rocke.expr import Condition, Expr, Term, field, gcd, maximum, minimum, where
 from rocke.family import ALIGNMENT, Declaration, In, Out, is_distinct
 from rocke.plugin import Axis, Fact, Input, Tensor
 
@@ -77,8 +77,21 @@ class Strided(In):
         self._side: str = like._side if like else ""
         """The side, q or k, of a tensor whose rows are packed when that side's are."""
 
+    @property
+    def alignment(self) -> Term:
+        shared = maximum(gcd(field("alignment"), ALIGNMENT), self.itemsize)
+        return shared if self.is_vectorised else self.itemsize
+
     def size(self, axis: str) -> Expr:
         return field(f"{self.name}_size_{axis}")
+
+    def vector(self, most: int) -> Expr:
+        """The elements in its longest access, up to `most`. An empty tensor has no accesses."""
+        sizes, (*outer, step) = [*map(self.size, self.axes)], map(self.stride, self.axes)
+        alignment = gcd(field("alignment"), ALIGNMENT)
+        aligned = where(alignment == ALIGNMENT, most, maximum(alignment // self.itemsize, 1))
+        whole = where(step == 1, gcd(aligned, sizes[-1], *outer), 1)
+        return where(minimum(*sizes, 1) == 0, most, whole)
 
     def _default_stride(self, axis: str) -> Term:
         return self.dense_stride(axis)

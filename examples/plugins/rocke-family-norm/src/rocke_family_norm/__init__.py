@@ -1,9 +1,9 @@
-"""RMSNorm and LayerNorm along the last axis: the signature, the tuning and the reference."""
+"""RMSNorm and LayerNorm along the last axis: a whole family."""
 
 from typing import Any
 
+from rocke.dsl import Tensor, Tile, f32, grid, rsqrt
 from rocke.family import Config, Float, In, Out, Signature, Word, choice, family, hooks
-from rocke_family_norm._kernel import kernel
 
 
 class NormRequest(Signature, positional="rows columns dtype kind eps"):
@@ -18,18 +18,22 @@ class NormRequest(Signature, positional="rows columns dtype kind eps"):
 
 
 class Tiling(Config):
-    tile = choice(*(256 << n for n in range(8)))
+    waves = choice(0, 1, 2, 4, 8, 16)  # 0 leaves them to be inferred
 
 
 norm = family("norm", NormRequest, Tiling)
-norm.kernel(tile=lambda config: {"rows": 1, "columns": config.tile}, whole="columns")(kernel)
+norm.add_candidate("row", "a workgroup holds one row, so it reads that once", {}, 10)
 rocke_families, rocke_candidates = hooks(norm)
 
 
-@norm.candidate
-def row(problem: type[NormRequest], target: Any) -> Tiling:
-    """The smallest tile that holds a row."""
-    return Tiling(tile=Tiling.tile.at_least(problem.columns))
+@norm.kernel
+def kernel(x: Tensor, weight: Tensor, bias: Any, kind: str, eps: Tile, out: Tensor) -> None:
+    row = grid("rows")
+    values = x[row, :].to(f32)
+    if kind == "layer":
+        values -= values.mean()
+    result = values * rsqrt((values * values).mean() + eps) * weight[:]
+    out[row, :] = result + bias[:] if bias else result
 
 
 @norm.reference(sizes={"rows": (3, 8), "columns": (5, 1000, 33, 600, 4096)})

@@ -1,0 +1,168 @@
+"""Declares a kernel's pipeline: which loads it brings, how deep, and which may go by TMA."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import Any
+
+from attrs import evolve
+
+from rocke._errors import SpecError
+from rocke._expand._inference import Firmness, Layouts, is_constant_load
+from rocke._trace import _nodes as nodes
+from rocke._trace._graph import Graph
+from rocke._trace._nodes import Access, Affine, Node, ancestors, inputs_of
+from rocke._trace._types import stored_as
+from rocke.ir import i1, i32
+from rocke.ir._ops import MAP_RANKS
+from rocke.tile import Load, Pipeline, Store
+
+_PURE = nodes.Constant, nodes.Coordinates, nodes.Parameter, nodes.Map, nodes.Relabel, nodes.Unpack
+_WORTH_SHARING = 1024
+"""A product's tile of fewer bytes, such as one of scales, waits in registers."""
+_SCRATCH_BYTES = 4096
+"""What the default count of stages leaves for exchanges."""
+
+
+def name_of(access: Node) -> str:
+    """As the pipeline knows it."""
+    assert isinstance(access, Access)
+    return f"{access.tensor.name}_{access.number}"
+
+
+def _is_repeatable(node: Node) -> bool:
+    """Whether its value follows from its inputs alone, so that it can be computed ahead of time."""
+    return is_constant_load(node) or isinstance(node, (*_PURE, nodes.Counter))
+
+
+def streamed_loads(graph: Graph, live: Set[Node]) -> dict[Node, nodes.Loop]:
+    """The loads that their pipelined loops can start ahead of their steps."""
+    found: dict[Node, nodes.Loop] = {}
+    for loop in (x for x in graph.body.walk() if isinstance(x, nodes.Loop) and x.pipelining):
+        of_step, unknown = set[Node]([loop.counter]), set[Node](loop.results)
+        for node in filter(live.__contains__, loop.body.nodes):
+            inputs = inputs_of(node)
+            if not _is_repeatable(node) or unknown.intersection(inputs):
+                unknown |= {node, *getattr(node, "results", ())}
+            elif of_step.intersection(inputs):
+                of_step.add(node)
+                found |= {node: loop} if isinstance(node, nodes.Load) and node.shape else {}
+    return found
+
+
+def _may_be_mapped(access: Access, own: Node | None) -> bool:
+    """TMA stops only at the tensor's edges, and a producer computes nothing that the math does."""
+    assert access.block
+    owners = access.block.owners
+    if any(isinstance(x, nodes.Loop) and x.pipelining and x is not own for x in owners):
+        return False
+    needed = ancestors(*access.scalars, *owners)
+    return (
+        access.tensor.is_mappable
+        and not (access.places or access.limits)
+        and len(access.tensor.axes) <= max(MAP_RANKS)
+        and len(access.ranges) == len(access.shape) == 2
+        and access.width * stored_as(access.dtype).bytes >= 16
+        and all(start.dtype == i32 for start in access.starts.values())
+        and all(_is_repeatable(x) or isinstance(x, nodes.Loop | nodes.Branch) for x in needed)
+    )
+
+
+class Declaration:
+    """The pipeline of one graph.
+
+    Attributes:
+        loops: For each load that a loop streams, that loop.
+        held: The other loads that a matrix instruction reads from shared memory.
+        stores: The stores of products' sums, whose path the pipeline picks.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        live: Set[Node],
+        layouts: Layouts,
+        streamed: dict[Node, nodes.Loop],
+    ) -> None:
+        self._target, self._layouts = graph.target, layouts
+        shared = layouts.in_shared_memory
+        self.loops = {x: loop for x, loop in streamed.items() if layouts.wanted[x] or x in shared}
+        self.held = [x for x in shared if is_constant_load(x) and x not in self.loops]
+        accesses = [x for x in graph.body.walk() if isinstance(x, Access) and x in live]
+        self.stores = {
+            x: self._store(x, is_alone=sum(y.tensor is x.tensor for y in accesses) == 1)
+            for x in accesses
+            if isinstance(x, nodes.Store) and not (x.atomic or x.places) and len(x.shape) == 2
+            if layouts.homes.get(x.operands[0], (None, None))[1] == Firmness.SUMS and x.fastest
+        }
+
+    def _store(self, store: nodes.Store, *, is_alone: bool) -> Store:
+        starts = (x for axis, x in store.starts.items() if axis not in store.trusted)
+        is_inside = not any(Affine.of(start).multiple for start in starts)
+        is_mapped = is_alone and is_inside and _may_be_mapped(store, None)
+        dtype, layout = stored_as(store.dtype), self._layouts.home(store)
+        return Store(layout, dtype, store.fastest or "", is_mapped)
+
+    def _load(self, node: Node, stages: dict[str, int]) -> Load:
+        assert isinstance(node, nodes.Load)
+        loop, dtype = self.loops.get(node), stored_as(node.dtype)
+        readers: list[Any] = list(self._layouts.wanted[node].values())
+        if rows := self._layouts.in_shared_memory.get(node):
+            readers.insert(0, None)
+        options: dict[str, Any] = {"fastest": node.fastest or "", "width": node.width}
+        is_shared = node in self._layouts.for_products and len(node.shape) == 2 and node.dtype != i1
+        stated = loop and loop.pipelining
+        if not (rows or (is_shared and node.size * dtype.bytes >= _WORTH_SHARING)):
+            has_products = any(x.block and loop in x.block.owners for x in self._layouts.products)
+            depth = 1 if has_products else (stated and stated.stages) or 2
+            options |= {"route": "registers", "stages": depth}
+            return Load(self._target, node.shape, dtype, readers[0], near=node.is_near, **options)
+        has_producer = bool(self._layouts.in_shared_memory or (stated and stated.schedule))
+        options |= {"near": node.is_near, "also": readers[1:]}
+        options["mapped"] = has_producer and _may_be_mapped(node, loop)
+        if rows and rows != node.fastest:
+            options |= {"layout": self._layouts.panels_of(node), "mapped": False}
+        load = Load(self._target, node.shape, dtype, readers[0], **options)
+        if stated and stated.schedule:
+            return evolve(load, **stated.schedule.load_options)
+        return evolve(load, stages=(stated.stages or stages[str(load.route)]) if stated else 1)
+
+    def pipeline(self, consumers: int, other_bytes: int) -> Pipeline:
+        """With as many stages as fit, and as leave room for a second workgroup if that helps."""
+        limit = self._target.shared_bytes - other_bytes
+        for by_tma, direct, staged, room in (
+            (4, 3, 2, limit - _SCRATCH_BYTES),
+            (3, 2, 2, limit - _SCRATCH_BYTES),
+            (2, 2, 2, limit),
+            (1, 1, 1, limit),
+        ):
+            found = self._pipeline(consumers, {"tma": by_tma, "direct": direct, "staged": staged})
+            used = sum(load.tile_bytes * load.stages for load in found.loads.values())
+            if found.shared_bytes <= limit and used <= (
+                room if found.has_producer or direct < 3 else room // 2
+            ):
+                return found
+        raise SpecError(
+            f"LDS budget {found.shared_bytes + other_bytes} > {self._target.shared_bytes} cap on "
+            f"{self._target.name}; use smaller tiles or fewer stages"
+        )
+
+    def _pipeline(self, consumers: int, stages: dict[str, int]) -> Pipeline:
+        loads = {node: self._load(node, stages) for node in (*self.loops, *self.held)}
+        loops = list(dict.fromkeys(self.loops.values()))
+        are_apart = not self.held and not any(
+            x.block and {*x.block.owners} & {*loops} for x in loops
+        )
+        if are_apart:
+            loads = {x: evolve(y, overlay=loops.index(self.loops[x])) for x, y in loads.items()}
+        by_tma = [node for node in self.loops if loads[node].route == "tma"]
+        groups = ([name_of(x) for x in by_tma if self.loops[x] is loop] for loop in loops)
+        schedules = (loop.pipelining.schedule for loop in loops if loop.pipelining)
+        return Pipeline(
+            self._target,
+            consumers,
+            {name_of(node): load for node, load in loads.items()},
+            {name_of(node): store for node, store in self.stores.items()},
+            together=list(filter(None, groups)),
+            pingpong=any(schedule and schedule.pingpong for schedule in schedules),
+        )

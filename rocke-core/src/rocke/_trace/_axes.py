@@ -1,0 +1,248 @@
+"""Where indices come from: the grid, loops along an axis, and whole axes."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from rocke._errors import IRError
+from rocke._trace._elementwise import (
+    add,
+    apply,
+    as_node,
+    convert,
+    copy_of,
+    floor_divide,
+    maximum,
+    minimum,
+    multiply,
+    node_of,
+)
+from rocke._trace._graph import GridAxis, graph
+from rocke._trace._nodes import Affine, Counter, Node, Pipelining, Sweep
+from rocke._trace._tile import Range, Tile, scalar
+from rocke.ir import i32
+from rocke.lang._tracer import fail, here
+from rocke.target import Target
+from rocke.tile import Schedule
+
+MAX_BLOCK = 1 << 17
+
+
+class UnknownBlock(IRError):
+    """The kernel takes an axis whole, and was not compiled for that axis's size."""
+
+    def __init__(self, axis: str) -> None:
+        super().__init__(
+            f"{here()}: the axis {axis!r} is taken whole only for some constants or types; state "
+            f"its extent in a tile, as in whole({axis}=128)"
+        )
+        self.axis = axis
+
+
+def _blocks(names: Sequence[str], blocks: Mapping[str, Any]) -> dict[str, int]:
+    if not all(isinstance(name, str) for name in names):
+        fail(
+            f"an axis is given by its name, as in 'row', or with a block, as in row=4; not {names}"
+        )
+    for name, block in blocks.items():
+        if not isinstance(block, numbers.Integral) or not 1 <= int(block) <= MAX_BLOCK:
+            fail(f"a tile's extent along {name!r} is an int, 1 to {MAX_BLOCK}; not {block!r}")
+    every = dict.fromkeys(names, 1) | {name: int(block) for name, block in blocks.items()}
+    if len(every) < len(names) + len(blocks) or not every:
+        fail(f"name each axis once, and at least one; not {[*names, *blocks]}")
+    return every
+
+
+def _one_or_all(ranges: Sequence[Range]) -> Any:
+    return ranges[0] if len(ranges) == 1 else tuple(ranges)
+
+
+def _extent(axis: str) -> Node:
+    if axis in graph().sizes.types and axis not in graph().sizes.naturals:
+        fail(f"{axis} may be negative, so it is no axis; declare it with a least value of 0")
+    return graph().parameter(axis)
+
+
+def _cutting(ends: Sequence[Node], first: Node, block: int) -> list[Node]:
+    """Those that may lie inside a tile, if tiles follow each other from `first` on."""
+    return [end for end in ends if (Affine.of(end) - Affine.of(first)).multiple % block]
+
+
+def current_target() -> Target:
+    """The target that the kernel is being built for."""
+    return graph().target
+
+
+def size(axis: str) -> Tile:
+    """The size of one of the tensors' axes, as a scalar."""
+    return Tile(graph().parameter(axis))
+
+
+def grid(*axes: str, persistent: bool = False, cluster: int = 1, **blocks: int) -> Any:
+    """Gives each workgroup one tile of these axes, and returns its `Range` along each.
+
+    `b, m = grid("b", m=128)` has a workgroup for each `b` and for each 128 of `m`. An axis that is
+    only named has tiles of 1, and its index is a scalar. The last axis counts fastest.
+
+    Args:
+        persistent: Launch one workgroup for each compute unit, which takes tiles in turn.
+        cluster: The last axis has just so many tiles, whose workgroups can `reduce_cluster`. The
+            kernel declines a longer axis, and a target that has no clusters.
+    """
+    active, ranges = graph(), []
+    if active.grid or active.block is not active.body:
+        fail("call grid() once, and outside any loop or branch")
+    if type(cluster) is not int or cluster < 1 or (cluster > 1 and persistent):
+        fail(f"a cluster is a positive int, and 1 in a persistent grid; not {cluster!r}")
+    active.is_persistent, active.cluster = bool(persistent), cluster
+    for name, block in (every := _blocks(axes, blocks)).items():
+        extent, counter = _extent(name), active.add(Counter(dtype=i32, is_natural=True))
+        start = multiply(convert(counter, extent.dtype), block)
+        ends = _cutting([extent], as_node(0), block)
+        if cluster > 1 and name == list(every)[-1]:  # Its tiles may lie wholly past the end.
+            active.wholes[name], ends = block * cluster, [extent]
+        else:
+            active.positions[Affine.of(start)] = name
+        ranges.append(Range(name, block, start, ends))
+        active.blocks[name] = block
+        active.grid.append(GridAxis(name, block, counter))
+        active.sweeps[ranges[-1].node] = Sweep(name, counter)
+    return _one_or_all(ranges)
+
+
+def whole(*axes: str, **blocks: int) -> Any:
+    """The `Range` of all of each axis, in one tile. Indexing a tensor by `:` does the same.
+
+    `whole("d")` has the kernel compiled for each power of two that the size rounds up to.
+    `whole(d=128)` states the tile's extent, and the kernel then declines a larger size.
+    """
+    active, ranges = graph(), []
+    for name, block in _blocks(axes, blocks).items():
+        extent = _extent(name)
+        if name in axes and name not in active.sizes.blocks:
+            raise UnknownBlock(name)
+        # A tile of 1 would be a scalar, which could not be empty.
+        block = max(active.sizes.blocks[name][0] if name in axes else block, 2)
+        active.wholes[name] = min(block, active.wholes.get(name, block))
+        ranges.append(Range(name, block, as_node(0), [extent]))
+        active.sweeps[ranges[-1].node] = Sweep(name, None)
+    return _one_or_all(ranges)
+
+
+def arange(**blocks: int) -> Any:
+    """`arange(i=16)` is the `Range` from 0 to 15, along an axis that no tensor need have."""
+    return _one_or_all([Range(x, n, as_node(0)) for x, n in _blocks((), blocks).items()])
+
+
+@frozen(eq=False)
+class Steps:
+    """What a `for` statement makes a loop on the GPU of.
+
+    Attributes:
+        item: From the loop's counter, what the statement's target gets.
+    """
+
+    count: Node
+    item: Callable[[Counter], Tile]
+    pipelining: Pipelining | None = None
+    starts_at_zero: bool = False
+
+    def __iter__(self) -> Iterator[Range]:
+        fail(
+            "only a `for` statement can walk this, in a function that has @rocke.kernel or "
+            "@inline, and whose source is in a file or a notebook's cell"
+        )
+
+
+def _count(start: Node, stop: Node, step: Node | int) -> Node:
+    length = maximum(node_of(Affine.of(stop) - Affine.of(start)), 0)
+    return convert(floor_divide(add(length, node_of(Affine.of(step) - 1)), step), i32)
+
+
+def traced_range(*bounds: Tile | int) -> Steps:
+    """Python's `range`, where a bound is traced. A traced step must be positive."""
+    given = [scalar(bound, "a bound of range()") for bound in bounds]
+    start, stop, step = (*[as_node(0)] * (len(given) == 1), *given, as_node(1))[:3]
+    if not (known := Affine.of(step)).multiple:
+        fail("the step of range() must not be 0")
+    if known.terms:
+        count = _count(start, stop, maximum(step, 1))
+    else:
+        ends = (start, stop) if known.constant > 0 else (stop, start)
+        count = _count(*ends, abs(known.constant))
+    return Steps(count, lambda counter: Tile(add(start, multiply(counter, step))))
+
+
+def tiles(
+    *axis: str,
+    start: Tile | int = 0,
+    stop: Tile | int | None = None,
+    reverse: bool = False,
+    **block: int,
+) -> Steps:
+    """A loop along an axis: `for k in tiles(k=128)` gives the `Range` of each 128 in turn.
+
+    Args:
+        start, stop: Only that part of the axis. With a `stop`, the axis may have a new name.
+        reverse: The last tile comes first.
+    """
+    if len(blocks := _blocks(axis, block)) > 1:
+        fail(f"a loop runs along one axis, not {list(blocks)}; nest the loops")
+    active, ((name, step),) = graph(), blocks.items()
+    is_free = stop is not None and name not in active.sizes.naturals
+    active.blocks[name] = max(step, active.blocks.get(name, 1))
+    first = scalar(start, "the start")
+    ends = [] if stop is None else [scalar(stop, "the stop")]
+    if not is_free:
+        first = first if isinstance(start, int) and start >= 0 else maximum(first, 0)
+        ends.insert(0, _extent(name))
+    last = ends[0] if len(ends) == 1 else minimum(ends[0], maximum(ends[1], 0))
+    count, is_from_zero = _count(first, last, step), not Affine.of(first).multiple
+
+    def item(counter: Counter) -> Range:
+        turn: Node = counter
+        if reverse:
+            turn = copy_of(apply(operator.sub, (add(count, -1), counter)))
+            turn.affine, turn.is_natural = None, True
+        position = add(first, multiply(convert(turn, last.dtype), step))
+        indices = Range(name, step, position, _cutting(ends, first, step))
+        if not is_free:
+            active.positions[Affine.of(position)] = name
+        if is_from_zero and stop is None:
+            active.sweeps[indices.node] = Sweep(name, counter)
+        return indices
+
+    return Steps(count, item, starts_at_zero=is_from_zero)
+
+
+def pipelined(
+    *axis: str,
+    start: Tile | int = 0,
+    stop: Tile | int | None = None,
+    reverse: bool = False,
+    stages: int | None = None,
+    schedule: Schedule | None = None,
+    **block: int,
+) -> Steps:
+    """`tiles`, but later steps' tiles are loaded while this one is computed. Steps run in order.
+
+    That goes for each load of an input in the loop's body whose indices follow from the step.
+    Operands of `dot` go through shared memory, by the target's best route, and others wait in
+    registers.
+
+    Args:
+        stages: How many steps' operands shared memory holds.
+        schedule: States the route and the waves' roles too.
+    """
+    if stages is not None and not (isinstance(stages, numbers.Integral) and 1 <= stages <= 8):
+        fail(f"stages is an int, 1 to 8; not {stages!r}")
+    if schedule is not None and (stages is not None or not isinstance(schedule, Schedule)):
+        fail("pass `stages`, or else a rocke.tile.Schedule with its `buffers`")
+    plain = tiles(*axis, start=start, stop=stop, reverse=reverse, **block)
+    stated = Pipelining(stages=stages and int(stages), schedule=schedule)
+    return Steps(plain.count, plain.item, stated, plain.starts_at_zero)

@@ -1,0 +1,313 @@
+"""Rewrites a function's source so that its control flow can meet traced values.
+
+First `break`, `continue` and `return` become flags, which guard the statements that they would
+skip. Then each `if`, `for`, `while`, `and`, `or`, `not` and `assert` becomes calls of `_control`.
+The statements stay where they are, so the function keeps its scopes and its line numbers.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import inspect
+import itertools
+import linecache
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+from rocke._errors import IRError
+from rocke._trace import _control
+from rocke._trace._control import JUMP
+from rocke._trace._variables import CONTROL
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_RUNTIME, _RESULT, _RETURNED = f"{CONTROL}_flow", "_rocke_result", f"{JUMP}_returned"
+_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda
+_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+
+
+def _filled(template: str, at: ast.AST, **parts: Any) -> list[ast.stmt]:
+    """The statements of a template, on the line of `at`. Each name in `parts` is replaced."""
+
+    class Filler(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> Any:
+            return parts.get(node.id, node)
+
+        def visit_Expr(self, node: ast.Expr) -> Any:
+            block = parts.get(getattr(node.value, "id", ""))
+            return (block or ast.copy_location(ast.Pass(), at)) if block is not None else node
+
+    tree = ast.parse(template.replace("flow.", f"{_RUNTIME}."))
+    for node in ast.walk(tree):
+        if "lineno" in node._attributes:
+            ast.copy_location(node, at).end_lineno = at.lineno  # type: ignore[attr-defined]
+            node.end_col_offset = at.col_offset  # type: ignore[attr-defined]
+    return list(Filler().visit(tree).body)
+
+
+def _expression(template: str, at: ast.AST, **parts: Any) -> ast.expr:
+    (statement,) = _filled(f"_ = {template}", at, **parts)
+    return cast(ast.Assign, statement).value
+
+
+def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """Those and all in them, but for what has a scope of its own."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, (*_SCOPES, *_COMPREHENSIONS)):
+            yield from _own_nodes(list(ast.iter_child_nodes(node)))
+
+
+class _Function(ast.NodeTransformer):
+    """Rewrites the body of one function."""
+
+    def __init__(self, node: ast.FunctionDef) -> None:
+        own = list(_own_nodes(node.body))
+        bound = [x.id for x in own if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)]
+        bound += (x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg))
+        shared = {name for x in own if isinstance(x, ast.Global) for name in x.names}
+        self._names = [name for name in dict.fromkeys(bound) if name not in shared]
+        self._loops: list[int] = []
+        self._numbers = itertools.count()
+        self._returns = any(isinstance(x, ast.Return) and x is not node.body[-1] for x in own)
+        self._names += [_RESULT, _RETURNED] * self._returns
+        jumps = (ast.Break, ast.Continue, *[ast.Return] * self._returns)
+        loops = (x for x in own if isinstance(x, ast.For | ast.While))
+        self._left = {x for x in loops if any(isinstance(y, jumps) for y in _own_nodes(x.body))}
+        self._flags = {
+            loop: (f"{JUMP}_ended_{loop.lineno}", f"{JUMP}_skipped_{loop.lineno}")
+            for loop in own
+            if loop in self._left
+        }
+        self._names += (flag for pair in self._flags.values() for flag in pair)
+        self._open: list[tuple[str, str]] = []
+
+    def body(self, node: ast.FunctionDef) -> list[ast.stmt]:
+        body = self._block(node.body)
+        if not self._returns:
+            return body
+        template = f"{_RESULT} = flow.ANYTHING\n{_RETURNED} = False\nBODY\n"
+        return _filled(f"{template}return flow.result({_RESULT})", node, BODY=body)
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        return {"names": repr(tuple(self._names)), "all": f"[{', '.join(self._names)}]"}
+
+    def _block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        block: list[ast.stmt] = []
+        for at, statement in enumerate(statements):
+            may_jump = self._may_jump(statement)
+            new = self.visit(statement)
+            block += new if isinstance(new, list) else [new]
+            if may_jump and (rest := statements[at + 1 :]):
+                flag = self._open[-1][1] if self._open else _RETURNED
+                test = _expression(f"flow.negation({flag})", rest[0])
+                return block + self._branch(rest[0], test, self._block(rest), [], has_jumped=True)
+        return block
+
+    def _may_jump(self, node: ast.AST, *, is_in_loop: bool = False) -> bool:
+        """Whether it may skip the statements that follow it."""
+        if isinstance(node, ast.Return):
+            return self._returns
+        if isinstance(node, ast.Break | ast.Continue):
+            return not is_in_loop
+        body = node.body if isinstance(node, ast.For | ast.While) else ()
+        children = () if isinstance(node, _SCOPES) else ast.iter_child_nodes(node)
+        return any(self._may_jump(x, is_in_loop=is_in_loop or x in body) for x in children)
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        blocks = {
+            name: value
+            for name, value in ast.iter_fields(node)
+            if isinstance(value, list) and value and isinstance(value[0], ast.stmt)
+        }
+        for name in blocks:
+            setattr(node, name, [])
+        super().generic_visit(node)
+        for name, block in blocks.items():
+            setattr(node, name, self._block(block))
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
+        node.body = _Function(node).body(node)
+        return node
+
+    def visit_ClassDef(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_AsyncFunctionDef = visit_ClassDef
+
+    def _raised(self, node: ast.stmt, *flags: str) -> list[ast.stmt]:
+        return _filled(f"{' = '.join(flags)} = True", node)
+
+    def visit_Break(self, node: ast.Break) -> Any:
+        return self._raised(node, *self._open[-1])
+
+    def visit_Continue(self, node: ast.Continue) -> Any:
+        return self._raised(node, self._open[-1][1])
+
+    def visit_Return(self, node: ast.Return) -> Any:
+        if not self._returns:
+            return self.generic_visit(node)
+        value = node.value and _filled(f"{_RESULT} = VALUE", node, VALUE=self.visit(node.value))
+        return [*(value or ()), *self._raised(node, _RETURNED, *itertools.chain(*self._open))]
+
+    def _branch(
+        self,
+        at: ast.AST,
+        test: ast.expr,
+        first: list[ast.stmt],
+        second: list[ast.stmt],
+        *,
+        has_jumped: bool = False,
+    ) -> list[ast.stmt]:
+        own = f"{CONTROL}_{next(self._numbers)}"
+        template = _BRANCH.format(own=own, has_jumped=has_jumped, **self._variables)
+        return _filled(template, at, TEST=test, FIRST=first, SECOND=second)
+
+    def visit_If(self, node: ast.If) -> Any:
+        test = self.visit(node.test)
+        return self._branch(node, test, self._block(node.body), self._block(node.orelse))
+
+    def visit_For(self, node: ast.For | ast.While) -> Any:
+        own, flags = f"{CONTROL}_{next(self._numbers)}", self._flags.get(node)
+        is_for = isinstance(node, ast.For)
+        head = self.visit(node.iter if isinstance(node, ast.For) else node.test)
+        outer, self._open = self._open, [*self._open, *filter(None, [flags])]
+        body, self._open = self._block(node.body), outer
+        if isinstance(node, ast.For):
+            body[:0] = _filled(f"TARGET = {own}.item", node, TARGET=node.target)
+        before, after, proceeds = [], self._block(node.orelse), "True" if is_for else "HEAD"
+        if flags:
+            before, going = _filled(f"{flags[0]} = False", node), f"flow.negation({flags[0]})"
+            proceeds = f"flow.both({going}, lambda: {proceeds})"
+            lowered = [*flags, *itertools.chain(*outer), *[_RETURNED] * self._returns]
+            body[:0] = _filled(f"{' = '.join(lowered)} = False", node)
+            test = _expression(f"{own}.guard({going})", node)
+            body = self._branch(node, test, body, [], has_jumped=True)
+            after = after and self._branch(node, _expression(going, node), after, [])
+        items = "HEAD" if is_for else ""
+        template = _LOOP.format(own=own, items=items, proceeds=proceeds, **self._variables)
+        return [*before, *_filled(template, node, HEAD=head, BODY=body), *after]
+
+    visit_While = visit_For
+
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        self.generic_visit(node)
+        template = "_ = flow.check(TEST, lambda: TEXT)" if node.msg else "_ = flow.check(TEST)"
+        call = cast(ast.Assign, _filled(template, node, TEST=node.test, TEXT=node.msg)[0]).value
+        return ast.copy_location(ast.Expr(call), node)
+
+    def _is_deferrable(self, node: ast.expr) -> bool:
+        """Whether its parts mean the same inside a lambda."""
+        self.generic_visit(node)
+        return not any(isinstance(x, ast.NamedExpr | ast.Yield) for x in ast.walk(node))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        if not self._is_deferrable(node):
+            return node
+        template = f"flow.{'both' if isinstance(node.op, ast.And) else 'either'}(A, lambda: B)"
+        return functools.reduce(lambda a, b: _expression(template, node, A=a, B=b), node.values)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        if not self._is_deferrable(node):
+            return node
+        template = "flow.choice(TEST, lambda: A, lambda: B)"
+        return _expression(template, node, TEST=node.test, A=node.body, B=node.orelse)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        self.generic_visit(node)
+        is_not = isinstance(node.op, ast.Not)
+        return _expression("flow.negation(A)", node, A=node.operand) if is_not else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        if not self._is_deferrable(node) or len(node.ops) == 1:
+            return node
+        call = cast(ast.Call, _expression("flow.chain(A)", node, A=node.left))
+        for op, right in zip(node.ops, node.comparators, strict=True):
+            test = ast.unparse(ast.Compare(ast.Name("a"), [op], [ast.Name("b")]))
+            call.args.append(_expression(f"lambda a, b: {test}, lambda: B", node, B=right))
+        return call
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id in _control.BUILTINS:
+            node.func = _expression(f"flow.builtin({node.func.id!r}, A)", node, A=node.func)
+        return node
+
+
+_BRANCH = """\
+{own} = flow.Branch({names}, TEST, {has_jumped})
+if {own}.takes_first(locals()):
+    FIRST
+if {own}.is_traced:
+    {all} = {own}.switch(locals())
+if {own}.takes_second:
+    SECOND
+if {own}.is_traced:
+    {all} = {own}.join(locals())
+"""
+
+_LOOP = """\
+{own} = flow.Loop({names}, {items})
+while True:
+    _rocke_control_go = {proceeds}
+    {own}.advance(_rocke_control_go, locals())
+    if {own}.values:
+        {all} = {own}.values
+    if {own}.is_done:
+        break
+    BODY
+"""
+
+_parsed = functools.lru_cache(maxsize=16)(ast.parse)
+
+
+def _rewritten(function: Any, lines: Sequence[str]) -> Callable[..., Any]:
+    code = function.__code__
+    for node in (x for x in ast.walk(_parsed("".join(lines))) if isinstance(x, ast.FunctionDef)):
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+        if (node.name, first) == (code.co_name, code.co_firstlineno):
+            break
+    else:
+        return cast(Callable[..., Any], function)
+    node = copy.deepcopy(node)
+    node.decorator_list, node.body = [], _Function(node).body(node)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    cells[_RUNTIME] = types.CellType(_control)
+    (outer,) = _filled(f"def outer({', '.join(cells)}):\n    BODY", node, BODY=[node])
+    node.name = f"{code.co_name}'"  # or its own name would be a variable of `outer`
+    made = compile(ast.Module([outer], []), code.co_filename, "exec", code.co_flags & _FUTURE, True)
+    for name in "outer", node.name:
+        (made,) = (x for x in made.co_consts if isinstance(x, types.CodeType) and x.co_name == name)
+    closure = tuple(cells[name] for name in made.co_freevars)
+    made = made.replace(co_name=code.co_name)
+    new = types.FunctionType(made, function.__globals__, None, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
+
+
+_FUTURE = annotations.compiler_flag
+
+
+def inline(function: F) -> F:
+    """Lets a function that kernels call have loops and branches that depend on tiles.
+
+    Its source must be in a file, or in a notebook's cell. A function with no such control flow
+    needs no decorator, and neither does one that is defined inside a kernel.
+    """
+    if not inspect.isfunction(function):
+        raise IRError(f"a kernel is a function that `def` or `lambda` made, not {function!r:.60}")
+    path = function.__code__.co_filename
+    linecache.checkcache(path)
+    lines = linecache.getlines(path, function.__globals__)  # Now, since the file may be edited.
+    rewritten = functools.cache(lambda: _rewritten(function, lines))
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        return rewritten()(*arguments, **named)
+
+    return cast(F, call)

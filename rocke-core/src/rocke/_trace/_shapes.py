@@ -1,0 +1,138 @@
+"""Gives a tile's elements other axes: renaming, splitting and merging. No element moves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+from rocke._errors import choices
+from rocke._trace._elementwise import floor_divide, node_of
+from rocke._trace._graph import graph
+from rocke._trace._nodes import Affine, Coordinates, Node, Relabel, Shape
+from rocke.ir import i32, i64
+from rocke.lang._tracer import fail
+from rocke.layout import Layout, Point
+
+
+def require_axis(node: Node, axis: str) -> int:
+    """Its extent along that axis."""
+    if axis not in node.shape:
+        fail(f"the tile has no axis {axis!r}; {choices(axis, node.shape)}")
+    return node.shape[axis]
+
+
+def along(axis: str, size: int) -> Affine:
+    return Affine.of(graph().coordinates(axis, size))
+
+
+def substituted(form: Affine, axis: str, value: Affine) -> Affine:
+    """With `value` in place of the coordinate along `axis`."""
+    for term, times in form.tiles.items():
+        if axis in term.shape:
+            form += (value - Affine.of(term)) * times
+    return form
+
+
+def coarsened(edge: Affine, axis: str, size: int, group: int) -> Affine:
+    """The edge for groups along `axis`, of which one exists if its first element does."""
+    if edge.axes != {axis} or set(edge.tiles.values()) != {-1}:
+        return substituted(edge, axis, along(axis, size // group) * group)
+    count = floor_divide(node_of(edge.scalar + (group - 1)), group)
+    return Affine.of(count) - along(axis, size // group)
+
+
+def remapped(layout: Layout, shape: Shape, move: Callable[[Point], Mapping[str, int]]) -> Layout:
+    dimensions = layout.register, layout.lane, layout.wave
+    register, lane, wave = ([Point(**move(basis)) for basis in bases] for bases in dimensions)
+    return Layout(shape, register, lane, wave)
+
+
+def _split_shape(shape: Shape, axis: str, inner: str, size: int) -> Shape:
+    parts = {axis: shape[axis] // size, inner: size}
+    return {x: n for old in shape for x, n in (parts if old == axis else {old: shape[old]}).items()}
+
+
+def _merged_shape(shape: Shape, axis: str, inner: str, size: int) -> Shape:
+    return {x: n * size if x == axis else n for x, n in shape.items() if x != inner}
+
+
+def _split(layout: Layout, axis: str, inner: str, size: int) -> Layout:
+    shape = _split_shape(layout.shape, axis, inner, size)
+    return remapped(
+        layout, shape, lambda at: {**at, axis: at[axis] // size, inner: at[axis] % size}
+    )
+
+
+def _merged(layout: Layout, axis: str, inner: str, size: int) -> Layout:
+    shape = _merged_shape(layout.shape, axis, inner, size)
+    return remapped(layout, shape, lambda at: {**at, axis: at[axis] * size + at[inner], inner: 0})
+
+
+def _relabelled(
+    node: Node,
+    shape: Shape,
+    forward: Callable[[Layout], Layout],
+    backward: Callable[[Layout], Layout],
+    rewrite: Callable[[Affine], Affine | None],
+) -> Node:
+    edges = tuple(filter(None, map(rewrite, node.edges)))
+    if len(edges) < len(node.edges):
+        fail("the inner axis may end inside the tile, so it cannot be merged; use a whole one")
+    result = Relabel(
+        operands=(node,), dtype=node.dtype, shape=shape, forward=forward, backward=backward
+    )
+    result.edges, form = edges, Affine.of(node)
+    if node.dtype in (i32, i64) and all(isinstance(term, Coordinates) for term in form.tiles):
+        result.affine = rewrite(form)
+    return graph().add(result)
+
+
+def rename(node: Node, names: Mapping[str, str]) -> Node:
+    sizes = {old: require_axis(node, old) for old in names}
+    shape = {names.get(axis, axis): size for axis, size in node.shape.items()}
+    if len(shape) < len(node.shape):
+        fail(f"renaming {list(node.shape)} by {dict(names)} gives two axes one name")
+
+    def rewrite(form: Affine) -> Affine:
+        moved = ((axis, n) for term, n in form.tiles.items() for axis in term.shape.keys() & names)
+        steps = ((along(names[x], sizes[x]) - along(x, sizes[x])) * n for x, n in moved)
+        return sum(steps, form)
+
+    back = {new: old for old, new in names.items()}
+    return _relabelled(node, shape, lambda x: x.renamed(names), lambda x: x.renamed(back), rewrite)
+
+
+def split(node: Node, axis: str, inner: str, size: int) -> Node:
+    """`axis` then counts groups of `size` neighbours, and `inner` the elements of each."""
+    extent = require_axis(node, axis)
+    if inner in node.shape:
+        fail(f"the tile already has an axis {inner!r}")
+    if type(size) is not int or size < 1 or size.bit_count() != 1 or extent % size:
+        fail(f"{extent} along {axis!r} splits by a power of two that divides it, not by {size!r}")
+    there, back = (functools.partial(f, axis=axis, inner=inner, size=size) for f in _BOTH_WAYS)
+    position = along(axis, extent // size) * size + along(inner, size)
+    shape = _split_shape(node.shape, axis, inner, size)
+    return _relabelled(node, shape, there, back, lambda x: substituted(x, axis, position))
+
+
+def merge(node: Node, axis: str, inner: str) -> Node:
+    """The inverse of `split`."""
+    count, size = require_axis(node, axis), require_axis(node, inner)
+    if size.bit_count() != 1 or axis == inner:
+        fail(f"the inner axis of a merge is another, of a power of two; {inner!r} has {size}")
+    outer_term, inner_term = graph().coordinates(axis, count), graph().coordinates(inner, size)
+
+    def rewrite(form: Affine) -> Affine | None:
+        outer, step = (form.tiles.get(term, 0) for term in (outer_term, inner_term))
+        rest = form - Affine.of(outer_term) * outer - Affine.of(inner_term) * step
+        if outer == step * size:
+            return rest + along(axis, count * size) * step
+        if form in node.edges and (outer, step) == (-1, 0):
+            return rest * size - along(axis, count * size)
+        return None
+
+    back, there = (functools.partial(f, axis=axis, inner=inner, size=size) for f in _BOTH_WAYS)
+    return _relabelled(node, _merged_shape(node.shape, axis, inner, size), there, back, rewrite)
+
+
+_BOTH_WAYS = _split, _merged

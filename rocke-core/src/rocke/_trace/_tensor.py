@@ -1,0 +1,292 @@
+"""A tensor as a kernel sees it: indexing it loads a tile, and assigning to that stores one."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+from attrs import frozen
+
+from rocke._trace._access import access_fields, own_edge, range_axis
+from rocke._trace._axes import whole
+from rocke._trace._collectives import filled, take
+from rocke._trace._elementwise import (
+    add,
+    as_node,
+    both,
+    broadcast,
+    convert,
+    floor_divide,
+    inside,
+    joint_edges,
+    joint_shape,
+    less,
+    mapped,
+    modulo,
+    node_of,
+    select,
+    with_edges,
+)
+from rocke._trace._graph import graph
+from rocke._trace._nodes import Affine, Load, Node, Storage, Store, Unpack
+from rocke._trace._shapes import coarsened, merge, split
+from rocke._trace._tile import Range, Tile, integer, node, operand, scalar
+from rocke._trace._types import DType, Narrow, held_as, widened
+from rocke.ir import f32, i1, i8
+from rocke.lang import Value, encode
+from rocke.lang._tracer import fail
+
+_INNER = "'"
+"""The name of an axis that no author's can have."""
+
+
+def _is_packed(dtype: DType) -> bool:
+    return isinstance(dtype, Narrow) and dtype.per_byte > 1
+
+
+class Tensor:
+    """A tensor in global memory. `x[m, n]` loads a tile, and `y[m, n] = tile` stores one.
+
+    There is an index for each axis, in the declared order. It is a `Range`, an integer, a slice of
+    known length, `:` for the whole axis, or any tile of integers, which gathers or scatters. The
+    tile has the axes of the indices. Outside the tensor, loads give 0 and stores do nothing; a
+    negative index is outside too. `x.at[m, n]` has the other ways to use those elements.
+
+    An axis that is declared as `k/128` is indexed as `k` is, and each element stands for 128.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.dtype
+
+    @property
+    def at(self) -> _Indexer:
+        return _Indexer(self.storage)
+
+    def __getitem__(self, indices: Any) -> Tile:
+        return self.at[indices].load()
+
+    def __setitem__(self, indices: Any, value: Tile | float) -> None:
+        self.at[indices].store(value)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.storage.name}>"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        name = self.storage.name
+        fail(f"{name} is a tensor in memory; index it for a tile, as in {name}[m, n]")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __iter__ = __neg__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __gt__ = _refuse
+
+
+@frozen
+class _Indexer:
+    tensor: Storage
+
+    def __getitem__(self, given: Any) -> Elements:
+        tensor, items = self.tensor, list(given) if isinstance(given, tuple) else [given]
+        axes = [tensor.groups.get(axis, (axis, 1))[0] for axis in tensor.axes]
+        rest = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
+        del items[rest : rest + 1]
+        if len(items) > len(axes):
+            fail(f"{tensor.name} has the axes {axes}, but is given {len(items)} indices")
+        items[rest:rest] = [slice(None)] * (len(axes) - len(items))
+        names = [item.name for item in items if isinstance(item, Range)]
+        if names != axes and sorted(names) == sorted(axes):
+            fail(f"{tensor.name} has the axes {axes}, but is indexed by {names}; keep its order")
+        return Elements(tensor, tuple(map(self._index, axes, items)))
+
+    def _index(self, axis: str, item: Any) -> Node:
+        what = f"{self.tensor.name}'s index along {axis!r}"
+        if not isinstance(item, slice):
+            if isinstance(item, int) and item < 0:
+                fail(f"{what} is {item}; to count from the end, use size({axis!r}) - {-item}")
+            return integer(item, what)
+        if item.start is item.stop is item.step is None:
+            return node(whole(axis))
+        start = scalar(0 if item.start is None else item.start, what)
+        stop = start if item.stop is None else scalar(item.stop, what)
+        length = Affine.of(stop) - Affine.of(start)
+        if item.step is not None or length.terms or length.constant < 1:
+            fail(f"{what} is a slice with a step, or with no constant length; use a range")
+        return Range(axis, length.constant, start).node
+
+
+@frozen(eq=False)
+class Elements:
+    """Some elements of a tensor, as `x.at[m, n]` names them.
+
+    Where a `mask` is false, an element is left alone. The atomic operations act once for each
+    element of the indices, in no fixed order, and give what the tensor held before.
+    """
+
+    _tensor: Storage
+    _indices: tuple[Node, ...]
+
+    def load(self, *, fill: Tile | float = 0, mask: Tile | None = None) -> Tile:
+        """The tile, with `fill` for what is masked or lies outside the tensor."""
+        tensor, chosen = self._tensor, self._mask(mask)
+        if tensor.groups:
+            result = self._load_groups()
+            result = select(chosen, result, 0) if chosen else result
+        else:
+            result = graph().add(Load(dtype=tensor.dtype, **self._fields(chosen)))
+        if isinstance(fill, Tile) or fill != 0:
+            tests = [*self._bounds(), *filter(None, [chosen, inside(result.edges)])]
+            filler = as_node(operand(fill, "the fill"), result.dtype)
+            result = select(functools.reduce(both, tests), result, filler) if tests else result
+        return Tile(result)
+
+    def store(self, value: Tile | float, *, mask: Tile | None = None) -> None:
+        """Rounds the tile to the tensor's type, and writes it."""
+        self._write(None, value, mask)
+
+    def atomic_add(self, value: Tile | float, *, mask: Tile | None = None) -> Tile:
+        return self._write("add", value, mask)
+
+    def atomic_min(self, value: Tile | float, *, mask: Tile | None = None) -> Tile:
+        return self._write("min", value, mask)
+
+    def atomic_max(self, value: Tile | float, *, mask: Tile | None = None) -> Tile:
+        return self._write("max", value, mask)
+
+    def atomic_and(self, value: Tile | int, *, mask: Tile | None = None) -> Tile:
+        return self._write("and", value, mask)
+
+    def atomic_or(self, value: Tile | int, *, mask: Tile | None = None) -> Tile:
+        return self._write("or", value, mask)
+
+    def atomic_xor(self, value: Tile | int, *, mask: Tile | None = None) -> Tile:
+        return self._write("xor", value, mask)
+
+    def atomic_exchange(self, value: Tile | float, *, mask: Tile | None = None) -> Tile:
+        return self._write("exchange", value, mask)
+
+    def _mask(self, mask: Tile | None) -> Node | None:
+        if mask is not None and node(mask, "the mask").dtype != i1:
+            fail(f"a mask is true or false, not {node(mask).dtype}; compare it with something")
+        return None if mask is None else node(mask)
+
+    @property
+    def _axes(self) -> list[tuple[str, int, Node]]:
+        """For each axis, the one that indexes it, how many of that an element is for, the index."""
+        groups, pairs = self._tensor.groups, zip(self._tensor.axes, self._indices, strict=True)
+        return [(*groups.get(axis, (axis, 1)), index) for axis, index in pairs]
+
+    def _bounds(self) -> list[Node]:
+        lower = [less(-1, x) for x in self._indices if not Affine.of(x).is_natural]
+        return [*lower, *(less(index, graph().parameter(axis)) for axis, _, index in self._axes)]
+
+    def _fields(self, mask: Node | None) -> dict[str, Any]:
+        active, tensor, axes = graph(), self._tensor, self._axes
+        positions = frozenset(
+            own
+            for own, (axis, _, index) in zip(tensor.axes, axes, strict=True)
+            if active.positions.get(Affine.of(index).scalar) == axis
+        )
+        sweeps = [
+            x for axis, _, index in axes if (x := active.sweeps.get(index)) and x.axis == axis
+        ]
+        is_swept = len(sweeps) == len(axes) and mask is None
+        fields = access_fields(tensor, [_in_groups(*each) for each in axes], mask, positions)
+        return {**fields, "sweeps": sweeps if is_swept else None}
+
+    def _load_groups(self) -> Node:
+        """Each element comes once for each index that it stands for."""
+        tensor, indices = self._tensor, self._indices
+        dtype = tensor.dtype
+        result: Node = Load(dtype=i8 if _is_packed(dtype) else dtype, **self._fields(None))
+        result.edges = ()
+        graph().add(result)
+        for number, (_, group, index) in reversed(list(enumerate(self._axes))):
+            along = _whole_groups(index, group)
+            if isinstance(dtype, Narrow) and _is_packed(dtype) and number == len(indices) - 1:
+                inner = along or _INNER
+                shape = {**result.shape, inner: 2 * result.shape.get(inner, 1)}
+                bytes_ = broadcast(result, {**shape, inner: shape[inner] // 2})
+                own = {"operands": (bytes_,), "shape": shape, "axis": inner, "packed": dtype}
+                result = graph().add(Unpack(dtype=dtype.wide, **own))  # type: ignore[arg-type]
+                result = result if along else take(result, _INNER, modulo(index, 2))
+            elif along and group > 1:
+                result = merge(broadcast(result, {_INNER: group}), along, _INNER)
+        result, edges = (
+            broadcast(result, joint_shape(x.shape for x in indices)),
+            joint_edges(indices),
+        )
+        if isinstance(result, Unpack):  # It stays one, so that it can be unpacked to any type.
+            result.edges = edges
+        return with_edges(result, edges)
+
+    def _write(self, atomic: str | None, value: Tile | float, mask: Tile | None) -> Tile:
+        tensor, given = self._tensor, operand(value, "what is stored")
+        if not tensor.is_output:
+            fail(f"{tensor.name} is an input; declare it as Out, or as InOut to update it")
+        dtype = tensor.dtype
+        if isinstance(dtype, Narrow) and _is_packed(dtype):
+            given, dtype = self._packed(as_node(given), dtype, mask), i8
+        is_float = widened(as_node(given).dtype).kind == "float"
+        if is_float and widened(dtype).kind == "int" and dtype != i1:
+            fail(
+                f"{tensor.name} holds {dtype}, not floats; say how to round, as in rint(x).to(i32)"
+            )
+        stored = as_node(given, dtype)
+        if atomic and (isinstance(tensor.dtype, Narrow) or held_as(dtype).bits < 16):
+            fail(f"{tensor.name} holds {tensor.dtype}, which has no atomic operations")
+        fields = self._fields(self._mask(mask))
+        for axis, extent in stored.shape.items():
+            if (wanted := fields["shape"].get(axis)) != extent:
+                has = f"{wanted} along it" if wanted else "no such axis"
+                fail(
+                    f"the tile has {extent} along {axis!r}, but {tensor.name}'s indices have "
+                    f"{has}; reduce the tile, or rename() its axis"
+                )
+        return Tile(graph().add(Store(dtype=dtype, operands=(stored,), atomic=atomic, **fields)))
+
+    def _packed(self, numbers: Node, dtype: Narrow, mask: Tile | None) -> Node:
+        index = self._indices[-1]
+        along = _whole_groups(index, 2)
+        if not along or (mask is not None and along in node(mask).shape):
+            fail(
+                f"{dtype} is stored in pairs, so by an unmasked range that starts at an even index"
+            )
+        wide = with_edges(broadcast(convert(numbers, f32), index.shape), index.edges)
+        pairs = split(with_edges(filled(wide, [along], 0), ()), along, _INNER, 2)
+
+        def pack(low: Value, high: Value) -> Value:
+            order = [at + half for at in range(low.length) for half in (0, low.length)]
+            return encode(low.pick(order, then=high), dtype.name).to(i8)
+
+        return mapped("pack", pack, i8, take(pairs, _INNER, 0), take(pairs, _INNER, 1))
+
+
+def _whole_groups(index: Node, group: int) -> str | None:
+    """The axis along which it runs through whole groups, if it does."""
+    along, is_power = range_axis(index), group.bit_count() == 1
+    if along and is_power and not (index.shape[along] % group or _start(index).multiple % group):
+        return along
+    return None
+
+
+def _start(index: Node) -> Affine:
+    return Affine.of(index).scalar
+
+
+def _in_groups(axis: str, group: int, index: Node) -> Node:
+    """The index of each element's group, and only one for a group that the tile has whole."""
+    if group == 1:
+        return index
+    along, start = range_axis(index), _start(index)
+    size = index.shape[along] if along else 0
+    if not along or not (_whole_groups(index, group) or group % size == start.multiple % size == 0):
+        return floor_divide(index, group)
+    first = floor_divide(node_of(start), group)
+    first.multiple = start.multiple // group if start.multiple % group == 0 else 1
+    if not _whole_groups(index, group):
+        return first
+    edges = (x for x in index.edges if x != own_edge(axis, index))
+    groups = add(first, graph().coordinates(along, size // group))
+    return with_edges(groups, (coarsened(edge, along, size, group) for edge in edges))

@@ -1,0 +1,148 @@
+"""From a traced kernel to its program: the launches, their arguments, and when they are right."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from attrs import evolve
+
+from rocke._errors import IRError
+from rocke._expand import WORK_TILES, Plan, build, map_axes, name_of
+from rocke._trace._axes import grid
+from rocke._trace._graph import Graph
+from rocke._trace._nodes import Access, Call, Storage, Store
+from rocke._trace._tensor import Tensor
+from rocke._trace._types import stored_as
+from rocke.expr import Condition, Expr, Term, ceil_div, field, minimum
+from rocke.family._declarations import Declarations
+from rocke.family._placement import conditions_of
+from rocke.family._reduction import reduction_workspace
+from rocke.family._tracing import recording
+from rocke.ir import i32
+from rocke.ir._ops import MAP_RANKS
+from rocke.plugin import Launch, Program, TensorMap
+
+_CLEARED_BYTES = 4096
+"""What one workgroup fills with zeros."""
+
+
+def _counts(graph: Graph) -> dict[str, Expr | int]:
+    """The tiles along each axis of the grid."""
+    counts: dict[str, Expr | int] = {x.name: ceil_div(field(x.name), x.block) for x in graph.grid}
+    return counts | ({graph.grid[-1].name: graph.cluster} if graph.cluster > 1 else {})
+
+
+def _tensor_map(access: Access, box: tuple[int, ...]) -> TensorMap:
+    name, axes = access.tensor.name, map_axes(access)
+    spare = max(min(MAP_RANKS) - len(axes), 0)
+    return TensorMap(
+        array=name,
+        extents=(*map(field, axes), *[1] * spare),
+        strides=(*(field(f"{name}_stride_{axis}") for axis in axes[1:]), *[0] * spare),
+        box=(*box, *[1] * (len(axes) + spare - len(box))),
+    )
+
+
+def _launch(name: str, plan: Plan, arguments: Mapping[str, Term]) -> tuple[Launch, Condition]:
+    target, count = plan.graph.target, math.prod(_counts(plan.graph).values())
+    maps = {f"map_{name_of(x)}": _tensor_map(x, box) for x, box in plan.mapped.items()}
+    launch = Launch(
+        name=name,
+        build=functools.partial(build, name, plan),
+        grid=(minimum(count, target.compute_units) if plan.graph.is_persistent else count,),
+        arguments={**arguments, WORK_TILES: count, **maps},
+    )
+    most = min(2**31 - 1 - target.compute_units, target.max_grid_threads // plan.pipeline.threads)
+    return launch, Condition(count <= most, f"it needs over {most} workgroups; use larger tiles")
+
+
+def _clearing(tensor: Storage, like: Graph) -> Plan:
+    """A kernel that fills the tensor with zeros."""
+    plain = evolve(tensor, dtype=stored_as(tensor.dtype), groups={})
+    order, room = (
+        sorted(plain.axes, key=plain.fastest.__eq__),
+        _CLEARED_BYTES // stored_as(tensor.dtype).bytes,
+    )
+    blocks = dict.fromkeys(order, 1) | dict(zip(order[::-1], (room // 8, 8), strict=False))
+    with recording(graph := Graph(like.target, evolve(like.sizes, blocks={}))):
+        ranges = grid(**blocks | ({order[0]: room} if len(order) == 1 else {})) if order else ()  # type: ignore[arg-type]
+        by_axis = dict(zip(order, ranges if isinstance(ranges, tuple) else [ranges], strict=True))
+        Tensor(plain)[tuple(by_axis[axis] for axis in plain.axes)] = 0
+    return Plan(graph)
+
+
+def _unwritten(
+    declared: Declarations, plan: Plan, tensors: Mapping[str, Storage]
+) -> Iterator[Storage]:
+    """The outputs that would hold old memory, were they not cleared first."""
+    nodes = list(plan.graph.body.walk())
+    stored = {x.tensor for x in nodes if isinstance(x, Store)}
+    stored |= {tensor for x in nodes if isinstance(x, Call) for tensor in x.tensors}
+    for name, tensor in tensors.items():
+        if not tensor.is_output or tensor.is_kept or tensor in plan.written:
+            continue
+        if tensor not in stored:
+            raise IRError(f"the kernel never writes its output {name}; assign to {name}[...]")
+        if declared.tensors[name].in_place:
+            raise IRError(
+                f"{name} may be an input in place, so the kernel must write all of it, by the "
+                "ranges of its own axes; or else declare it without in_place"
+            )
+        yield tensor
+
+
+def _size_conditions(graph: Graph) -> Iterator[Condition]:
+    for axis, block in graph.wholes.items():
+        yield Condition(field(axis) <= block, f"{axis} is {{{axis}}} > a tile of {block}")
+    for axis, (block, is_full) in graph.sizes.blocks.items():
+        yield from [Condition(field(axis) == block, f"{axis} is {{{axis}}}, not {block}")] * is_full
+    for axis in (axis for exchange in graph.exchanges for axis in exchange.axes):
+        yield Condition(field(axis) > 0, f"{axis} is 0, so no workgroup would arrive last")
+
+
+def program_of(
+    name: str,
+    plan: Plan,
+    declared: Declarations,
+    fields: Mapping[str, Any],
+    tensors: Mapping[str, Storage],
+) -> Program:
+    graph, counts = plan.graph, _counts(plan.graph)
+    arguments, launches = dict(declared.launch_arguments), []
+    workspace: Expr | int = 0
+    conditions = [
+        x for y in tensors.values() for x in conditions_of(declared.tensors[y.name], y, fields)
+    ]
+    facts = (x for x in sorted(declared.facts) if graph.sizes.types.get(x) == i32)
+    conditions += (
+        Condition(
+            (field(x) >= 0) & (field(x) < 2**30), f"{x} is {{{x}}}; it must be 0 to 2**30 - 1"
+        )
+        for x in facts
+    )
+    conditions += _size_conditions(graph)
+    for number, exchange in enumerate(graph.exchanges):
+        groups = math.prod(count for axis, count in counts.items() if axis not in exchange.axes)
+        slots, offset = math.prod(counts.values()), workspace
+        needs = reduction_workspace(
+            graph.target,
+            groups=groups,
+            slots=slots,
+            slot_bytes=exchange.bytes,
+            offset=offset,
+            name=f"{name}_clear_{number}",
+        )
+        arguments |= {"workspace": "workspace", f"workspace_offset_{number}": offset}
+        launches.append(needs.launch)
+        workspace += needs.bytes
+    plans = {
+        f"{name}_clear_{x.name}": _clearing(x, graph) for x in _unwritten(declared, plan, tensors)
+    }
+    for own, each in {**plans, name: plan}.items():
+        launch, fits = _launch(own, each, arguments)
+        launches.append(launch)
+        conditions.append(fits)
+    return Program(launches=(*launches,), conditions=(*conditions,), workspace_bytes=workspace)
