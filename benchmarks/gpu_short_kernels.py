@@ -55,7 +55,9 @@ def flash_attention() -> Iterator[Case]:
 
 def main(names: list[str]) -> None:
     print(torch.cuda.get_device_name())
-    for cases in (x for x in (softmax, matmul, flash_attention) if x.__name__ in names or not names):
+    for cases in (
+        x for x in (softmax, matmul, flash_attention) if x.__name__ in names or not names
+    ):
         path = Path(__file__).parents[1] / "examples" / "kernels" / f"{cases.__name__}.py"
         kernel = runpy.run_path(str(path))[cases.__name__]
         for name, arguments, right, peer, theirs in cases():
@@ -64,7 +66,9 @@ def main(names: list[str]) -> None:
             sides = {"rocKE": lambda k=kernel, x=arguments: k(*x), peer: theirs}
             ours, others = (t * 1e6 for t in interleaved(torch, sides, ROUNDS, graph=True).values())
             chosen = kernel.explain(*arguments).partition(" on ")[0]
-            print(f"{name:30}{ours:7.0f} us, {peer} {others:7.0f} us  {others / ours:.2f}  {chosen}")
+            print(
+                f"{name:30}{ours:7.0f} us, {peer} {others:7.0f} us  {others / ours:.2f}  {chosen}"
+            )
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ def cases() -> Iterator[Case]:
     keys, tile = _random.integers(0, 256, 8192, np.int32), {"BINS": 256, "BLOCK": 1024}
     yield Case("counting_sort", "counting_sort", [keys], {}, (1,), [8192], tile, (2, 4))
     arrays, tile = (normal(256, 4096), normal(4096, 256)), {"BM": 128, "BN": 128}
-    yield Case("matmul", "matmul", arrays, tile, (2, 2), [256, 256, 4096], tile | {"BK": 64}, (4, 8))
+    yield Case(
+        "matmul", "matmul", arrays, tile, (2, 2), [256, 256, 4096], tile | {"BK": 64}, (4, 8)
+    )
     weights = _random.integers(0, 256, (256, 2048), np.uint8)
     for rows, tile in (16, {"BM": 16, "BN": 64}), (128, {"BM": 128, "BN": 128}):
         arrays = normal(rows, 4096, dtype=np.float16), weights, normal(256, 32, dtype=np.float16)
@@ -77,7 +79,11 @@ def in_triton(case: Case, results: Sequence[np.ndarray], warps: int) -> dict[str
     count = len(kernel.arg_names) - len(case.constants) - len(case.sizes) - len(inputs)
     arrays = [*inputs, *map(np.zeros_like, results[-count:])]
     types = [*(f"*{_TYPES[x.dtype.name]}" for x in arrays), *["i32"] * len(case.sizes)]
-    aligned = [x for x, size in zip(kernel.arg_names[len(arrays) :], case.sizes, strict=False) if not size % 16]
+    aligned = [
+        x
+        for x, size in zip(kernel.arg_names[len(arrays) :], case.sizes, strict=False)
+        if not size % 16
+    ]
     built = _compile(kernel, ARCH, types, case.constants, aligned=aligned, num_warps=warps)
     arguments = [*arrays, *np.int32(case.sizes), None, None]
     counters = rocke_emulator.run(
@@ -95,8 +101,13 @@ def main(names: Sequence[str]) -> None:
         kernel = runpy.run_path(str(ROOT / f"examples/kernels/{case.file}.py"))[case.name]
         with rocke.emulate() as emulation:
             results = kernel(*(x.copy() for x in case.inputs), arch=ARCH, **case.options)
-        ours, results = executed(emulation.counters), results if type(results) is tuple else [results]
-        theirs = min((in_triton(case, results, n) for n in case.warps), key=lambda x: sum(x.values()))
+        ours, results = (
+            executed(emulation.counters),
+            results if type(results) is tuple else [results],
+        )
+        theirs = min(
+            (in_triton(case, results, n) for n in case.warps), key=lambda x: sum(x.values())
+        )
         totals = sum(ours.values()), sum(theirs.values())
         print(f"{case.name:16}{totals[0]:9}{totals[1]:9}  {totals[0] / totals[1]:5.2f}")
         for who, counts in ("rocKE", ours), ("Triton", theirs):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve
@@ -39,6 +39,7 @@ from rocke.tile import (
     Pipe,
     SharedTile,
     Slot,
+    Source,
     Tile,
     atomic_tile,
     convert_layout,
@@ -48,7 +49,6 @@ from rocke.tile import (
 from rocke.tile._shared import settled
 
 _State = list[Any]
-_Step = Callable[[Value, dict[str, Any], _State], _State]
 
 
 class Emitter:
@@ -102,7 +102,7 @@ class Emitter:
             case _ if not node.shape:
                 values.scalar(node)
             case _ if layouts.is_fixed(node) and node not in {
-                *values.assumed,
+                *values.views.assumed,
                 *self._declared.loops,
             }:
                 values.bind(node, values.computed(node, layouts.home(node)))
@@ -215,56 +215,60 @@ class Emitter:
         values, results = self._values, self._results(node)
         streams = {name_of(x): x for x, own in self._declared.loops.items() if own is node}
         count = values.scalar(node.operands[0]) if node.operands else const(2**31 - 1, i32)
-        known = stretches(node, self._plan.live)
 
-        def step(assumed: dict[Node, bool], index: Value, tiles: Any, state: _State) -> _State:
-            outer, values.assumed = values.assumed, assumed
+        def step(index: Value, tiles: Mapping[str, Any], state: _State) -> _State:
             with self.scope(node.body):
                 self._assign(results, state)
                 values.bind(node.counter, index)
                 for name, tile in tiles.items():
                     values.bind(streams[name], as_loaded(streams[name], tile))
-                following = self.block(node.body, results, 1)
-            values.assumed = outer
-            return following
-
-        phases: list[tuple[_Step, Value | None]] = [(functools.partial(step, {}), None)]
-        if known:
-            uncut = functools.reduce(minimum, map(self._steps_of, known.values()), count.to(i64))
-            assumed = {each: stretch.value for each, stretch in known.items()}
-            phases.insert(0, (functools.partial(step, assumed), uncut.to(i32)))
+                return self.block(node.body, results, 1)
 
         state = [self._carried(variable, variable.operands[0]) for variable in results]
         if streams:
-            sources = {x: functools.partial(self._view_at, node, y) for x, y in streams.items()}
+            at = functools.partial(self._view_at, node, count)
+            sources = {name: Source(functools.partial(at, x)) for name, x in streams.items()}
             with self.pipe.open(sources, steps=count) as opened:
-                for body, stop in phases:
-                    state = opened.each(body, state, stop=stop)
+                for stop in self._phases(node, count):
+                    state = opened.each(step, state, stop=None if stop is count else stop)
         else:
             start: Value | int = 0
             flag = results.index(node.proceeds) if node.proceeds else None
             until = None if flag is None else lambda state: ~state[flag]
-            for body, stop in phases:
-                each = functools.partial(_without_tiles, body)
-                end = count if stop is None else stop
-                state, start = loop(end, each, state, start=start, until=until), end
+            for stop in self._phases(node, count):
+                state = loop(stop, lambda i, x: step(i, {}, x), state, start=start, until=until)
+                start = stop
         self._assign(results, state)
+
+    def _phases(self, node: nodes.Loop, count: Value) -> Iterator[Value]:
+        """The step at which each phase ends. What it may assume holds until the next is asked."""
+        views = self._values.views
+        if known := stretches(node, self._plan):
+            counts = map(self._steps_of, dict.fromkeys(known.values()))
+            uncut = functools.reduce(minimum, counts, count.to(i64)).to(i32)
+            outer, views.assumed = views.assumed, {key: x.value for key, x in known.items()}
+            yield uncut
+            views.assumed = outer
+        yield count
 
     def _steps_of(self, stretch: Stretch) -> Value:
         terms = (self._values.scalar(node).to(i64) * n for node, n in stretch.room.ordered)
         return ceil_div(maximum(sum(terms, const(stretch.room.constant, i64)), 0), stretch.slope)
 
-    def _view_at(self, loop: nodes.Loop, load: Any, step: Value) -> Any:
-        """A streamed load's view in any step, whichever step is being computed."""
+    def _view_at(self, loop: nodes.Loop, count: Value, load: Any, step: Value) -> Any:
+        """A streamed load's view in any step, even past the last, whichever is being computed."""
         values, views = self._values, self._values.views
 
         @contextlib.contextmanager
         def in_that_step() -> Iterator[None]:
-            outer, values.assumed = values.assumed, {}
+            outer = views.assumed
+            views.assumed = {x: y for x, y in outer.items() if type(x) is tuple and x[0] is load}
+            views.guards[loop.body] = step < count
             with self.scope(loop.body), at_location(load.location):
                 values.bind(loop.counter, step)
                 yield
-            values.assumed = outer
+            views.assumed = outer
+            del views.guards[loop.body]
 
         with in_that_step():
             if self._plan.pipeline.loads[name_of(load)].route == "tma":
@@ -279,7 +283,3 @@ def _allocated(node: Node) -> Value:
     engine = current_target().tensor_copy
     assert engine
     return compute("shared_alloc", bytes=node.size * held_as(node.dtype).bytes, align=engine.period)
-
-
-def _without_tiles(body: _Step, index: Value, state: _State) -> _State:
-    return body(index, {}, state)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from rocke._errors import SpecError
 from rocke._expand._fusion import fuse, live_nodes
 from rocke._expand._hazards import require_distinct_stores, wholly_written
@@ -74,7 +76,7 @@ class Plan:
         other_bytes = sum(node.size * held_as(node.dtype).bytes for node in computed)
         self.pipeline = self.declared.pipeline(consumers, other_bytes)
 
-    @property
+    @functools.cached_property
     def mapped(self) -> dict[Access, tuple[int, ...]]:
         """The accesses that go by TMA, with the box of each."""
         boxes = self.pipeline.boxes

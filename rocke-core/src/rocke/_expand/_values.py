@@ -12,7 +12,7 @@ from rocke._trace import _nodes as nodes
 from rocke._trace._explicit import scalar_layout
 from rocke._trace._nodes import Block, Node
 from rocke._trace._types import held_as
-from rocke.ir import Vector, i1, i32, i64
+from rocke.ir import Vector, i1, i32
 from rocke.lang import KernelBuilder, Value, const, decode, uniform
 from rocke.lang._tracer import at_location, tracer
 from rocke.lang._value import as_value
@@ -30,17 +30,12 @@ def chunk_width(layout: Layout) -> int:
 
 
 class Values:
-    """Keeps what has been emitted, and computes what is free where it is first asked for.
-
-    Attributes:
-        assumed: The comparisons whose values are known in the code that is being emitted.
-    """
+    """Keeps what has been emitted, and computes what is free where it is first asked for."""
 
     def __init__(self, plan: Plan, builder: KernelBuilder) -> None:
         self._layouts = plan.layouts
         self.views = Views(plan, builder, self.scalar, self.tile)
         self.scopes: dict[Block | None, dict[Hashable, tuple[Held, object]]] = {None: {}}
-        self.assumed: dict[Node, bool] = {}
 
     def bind(self, node: Node, value: Held, key: Hashable = None) -> None:
         """With no `key`, the value from which its others come."""
@@ -73,8 +68,6 @@ class Values:
         match node:
             case nodes.Constant():
                 return const(node.value, held_as(node.dtype))
-            case nodes.Parameter() if node.dtype in (i32, i64):
-                return self.views.parameter(node.name, i64).to(held_as(node.dtype))
             case nodes.Parameter():
                 return self.views.parameter(node.name, held_as(node.dtype))
             case nodes.Map():
@@ -98,8 +91,8 @@ class Values:
         return tile.read(layout)
 
     def _tile(self, node: Node, layout: Layout) -> Tile:
-        if node in self.assumed:
-            return Tile.full(layout, self.assumed[node], i1, chunk_width(layout))
+        if node in self.views.assumed:
+            return Tile.full(layout, self.views.assumed[node], i1, chunk_width(layout))
         source = self.bound(node)
         if isinstance(source, SharedTile):
             return source.read(layout)

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 
 from attrs import evolve
 
 from rocke._expand._plan import Plan, map_axes
 from rocke._expand._streams import name_of
-from rocke._trace._nodes import Access, Affine, Node, Storage
+from rocke._trace._nodes import Access, Affine, Block, Node, Storage
 from rocke._trace._types import stored_as
-from rocke.ir import Scalar, Type, global_ptr, i1, i32, i64, tensor_map_ptr, u32, u64
+from rocke.ir import Type, global_ptr, i1, i32, i64, tensor_map_ptr, u32, u64
 from rocke.ir._ops import MAP_RANKS
-from rocke.lang import KernelBuilder, Value, race_free
+from rocke.lang import KernelBuilder, Value, const, minimum, race_free
 from rocke.layout import Layout
 from rocke.tile import GatheredView, MappedView, TensorView, Tile
 
 
 class Views:
-    """Args:
-    scalar, tile: Give the value of a node.
+    """Makes views. `scalar` and `tile` give the value of a node.
+
+    Attributes:
+        assumed: What is known in the code that is being emitted, by the keys of `stretches`.
+        guards: For a loop's body that is being run ahead, whether that step exists.
     """
 
     def __init__(
@@ -34,6 +37,10 @@ class Views:
         self._plan, self._builder, self._scalar, self._tile = plan, builder, scalar, tile
         self._parameters: dict[str, Value] = {}
         self._mapped = plan.mapped
+        for access in plan.accesses:  # With no gaps between them, parameters load together.
+            self.parameter(access.tensor.name, global_ptr)
+        self.assumed: Mapping[Hashable, bool] = {}
+        self.guards: dict[Block | None, Value] = {}
 
     def parameter(self, name: str, type: Type) -> Value:
         if name not in self._parameters:
@@ -45,7 +52,8 @@ class Views:
 
     def _stride(self, tensor: Storage, axis: str) -> Value | int:
         is_unit = axis == tensor.fastest and tensor.vector > 1
-        return 1 if is_unit else self.parameter(f"{tensor.name}_stride_{axis}", i64)
+        type = i32 if tensor.near[axis] is None else i64
+        return 1 if is_unit else self.parameter(f"{tensor.name}_stride_{axis}", type)
 
     def _base(self, tensor: Storage) -> Value:
         """A call's arrays are checked, so an input overlaps no output unless it is declared to."""
@@ -62,30 +70,52 @@ class Views:
     def of(self, access: Access) -> TensorView:
         """The view whose tile at the origin is the access's."""
         tensor, starts = access.tensor, {x: self._scalar(y) for x, y in access.starts.items()}
-        names = {axis: access.ranges.get(axis, f"[{axis}]") for axis in starts}
-        unplaced = [axis for axis in access.shape if axis not in names.values()]
-        extents: dict[str, Value | None] = dict.fromkeys(unplaced)
-        strides: dict[str, Value | int] = dict.fromkeys(unplaced, 0)
-        tests = []
-        for axis, name in names.items():
-            is_checked, start = axis not in access.unchecked, starts[axis]
-            extents[name] = self.size(axis) if is_checked and axis in access.ranges else None
-            strides[name] = self._stride(tensor, axis)
+        extents: dict[str, Value | None] = dict.fromkeys(access.shape)
+        tests = [guard] if (guard := self.guards.get(access.block)) is not None else []
+        for axis, start in starts.items():
+            is_checked = axis not in access.unchecked
             if is_checked and axis not in access.ranges:
                 tests.append(_is_inside(start, self.size(axis)))
-            elif axis not in access.trusted and Affine.of(access.starts[axis]).terms:
+                continue
+            if axis not in access.trusted and Affine.of(access.starts[axis]).terms:
                 tests.append(start >= 0)
-        view = TensorView(self._base(tensor), stored_as(tensor.dtype), extents, strides)
-        view = view.at(**{names[axis]: starts[axis] for axis in access.ranges})
-        view = view.select(**{names[x]: starts[x] for x in starts if x not in access.ranges})
-        view = evolve(view, fastest=access.fastest or "", width=access.width, near=access.is_near)
-        for axis, count in access.limits:
-            view = view.limit(**{axis: self._scalar(count)})
+            if is_checked and (access, axis) not in self.assumed:
+                size, first = _alike(self.size(axis), start)
+                extents[access.ranges[axis]] = size - first
+        for axis, limit in access.limits:
+            if (access, limit) not in self.assumed:
+                extent, count = extents[axis], self._scalar(limit)
+                extents[axis] = count if extent is None else minimum(*_alike(extent, count))
+
+        strides = {own: self._stride(tensor, axis) for axis, own in access.ranges.items()}
+        view = TensorView(
+            self._origin(access, starts),
+            stored_as(tensor.dtype),
+            extents,
+            {**dict.fromkeys(access.shape, 0), **strides},
+            access.fastest or "",
+            access.width,
+            access.is_near,
+        )
         if tests:
             view = view.when(functools.reduce(operator.and_, tests))
         if access.places:
             return GatheredView.of(view, functools.partial(self._places, access))
         return evolve(view, mapped=self.in_map(access)) if access in self._mapped else view
+
+    def _origin(self, access: Access, starts: Mapping[str, Value]) -> Value:
+        """The address of its first element, if that lies inside the tensor."""
+        tensor, dtype = access.tensor, stored_as(access.tensor.dtype)
+        strides = {axis: self._stride(tensor, axis) for axis in starts}
+        if not tensor.is_written and all(tensor.near[axis] is None for axis in starts):
+            elements = sum((x.to(i32) * strides[axis] for axis, x in starts.items()), const(0, i32))
+            return self._base(tensor) + (elements * dtype.bytes).to(u32).to(i64)
+        # Barriers are derived from where a view was moved to, along the axes of its tile.
+        names = {axis: access.ranges.get(axis, f"[{axis}]") for axis in starts}
+        strides = {names[axis]: stride for axis, stride in strides.items()}
+        view = TensorView(self._base(tensor), dtype, dict.fromkeys(strides), strides)
+        view = view.at(**{names[axis]: starts[axis] for axis in access.ranges})
+        return view.select(**{names[x]: starts[x] for x in starts if x not in access.ranges}).base
 
     def in_map(self, access: Access) -> MappedView:
         origin: dict[str, Value | int] = {
@@ -111,8 +141,12 @@ class Views:
         return offsets, valid
 
 
+def _alike(a: Value, b: Value) -> tuple[Value, Value]:
+    return (a, b) if a.dtype == b.dtype else (a.to(i64), b.to(i64))
+
+
 def _is_inside(index: Value, size: Value) -> Value:
     """Without its sign, a negative index is past any size."""
-    unsigned: Scalar = u32 if index.dtype == size.dtype == i32 else u64
-    signed = i32 if unsigned == u32 else i64
-    return index.to(signed).to(unsigned) < size.to(unsigned)
+    index, size = _alike(index, size)
+    unsigned = u32 if index.dtype == i32 else u64
+    return index.to(unsigned) < size.to(unsigned)

@@ -283,8 +283,12 @@ def _in_groups(axis: str, group: int, index: Node) -> Node:
     size = index.shape[along] if along else 0
     if not along or not (_whole_groups(index, group) or group % size == start.multiple % size == 0):
         return floor_divide(index, group)
-    first = floor_divide(node_of(start), group)
-    first.multiple = start.multiple // group if start.multiple % group == 0 else 1
+    if any(times % group for times in (start.constant, *dict(start.terms).values())):
+        first = floor_divide(node_of(start), group)
+        first.multiple = start.multiple // group if start.multiple % group == 0 else 1
+    else:
+        terms = frozenset((term, times // group) for term, times in start.terms)
+        first = node_of(Affine(terms, start.constant // group))
     if not _whole_groups(index, group):
         return first
     edges = (x for x in index.edges if x != own_edge(axis, index))
