@@ -1,7 +1,7 @@
 """Softmax along rows of any length: one pass for a row's maximum and sum, and one to write it."""
 
 import rocke
-from rocke.dsl import In, Out, exp, grid, tiles
+from rocke.dsl import In, Out, grid, tiles
 from rocke.parts import OnlineSoftmax
 
 
@@ -11,4 +11,4 @@ def softmax(x: In["... col"], y: Out["... col"], *, BLOCK):
     for col in tiles(col=BLOCK):
         _, _, state = state.update(x[row, col], over="col")
     for col in tiles(col=BLOCK):
-        y[row, col] = state.normalise(exp(x[row, col] - state.row_max))
+        y[row, col] = state.softmax(x[row, col])

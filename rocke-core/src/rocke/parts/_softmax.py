@@ -87,6 +87,11 @@ class OnlineSoftmax(Generic[Rows]):
         result: Rows = weighted * _share(self.row_sum, gain)
         return result
 
+    def softmax(self, scores: Rows) -> Rows:
+        """The softmax of some of the scores that it has taken, after scaling, in a second pass."""
+        _, _, rate, bias = _advance(self.row_max, self.row_max, 1.0)
+        return self.normalise(exp2(fma(as_f32(scores), rate, bias)))
+
     def log_sum_exp(self) -> Rows:
         """The logarithm of the sum of `exp(score)`. For a row that saw nothing, minus infinity."""
         row_sum: Any = self.row_sum
