@@ -5,13 +5,17 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rocke
 from machine_code import conflicts_per_mflop, instructions, main_loop, others_per_mflop, vm_waits
 from rocke._compile._compiler import find_toolchain
+from rocke.ir import f16, f32, global_ptr, i8, i32
+from rocke.lang import KernelBuilder
 from rocke.plugin import Case
 from rocke.testing import cases, run_case
+from rocke.tile import Load, Mma, Pipeline, TensorView
 from rocke_family_gemm import GemmRequest
 
 
@@ -188,3 +192,42 @@ def test_every_form_that_we_emit_is_also_in_a_kernel_of_tritons(amd):
     products = [atom for atom in target.mma_atoms if atom.dtype.bits == 16]
     assert len(ours) >= 1 + len([*products, *target.copy_atoms, *target.transpose_atoms])
     assert ours - theirs == set()
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_narrow_weights_and_their_scales_stream_with_no_full_wait(stages):
+    target, depth = rocke.get_target("gfx950"), 7 * 64
+    if is_llvm20("gfx950"):
+        pytest.skip("LLVM 20 waits for every copy before a read")
+    atom = next(x for x in target.mma_atoms if x.dtype == f16 and x.shape[0] == 16)
+    mma = Mma(atom, dict.fromkeys("mnk", 64), {"m": 2, "n": 2}, over="k", along="n")
+    held = mma.operand("n")
+    with KernelBuilder("weights", threads=mma.threads, target=target) as builder:
+        a, w, s, c = (builder.parameter(name, global_ptr) for name in "awsc")
+        k = builder.parameter("k", i32)
+        a = TensorView(a, f16, {"m": 64, "k": k}, {"m": k, "k": 1}, width=8, near=True)
+        w = TensorView(w, i8, {"n": 64, "k": k}, {"n": k, "k": 1}, width=16, near=True)
+        s = TensorView(s, f32, {"k": k // 64, "n": 64}, {"k": 64, "n": 1}, near=True)
+        loads = {
+            "a": Load.of(a, {"m": 64, "k": 64}, mma.reader("m"), stages=3),
+            "w": Load.of(w, {"n": 64, "k": 64}, held, stages=3),
+            "s": Load.of(s, {"n": 64}, held.onto("n"), stages=stages),
+        }
+
+        def step(_, tiles, sums):
+            return mma.contract(
+                tiles["a"], tiles["w"].read(held).to(f16) * tiles["s"].to(f16), sums
+            )
+
+        def multiply(pipe):
+            with pipe.open({"a": a, "w": w, "s": lambda at: s.select(k=at)}, over="k") as k_loop:
+                sums = k_loop.each(step, mma.zeros())
+            pipe.store(TensorView(c, f32, {"m": 64, "n": 64}, {"m": 64, "n": 1}, near=True), sums)
+
+        Pipeline(target, mma.threads, loads).run(multiply)
+    kernel, random = rocke.compile_kernel(builder.kernel, target), np.random.default_rng(0)
+    assert min(vm_waits(main_loop(kernel.binary))) > 0
+    x, weights = (random.integers(-8, 8, (64, depth)).astype(dtype) for dtype in ("f2", "i1"))
+    scales = random.integers(1, 3, (7, 64)).astype("f4")
+    kernel.launch(1, x, weights, scales, out := np.zeros((64, 64), "f4"), depth)
+    np.testing.assert_array_equal(out, x.astype("f4") @ (weights * scales.T.repeat(64, 1)).T)

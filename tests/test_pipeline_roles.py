@@ -6,18 +6,15 @@ import numpy as np
 import pytest
 
 import rocke
-from machine_code import main_loop, vm_waits
-from rocke._compile._compiler import find_toolchain
 from rocke._runtime._interop import convert
 from rocke._runtime._launch import MapArgument, Step, run
-from rocke.ir import f16, f32, global_ptr, i8, i32, tensor_map_ptr
+from rocke.ir import f16, global_ptr, i32, tensor_map_ptr
 from rocke.lang import KernelBuilder, block_id, const, load, loop, maximum, store, when, while_loop
 from rocke.layout import Layout, steps
 from rocke.tile import (
     GatheredView,
     Load,
     MappedView,
-    Mma,
     Pipeline,
     SplitK,
     Store,
@@ -194,45 +191,6 @@ def test_the_default_route_follows_the_target_the_view_and_the_tile(arch, shape,
         base, strides = builder.parameter("x", global_ptr), {"row": shape["col"], "col": 1}
         reader = coalesced(shape, TensorView(base, f16, shape, strides, width=2))
     assert Load(target, shape, f16, reader, **options).route == route
-
-
-@pytest.mark.parametrize("stages", [1, 2])
-def test_narrow_weights_and_their_scales_stream_with_no_full_wait(stages):
-    target, depth = rocke.get_target("gfx950"), 7 * 64
-    if find_toolchain(target).flavor == "llvm20":
-        pytest.skip("LLVM 20 waits for every copy before a read")
-    atom = next(x for x in target.mma_atoms if x.dtype == f16 and x.shape[0] == 16)
-    mma = Mma(atom, dict.fromkeys("mnk", 64), {"m": 2, "n": 2}, over="k", along="n")
-    held = mma.operand("n")
-    with KernelBuilder("weights", threads=mma.threads, target=target) as builder:
-        a, w, s, c = (builder.parameter(name, global_ptr) for name in "awsc")
-        k = builder.parameter("k", i32)
-        a = TensorView(a, f16, {"m": 64, "k": k}, {"m": k, "k": 1}, width=8, near=True)
-        w = TensorView(w, i8, {"n": 64, "k": k}, {"n": k, "k": 1}, width=16, near=True)
-        s = TensorView(s, f32, {"k": k // 64, "n": 64}, {"k": 64, "n": 1}, near=True)
-        loads = {
-            "a": Load.of(a, {"m": 64, "k": 64}, mma.reader("m"), stages=3),
-            "w": Load.of(w, {"n": 64, "k": 64}, held, stages=3),
-            "s": Load.of(s, {"n": 64}, held.onto("n"), stages=stages),
-        }
-
-        def step(_, tiles, sums):
-            return mma.contract(
-                tiles["a"], tiles["w"].read(held).to(f16) * tiles["s"].to(f16), sums
-            )
-
-        def multiply(pipe):
-            with pipe.open({"a": a, "w": w, "s": lambda at: s.select(k=at)}, over="k") as k_loop:
-                sums = k_loop.each(step, mma.zeros())
-            pipe.store(TensorView(c, f32, {"m": 64, "n": 64}, {"m": 64, "n": 1}, near=True), sums)
-
-        Pipeline(target, mma.threads, loads).run(multiply)
-    kernel, random = rocke.compile_kernel(builder.kernel, target), np.random.default_rng(0)
-    assert min(vm_waits(main_loop(kernel.binary))) > 0
-    x, weights = (random.integers(-8, 8, (64, depth)).astype(dtype) for dtype in ("f2", "i1"))
-    scales = random.integers(1, 3, (7, 64)).astype("f4")
-    kernel.launch(1, x, weights, scales, out := np.zeros((64, 64), "f4"), depth)
-    np.testing.assert_array_equal(out, x.astype("f4") @ (weights * scales.T.repeat(64, 1)).T)
 
 
 @pytest.mark.parametrize("workgroups", [None, 5])
