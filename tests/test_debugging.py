@@ -15,6 +15,7 @@ import rocke
 from rocke._cli.main import main
 from rocke._compile._kernels import _kernels
 from rocke._compile._spec_cache import Lowered
+from rocke.dsl import grid
 from rocke.family import Config, In, Out, Signature, choice, family, hooks
 from rocke.ir import Location, bf16, f32, global_ptr, i32, parse, serialize, u8
 from rocke.lang import KernelBuilder, block_id, const, loop, thread_id, vector, when, while_loop
@@ -197,10 +198,11 @@ class Tiling(Config):
 copying = family("copying", Copy, Tiling)
 
 
-@copying.kernel(tile=lambda config: {"col": config.width}, threads=64)
-def kernel(t, config):
-    debug_print("size", t.size.col)
-    t.y.store(t.x.load())
+@copying.kernel
+def kernel(x, y, col, *, width):
+    i = grid(col=width)
+    print("size", col)
+    y[i] = x[i]
 
 
 @copying.candidate
@@ -298,7 +300,7 @@ def test_a_familys_kernel_is_dumped_though_it_is_cached(installed, tmp_path, mon
     rocke.dispatch(Copy(col=5, arch="gfx950")).compile()
     monkeypatch.setenv("ROCKE_DUMP_IR", str(tmp_path))
     rocke.dispatch(Copy(col=5, arch="gfx950")).compile()
-    assert len(list(tmp_path.glob("copying*/*"))) == 6
+    assert len(list(tmp_path.glob("copying*/*"))) == 7
 
     command = ["compile", "copying", "--col", "5", "--arch", "gfx950", "--emit", "stages"]
     names = re.findall("===== (.*) =====", CliRunner().invoke(main, command).output)

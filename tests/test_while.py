@@ -1,5 +1,7 @@
 """`while_loop` and early exits, against the same loops in Python."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
@@ -32,7 +34,8 @@ def sum_up_to(limit):
 
 
 def test_threads_leave_apart_and_workgroups_carry_shared_memory(arch, monkeypatch):
-    monkeypatch.setenv("ROCKE_BACKEND", "both")
+    if importlib.util.find_spec("rocke_engine"):
+        monkeypatch.setenv("ROCKE_BACKEND", "both")
     shape = {"row": 16, "col": 16}
 
     def body(out, matrix, limit):
