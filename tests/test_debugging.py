@@ -304,4 +304,4 @@ def test_a_familys_kernel_is_dumped_though_it_is_cached(installed, tmp_path, mon
 
     command = ["compile", "copying", "--col", "5", "--arch", "gfx950", "--emit", "stages"]
     names = re.findall("===== (.*) =====", CliRunner().invoke(main, command).output)
-    assert names == ["traced", "ordered", "waits", "simplified", "llvm", "assembly"]
+    assert names == ["tiles", "traced", "ordered", "waits", "simplified", "llvm", "assembly"]
