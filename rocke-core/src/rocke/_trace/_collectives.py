@@ -61,7 +61,7 @@ def filled(node: Node, axes: Sequence[str], value: float) -> Node:
     """With `value` past its edges along those axes."""
     cutting = [edge for edge in node.edges if edge.axes.intersection(axes)]
     mask = inside(edge for edge in cutting if value != 0 or not _is_zero_past(node, edge))
-    return select(mask, node, value) if mask else node
+    return select(mask, node, as_node(value, node.dtype)) if mask else node
 
 
 def _is_zero_past(node: Node, edge: Affine) -> bool:
@@ -228,6 +228,12 @@ def top_k(node: Node, axis: str, into: str, size: int, edges: Sequence[Affine]) 
     more = [substituted(edge, into, along(into, most)) for edge in edges]
     more.append(Affine.of(size) - along(into, most))
     return [with_edges(x, (*x.edges, *more)) for x in (rename(y, {axis: into}) for y in results)]
+
+
+def shortened(node: Node, axis: str, size: int) -> Node:
+    """Its first elements along the axis, in a tile of just so many."""
+    edges = [substituted(edge, axis, along(axis, size)) for edge in node.edges]
+    return with_edges(take(node, axis, graph().coordinates(axis, size)), edges)
 
 
 def bitcast(node: Node, dtype: DType) -> Node:

@@ -16,12 +16,12 @@ from rocke._errors import SpecError
 from rocke._trace import _debug, _nodes
 from rocke._trace._axes import Steps, traced_range
 from rocke._trace._collectives import Kind
-from rocke._trace._elementwise import inside, select
+from rocke._trace._elementwise import convert, inside, node_of, select
 from rocke._trace._graph import graph
 from rocke._trace._nodes import Affine, Counter, Node, Variable
 from rocke._trace._tile import Missing, Tile
 from rocke._trace._variables import Path, Snapshot, assign, fitted, is_same, joint_kind
-from rocke.ir import i1, i32
+from rocke.ir import i1, i32, i64
 from rocke.lang import maximum, minimum, where
 from rocke.lang._tracer import fail, here
 
@@ -141,7 +141,20 @@ class Branch(_Statement):
         for arm, value in zip(self._node.arms, values, strict=True):
             with graph().inside(arm):
                 variable.operands += (fitted(value, kind),)
+        variable.edges = tuple(self._edge(edge, variable.operands) for edge in variable.edges)
         return Tile(variable)
+
+    def _edge(self, edge: Affine, values: Sequence[Node]) -> Affine:
+        """An edge of one arm's value cuts only if that arm ran, unless an axis ends there."""
+        if edge.scalar in graph().ends or all(edge in value.edges for value in values):
+            return edge
+        places, dtype = edge - edge.scalar, i64 if edge.is_wide else i32
+        room = _variable(self._node, (dtype, {}, ()))
+        for arm, value in zip(self._node.arms, values, strict=True):
+            with graph().inside(arm):
+                form = edge.scalar if edge in value.edges else Affine.of(1) - places.least
+                room.operands += (convert(node_of(form), dtype),)
+        return Affine.of(room) + places
 
 
 def _changes(old: Mapping[Path, Any], new: Mapping[Path, Any]) -> dict[Path, Kind] | None:

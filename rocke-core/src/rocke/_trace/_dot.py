@@ -19,6 +19,8 @@ from rocke.target import MmaAtom, SharedMmaAtom
 
 _LEAST = 16
 """The matrix instructions take multiples of this along each axis."""
+_EXACT_TERMS = 1024
+"""fp32 holds any sum of so many products of two i8."""
 
 
 def format_of(dtype: DType) -> str:
@@ -65,7 +67,11 @@ def dot(
             return True
         formats = sorted(map(format_of, (x.dtype, y.dtype)))
         atoms = (each for each in graph().target.mma_atoms if sorted(each.formats) == formats)
-        return any(shape[axis] % each.shape[2] == 0 for each in atoms)
+        rows, columns = (extent for name, extent in shape.items() if name != axis)
+        return any(
+            shape[axis] % k == 0 and (rows % m == columns % n == 0 or rows % n == columns % m == 0)
+            for m, n, k in (each.shape for each in atoms)
+        )
 
     def product(x: Node, y: Node) -> Tile:
         edges = joint_edges([x, y])
@@ -81,7 +87,9 @@ def dot(
 
     if fits and are_bytes and not has_atom(first, second):
         first, second = convert(first, f16), convert(second, f16)
-    if fits and first.dtype == f32:
+    if fits and first.dtype == i8 and shape[axis] <= _EXACT_TERMS and not has_atom(first, second):
+        return dot(a.to(f16), b.to(f16), axis, atom=atom, waves=waves).to(i32)
+    if fits and first.dtype == f32 and has_atom(*(convert(x, bf16) for x in (first, second))):
         return _in_pieces(Tile(first), Tile(second), product)
     if fits and (are_bytes or first.dtype in (f16, bf16, i8)) and has_atom(first, second):
         return product(first, second)

@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from attrs import evolve
+
 from rocke import lang
 from rocke._errors import IRError
 from rocke._trace._graph import graph
@@ -26,6 +28,7 @@ from rocke.ir import Scalar, Vector, bf16, f16, f32, i1, i32, i64
 from rocke.lang import Value
 from rocke.lang._lifting import NUMBERS_AS
 from rocke.lang._tracer import ACTIVE, Tracer, fail
+from rocke.lang._value import unify
 from rocke.target import Target
 
 Operand = Node | float
@@ -127,7 +130,7 @@ def convert(node: Node, dtype: DType) -> Node:
         function(vector(source))
     result = mapped("convert", function, dtype, node)
     if (source, dtype) == (i32, i64):
-        result.affine = Affine.of(node)
+        result.affine = evolve(Affine.of(node), is_wide=True)
     elif isinstance(source, Scalar) and source.bits < 32 and dtype in (i32, i64):
         result.is_natural = source.is_unsigned or source == i1
     return result
@@ -180,6 +183,8 @@ def _applied(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     name = name if function is getattr(operator, name, None) else f"{name}()"
     if name in ("floordiv", "mod") and widened(nodes[0].dtype).kind == "int":
         function = functools.partial(_divide, function, all(map(_is_natural, operands)))
+    elif name in ("lshift", "rshift") and not _is_small(operands[1], widened(nodes[0].dtype).bits):
+        function = functools.partial(_shift, function)
 
     def bound(*values: Value) -> Any:
         rest = iter(values)
@@ -215,9 +220,26 @@ def _divide(function: Callable[..., Any], are_natural: bool, a: Any, b: Any) -> 
     """A divisor of 0 counts as 1, or a compiler could drop a later check of the result."""
     if isinstance(b, Value):
         b = b + (b == 0).to(b.dtype)
+    is_signed = not are_natural and not (a if isinstance(a, Value) else b).dtype.is_unsigned
+    if is_signed and (isinstance(b, Value) or b == -1):  # The least integer over -1 overflows.
+        a, b = unify(a, b)
+        result = function(a, _where(b == -1, 1, b))
+        return _where(b == -1, -result, result)
     if not are_natural or (isinstance(b, int) and b.bit_count() <= 1):
         return function(a, b)
     return lang.divmod_unsigned(a, b)[function is operator.mod]
+
+
+def _is_small(count: Operand, bits: int) -> bool:
+    return not isinstance(count, Node) and 0 <= count < bits
+
+
+def _shift(function: Callable[..., Any], a: Any, count: Any) -> Any:
+    """As in NumPy, a negative or large count shifts out every bit. LLVM would give poison."""
+    a, count = unify(a, count)
+    most = a.dtype.bits - 1
+    is_small = count & most == count
+    return _where(is_small, function(a, count & most), function(function(a, most), 1))
 
 
 def _describe(node: Node, function: Callable[..., Any], forms: Sequence[Affine]) -> None:
@@ -277,7 +299,8 @@ def node_of(form: Affine) -> Node:
     """A node with that value."""
     total: Operand = form.constant
     for term, times in form.ordered:
-        scaled = term if times == 1 else multiply(term, times)
+        own = convert(term, i64) if form.is_wide else term
+        scaled = own if times == 1 else multiply(own, times)
         total = scaled if isinstance(total, int) and not total else add(total, scaled)
     return as_node(total)
 

@@ -71,6 +71,7 @@ class Graph:
         wholes: For each axis that a tile or a cluster must cover, the shortest such.
         blocks: For each axis, the longest tile that the grid or a loop takes of it.
         positions: Where the grid's and the loops' tiles start, with the axis that each lies inside.
+        ends: For each range that its axis may cut, how far from its start that is.
     """
 
     def __init__(self, target: Target | None, sizes: Sizes) -> None:
@@ -84,6 +85,7 @@ class Graph:
         self.wholes: dict[str, int] = {}
         self.sweeps: dict[Node, Sweep] = {}
         self.positions: dict[Affine, str] = {}
+        self.ends: set[Affine] = set()
         self.blocks: dict[str, int] = {}
         self.unit_axes: set[str] = set()
         self.effects = 0

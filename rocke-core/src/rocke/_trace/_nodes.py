@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from attrs import Factory, define, field, frozen
+from attrs import Factory, define, evolve, field, frozen
 
 from rocke._trace._types import DType, Narrow
-from rocke.ir import Location, i1
+from rocke.ir import Location, i1, i64
 from rocke.layout import Layout
 
 Shape = Mapping[str, int]
@@ -36,27 +36,33 @@ class Block:
 
 @frozen
 class Affine:
-    """An integer, as a constant and multiples of nodes. It takes nothing to overflow."""
+    """An integer, as a constant and multiples of nodes. It takes nothing to overflow.
+
+    Attributes:
+        is_wide: It is computed in 64 bits, though its terms may have 32.
+    """
 
     terms: frozenset[tuple[Node, int]] = frozenset()
     constant: int = 0
+    is_wide: bool = field(default=False, eq=False)
 
     @classmethod
     def of(cls, operand: Node | int) -> Affine:
         if isinstance(operand, int):
             return cls(constant=operand)
-        return operand.affine or cls(frozenset([(operand, 1)]))
+        return operand.affine or cls(frozenset([(operand, 1)]), is_wide=operand.dtype == i64)
 
     def __add__(self, other: Affine | int) -> Affine:
         other = other if isinstance(other, Affine) else Affine.of(other)
         total = dict(self.terms)
         for node, times in other.terms:
             total[node] = total.get(node, 0) + times
-        return Affine(frozenset(x for x in total.items() if x[1]), self.constant + other.constant)
+        terms = frozenset(x for x in total.items() if x[1])
+        return Affine(terms, self.constant + other.constant, self.is_wide or other.is_wide)
 
     def __mul__(self, factor: int) -> Affine:
         terms = frozenset((node, times * factor) for node, times in self.terms if factor)
-        return Affine(terms, self.constant * factor)
+        return Affine(terms, self.constant * factor, self.is_wide)
 
     def __sub__(self, other: Affine | int) -> Affine:
         return self + other * -1
@@ -78,7 +84,7 @@ class Affine:
     @property
     def scalar(self) -> Affine:
         """Without the terms that have axes."""
-        return Affine(frozenset(x for x in self.terms if not x[0].shape), self.constant)
+        return evolve(self, terms=frozenset(x for x in self.terms if not x[0].shape))
 
     @property
     def least(self) -> Affine:

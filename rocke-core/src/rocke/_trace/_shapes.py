@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from rocke._errors import choices
 from rocke._trace._elementwise import floor_divide, node_of
@@ -37,8 +37,7 @@ def coarsened(edge: Affine, axis: str, size: int, group: int) -> Affine:
     """The edge for groups along `axis`, of which one exists if its first element does."""
     if edge.axes != {axis} or set(edge.tiles.values()) != {-1}:
         return substituted(edge, axis, along(axis, size // group) * group)
-    count = floor_divide(node_of(edge.scalar + (group - 1)), group)
-    return Affine.of(count) - along(axis, size // group)
+    return _ceil_divided(edge.scalar, group) - along(axis, size // group)
 
 
 def remapped(layout: Layout, shape: Shape, move: Callable[[Point], Mapping[str, int]]) -> Layout:
@@ -74,10 +73,10 @@ def _relabelled(
     forward: Callable[[Layout], Layout],
     backward: Callable[[Layout], Layout],
     rewrite: Callable[[Affine], Affine | None],
+    edges: Iterable[Affine] | None = None,
 ) -> Node:
-    edges = tuple(filter(None, map(rewrite, node.edges)))
-    if len(edges) < len(node.edges):
-        fail("the inner axis may end inside the tile, so it cannot be merged; use a whole one")
+    """`rewrite` puts a form of the old coordinates in the new, and by default the edges too."""
+    edges = tuple(filter(None, map(rewrite, node.edges)) if edges is None else edges)
     result = Relabel(
         operands=(node,), dtype=node.dtype, shape=shape, forward=forward, backward=backward
     )
@@ -121,18 +120,39 @@ def merge(node: Node, axis: str, inner: str) -> Node:
     if size.bit_count() != 1 or axis == inner:
         fail(f"the inner axis of a merge is another, of a power of two; {inner!r} has {size}")
     outer_term, inner_term = graph().coordinates(axis, count), graph().coordinates(inner, size)
+    position = along(axis, count * size)
+
+    def parts(form: Affine) -> tuple[int, int, Affine]:
+        outer, step = (form.tiles.get(term, 0) for term in (outer_term, inner_term))
+        return outer, step, form - Affine.of(outer_term) * outer - Affine.of(inner_term) * step
 
     def rewrite(form: Affine) -> Affine | None:
-        outer, step = (form.tiles.get(term, 0) for term in (outer_term, inner_term))
-        rest = form - Affine.of(outer_term) * outer - Affine.of(inner_term) * step
-        if outer == step * size:
-            return rest + along(axis, count * size) * step
-        if form in node.edges and (outer, step) == (-1, 0):
-            return rest * size - along(axis, count * size)
-        return None
+        outer, step, rest = parts(form)
+        if size == 1:
+            return rest + position * outer
+        return rest + position * step if count == 1 or outer == step * size else None
 
+    def moved(edge: Affine) -> Affine:
+        if same := rewrite(edge):
+            return same
+        outer, step, rest = parts(edge)
+        if step or any(times % outer for times in rest.tiles.values()):
+            fail(f"the tile may end early along {inner!r}, so that cannot be a merge's inner axis")
+        return _ceil_divided(rest, -outer) * size - position
+
+    # An edge that lies beyond another cuts nothing, and may not be one that can be merged.
+    edges = [x for x in node.edges if not any(x != y and (x - y).is_natural for y in node.edges)]
     back, there = (functools.partial(f, axis=axis, inner=inner, size=size) for f in _BOTH_WAYS)
-    return _relabelled(node, _merged_shape(node.shape, axis, inner, size), there, back, rewrite)
+    shape = _merged_shape(node.shape, axis, inner, size)
+    return _relabelled(node, shape, there, back, rewrite, map(moved, edges))
+
+
+def _ceil_divided(form: Affine, divisor: int) -> Affine:
+    """The divisor must divide the factors of its terms that have axes."""
+    if divisor == 1:
+        return form
+    count = Affine.of(floor_divide(node_of(form.scalar + (divisor - 1)), divisor))
+    return sum((Affine.of(term) * (n // divisor) for term, n in form.tiles.items()), count)
 
 
 _BOTH_WAYS = _split, _merged

@@ -132,7 +132,7 @@ class Elements:
         tensor, chosen = self._tensor, self._mask(mask)
         if tensor.groups:
             result = self._load_groups()
-            result = select(chosen, result, 0) if chosen else result
+            result = select(chosen, result, graph().constant(0, result.dtype)) if chosen else result
         else:
             result = graph().add(Load(dtype=tensor.dtype, **self._fields(chosen)))
         if isinstance(fill, Tile) or fill != 0:

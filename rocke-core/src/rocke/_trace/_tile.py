@@ -23,7 +23,7 @@ from rocke._trace._elementwise import (
 from rocke._trace._graph import graph
 from rocke._trace._nodes import Affine, Node, Stated
 from rocke._trace._types import DType, Narrow, as_dtype, widened
-from rocke.ir import f32, i1, i32, i64
+from rocke.ir import f32, i1, i8, i32, i64
 from rocke.lang import Value
 from rocke.lang._lifting import Liftable
 from rocke.lang._tracer import fail
@@ -133,6 +133,9 @@ class Tile(Liftable):
     def encoded(self, name: str, to_bytes: Callable[[Any], Any]) -> Tile:
         stored: Tile = to_bytes(self)
         return stored.bitcast(name) if isinstance(as_dtype(name), Narrow) else stored
+
+    def as_stored(self) -> Tile:
+        return self.bitcast(i8) if isinstance(self.dtype, Narrow) else self
 
     @property
     def dtype(self) -> DType:
@@ -277,8 +280,14 @@ class Tile(Liftable):
         name, own = axis_name(axis), node(self)
         if isinstance(k, Range) and not Affine.of(node(k.start)).multiple and k.size > 1:
             values, places = collectives.top_k(own, name, k.name, k.size, k.node.edges)
+            if k.size < values.shape[k.name]:
+                values, places = (
+                    collectives.shortened(x, k.name, k.size) for x in (values, places)
+                )
         elif isinstance(k, Range) and k.size == 1:
-            return self.max(name).to(widened(self.dtype)), self.argmax(name)
+            place = self.argmax(name)
+            best = self.take(name, place) if name in own.shape else self
+            return best.to(widened(self.dtype)), place
         elif type(k) is int and k > 0:
             values, places = collectives.top_k(own, name, name, k, ())
         else:
@@ -347,6 +356,7 @@ class Range(Tile):
             graph().unit_axes.add(name)
         indices = add(start, graph().coordinates(name, size)) if size > 1 else add(start, 0)
         super().__init__(with_edges(indices, (Affine.of(x) - Affine.of(indices) for x in ends)))
+        graph().ends.update(edge.scalar for edge in self.node.edges)
 
     @property
     def stop(self) -> Tile:

@@ -87,6 +87,10 @@ def promoted(dtypes: Iterable[DType], numbers: Iterable[float] = ()) -> Scalar:
     for number in numbers:
         if common.kind == "int" and not _fits(number, common):
             common = _wider(common, type_of_number(number))
+        if common.kind == "int" and not _fits(number, common):
+            if common.bits == 64 or not _fits(number, i64):
+                fail(f"{number} does not fit in {common}; convert the other operand with .to()")
+            common = i64
     return common
 
 

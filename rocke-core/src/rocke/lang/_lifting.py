@@ -26,6 +26,10 @@ class Liftable:
         """`encode(self, name)`. A kind of tile that has a type for `name` gives one of that."""
         return to_bytes(self)
 
+    def as_stored(self) -> Any:
+        """What `decode` works on: the bytes, if this kind of tile has a type that hides them."""
+        return self
+
 
 NUMBERS_AS: ContextVar[type[Liftable] | None] = ContextVar("rocke_numbers_as", default=None)
 """The kind of tile that a function of Python numbers alone gives, if any."""

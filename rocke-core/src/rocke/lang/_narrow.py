@@ -39,6 +39,8 @@ def decode(stored: Stored, dtype: object, to: Scalar = f32) -> Stored:
     if packed := packed_name(dtype):
         return cast(Stored, unpack(_no_tile(stored, packed), packed, to))
     lifted = elementwise(functools.partial(_decode, name=dtype_name(dtype), to=to))
+    if isinstance(stored, Liftable):
+        return cast(Stored, lifted(stored.as_stored()))
     return cast(Stored, lifted(stored))
 
 

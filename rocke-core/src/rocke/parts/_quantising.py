@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, TypeVar, cast
 
-from rocke._dtypes import FLOAT4_PAIRS, FLOAT8, dtype_name
+from rocke._dtypes import FLOAT4_PAIRS, FLOAT8, POWERS_OF_TWO, dtype_name
 from rocke.ir import Scalar, f32, i8, i32, u8
 from rocke.ir._types import with_element
 from rocke.lang import (
@@ -21,6 +21,7 @@ from rocke.lang import (
     rint,
     where,
 )
+from rocke.lang._lifting import Liftable
 from rocke.lang._packed import packed_name
 from rocke.lang._tracer import fail
 from rocke.parts._operands import as_f32
@@ -62,7 +63,7 @@ def mx_scale(amax: Numbers, dtype: object, *, round_up: bool = False) -> Numbers
 
     By OCP's rule it is `2**floor(log2(amax))` over the type's largest power of two, so the greatest
     elements may be clamped. With `round_up` it is the least power of two with which none is. It is
-    NaN if `amax` is not finite.
+    NaN if `amax` is not finite. A tile of `rocke.dsl` gives one of e8m0, which acts as that number.
     """
     fraction, exponent = math.frexp(largest(dtype))
     carry = (1 << 24) - 1 - int(fraction * 2**24) if round_up else 0
@@ -72,7 +73,9 @@ def mx_scale(amax: Numbers, dtype: object, *, round_up: bool = False) -> Numbers
         code = maximum((bits + carry >> 23) - (exponent - 1), 0)
         return where(bits < 0x7F800000, code, 0xFF).to(i8)
 
-    result: Numbers = elementwise(byte)(as_f32(amax))
+    size, lifted = as_f32(amax), elementwise(byte)
+    is_tile = isinstance(size, Liftable)
+    result: Numbers = size.encoded(POWERS_OF_TWO, lifted) if is_tile else lifted(size)
     return result
 
 
