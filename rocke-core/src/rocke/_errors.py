@@ -32,6 +32,10 @@ class IRError(RockeError):
     """A kernel is ill-formed: found while building, parsing or verifying it."""
 
 
+class CapacityError(IRError):
+    """A kernel needs more shared memory than its target has."""
+
+
 class CheckError(RockeError):
     """`Kernel.check` found a wrong result or a fault. `report` has all that it found."""
 

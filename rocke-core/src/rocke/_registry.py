@@ -8,6 +8,7 @@ import inspect
 import logging
 import os
 import runpy
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -71,21 +72,34 @@ class Plugin:
 
 
 def installed_sources() -> list[Source]:
+    return [*_entry_point_sources(), *_table_sources(), *_own_sources()]
+
+
+def _own_sources() -> list[Source]:
     for path in filter(None, os.environ.get("ROCKE_KERNELS", "").split(os.pathsep)):
         _run_kernels(Path(path).expanduser().resolve())
-    return [*_entry_point_sources(), *_table_sources(), *_own.values()]
+    return list(_own.values())
 
 
 _own: dict[str, Source] = {}
 """The families that this program has made, by name."""
 
+_run_files: set[Path] = set()
 
-@functools.cache
+
 def _run_kernels(path: Path) -> None:
-    """Runs a file, for the families that it makes."""
+    """Runs a file once, for the families that it makes. It may import the files beside it."""
+    if path in _run_files:
+        return
     if not path.is_file():
         raise ArgumentError(f"ROCKE_KERNELS names {str(path)!r}, which is no file")
-    runpy.run_path(str(path), run_name=path.stem)
+    _run_files.add(path)
+    sys.path.append(str(path.parent))
+    try:
+        runpy.run_path(str(path), run_name=path.stem)
+    except BaseException:
+        _run_files.remove(path)
+        raise
 
 
 def add_own_family(name: str, plugin: object) -> None:
@@ -95,6 +109,7 @@ def add_own_family(name: str, plugin: object) -> None:
         _own[name] = Source(f"this program's {name}", lambda: plugin)
         if _installed in _stack:
             _stack[_stack.index(_installed)] = _installed = Registry(installed_sources())
+            _installed.require_own(name)
 
 
 def _entry_point_sources() -> list[Source]:
@@ -108,7 +123,8 @@ def signatures() -> dict[str, Any]:
 
     A module may call it as it is imported, since a later change to `ROCKE_TUNING` still counts.
     """
-    families = (_stack[-1] if _stack else Registry(_entry_point_sources())).all("families")
+    known = _stack[-1] if _stack else Registry([*_entry_point_sources(), *_own_sources()])
+    families = known.all("families")
     return {family.name: family.signature for family in families if family.signature}
 
 
@@ -213,6 +229,7 @@ class Registry:
 
     def __init__(self, sources: Iterable[Source]) -> None:
         self.plugins = [_collect(s) for s in sorted(sources, key=lambda s: s.name)]
+        self._refused: dict[str, str] = {}
         for own in [plugin for plugin in self.plugins if plugin.source in _own.values()]:
             self._yield_to_installed(own)
         self._items: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
@@ -237,14 +254,20 @@ class Registry:
         ]
         for name, family in own.declared.get("families", {}).items():
             if taken := next((each[name] for each in others if name in each), None):
-                error = f"an installed family is called {name!r}; pass family() another `name`"
-                replacement = [] if taken is family else [Plugin(own.source, {}, error)]
-                self.plugins = [*(x for x in self.plugins if x is not own), *replacement]
+                self.plugins = [plugin for plugin in self.plugins if plugin is not own]
+                if taken is not family:
+                    reason = f"an installed family is called {name!r}; pass family() another `name`"
+                    self._refused[name] = reason
+
+    def require_own(self, family: str) -> None:
+        """Raises if this program's family of that name lost it to an installed one."""
+        if family in self._refused:
+            raise PluginError(self._refused[family])
 
     @property
     def problems(self) -> list[str]:
         broken = [f"{p.distribution} is not in use: {p.error}" for p in self.plugins if p.error]
-        return broken + list(self._clashes.values())
+        return [*broken, *self._clashes.values(), *self._refused.values()]
 
     def owner(self, kind: str, name: str) -> str:
         """The distribution that declares it."""
@@ -292,7 +315,10 @@ def registry() -> Registry:
     with no_fork(), _lock:
         if not _stack:
             if _loading:
-                raise PluginError("a plugin asked for the registry while it was being loaded")
+                raise PluginError(
+                    "a plugin asked for the registry while it was being loaded; there, and in "
+                    'ROCKE_KERNELS, call and check kernels under `if __name__ == "__main__":`'
+                )
             _loading = True
             try:
                 _stack.append(_installed := Registry(installed_sources()))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from rocke._errors import (
     ArgumentError,
+    CapacityError,
     CompileError,
     IRError,
     PluginError,
@@ -112,7 +113,7 @@ def require_fit(kernel: KernelDef, target: Target) -> KernelDef:
     if kernel.threads > target.max_threads:
         raise IRError(f"{kernel.threads} threads > {target.max_threads} cap on {target.name}")
     if kernel.shared_bytes > target.shared_bytes:
-        raise IRError(
+        raise CapacityError(
             f"LDS budget {kernel.shared_bytes} > {target.shared_bytes} cap on {target.name}; "
             "use a smaller tile or fewer stages"
         )

@@ -1,264 +1,193 @@
-"""Checks a kernel against its reference on many archs, and reports what each makes of it."""
+"""Runs a kernel's cases on many archs, and compares the results with its reference."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
-from rocke._errors import ArgumentError, CheckError, RockeError
-from rocke._kernel._tuning import Constants, legal_plans
+from rocke._errors import ArgumentError, CheckError, RockeError, SpecError
+from rocke._kernel._calls import Caller
+from rocke._kernel._cases import Cases
+from rocke._kernel._report import Report, Row
 from rocke._runtime._comparison import run_plan
-from rocke._runtime._devices import emulate, get_target, is_emulated, matching_gpu, targets
+from rocke._runtime._devices import emulate, get_target, is_emulated, is_on_gpu, targets
 from rocke._runtime._plan import Arguments, Plan
-from rocke._trace._graph import Graph
-from rocke._trace._nodes import Access, Map, Store, ancestors, inputs_of
-from rocke._trace._types import Narrow
-from rocke.family import Signature, Size
-from rocke.family._reference import conformance_of
-from rocke.ir import bf16, f16
-from rocke.plugin import Family
+from rocke.expr import evaluate
+from rocke.family import ALIGNMENT, Signature, Size
+from rocke.plugin import Array, Conformance, Expected, numpy_dtype
 from rocke.target import Target
 
 _Inputs = Mapping[str, Any]
-_EPSILONS = {f16: 2.0**-10, bf16: 2.0**-7}
-_SHORT_SIZES, _LONG_SIZES = (1, 3, 2), (37, 96, 64)
+
+_OLD_BYTE, _GUARD_BYTES = 0x7F, 256
+"""What lies round each array, and in each output at first, is huge or NaN in any type."""
 
 
-def targets_named(archs: str | Sequence[str]) -> list[Target]:
-    if archs == "all":
-        return list(targets().values())
-    return list(map(get_target, archs.split(",") if isinstance(archs, str) else archs))
-
-
-def _looked_up(graph: Graph) -> set[str]:
-    """The axes that are gathered, or whose index comes from memory."""
-    accesses = [node for node in graph.body.walk() if isinstance(node, Access)]
-    starts = (item for access in accesses for item in access.starts.items())
-    loaded = {x for x, start in starts if any(isinstance(y, Access) for y in ancestors(start))}
-    return loaded.union(*(access.gathers for access in accesses))
-
-
-def sizes_for(
-    signature: type[Signature], outline: Sequence[Graph], given: Mapping[str, Any]
-) -> dict[str, Sequence[Any]]:
-    """Three sizes for each axis: an odd one, one that cuts a tile, and one that fills two."""
-    sizes = {name: each if isinstance(each, Sequence) else [each] for name, each in given.items()}
-    groups = {
-        x: y for tensor in signature.declared.tensors.values() for x, y in tensor.groups.items()
-    }
-    for name, field in signature.declared.fields.items():
-        if not isinstance(field, Size) or name in sizes or (field.is_option and field.default):
-            continue
-        axis, group = groups.get(name, (name, 1))
-        block = max((graph.blocks.get(axis, 0) for graph in outline), default=0)
-        most = min(
-            (x.wholes[axis] for x in outline if axis in x.wholes and axis not in x.sizes.blocks),
-            default=0,
-        )
-        if most:
-            own = (most // 2 | 1, most - most // 4, most)
-        elif block > 1:
-            own = (
-                block + block // 2 | 1,
-                2 * block + max(min(16, block // 2), block // 4),
-                2 * block,
-            )
-        else:
-            is_long = any(axis in graph.wholes or name in _looked_up(graph) for graph in outline)
-            own = _LONG_SIZES if is_long else _SHORT_SIZES
-        sizes[name] = [max(size // group, 1) for size in own]
-    return sizes
-
-
-def tolerance_for(outline: Sequence[Graph]) -> float:
-    """The rounding error of the narrowest float that is computed, and is used before any store."""
-    nodes = [node for graph in outline for node in graph.body.walk()]
-    used = {x for node in nodes if not isinstance(node, Store) for x in inputs_of(node)}
-    errors = [0.0]
-    for node in (x for x in nodes if isinstance(x, Map) and x in used and x.name != "copy"):
-        is_exact = node.name in ("where", "bitcast") or any(
-            isinstance(x.dtype, Narrow) for x in node.operands
-        )
-        errors.append(0 if is_exact else _EPSILONS.get(node.dtype, 0))  # type: ignore[arg-type]
-    return max(errors)
-
-
-@frozen(kw_only=True)
-class Row:
-    """One case on one arch. What was not found out there is None.
-
-    Attributes:
-        case: The sizes, the types and any tuned constants.
-        where: "emulated", "on the GPU", or "compiled" if nothing here runs the arch.
-        error: The largest error, as a share of its tolerance.
-        failure: What was wrong, if anything.
-        conflicts: The cycles that bank conflicts cost.
+@frozen
+class _Case:
+    """Attributes:
+    lie: How its arrays are laid out: "dense", "sliced", "transposed", or "" for as they are.
     """
 
-    arch: str
-    case: str
-    where: str = "compiled"
-    error: float | None = None
-    failure: str | None = None
-    registers: int | None = None
-    spills: int | None = None
-    lds_bytes: int | None = None
-    conflicts: int | None = None
+    inputs: _Inputs
+    expect: Callable[[], Sequence[Expected]]
+    lie: str
+
+    def fresh_inputs(self) -> dict[str, Any]:
+        relay = functools.partial(_relaid, lie=self.lie) if self.lie else _copied
+        return {x: relay(y) if isinstance(y, np.ndarray) else y for x, y in self.inputs.items()}
 
 
-@frozen(repr=False)
-class Report:
-    """What `Kernel.check` found. As text, it is a table."""
-
-    name: str
-    rows: Sequence[Row]
-
-    def __repr__(self) -> str:
-        table = [("arch", "case", "result", "error", "registers", "spills", "LDS", "conflicts")]
-        for row in self.rows:
-            result = (
-                "FAILED"
-                if row.failure
-                else row.where
-                if row.error is None
-                else f"right, {row.where}"
-            )
-            counts = row.error, row.registers, row.spills, row.lds_bytes, row.conflicts
-            texts = (
-                "-" if x is None else f"{x:.2f}" if isinstance(x, float) else str(x) for x in counts
-            )
-            table.append((row.arch, row.case, result, *texts))  # type: ignore[arg-type]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-        failures = {row.failure: row for row in reversed(self.rows) if row.failure}
-        notes = [f"{x.arch}, {x.case}: {x.failure}" for x in reversed(failures.values())]
-        return "\n".join(
-            [f"{self.name}, with each error as a share of its tolerance:", *lines, *notes]
-        )
+def _guarded(array: Array, strides: Sequence[int], skew: int = 0) -> Array:
+    """A copy with those strides, so many bytes past an aligned address, among old bytes."""
+    spans = [max(size - 1, 0) * stride for size, stride in zip(array.shape, strides, strict=True)]
+    memory = np.full(sum(map(abs, spans)) + 3 * _GUARD_BYTES, _OLD_BYTE, np.uint8)
+    start = _GUARD_BYTES - sum(span for span in spans if span < 0)
+    start += (skew - memory.ctypes.data - start) % ALIGNMENT
+    copy = np.ndarray(array.shape, array.dtype, memory, start, strides)
+    copy[...] = array
+    return copy
 
 
-class Suite:
-    """One kernel's cases, with the arguments of `Kernel.check`."""
+def _copied(array: Array) -> Array:
+    return _guarded(array, array.strides, array.ctypes.data % ALIGNMENT)
 
-    def __init__(
-        self,
-        family: Family,
-        outline: Sequence[Graph],
-        reference: Callable[..., Any],
-        given: _Inputs,
-        sizes: Mapping[str, Any],
-        ulps: float,
-        tolerance: float | None,
-    ) -> None:
-        self._family, self._given, signature = family, given, family.signature
-        tolerance = tolerance_for(outline) if tolerance is None else tolerance
-        self._has_arrays = any(name in signature.declared.tensors for name in given)
-        values: dict[str, Sequence[Any]]
-        if self._has_arrays:
-            if sizes:
-                raise ArgumentError("pass arrays or `sizes`, but not both")
-            if not all(
-                isinstance(y, np.ndarray | None)
-                for x, y in given.items()
-                if x in signature.declared.tensors
-            ):
-                raise ArgumentError("check() takes NumPy arrays, which it can run on any arch")
-            stated = self._request(given, get_target()).stated
-            values = {
-                x: [stated[x]]
-                for x, field in signature.declared.fields.items()
-                if not field.is_hidden
-            }
+
+def _relaid(array: Array, lie: str) -> Array:
+    order = list(range(array.ndim))[::-1]
+    order[:2] = order[:2][:: -1 if lie == "transposed" else 1]
+    strides, step = [0] * array.ndim, array.itemsize
+    for axis in order:
+        strides[axis], step = step, step * array.shape[axis] + ALIGNMENT * (lie == "sliced")
+    return _guarded(array, strides)
+
+
+def _old_outputs(request: Signature) -> Iterator[tuple[str, Array]]:
+    facts = request.facts()
+    for keyword, tensor in request.declared.keywords.items():
+        if tensor.is_output and not tensor.is_partial and evaluate(tensor.is_given, facts):
+            shape = [evaluate(tensor.size(axis), facts) for axis in tensor.axes]
+            dtype = numpy_dtype(evaluate(tensor.dtype, facts))
+            old = np.full(math.prod(shape) * dtype.itemsize, _OLD_BYTE, np.uint8)
+            yield keyword, old.view(dtype).reshape(shape)
+
+
+def _random_cases(conformance: Conformance, target: Target) -> Iterator[_Case]:
+    """The second, which cuts its tiles, comes again with its arrays laid out otherwise."""
+    requests = [case.request for case in conformance.cases(target)]
+    if not requests:
+        raise ArgumentError("there is no case to check; pass `sizes` that the kernel allows")
+    for number, request in enumerate(map(_as_signature, requests)):
+        inputs = conformance.inputs(request, np.random.default_rng(number))
+        expect = functools.cache(functools.partial(conformance.expect, request, inputs))
+        options = {name: getattr(request, name) for name in request.declared.options}
+        arguments = {**inputs, **dict(_old_outputs(request)), **options}
+        yield _Case(arguments, expect, "dense")
+        has_rows = any(np.ndim(each) > 1 for each in arguments.values())
+        if has_rows and number == min(1, len(requests) - 1):
+            yield from (_Case(arguments, expect, lie) for lie in ("sliced", "transposed"))
+
+
+def _as_signature(request: Any) -> Signature:
+    assert isinstance(request, Signature)
+    return request
+
+
+def _request(caller: Caller, inputs: _Inputs, target: Target) -> Signature:
+    named = Arguments.of(caller.family, (), inputs, None, None).named
+    return _as_signature(next(iter(caller.family.bind(None, target.name, **named))).request)
+
+
+def _cases(
+    caller: Caller, cases: Cases, given: _Inputs, sizes: Mapping[str, Any], target: Target
+) -> list[_Case]:
+    declared = caller.builder.signature.declared
+    arrays = [y for x, y in given.items() if x in declared.keywords and y is not None]
+    if not arrays:
+        scalars = {x: y for x, y in given.items() if x not in declared.keywords}
+        return list(_random_cases(cases.conformance({**sizes, **scalars}), target))
+    if sizes:
+        raise ArgumentError("pass arrays or `sizes`, but not both")
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        raise ArgumentError("check() takes NumPy arrays, which it can run on any arch")
+    request = _request(caller, given, target)
+    own = {x: [getattr(request, x)] for x, y in declared.fields.items() if not y.is_hidden}
+    expect = functools.partial(cases.conformance(own).expect, request, given)
+    return [_Case(given, functools.cache(expect), "")]
+
+
+def _run(plan: Plan, case: _Case, label: str) -> Row:
+    used, target = plan.kernels[-1].resources, plan.target
+    row = Row(
+        arch=target.name,
+        case=label,
+        registers=used.vector_registers,
+        spills=used.spills,
+        lds_bytes=used.lds_bytes,
+    )
+    if not (is_emulated(target) or is_on_gpu(target)):
+        return row
+    inputs, expected = case.fresh_inputs(), case.expect()
+    tensors = _as_signature(plan.request).declared.keywords.items()
+    names = [
+        x for x, y in tensors if y.is_output and (not y.is_optional or inputs.get(x) is not None)
+    ]
+    with emulate(check=True) if is_emulated(target) else contextlib.nullcontext() as emulation:
+        try:
+            _, error, failure = run_plan(plan, inputs, expected, names)
+        except RockeError as fault:
+            error, failure = math.inf, str(fault)
+    conflicts = emulation.counters["lds_bank_conflicts"] if emulation else None
+    where = "emulated" if emulation else "on the GPU"
+    return evolve(row, where=where, error=error, failure=failure, conflicts=conflicts)
+
+
+def _rows(caller: Caller, case: _Case, target: Target, is_each: bool) -> list[Row]:
+    """A kernel may decline transposed arrays, and a choice may be illegal, but not all of them."""
+    request, options, rows = _request(caller, case.fresh_inputs(), target), caller.options, []
+    fields = request.declared.fields.items()
+    shown = {
+        x: getattr(request, x) for x, y in fields if isinstance(y, Size) or y.kind in (str, bool)
+    }
+    tuned = [name for name in options[0] if len({repr(each[name]) for each in options}) > 1]
+    for constants in options:
+        stated = shown | {name: constants[name] for name in tuned}
+        words = [f"{name}={value}" for name, value in stated.items() if value not in ("", None)]
+        label = " ".join(words + [case.lie] * (case.lie not in ("", "dense")))
+        try:
+            plan = caller.plan(request, target, constants)
+        except SpecError as error:
+            rows.append(Row(arch=target.name, case=label, where="declined", refusal=str(error)))
         else:
-            values = {**sizes_for(signature, outline, sizes), **{x: [y] for x, y in given.items()}}
-        for name, field in signature.declared.fields.items():
-            if field.default is None and name not in values:
-                raise ArgumentError(f"{name} has no default; pass it to check()")
-        self._conformance = conformance_of(signature, reference, values, ulps, tolerance)
-
-    def _request(self, inputs: _Inputs, target: Target) -> Any:
-        named = Arguments.of(self._family, (), inputs, None, None).named
-        return next(iter(self._family.bind(None, target.name, **named))).request
-
-    def _cases(self, target: Target) -> Iterator[tuple[Any, _Inputs]]:
-        if self._has_arrays:
-            arrays = {x: y for x, y in self._given.items() if isinstance(y, np.ndarray)}
-            outputs = (x for x, y in self._family.signature.declared.tensors.items() if y.is_output)
-            inputs = {**self._given, **{x: arrays[x].copy("K") for x in outputs if x in arrays}}
-            yield self._request(inputs, target), inputs
-            return
-        for number, case in enumerate(self._conformance.cases(target)):
-            yield (
-                case.request,
-                self._conformance.inputs(case.request, np.random.default_rng(number)),
-            )
-
-    def run(
-        self,
-        archs: Sequence[Target],
-        options: Sequence[Constants],
-        plan_of: Callable[..., Plan],
-        *,
-        is_each: bool,
-    ) -> Report:
-        rows, tuned = (
-            [],
-            [x for x in options[0] if len({repr(each.get(x)) for each in options}) > 1],
-        )
-        for target in archs:
-            for request, inputs in self._cases(target):
-                stated = {
-                    x: y for x, y in request.stated.items() if x in self._shown and y is not None
-                }
-                plans = legal_plans(
-                    options, functools.partial(plan_of, self._family, request, target)
-                )
-                try:
-                    for constants, plan in itertools.islice(plans, None if is_each else 1):
-                        case = stated | {name: constants.get(name) for name in tuned}
-                        rows.append(self._row(plan, inputs, _text(case)))
-                except ArgumentError as error:
-                    rows.append(Row(arch=target.name, case=_text(stated), failure=str(error)))
-        if not rows:
-            raise ArgumentError("there is no case to check; pass `sizes` that the kernel allows")
-        report = Report(self._family.name, rows)
-        if any(row.failure for row in rows):
-            raise CheckError(str(report), report)
-        return report
-
-    @property
-    def _shown(self) -> list[str]:
-        fields = self._family.signature.declared.fields.items()
-        return [name for name, x in fields if isinstance(x, Size) or x.kind in (str, bool)]
-
-    def _row(self, plan: Plan, inputs: _Inputs, case: str) -> Row:
-        used, target = plan.kernels[-1].resources, plan.target
-        facts: dict[str, Any] = {"arch": target.name, "case": case, "lds_bytes": used.lds_bytes}
-        facts |= {"registers": used.vector_registers, "spills": used.spills}
-        if not (is_emulated(target) or matching_gpu(target)):
-            return Row(**facts)
-        inputs = {x: y.copy("K") if self._is_updated(x) else y for x, y in inputs.items()}
-        expected = self._conformance.expect(plan.request, inputs)
-        with emulate(check=True) if is_emulated(target) else contextlib.nullcontext() as emulation:
-            try:
-                _, error, failure = run_plan(plan, inputs, expected)
-            except RockeError as fault:
-                error, failure = math.inf, str(fault)
-        conflicts = emulation.counters["lds_bank_conflicts"] if emulation else None
-        where = "emulated" if emulation else "on the GPU"
-        return Row(**facts, where=where, error=error, failure=failure, conflicts=conflicts)
-
-    def _is_updated(self, name: str) -> bool:
-        tensor = self._family.signature.declared.tensors.get(name)
-        return bool(tensor and tensor.is_partial)
+            rows.append(_run(plan, case, label))
+            if not is_each:
+                return rows[-1:]
+    if all(row.refusal for row in rows):
+        return [evolve(rows[0], failure=None if case.lie == "transposed" else rows[0].refusal)]
+    return rows
 
 
-def _text(fields: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in fields.items() if value != "")
+def check(
+    caller: Caller,
+    cases: Cases,
+    given: _Inputs,
+    sizes: Mapping[str, Any],
+    archs: str | Sequence[str],
+    *,
+    is_each: bool,
+) -> Report:
+    names = targets() if archs == "all" else archs.split(",") if isinstance(archs, str) else archs
+    if not (chosen := list(map(get_target, names))):
+        raise ArgumentError("there is no arch to check; name one in `archs`, or install one")
+    every = _cases(caller, cases, given, sizes, chosen[0])
+    rows = [row for x in chosen for case in every for row in _rows(caller, case, x, is_each)]
+    report = Report(caller.family.name, rows)
+    if any(row.failure for row in rows):
+        raise CheckError(str(report), report)
+    return report

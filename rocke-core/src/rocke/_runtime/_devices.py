@@ -22,6 +22,7 @@ from rocke.target import Target
 
 _log = logging.getLogger("rocke")
 _MAX_UNITS = 2**16
+_DEFAULT_ARCH = "ROCKE_ARCH"
 
 
 def _base_name(arch: str) -> str:
@@ -80,12 +81,12 @@ def targets() -> dict[str, Target]:
 
 
 def get_target(arch: str | Target | None = None) -> Target:
-    """The target of that name. None means a local GPU's, or else the default one."""
+    """The target of that name. None means `ROCKE_ARCH`, a local GPU's, or else the default one."""
     if isinstance(arch, Target):
         return arch
     if arch is not None and not isinstance(arch, str):
         raise ArgumentError(f"an arch is a name or None, not {arch!r}")
-    if arch is None:
+    if arch is None and not (arch := os.environ.get(_DEFAULT_ARCH)):
         known = registry().all("targets")
         local = [
             target for device in local_devices()[0] for target in known if runs(device, target)
@@ -138,6 +139,7 @@ def usual_target(plugins: Registry, arch: str | None) -> Target:
     """`local_target(arch)`, without asking the drivers each time if the answer cannot change."""
     if arch is not None and type(arch) is not str:
         return local_target(arch)
+    arch = arch or os.environ.get(_DEFAULT_ARCH) or arch
     libraries = map(os.environ.get, _library_variables(plugins))
     return _steady_target(plugins, arch, _emulation.get() is None, *libraries) or local_target(arch)
 

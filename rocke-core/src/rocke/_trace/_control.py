@@ -28,7 +28,10 @@ from rocke.lang._tracer import fail, here
 JUMP = "_rocke_jump"
 """The variables whose names begin so say that a `break`, `continue` or `return` has been met."""
 
-ANYTHING = Missing("a loop on the GPU cannot return a value; assign it to a variable, and break")
+RESULT = "_rocke_result"
+"""The variable that holds what a function returns."""
+
+ANYTHING = Missing("the function has not returned yet")
 """A function's result until it returns one."""
 
 _GO = "<go>"
@@ -62,14 +65,13 @@ class _Statement:
     def _lost(self, name: str, reason: str) -> Missing:
         if name not in self._names:
             fail(f"{name} {reason}")
-        return Missing(f"{name} {reason}")
+        return Missing(f"{'the result' if name == RESULT else name} {reason}")
 
     def _unlike(self, name: str, a: Any, b: Any) -> Missing:
-        return self._lost(
-            name,
-            f"is {a!r:.60} on one path through {self._where}, and {b!r:.60} on another; only "
-            "the values of tiles and numbers can depend on the path",
-        )
+        change = f"is {a!r:.60} on one path through {self._where}, and {b!r:.60} on another"
+        change = f"changes its length, its keys or its kind in {self._where}" if a is b else change
+        rule = "only the values of tiles and numbers can depend on the path"
+        return self._lost(name, f"{change}; {rule}")
 
 
 def _variable(owner: _nodes.Loop | _nodes.Branch, kind: Kind) -> Variable:
@@ -232,7 +234,10 @@ class Loop(_Statement):
         for name, leaves in self._entered.leaves.items():
             if not isinstance(self._entered.variables[name], Missing):
                 self._widen(loop, name, leaves, after)
-        if (self._kinds, len(self._lost_names)) != settled:
+        result = after.variables.get(RESULT, ANYTHING)
+        if finds_result := self._before.variables.get(RESULT) is ANYTHING is not result:
+            self._carry_result(loop, after)
+        if finds_result or (self._kinds, len(self._lost_names)) != settled:
             graph().leave()
             self._begin_pass()
             return
@@ -243,13 +248,23 @@ class Loop(_Statement):
         graph().leave()
         variables, reason = self._with_variables(), f"has a value only inside {self._where}"
         for name, value in after.variables.items():
-            if isinstance(variables.get(name, ANYTHING), Missing) and name not in self._lost_names:
-                if not isinstance(value, Missing) and variables.get(name) is not ANYTHING:
-                    variables[name] = Missing(f"{name} {reason}; give it a first value before that")
-                elif variables.get(name) is ANYTHING is not value:
-                    ANYTHING.refuse()
+            is_new = isinstance(variables.get(name, ANYTHING), Missing)
+            if is_new and not (name in self._lost_names or isinstance(value, Missing)):
+                variables[name] = Missing(f"{name} {reason}; give it a first value before that")
         self._set(variables)
         self.is_done = True
+
+    def _carry_result(self, loop: _nodes.Loop, after: Snapshot) -> None:
+        """Gives the result that a step returns a first value, which nothing will read."""
+        variables = self._before.restored() | {RESULT: after.variables[RESULT]}
+        for path, leaf in after.leaves[RESULT].items():
+            if isinstance(leaf, Tile):
+                self._carry(loop, path, (leaf.dtype, leaf.shape, leaf.node.edges))
+                assign(variables, path, False, ())
+        self._before = Snapshot(variables)
+
+    def _carry(self, loop: _nodes.Loop, path: Path, kind: Kind) -> None:
+        self._kinds[path] = *kind[:2], tuple(x for x in kind[2] if not _is_of_a_step(x, loop))
 
     def _widen(
         self, loop: _nodes.Loop, name: str, old: Mapping[Path, Any], after: Snapshot
@@ -261,8 +276,8 @@ class Loop(_Statement):
             lost = value if isinstance(value, Missing) else self._unlike(name, first, value)
             self._lost_names[name] = lost
             self._kinds = {path: kind for path, kind in self._kinds.items() if path[0] != name}
-        for path, (dtype, shape, edges) in (changes or {}).items():
-            self._kinds[path] = dtype, shape, tuple(x for x in edges if not _is_of_a_step(x, loop))
+        for path, kind in (changes or {}).items():
+            self._carry(loop, path, kind)
 
 
 def _is_of_a_step(edge: Affine, loop: _nodes.Loop) -> bool:
@@ -305,7 +320,13 @@ def choice(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> An
     """`first() if test else second()`."""
     if not isinstance(test, Tile):
         return first() if test else second()
-    return where(_truth(test), _without_effects(first), _without_effects(second))
+    return _chosen(_truth(test), _without_effects(first), _without_effects(second))
+
+
+def _chosen(test: Tile, a: Any, b: Any) -> Any:
+    if type(a) is type(b) is tuple and len(a) == len(b):
+        return tuple(_chosen(test, x, y) for x, y in zip(a, b, strict=True))
+    return where(test, a, b)
 
 
 def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
@@ -330,28 +351,27 @@ def result(value: Any) -> Any:
     return None if value is ANYTHING else value
 
 
-def _on_tiles(builtin: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*items: Any, **options: Any) -> Any:
-        has_tiles = any(isinstance(item, Tile) for item in items)
-        return (traced if has_tiles else builtin)(*items, **options)
-
-    return call
+def _range(*bounds: Any) -> range | Steps:
+    is_traced = any(isinstance(bound, Tile) for bound in bounds)
+    return traced_range(*bounds) if is_traced else range(*bounds)
 
 
-def _folding(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def fold(*items: Any) -> Any:
-        if len(items) == 1:
-            fail(f"{name}() takes two tiles or more; to reduce one, use its method {name}()")
-        return functools.reduce(function, items)
-
-    return fold
+def _extreme(builtin: Any, function: Callable[..., Any], *items: Any, **options: Any) -> Any:
+    """`min` or `max`."""
+    if len(items) == 1 and isinstance(items[0], Tile):
+        fail(f"to reduce a tile, use its method {builtin.__name__}(); this takes two tiles or more")
+    items = (list(items[0]),) if len(items) == 1 else items
+    values = items[0] if len(items) == 1 else items
+    if "key" in options or not any(isinstance(value, Tile) for value in values):
+        return builtin(*items, **options)
+    return functools.reduce(function, values)
 
 
 BUILTINS: Mapping[str, Callable[..., Any]] = {
     "print": _debug.show,
-    "range": _on_tiles(range, traced_range),
-    "min": _on_tiles(min, _folding(minimum, "min")),
-    "max": _on_tiles(max, _folding(maximum, "max")),
+    "range": _range,
+    "min": functools.partial(_extreme, min, minimum),
+    "max": functools.partial(_extreme, max, maximum),
 }
 
 

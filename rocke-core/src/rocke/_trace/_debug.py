@@ -11,9 +11,11 @@ from rocke import tile
 from rocke._trace._collectives import call
 from rocke._trace._elementwise import inside
 from rocke._trace._explicit import as_explicit_tile
+from rocke._trace._graph import TRACED
 from rocke._trace._nodes import Call, Node
 from rocke._trace._tile import Tile, node, unwrapped
 from rocke._trace._types import Narrow
+from rocke.lang._tracer import fail
 
 
 def _showing(name: str, function: Callable[..., None], items: Sequence[Any]) -> None:
@@ -35,9 +37,14 @@ def _showing(name: str, function: Callable[..., None], items: Sequence[Any]) -> 
     call(Call(name=name, function=emit, operands=operands, is_pure=False), [])
 
 
-def show(*items: Any) -> None:
+def show(*items: Any, flush: bool = False, **options: Any) -> None:
     """What `print` means in a kernel: a line for each workgroup, once the launch has ended."""
-    _showing("print", tile.debug_print, items)
+    for name in options:
+        fail(f"print() takes no `{name}` in a kernel; pass only what to print")
+    if TRACED.get():
+        _showing("print", tile.debug_print, items)
+    else:  # It is in a function that `explicit` runs.
+        tile.debug_print(*items)
 
 
 def check(condition: Tile, *message: Any) -> None:

@@ -8,25 +8,31 @@ The statements stay where they are, so the function keeps its scopes and its lin
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
 import functools
 import inspect
 import itertools
 import linecache
+import re
+import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from rocke._errors import IRError
 from rocke._trace import _control
-from rocke._trace._control import JUMP
+from rocke._trace._control import JUMP, RESULT
+from rocke._trace._graph import TRACED
 from rocke._trace._variables import CONTROL
+from rocke.lang._tracer import here
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_RUNTIME, _RESULT, _RETURNED = f"{CONTROL}_flow", "_rocke_result", f"{JUMP}_returned"
+_RUNTIME, _RETURNED = f"{CONTROL}_flow", f"{JUMP}_returned"
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda
-_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
 
 def _filled(template: str, at: ast.AST, **parts: Any) -> list[ast.stmt]:
@@ -57,8 +63,27 @@ def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
     """Those and all in them, but for what has a scope of its own."""
     for node in nodes:
         yield node
-        if not isinstance(node, (*_SCOPES, *_COMPREHENSIONS)):
-            yield from _own_nodes(list(ast.iter_child_nodes(node)))
+        if not isinstance(node, _SCOPES):
+            inner = ast.iter_child_nodes(node)
+            target = node.target if isinstance(node, ast.comprehension) else None
+            yield from _own_nodes([each for each in inner if each is not target])
+
+
+def _bound_name(node: ast.AST) -> str | None:
+    """The variable that it assigns or deletes, if any."""
+    match node:
+        case ast.Name(ctx=ast.Store() | ast.Del()):
+            return node.id
+        case ast.alias():
+            return node.asname or node.name.partition(".")[0]
+        case ast.MatchMapping():
+            return node.rest
+    return getattr(node, "name", None)
+
+
+def _has_own_binding(node: ast.AST) -> bool:
+    """Whether it would mean something else inside a lambda."""
+    return any(isinstance(x, ast.NamedExpr | ast.Yield | ast.YieldFrom) for x in ast.walk(node))
 
 
 class _Function(ast.NodeTransformer):
@@ -66,14 +91,14 @@ class _Function(ast.NodeTransformer):
 
     def __init__(self, node: ast.FunctionDef) -> None:
         own = list(_own_nodes(node.body))
-        bound = [x.id for x in own if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)]
+        bound = list(filter(None, map(_bound_name, own)))
         bound += (x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg))
         shared = {name for x in own if isinstance(x, ast.Global) for name in x.names}
         self._names = [name for name in dict.fromkeys(bound) if name not in shared]
-        self._loops: list[int] = []
+        self._declarations = [x for x in own if isinstance(x, ast.Global | ast.Nonlocal)]
         self._numbers = itertools.count()
         self._returns = any(isinstance(x, ast.Return) and x is not node.body[-1] for x in own)
-        self._names += [_RESULT, _RETURNED] * self._returns
+        self._names += [RESULT, _RETURNED] * self._returns
         jumps = (ast.Break, ast.Continue, *[ast.Return] * self._returns)
         loops = (x for x in own if isinstance(x, ast.For | ast.While))
         self._left = {x for x in loops if any(isinstance(y, jumps) for y in _own_nodes(x.body))}
@@ -87,14 +112,21 @@ class _Function(ast.NodeTransformer):
 
     def body(self, node: ast.FunctionDef) -> list[ast.stmt]:
         body = self._block(node.body)
-        if not self._returns:
-            return body
-        template = f"{_RESULT} = flow.ANYTHING\n{_RETURNED} = False\nBODY\n"
-        return _filled(f"{template}return flow.result({_RESULT})", node, BODY=body)
+        if self._returns:
+            template = f"{RESULT} = flow.ANYTHING\n{_RETURNED} = False\nBODY\n"
+            body = _filled(f"{template}return flow.result({RESULT})", node, BODY=body)
+        return [*self._declarations, *body]
 
-    @property
-    def _variables(self) -> dict[str, str]:
-        return {"names": repr(tuple(self._names)), "all": f"[{', '.join(self._names)}]"}
+    def _statement(self, template: str, at: ast.AST, own: str, **parts: Any) -> list[ast.stmt]:
+        """`ALL` is filled like a part, so that no variable is taken for one."""
+        (every,) = _filled(f"[{', '.join(self._names)}] = ()", at)
+        text = template.format(own=own, names=tuple(self._names))
+        return _filled(text, at, ALL=cast(ast.Assign, every).targets[0], **parts)
+
+    def _unless_jumped(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        at, flag = statements[0], self._open[-1][1] if self._open else _RETURNED
+        test = _expression(f"flow.negation({flag})", at)
+        return self._branch(at, test, statements, [], has_jumped=True)
 
     def _block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         block: list[ast.stmt] = []
@@ -103,9 +135,7 @@ class _Function(ast.NodeTransformer):
             new = self.visit(statement)
             block += new if isinstance(new, list) else [new]
             if may_jump and (rest := statements[at + 1 :]):
-                flag = self._open[-1][1] if self._open else _RETURNED
-                test = _expression(f"flow.negation({flag})", rest[0])
-                return block + self._branch(rest[0], test, self._block(rest), [], has_jumped=True)
+                return block + self._unless_jumped(self._block(rest))
         return block
 
     def _may_jump(self, node: ast.AST, *, is_in_loop: bool = False) -> bool:
@@ -140,6 +170,20 @@ class _Function(ast.NodeTransformer):
 
     visit_AsyncFunctionDef = visit_ClassDef
 
+    def visit_Global(self, node: ast.AST) -> ast.AST:
+        """It goes to the top, since the statements that are added assign every variable."""
+        return ast.copy_location(ast.Pass(), node)
+
+    visit_Nonlocal = visit_Global
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        for each in filter(self._may_jump, node.finalbody):
+            raise SyntaxError(f"{each.lineno}: a `finally` cannot be left early in a kernel")
+        may_skip_else = node.orelse and any(map(self._may_jump, node.body))
+        self.generic_visit(node)
+        node.orelse = self._unless_jumped(node.orelse) if may_skip_else else node.orelse
+        return node
+
     def _raised(self, node: ast.stmt, *flags: str) -> list[ast.stmt]:
         return _filled(f"{' = '.join(flags)} = True", node)
 
@@ -152,7 +196,7 @@ class _Function(ast.NodeTransformer):
     def visit_Return(self, node: ast.Return) -> Any:
         if not self._returns:
             return self.generic_visit(node)
-        value = node.value and _filled(f"{_RESULT} = VALUE", node, VALUE=self.visit(node.value))
+        value = node.value and _filled(f"{RESULT} = VALUE", node, VALUE=self.visit(node.value))
         return [*(value or ()), *self._raised(node, _RETURNED, *itertools.chain(*self._open))]
 
     def _branch(
@@ -165,8 +209,10 @@ class _Function(ast.NodeTransformer):
         has_jumped: bool = False,
     ) -> list[ast.stmt]:
         own = f"{CONTROL}_{next(self._numbers)}"
-        template = _BRANCH.format(own=own, has_jumped=has_jumped, **self._variables)
-        return _filled(template, at, TEST=test, FIRST=first, SECOND=second)
+        jumped = _expression(repr(has_jumped), at)
+        return self._statement(
+            _BRANCH, at, own, TEST=test, JUMPED=jumped, FIRST=first, SECOND=second
+        )
 
     def visit_If(self, node: ast.If) -> Any:
         test = self.visit(node.test)
@@ -183,15 +229,17 @@ class _Function(ast.NodeTransformer):
         before, after, proceeds = [], self._block(node.orelse), "True" if is_for else "HEAD"
         if flags:
             before, going = _filled(f"{flags[0]} = False", node), f"flow.negation({flags[0]})"
-            proceeds = f"flow.both({going}, lambda: {proceeds})"
+            if not is_for and _has_own_binding(head):
+                proceeds = f"{flags[0]} is not True and flow.both(HEAD, lambda: {going})"
+            else:
+                proceeds = f"flow.both({going}, lambda: {proceeds})"
             lowered = [*flags, *itertools.chain(*outer), *[_RETURNED] * self._returns]
             body[:0] = _filled(f"{' = '.join(lowered)} = False", node)
             test = _expression(f"{own}.guard({going})", node)
             body = self._branch(node, test, body, [], has_jumped=True)
             after = after and self._branch(node, _expression(going, node), after, [])
-        items = "HEAD" if is_for else ""
-        template = _LOOP.format(own=own, items=items, proceeds=proceeds, **self._variables)
-        return [*before, *_filled(template, node, HEAD=head, BODY=body), *after]
+        template = _LOOP.replace("ITEMS", "HEAD" * is_for).replace("PROCEEDS", proceeds)
+        return [*before, *self._statement(template, node, own, HEAD=head, BODY=body), *after]
 
     visit_While = visit_For
 
@@ -202,9 +250,7 @@ class _Function(ast.NodeTransformer):
         return ast.copy_location(ast.Expr(call), node)
 
     def _is_deferrable(self, node: ast.expr) -> bool:
-        """Whether its parts mean the same inside a lambda."""
-        self.generic_visit(node)
-        return not any(isinstance(x, ast.NamedExpr | ast.Yield) for x in ast.walk(node))
+        return not _has_own_binding(self.generic_visit(node))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         if not self._is_deferrable(node):
@@ -240,74 +286,109 @@ class _Function(ast.NodeTransformer):
 
 
 _BRANCH = """\
-{own} = flow.Branch({names}, TEST, {has_jumped})
+{own} = flow.Branch({names}, TEST, JUMPED)
 if {own}.takes_first(locals()):
     FIRST
 if {own}.is_traced:
-    {all} = {own}.switch(locals())
+    ALL = {own}.switch(locals())
 if {own}.takes_second:
     SECOND
 if {own}.is_traced:
-    {all} = {own}.join(locals())
+    ALL = {own}.join(locals())
 """
 
 _LOOP = """\
-{own} = flow.Loop({names}, {items})
+{own} = flow.Loop({names}, ITEMS)
 while True:
-    _rocke_control_go = {proceeds}
+    _rocke_control_go = PROCEEDS
     {own}.advance(_rocke_control_go, locals())
     if {own}.values:
-        {all} = {own}.values
+        ALL = {own}.values
     if {own}.is_done:
         break
     BODY
 """
 
 _parsed = functools.lru_cache(maxsize=16)(ast.parse)
+_inlined = weakref.WeakSet[Callable[..., Any]]()
+_FUTURE = annotations.compiler_flag
 
 
-def _rewritten(function: Any, lines: Sequence[str]) -> Callable[..., Any]:
+def _definition(code: types.CodeType, lines: Sequence[str]) -> ast.FunctionDef | None:
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(_parsed("".join(lines))):
+            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+                first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+                if first == code.co_firstlineno:
+                    return copy.deepcopy(node)
+    return None
+
+
+def _inner_codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    for each in (x for x in code.co_consts if isinstance(x, types.CodeType)):
+        yield each
+        yield from _inner_codes(each)
+
+
+def _rewritten(function: Any, node: ast.FunctionDef) -> Callable[..., Any]:
+    """It is compiled inside a function that has its free variables, and then given their cells."""
     code = function.__code__
-    for node in (x for x in ast.walk(_parsed("".join(lines))) if isinstance(x, ast.FunctionDef)):
-        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
-        if (node.name, first) == (code.co_name, code.co_firstlineno):
-            break
-    else:
-        return cast(Callable[..., Any], function)
-    node = copy.deepcopy(node)
-    node.decorator_list, node.body = [], _Function(node).body(node)
+    try:
+        node.decorator_list, node.body = [], _Function(node).body(node)
+    except SyntaxError as error:
+        raise IRError(f"{Path(code.co_filename).name}:{error}") from None
+    vars(node).update(type_params=[], name=f"{code.co_name}'")  # Its own name is no variable there.
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells[_RUNTIME] = types.CellType(_control)
-    (outer,) = _filled(f"def outer({', '.join(cells)}):\n    BODY", node, BODY=[node])
-    node.name = f"{code.co_name}'"  # or its own name would be a variable of `outer`
-    made = compile(ast.Module([outer], []), code.co_filename, "exec", code.co_flags & _FUTURE, True)
-    for name in "outer", node.name:
-        (made,) = (x for x in made.co_consts if isinstance(x, types.CodeType) and x.co_name == name)
+    outer = _filled(f"def outer({', '.join(cells)}):\n    BODY", node, BODY=[node])
+    if owners := re.findall(r"(\w+)\.(?!<)", code.co_qualname):  # Private names are its class's.
+        outer = _filled(f"class {owners[-1]}:\n    BODY", node, BODY=outer)
+    module = compile(ast.Module(outer, []), code.co_filename, "exec", code.co_flags & _FUTURE, True)
+    made = next(each for each in _inner_codes(module) if each.co_name == node.name)
     closure = tuple(cells[name] for name in made.co_freevars)
-    made = made.replace(co_name=code.co_name)
+    made = made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
     new = types.FunctionType(made, function.__globals__, None, function.__defaults__, closure)
     new.__kwdefaults__ = function.__kwdefaults__
     return new
 
 
-_FUTURE = annotations.compiler_flag
+def _as_it_is(function: Any, /, *arguments: Any, **named: Any) -> Any:
+    """Runs a function that cannot be rewritten. If its control flow meets a tile, it says why."""
+    try:
+        return function(*arguments, **named)
+    except IRError as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        own = [x.f_code for x in frames if x.f_globals.get("__name__", "")[:6] != "rocke."]
+        if "@inline" not in str(error) or own[-1] is not function.__code__:
+            raise
+        place, name = str(error).partition(" ")[0], function.__name__
+        cause = f"the source of {name} cannot be found, so it has no traced control flow"
+        raise IRError(f"{place} {cause}; `def` it in a file, or in a notebook's cell") from None
 
 
 def inline(function: F) -> F:
     """Lets a function that kernels call have loops and branches that depend on tiles.
 
     Its source must be in a file, or in a notebook's cell. A function with no such control flow
-    needs no decorator, and neither does one that is defined inside a kernel.
+    needs no decorator, and neither does one that is defined inside a kernel. Outside a kernel it
+    runs as it is.
     """
     if not inspect.isfunction(function):
-        raise IRError(f"a kernel is a function that `def` or `lambda` made, not {function!r:.60}")
-    path = function.__code__.co_filename
-    linecache.checkcache(path)
-    lines = linecache.getlines(path, function.__globals__)  # Now, since the file may be edited.
-    rewritten = functools.cache(lambda: _rewritten(function, lines))
+        raise IRError(f"{here()}: this takes a function that `def` made, not {function!r:.60}")
+    if function in _inlined:
+        return function
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename, function.__globals__)  # Now, before any edit.
+
+    @functools.cache
+    def traced() -> Callable[..., Any]:
+        node = _definition(code, lines)
+        return _rewritten(function, node) if node else functools.partial(_as_it_is, function)
 
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        return rewritten()(*arguments, **named)
+        return (traced() if TRACED.get() else function)(*arguments, **named)
 
+    _inlined.add(call)
     return cast(F, call)

@@ -81,6 +81,11 @@ class Tensor:
 
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __iter__ = __neg__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __gt__ = _refuse
+    to = sum = mean = max = min = _refuse
+
+    @property
+    def shape(self) -> NoReturn:
+        fail(f"a tensor's sizes go by the names of its axes, {self.storage.axes}; use size(name)")
 
 
 @frozen

@@ -1,18 +1,21 @@
 """Finds what a loop's body or a branch changes, among a function's variables and all they hold.
 
 A change may be to a variable, or to a part of a tuple, a list, a dict or an object, whether that
-is replaced or changed in place.
+is replaced or changed in place. A function's parts are the `nonlocal` variables that it assigns.
 """
 
 from __future__ import annotations
 
+import collections
 import copy
-import dataclasses
+import dis
+import functools
 import inspect
+import types
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
-import attrs
+import numpy as np
 
 from rocke._trace._collectives import Kind
 from rocke._trace._elementwise import as_node, broadcast
@@ -28,33 +31,58 @@ CONTROL = "_rocke_control"
 """The variables whose names begin so are the rewriter's own."""
 
 _DEEPEST = 8
+_FORM = object()
+"""The key of the leaf that says what a container is, since that cannot depend on the path."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _nonlocals(code: types.CodeType) -> frozenset[str]:
+    stored = (x.argval for x in dis.get_instructions(code) if x.opname == "STORE_DEREF")
+    return frozenset(stored).intersection(code.co_freevars)
+
+
+def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    assigned = _nonlocals(function.__code__)
+    return {name: cell for name, cell in cells if name in assigned and cell != types.CellType()}
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | collections.deque):
         return dict(enumerate(value))
     if isinstance(value, dict):
         return dict(value)
+    if isinstance(value, set):
+        return dict.fromkeys(value)
+    if inspect.isfunction(value):
+        return {name: cell.cell_contents for name, cell in _cells(value).items()} or None
     kind = type(value)
     package = kind.__module__.split(".")
     is_opaque = package[0] == "rocke" and package[1:2] != ["parts"]
     if is_opaque or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
         return None
-    if attrs.has(kind) or dataclasses.is_dataclass(kind):
-        fields = attrs.fields(kind) if attrs.has(kind) else dataclasses.fields(value)
-        return {field.name: getattr(value, field.name) for field in fields}
-    return dict(vars(value)) if hasattr(value, "__dict__") else None
+    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).values())
+    slots = [x.__name__ for x in members if inspect.ismemberdescriptor(x)]
+    if not (slots or hasattr(value, "__dict__")):
+        return None
+    return {x: getattr(value, x) for x in slots if hasattr(value, x)} | getattr(
+        value, "__dict__", {}
+    )
 
 
 def _refilled(container: Any, parts: Mapping[Any, Any]) -> Any:
     """The container with those parts. All but a tuple is changed in place."""
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(parts.values())
-    if isinstance(container, list):
-        container[:] = parts.values()
-    elif isinstance(container, dict):
+    if isinstance(container, list | collections.deque):
+        container.clear()
+        container.extend(parts.values())
+    elif isinstance(container, dict | set):
         container.clear()
         container.update(parts)
+    elif inspect.isfunction(container):
+        for name, part in parts.items():
+            _cells(container)[name].cell_contents = part
     else:
         for name in (_parts(container) or {}).keys() - parts.keys():
             object.__delattr__(container, name)
@@ -64,7 +92,9 @@ def _refilled(container: Any, parts: Mapping[Any, Any]) -> Any:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+    return a is b or (
+        type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b)
+    )
 
 
 class Snapshot:
@@ -89,6 +119,7 @@ class Snapshot:
             leaves[path] = value
             return
         self._containers[path] = value, parts
+        leaves[(*path, _FORM)] = value.__code__ if inspect.isfunction(value) else type(value)
         for key, part in parts.items():
             self._add(leaves, (*path, key), part, (*within, id(value)))
 
@@ -127,7 +158,8 @@ def joint_kind(a: Any, b: Any) -> Kind | None:
 
     A Python float counts as fp32, so that a sum which starts at 0 is not kept in 16 bits.
     """
-    given = [x.node if isinstance(x, Tile) else getattr(x, "item", lambda x=x: x)() for x in (a, b)]
+    given = [x.node if isinstance(x, Tile) else x for x in (a, b)]
+    given = [x.item() if isinstance(x, np.generic) else x for x in given]
     if not all(isinstance(x, Node | int | float) for x in given):
         return None
     nodes = [x for x in given if isinstance(x, Node)]

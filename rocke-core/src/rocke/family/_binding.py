@@ -135,8 +135,12 @@ class Binding:
         sizes = zip(shape, array.shape, strict=False)
         if len(shape) != len(array.shape) or any(a is not None and a != b for a, b in sizes):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            keyword = self._declared.tensors[name].keyword
-            raise ArgumentError(f"{keyword} has the shape {array.shape}, but needs ({wanted})")
+            tensor = self._declared.tensors[name]
+            is_plain = self._signature.arrange.__code__ is Signature.arrange.__code__
+            axes = f", as its axes are {tensor.spelling!r}" * is_plain
+            raise ArgumentError(
+                f"{tensor.keyword} has the shape {array.shape}, but needs ({wanted}){axes}"
+            )
         return array
 
     def place(self, name: str, **own: int | None) -> Tensor:
@@ -230,7 +234,19 @@ class Binding:
                 self._state_what_is_bound()
         for axis, size in self.sizes.items():
             if axis in self._declared.facts and _merged(size) != (wanted := self._value_of(axis)):
-                raise ArgumentError(f"{axis} is {wanted}, but the arrays have {_merged(size)}")
+                raise ArgumentError(self._misfit(axis, _merged(size), wanted))
+
+    def _misfit(self, axis: str, size: int, wanted: int) -> str:
+        for tensor in (self._declared.tensors[name] for name in self.tensors):
+            if axis in tensor.groups:
+                whole, group = tensor.groups[axis]
+                is_packed = tensor.packed and axis == tensor.axes[-1]
+                each = "a byte for each 2" if is_packed else f"one for each {group}"
+                return (
+                    f"{tensor.keyword} has {size} along {whole}/{group}, but {whole} is "
+                    f"{self._value_of(whole)}, so it needs {wanted}: {each}"
+                )
+        return f"{axis} is {wanted}, but the arrays have {size}"
 
     def _state_what_is_bound(self) -> None:
         for name, array in self.tensors.items():
@@ -387,6 +403,6 @@ def binder(family: str, signature: type[Signature]) -> Callable[..., Iterator[Ca
         default = kinds.empty if is_required else None
         parameters.append(kinds(tensor.keyword, kinds.POSITIONAL_OR_KEYWORD, default=default))
     first = (kinds(name, kinds.POSITIONAL_ONLY) for name in ("_planned", "_arch"))
-    every = [*first, *parameters, kinds("options", kinds.VAR_KEYWORD)]
+    every = [*first, *parameters, kinds("_options", kinds.VAR_KEYWORD)]
     bind.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
     return bind

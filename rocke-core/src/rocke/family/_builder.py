@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rocke._errors import PluginError
+from rocke._registry import registry
 from rocke.expr import Expr, Term, field
 from rocke.family._binding import binder
 from rocke.family._config import Config
@@ -51,17 +51,18 @@ class FamilyBuilder:
     """A family of one kernel. Its decorators add the parts, and calling it runs the operator."""
 
     def __init__(self, name: str, signature: type[Signature], config: type[Config]) -> None:
-        self.name, self.signature, self._config = name, signature, config
+        self.name, self.signature, self.config = name, signature, config
         if "alignment" in {*signature.declared.fields, *signature.declared.facts}:
             raise PluginError(f"{name}'s problem has its own 'alignment'; use another name")
         self.candidates: list[Candidate] = []
         self._function: Callable[..., Any] | None = None
-        self._conformance: Conformance | None = None
+        self.conformance: Conformance | None = None
 
-    def __call__(self, *arrays: Any, **options: Any) -> Any:
+    def __call__(self, /, *arrays: Any, **options: Any) -> Any:
         """Dispatches, compiles and launches, as `rocke.run` does."""
         from rocke._dispatch._run import run  # Dispatch alone should not pay for all that.
 
+        registry().require_own(self.name)
         return run(self.name, *arrays, **options)
 
     def kernel(self, function: F) -> F:
@@ -81,7 +82,7 @@ class FamilyBuilder:
 
         if not self._function:
             raise PluginError(f"the family {self.name} needs a kernel")
-        return Specs(self.name, self.signature, self._config, self._function)
+        return Specs(self.name, self.signature, self.config, self._function)
 
     def candidate(self, function: Any = None, *, rank: Term = 10) -> Any:
         """Adds a candidate: a function from the signature and the target to a config.
@@ -91,8 +92,8 @@ class FamilyBuilder:
         if function is None:
             return functools.partial(self.candidate, rank=rank)
         config = function(self.signature, _TargetFacts())
-        if not isinstance(config, self._config):
-            wanted = self._config.__name__
+        if not isinstance(config, self.config):
+            wanted = self.config.__name__
             raise PluginError(f"the candidate {function.__name__} gave {config!r}, not a {wanted}")
         description = (inspect.getdoc(function) or function.__name__).rstrip(".")
         spec = {name: getattr(config, name) for name in config.choices()}
@@ -121,16 +122,16 @@ class FamilyBuilder:
         """
 
         def add(function: F) -> F:
-            self._conformance = conformance_of(self.signature, function, sizes, ulps, tolerance)
+            self.conformance = conformance_of(self.signature, function, sizes, ulps, tolerance)
             return function
 
         return add
 
     @functools.cached_property
     def family(self) -> Family:
-        if not (self._function and self._conformance and self.candidates):
+        if not (self._function and self.conformance and self.candidates):
             raise PluginError(f"the family {self.name} needs a kernel, a candidate and a reference")
-        return self.family_with(self._conformance)
+        return self.family_with(self.conformance)
 
     def family_with(self, conformance: Any) -> Family:
         return family_from(
@@ -145,9 +146,7 @@ class FamilyBuilder:
         )
 
     def _space(self, request: Any, target: Target) -> Iterator[tuple[str, Mapping[str, Term]]]:
-        known = self._config.choices()
-        for values in itertools.product(*(each.values for each in known.values())):
-            yield self.candidates[0].name, dict(zip(known, values, strict=True))
+        return ((self.candidates[0].name, fields) for fields in self.config.space())
 
 
 def family(name: str, signature: type[Signature], config: type[Config] = Config) -> FamilyBuilder:

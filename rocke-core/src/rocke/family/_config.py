@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, Self, overload
 
 from rocke._errors import PluginError, choices
@@ -58,3 +60,15 @@ class Config:
         """Its fields by name, the inherited ones first."""
         members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
         return {name: member for name, member in members if isinstance(member, Choice)}
+
+    @classmethod
+    def space(cls) -> Iterator[dict[str, Any]]:
+        """What tuning tries, with the defaults first. A subclass may leave some out."""
+        known = cls.choices()
+        for values in itertools.product(*(each.values for each in known.values())):
+            yield dict(zip(known, values, strict=True))
+
+    @classmethod
+    def meaning(cls, value: Any) -> Any:
+        """What the kernel gets for a field's value. A subclass may let a word stand for more."""
+        return value

@@ -9,7 +9,6 @@ from typing import Any
 
 from attrs import evolve
 
-from rocke._errors import IRError
 from rocke._expand import WORK_TILES, Plan, build, map_axes, name_of
 from rocke._trace._axes import grid
 from rocke._trace._graph import Graph
@@ -23,6 +22,7 @@ from rocke.family._reduction import reduction_workspace
 from rocke.family._tracing import recording
 from rocke.ir import i32
 from rocke.ir._ops import MAP_RANKS
+from rocke.lang._tracer import fail
 from rocke.plugin import Launch, Program, TensorMap
 
 _CLEARED_BYTES = 4096
@@ -85,9 +85,9 @@ def _unwritten(
         if not tensor.is_output or tensor.is_kept or tensor in plan.written:
             continue
         if tensor not in stored:
-            raise IRError(f"the kernel never writes its output {name}; assign to {name}[...]")
+            fail(f"the kernel never writes its output {name}; assign to {name}[...]")
         if declared.tensors[name].in_place:
-            raise IRError(
+            fail(
                 f"{name} may be an input in place, so the kernel must write all of it, by the "
                 "ranges of its own axes; or else declare it without in_place"
             )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,26 @@ def conformance_of(
     reference: Callable[..., Any],
     values: Mapping[str, Sequence[Any]],
     ulps: float,
-    tolerance: float = 0,
+    tolerance: float | Callable[[Signature], float] = 0,
+    constants: Mapping[str, Any] = {},
 ) -> Conformance:
-    """The cases run through `values`, and through every type, word, flag and optional tensor."""
+    """The cases run through `values`, and through every type, word, flag and optional tensor.
+
+    The reference may take any of the `constants` too.
+    """
     declared = signature.declared
-    wanted = inspect.signature(reference).parameters
-    for name in (*wanted, *values):
-        if name not in (known := (*declared.keywords, *declared.fields, *declared.axes)):
-            raise PluginError(f"the reference names {name!r}; {choices(name, known)}")
+    for name in (name for name in values if name not in declared.fields):
+        raise ArgumentError(
+            f"there is no size or scalar {name!r}; {choices(name, declared.fields)}"
+        )
+    for name, field in declared.fields.items():
+        if field.default is None and not field.is_hidden and name not in values:
+            raise ArgumentError(f"{name} has no default, so give it values to test in `sizes`")
+    groups = (axis for tensor in declared.tensors.values() for axis, _ in tensor.groups.values())
+    known = dict.fromkeys(
+        [*declared.keywords, *declared.fields, *declared.axes, *groups, *constants]
+    )
+    compute = _by_name(reference, known, declared.arguments)
 
     def cases(target: Target) -> Iterator[Case]:
         for fields in _combinations(signature, values):
@@ -54,24 +67,41 @@ def conformance_of(
     def expect(request: Signature, inputs: Mapping[str, Any]) -> list[Expected]:
         facts = request.facts()
         arrays = ((name, x) for name, x in inputs.items() if x is not None)
-        given = {**facts, **{x: _numbers(y, declared.keywords.get(x), facts) for x, y in arrays}}
-        absent = (name for name in wanted if wanted[name].default is inspect.Parameter.empty)
-        results = reference(**dict.fromkeys(absent) | {x: given[x] for x in wanted if x in given})
+        given = {x: _numbers(y, declared.keywords.get(x), facts) for x, y in arrays}
+        scalars = {x: y for x, y in facts.items() if x not in declared.keywords}
+        results = compute({**constants, **scalars, **given})
+        share = tolerance(request) if callable(tolerance) else tolerance
         outputs = [x for x in declared.tensors.values() if x.is_output]
         exact = results if isinstance(results, tuple) else (results,)
-        if len(exact) != len(outputs):
-            names = ", ".join(output.name for output in outputs)
-            raise PluginError(f"the reference gives {len(exact)} results; return each of {names}")
+        if (count := 0 if results is None else len(exact)) != len(outputs):
+            names = ", ".join(output.keyword for output in outputs)
+            raise PluginError(f"the reference gives {count} results; return each of {names}")
         return [
             _packed(values, output)
             if output.packed
-            else _expected(values, evaluate(output.dtype, facts), ulps, tolerance)
+            else _expected(values, evaluate(output.dtype, facts), ulps, share)
             for values, output in zip(exact, outputs, strict=True)
             if evaluate(output.is_given, facts)
         ]
 
     example = signature(**{name: each[-1] for name, each in values.items()})
     return Conformance(example=example, cases=cases, inputs=signature.sample, expect=expect)
+
+
+def _by_name(
+    reference: Callable[..., Any], known: Collection[str], tensors: Sequence[In]
+) -> Callable[[Mapping[str, Any]], Any]:
+    """It as a function of all that it might take. One of NumPy's ufuncs takes the inputs."""
+    if isinstance(reference, np.ufunc):
+        inputs = [x.keyword for x in tensors if x.is_partial or not x.is_output]
+        return lambda given: reference(*(given[name] for name in inputs if name in given))
+    if not callable(reference):
+        raise ArgumentError(f"the reference is a {type(reference).__name__}; pass a function")
+    wanted = inspect.signature(reference).parameters
+    for name in (name for name in wanted if name not in known):
+        raise PluginError(f"the reference names {name!r}; {choices(name, known)}")
+    absent = dict.fromkeys(name for name, x in wanted.items() if x.default is x.empty)
+    return lambda given: reference(**absent | {x: given[x] for x in wanted if x in given})
 
 
 def _combinations(
@@ -101,7 +131,7 @@ def _numbers(value: Any, tensor: In | None, facts: Facts) -> Any:
         )
         return _FOUR_BITS[tensor.packed.name][codes[..., : int(facts[axis])]]
     is_float = isinstance(value, np.ndarray) and value.dtype.kind in "fV"
-    return value.astype(np.float64) if is_float else value
+    return value.astype(np.float64) if is_float else copy.copy(value)
 
 
 def _packed(values: Array, tensor: In) -> Expected:
@@ -115,7 +145,8 @@ def _packed(values: Array, tensor: In) -> Expected:
 def _expected(values: Array, dtype: str, ulps: float, tolerance: float) -> Expected:
     exact = np.asarray(values, np.float64)
     if numpy_dtype(dtype).kind in "biu":
-        return Expected(exact, 0.0)
+        is_whole = np.asarray(values).dtype.kind in "iu"
+        return Expected(np.asarray(values) if is_whole else exact, 0.0)
     limits = importlib.import_module("ml_dtypes").finfo(numpy_dtype(dtype))  # It is slow to load.
     sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
     rounding = ulps * float(limits.eps) * np.maximum(sizes, float(limits.tiny))

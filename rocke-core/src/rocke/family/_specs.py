@@ -10,23 +10,36 @@ from typing import Any
 
 import attrs
 
-from rocke._errors import PluginError, RockeError, SpecError, choices
-from rocke._expand import Plan
+from rocke._errors import IRError, PluginError, SpecError, choices
 from rocke._registry import registry
 from rocke._trace._axes import UnknownBlock
 from rocke._trace._graph import Graph
+from rocke._trace._nodes import Storage
 from rocke.expr import Condition, Term, field
 from rocke.family._config import Config
 from rocke.family._placement import Rule, tensor_rules, whole_rules
-from rocke.family._program import program_of
 from rocke.family._scalars import Flag, Word
 from rocke.family._signature import Signature
-from rocke.family._tracing import require_known_names, sizes_of, storages, trace
+from rocke.family._tracing import (
+    definition_of,
+    place_of,
+    require_known_names,
+    sizes_of,
+    storages,
+    trace,
+)
+from rocke.lang._tracer import at_location
 from rocke.plugin import Program
 from rocke.target import Target
 
 WAVES = "waves"
 """The field for the waves that do the math. 0 leaves them to be inferred."""
+
+_Fields = Mapping[str, Any]
+
+
+class _Spec:
+    """The base of each family's class of specs."""
 
 
 class Specs(Mapping[str, Term]):
@@ -47,10 +60,13 @@ class Specs(Mapping[str, Term]):
         self._exact = {name: x for name, x in declared.fields.items() if x.kind in (str, bool)}
         self._choices = config.choices()
         groups = (axis for x in declared.tensors.values() for axis, _ in x.groups.values())
-        known = [*declared.tensors, *declared.fields, *declared.axes, *groups, *self._choices]
-        require_known_names(function, list(dict.fromkeys(known)))
+        known = [*declared.keywords, *declared.tensors, *declared.fields, *declared.axes, *groups]
+        require_known_names(function, list(dict.fromkeys([*known, *self._choices])))
         for clash in self._choices.keys() & {*declared.fields, *declared.facts, *declared.tensors}:
-            raise PluginError(f"{name}'s config and its signature both have {clash!r}")
+            raise PluginError(
+                f"{place_of(function)} has {clash!r} both as a constant and in its signature; "
+                "rename the constant"
+            )
         self.program = functools.lru_cache(maxsize=256)(self._program)
 
     def __getitem__(self, name: str) -> Term:
@@ -73,48 +89,54 @@ class Specs(Mapping[str, Term]):
 
     @functools.cached_property
     def _rules(self) -> dict[str, Rule]:
-        return self._plain_rules | self._survey[0]
+        """With those for each axis that the function takes whole, in any variant."""
+        rules = dict(self._plain_rules)
+        for variant in self.variants():
+            self._outline(variant, rules)
+        return rules
 
-    @property
-    def outline(self) -> list[Graph]:
-        """The function's graphs for no target, with its default constants and each variant."""
-        return self._survey[1]
-
-    @functools.cached_property
-    def _survey(self) -> tuple[dict[str, Rule], list[Graph]]:
-        """Finds the axes that it takes whole. What fails here fails again for a real spec."""
-        rules, graphs, optional = dict[str, Rule](), list[Graph](), self._declared.inputs.tensors
-        variants: list[dict[str, Any]] = [
-            {},
-            *([{"inputs": ",".join(optional)}] if optional else []),
-        ]
+    def variants(self) -> Iterator[_Fields]:
+        """Changes to the default fields, in which each word, flag and optional tensor comes."""
+        optional = self._declared.inputs.tensors
+        every = {"inputs": ",".join(optional)} if optional else {}
+        yield from ({}, every) if optional else [{}]
         for name, each in self._exact.items():
-            is_tried = type(each) in (Word, Flag) and not each.is_hidden
-            variants += [
-                {**variants[bool(optional)], name: x}
-                for x in self._plain_rules[name][1][1:]
-                if is_tried
-            ]
-        variants += [
-            {name: x}
-            for name, each in self._choices.items()
-            for x in each.values[1:]
-            if not isinstance(x, int) or isinstance(x, bool)
-        ]
-        while variants:
-            fields = self._defaults(self._plain_rules | rules) | variants[-1]
+            if type(each) in (Word, Flag) and not each.is_hidden:
+                yield from ({**every, name: x} for x in self._plain_rules[name][1][1:])
+        for name, choice in self._choices.items():
+            yield from ({**every, name: x} for x in choice.values[1:] if type(x) is not int)
+
+    def outline(self, fields: _Fields) -> Graph:
+        """The function's graph for no shape in particular, with any of a spec's fields."""
+        rules = dict(self._plain_rules)
+        return self._outline({x: y for x, y in fields.items() if x in self._defaults(rules)}, rules)
+
+    def _outline(self, given: _Fields, rules: dict[str, Rule]) -> Graph:
+        """Adds to `rules`. What fails here fails again for a real spec, and is reported then.
+
+        It is traced for no target, unless it needs one, and with the first legal constants.
+        """
+        space, targets = self._config.space(), _targets()
+        constants, target = next(space), None
+        while True:
+            fields = self._defaults(rules) | constants | dict(given)
             tensors = storages(self._declared, fields)
-            graphs.append(graph := Graph(None, sizes_of(self._declared, fields, tensors)))
+            graph = Graph(target, sizes_of(self._declared, fields, tensors))
             try:
-                trace(self._function, graph, self._declared, fields, tensors)
+                return self._traced(graph, fields, tensors)
             except UnknownBlock as unknown:
                 rules.update(whole_rules(unknown.axis))
-                graphs.pop()
-                continue
-            except RockeError:
-                pass
-            variants.pop()
-        return rules, graphs
+            except SpecError:
+                if not (constants := next(space, {})):
+                    return graph
+            except IRError:
+                if not (target := next(targets, None)):
+                    return graph
+
+    def _traced(self, graph: Graph, fields: _Fields, tensors: Mapping[str, Storage]) -> Graph:
+        meanings = {name: self._config.meaning(fields[name]) for name in self._choices}
+        trace(self._function, graph, self._declared, {**fields, **meanings}, tensors)
+        return graph
 
     def _defaults(self, rules: Mapping[str, Rule]) -> dict[str, Any]:
         chosen = {name: each.values[0] for name, each in self._choices.items()}
@@ -130,13 +152,12 @@ class Specs(Mapping[str, Term]):
         fields: dict[str, Any] = {
             name: attrs.field(eq=repr, alias=name) for name in self._defaults(self._rules)
         }
-        return attrs.make_class(
-            self._config.__name__, fields, class_body=body, frozen=True, kw_only=True
-        )
+        name = self._config.__name__
+        return attrs.make_class(name, fields, (_Spec,), body, frozen=True, kw_only=True)
 
     def fields_of(self, spec: Any) -> dict[str, Any]:
-        if isinstance(spec, self._class):
-            return attrs.asdict(spec)
+        if isinstance(spec, _Spec):
+            return dict(vars(spec))
         if not isinstance(spec, Mapping | self._config):
             raise SpecError(f"a spec of {self._name} is a mapping of its fields, not {spec!r:.60}")
         return dict(spec if isinstance(spec, Mapping) else vars(spec))
@@ -162,16 +183,23 @@ class Specs(Mapping[str, Term]):
         return spec
 
     def _program(self, spec: Any, target: Target) -> Program:
-        declared, fields = self._declared, attrs.asdict(spec)
+        from rocke._expand import Plan  # An installed family that is not used need not load these.
+        from rocke.family._program import program_of
+
+        declared, fields = self._declared, self.fields_of(spec)
         tensors = storages(declared, fields)
-        graph = Graph(target, sizes_of(declared, fields, tensors))
-        trace(self._function, graph, declared, fields, tensors)
-        plan = Plan(graph, fields[WAVES])
-        program = program_of(self._kernel_name(fields), plan, declared, fields, tensors)
+        graph = self._traced(Graph(target, sizes_of(declared, fields, tensors)), fields, tensors)
+        # What no line of the function asked for would be laid at the caller's, and so vary with it.
+        located = functools.partial(at_location, definition_of(self._function))
+        with located():
+            plan = Plan(graph, fields[WAVES])
+            program = program_of(self._kernel_name(fields), plan, declared, fields, tensors)
+        launches = tuple(attrs.evolve(x, build=located()(x.build)) for x in program.launches)
         exact = (
             Condition(field(x) == fields[x], f"{x} is {{{x}}}, not the spec's") for x in self._exact
         )
-        return attrs.evolve(program, conditions=(*exact, *program.conditions), notes=plan.notes)
+        conditions = *exact, *program.conditions
+        return attrs.evolve(program, launches=launches, conditions=conditions, notes=plan.notes)
 
     def _kernel_name(self, fields: Mapping[str, Any]) -> str:
         """Its words and choices are for people to read, and the digest tells all specs apart."""
@@ -181,6 +209,10 @@ class Specs(Mapping[str, Term]):
             r"\W+|^(?=\d)", "_", "_".join([self._name, *words, *chosen]), flags=re.ASCII
         )
         return f"{readable[:160]}_{hashlib.sha256(repr(fields).encode()).hexdigest()[:8]}"
+
+
+def _targets() -> Iterator[Target]:
+    yield from (registry().target(each.name) for each in registry().all("targets"))
 
 
 def _unpickled(family: str, fields: Mapping[str, Any]) -> Any:

@@ -114,7 +114,7 @@ class In:
         hidden: bool = False,
         random: Callable[[np.random.Generator, tuple[int, ...]], Array] | None = None,
     ) -> None:
-        names = axes.replace("...", "*rows").split()
+        self.spelling, names = axes, axes.replace("...", "*rows").split()
         self.is_starred = bool(names) and names[0].startswith("*")
         self.packed = dtype if isinstance(dtype, Narrow) and dtype.per_byte > 1 else None
         names[:1] = [name.removeprefix("*") for name in names[:1]]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rocke._errors import PluginError, choices
+from rocke._errors import IRError, PluginError, choices
 from rocke._trace._graph import TRACED, Graph, Sizes
 from rocke._trace._nodes import Storage
 from rocke._trace._tensor import Tensor
@@ -18,9 +18,9 @@ from rocke.expr import evaluate
 from rocke.family._declarations import Declarations
 from rocke.family._placement import storage_of
 from rocke.family._scalars import DType, Float, Int
-from rocke.ir import Scalar, f32, i32, i64
+from rocke.ir import Location, Scalar, f32, i32, i64
 from rocke.lang._lifting import NUMBERS_AS
-from rocke.lang._tracer import fail
+from rocke.lang._tracer import location_in
 
 
 def storages(declared: Declarations, fields: Mapping[str, Any]) -> dict[str, Storage]:
@@ -65,12 +65,22 @@ def recording(graph: Graph) -> Iterator[None]:
         NUMBERS_AS.reset(numbers)
 
 
+def definition_of(function: Callable[..., Any]) -> Location:
+    own = inspect.unwrap(function)
+    package, code = own.__globals__.get("__package__") or "", own.__code__
+    return location_in(package, code.co_filename, code.co_firstlineno)
+
+
+def place_of(function: Callable[..., Any]) -> str:
+    """How a message about the whole of a kernel begins."""
+    return f"{definition_of(function)}: the kernel {function.__name__}"
+
+
 def require_known_names(function: Callable[..., Any], known: list[str]) -> None:
     for name in inspect.signature(function).parameters:
         if name not in known:
-            raise PluginError(
-                f"the kernel takes {name!r}, which is not declared; {choices(name, known)}"
-            )
+            remedy = choices(name, known)
+            raise PluginError(f"{place_of(function)} takes {name!r}, which is undeclared; {remedy}")
 
 
 def trace(
@@ -83,11 +93,11 @@ def trace(
     """Calls it with each of the things that it names."""
 
     def argument(name: str) -> Any:
-        if tensor := declared.tensors.get(name):
-            if name not in tensors:
+        if tensor := declared.keywords.get(name) or declared.tensors.get(name):
+            if not (storage := tensors.get(tensor.name)):
                 return None
             is_number = not (tensor.axes or tensor.is_output)
-            return Tensor(tensors[name])[()] if is_number else Tensor(tensors[name])
+            return Tensor(storage)[()] if is_number else Tensor(storage)
         if name not in fields:
             return Tile(graph.parameter(name))
         return (
@@ -96,5 +106,7 @@ def trace(
 
     with recording(graph):
         result = function(**{x: argument(x) for x in inspect.signature(function).parameters})
-        if result is not None:
-            fail(f"{function.__name__} returns {result!r:.40}, but a kernel stores its results")
+    if result is not None:
+        raise IRError(f"{place_of(function)} returns {result!r:.40}; store it in an Out tensor")
+    if owner := graph.block.owner:
+        raise IRError(f"{owner.location}: an exception left this loop or branch; catch it inside")

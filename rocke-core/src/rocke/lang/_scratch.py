@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from attrs import evolve
 
-from rocke._errors import IRError
+from rocke._errors import CapacityError
 from rocke.ir import KernelDef, Op, Region, SSAValue, i32, shared_ptr
 from rocke.ir._nodes import walk
 from rocke.lang._footprint import APART
@@ -63,7 +63,7 @@ def place_scratch(kernel: KernelDef, traced: Tracer) -> KernelDef:
     kernel = evolve(kernel, ops=(*kernel.ops[:first], allocation, zero, *rest))
     if kernel.shared_bytes > (cap := traced.target.shared_bytes):
         largest = max(trips, key=lambda trip: trip.integer("bytes"))
-        raise IRError(
+        raise CapacityError(
             f"{largest.location}: LDS budget {kernel.shared_bytes} > {cap} cap on "
             f"{traced.target.name}, with {size} bytes for this exchange between waves; allocate "
             "less, or allocate before the exchange, which then takes only what is left"

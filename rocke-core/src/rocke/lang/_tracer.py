@@ -11,7 +11,7 @@ from types import FrameType
 from typing import NoReturn
 
 from rocke._debug_sites import Site
-from rocke._errors import IRError, choices
+from rocke._errors import CapacityError, IRError, choices
 from rocke.ir import CORE_OPS, Attribute, Location, Op, Region, SSAValue, Token, Type, global_ptr
 from rocke.ir._nodes import MAX_DEPTH
 from rocke.lang._footprint import ACCESS, Footprint, Origin
@@ -28,6 +28,10 @@ _CORE: set[object] = set()
 def tracer() -> Tracer:
     if active := ACTIVE.get():
         return active
+    from rocke.lang._lifting import NUMBERS_AS  # That module needs this one.
+
+    if NUMBERS_AS.get():
+        fail("this is for one thread's values, not for tiles; call it in a function for explicit()")
     raise IRError("no kernel is being built; use this inside `with KernelBuilder(...)`")
 
 
@@ -54,13 +58,13 @@ def here() -> Location | None:
             if (package or "").partition(".")[0] == "rocke":
                 _CORE.add(package)
             elif frame.f_globals.get("__name__") != "contextlib":
-                return _location(package or "", frame.f_code.co_filename, frame.f_lineno)
+                return location_in(package or "", frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
 
 
 @functools.lru_cache(maxsize=4096)
-def _location(package: str, path: str, line: int) -> Location:
+def location_in(package: str, path: str, line: int) -> Location:
     file = path.replace("\\", "/").rpartition("/")[2]
     return Location(f"{package.replace('.', '/')}/{file}".lstrip("/"), line)
 
@@ -139,8 +143,8 @@ class Tracer:
     def _reserve(self, size: int, alignment: int) -> None:
         self.shared_bytes += -self.shared_bytes % alignment + size
         if self._target and self.shared_bytes > self._target.shared_bytes:
-            fail(
-                f"LDS budget {self.shared_bytes} > {self._target.shared_bytes} cap on "
+            raise CapacityError(
+                f"{here()}: LDS budget {self.shared_bytes} > {self._target.shared_bytes} cap on "
                 f"{self._target.name}; use a smaller tile or fewer stages"
             )
 
