@@ -253,6 +253,19 @@ def test_an_edge_of_one_arm_cuts_only_where_that_arm_ran(call):
     equal(z, 1 + cut.cumsum(0))
 
 
+def test_a_variable_of_one_element_in_each_thread_compiles():
+    """LLVM 22 aborted on this, while a vector of one integer was made by a bitcast."""
+
+    @rocke.kernel
+    def alternating(x: In["d", i32], y: Out["2", i32]):
+        total = zeros(d=2, dtype=i32)
+        for d in tiles(d=2, start=2):
+            total = d - total
+        y[arange(d=2)] = total
+
+    assert alternating.plan(np.zeros(6, np.int32), arch="sm90").kernels[-1].binary
+
+
 def test_atomics_give_what_was_there_once_for_each_element(call):
     @rocke.kernel
     def tickets(

@@ -88,7 +88,8 @@ class Program:
         while True:
             blocks = {x: self.pick(1, 1, 2, 4, 8, 16, 32, 64, 128, 512, 48, 96) for x in axes}
             if self.has_dots:
-                blocks |= {x: self.pick(16, 16, 32, 32, 64, 48) for x in axes[:3]}
+                extents = self.pick((16, 16, 32, 32, 64, 48), (64, 64, 64, 32))
+                blocks |= {x: self.pick(*extents) for x in axes[:3]}
                 return blocks | dict.fromkeys(axes[3:], 1)
             if math.prod(blocks.values()) <= MOST_ELEMENTS // 2:
                 return blocks
@@ -335,6 +336,7 @@ class Program:
         if wide[-1] not in self.grid and self.chance(0.7):
             (m, n), k = self.random.sample(wide[:-1], 2), wide[-1]
         dtype = self.pick("f16", "f16", "bf16", "bf16", "i8", "fp8", "bf8", "fp8_fnuz", "f32")
+        self.options["waves"] *= meaning.bits(dtype) > 8  # Their instructions may be larger.
 
         def operand(axis):
             shape = {x: self.blocks[x] for x in (axis, k)}

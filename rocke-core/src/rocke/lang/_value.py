@@ -369,6 +369,14 @@ class Value:
             return self
         if signed(require_type(type)) is self.ssa.type:
             return Value(self.ssa, type)
+        is_integer = isinstance(self.type, Scalar) and self.type.kind == "int"
+        if (
+            is_integer
+            and isinstance(type, Vector)
+            and signed(type) is Vector(signed(self.dtype), 1)
+        ):
+            # LLVM 22 aborts if it comes to extract from such a bitcast: it truncates to that size.
+            return compute("insert", const(0, type), Value(self.ssa, type.element), index=0)
         return compute("bitcast", self, type=type)
 
     def __getitem__(self, index: int) -> Value:
