@@ -165,6 +165,7 @@ def test_what_lies_beyond_a_stop_counts_in_no_product(call):
     equal(call(paged, a, pages, table, length=length), [p @ q, (p + 1) @ (q + 1), p @ q])
 
 
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1250", "sm90"])
 def test_products_of_any_type_and_shape_are_exact(call):
     @rocke.kernel
     def products(a: In["b m k", f32], w: In["b k n", f32], c: Out["kind b m n", f32], kind=5):

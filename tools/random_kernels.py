@@ -341,7 +341,7 @@ class Program:
         def operand(axis):
             shape = {x: self.blocks[x] for x in (axis, k)}
             if any(self.scope[x].shape == shape for x in self.pool) and self.chance(0.6):
-                return f"({self.value(lambda tile: tile.shape == shape)} % 4).to({dtype})"
+                return f"({self.value(lambda tile: tile.shape == shape)}.to(i32) % 4).to({dtype})"
             self.used.add(name := self.load(self.random.sample([axis, k], 2), dtype))
             return self.pick(name, name, name, f"({name} + 1).to({dtype})")
 

@@ -6,10 +6,18 @@ from collections.abc import Callable, Mapping
 
 from rocke._dtypes import dtype_name
 from rocke._trace._collectives import edges_without, filled, for_sums
-from rocke._trace._elementwise import convert, joint_edges, joint_shape, original, with_edges
+from rocke._trace._elementwise import (
+    convert,
+    equal,
+    joint_edges,
+    joint_shape,
+    original,
+    select,
+    with_edges,
+)
 from rocke._trace._graph import graph
 from rocke._trace._nodes import Dot, Node
-from rocke._trace._shapes import require_axis
+from rocke._trace._shapes import merge, require_axis
 from rocke._trace._tile import Range, Tile, axis_name, node
 from rocke._trace._types import DType, Narrow, e8m0
 from rocke.ir import bf16, f16, f32, i8, i32
@@ -62,14 +70,15 @@ def dot(
     fits = shared == [axis] and len(first.shape) == len(second.shape) == 2
     fits = fits and not any(extent % _LEAST for extent in shape.values())
 
-    def has_atom(x: Node, y: Node) -> bool:
+    def has_atom(x: Node, y: Node, times: int = 1) -> bool:
         if not graph().known_target:
             return True
         formats = sorted(map(format_of, (x.dtype, y.dtype)))
         atoms = (each for each in graph().target.mma_atoms if sorted(each.formats) == formats)
         rows, columns = (extent for name, extent in shape.items() if name != axis)
         return any(
-            shape[axis] % k == 0 and (rows % m == columns % n == 0 or rows % n == columns % m == 0)
+            shape[axis] * times % k == 0
+            and (rows % m == columns % n == 0 or rows % n == columns % m == 0)
             for m, n, k in (each.shape for each in atoms)
         )
 
@@ -79,7 +88,7 @@ def dot(
         if any(edge.axes != {axis} for edge in along if edge not in x.edges or edge not in y.edges):
             fail(f"an operand's end along {axis!r} differs between its rows; split no ragged axis")
         x, y = (filled(with_edges(z, (*z.edges, *along)), [axis], 0) for z in (x, y))
-        x, y = original(x), original(y)
+        x, y = (original(z) if has_atom(x, y) else _with_zeros_between(z, axis) for z in (x, y))
         free = {name: extent for name, extent in shape.items() if name != axis}
         result = Dot(operands=(x, y), over=axis, shape=free, atom=atom, waves=waves)
         result.dtype, result.edges = i32 if x.dtype == i8 else f32, (*edges_without(edges, [axis]),)
@@ -89,13 +98,19 @@ def dot(
         first, second = convert(first, f16), convert(second, f16)
     if fits and first.dtype == i8 and shape[axis] <= _EXACT_TERMS and not has_atom(first, second):
         return dot(a.to(f16), b.to(f16), axis, atom=atom, waves=waves).to(i32)
-    if fits and first.dtype == f32 and has_atom(*(convert(x, bf16) for x in (first, second))):
+    if fits and first.dtype == f32 and has_atom(convert(first, bf16), convert(second, bf16), 2):
         return _in_pieces(Tile(first), Tile(second), product)
-    if fits and (are_bytes or first.dtype in (f16, bf16, i8)) and has_atom(first, second):
+    if fits and (are_bytes or first.dtype in (f16, bf16, i8)) and has_atom(first, second, 2):
         return product(first, second)
     if atom or waves:
         fail(f"no matrix instruction takes {first.dtype} tiles of {a.shape} and {b.shape}")
     return (Tile(for_sums(first)) * Tile(for_sums(second))).sum(axis)
+
+
+def _with_zeros_between(operand: Node, axis: str) -> Node:
+    """Twice as long, for a target whose instructions all sum more terms than it has."""
+    is_own = equal(graph().coordinates("'", 2), 0)
+    return merge(select(is_own, with_edges(operand, ()), 0), axis, "'")
 
 
 def _in_pieces(a: Tile, b: Tile, product: Callable[[Node, Node], Tile]) -> Tile:
