@@ -15,11 +15,12 @@ from manual import PAGES, ROOT, blocks
 from rocke._cli.main import main
 from rocke.ir import parse, verify
 
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
-def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
-    )
+
+def pages_with(language, but=None):
+    pages = [page for page in PAGES if blocks(page, language) and page != but]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 def test_the_example_launches_a_kernel(emulation):
@@ -27,15 +28,26 @@ def test_the_example_launches_a_kernel(emulation):
     assert emulation.counters["workgroups"]
 
 
-@pages_with("python")
-def test_a_pages_python_runs_and_its_own_assertions_hold(page):
+def run_blocks(page, folder):
+    """Each from a file, since a kernel's source must be found."""
     names = {"__name__": "manual"}
-    for _, code in blocks(page, "python"):
+    for number, (_, code) in enumerate(blocks(page, "python")):
         if '"cuda"' in code and not rocke.get_device_arch():
             pytest.skip("needs a GPU")
         for optional in re.findall(r"^import (\w*torch)$", code, re.MULTILINE):
             pytest.importorskip(optional)
-        exec(code, names)
+        (path := folder / f"{page.stem}_{number}.py").write_text(code)
+        exec(compile(code, path, "exec"), names)
+
+
+@pages_with("python", but=TUTORIAL)
+def test_a_pages_python_runs_and_its_own_assertions_hold(page, tmp_path, own_families):
+    run_blocks(page, tmp_path)
+
+
+def test_the_tutorial_runs_unchanged_on_every_target(arch, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROCKE_ARCH", arch)
+    run_blocks(TUTORIAL, tmp_path)
 
 
 def test_the_commands_succeed(tmp_path, monkeypatch):

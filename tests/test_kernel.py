@@ -432,15 +432,6 @@ def test_check_makes_indices_that_fit_and_inputs_that_the_author_shapes():
         axpy.check(lambda a, x: a * x)
 
 
-@pytest.fixture
-def own_families(monkeypatch):
-    """The families that a test makes are gone after it."""
-    current = _registry.registry()
-    monkeypatch.setattr(_registry, "_own", {})
-    monkeypatch.setattr(_registry, "_stack", [current])
-    monkeypatch.setattr(_registry, "_installed", current)
-
-
 TOTALS = '''
 import numpy as np
 import rocke

@@ -14,6 +14,7 @@ from attrs import evolve, frozen
 from rocke._errors import ArgumentError, CheckError, RockeError, SpecError
 from rocke._kernel._calls import Caller
 from rocke._kernel._cases import Cases
+from rocke._kernel._constants import spelt
 from rocke._kernel._report import Report, Row
 from rocke._runtime._comparison import run_plan
 from rocke._runtime._devices import emulate, get_target, is_emulated, is_on_gpu, targets
@@ -158,7 +159,7 @@ def _rows(caller: Caller, case: _Case, target: Target, is_each: bool) -> list[Ro
     tuned = [name for name in options[0] if len({repr(each[name]) for each in options}) > 1]
     for constants in options:
         stated = shown | {name: constants[name] for name in tuned}
-        words = [f"{name}={value}" for name, value in stated.items() if value not in ("", None)]
+        words = spelt({name: x for name, x in stated.items() if x not in ("", None)})
         label = " ".join(words + [case.lie] * (case.lie not in ("", "dense")))
         try:
             plan = caller.plan(request, target, constants)

@@ -22,6 +22,11 @@ Tune = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
 _PLAIN = (int, float, bool, str)
 
 
+def spelt(fields: Fields) -> list[str]:
+    """As a call would give them."""
+    return [f"{name}={str(value).strip('<>')}" for name, value in fields.items()]
+
+
 class Constants:
     """Those of one function. A spec holds only numbers and text, so a word stands for all else.
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke._kernel._annotations import signature_of
 from rocke._kernel._cases import Cases, Maker
-from rocke._kernel._constants import Constants, Fields, Tune
+from rocke._kernel._constants import Constants, Fields, Tune, spelt
 from rocke._registry import add_own_family
 from rocke._trace._rewrite import inline
 from rocke.family import FamilyBuilder, hooks
@@ -107,7 +107,7 @@ class Kernel:
         """What a call would run, and all that was inferred for it."""
         caller, given = self._parted(arguments, named)
         plan, constants, *_ = caller.prepare(given, arch, None, None)
-        used, chosen = plan.kernels[-1].resources, (f"{x}={y}" for x, y in constants.items())
+        used, chosen = plan.kernels[-1].resources, spelt(constants)
         notes = [
             f"{self._function.__name__}({', '.join(chosen)}) on {plan.target.name}:",
             *plan._program.notes,
