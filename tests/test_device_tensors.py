@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import rocke
 from rocke._cli.main import main
+from rocke.dsl import In, InOut, grid
 from rocke.ir import f32, global_ptr
 from rocke.lang import KernelBuilder, load, store, thread_id
 from rocke_family_attention import AttentionRequest, scaled_dot_product_attention
@@ -324,3 +325,25 @@ def test_a_captured_dropout_draws_a_new_mask_at_each_replay():
         weights = scaled_dot_product_attention(q, q, v, dropout_p=0.5)
     masks = [graph.replay() or weights > 0 for _ in range(2)]
     assert 0.4 < (masks[0] != masks[1]).float().mean() < 0.6
+
+
+def test_a_kernel_is_tuned_on_its_own_tensors_and_then_replayed(tmp_path, monkeypatch, caplog):
+    @rocke.kernel(tune={"BLOCK": [256, 1024]})
+    def step(rate: float, gradient: In["n"], weight: InOut["n"], *, BLOCK):
+        n = grid(n=BLOCK)
+        weight[n] -= rate * gradient[n]
+
+    monkeypatch.setenv("ROCKE_CACHE_DIR", str(tmp_path))
+    caplog.set_level("INFO", "rocke")
+    for count in *range(5000, 5064, 8), 5000, 80:
+        gradient, weight = integers(count), integers(count)
+        wanted = weight - 2 * gradient
+        assert step(2.0, gradient, weight) is weight
+        assert torch.equal(weight, wanted)
+    assert caplog.text.count("step takes") == 4
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(2.0, gradient, weight)
+    graph.replay()
+    assert torch.equal(weight, wanted - 2 * gradient)

@@ -46,7 +46,7 @@ from rocke.dsl import (
     zeros,
 )
 from rocke.lang import const, store
-from rocke.testing import cases, run_case
+from rocke.testing import cases, run_case, use_plugins
 
 ARCH = "gfx950"
 RANDOM = np.random.default_rng(0)
@@ -506,12 +506,18 @@ def test_a_familys_bundle_is_served_from_c(totals, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_family_is_tuned_and_its_table_is_followed(totals, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("shapes.csv").write_text("family,n\ntotals,20\n")
+    Path("shapes.csv").write_text("n,family\n5000,totals\n")
     result = CliRunner().invoke(
         main, f"tune shapes.csv -j 1 --arch {ARCH} --counted --json".split()
     )
     assert result.exit_code == 0, result.output
-    assert "BLOCK" in json.dumps(json.loads(result.stdout))
+    table = json.loads(Path("rocke-tuning.json").read_text())
+    (entry,) = table["entries"]
+    entry["spec"]["BLOCK"] = 64  # whichever won, this is not the default
+    Path("rocke-tuning.json").write_text(json.dumps(table))
+    monkeypatch.setenv("ROCKE_TUNING", "rocke-tuning.json")
+    with use_plugins({}):
+        assert rocke.dispatch(totals["operator"].signature(n=5000, arch=ARCH)).spec.BLOCK == 64
 
 
 @pytest.mark.slow

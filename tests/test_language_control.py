@@ -97,7 +97,9 @@ def endless(n):
         n += 4
         if n % 7 == 0:
             break
-    return n
+    while True:
+        if (n := n + 1) % 3 == 0:
+            return n
 
 
 def early_returns(n):
@@ -312,6 +314,15 @@ def an_object_that_depends_on_the_path(x, y, m, n):
     if m.start > 0:
         operation = Multiply()
     operation.apply()
+
+
+@mistake("the result is .*None.* only the values of tiles and numbers can depend on the path")
+def a_result_on_one_path(x, y, m, n):
+    def positive(value):  # noqa: RET503
+        if value > 0:
+            return value
+
+    y[m, n] = positive(m.start)
 
 
 @mistake("f64.*f32")

@@ -7,7 +7,7 @@ import inspect
 import math
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke._kernel._annotations import signature_of
@@ -50,6 +50,9 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self._function.__name__}>"
+
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise ArgumentError(f"{here()}: a kernel states its own grid(), so call it with no [...]")
 
     def _builder(self, name: str, options: Sequence[Fields]) -> FamilyBuilder:
         builder = FamilyBuilder(name, self.signature, self._constants.config(options))

@@ -86,10 +86,29 @@ def _has_own_binding(node: ast.AST) -> bool:
     return any(isinstance(x, ast.NamedExpr | ast.Yield | ast.YieldFrom) for x in ast.walk(node))
 
 
+def _may_end(block: Sequence[ast.stmt]) -> bool:
+    """Whether it may run to its end, by its form alone."""
+    match block[-1:]:
+        case [ast.Return() | ast.Raise()]:
+            return False
+        case [ast.If(body=first, orelse=second)]:
+            return _may_end(first) or _may_end(second)
+        case [ast.With(body=body) | ast.Try(body=body, orelse=[])]:
+            return _may_end(body)
+        case [ast.For(body=body, orelse=rest) | ast.While(body=body, orelse=rest) as loop]:
+            is_endless = getattr(getattr(loop, "test", None), "value", None) is True
+            breaks = any(isinstance(node, ast.Break) for node in _own_nodes(body))
+            return breaks or (not is_endless and _may_end(rest))
+    return True
+
+
 class _Function(ast.NodeTransformer):
     """Rewrites the body of one function."""
 
     def __init__(self, node: ast.FunctionDef) -> None:
+        self._has_result = any(isinstance(x, ast.Return) and x.value for x in _own_nodes(node.body))
+        if self._has_result and _may_end(node.body):
+            node.body += _filled("return", node.body[-1])
         own = list(_own_nodes(node.body))
         bound = list(filter(None, map(_bound_name, own)))
         bound += (x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg))
@@ -196,8 +215,9 @@ class _Function(ast.NodeTransformer):
     def visit_Return(self, node: ast.Return) -> Any:
         if not self._returns:
             return self.generic_visit(node)
-        value = node.value and _filled(f"{RESULT} = VALUE", node, VALUE=self.visit(node.value))
-        return [*(value or ()), *self._raised(node, _RETURNED, *itertools.chain(*self._open))]
+        value = self.visit(node.value) if node.value else _expression("None", node)
+        result = _filled(f"{RESULT} = VALUE", node, VALUE=value) * self._has_result
+        return [*result, *self._raised(node, _RETURNED, *itertools.chain(*self._open))]
 
     def _branch(
         self,

@@ -96,7 +96,8 @@ def _unwritten(
 
 def _size_conditions(graph: Graph) -> Iterator[Condition]:
     for axis, block in graph.wholes.items():
-        yield Condition(field(axis) <= block, f"{axis} is {{{axis}}} > a tile of {block}")
+        reason = f"{axis} is {{{axis}}} > a tile of {block}; a longer axis needs a loop of tiles()"
+        yield Condition(field(axis) <= block, reason)
     for axis, (block, is_full) in graph.sizes.blocks.items():
         yield from [Condition(field(axis) == block, f"{axis} is {{{axis}}}, not {block}")] * is_full
     for axis in (axis for exchange in graph.exchanges for axis in exchange.axes):
