@@ -75,6 +75,60 @@ def test_wild_integers_have_numpys_results_and_index_nothing_outside(call):
     equal(call(wild, a, b, x), [*wanted, a.view("u4") >> b.view("u4"), a * 0, a * 0])
 
 
+def test_wild_starts_and_stops_take_no_access_outside(call):
+    @rocke.kernel
+    def wild(bounds: In["b", i32], x: In["k n", f16], y: InOut["b k n", f32], z: Out["b n", f32]):
+        b, n = grid("b"), whole(n=32)
+        bound, total = bounds[b], zeros(n)
+        for k in pipelined(k=16):
+            ahead = k + dsl.maximum(bound, 0) * 2
+            y[b, k.before(bound), n] = x[k + bound, n] + x[k, n.before(bound)] + x[ahead, n]
+            y[b, ahead, n.before(bound // 8 * 8)] = x.at[k, n].load(mask=k < bound)
+        for k in pipelined(k=16, start=bound, stop=-bound - 1, reverse=True):
+            total += x[k, n].sum(k)
+        z[b, n] = total
+
+    bounds, x = np.int32([LEAST, LEAST + 9, -1, 2**30, MOST - 9, MOST]), integers((70, 24), "f2")
+    y, z = call(wild, bounds, x, np.zeros((6, 70, 24), np.float32))
+    assert np.isfinite(y).all()
+    equal(z, np.outer(bounds < -1, x.sum(0)))
+
+
+def test_a_tuple_is_reduced_over_two_axes_of_the_grid(call):
+    def combine(a, b):
+        return a[0] + b[0], dsl.maximum(a[1], b[1])
+
+    @rocke.kernel
+    def totals(x: In["b m n", i8], sums: Out["m", i32], most: Out["m", i32]):
+        b, m, n = grid("b", m=48, n=16, persistent=True)
+        own = x[b, m, n]
+        both, is_last = dsl.reduce_grid((own.sum(n), own.max(n).to(i32)), (b, n), combine)
+        if is_last:
+            sums[m], most[m] = both
+
+    x = integers((2, 50, 35), np.int8, -128, -1)
+    equal(call(totals, x), [x.sum((0, 2)), x.max((0, 2))])
+
+
+def test_a_causal_mask_holds_in_every_step_of_chained_products(call):
+    @rocke.kernel
+    def causal(q: In["m d", f16], k: In["n d", f16], v: In["n d", f16], y: Out["m d", f32]):
+        m, d = grid(m=64), whole("d")
+        queries, sums = q[m, d], zeros(m, d)
+        for n in pipelined(n=32, stop=m.stop + 5):
+            keys = k[n, d]
+            gate = dot(queries, keys, over=d) * dot(queries + 1, keys, over=d)
+            weights = dsl.where((n <= m + 5) & ~(n > m + 3) & (n > m - 70), gate, 1) + 1
+            sums = dot(weights.to(f16), v[n, d], over=n) + sums
+        y[m, d] = sums
+
+    q, k, v = (integers((rows, 24), np.float16, -1, 1) for rows in (140, 150, 151))
+    m, n = np.ogrid[:140, :150]
+    gate = (q.astype(float) @ k.T) * ((q + 1).astype(float) @ k.T)
+    weights = (np.where((n <= m + 3) & (n > m - 70), gate, 1) + 1) * (n < m // 64 * 64 + 69)
+    equal(call(causal, q, k, v[:150]), weights @ v[:150])
+
+
 def test_a_number_that_no_type_holds_is_refused():
     @rocke.kernel
     def negative(x: In["n", dsl.u64], y: Out["n", f32]):

@@ -96,7 +96,7 @@ class Program:
 
     def _size(self, axis):
         block = self.blocks[axis]
-        most = block * (1 if axis in self.wholes else 2 if axis in self.grid else 4)
+        most = block * (1 if axis in self.wholes else 2 if axis in self.grid else self.pick(3, 8))
         if self.chance(0.1):
             return self.pick(0, 1, 1)
         step = min(self.pick(1, 1, 8, 16, block), block)
@@ -155,8 +155,10 @@ class Program:
         )
 
     def scalar(self, but=None):
-        """A small integer that is known only at run time."""
+        """An integer that is known only at run time. It is small, or now and then wild."""
         axis = self.pick(*self.sizes)
+        if self.chance(0.1):
+            return f"{self.tensor('In', [axis], 'i32', self.pick(-(2**30), 2**31 - 1))}[0]"
         starts = [f"{x}.{self.pick('start', 'stop')}" for x in self.ranges if x != but]
         table = f"{self.tensor('In', [axis], 'i32')}[{self.pick(0, 1, 's')}] * {self.pick(1, 8)}"
         return self.pick("s", table, f"size('{axis}') - {self.pick(1, 3, 16)}", *starts)
