@@ -329,7 +329,7 @@ def test_atomics_give_what_was_there_once_for_each_element(call):
         n = grid(n=48)
         places[n] = counts.at[keys[n]].atomic_add(1, mask=n % 5 != 0)
         last.at[n].atomic_add(last.at[n].atomic_exchange(n) * 2)
-        counts.at[3].atomic_add(1)
+        counts.at[3 + 0 * arange(n=48)].atomic_add(n * 0 + 1)
 
     keys, counts, last = integers((100,), np.int32, 0, 2), np.zeros(4, np.int32), np.ones(100, "f4")
     keys[[7, 8]] = LEAST, 4
@@ -338,7 +338,7 @@ def test_atomics_give_what_was_there_once_for_each_element(call):
         chosen = (keys == key) & (np.arange(100) % 5 != 0)
         equal(np.sort(places[chosen]), np.arange(chosen.sum()))
         assert counts[key] == chosen.sum()
-    assert counts[3] == 3
+    assert counts[3] == 100
     equal(last, np.arange(100) + 2)
 
 

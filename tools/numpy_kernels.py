@@ -438,8 +438,8 @@ class Elements(NamedTuple):
         return result
 
     def store(self, value, *, mask=None, combine=None):
-        (taken, places), tensor = self._places(mask), self.tensor
-        value = as_tile(value, tensor.dtype)
+        tensor, value = self.tensor, as_tile(value, self.tensor.dtype)
+        taken, places = self._places(full(1, value, dtype="i1") if combine else mask)
         data = value.over(taken.shape)[taken.data]
         if combine:
             combine.at(tensor.array, places, data)

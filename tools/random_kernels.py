@@ -304,7 +304,7 @@ class Program:
 
     def reshaping(self):
         (name, axis, extent), new = self.along(), self.pick("i", "j")
-        match self.pick("split", "groups", "rename", "take", "slice", "stack"):
+        match self.pick("split", "groups", "parts", "rename", "take", "slice", "stack"):
             case "split":
                 self.define(f"{name}.split({axis!r}, {new}={self.pick(2, 4, 16)})")
             case "groups":
@@ -313,6 +313,9 @@ class Program:
                     f"{x}.sum({new!r})", f"{x}.take({new!r}, 1)", f"{x}.cumsum({new!r})"
                 )
                 self.define(f"({x} - {inner}).merge({axis!r}, {new!r})")
+            case "parts":
+                parts = f"{name}.split({axis!r}, {new}=4).split({axis!r}, h=2)"
+                self.define(f"{parts}.{self.pick('sum', 'max')}('h').merge({axis!r}, {new!r})")
             case "rename":
                 other = self.pick(new, *self.scope[name].shape)
                 swap = f", {other}={axis!r}" * (other != axis and other in self.scope[name].shape)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 
 from rocke._errors import choices
-from rocke._trace._elementwise import floor_divide, node_of
+from rocke._trace._elementwise import floor_divide, maximum, minimum, modulo, node_of
 from rocke._trace._graph import graph
 from rocke._trace._nodes import Affine, Coordinates, Node, Relabel, Shape
 from rocke.ir import i32, i64
@@ -136,6 +136,11 @@ def merge(node: Node, axis: str, inner: str) -> Node:
         if same := rewrite(edge):
             return same
         outer, step, rest = parts(edge)
+        if outer < step * size < 0 and not rest.tiles:  # Each group has lost its last elements.
+            room = maximum(node_of(rest), 0)
+            last = _ceil_divided(Affine.of(modulo(room, -outer)), -step)
+            groups = Affine.of(floor_divide(room, -outer))
+            return groups * size + Affine.of(minimum(node_of(last), size)) - position
         if step or any(times % outer for times in rest.tiles.values()):
             fail(f"the tile may end early along {inner!r}, so that cannot be a merge's inner axis")
         return _ceil_divided(rest, -outer) * size - position

@@ -126,7 +126,7 @@ class Elements:
     """Some elements of a tensor, as `x.at[m, n]` names them.
 
     Where a `mask` is false, an element is left alone. The atomic operations act once for each
-    element of the indices, in no fixed order, and give what the tensor held before.
+    element of the indices whose value exists, in no fixed order, and give what the tensor held.
     """
 
     _tensor: Storage
@@ -241,7 +241,11 @@ class Elements:
         stored = as_node(given, dtype)
         if atomic and (isinstance(tensor.dtype, Narrow) or held_as(dtype).bits < 16):
             fail(f"{tensor.name} holds {tensor.dtype}, which has no atomic operations")
-        fields = self._fields(self._mask(mask))
+        tests = [self._mask(mask)]
+        if atomic:  # As in any reduction, an element that does not exist counts for nothing.
+            tests.append(inside(x for x in stored.edges if x not in joint_edges(self._indices)))
+        chosen = [test for test in tests if test]
+        fields = self._fields(functools.reduce(both, chosen) if chosen else None)
         for axis, extent in stored.shape.items():
             if (wanted := fields["shape"].get(axis)) != extent:
                 has = f"{wanted} along it" if wanted else "no such axis"
