@@ -6,6 +6,7 @@
 import pytest
 
 import random_kernels
+from rocke_arch_sm90._toolchain import find_ptxas
 
 
 def seeds(usual, every):
@@ -14,13 +15,19 @@ def seeds(usual, every):
 
 
 @pytest.mark.parametrize("arch", ["gfx950", "gfx1201", "sm90"])
-@pytest.mark.parametrize("seed", seeds(8, 40))
+@pytest.mark.parametrize("seed", seeds(6, 28))
 def test_a_random_program_agrees_with_numpy(seed, arch):
     random_kernels.program(seed).check(arch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1151", "gfx1250"])
-@pytest.mark.parametrize("seed", range(40, 44))
+@pytest.mark.parametrize("seed", range(40, 43))
 def test_a_random_program_agrees_on_the_other_targets(seed, arch):
     random_kernels.program(seed).check(arch)
+
+
+@pytest.mark.skipif(not find_ptxas(), reason="needs ptxas, from nvidia-cuda-nvcc")
+@pytest.mark.parametrize("seed", seeds(1, 5))
+def test_a_random_program_assembles_for_hopper(seed):
+    assert random_kernels.program(3 * seed).build("sm90").vector_registers

@@ -30,11 +30,13 @@ _UNIFORM_LOAD = OpDef(
 )
 
 # From the number of the wave's first thread, so no vector register has to keep the thread's own.
+# LLVM may bring that number out of a branch in a vector register, which the asm could not take.
 _THREAD_AFRESH = OpDef(
     "thread_afresh",
     {"first": "i32"},
     {"out": "i32"},
-    '$tmp = call i32 asm sideeffect "", "=s,0"(i32 $first)\n'
+    "$tmp.first = call i32 @llvm.amdgcn.readfirstlane.i32(i32 $first)\n"
+    '$tmp = call i32 asm sideeffect "", "=s,0"(i32 $tmp.first)\n'
     "$tmp.low = call i32 @llvm.amdgcn.mbcnt.lo(i32 -1, i32 $tmp)\n"
     "$out = call i32 @llvm.amdgcn.mbcnt.hi(i32 -1, i32 $tmp.low)",
     effect="write",
