@@ -16,6 +16,8 @@ MOST_LINES = {
     "top_k_softmax": 8,
     "counting_sort": 15,
     "matmul": 12,
+    "stream_k_matmul": 16,
+    "cluster_softmax": 10,
     "int4_matmul": 14,
     "flash_attention": 30,
 }
@@ -53,6 +55,10 @@ def test_softmax_takes_rows_that_begin_with_minus_infinity(arch):
     assert is_right(example("softmax"), softmax, arch, x=x)
 
 
+def test_cluster_softmax(arch):
+    assert is_right(example("cluster_softmax"), softmax, arch, sizes={"col": (1, 5001, 20480)})
+
+
 def test_add_rms_norm(arch):
     def reference(x, r, w):
         y = (x + r) * w / np.sqrt(((x + r) ** 2).mean(1, keepdims=True) + 1e-6)
@@ -81,6 +87,11 @@ def test_counting_sort(arch):
 
 def test_matmul(arch):
     assert is_right(example("matmul"), lambda a, b: a @ b, arch, sizes={"k": (97, 400, 512)})
+
+
+def test_stream_k_matmul(arch):
+    sizes = {"m": (130, 100), "n": (136, 120), "k": (808, 1600)}
+    assert is_right(example("stream_k_matmul"), lambda a, b: a @ b, arch, sizes=sizes, dtype="bf16")
 
 
 def test_int4_matmul(arch):

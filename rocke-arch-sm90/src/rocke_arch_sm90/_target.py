@@ -98,6 +98,7 @@ TARGET = Target(
     max_registers=255,
     shared_bytes=227 * 1024,
     compute_units=132,
+    min_atomic_bytes=2,
     max_cluster=8,  # which every Hopper part can place
     banks=BankRule(banks=32, read=_PHASES, write=_PHASES),
     mma_atoms=MMA_ATOMS,

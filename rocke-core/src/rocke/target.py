@@ -204,6 +204,7 @@ class Target:
         max_threads: In a workgroup.
         max_grid_threads: In all the workgroups of a launch.
         max_registers: The most registers of 32 bits that one thread can have.
+        min_atomic_bytes: An atomic on less rewrites the aligned word of so many bytes round it.
         max_cluster: The most workgroups in a cluster. It is 1 where there are no clusters.
         dies: Consecutive workgroups go to this many dies in turn, each with its own cache.
     """
@@ -223,6 +224,7 @@ class Target:
     compute_units: int
     dies: int = 1
     max_cluster: int = 1
+    min_atomic_bytes: int = 4
     banks: BankRule
     mma_atoms: tuple[MmaAtom, ...] = ()
     scaled_mma_atoms: tuple[ScaledMmaAtom, ...] = ()

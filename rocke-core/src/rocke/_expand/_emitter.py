@@ -155,7 +155,9 @@ class Emitter:
         tile = (convert_layout(tile, layout) if layout else tile).to(stored_as(node.dtype))
         if node.atomic:
             is_used = node in self._plan.used
-            old = atomic_tile(node.atomic, values.views.of(node), tile, returns=is_used)
+            old = atomic_tile(
+                node.atomic, values.views.of(node), tile, returns=is_used, in_words=True
+            )
             if old is not None:
                 values.bind(node, old if node.shape else agreed(old))
         elif node in self._declared.stores:

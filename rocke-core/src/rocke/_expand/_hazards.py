@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from rocke._errors import IRError
+from rocke._errors import IRError, SpecError
 from rocke._trace._graph import Graph
 from rocke._trace._nodes import (
     Access,
@@ -19,6 +19,7 @@ from rocke._trace._nodes import (
     Store,
     ancestors,
 )
+from rocke._trace._types import stored_as
 
 _Cover = tuple[Storage, frozenset[Counter]]
 """A tensor that is written whole, once each of those counters has taken all its values."""
@@ -68,6 +69,18 @@ def require_distinct_stores(graph: Graph) -> None:
                     f"other in {store.tensor.name}; loop along that axis with tiles(), take it "
                     "whole, or combine them by reduce_grid() or an atomic operation"
                 )
+
+
+def require_whole_words(graph: Graph) -> None:
+    """An atomic that rewrites more than its element must find all of that in the tensor."""
+    least = graph.target.min_atomic_bytes
+    for store in (x for x in graph.body.walk() if isinstance(x, Store) and x.atomic):
+        if (tensor := store.tensor).vector * stored_as(tensor.dtype).bytes < least:
+            raise SpecError(
+                f"{store.location}: an atomic on {tensor.dtype} rewrites {least} bytes on "
+                f"{graph.target.name}, so {tensor.name} needs contiguous rows that start and end "
+                f"at multiples of {least} bytes; pad it, or use fp32"
+            )
 
 
 def _varying(value: Node) -> set[Node]:

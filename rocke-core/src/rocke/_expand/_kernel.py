@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable, Mapping
 
 from rocke._expand._emitter import Emitter
 from rocke._expand._plan import Plan
 from rocke._expand._values import Values
 from rocke._trace._text import lines
 from rocke.ir import KernelDef, i32
-from rocke.lang import KernelBuilder, Value, ceil_div, divmod_unsigned, uniform
-from rocke.tile import Pipe, TileScheduler, each_index
+from rocke.lang import KernelBuilder, Value, ceil_div, divmod_unsigned, maximum, uniform
+from rocke.tile import Pipe, StreamKScheduler, StreamKTile, TileScheduler, each_index
 
 WORK_TILES = "work_tiles"
 """The parameter that counts the tiles of the grid."""
@@ -33,11 +33,9 @@ def build(name: str, plan: Plan) -> KernelDef:
 
         def run(pipe: Pipe | None) -> None:
             count = values.views.parameter(WORK_TILES, i32)
-            body = functools.partial(_work_tile, plan, values, Emitter(plan, values, pipe), count)
-            if graph.is_persistent:
-                each_index(body, count, workgroups=graph.target.compute_units)
-            else:
-                each_index(body)
+            emitter = Emitter(plan, values, pipe)
+            with emitter.scope(graph.body):
+                _each_tile(plan, values, count, lambda: emitter.block(graph.body))
 
         if pipeline.loads or pipeline.stores:
             pipeline.run(run)
@@ -46,24 +44,52 @@ def build(name: str, plan: Plan) -> KernelDef:
     return builder.kernel
 
 
-def _work_tile(plan: Plan, values: Values, emitter: Emitter, count: Value, index: Value) -> None:
+def _each_tile(plan: Plan, values: Values, count: Value, body: Callable[[], object]) -> None:
+    """Emits the body for each of this workgroup's tiles, with the grid's counters bound."""
     graph = plan.graph
-    with emitter.scope(graph.body):
-        counts: dict[str, Value | int] = {
-            name: ceil_div(values.views.size(name), block).to(i32) for name, block, _ in graph.grid
-        }
-        counts |= {graph.grid[-1].name: graph.cluster} if graph.cluster > 1 else {}
-        is_of_products = plan.layouts.products and sum(x.block > 1 for x in graph.grid[-2:]) == 2
-        if is_of_products and graph.cluster == 1:  # Neighbours along both axes share operands.
-            ones = dict.fromkeys(counts, 1)
-            origin = TileScheduler(counts, ones, count=count, swizzle=True).work_tile(index).origin
-            places = [origin[name].to(i32) for name in counts]
-        else:
-            places = []
-            for tiles in list(counts.values())[:0:-1]:
-                index, place = map(uniform, divmod_unsigned(index, tiles))
-                places.insert(0, place)
-            places.insert(0, index)
-        for axis, place in zip(graph.grid, places, strict=False):
-            values.bind(axis.counter, place)
-        emitter.block(graph.body)
+    axes = graph.grid[:-1] if graph.run else graph.grid
+    counts = {x.name: ceil_div(values.views.size(x.name), x.block).to(i32) for x in graph.grid}
+    for name in (name for exchange in graph.exchanges for name in exchange.axes):
+        counts[name] = maximum(counts[name], 1)
+    # Neighbours along both axes of a product share operands.
+    summed = {name for exchange in graph.exchanges for name in exchange.axes}
+    order = sorted(axes, key=lambda axis: axis.name not in summed)
+    swizzle = bool(plan.layouts.products) and sum(x.block > 1 for x in order[-2:]) == 2
+    ones = {axis.name: 1 for axis in order}
+
+    def at(places: Mapping[str, Value]) -> None:
+        for axis in graph.grid:
+            values.bind(axis.counter, places[axis.name].to(i32))
+        body()
+
+    def in_run(work: StreamKTile) -> None:
+        assert graph.run
+        values.bind(graph.run.stop, (work.origin[last] + work.lengths[last]).to(i32))
+        for counter, value in zip(graph.run.share, work.share, strict=True):
+            values.bind(counter, value)
+        at(work.origin)
+
+    def in_order(index: Value) -> None:
+        places = {}
+        for name in list(counts)[:0:-1]:
+            index, places[name] = map(uniform, divmod_unsigned(index, counts[name]))
+        at(places | dict.fromkeys(list(counts)[:1], index))
+
+    last = graph.grid[-1].name if graph.grid else ""
+    workgroups = plan.workgroups if graph.is_persistent else None
+    if graph.run:
+        StreamKScheduler(
+            counts,
+            ones,
+            over=last,
+            step=1,
+            workgroups=plan.workgroups,
+            count=count,
+            swizzle=swizzle,
+        ).each(in_run)
+    elif swizzle or graph.cluster > 1:
+        TileScheduler(
+            counts, ones, count=count, workgroups=workgroups, swizzle=swizzle, cluster=last
+        ).each(lambda work: at(work.origin))
+    else:
+        each_index(in_order, count if workgroups else None, workgroups=workgroups)

@@ -6,9 +6,10 @@ import functools
 
 from rocke._errors import SpecError
 from rocke._expand._fusion import fuse, live_nodes
-from rocke._expand._hazards import require_distinct_stores, wholly_written
+from rocke._expand._hazards import require_distinct_stores, require_whole_words, wholly_written
 from rocke._expand._inference import Layouts, is_constant_load
 from rocke._expand._products import wave_counts
+from rocke._expand._spare import check_spare_tiles
 from rocke._expand._streams import Declaration, name_of, streamed_loads
 from rocke._trace._elementwise import rehearsal
 from rocke._trace._graph import Graph
@@ -30,6 +31,8 @@ class Plan:
 
     def __init__(self, graph: Graph, waves: int = 0) -> None:
         require_distinct_stores(graph)
+        require_whole_words(graph)
+        check_spare_tiles(graph)
         fuse(graph)
         self.graph, target = graph, graph.target
         self.live = live_nodes(graph.body)
@@ -42,10 +45,6 @@ class Plan:
         ):
             most = target.max_threads // target.wave_size
             raise SpecError(f"waves is {waves}; on {target.name} it is a power of two up to {most}")
-
-        if graph.cluster > target.max_cluster:
-            has = f"clusters of up to {target.max_cluster}" if target.max_cluster > 1 else "none"
-            raise SpecError(f"it needs clusters of {graph.cluster}, but {target.name} has {has}")
 
         counts = [waves] if waves else self._wave_counts()
         for count in counts:
@@ -76,6 +75,11 @@ class Plan:
         other_bytes = sum(node.size * held_as(node.dtype).bytes for node in computed)
         self.pipeline = self.declared.pipeline(consumers, other_bytes)
 
+    @property
+    def workgroups(self) -> int:
+        """Those of a persistent grid."""
+        return self.graph.target.compute_units // self.graph.cluster * self.graph.cluster
+
     @functools.cached_property
     def mapped(self) -> dict[Access, tuple[int, ...]]:
         """The accesses that go by TMA, with the box of each."""
@@ -96,6 +100,7 @@ class Plan:
             how = "by TMA" if node in self.mapped else how
             if load := pipeline.loads.get(name_of(node)):
                 how += f" (route {load.route!r}, stages {load.stages})"
+                how += f", multicast to {load.sharers}" * (load.sharers > 1)
             verb = "loaded" if isinstance(node, Load) else "stored"
             notes.append(f"{node.location}: {node.tensor.name} is {verb} {how}")
         return tuple(dict.fromkeys(notes))

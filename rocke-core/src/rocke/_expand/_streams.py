@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Set
 from typing import Any
 
@@ -9,6 +10,7 @@ from attrs import evolve
 
 from rocke._errors import SpecError
 from rocke._expand._inference import Firmness, Layouts, is_constant_load
+from rocke._expand._spare import needs_guard
 from rocke._trace import _nodes as nodes
 from rocke._trace._graph import Graph
 from rocke._trace._nodes import Access, Affine, Node, ancestors, inputs_of
@@ -56,7 +58,7 @@ def _may_be_mapped(access: Access, own: Node | None) -> bool:
     owners = access.block.owners
     if any(isinstance(x, nodes.Loop) and x.pipelining and x is not own for x in owners):
         return False
-    needed = ancestors(*access.scalars, *owners)
+    needed = ancestors(*access.scalars, *owners) if isinstance(access, nodes.Load) else ()
     return (
         access.tensor.is_mappable
         and not (access.places or access.limits)
@@ -84,7 +86,7 @@ class Declaration:
         layouts: Layouts,
         streamed: dict[Node, nodes.Loop],
     ) -> None:
-        self._target, self._layouts = graph.target, layouts
+        self._graph, self._target, self._layouts = graph, graph.target, layouts
         shared = layouts.in_shared_memory
         self.loops = {x: loop for x, loop in streamed.items() if layouts.wanted[x] or x in shared}
         self.held = [x for x in shared if is_constant_load(x) and x not in self.loops]
@@ -100,6 +102,7 @@ class Declaration:
         starts = (x for axis, x in store.starts.items() if axis not in store.trusted)
         is_inside = not any(Affine.of(start).multiple for start in starts)
         is_mapped = is_alone and is_inside and _may_be_mapped(store, None)
+        is_mapped &= not needs_guard(self._graph, store)
         dtype, layout = stored_as(store.dtype), self._layouts.home(store)
         return Store(layout, dtype, store.fastest or "", is_mapped)
 
@@ -127,6 +130,15 @@ class Declaration:
             return evolve(load, **stated.schedule.load_options)
         return evolve(load, stages=(stated.stages or stages[str(load.route)]) if stated else 1)
 
+    def _multicast(self, node: Node, load: Load) -> Load:
+        """A cluster shares a load if neither its place nor its steps depend on the rank."""
+        assert isinstance(node, Access) and node.block
+        graph, needed = self._graph, ancestors(*node.scalars, *node.block.owners)
+        if graph.cluster > 1 and load.route == "tma" and graph.grid[-1].counter not in needed:
+            with contextlib.suppress(SpecError):  # Its rows may not divide among them.
+                return evolve(load, multicast=[range(graph.cluster)])
+        return load
+
     def pipeline(self, consumers: int, other_bytes: int) -> Pipeline:
         """With as many stages as fit, and as leave room for a second workgroup if that helps."""
         limit = self._target.shared_bytes - other_bytes
@@ -148,7 +160,7 @@ class Declaration:
         )
 
     def _pipeline(self, consumers: int, stages: dict[str, int]) -> Pipeline:
-        loads = {node: self._load(node, stages) for node in (*self.loops, *self.held)}
+        loads = {x: self._multicast(x, self._load(x, stages)) for x in (*self.loops, *self.held)}
         loops = list(dict.fromkeys(self.loops.values()))
         are_apart = not self.held and not any(
             x.block and {*x.block.owners} & {*loops} for x in loops

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from attrs import evolve
 
 from rocke._expand._plan import Plan, map_axes
+from rocke._expand._spare import needs_guard
 from rocke._expand._streams import name_of
 from rocke._trace._nodes import Access, Affine, Block, Node, Storage
 from rocke._trace._types import stored_as
@@ -72,6 +73,9 @@ class Views:
         tensor, starts = access.tensor, {x: self._scalar(y) for x, y in access.starts.items()}
         extents: dict[str, Value | None] = dict.fromkeys(access.shape)
         tests = [guard] if (guard := self.guards.get(access.block)) is not None else []
+        if needs_guard(self._plan.graph, access):
+            name, block, counter = self._plan.graph.grid[-1]
+            tests.append(_is_inside(self._scalar(counter).to(i64) * block, self.size(name)))
         for axis, start in starts.items():
             is_checked = axis not in access.unchecked
             if is_checked and axis not in access.ranges:

@@ -22,13 +22,13 @@ from rocke._trace._elementwise import (
     multiply,
     node_of,
 )
-from rocke._trace._graph import GridAxis, graph
+from rocke._trace._graph import GridAxis, Run, graph
 from rocke._trace._nodes import Affine, Counter, Node, Pipelining, Sweep
 from rocke._trace._tile import Range, Tile, scalar
 from rocke.ir import i32
 from rocke.lang._tracer import fail, here
 from rocke.target import Target
-from rocke.tile import Schedule
+from rocke.tile import Schedule, Share
 
 MAX_BLOCK = 1 << 17
 
@@ -83,7 +83,21 @@ def size(axis: str) -> Tile:
     return Tile(graph().parameter(axis))
 
 
-def grid(*axes: str, persistent: bool = False, cluster: int = 1, **blocks: int) -> Any:
+@frozen(eq=False)
+class Span:
+    """A workgroup's part of an axis under stream-K. Loop over it, from `start` to `stop`."""
+
+    name: str
+    start: Tile
+    stop: Tile
+
+    def __repr__(self) -> str:
+        return f"a run along {self.name!r} of no fixed length, which only a loop can walk"
+
+
+def grid(
+    *axes: str, persistent: bool = False, stream_k: bool = False, cluster: int = 1, **blocks: int
+) -> Any:
     """Gives each workgroup one tile of these axes, and returns its `Range` along each.
 
     `b, m = grid("b", m=128)` has a workgroup for each `b` and for each 128 of `m`. An axis that is
@@ -91,28 +105,42 @@ def grid(*axes: str, persistent: bool = False, cluster: int = 1, **blocks: int) 
 
     Args:
         persistent: Launch one workgroup for each compute unit, which takes tiles in turn.
-        cluster: The last axis has just so many tiles, whose workgroups can `reduce_cluster`. The
-            kernel declines a longer axis, and a target that has no clusters.
+        stream_k: Likewise, but each takes whole runs of tiles along the last axis, so that all get
+            equal work. For that axis it returns only a `start` and a `stop`, which are multiples
+            of the tile. Loop between them, and sum the runs with `reduce_grid`.
+        cluster: So many neighbouring tiles along the last axis form a cluster, or as many as the
+            target allows, which may be 1. TMA brings once for them all what does not depend on
+            that axis, and they can `reduce_cluster`. Tiles past the axis's end fill the last
+            cluster; they store nothing.
     """
-    active, ranges = graph(), []
+    active, ranges = graph(), list[Any]()
     if active.grid or active.block is not active.body:
         fail("call grid() once, and outside any loop or branch")
-    if type(cluster) is not int or cluster < 1 or (cluster > 1 and persistent):
-        fail(f"a cluster is a positive int, and 1 in a persistent grid; not {cluster!r}")
-    active.is_persistent, active.cluster = bool(persistent), cluster
-    for name, block in (every := _blocks(axes, blocks)).items():
-        extent, counter = _extent(name), active.add(Counter(dtype=i32, is_natural=True))
+    if type(cluster) is not int or cluster < 1 or (cluster > 1 and stream_k):
+        fail(f"a cluster is a positive int, and 1 with stream_k; not {cluster!r}")
+    most = active.known_target.max_cluster if active.known_target else cluster
+    active.is_persistent, active.cluster = bool(persistent or stream_k), min(cluster, most)
+    *_, last = every = _blocks(axes, blocks)
+    for name, block in every.items():
+        extent, counter = _extent(name), _counter()
         start = multiply(convert(counter, extent.dtype), block)
-        ends = _cutting([extent], as_node(0), block)
-        if cluster > 1 and name == list(every)[-1]:  # Its tiles may lie wholly past the end.
-            active.wholes[name], ends = block * cluster, [extent]
-        else:
-            active.positions[Affine.of(start)] = name
-        ranges.append(Range(name, block, start, ends))
         active.blocks[name] = block
         active.grid.append(GridAxis(name, block, counter))
+        if stream_k and name == last:
+            active.run = Run(_counter(), tuple(_counter() for _ in Share._fields))
+            stop = multiply(convert(active.run.stop, extent.dtype), block)
+            ranges.append(Span(name, Tile(start), Tile(stop)))
+            continue
+        has_spare = active.cluster > 1 and name == last
+        ends = [extent] if has_spare else _cutting([extent], as_node(0), block)
+        active.positions[Affine.of(start)] = name
+        ranges.append(Range(name, block, start, ends))
         active.sweeps[ranges[-1].node] = Sweep(name, counter)
     return _one_or_all(ranges)
+
+
+def _counter() -> Counter:
+    return graph().add(Counter(dtype=i32, is_natural=True))
 
 
 def whole(*axes: str, **blocks: int) -> Any:

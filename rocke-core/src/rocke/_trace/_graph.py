@@ -55,6 +55,13 @@ class GridAxis(NamedTuple):
     counter: Counter
 
 
+class Run(NamedTuple):
+    """The tile at which a workgroup's run stops, and the fields of its `rocke.tile.Share`."""
+
+    stop: Counter
+    share: tuple[Counter, ...]
+
+
 class Exchange(NamedTuple):
     """A reduction across the workgroups along some axes of the grid, of so many bytes from each."""
 
@@ -67,7 +74,8 @@ class Graph:
     """The record of one run of a kernel's function.
 
     Attributes:
-        cluster: With more than 1, the grid's last axis has just so many tiles, in one cluster.
+        cluster: So many neighbouring tiles of the grid's last axis form a cluster.
+        run: With stream-K, what the workgroup has of the grid's last axis.
         wholes: For each axis that a tile or a cluster must cover, the shortest such.
         blocks: For each axis, the longest tile that the grid or a loop takes of it.
         positions: Where the grid's and the loops' tiles start, with the axis that each lies inside.
@@ -81,6 +89,7 @@ class Graph:
         self.grid: list[GridAxis] = []
         self.is_persistent = False
         self.cluster = 1
+        self.run: Run | None = None
         self.exchanges: list[Exchange] = []
         self.wholes: dict[str, int] = {}
         self.sweeps: dict[Node, Sweep] = {}

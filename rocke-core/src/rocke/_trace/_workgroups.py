@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rocke import tile
+from rocke._trace._axes import Span
 from rocke._trace._collectives import call, require_closed
 from rocke._trace._elementwise import add, as_node, convert, floor_divide, maximum, multiply
 from rocke._trace._explicit import as_explicit_tile
 from rocke._trace._functions import as_tiles, axis_names, nodes_of
 from rocke._trace._graph import Exchange, GridAxis, graph
-from rocke._trace._nodes import Call, Node, Parameter
+from rocke._trace._nodes import Call, Node, Parameter, ancestors
 from rocke._trace._tile import Range, Tile
 from rocke._trace._types import widened
 from rocke.ir import global_ptr, i1, i32, i64
@@ -46,30 +47,38 @@ def _numbered(axes: Sequence[GridAxis]) -> tuple[Node, Node]:
     """This workgroup's number among those along some axes, and how many they are."""
     number, count = as_node(0), as_node(1)
     for name, block, counter in axes:
-        tiles = convert(floor_divide(add(graph().parameter(name), block - 1), block), i32)
-        tiles = maximum(tiles, 1)
+        ranks = graph().cluster if counter is graph().grid[-1].counter else 1
+        tiles = floor_divide(add(graph().parameter(name), block * ranks - 1), block * ranks)
+        tiles = multiply(maximum(convert(tiles, i32), 1), ranks)
         number, count = add(multiply(number, tiles), counter), multiply(count, tiles)
     return number, count
 
 
 def reduce_grid(
     tiles: Tile | Sequence[Tile],
-    over: str | Range | Sequence[str | Range],
+    over: str | Range | Span | Sequence[str | Range],
     combine: _Combine = operator.add,
 ) -> tuple[Any, Tile]:
     """Combines a tile, or a tuple of tiles, over the workgroups along some axes of the grid.
 
     It returns `(total, is_last)`. The last workgroup to arrive has the total, so use that under
     `if is_last:`. No workgroup waits, and the order is fixed, so every run gives the same bits.
+    An empty axis still has one workgroup, with an empty tile, so a product over it gives zeros.
 
     Args:
         combine: From two partial results to one. By default it adds.
     """
     active, nodes = graph(), [convert(x, widened(x.dtype)) for x in nodes_of(tiles)]
-    names = axis_names(over)
+    names = axis_names(over.name if isinstance(over, Span) else over)
     known = [axis.name for axis in active.grid]
-    if not names or not set(names) <= set(known) or active.cluster > 1:
-        fail(f"this reduces along axes of a grid with no clusters, {known}; not along {[*names]}")
+    if not names or not set(names) <= set(known):
+        fail(f"this reduces along axes of the grid, {known}; not along {[*names]}")
+    if active.cluster > 1 and known[-1] in names:
+        fail(
+            f"the clusters lie along {known[-1]!r}; use reduce_cluster(), or put another axis last"
+        )
+    if active.run and [*names] != known[-1:]:
+        fail(f"with stream_k this reduces along the last axis, {known[-1]!r}; not {[*names]}")
     if active.block is not active.body:
         fail("every workgroup must reach reduce_grid() once, so call it outside loops and branches")
     for axis in (x for x in active.grid if x.name in names):
@@ -78,19 +87,28 @@ def reduce_grid(
                 f"the tile ends where this workgroup's part of {axis.name!r} does; reduce it first"
             )
     both = _on_tiles(nodes, combine)
-    part, parts = _numbered([axis for axis in active.grid if axis.name in names])
-    group, groups = _numbered([axis for axis in active.grid if axis.name not in names])
+    place: Sequence[Node] = (
+        active.run.share
+        if active.run
+        else (
+            *_numbered([axis for axis in active.grid if axis.name in names]),
+            *_numbered([axis for axis in active.grid if axis.name not in names]),
+        )
+    )
     memory = Parameter(name="workspace", dtype=global_ptr)  # type: ignore[arg-type]
     offset = Parameter(name=f"workspace_offset_{len(active.exchanges)}", dtype=i64)
 
     def emit(*values: Any) -> tuple[Any, ...]:
         base, start, *numbers = values[len(nodes) :]
-        named = dict(zip(("part", "parts", "group", "groups"), numbers, strict=True))
-        held = _in_one_layout(values[: len(nodes)])
-        total, is_last = tile.reduce_across_workgroups(held, both, workspace=base + start, **named)
+        held, at = _in_one_layout(values[: len(nodes)]), base + start
+        if active.run:
+            total, is_last = tile.Share(*numbers).reduce(held, both, workspace=at)
+        else:
+            named = dict(zip(("part", "parts", "group", "groups"), numbers, strict=True))
+            total, is_last = tile.reduce_across_workgroups(held, both, workspace=at, **named)
         return *total, is_last
 
-    operands = *nodes, memory, offset, part, parts, group, groups
+    operands = *nodes, memory, offset, *place
     made = Call(name="reduce_grid", function=emit, operands=operands, is_pure=False)
     *results, is_last = call(made, [*((x.dtype, x.shape, x.edges) for x in nodes), (i1, {}, ())])
     size = tile.partial_bytes((each.shape, widened(each.dtype)) for each in nodes)
@@ -99,10 +117,18 @@ def reduce_grid(
 
 
 def reduce_cluster(tiles: Tile | Sequence[Tile], combine: _Combine = operator.add) -> Any:
-    """Combines a tile, or a tuple of tiles, over the workgroups of `grid(..., cluster=n)`.
+    """Combines a tile, or a tuple of tiles, along the last axis of `grid(..., cluster=n)`.
 
-    They must all get here, and all get the total. With a cluster of 1, it is what they pass.
+    All of the cluster's workgroups get the total. One cluster must cover the axis, so the kernel
+    declines a longer one. On a target with no clusters, that is one tile.
     """
+    active = graph()
+    if not active.grid or active.run:
+        fail("reduce_cluster() needs a grid(..., cluster=n) before it")
+    name, block, counter = active.grid[-1]
+    if counter in ancestors(*active.block.owners):
+        fail(f"all of a cluster must get here, but this loop or branch depends on {name!r}")
+    active.wholes[name] = min(covered := block * active.cluster, active.wholes.get(name, covered))
     nodes = [convert(x, widened(x.dtype)) for x in nodes_of(tiles)]
     both = _on_tiles(nodes, combine)
 

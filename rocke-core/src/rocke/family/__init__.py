@@ -10,7 +10,7 @@ from rocke.family._binding import Binding, broadcast_shapes, broadcast_to, merge
 from rocke.family._builder import FamilyBuilder, family, family_from, hooks
 from rocke.family._config import Choice, Config, choice
 from rocke.family._parameters import Parameters
-from rocke.family._reduction import ReductionWorkspace, reduction_workspace
+from rocke.family._reduction import ReductionWorkspace, StreamK, reduction_workspace, stream_k
 from rocke.family._scalars import (
     DType,
     Field,
@@ -38,40 +38,9 @@ from rocke.family._tensors import (
 )
 
 __all__ = [
-    "ALIGNMENT",
-    "Binding",
-    "Choice",
-    "Config",
-    "DType",
-    "Declaration",
-    "FamilyBuilder",
-    "Field",
-    "Flag",
-    "Float",
-    "In",
-    "InOut",
-    "Int",
-    "Option",
-    "Out",
-    "Parameters",
-    "ReductionWorkspace",
-    "Signature",
-    "Size",
-    "Text",
-    "Word",
-    "broadcast_shapes",
-    "broadcast_to",
-    "choice",
-    "family",
-    "family_from",
-    "hooks",
-    "is_distinct",
-    "is_one_of",
-    "itemsize_of",
-    "merge_leading",
-    "read_dtype",
-    "read_float",
-    "read_integer",
-    "reduction_workspace",
-    "signatures",
+    "ALIGNMENT", "Binding", "Choice", "Config", "DType", "Declaration", "FamilyBuilder", "Field",
+    "Flag", "Float", "In", "InOut", "Int", "Option", "Out", "Parameters", "ReductionWorkspace",
+    "Signature", "Size", "StreamK", "Text", "Word", "broadcast_shapes", "broadcast_to", "choice",
+    "family", "family_from", "hooks", "is_distinct", "is_one_of", "itemsize_of", "merge_leading",
+    "read_dtype", "read_float", "read_integer", "reduction_workspace", "signatures", "stream_k",
 ]  # fmt: skip

@@ -12,13 +12,13 @@ from attrs import evolve
 from rocke._expand import WORK_TILES, Plan, build, map_axes, name_of
 from rocke._trace._axes import grid
 from rocke._trace._graph import Graph
-from rocke._trace._nodes import Access, Call, Storage, Store
+from rocke._trace._nodes import Access, Affine, Call, Storage, Store
 from rocke._trace._tensor import Tensor
 from rocke._trace._types import stored_as
-from rocke.expr import Condition, Expr, Term, ceil_div, field, minimum
+from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum
 from rocke.family._declarations import Declarations
 from rocke.family._placement import conditions_of
-from rocke.family._reduction import reduction_workspace
+from rocke.family._reduction import StreamK, reduction_workspace, stream_k
 from rocke.family._tracing import recording
 from rocke.ir import i32
 from rocke.ir._ops import MAP_RANKS
@@ -32,7 +32,18 @@ _CLEARED_BYTES = 4096
 def _counts(graph: Graph) -> dict[str, Expr | int]:
     """The tiles along each axis of the grid."""
     counts: dict[str, Expr | int] = {x.name: ceil_div(field(x.name), x.block) for x in graph.grid}
-    return counts | ({graph.grid[-1].name: graph.cluster} if graph.cluster > 1 else {})
+    for axis in (axis for exchange in graph.exchanges for axis in exchange.axes):
+        counts[axis] = maximum(counts[axis], 1)
+    if graph.cluster > 1:
+        name, block, _ = graph.grid[-1]
+        counts[name] = ceil_div(field(name), block * graph.cluster) * graph.cluster
+    return counts
+
+
+def _stream_k(plan: Plan, **workspace: Any) -> StreamK:
+    *counts, steps = _counts(plan.graph).values()
+    target, tiles = plan.graph.target, math.prod(counts)
+    return stream_k(target, tiles=tiles, steps=steps, workgroups=plan.workgroups, **workspace)
 
 
 def _tensor_map(access: Access, box: tuple[int, ...]) -> TensorMap:
@@ -47,12 +58,14 @@ def _tensor_map(access: Access, box: tuple[int, ...]) -> TensorMap:
 
 
 def _launch(name: str, plan: Plan, arguments: Mapping[str, Term]) -> tuple[Launch, Condition]:
-    target, count = plan.graph.target, math.prod(_counts(plan.graph).values())
+    graph, target, counts = plan.graph, plan.graph.target, list(_counts(plan.graph).values())
+    count = math.prod(counts[:-1] if graph.run else counts)
+    workgroups = minimum(count, plan.workgroups) if graph.is_persistent else count
     maps = {f"map_{name_of(x)}": _tensor_map(x, box) for x, box in plan.mapped.items()}
     launch = Launch(
         name=name,
         build=functools.partial(build, name, plan),
-        grid=(minimum(count, target.compute_units) if plan.graph.is_persistent else count,),
+        grid=(_stream_k(plan).grid if graph.run else workgroups,),
         arguments={**arguments, WORK_TILES: count, **maps},
     )
     most = min(2**31 - 1 - target.compute_units, target.max_grid_threads // plan.pipeline.threads)
@@ -94,14 +107,20 @@ def _unwritten(
         yield tensor
 
 
-def _size_conditions(graph: Graph) -> Iterator[Condition]:
+def _size_conditions(plan: Plan) -> Iterator[Condition]:
+    graph = plan.graph
     for axis, block in graph.wholes.items():
         reason = f"{axis} is {{{axis}}} > a tile of {block}; a longer axis needs a loop of tiles()"
         yield Condition(field(axis) <= block, reason)
     for axis, (block, is_full) in graph.sizes.blocks.items():
         yield from [Condition(field(axis) == block, f"{axis} is {{{axis}}}, not {block}")] * is_full
-    for axis in (axis for exchange in graph.exchanges for axis in exchange.axes):
-        yield Condition(field(axis) > 0, f"{axis} is 0, so no workgroup would arrive last")
+    if graph.run:
+        yield _stream_k(plan).condition
+        return
+    reduced = {name for exchange in graph.exchanges for name in exchange.axes}
+    for name, block, _ in (axis for axis in graph.grid if axis.name in reduced):
+        if Affine.of(graph.parameter(name)).multiple % block == 0:  # Such a tile has no edge.
+            yield Condition(field(name) > 0, f"{name} is 0, but its tile cannot be empty")
 
 
 def program_of(
@@ -124,17 +143,19 @@ def program_of(
         )
         for x in facts
     )
-    conditions += _size_conditions(graph)
+    conditions += _size_conditions(plan)
     for number, exchange in enumerate(graph.exchanges):
         groups = math.prod(count for axis, count in counts.items() if axis not in exchange.axes)
         slots, offset = math.prod(counts.values()), workspace
-        needs = reduction_workspace(
-            graph.target,
-            groups=groups,
-            slots=slots,
-            slot_bytes=exchange.bytes,
-            offset=offset,
-            name=f"{name}_clear_{number}",
+        own: Any = {
+            "slot_bytes": exchange.bytes,
+            "offset": offset,
+            "name": f"{name}_clear_{number}",
+        }
+        needs = (
+            _stream_k(plan, **own)
+            if graph.run
+            else reduction_workspace(graph.target, groups=groups, slots=slots, **own)
         )
         arguments |= {"workspace": "workspace", f"workspace_offset_{number}": offset}
         launches.append(needs.launch)

@@ -8,12 +8,13 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from rocke.expr import Expr
+from rocke.expr import Condition, Expr, maximum, minimum
 from rocke.ir import KernelDef, global_ptr, i32, i64
 from rocke.lang import KernelBuilder, block_id, const, store, thread_id, when
 from rocke.plugin import Launch
 from rocke.target import Target
 from rocke.tile._across import counter_bytes
+from rocke.tile._pipeline._stream_k import SHARED_TILES
 
 _THREADS = 256
 
@@ -54,6 +55,51 @@ def reduction_workspace(
         arguments={"workspace": "workspace", "offset": offset, "groups": groups},
     )
     return ReductionWorkspace(launch, counter_bytes(groups) + slots * slot_bytes)
+
+
+class StreamK(NamedTuple):
+    """What a `Program` needs for a kernel with a `StreamKScheduler`.
+
+    Attributes:
+        grid: The workgroups to launch.
+        condition: That the steps can be counted in 32 bits.
+        launch, bytes: As for a `ReductionWorkspace`.
+    """
+
+    grid: Expr
+    condition: Condition
+    launch: Launch
+    bytes: Expr | int
+
+
+def stream_k(
+    target: Target,
+    *,
+    tiles: Expr | int,
+    steps: Expr | int,
+    workgroups: int,
+    slot_bytes: int = 0,
+    offset: Expr | int = 0,
+    name: str = "clear_counters",
+) -> StreamK:
+    """The host's side of a `StreamKScheduler` of so many `workgroups`.
+
+    Args:
+        tiles, steps: The tiles of all the results, and the steps of each.
+        slot_bytes, offset, name: As for `reduction_workspace`.
+    """
+    steps, most = maximum(steps, 1), (2**31 - 1) // ((SHARED_TILES + 2) * workgroups)
+    grid = minimum(tiles * minimum(steps, workgroups), workgroups)
+    needs = reduction_workspace(
+        target,
+        groups=SHARED_TILES * workgroups,
+        slots=SHARED_TILES * grid,
+        slot_bytes=slot_bytes,
+        offset=offset,
+        name=name,
+    )
+    fits = Condition(steps <= most, f"a tile has over {most} steps; use longer ones")
+    return StreamK(grid, fits, *needs)
 
 
 def _build_clearing(name: str, target: Target) -> KernelDef:

@@ -19,8 +19,9 @@ def atomic(operation: str, address: Value, value: Value) -> Value:
 
     The operation is "add", "min", "max", "and", "or", "xor" or "exchange" on integers of 32 or 64
     bits; "add", "min", "max" or "exchange" on f32 and f64; and "add" on f16 and bf16, or on a pair
-    of them. The address is aligned to the value's size. It orders no other access: to pass data
-    between workgroups, use `reduce_across_workgroups` or `arrive`.
+    of them. The address is aligned to the value's size, and the tensor must have all of the
+    target's `min_atomic_bytes` round it. It orders no other access: to pass data between
+    workgroups, use `reduce_across_workgroups` or `arrive`.
     """
     name = operation_of(operation, traced(value, "an atomic's operand").type)
     _note(address)

@@ -120,7 +120,9 @@ class _Step(NamedTuple):
 
 def order_accesses(kernel: KernelDef, traced: Tracer) -> KernelDef:
     """The kernel with barriers in place of the tracer's notes."""
-    ops, _, _ = _Ordering(kernel, traced).block(kernel.ops, _Context(kernel.threads))
+    ordering = _Ordering(kernel, traced)
+    ops, accesses, _ = ordering.block(kernel.ops, _Context(kernel.threads))
+    ordering.require_constant_sources(accesses)
     return evolve(kernel, ops=ops)
 
 
@@ -150,6 +152,19 @@ def _place(steps: Sequence[_Step], earlier: _Accesses) -> int:
 class _Ordering:
     def __init__(self, kernel: KernelDef, traced: Tracer) -> None:
         self._traced, self._values = traced, Dataflow(kernel, traced.ops, traced.race_free)
+
+    def require_constant_sources(self, accesses: _Accesses) -> None:
+        """A producer runs ahead of the other waves, and meets them at no barrier."""
+        by_tma, parameters_of = self._traced.by_tma, self._values.parameters_of
+        written = {tensor for access in accesses if access.writes for tensor in access.tensors}
+        written.update(*(parameters_of(x.origin.anchor) for x, _ in by_tma if x.writes))
+        for footprint, location in by_tma:
+            if not footprint.writes and written & parameters_of(footprint.origin.anchor):
+                raise IRError(
+                    f"{location or 'a kernel'}: this loads by TMA from a tensor that the kernel "
+                    "writes; give the load another route, or pass the pointer through race_free "
+                    "if they cannot meet"
+                )
 
     def block(
         self, ops: Sequence[Op], context: _Context, *, repeats: bool = False

@@ -49,13 +49,18 @@ def _room(traced: Tracer) -> int:
 
 def place_scratch(kernel: KernelDef, traced: Tracer) -> KernelDef:
     """The kernel with one more allocation, and with addresses and barriers for its trips."""
-    if not (trips := [op for op in kernel.walk() if op.name == _TRIP]):
+    if not (trips := [op for op in kernel.walk() if op.name in (_TRIP, _MEET)]):
         return kernel
+    trips = [op for op in trips if op.name == _TRIP]
     before: defaultdict[Op, set[Op]] = defaultdict(set)
     _follow(kernel.ops, set(), before, 0)
     placing = _Placing(trips, before, _room(traced), kernel.threads)
+    if not trips:
+        return evolve(kernel, ops=tuple(placing.rewrite(kernel.ops, {}, 0)))
     size = max(place.stop for place in placing.places.values())
-    first = next(at for at, op in enumerate(kernel.ops) if trips[0] in walk([op]))
+    first = next(
+        at for at, op in enumerate(kernel.ops) if any(x.name in (_TRIP, _MEET) for x in walk([op]))
+    )
     allocation = Op("shared_alloc", (), (placing.base,), {"bytes": size, "align": _ALIGN})
     zero = _constant(0)
     halves = dict.fromkeys(placing.alternating, zero.results[0])

@@ -23,6 +23,7 @@ from rocke.tile._pipeline._scheduler import SplitK, TileScheduler, WorkTile, eac
 from rocke.tile._pipeline._simple import Schedule, Stream, pipeline
 from rocke.tile._pipeline._sources import Source
 from rocke.tile._pipeline._store import Store
+from rocke.tile._pipeline._stream_k import Share, StreamKScheduler, StreamKTile
 from rocke.tile._pipeline._streams import Held, Streams
 from rocke.tile._reduce import reduce, reduce_across_waves, reduce_in_threads
 from rocke.tile._scan import scan
@@ -34,11 +35,12 @@ from rocke.tile._view import MappedView, TensorView
 __all__ = [
     "Deferred", "GatheredView", "GroupSizes", "GroupedScheduler", "Held", "Load", "Loan",
     "MappedView", "Mma", "PagedView", "Pending", "Pipe", "Pipeline", "Product", "RouteName",
-    "Schedule", "SharedTile", "Shown", "Slot", "Source", "SplitK", "Store", "Stream", "Streams",
-    "TensorView", "Tile", "TileScheduler", "WorkTile", "argmax", "argmin", "arrive", "atomic_tile",
-    "coalesced", "convert_layout", "copy_atom", "debug_assert", "debug_print", "dense", "draw",
-    "each_index", "is_first_copy", "load_tile", "padded", "panel_box", "panels", "partial_bytes",
-    "pipeline", "raster", "reduce", "reduce_across_cluster", "reduce_across_waves",
-    "reduce_across_workgroups", "reduce_in_threads", "relayout", "scan", "shared_memory", "sort",
-    "store_coalesced", "store_tile", "swizzled", "tile_loader", "top_k", "wait", "watch",
+    "Schedule", "Share", "SharedTile", "Shown", "Slot", "Source", "SplitK", "Store", "Stream",
+    "StreamKScheduler", "StreamKTile", "Streams", "TensorView", "Tile", "TileScheduler", "WorkTile",
+    "argmax", "argmin", "arrive", "atomic_tile", "coalesced", "convert_layout", "copy_atom",
+    "debug_assert", "debug_print", "dense", "draw", "each_index", "is_first_copy", "load_tile",
+    "padded", "panel_box", "panels", "partial_bytes", "pipeline", "raster", "reduce",
+    "reduce_across_cluster", "reduce_across_waves", "reduce_across_workgroups", "reduce_in_threads",
+    "relayout", "scan", "shared_memory", "sort", "store_coalesced", "store_tile", "swizzled",
+    "tile_loader", "top_k", "wait", "watch",
 ]  # fmt: skip

@@ -15,16 +15,18 @@ from rocke.lang import (
     branch,
     const,
     emit,
+    lane_id,
     load,
     loop,
     minimum,
     race_free,
+    read_lane,
     store,
     thread_id,
     uniform,
     when,
 )
-from rocke.lang._scratch import begin_trip, end_writes
+from rocke.lang._scratch import begin_trip, end_writes, scratch_room
 from rocke.lang._tracer import fail
 from rocke.tile._global import load_tile, store_tile
 from rocke.tile._partials import Combine, Partial, Tiles, combined, partials_of
@@ -34,28 +36,44 @@ from rocke.tile._view import Size, TensorView, constant, narrow, wide
 _ALIGNMENT = 256
 
 
-def arrive(counter: Value, parts: Size) -> Value:
+def arrive(counter: Value, parts: Size, part: Size | None = None) -> Value:
     """Count this workgroup in, and return whether it is the last of `parts` to arrive.
 
     `counter` is the address of an i32 that an earlier launch has cleared. Every thread of the team
     calls this, and all get the same answer. In the last workgroup, the loads, stores and atomics
     that follow come after those that any of the others made before it arrived.
-    """
 
-    answer = begin_trip(i32.bytes)
+    The waves learn the answer through 16 bytes of shared memory. If the kernel has none left, they
+    need `part`, a number from 0 that no other arrival at this counter has: the last to arrive
+    leaves its complement in the counter, and each wave looks there.
+    """
+    counter = race_free(counter)
+    mark = None if part is None or scratch_room() else ~narrow(part)
+    answer = begin_trip(i32.bytes) if mark is None else None
+
+    def as_the_last() -> None:
+        if mark is not None:
+            atomic("exchange", counter, mark)
+            emit("store_wait")
+        emit("device_fence", order="acquire")
 
     def for_the_workgroup() -> None:
         emit("device_fence", order="release")
         emit("store_wait")  # for the write-back, which LLVM may take to need none
-        is_last = atomic("add", race_free(counter), const(1, i32)) == narrow(parts) - 1
-        when(is_last, lambda: emit("device_fence", order="acquire"))
-        store(answer, is_last.to(i32))
+        is_last = atomic("add", counter, const(1, i32)) == narrow(parts) - 1
+        when(is_last, as_the_last)
+        if answer is not None:
+            store(answer, is_last.to(i32))
 
     emit("store_wait")
     _meet()
     when(thread_id() == 0, for_the_workgroup)
     _meet()
-    return uniform(load(answer, i32)) != 0
+    if answer is not None:
+        return uniform(load(answer, i32)) != 0
+    zero = const(0, i32)  # The count never passes `parts`, so this minimum only reads it.
+    seen = branch(lane_id() == 0, lambda: atomic("min", counter, narrow(parts)), lambda: zero)
+    return uniform(read_lane(seen, zero)) == mark
 
 
 def _meet() -> None:
@@ -122,7 +140,7 @@ def reduce_across_workgroups(
     def with_the_others() -> tuple[Tiles, Value]:
         for partial, view in zip(partials, views(narrow(part)), strict=True):
             store_tile(view, partial.stored())
-        is_last = arrive(workspace + wide(group) * i32.bytes, parts)
+        is_last = arrive(workspace + wide(group) * i32.bytes, parts, part)
         return branch(is_last, fold, lambda: own), is_last
 
     has_counter = (wide(group) >= 0) & (wide(group) < wide(groups))

@@ -6,7 +6,7 @@ import functools
 import operator
 
 from rocke.ir import Vector, i16, i32, i64
-from rocke.lang import Value, branch, compute, const, vector
+from rocke.lang import Value, branch, compute, const, current_target, vector
 from rocke.lang._atomic import operation_of
 from rocke.lang._tracer import fail
 from rocke.layout import Layout, Point, steps
@@ -20,18 +20,28 @@ _COPY = "copy of the element"
 
 
 def atomic_tile(
-    operation: str, view: TensorView, tile: Tile, *, returns: bool = False
+    operation: str, view: TensorView, tile: Tile, *, returns: bool = False, in_words: bool = False
 ) -> Tile | None:
     """Combine a tile into the view with `rocke.lang.atomic`, as far as the view reaches.
 
     It is done once for each element, however many threads hold it. With `returns`, every holder
     gets what was in memory before, and 0 where the view ends.
+
+    Some targets update a 16-bit float by rewriting the aligned 4 bytes round it. There the view
+    needs a `width` of 2 or more, or else `in_words`, a promise that its tensor has all of each such
+    word that it has half of.
     """
     if not isinstance(tile, Tile):
         fail("atomic_tile takes a tile in registers; wait() for a shared one, and read() it")
     if tile.dtype != view.dtype:
         fail(f"cannot combine {tile.dtype} into a tensor of {view.dtype}; convert it with .to()")
     name, layout = operation_of(operation, tile.dtype), tile.layout
+    target = current_target()
+    if not in_words and view.width * view.dtype.bytes < target.min_atomic_bytes:
+        fail(
+            f"an atomic on one {view.dtype} rewrites {target.min_atomic_bytes} bytes on "
+            f"{target.name}, which could leave the tensor; promise width=2 or in_words, or use f32"
+        )
     is_first = is_first_copy(layout)
     access = Access(view, layout, limit=max(4, view.dtype.bytes))  # Halves go in pairs.
     access.note(writes=True, is_atomic=True)

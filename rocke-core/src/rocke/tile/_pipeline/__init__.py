@@ -25,6 +25,7 @@ What a kernel calls:
     _streams     `Streams`: the loops, and the buffer protocol (prefetch, wait, release)
     _sources     Where a step's tile lies, and in which order the steps come
     _scheduler   Which work tiles a workgroup takes; `_grouped` finds them on the device
+    _stream_k    The scheduler that deals steps, and the sum of the tiles that it splits
     _simple      `pipeline`, `Schedule` and `Stream`: one loop, in memory that the caller lends
 
 How it is done:

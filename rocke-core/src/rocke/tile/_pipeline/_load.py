@@ -50,6 +50,9 @@ class Load:
         late: A tile is needed only after the next step's other tiles, so a producer sends it then.
         parts: TMA brings the rows in so many equal parts, such as the pages of a cache. Each lane
             of the view's origin then stands for one part.
+        multicast: The ranks of a cluster, in groups of one size whose workgroups load the same
+            tiles in the same steps, such as `[(0, 1), (2, 3)]`. By TMA, each fetches a share of the
+            rows for its whole group. On the other routes each loads its own.
         overlay: Loads of different overlays are never open at once, and share their memory.
         also: More layouts in which threads read a tile. The swizzle serves them too.
         banks: What is done about bank conflicts.
@@ -73,6 +76,7 @@ class Load:
     slices: int = field(default=1, kw_only=True)
     late: bool = field(default=False, kw_only=True)
     parts: int = field(default=1, kw_only=True)
+    multicast: Sequence[Sequence[int]] = field(default=(), kw_only=True)
     overlay: int = field(default=0, kw_only=True)
     also: Sequence[Layout] = field(default=(), kw_only=True)
     banks: Banks = field(default="swizzled", kw_only=True)
@@ -92,6 +96,11 @@ class Load:
         object.__setattr__(self, "fastest", self.fastest or list(self.shape)[-1])
         if self.fastest not in self.shape:
             raise SpecError(f"the tile has no axis {self.fastest!r}; it has {list(self.shape)}")
+        ranks = sorted(rank for group in self.multicast for rank in group)
+        if ranks != list(range(len(ranks))) or {*map(len, self.multicast)} - {self.sharers or 1}:
+            raise SpecError(
+                f"a multicast has each rank once, in equal groups; not {self.multicast}"
+            )
         object.__setattr__(self, "route", self.route or self._best_route())
         if self.route not in (known := get_args(RouteName)):
             raise SpecError(f"no route {self.route!r}; {choices(self.route, known)}")
@@ -108,6 +117,9 @@ class Load:
             )
         if self.route == "tma" and (obstacle := self._obstacle_to_tma):
             raise SpecError(obstacle)
+        if self.route == "tma" and self.sharers > 1:
+            if self.parts > 1 or not self._has_whole_boxes(self.sharers):
+                raise SpecError(f"{self.sharers} workgroups cannot share this tile in whole boxes")
         plain = self._unswizzled
         is_reordered = (self._order, self.layout) != (self.fastest, plain)
         if self.layout and (self.reader or (self.route == "direct" and is_reordered)):
@@ -119,12 +131,17 @@ class Load:
         return 0 if self.route == "registers" else self._unswizzled.size * self.dtype.bytes
 
     @property
+    def sharers(self) -> int:
+        """How many workgroups load each tile together."""
+        return len(self.multicast[0]) if self.multicast else 1
+
+    @property
     def box(self) -> dict[str, int]:
         """What one TMA copy moves, the fastest axis first."""
         assert self.target.tensor_copy
         box = panel_box(self.shape, self.fastest, self.dtype, self.target.tensor_copy)
         (other,) = self.shape.keys() - {self.fastest}
-        return box | {other: math.gcd(box[other], self.shape[other] // self.parts)}
+        return box | {other: math.gcd(box[other], self.shape[other] // self.parts // self.sharers)}
 
     @property
     def depth(self) -> int:
@@ -199,10 +216,17 @@ class Load:
             panels(self.shape, self.fastest, self.dtype, tma)
         except SpecError as error:
             return str(error)
-        (rows,) = (size for axis, size in self.shape.items() if axis != self.fastest)
-        if rows % self.parts or span(rows // self.parts) * tma.row_bytes < tma.period:
-            return f"{self.parts} parts cannot fill {rows} rows in whole boxes"
+        if not self._has_whole_boxes(self.parts):
+            return f"{self.parts} parts cannot fill {self._rows} rows in whole boxes"
         return None
+
+    @property
+    def _rows(self) -> int:
+        return math.prod(size for axis, size in self.shape.items() if axis != self.fastest)
+
+    def _has_whole_boxes(self, parts: int) -> bool:
+        tma, (each, rest) = self.target.tensor_copy, divmod(self._rows, parts)
+        return tma is not None and not rest and span(each) * tma.row_bytes >= tma.period
 
     @property
     def _read_along(self) -> str:

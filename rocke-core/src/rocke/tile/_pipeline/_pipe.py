@@ -11,6 +11,7 @@ from attrs import evolve
 
 from rocke._errors import choices
 from rocke.lang import Value, branch, compute, emit
+from rocke.lang._footprint import Footprint
 from rocke.lang._tracer import fail, tracer
 from rocke.tile._convert import store_coalesced
 from rocke.tile._global import store_tile
@@ -24,7 +25,7 @@ from rocke.tile._pipeline._streams import Held, Streams
 from rocke.tile._pipeline._tma import TmaBuffers, produce
 from rocke.tile._shared import Slot, settled
 from rocke.tile._tile import Tile
-from rocke.tile._view import MappedView, TensorView
+from rocke.tile._view import MappedView, TensorView, origin_of
 
 _Result = TypeVar("_Result")
 
@@ -108,6 +109,7 @@ class Pipe:
         own = view.limit(**within) if within else view
         if name and name in self._tma_stores:
             mapped = view.mapped or fail(f"{name!r} is stored by TMA, so its view needs a map")
+            tracer().by_tma.append((Footprint(origin_of(view), writes=True), None))
             memory, limits = self._outgoing[name], (within or {}).items()
             whole = functools.partial(self._tma_stores[name].store, memory, mapped, tile)
             if fits := [size >= tile.layout.shape[axis] for axis, size in limits]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
 from rocke.ir import Op, i32
-from rocke.lang import branch, const, emit, wave_id, when
+from rocke.lang import branch, cluster_barrier, const, emit, wave_id, when
 from rocke.lang._footprint import TOGETHER
 from rocke.lang._tracer import tracer
 from rocke.target import Target
@@ -30,7 +30,7 @@ class Roles:
         is_short = pool and self.consumers > pool.waves * lanes
         return self.consumers + lanes * (pool.waves if pool and is_short else 1)
 
-    def run(self, every: Iterable[TmaBuffers], body: Callable[[], object]) -> None:
+    def run(self, every: Sequence[TmaBuffers], body: Callable[[], object]) -> None:
         """Traces `body` once, and gives each role its part of it."""
         waves, shares = self.consumers // self.target.wave_size, self._shares()
         of_producer: list[Op] = []
@@ -54,10 +54,13 @@ class Roles:
             when(wave_id() == waves, lambda: tracer().blocks[-1].extend(of_producer))
 
         when(wave_id() == waves, initialize)
-        emit("barrier")
+        is_multicast = any(len(buffers.peers[0]) > 1 for buffers in every)
+        emit("cluster_barrier" if is_multicast else "barrier")
         zero, tracer().team = const(0, i32), self.consumers
         branch(wave_id() < waves, consumers, producer)
         tracer().team = self.threads
+        if is_multicast:  # No arrival may go to a workgroup that has left.
+            cluster_barrier()
 
     def _shares(self) -> tuple[int, int] | None:
         """The registers of a consumer's thread and of the producer's, if they change hands."""

@@ -23,7 +23,7 @@ from rocke.lang import (
 )
 from rocke.lang._footprint import INDEPENDENT
 from rocke.lang._tracer import fail, tracer
-from rocke.tile._view import Size, TensorView, narrow, wide
+from rocke.tile._view import Size, TensorView, constant, narrow, wide
 
 
 @frozen(eq=False)
@@ -68,13 +68,16 @@ class SplitK:
 class TileScheduler:
     """Cuts a batch of results into work tiles, and deals those to the workgroups.
 
-    Another order, such as stream-K's, is a subclass with its own `work_tile` or `each`.
+    Another order is a subclass with its own `work_tile` or `each`.
 
     Args:
         sizes, tile: The extents of one result and of a work tile, the slowest axis first.
         count: How many work tiles there are, in all the batch. By default, those of one result.
         workgroups: The size of a persistent grid. With None, the grid has `count` workgroups.
         swizzle: Gives each die a compact block of the result, for the sake of its cache.
+        cluster: The axis along which the workgroups of a cluster take neighbouring tiles, in the
+            order of their ranks. Its tiles, and `count` with them, are rounded up to whole
+            clusters, so some may lie past its end. `workgroups` must be whole clusters too.
     """
 
     def __init__(
@@ -86,13 +89,23 @@ class TileScheduler:
         workgroups: Size | None = None,
         swizzle: bool = False,
         split: SplitK | None = None,
+        cluster: str | None = None,
     ) -> None:
         if missing := tile.keys() - sizes.keys():
             fail(f"the sizes lack the tile's axis {min(missing)!r}")
+        if cluster is not None and cluster not in tile:
+            fail(f"a cluster lies along one of the tile's axes, {list(tile)}; not {cluster!r}")
+        self._cluster, self._ranks = cluster, tracer().cluster if cluster else 1
+        if (known := constant(workgroups)) and known % self._ranks:
+            fail(f"{known} workgroups are not whole clusters of {self._ranks}")
+        tile = {
+            axis: size * self._ranks if axis == cluster else size for axis, size in tile.items()
+        }
         self._sizes, self._tile, self._split = sizes, tile, split
         self._workgroups, self._swizzle, self._has_spare = workgroups, swizzle, False
         if count is None:
             count = math.prod(_counts(sizes, tile), start=narrow(split.count if split else 1))
+            count = count * self._ranks if self._ranks > 1 else count
         self.count = narrow(count)
 
     def each(self, body: Callable[[WorkTile], object]) -> None:
@@ -103,7 +116,10 @@ class TileScheduler:
 
     def work_tile(self, index: Value) -> WorkTile:
         """The work tile with that number."""
+        index, rank = divmod_unsigned(index, self._ranks) if self._ranks > 1 else (index, None)
         plane, origin = raster(self._swizzled(index), self._sizes, self._tile, self._band)
+        if self._cluster and rank is not None:
+            origin[self._cluster] += rank.to(i64) * (self._tile[self._cluster] // self._ranks)
         batch, part = divmod_unsigned(plane, self._split.count if self._split else 1)
         if not (split := self._split):
             return WorkTile(plane, batch, part, origin)
@@ -116,7 +132,7 @@ class TileScheduler:
         if not self._swizzle or len(self._tile) < 2:
             return 1
         target, (*_, height, width) = current_target(), self._tile.values()
-        rows = math.isqrt(target.compute_units // target.dies * width // height)
+        rows = math.isqrt(target.compute_units // target.dies // self._ranks * width // height)
         return 1 << max(rows.bit_length() - 1, 0)
 
     def _swizzled(self, index: Value) -> Value:
@@ -124,7 +140,8 @@ class TileScheduler:
         if not self._swizzle:
             return index
         turn, die = divmod_unsigned(index, current_target().dies)
-        each, spare = divmod_unsigned(self.count, current_target().dies)
+        count = self.count // self._ranks if self._ranks > 1 else self.count
+        each, spare = divmod_unsigned(count, current_target().dies)
         return die * each + minimum(die, spare) + turn
 
 

@@ -2,6 +2,9 @@
 
 Each stage has two mbarriers: *full* ends a phase when its tiles have landed, and *free* when every
 consumer has released them. Each side keeps its own position, from one work tile into the next.
+
+Under a multicast, a producer also writes its peers' stages. So each *free* counts the consumers of
+all those peers, and each *full* still counts the bytes of its own whole stage, whoever sends them.
 """
 
 from __future__ import annotations
@@ -14,15 +17,16 @@ from attrs import evolve
 
 from rocke.ir import Op, i32, shared_ptr
 from rocke.ir._nodes import walk
-from rocke.lang import Value, const, emit, loop, minimum, read_lane, where
-from rocke.lang._tracer import fail, tracer
+from rocke.lang import Value, cluster_rank, const, emit, loop, minimum, read_lane, where
+from rocke.lang._footprint import Footprint
+from rocke.lang._tracer import fail, here, tracer
 from rocke.layout import Point
 from rocke.tile._banks import panels
 from rocke.tile._pipeline._load import Load
 from rocke.tile._pipeline._partition import in_producer, read_variable, write_variable
 from rocke.tile._pipeline._sources import Place, Steps
 from rocke.tile._shared import SharedTile, settled
-from rocke.tile._view import MappedView, TensorView, constant
+from rocke.tile._view import MappedView, TensorView, constant, origin_of
 
 MBARRIER_BYTES = 8
 
@@ -39,12 +43,13 @@ class TmaBuffers:
 
     Attributes:
         asked: How many tiles the consumers have waited for, counted from the present step's first.
+        peers: For each rank, those with which it shares any of these loads, itself among them.
     """
 
     def __init__(self, loads: Mapping[str, Load], base: Value, mbarriers: Value) -> None:
         self.loads, self._base, self._mbarriers = loads, base, mbarriers
         self.name, self.load = next(iter(loads.items()))
-        self.asked = 0
+        self.asked, self.peers = 0, _peers(loads)
         self._variables = [f"{self.name} {part}" for part in Position._fields]
         self._stage_bytes = sum(load.tile_bytes for load in loads.values())
         self._held: list[tuple[Value, list[SharedTile]]] = []
@@ -52,7 +57,7 @@ class TmaBuffers:
     def initialize(self, consumer_waves: int) -> None:
         for stage in range(self.load.stages):
             emit("signal_init", self._full(stage), count=1)
-            emit("signal_init", self._free(stage), count=consumer_waves)
+            emit("signal_init", self._free(stage), count=consumer_waves * len(self.peers[0]))
 
     def resume(self) -> Position:
         """Where this side stopped last."""
@@ -116,7 +121,11 @@ class TmaBuffers:
         unfenced = itertools.takewhile(lambda op: op.name != "tensor_copy_fence", latest)
         if any(map(_reads_shared_memory, walk(list(unfenced)))):
             emit("tensor_copy_fence")
-        emit("signal_arrive", self._free(stage))
+        if len(self.peers[0]) == 1:
+            emit("signal_arrive", self._free(stage))
+            return
+        for peer in zip(*self.peers, strict=True):
+            emit("signal_arrive_at", self._free(stage), _by_rank(peer))
 
     def close(self) -> None:
         while self._held:
@@ -172,11 +181,36 @@ def produce(every: Sequence[TmaBuffers], steps: Steps) -> None:
     steps.first_pass = first_pass
 
 
+def _peers(loads: Mapping[str, Load]) -> list[list[int]]:
+    ranks, shared = range(tracer().cluster), {x: y for x, y in loads.items() if y.sharers > 1}
+    for name, load in shared.items():
+        if (count := load.sharers * len(load.multicast)) != len(ranks):
+            fail(f"the load {name!r} is multicast among {count} ranks; build with cluster={count}")
+    peers = [sorted({x}.union(*(_group(y, x) for y in shared.values()))) for x in ranks]
+    if len({*map(len, peers)}) > 1:
+        fail(f"the loads {list(shared)} give some ranks more peers; do not put them together")
+    return peers
+
+
+def _group(load: Load, rank: int) -> Sequence[int]:
+    return next(group for group in load.multicast if rank in group)
+
+
+def _by_rank(numbers: Sequence[int]) -> Value:
+    """This workgroup's, of one number for each rank."""
+    own = const(numbers[0], i32)
+    for rank, number in enumerate(numbers):
+        own = own if number == numbers[0] else where(cluster_rank() == rank, number, own)
+    return own
+
+
 def _in_map(name: str, steps: Steps, step: Value, part: int) -> MappedView:
     found = steps.find(name, Place(step, exists=True), part)
     mapped = found.mapped if isinstance(found, TensorView) else found
     if not isinstance(mapped, MappedView):
         fail(f"the load {name!r} goes by TMA, so its views need a tensor map")
+    if isinstance(found, TensorView):
+        tracer().by_tma.append((Footprint(origin_of(found), writes=False), here()))
     return mapped
 
 
@@ -186,13 +220,25 @@ def _copy(load: Load, source: MappedView, address: Value, full: Value) -> None:
     (along, width), (across, height) = load.box.items()
     if (fastest := next(iter(source.origin))) != along:
         fail(f"the load's fastest axis is {along!r}, but its tensor map's is {fastest!r}")
-    each = load.shape[across] // load.parts
+    each = load.shape[across] // load.parts // load.sharers
     rows, columns = range(0, each, height), range(0, load.shape[along], width)
+
+    def offset(row: int, column: int) -> int:
+        return layout.offset_of(Point(**{across: row, along: column})) * load.dtype.bytes
+
+    if load.sharers > 1:
+        groups = [_group(load, rank) for rank in range(tracer().cluster)]
+        firsts = [group.index(rank) * each for rank, group in enumerate(groups)]
+        receivers = _by_rank([sum(1 << rank for rank in group) for group in groups])
+        share = source.moved({across: _by_rank(firsts)})
+        for row, column in itertools.product(rows, columns):
+            to = address + _by_rank([offset(first + row, column) for first in firsts])
+            share.moved({across: row, along: column}).emit("multicast", to, full, receivers)
+        return
     for part in range(load.parts):
         own = source if load.parts == 1 else _in_lane(source, part)
         for row, column in itertools.product(rows, columns):
-            offset = layout.offset_of(Point(**{across: part * each + row, along: column}))
-            to = address + offset * load.dtype.bytes
+            to = address + offset(part * each + row, column)
             own.moved({across: row, along: column}).emit("copy", to, full)
 
 
