@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import rocke
+from rocke.dsl import In, Out, bf16, dot, grid, pipelined, zeros
 from rocke_tune._benchmark import interleaved
 
 ROUNDS = 30
@@ -34,11 +36,33 @@ def softmax() -> Iterator[Case]:
         yield str(shape), (x,), x.float().softmax(-1), "a copy", lambda x=x, y=copy: y.copy_(x)
 
 
+def cluster_softmax() -> Iterator[Case]:
+    yield from (case for case in softmax() if case[2].shape[1] > 4096)
+
+
 def matmul() -> Iterator[Case]:
     for m, n, k, is_turned in (4096, 4096, 4096, 0), (4096, 4096, 4096, 1), (3000, 5120, 2560, 1):
         a, b = normal(m, k), normal(n, k).T if is_turned else normal(k, n)
         name = f"{m}x{n}x{k}{', B by columns' * is_turned}"
         yield name, (a, b), a.float() @ b.float(), "cuBLAS", lambda a=a, b=b: a @ b
+
+
+def stream_k_matmul() -> Iterator[Case]:
+    for m, n, k in (512, 512, 32768), (128, 4096, 14336), (1536, 1536, 8192):
+        a, b = normal(m, k), normal(k, n)
+        yield f"{m}x{n}x{k}", (a, b), a.float() @ b.float(), "cuBLAS", lambda a=a, b=b: a @ b
+
+
+@rocke.kernel(tune={"BN": [128, 256], "persistent": [False, True]})
+def multicast_matmul(
+    a: In["m k", bf16], b: In["k n", bf16], c: Out["m n", bf16], *, BN, persistent
+):
+    """The example's product, in which two workgroups fetch each tile of B together."""
+    n, m = grid(n=BN, m=128, persistent=persistent, cluster=2)
+    sums = zeros(m, n)
+    for k in pipelined(k=64):
+        sums += dot(a[m, k], b[k, n])
+    c[m, n] = sums
 
 
 def flash_attention() -> Iterator[Case]:
@@ -53,16 +77,23 @@ def flash_attention() -> Iterator[Case]:
         yield f"{batch}x{length}, D{features}", qkv, cudnn().float(), "cuDNN", cudnn
 
 
+def example(name: str) -> Any:
+    path = Path(__file__).parents[1] / "examples" / "kernels" / f"{name}.py"
+    return runpy.run_path(str(path))[name]
+
+
 def main(names: list[str]) -> None:
     print(torch.cuda.get_device_name())
-    for cases in (
-        x for x in (softmax, matmul, flash_attention) if x.__name__ in names or not names
-    ):
-        path = Path(__file__).parents[1] / "examples" / "kernels" / f"{cases.__name__}.py"
-        kernel = runpy.run_path(str(path))[cases.__name__]
+    every = softmax, cluster_softmax, matmul, stream_k_matmul, flash_attention
+    runs = {cases.__name__: (example(cases.__name__), cases) for cases in every}
+    runs["multicast_matmul"] = multicast_matmul, matmul
+    runs["unsplit_matmul"] = example("matmul"), stream_k_matmul
+    for title in names or runs:
+        kernel, cases = runs[title]
+        print(title)
         for name, arguments, right, peer, theirs in cases():
             if not (kernel(*arguments).float() - right).norm() < 2**-7 * right.norm():
-                raise SystemExit(f"{cases.__name__} {name} is wrong")
+                raise SystemExit(f"{title} {name} is wrong")
             sides = {"rocKE": lambda k=kernel, x=arguments: k(*x), peer: theirs}
             ours, others = (t * 1e6 for t in interleaved(torch, sides, ROUNDS, graph=True).values())
             chosen = kernel.explain(*arguments).partition(" on ")[0]
