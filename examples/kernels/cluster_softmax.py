@@ -1,12 +1,18 @@
 """Softmax that reads a long row once: a cluster holds it in registers, or else a workgroup."""
 
 import rocke
-from rocke.dsl import In, Out, exp, f32, grid, maximum, reduce_cluster
+from rocke.dsl import In, Out, exp, grid, reduce_cluster
+from rocke.parts import OnlineSoftmax
 
 
-@rocke.kernel(tune={"BLOCK": [4096, 16384, 32768], "CLUSTER": [8, 4, 2]})
+def merged(a, b):
+    both = OnlineSoftmax(*a).merge(OnlineSoftmax(*b))
+    return both.row_max, both.row_sum
+
+
+@rocke.kernel(tune={"BLOCK": [8192, 16384, 32768], "CLUSTER": [8, 4, 2], "waves": [8, 4, 16]})
 def cluster_softmax(x: In["... col"], y: Out["... col"], *, BLOCK, CLUSTER):
     row, col = grid("rows", col=BLOCK, cluster=CLUSTER)
-    scores = x[row, col].to(f32)
-    weights = exp(scores - reduce_cluster(scores.max("col"), maximum))
-    y[row, col] = weights * (1 / reduce_cluster(weights.sum("col")))
+    weights, _, own = OnlineSoftmax().update(x[row, col], over="col")
+    row_max, row_sum = reduce_cluster((own.row_max, own.row_sum), merged)
+    y[row, col] = weights * (exp(own.row_max - row_max) / row_sum)
