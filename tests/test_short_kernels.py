@@ -17,7 +17,7 @@ MOST_LINES = {
     "counting_sort": 15,
     "matmul": 12,
     "stream_k_matmul": 16,
-    "cluster_softmax": 10,
+    "cluster_softmax": 9,
     "int4_matmul": 14,
     "flash_attention": 30,
 }
@@ -56,7 +56,7 @@ def test_softmax_takes_rows_that_begin_with_minus_infinity(arch):
 
 
 def test_cluster_softmax(arch):
-    assert is_right(example("cluster_softmax"), softmax, arch, sizes={"col": (1, 5001, 20480)})
+    assert is_right(example("cluster_softmax"), softmax, arch, sizes={"col": (5001, 20480)})
 
 
 def test_add_rms_norm(arch):

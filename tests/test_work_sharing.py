@@ -7,11 +7,13 @@ import pytest
 
 import rocke
 from manual import ROOT
+from rocke._runtime._interop import convert
+from rocke._runtime._launch import MapArgument, Step, run
 from rocke.dsl import In, InOut, Out, dot, grid, pipelined, reduce_cluster, zeros
 from rocke.expr import evaluate
 from rocke.family import stream_k
 from rocke.ir import f16, f32, global_ptr, i32, tensor_map_ptr
-from rocke.lang import KernelBuilder, atomic, block_id, const, thread_id, when
+from rocke.lang import KernelBuilder, atomic, block_id, cluster_rank, const, thread_id, when
 from rocke.layout import Layout, steps
 from rocke.tile import (
     Load,
@@ -96,7 +98,7 @@ def test_stream_k_deals_steps_evenly_and_needs_no_shared_memory(arch):
 @pytest.mark.parametrize("arch", ["gfx942", "sm90"])
 def test_a_shared_product_is_exact_and_an_empty_one_is_zero(arch, even):
     for sizes in (
-        (136, 8, 584),
+        (136, 8, 328),
         (8, 8, 0),
         *[(1400, 1656, 1000), (2400, 2408, 520)] * (arch == "sm90"),
     ):
@@ -151,39 +153,61 @@ def test_a_cluster_cannot_reduce_where_only_some_of_it_gets():
         some.plan(np.zeros(64, np.float32), arch="sm90")
 
 
-def build_copy(*, cluster=1, is_in_place=False, **options):
-    target, shape = rocke.get_target("sm90"), {"m": 64, "n": 32}
-    with KernelBuilder("copy", threads=160, target=target, cluster=cluster) as builder:
-        x, y = (builder.parameter(name, global_ptr) for name in "xy")
+STEPS, SHAPE = 7, {"m": 64, "n": 32}
+BY_ROWS, BY_COLUMNS = [(0, 1), (2, 3)], [(0, 2), (1, 3)]
+
+
+def build_square(*, cluster=4, x=BY_ROWS, y=BY_COLUMNS, is_in_place=False):
+    """In a cluster of 2 by 2, each workgroup sums its row's tiles less twice its column's."""
+    target, groups = rocke.get_target("sm90"), {"x": x, "y": y}
+    lanes = steps("n", 4, 32) + steps("m", 1, 4)
+    layout = Layout(SHAPE, steps("n", 1, 4) + steps("m", 16, 64), lanes, steps("m", 4, 16))
+    with KernelBuilder("square", threads=160, target=target, cluster=cluster) as builder:
+        data, out = (builder.parameter(name, global_ptr) for name in ("data", "out"))
         mapped = MappedView(builder.parameter("map", tensor_map_ptr), {"n": 0, "m": 0, "z": 0})
-        source, to = (
-            TensorView(p, f32, shape, {"m": 32, "n": 1}, width=4, mapped=mapped)
-            for p in (x, x if is_in_place else y)
-        )
-        layout = Layout(
-            shape, steps("n", 1, 4) + steps("m", 16, 64), steps("n", 4, 32) + steps("m", 1, 4), steps("m", 4, 16)
+        data, out = (
+            TensorView(p, i32, {"m": None, "n": 32}, {"m": 32, "n": 1}, width=4, mapped=mapped)
+            for p in (data, data if is_in_place else out)
         )
 
-        def copy(pipe):
-            with pipe.hold({"x": source}) as held:
-                pipe.store(to, held["x"].read(layout))
+        def add_up(pipe):
+            def step(_, own, total):
+                return total + own["x"].read(layout) - own["y"].read(layout) * 2
 
-        Pipeline(target, 128, {"x": Load.of(source, shape, layout, **options)}).run(copy)
+            places = {"x": cluster_rank() // 2, "y": cluster_rank() % 2}
+            sources = {name: data.at(m=at * (STEPS * 64)) for name, at in places.items()}
+            with pipe.open(sources, steps=STEPS, over="m") as opened:
+                total = opened.each(step, Tile.full(layout, 0, i32))
+            pipe.store(out.at(m=block_id() * 64), total)
+
+        loads = {name: Load.of(data, SHAPE, layout, multicast=groups[name]) for name in "xy"}
+        Pipeline(target, 128, loads, together=["xy"]).run(add_up)
     return builder.kernel
+
+
+@pytest.mark.parametrize("arch", ["sm90"])
+def test_loads_that_go_together_are_multicast_among_different_ranks(arch):
+    data = np.random.default_rng(0).integers(-99, 99, (2, STEPS, 64, 32), np.int32)
+    out, sums = np.zeros((200, 2, 2, 64, 32), np.int32), data.sum(1)
+    tensors, place = convert({"data": data, "out": out}, None)
+    described = MapArgument("data", 4, (32, 2 * STEPS * 64, 1), (128, data.nbytes), (32, 32, 1))
+    kernel = rocke.compile_kernel(build_square(), arch)
+    run([Step.of(kernel, (800,), ["data", "out", described])], tensors, None, place)
+    assert (out == sums[:, None] - 2 * sums).all()
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"is_in_place": True}, "from a tensor that the kernel writes"),
-        ({"multicast": [(0, 1)]}, "build with cluster=2"),
-        ({"multicast": [(0, 1), (2,)], "cluster": 3}, "in equal groups"),
-        ({"multicast": [(0, 1, 2)], "cluster": 3}, "in whole boxes"),
+        ({"cluster": 2}, "build with cluster=4"),
+        ({"x": [(0, 1, 2), (3,)]}, "in equal groups"),
+        ({"x": [(0, 1, 2)], "cluster": 3}, "in whole boxes"),
     ],
 )
 def test_a_load_that_cannot_be_right_is_refused(options, words):
     with pytest.raises(rocke.RockeError, match=words):
-        build_copy(**options)
+        build_square(**options)
 
 
 def test_no_atomic_on_halves_leaves_its_tensor():

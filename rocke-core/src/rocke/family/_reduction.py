@@ -88,11 +88,11 @@ def stream_k(
         tiles, steps: The tiles of all the results, and the steps of each.
         slot_bytes, offset, name: As for `reduction_workspace`.
     """
-    steps, most = maximum(steps, 1), (2**31 - 1) // ((SHARED_TILES + 2) * workgroups)
+    steps, most = maximum(steps, 1), (2**31 - 1) // (2 * workgroups + 2)
     grid = minimum(tiles * minimum(steps, workgroups), workgroups)
     needs = reduction_workspace(
         target,
-        groups=SHARED_TILES * workgroups,
+        groups=workgroups,
         slots=SHARED_TILES * grid,
         slot_bytes=slot_bytes,
         offset=offset,

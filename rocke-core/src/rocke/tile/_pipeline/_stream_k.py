@@ -49,17 +49,17 @@ class Share(NamedTuple):
         self, tiles: Sequence[Tile], combine: Combine, *, workspace: Value
     ) -> tuple[Tiles, Value]:
         """`reduce_across_workgroups` for this tile, in the memory of `rocke.family.stream_k`."""
-        first, count = block_id() - self.part, SHARED_TILES * self.workgroups
+        first = block_id() - self.part
         return reduce_across_workgroups(
             tiles,
             combine,
             workspace=workspace,
             group=self.group,
-            groups=count,
+            groups=self.workgroups,
             part=self.part,
             parts=self.parts,
             slot=lambda part: SHARED_TILES * (first + part) + (part == 0).to(i32),
-            slots=count,
+            slots=SHARED_TILES * self.workgroups,
         )
 
 
@@ -71,9 +71,10 @@ class StreamKTile(WorkTile):
 
 
 class StreamKScheduler:
-    """Deals whole tiles in all but the last two waves, and the steps of the others in equal runs.
+    """Deals whole tiles in full waves, and the steps of the tiles that are left in equal runs.
 
-    If the tiles are a multiple of the workgroups, none is shared. An empty axis counts as one step.
+    In a full wave all are at the same step, and so find each other's operands in the cache. An
+    empty axis counts as one step.
     `rocke.family.stream_k` gives the grid, the workspace, and the limit on the count of steps.
 
     Args:
@@ -105,8 +106,7 @@ class StreamKScheduler:
         """Runs `body` on this workgroup's work tiles. None may read what another writes."""
         count, steps, workgroups = self._tiles.count, self._steps, self._workgroups
         waves, spare = divmod_unsigned(count, workgroups)
-        waves = where(spare == 0, waves, maximum(waves - 1, 0))
-        total = (count - waves * workgroups) * steps
+        total = spare * steps
         run = maximum(ceil_div(total, workgroups), 1)
         begin = minimum(block_id() * run, total)
         end, first = minimum(begin + run, total), divmod_unsigned(begin, steps)[0]
