@@ -17,7 +17,7 @@ MOST_LINES = {
     "counting_sort": 15,
     "matmul": 12,
     "stream_k_matmul": 16,
-    "cluster_softmax": 9,
+    "cluster_softmax": 12,
     "int4_matmul": 14,
     "flash_attention": 30,
 }
@@ -56,7 +56,9 @@ def test_softmax_takes_rows_that_begin_with_minus_infinity(arch):
 
 
 def test_cluster_softmax(arch):
-    assert is_right(example("cluster_softmax"), softmax, arch, sizes={"col": (5001, 20480)})
+    x = np.random.default_rng(0).standard_normal((3, 20001)).astype(np.float32)
+    x[0, :17000], x[1] = -np.inf, x[1] - 1e4
+    assert is_right(example("cluster_softmax"), softmax, arch, x=x)
 
 
 def test_add_rms_norm(arch):

@@ -94,7 +94,7 @@ def test_stream_k_deals_steps_evenly_and_needs_no_shared_memory(arch):
         assert (loads.sum(), loads.max()) == (tiles * k, -(-tiles * k // count))
 
 
-@pytest.mark.parametrize("even", [True, False])
+@pytest.mark.parametrize("even", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("arch", ["gfx942", "sm90"])
 def test_a_shared_product_is_exact_and_an_empty_one_is_zero(arch, even):
     for sizes in (

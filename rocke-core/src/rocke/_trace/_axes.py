@@ -91,9 +91,6 @@ class Span:
     start: Tile
     stop: Tile
 
-    def __repr__(self) -> str:
-        return f"a run along {self.name!r} of no fixed length, which only a loop can walk"
-
 
 def grid(
     *axes: str, persistent: bool = False, stream_k: bool = False, cluster: int = 1, **blocks: int

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from attrs import frozen
 
 from rocke._trace._access import access_fields, own_edge, range_axis
-from rocke._trace._axes import whole
+from rocke._trace._axes import Span, whole
 from rocke._trace._collectives import filled, take
 from rocke._trace._elementwise import (
     add,
@@ -107,6 +107,10 @@ class _Indexer:
 
     def _index(self, axis: str, item: Any) -> Node:
         what = f"{self.tensor.name}'s index along {axis!r}"
+        if isinstance(item, Span):
+            fail(
+                f"{what} is a run of stream-K, of no fixed length; loop from its start to its stop"
+            )
         if not isinstance(item, slice):
             if isinstance(item, int) and item < 0:
                 fail(f"{what} is {item}; to count from the end, use size({axis!r}) - {-item}")

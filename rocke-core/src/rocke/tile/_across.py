@@ -69,7 +69,8 @@ def arrive(counter: Value, parts: Size, part: Size | None = None) -> Value:
     _meet()
     when(thread_id() == 0, for_the_workgroup)
     _meet()
-    if answer is not None:
+    if mark is None:
+        assert answer is not None
         return uniform(load(answer, i32)) != 0
     zero = const(0, i32)  # The count never passes `parts`, so this minimum only reads it.
     seen = branch(lane_id() == 0, lambda: atomic("min", counter, narrow(parts)), lambda: zero)

@@ -117,9 +117,9 @@ class Load:
             )
         if self.route == "tma" and (obstacle := self._obstacle_to_tma):
             raise SpecError(obstacle)
-        if self.route == "tma" and self.sharers > 1:
-            if self.parts > 1 or not self._has_whole_boxes(self.sharers):
-                raise SpecError(f"{self.sharers} workgroups cannot share this tile in whole boxes")
+        is_multicast = self.route == "tma" and self.sharers > 1
+        if is_multicast and (self.parts > 1 or not self._has_whole_boxes(self.sharers)):
+            raise SpecError(f"{self.sharers} workgroups cannot share this tile in whole boxes")
         plain = self._unswizzled
         is_reordered = (self._order, self.layout) != (self.fastest, plain)
         if self.layout and (self.reader or (self.route == "direct" and is_reordered)):
