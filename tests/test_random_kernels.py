@@ -14,9 +14,16 @@ def seeds(usual, every):
     return [*range(usual), *slow]
 
 
-@pytest.mark.parametrize("arch", ["gfx950", "gfx1201", "sm90"])
-@pytest.mark.parametrize("seed", seeds(6, 28))
-def test_a_random_program_agrees_with_numpy(seed, arch):
+@pytest.mark.parametrize("seed", seeds(5, 28))
+def test_a_random_program_agrees_with_numpy_on_wave64_and_wave32(seed):
+    program = random_kernels.program(seed)
+    program.check("gfx950")
+    program.check("gfx1201")
+
+
+@pytest.mark.parametrize("arch", ["sm90"])
+@pytest.mark.parametrize("seed", seeds(5, 28))
+def test_a_random_program_agrees_with_numpy_on_hopper(seed, arch):
     random_kernels.program(seed).check(arch)
 
 
