@@ -1,4 +1,4 @@
-"""The kernels of examples/kernels in Triton, with the same algorithms, for dense rows of any size."""
+"""The kernels of examples/kernels in Triton, with the same algorithms and dense rows."""
 
 import triton
 import triton.language as tl

@@ -27,10 +27,10 @@ from rocke._expand._layouts import (
 )
 from rocke._expand._products import Chooser, Product
 from rocke._trace import _nodes as nodes
+from rocke._trace._elementwise import rehearsal
 from rocke._trace._graph import Graph
 from rocke._trace._nodes import Block, Node, Shape, inputs_of
 from rocke._trace._types import held_as
-from rocke.lang._tracer import tracer
 from rocke.layout import Layout
 from rocke.tile import panels
 
@@ -60,7 +60,7 @@ def _claim(home: Home) -> tuple[int, int]:
 
 
 class Layouts:
-    """The layouts of a graph's tiles. Make it where explicit code could run, for its threads.
+    """The layouts of a graph's tiles. Making it is the forward pass.
 
     Attributes:
         wanted: The layouts that each tile's users ask for.
@@ -68,7 +68,7 @@ class Layouts:
         for_products: The tiles that are asked for on the way to a product's operand.
     """
 
-    def __init__(self, graph: Graph, live: Set[Node], *, is_free: bool) -> None:
+    def __init__(self, graph: Graph, live: Set[Node], threads: int, *, is_free: bool) -> None:
         self._target, self._live, self._is_free = graph.target, live, is_free
         self._order = [x for node in graph.body.walk() for x in _with_results(node) if x in live]
         self._users = defaultdict[Node, list[Node]](list)
@@ -80,7 +80,9 @@ class Layouts:
         self.wanted = defaultdict[Node, dict[Hashable, Layout]](dict)
         self.in_shared_memory: dict[Node, str] = {}
         self.for_products: set[Node] = set()
-        self._settle(graph.body)
+        self._threads = threads
+        with rehearsal(graph.target, threads):
+            self._settle(graph.body)
 
     def is_fixed(self, node: Node) -> bool:
         return node in self.homes and self.homes[node].firmness > Firmness.FREE
@@ -142,7 +144,7 @@ class Layouts:
                 sums = {
                     x: home.layout for x, home in homes if home and home.firmness == Firmness.SUMS
                 }
-                waves = tracer().team // self._target.wave_size
+                waves = self._threads // self._target.wave_size
                 chooser = Chooser(node, self._target, self._users, sums)
                 self.products[node] = chooser.choose(waves, is_free=self._is_free)
                 return Home(self.products[node].mma.sums, Firmness.SUMS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from rocke._errors import SpecError
 from rocke._expand._fusion import fuse, live_nodes
@@ -34,27 +35,35 @@ class Plan:
         require_whole_words(graph)
         check_spare_tiles(graph)
         fuse(graph)
-        self.graph, target = graph, graph.target
+        self.graph = graph
         self.live = live_nodes(graph.body)
         self.written = wholly_written(graph, self.live)
         self._nodes = [node for node in graph.body.walk() if node in self.live]
         self.accesses = [node for node in self._nodes if isinstance(node, Access)]
         self.used = {each for node in self.live for each in inputs_of(node)}
-        if waves and (
-            waves.bit_count() != 1 or not 0 < waves * target.wave_size <= target.max_threads
-        ):
-            most = target.max_threads // target.wave_size
-            raise SpecError(f"waves is {waves}; on {target.name} it is a power of two up to {most}")
 
-        counts = [waves] if waves else self._wave_counts()
-        for count in counts:
-            try:
-                with rehearsal(target, count * target.wave_size):
-                    self._decide(count * target.wave_size, is_free=len(counts) > 1)
-                break
-            except SpecError:
-                if count == counts[-1] or hasattr(self, "layouts"):
-                    raise
+        consumers, self.layouts = self._fitting([waves] if waves else self._wave_counts())
+        streamed = streamed_loads(graph, self.live)
+        with rehearsal(graph.target, consumers):
+            self.layouts.ask_all(streamed.keys())
+            self.declared = Declaration(graph, self.live, self.layouts, streamed)
+        computed = (x for x in self.layouts.in_shared_memory if not is_constant_load(x))
+        other_bytes = sum(node.size * held_as(node.dtype).bytes for node in computed)
+        self.pipeline = self.declared.pipeline(consumers, other_bytes)
+
+    def _fitting(self, counts: Sequence[int]) -> tuple[int, Layouts]:
+        """The threads of the first of these counts of waves that can take every product."""
+        (waves, *others), target = counts, self.graph.target
+        most = target.max_threads // target.wave_size
+        if waves.bit_count() != 1 or not 0 < waves <= most:
+            raise SpecError(f"waves is {waves}; on {target.name} it is a power of two up to {most}")
+        try:
+            threads = waves * target.wave_size
+            return threads, Layouts(self.graph, self.live, threads, is_free=bool(others))
+        except SpecError:
+            if not others:
+                raise
+        return self._fitting(others)
 
     def _wave_counts(self) -> list[int]:
         target = self.graph.target
@@ -65,15 +74,6 @@ class Plan:
         largest = 1 << max((node.size for node in self._nodes), default=1).bit_length() - 1
         threads = max(min(largest // _FEW_ELEMENTS, _USUAL_THREADS), largest // _MANY_ELEMENTS)
         return [max(min(threads, target.max_threads) // target.wave_size, 1)]
-
-    def _decide(self, consumers: int, *, is_free: bool) -> None:
-        graph, streamed = self.graph, streamed_loads(self.graph, self.live)
-        layouts = self.layouts = Layouts(graph, self.live, is_free=is_free)
-        layouts.ask_all(streamed.keys())
-        self.declared = Declaration(graph, self.live, layouts, streamed)
-        computed = (x for x in layouts.in_shared_memory if not is_constant_load(x))
-        other_bytes = sum(node.size * held_as(node.dtype).bytes for node in computed)
-        self.pipeline = self.declared.pipeline(consumers, other_bytes)
 
     @property
     def workgroups(self) -> int:

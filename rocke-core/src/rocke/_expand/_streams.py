@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Set
+import functools
+from collections.abc import Mapping, Set
 from typing import Any
 
 from attrs import evolve
@@ -24,6 +25,14 @@ _WORTH_SHARING = 1024
 """A product's tile of fewer bytes, such as one of scales, waits in registers."""
 _SCRATCH_BYTES = 4096
 """What the default count of stages leaves for exchanges."""
+
+_STAGES = (
+    {"tma": 4, "direct": 3, "staged": 2},
+    {"tma": 3, "direct": 2, "staged": 2},
+    {"tma": 2, "direct": 2, "staged": 2},
+    {"tma": 1, "direct": 1, "staged": 1},
+)
+"""By route, the stages to try where none are stated."""
 
 
 def name_of(access: Node) -> str:
@@ -94,9 +103,13 @@ class Declaration:
         self.stores = {
             x: self._store(x, is_alone=sum(y.tensor is x.tensor for y in accesses) == 1)
             for x in accesses
-            if isinstance(x, nodes.Store) and not (x.atomic or x.places) and len(x.shape) == 2
-            if layouts.homes.get(x.operands[0], (None, None))[1] == Firmness.SUMS and x.fastest
+            if isinstance(x, nodes.Store) and self._is_of_sums(x)
         }
+
+    def _is_of_sums(self, store: nodes.Store) -> bool:
+        home = self._layouts.homes.get(store.operands[0])
+        is_plain = len(store.shape) == 2 and store.fastest and not (store.atomic or store.places)
+        return bool(is_plain and home and home.firmness == Firmness.SUMS)
 
     def _store(self, store: nodes.Store, *, is_alone: bool) -> Store:
         starts = (x for axis, x in store.starts.items() if axis not in store.trusted)
@@ -106,29 +119,36 @@ class Declaration:
         dtype, layout = stored_as(store.dtype), self._layouts.home(store)
         return Store(layout, dtype, store.fastest or "", is_mapped)
 
-    def _load(self, node: Node, stages: dict[str, int]) -> Load:
+    def _load(self, node: Node, stages: Mapping[str, int]) -> Load:
         assert isinstance(node, nodes.Load)
-        loop, dtype = self.loops.get(node), stored_as(node.dtype)
-        readers: list[Any] = list(self._layouts.wanted[node].values())
-        if rows := self._layouts.in_shared_memory.get(node):
-            readers.insert(0, None)
-        options: dict[str, Any] = {"fastest": node.fastest or "", "width": node.width}
-        is_shared = node in self._layouts.for_products and len(node.shape) == 2 and node.dtype != i1
-        stated = loop and loop.pipelining
-        if not (rows or (is_shared and node.size * dtype.bytes >= _WORTH_SHARING)):
-            has_products = any(x.block and loop in x.block.owners for x in self._layouts.products)
-            depth = 1 if has_products else (stated and stated.stages) or 2
-            options |= {"route": "registers", "stages": depth}
-            return Load(self._target, node.shape, dtype, readers[0], near=node.is_near, **options)
-        has_producer = bool(self._layouts.in_shared_memory or (stated and stated.schedule))
-        options |= {"near": node.is_near, "also": readers[1:]}
-        options["mapped"] = has_producer and _may_be_mapped(node, loop)
-        if rows and rows != node.fastest:
-            options |= {"layout": self._layouts.panels_of(node), "mapped": False}
-        load = Load(self._target, node.shape, dtype, readers[0], **options)
+        layouts, loop, dtype = self._layouts, self.loops.get(node), stored_as(node.dtype)
+        stated, rows = loop.pipelining if loop else None, layouts.in_shared_memory.get(node)
+        readers = list(layouts.wanted[node].values())
+        promises: dict[str, Any] = {"fastest": node.fastest or "", "width": node.width}
+        declare = functools.partial(
+            Load, self._target, node.shape, dtype, near=node.is_near, **promises
+        )
+        if not (rows or self._is_worth_sharing(node)):
+            is_beside_products = any(x.block and loop in x.block.owners for x in layouts.products)
+            depth = 1 if is_beside_products else (stated and stated.stages) or 2
+            return declare(reader=readers[0], route="registers", stages=depth)
+
+        reader = None if rows else readers.pop(0)
+        if rows and rows != node.fastest:  # Only staging can transpose it.
+            load = declare(reader=reader, also=readers, layout=layouts.panels_of(node))
+        else:  # A producer pays where the matrix instruction leaves the waves little else to do.
+            has_producer = bool(layouts.in_shared_memory or (stated and stated.schedule))
+            load = declare(
+                reader=reader, also=readers, mapped=has_producer and _may_be_mapped(node, loop)
+            )
         if stated and stated.schedule:
             return evolve(load, **stated.schedule.load_options)
         return evolve(load, stages=(stated.stages or stages[str(load.route)]) if stated else 1)
+
+    def _is_worth_sharing(self, load: nodes.Load) -> bool:
+        is_operand = load in self._layouts.for_products and len(load.shape) == 2
+        size = load.size * stored_as(load.dtype).bytes
+        return is_operand and load.dtype != i1 and size >= _WORTH_SHARING
 
     def _multicast(self, node: Node, load: Load) -> Load:
         """A cluster shares a load if neither its place nor its steps depend on the rank."""
@@ -142,24 +162,19 @@ class Declaration:
     def pipeline(self, consumers: int, other_bytes: int) -> Pipeline:
         """With as many stages as fit, and as leave room for a second workgroup if that helps."""
         limit = self._target.shared_bytes - other_bytes
-        for by_tma, direct, staged, room in (
-            (4, 3, 2, limit - _SCRATCH_BYTES),
-            (3, 2, 2, limit - _SCRATCH_BYTES),
-            (2, 2, 2, limit),
-            (1, 1, 1, limit),
-        ):
-            found = self._pipeline(consumers, {"tma": by_tma, "direct": direct, "staged": staged})
+        for stages in _STAGES:
+            found = self._pipeline(consumers, stages)
+            room = limit - _SCRATCH_BYTES if stages["tma"] > 2 else limit
+            room //= 2 if stages["direct"] > 2 and not found.has_producer else 1
             used = sum(load.tile_bytes * load.stages for load in found.loads.values())
-            if found.shared_bytes <= limit and used <= (
-                room if found.has_producer or direct < 3 else room // 2
-            ):
+            if found.shared_bytes <= limit and used <= room:
                 return found
         raise SpecError(
             f"LDS budget {found.shared_bytes + other_bytes} > {self._target.shared_bytes} cap on "
             f"{self._target.name}; use smaller tiles or fewer stages"
         )
 
-    def _pipeline(self, consumers: int, stages: dict[str, int]) -> Pipeline:
+    def _pipeline(self, consumers: int, stages: Mapping[str, int]) -> Pipeline:
         loads = {x: self._multicast(x, self._load(x, stages)) for x in (*self.loops, *self.held)}
         loops = list(dict.fromkeys(self.loops.values()))
         are_apart = not self.held and not any(

@@ -75,14 +75,13 @@ def _launch(name: str, plan: Plan, arguments: Mapping[str, Term]) -> tuple[Launc
 def _clearing(tensor: Storage, like: Graph) -> Plan:
     """A kernel that fills the tensor with zeros."""
     plain = evolve(tensor, dtype=stored_as(tensor.dtype), groups={})
-    order, room = (
-        sorted(plain.axes, key=plain.fastest.__eq__),
-        _CLEARED_BYTES // stored_as(tensor.dtype).bytes,
-    )
-    blocks = dict.fromkeys(order, 1) | dict(zip(order[::-1], (room // 8, 8), strict=False))
+    order = sorted(plain.axes, key=plain.fastest.__eq__)
+    room = _CLEARED_BYTES // stored_as(tensor.dtype).bytes
+    sizes = [room] if len(order) == 1 else [*[1] * (len(order) - 2), 8, room // 8]
+    blocks: dict[str, Any] = dict(zip(order, sizes, strict=False))
     with recording(graph := Graph(like.target, evolve(like.sizes, blocks={}))):
-        ranges = grid(**blocks | ({order[0]: room} if len(order) == 1 else {})) if order else ()  # type: ignore[arg-type]
-        by_axis = dict(zip(order, ranges if isinstance(ranges, tuple) else [ranges], strict=True))
+        ranges = grid(**blocks) if order else ()
+        by_axis = dict(zip(order, [ranges] if len(order) == 1 else ranges, strict=True))
         Tensor(plain)[tuple(by_axis[axis] for axis in plain.axes)] = 0
     return Plan(graph)
 
@@ -107,8 +106,11 @@ def _unwritten(
         yield tensor
 
 
-def _size_conditions(plan: Plan) -> Iterator[Condition]:
+def _size_conditions(plan: Plan, declared: Declarations) -> Iterator[Condition]:
     graph = plan.graph
+    for axis in (fact for fact in sorted(declared.facts) if graph.sizes.types.get(fact) == i32):
+        fits = (field(axis) >= 0) & (field(axis) < 2**30)
+        yield Condition(fits, f"{axis} is {{{axis}}}; it must be 0 to 2**30 - 1")
     for axis, block in graph.wholes.items():
         reason = f"{axis} is {{{axis}}} > a tile of {block}; a longer axis needs a loop of tiles()"
         yield Condition(field(axis) <= block, reason)
@@ -123,6 +125,22 @@ def _size_conditions(plan: Plan) -> Iterator[Condition]:
             yield Condition(field(name) > 0, f"{name} is 0, but its tile cannot be empty")
 
 
+def _workspace(name: str, plan: Plan) -> tuple[list[Launch], dict[str, Term], Term]:
+    """For its reductions across the grid: the launches before it, its arguments, and the bytes."""
+    graph, counts, launches = plan.graph, _counts(plan.graph), []
+    arguments: dict[str, Term] = {}
+    size: Expr | int = 0
+    for number, exchange in enumerate(graph.exchanges):
+        own: Any = {"slot_bytes": exchange.bytes, "offset": size, "name": f"{name}_clear_{number}"}
+        groups = math.prod(count for axis, count in counts.items() if axis not in exchange.axes)
+        own |= {} if graph.run else {"groups": groups, "slots": math.prod(counts.values())}
+        needs = _stream_k(plan, **own) if graph.run else reduction_workspace(graph.target, **own)
+        arguments |= {"workspace": "workspace", f"workspace_offset_{number}": size}
+        launches.append(needs.launch)
+        size += needs.bytes
+    return launches, arguments, size
+
+
 def program_of(
     name: str,
     plan: Plan,
@@ -130,41 +148,14 @@ def program_of(
     fields: Mapping[str, Any],
     tensors: Mapping[str, Storage],
 ) -> Program:
-    graph, counts = plan.graph, _counts(plan.graph)
-    arguments, launches = dict(declared.launch_arguments), []
-    workspace: Expr | int = 0
-    conditions = [
-        x for y in tensors.values() for x in conditions_of(declared.tensors[y.name], y, fields)
-    ]
-    facts = (x for x in sorted(declared.facts) if graph.sizes.types.get(x) == i32)
-    conditions += (
-        Condition(
-            (field(x) >= 0) & (field(x) < 2**30), f"{x} is {{{x}}}; it must be 0 to 2**30 - 1"
-        )
-        for x in facts
-    )
-    conditions += _size_conditions(plan)
-    for number, exchange in enumerate(graph.exchanges):
-        groups = math.prod(count for axis, count in counts.items() if axis not in exchange.axes)
-        slots, offset = math.prod(counts.values()), workspace
-        own: Any = {
-            "slot_bytes": exchange.bytes,
-            "offset": offset,
-            "name": f"{name}_clear_{number}",
-        }
-        needs = (
-            _stream_k(plan, **own)
-            if graph.run
-            else reduction_workspace(graph.target, groups=groups, slots=slots, **own)
-        )
-        arguments |= {"workspace": "workspace", f"workspace_offset_{number}": offset}
-        launches.append(needs.launch)
-        workspace += needs.bytes
-    plans = {
-        f"{name}_clear_{x.name}": _clearing(x, graph) for x in _unwritten(declared, plan, tensors)
-    }
-    for own, each in {**plans, name: plan}.items():
-        launch, fits = _launch(own, each, arguments)
+    conditions = list(_size_conditions(plan, declared))
+    for tensor in tensors.values():
+        conditions += conditions_of(declared.tensors[tensor.name], tensor, fields)
+    launches, arguments, workspace = _workspace(name, plan)
+    cleared = _unwritten(declared, plan, tensors)
+    plans = {f"{name}_clear_{x.name}": _clearing(x, plan.graph) for x in cleared} | {name: plan}
+    for own, each in plans.items():
+        launch, fits = _launch(own, each, declared.launch_arguments | arguments)
         launches.append(launch)
         conditions.append(fits)
     return Program(launches=(*launches,), conditions=(*conditions,), workspace_bytes=workspace)
