@@ -74,6 +74,7 @@ class Testbed:
         self._pristine = [(bits := _bits(torch, self.inputs[k]), bits.clone()) for k in arrays]
         self._expected = [
             [_upload(torch, np.asarray(x, np.float64, "C")) for x in (e.values, e.tolerance)]
+            + [None if e.pairs is None else _upload(torch, e.pairs)]
             for e in expected
         ]
 
@@ -93,7 +94,9 @@ class Testbed:
         for bits, pristine in self._pristine:
             bits.copy_(pristine)
 
-    def _share(self, result: Any, exact: Any, tolerance: Any) -> float:
+    def _share(self, result: Any, exact: Any, tolerance: Any, pairs: Any) -> float:
+        if pairs is not None:
+            result = pairs[result.view(self._torch.uint8).long()].flatten(-2)
         if result.shape != exact.shape:
             return math.inf
         values = result.double()

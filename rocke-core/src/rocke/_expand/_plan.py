@@ -102,6 +102,8 @@ class Plan:
                 how += f" (route {load.route!r}, stages {load.stages})"
                 how += f", multicast to {load.sharers}" * (load.sharers > 1)
             verb = "loaded" if isinstance(node, Load) else "stored"
+            if atomic := getattr(node, "atomic", None):
+                verb, how = "updated", f"by atomic_{atomic}"
             notes.append(f"{node.location}: {node.tensor.name} is {verb} {how}")
         return tuple(dict.fromkeys(notes))
 

@@ -109,14 +109,17 @@ def _cases(
     caller: Caller, cases: Cases, given: _Inputs, sizes: Mapping[str, Any], target: Target
 ) -> list[_Case]:
     declared = caller.builder.signature.declared
-    arrays = [y for x, y in given.items() if x in declared.keywords and y is not None]
+    arrays = {x: y for x, y in given.items() if x in declared.keywords and y is not None}
     if not arrays:
         scalars = {x: y for x, y in given.items() if x not in declared.keywords}
         return list(_random_cases(cases.conformance({**sizes, **scalars}), target))
     if sizes:
         raise ArgumentError("pass arrays or `sizes`, but not both")
-    if not all(isinstance(array, np.ndarray) for array in arrays):
-        raise ArgumentError("check() takes NumPy arrays, which it can run on any arch")
+    for name in (x for x, y in arrays.items() if not isinstance(y, np.ndarray)):
+        raise ArgumentError(
+            f"check() takes NumPy arrays, which it can run on any arch, but {name} is a "
+            f"{type(arrays[name]).__name__}; convert it with np.asarray"
+        )
     request = _request(caller, given, target)
     own = {x: [getattr(request, x)] for x, y in declared.fields.items() if not y.is_hidden}
     expect = functools.partial(cases.conformance(own).expect, request, given)

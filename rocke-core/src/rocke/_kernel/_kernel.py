@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, overload
 
+import numpy as np
+
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke._kernel._annotations import signature_of
 from rocke._kernel._cases import Cases, Maker
@@ -46,6 +48,7 @@ class Kernel:
         self._positional = [name for name in parameters if name not in self._constants.names]
         declared = self.signature.declared
         self._keywords = {*declared.keywords, *declared.fields}
+        self._numbers = [x for x, y in declared.keywords.items() if not (y.axes or y.is_output)]
         self._callers: dict[str, Caller] = {}
 
     def __repr__(self) -> str:
@@ -80,6 +83,9 @@ class Kernel:
             else:
                 known = [*self._positional, *self._constants.names]
                 raise ArgumentError(f"{name} takes no {keyword!r}; {choices(keyword, known)}")
+        for keyword in self._numbers:  # NumPy gives a reduction's result as no array.
+            if isinstance(given.get(keyword), np.generic):
+                given[keyword] = np.asarray(given[keyword])
         fields = self._constants.fields(constants)
         if not (caller := self._callers.get(key := repr(fields))):
             from rocke._kernel._calls import Caller  # An installed family need not load all that.

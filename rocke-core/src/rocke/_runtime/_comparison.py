@@ -24,15 +24,23 @@ def run_plan(
 
     returned = plan(**inputs)
     results = returned if isinstance(returned, tuple) else (returned,)
-    errors = [_compare(*pair) for pair in zip(results, expected, strict=True)]
+    numbers = [_unpacked(*pair) for pair in zip(results, expected, strict=True)]
+    errors = list(map(_compare, numbers, expected))
     error, worst = (max(column) for column in zip(*errors, strict=True))
     failure = None
     if worst > 1:
         at = [share for _, share in errors].index(worst)
-        failure = _mismatch(names[at] if names else f"result {at}", results[at], expected[at])
+        failure = _mismatch(names[at] if names else f"result {at}", numbers[at], expected[at])
     if expected[0].values.size and np.isnan(expected[0].values).all():
         failure = "the reference is all NaN, so it checks nothing; mend the case's inputs"
     return error, worst, failure or _stray_write(buffers, before, results)
+
+
+def _unpacked(result: Array, expected: Expected) -> Array:
+    if expected.pairs is None:
+        return result
+    pairs: Array = expected.pairs[result.view(np.uint8)]
+    return pairs.reshape(*result.shape[:-1], 2 * result.shape[-1])
 
 
 def _compare(result: Array, expected: Expected) -> tuple[float, float]:

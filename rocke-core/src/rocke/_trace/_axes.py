@@ -9,7 +9,7 @@ from typing import Any
 
 from attrs import frozen
 
-from rocke._errors import IRError
+from rocke._errors import IRError, choices
 from rocke._trace._elementwise import (
     add,
     apply,
@@ -24,7 +24,7 @@ from rocke._trace._elementwise import (
 )
 from rocke._trace._graph import GridAxis, Run, graph
 from rocke._trace._nodes import Affine, Counter, Node, Pipelining, Sweep
-from rocke._trace._tile import Range, Tile, scalar
+from rocke._trace._tile import Range, Tile, axis_name, scalar
 from rocke.ir import i32
 from rocke.lang._tracer import fail, here
 from rocke.target import Target
@@ -50,6 +50,11 @@ def _blocks(names: Sequence[str], blocks: Mapping[str, Any]) -> dict[str, int]:
             f"an axis is given by its name, as in 'row', or with a block, as in row=4; not {names}"
         )
     for name, block in blocks.items():
+        if isinstance(block, Tile):
+            fail(
+                f"a tile's extent along {name!r} must be known when the kernel is compiled; make "
+                f"it a constant, by a `*` before its parameter, or use whole({name!r})"
+            )
         if not isinstance(block, numbers.Integral) or not 1 <= int(block) <= MAX_BLOCK:
             fail(f"a tile's extent along {name!r} is an int, 1 to {MAX_BLOCK}; not {block!r}")
     every = dict.fromkeys(names, 1) | {name: int(block) for name, block in blocks.items()}
@@ -63,9 +68,17 @@ def _one_or_all(ranges: Sequence[Range]) -> Any:
 
 
 def _extent(axis: str) -> Node:
-    if axis in graph().sizes.types and axis not in graph().sizes.naturals:
-        fail(f"{axis} may be negative, so it is no axis; declare it with a least value of 0")
-    return graph().parameter(axis)
+    active = graph()
+    if axis not in active.sizes.types:
+        fail(
+            f"the kernel has no size {axis!r}; {choices(axis, sorted(active.sizes.naturals))}; or "
+            f"for an axis that no tensor has, take its size as a parameter, `{axis}: int`"
+        )
+    if active.sizes.types[axis].kind != "int":
+        fail(f"{axis} is a float, so it is no axis; declare it as an int")
+    if axis not in active.sizes.naturals:
+        active.scalar_axes.add(axis)
+    return active.parameter(axis)
 
 
 def _cutting(ends: Sequence[Node], first: Node, block: int) -> list[Node]:
@@ -78,9 +91,9 @@ def current_target() -> Target:
     return graph().target
 
 
-def size(axis: str) -> Tile:
+def size(axis: str | Range) -> Tile:
     """The size of one of the tensors' axes, as a scalar."""
-    return Tile(graph().parameter(axis))
+    return Tile(graph().parameter(axis_name(axis)))
 
 
 @frozen(eq=False)

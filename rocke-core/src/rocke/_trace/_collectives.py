@@ -16,12 +16,14 @@ from rocke._trace._elementwise import (
     Operand,
     apply,
     as_node,
+    both,
     broadcast,
     convert,
     equal,
     inside,
     joint_edges,
     joint_shape,
+    less,
     mapped,
     maximum,
     minimum,
@@ -38,11 +40,14 @@ from rocke.ir import Scalar, f32, i1, i8, i16, i32, i64
 from rocke.ir._types import with_element
 from rocke.lang import Value
 from rocke.lang._tracer import fail
+from rocke.tile._lookup import look_up
 
 Combine = Callable[[Any, Any], Any]
 Kind = tuple[DType, Shape, Sequence[Affine]]
 """The type, the shape and the edges of a tile."""
 
+_FEW_PICKS, _MOST_TABLE_BYTES = 8, 32 * 1024
+"""`take` uses shared memory for more picks from each row, of a tile that is no larger."""
 
 _KEEP_ZERO = {"copy": 1, "convert": 1, "abs": 1, "add": 2, "mul": 2, "fadd": 2, "fmul": 2}
 """The functions that give 0 if so many operands all are."""
@@ -249,7 +254,10 @@ def bitcast(node: Node, dtype: DType) -> Node:
 
 
 def take(node: Node, axis: str, index: Operand) -> Node:
-    """The elements at `index` along `axis`, or zeros where there is none. It costs a reduction."""
+    """The elements at `index` along `axis`, or zeros where there is none.
+
+    A few cost a reduction each, and many a trip through shared memory.
+    """
     size, place = require_axis(node, axis), as_node(index)
     if promoted([place.dtype]).kind != "int":
         fail(f"an index is an integer, not {place.dtype}; convert it with .to(i32)")
@@ -257,6 +265,25 @@ def take(node: Node, axis: str, index: Operand) -> Node:
     integers: dict[int, Scalar] = {8: i8, 16: i16, 32: i32, 64: i64}
     bits = rename(node, {axis: hidden})
     bits = bits if node.dtype == i1 else bitcast(bits, integers[held_as(node.dtype).bits])
-    is_it = equal(graph().coordinates(hidden, size), place)
-    (result,) = reduce([select(is_it, bits, False)], operator.or_, [hidden], [False])
+    compared = math.prod(joint_shape([bits.shape, place.shape]).values())
+    fits = node.size * max(held_as(node.dtype).bits, 8) // 8 <= _MOST_TABLE_BYTES
+    if fits and min(size, compared // node.size) > _FEW_PICKS:
+        result = _looked_up(bits, hidden, place)
+    else:
+        is_it = equal(graph().coordinates(hidden, size), place)
+        (result,) = reduce([select(is_it, bits, False)], operator.or_, [hidden], [False])
     return result if node.dtype == i1 else bitcast(result, node.dtype)
+
+
+def _looked_up(bits: Node, axis: str, place: Node) -> Node:
+    """`take` of integers or truth values, through shared memory."""
+    table = filled(convert(bits, i8) if bits.dtype == i1 else bits, [axis], 0)
+    parts = (place.shape if x == axis else {x: n} for x, n in table.shape.items())
+    shape = {x: n for part in parts for x, n in part.items()}
+    is_inside = both(less(-1, place := convert(place, i64)), less(place, table.shape[axis]))
+    index = broadcast(select(is_inside, convert(place, i32), 0), shape)
+    node = Call(
+        name="take", function=functools.partial(look_up, over=axis), operands=(table, index)
+    )
+    (found,) = call(node, [(table.dtype, index.shape, edges_without(table.edges, [axis]))])
+    return convert(select(is_inside, found, False), bits.dtype)

@@ -56,6 +56,8 @@ def dot(
         waves: States into how many parts the waves divide each axis of the result.
     """
     first, second = node(a), node(b)
+    if isinstance(over, Tile) and not isinstance(over, Range):
+        fail("dot takes no accumulator; write `acc += dot(a, b)`, which costs no addition")
     shared = [axis for axis in first.shape if axis in second.shape]
     if over is None and len(shared) != 1:
         fail(f"the operands share the axes {shared}; name the one to sum along, as in over='k'")

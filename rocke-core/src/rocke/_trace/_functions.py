@@ -16,7 +16,7 @@ from rocke._trace._elementwise import (
 )
 from rocke._trace._nodes import Node
 from rocke._trace._tile import Range, Tile, axis_name, node, operand
-from rocke._trace._types import as_dtype
+from rocke._trace._types import DType, as_dtype
 from rocke.ir import f32
 from rocke.lang import where
 from rocke.lang._tracer import fail
@@ -24,6 +24,12 @@ from rocke.lang._tracer import fail
 
 def full(value: Tile | float, *like: Tile, dtype: object = None, **axes: int) -> Tile:
     """That value, over the axes of some ranges or other tiles, and over any axes given by size."""
+    for each in like:
+        if isinstance(each, tuple | list | int | DType):
+            fail(
+                "a new tile takes ranges, sizes by name and a type by name, as in "
+                f"zeros(m, d=64, dtype=f32); not {each!r:.40}"
+            )
     nodes = [node(each) for each in (*like, *(arange(**{x: size}) for x, size in axes.items()))]
     own = as_node(operand(value), None if dtype is None else as_dtype(dtype))
     spread = broadcast(own, joint_shape(each.shape for each in nodes))

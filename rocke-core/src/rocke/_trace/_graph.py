@@ -38,7 +38,7 @@ class Sizes:
 
     Attributes:
         types: The type of each number that the kernel may read, by its name.
-        naturals: Those that are never negative, and so can be axes.
+        naturals: Those that are never negative.
         multiples: What some are multiples of.
         blocks: For an axis that may be taken whole, its extent in a tile and whether it fills that.
     """
@@ -80,6 +80,7 @@ class Graph:
         blocks: For each axis, the longest tile that the grid or a loop takes of it.
         positions: Where the grid's and the loops' tiles start, with the axis that each lies inside.
         ends: For each range that its axis may cut, how far from its start that is.
+        scalar_axes: The integer parameters that it uses as the sizes of axes which no tensor has.
     """
 
     def __init__(self, target: Target | None, sizes: Sizes) -> None:
@@ -97,6 +98,7 @@ class Graph:
         self.ends: set[Affine] = set()
         self.blocks: dict[str, int] = {}
         self.unit_axes: set[str] = set()
+        self.scalar_axes: set[str] = set()
         self.effects = 0
         self._open, self._count = [self.body], 0
         self._anywhere: dict[object, Node] = {}

@@ -28,7 +28,7 @@ from rocke._trace._elementwise import (
     with_edges,
 )
 from rocke._trace._graph import graph
-from rocke._trace._nodes import Affine, Load, Node, Storage, Store, Unpack
+from rocke._trace._nodes import Affine, Load, Map, Node, Storage, Store, Unpack, ancestors
 from rocke._trace._shapes import coarsened, merge, split
 from rocke._trace._tile import Range, Tile, integer, node, operand, scalar
 from rocke._trace._types import DType, Narrow, held_as, widened
@@ -255,7 +255,7 @@ class Elements:
                 has = f"{wanted} along it" if wanted else "no such axis"
                 fail(
                     f"the tile has {extent} along {axis!r}, but {tensor.name}'s indices have "
-                    f"{has}; reduce the tile, or rename() its axis"
+                    f"{has}; {_remedy(stored, axis)}"
                 )
         return Tile(graph().add(Store(dtype=dtype, operands=(stored,), atomic=atomic, **fields)))
 
@@ -274,6 +274,19 @@ class Elements:
             return encode(low.pick(order, then=high), dtype.name).to(i8)
 
         return mapped("pack", pack, i8, take(pairs, _INNER, 0), take(pairs, _INNER, 1))
+
+
+def _remedy(stored: Node, axis: str) -> str:
+    """For a stored tile's stray axis. Summing it would be wrong if a scale has brought it."""
+    copies = (x for x in ancestors(stored) if isinstance(x, Map) and x.name == "copy")
+    for copy in sorted(copies, key=lambda x: x.number):
+        if isinstance(load := copy.operands[0], Load) and copy.size > load.size:
+            for group in (n for own, n in load.tensor.groups.values() if own == axis):
+                return (
+                    f"{load.tensor.name} gives its element for each of the {group} along {axis!r}, "
+                    "so for just one, index it by the range's `.start`; or else reduce the tile"
+                )
+    return "reduce the tile, or rename() its axis"
 
 
 def _whole_groups(index: Node, group: int) -> str | None:

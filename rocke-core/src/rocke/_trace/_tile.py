@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -318,7 +319,8 @@ class Tile(Liftable):
     def take(self, axis: str | Range, index: Tile | int) -> Tile:
         """The elements at `index` along `axis`, counted from the tile's start; or 0 past its end.
 
-        `index` may be a tile, but each of its elements then costs a pass along the axis.
+        `index` may be a tile. More than 8 picks from each row go through shared memory, unless this
+        tile has over 32 KiB: then each costs a pass along the axis.
         """
         return Tile(collectives.take(node(self), axis_name(axis), operand(index, "an index")))
 
@@ -363,11 +365,13 @@ class Range(Tile):
         """`start + size`."""
         return self.start + self.size
 
-    def before(self, stop: Tile | int) -> Tile:
+    def before(self, stop: Tile | int) -> Range:
         """Only those of its indices that are below `stop`, as for a sequence's own length."""
         own, end = node(self), scalar(stop, "the stop")
         if self.size == 1:
             fail("a single index cannot end early; use an `if`")
         edge = less(own, end).positive
         assert edge
-        return Tile(with_edges(node_of(Affine.of(own)), [*own.edges, edge]))
+        shorter = copy.copy(self)
+        shorter.node = with_edges(node_of(Affine.of(own)), [*own.edges, edge])
+        return shorter

@@ -272,6 +272,12 @@ class Binding:
         shape: list[int] = []
         for axis in tensor.axes:
             if (size := self.sizes.get(axis)) is None:
+                is_open = isinstance(own := fields.get(axis), Size) and own.default is None
+                if is_open and axis not in self.fields and not self.planned:
+                    raise ArgumentError(
+                        f"no input has {tensor.keyword}'s axis {axis!r}; pass {tensor.keyword}, "
+                        f"or the size as a parameter, `{axis}: int`"
+                    )
                 size = self.sizes[axis] = read_integer(axis, self._value_of(axis), least=0)
             is_star = tensor.is_starred and axis == tensor.axes[0]
             shape += _span(size) if is_star else [_merged(size)]

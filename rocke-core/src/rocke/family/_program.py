@@ -108,7 +108,8 @@ def _unwritten(
 
 def _size_conditions(plan: Plan, declared: Declarations) -> Iterator[Condition]:
     graph = plan.graph
-    for axis in (fact for fact in sorted(declared.facts) if graph.sizes.types.get(fact) == i32):
+    facts = {fact for fact in declared.facts if graph.sizes.types.get(fact) == i32}
+    for axis in sorted(facts | graph.scalar_axes):
         fits = (field(axis) >= 0) & (field(axis) < 2**30)
         yield Condition(fits, f"{axis} is {{{axis}}}; it must be 0 to 2**30 - 1")
     for axis, block in graph.wholes.items():

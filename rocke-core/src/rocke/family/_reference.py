@@ -77,7 +77,7 @@ def conformance_of(
             names = ", ".join(output.keyword for output in outputs)
             raise PluginError(f"the reference gives {count} results; return each of {names}")
         return [
-            _packed(values, output)
+            _packed(values, output, ulps)
             if output.packed
             else _expected(values, evaluate(output.dtype, facts), ulps, share)
             for values, output in zip(exact, outputs, strict=True)
@@ -134,12 +134,18 @@ def _numbers(value: Any, tensor: In | None, facts: Facts) -> Any:
     return value.astype(np.float64) if is_float else copy.copy(value)
 
 
-def _packed(values: Array, tensor: In) -> Expected:
-    """The bytes of the nearest numbers that its type has."""
+def _packed(values: Array, tensor: In, ulps: float) -> Expected:
+    """They are clamped, and an odd row ends in a 0. Two zeros of fp4 are equal."""
     assert tensor.packed
-    codes = np.abs(np.asarray(values)[..., None] - _FOUR_BITS[tensor.packed.name]).argmin(-1)
-    codes = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, codes.shape[-1] % 2)])
-    return Expected((codes[..., ::2] + 16 * codes[..., 1::2]).astype(np.float64), 0.0)
+    numbers, byte = _FOUR_BITS[tensor.packed.name], np.arange(256)
+    pairs = numbers[np.stack([byte & 15, byte >> 4], -1)].astype(np.float64)
+    exact = np.asarray(values, np.float64).clip(numbers.min(), numbers.max())
+    exact = np.pad(exact, [*[(0, 0)] * (exact.ndim - 1), (0, exact.shape[-1] % 2)])
+    if tensor.packed.name != "fp4":
+        return Expected(np.rint(exact), 0.0, pairs)
+    # With one bit of mantissa, a whole unit would pass a wrong neighbour.
+    half = np.exp2(np.floor(np.log2(abs(exact).clip(1)))) / 4
+    return Expected(exact, ulps * half + _ARITHMETIC * numbers.max(), pairs)
 
 
 def _expected(values: Array, dtype: str, ulps: float, tolerance: float) -> Expected:

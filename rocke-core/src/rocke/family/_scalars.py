@@ -49,15 +49,16 @@ def read_dtype(what: str, value: object, known: Sequence[str]) -> str:
     if type(value) is str and value in known:
         return value
     name = getattr(value, "__name__", str(value)).strip().lower().removeprefix("torch.")
+    near = name
     with contextlib.suppress(ArgumentError):
-        name = dtype_name(value)
+        name, near = dtype_name(value), ""  # A real type is no misspelling of another.
     if name == "float4_e2m1fn" and FLOAT4_PAIRS in known:  # A view of it would be taken for pairs.
         raise ArgumentError(
             f"{what} {name!r} has one number in a byte; pack each two neighbours along K into a "
             "byte, the first in its low half, and view those as rocke.plugin.numpy_dtype('fp4')"
         )
     if name not in known:
-        raise ArgumentError(f"{what} {name!r} is not supported; {choices(name, known)}")
+        raise ArgumentError(f"{what} {name!r} is not supported; {choices(near, known)}")
     return name
 
 

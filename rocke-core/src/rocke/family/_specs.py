@@ -132,6 +132,8 @@ class Specs(Mapping[str, Term]):
             except IRError:
                 if not (target := next(targets, None)):
                     return graph
+            except Exception:  # The author's own, perhaps in a variant that no call asks for.
+                return graph
 
     def _traced(self, graph: Graph, fields: _Fields, tensors: Mapping[str, Storage]) -> Graph:
         meanings = {name: self._config.meaning(fields[name]) for name in self._choices}

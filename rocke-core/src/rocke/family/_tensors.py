@@ -33,11 +33,14 @@ Declaration = Field[Any] | Step
 _AXIS = re.compile(r"(?P<size>\d{1,9})|(?P<name>[^\W\d]\w*)(?:/(?P<group>[1-9]\d{0,8}))?")
 
 
-def _axis_name(axis: re.Match[str]) -> str:
-    """As the problem calls its size."""
-    if axis["size"]:
-        return f"size_{axis['size']}"
-    return f"{axis['name']}_by_{axis['group']}" if axis["group"] else axis["name"]
+def _axis_names(axes: Sequence[re.Match[str]]) -> Iterator[str]:
+    """As the problem calls their sizes. A number may repeat, as in a filter's `3 3`."""
+    for at, axis in enumerate(axes):
+        if size := axis["size"]:
+            repeats = sum(earlier["size"] == size for earlier in axes[:at])
+            yield f"size_{size}_{repeats + 1}" if repeats else f"size_{size}"
+        else:
+            yield f"{axis['name']}_by_{axis['group']}" if axis["group"] else axis["name"]
 
 
 def _array_type(dtype: object) -> object:
@@ -120,15 +123,17 @@ class In:
         names[:1] = [name.removeprefix("*") for name in names[:1]]
         names[-1:] = [f"{name}/2" if self.packed else name for name in names[-1:]]
         found = list(filter(None, map(_AXIS.fullmatch, names)))
-        self.axes = tuple(map(_axis_name, found))
+        self.axes = tuple(_axis_names(found))
         if len(set(self.axes)) < len(names) or (self.packed and not names):
             raise PluginError(
-                f"the axes {axes!r} must be distinct names, numbers, or such as k/128; only the "
+                f"the axes {axes!r} must be distinct names, numbers, or such as k/128, with spaces "
+                "between them; give any other size, such as n+1, a name of its own; only the "
                 "first has a *, and the last of a 4-bit type is a name"
             )
-        self.groups = {_axis_name(x): (x["name"], int(x["group"])) for x in found if x["group"]}
+        named = dict(zip(self.axes, found, strict=True)).items()
+        self.groups = {own: (x["name"], int(x["group"])) for own, x in named if x["group"]}
         """For an axis such as `k/128`, the axis that it follows and the divisor."""
-        self.constants = {_axis_name(x): int(x["size"]) for x in found if x["size"]}
+        self.constants = {own: int(x["size"]) for own, x in named if x["size"]}
         dtype = dtype_name(_array_type(dtype)) if isinstance(dtype, DslType) else dtype
         if bool(dtypes) == (dtype is not None) or not isinstance(dtype, DType | str | None):
             raise PluginError(

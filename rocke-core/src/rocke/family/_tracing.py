@@ -50,7 +50,7 @@ def sizes_of(
     multiples: dict[str, int] = {}
     for tensor in tensors.values():
         multiples[tensor.fastest] = math.lcm(multiples.get(tensor.fastest, 1), tensor.vector)
-    whole = [axis for axis in axes if f"{axis}_block" in fields and f"{axis}_full" in fields]
+    whole = [axis for axis in types if f"{axis}_block" in fields and f"{axis}_full" in fields]
     blocks = {axis: (fields[f"{axis}_block"], bool(fields[f"{axis}_full"])) for axis in whole}
     return Sizes(types=types, naturals=frozenset(axes), multiples=multiples, blocks=blocks)
 

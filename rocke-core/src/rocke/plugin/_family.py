@@ -127,10 +127,12 @@ class Expected:
     """A right result in float64, and how far each element may be from it.
 
     An infinity is right where a value within that overflows, except in 8 bits, which are clamped.
+    For a result of 4-bit numbers, `pairs` has the two that each of the 256 bytes stands for.
     """
 
     values: Array
     tolerance: Array | float
+    pairs: Array | None = None
 
 
 @frozen(kw_only=True)
