@@ -116,6 +116,18 @@ def test_check_compares_four_bit_results_as_numbers():
         narrow.check(lambda x: (np.where(x == 1, 1.5, x), x), x, archs="gfx950")
 
 
+def test_check_lets_an_integer_be_either_neighbour_of_a_tie_and_nothing_else():
+    @rocke.kernel
+    def rounded(x: In["n", f32], q: Out["n", i32]):
+        q[:] = rocke.dsl.rint(x[:]).to(i32)
+
+    x = np.float32([2.5, 63.5, -1.25, 7])
+    rounded.check(lambda x: x + 1e-7, x, archs="gfx950")
+    for wrong in [3, 64, -1, 7], [2.51, 64, -1, 7], [2, 64, -1, 8.0]:
+        with pytest.raises(rocke.CheckError):
+            rounded.check(lambda: np.array(wrong), x, archs="gfx950")  # noqa: B023
+
+
 def test_an_error_in_a_variant_that_is_not_called_harms_no_other():
     @rocke.kernel
     def copy(x: In["n", f32], y: Out["n", f32], backward=False):

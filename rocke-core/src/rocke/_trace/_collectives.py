@@ -281,9 +281,9 @@ def _looked_up(bits: Node, axis: str, place: Node) -> Node:
     parts = (place.shape if x == axis else {x: n} for x, n in table.shape.items())
     shape = {x: n for part in parts for x, n in part.items()}
     is_inside = both(less(-1, place := convert(place, i64)), less(place, table.shape[axis]))
-    index = broadcast(select(is_inside, convert(place, i32), 0), shape)
+    index = broadcast(select(is_inside, convert(place, i32), -1), shape)
     node = Call(
         name="take", function=functools.partial(look_up, over=axis), operands=(table, index)
     )
-    (found,) = call(node, [(table.dtype, index.shape, edges_without(table.edges, [axis]))])
-    return convert(select(is_inside, found, False), bits.dtype)
+    edges = edges_without(joint_edges([place, table]), [axis])
+    return convert(call(node, [(table.dtype, index.shape, edges)])[0], bits.dtype)

@@ -142,17 +142,24 @@ def _packed(values: Array, tensor: In, ulps: float) -> Expected:
     exact = np.asarray(values, np.float64).clip(numbers.min(), numbers.max())
     exact = np.pad(exact, [*[(0, 0)] * (exact.ndim - 1), (0, exact.shape[-1] % 2)])
     if tensor.packed.name != "fp4":
-        return Expected(np.rint(exact), 0.0, pairs)
+        return Expected(exact, _to_nearest(exact), pairs)
     # With one bit of mantissa, a whole unit would pass a wrong neighbour.
     half = np.exp2(np.floor(np.log2(abs(exact).clip(1)))) / 4
     return Expected(exact, ulps * half + _ARITHMETIC * numbers.max(), pairs)
+
+
+def _to_nearest(exact: Array) -> Array:
+    """How far an integer may be from it. Beside a tie, fp32 may rightly round either way."""
+    return np.where(exact == np.rint(exact), 0, 0.5 + _ARITHMETIC * np.abs(exact).clip(1, 2**15))
 
 
 def _expected(values: Array, dtype: str, ulps: float, tolerance: float) -> Expected:
     exact = np.asarray(values, np.float64)
     if numpy_dtype(dtype).kind in "biu":
         is_whole = np.asarray(values).dtype.kind in "iu"
-        return Expected(np.asarray(values) if is_whole else exact, 0.0)
+        if is_whole or numpy_dtype(dtype).kind == "b":
+            return Expected(np.asarray(values) if is_whole else exact, 0.0)
+        return Expected(exact, _to_nearest(exact))
     limits = importlib.import_module("ml_dtypes").finfo(numpy_dtype(dtype))  # It is slow to load.
     sizes = np.where(np.isfinite(exact), np.abs(exact), 0)
     rounding = ulps * float(limits.eps) * np.maximum(sizes, float(limits.tiny))
