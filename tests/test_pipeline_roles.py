@@ -22,6 +22,7 @@ from rocke.tile import (
     Tile,
     TileScheduler,
     coalesced,
+    convert_layout,
     each_index,
     load_tile,
     reduce,
@@ -171,6 +172,36 @@ def test_one_body_gives_the_same_recurrence_in_every_role(arch, mapped, pingpong
         np.testing.assert_array_equal(out, expected(x, scale, order, lengths, first_phase))
 
 
+@pytest.mark.parametrize("arch", ["gfx950"])
+def test_waves_that_run_one_barrier_apart_can_exchange_in_a_step(arch):
+    target = rocke.get_target(arch)
+    layout = by_rows(target)
+    plan = Pipeline(target, 512, {"x": Load(target, SHAPE, i32, layout, width=4)}, pingpong=True)
+    with KernelBuilder("exchange", threads=plan.threads, target=target) as builder:
+        x, out = (
+            TensorView(builder.parameter(name, global_ptr), i32, extents, STRIDES, width=4)
+            for name, extents in (("x", {**SHAPE, "row": 7 * ROWS}), ("out", SHAPE))
+        )
+        turned = coalesced(SHAPE, TensorView(x.base, i32, SHAPE, {"row": 1, "col": ROWS}))
+
+        def body(pipe):
+            def step(_, tiles, total):
+                tile = tiles["x"].read(layout)
+                with pipe.matrix_work():
+                    tile -= reduce(tile, maximum, over="row")
+                return total * 2 + convert_layout(tile, turned)
+
+            with pipe.open({"x": x}, over="row") as k_loop:
+                total = k_loop.each(step, Tile.full(turned, 0, i32))
+            pipe.store(out, convert_layout(total, layout))
+
+        plan.run(body)
+    data = np.random.default_rng(0).integers(-99, 99, (7, ROWS, COLUMNS), np.int32)
+    rocke.compile_kernel(builder.kernel, target).launch(1, data, result := np.zeros_like(data[0]))
+    terms = data - data.max(1, keepdims=True)
+    np.testing.assert_array_equal(result, np.tensordot(2 ** np.arange(7)[::-1], terms, 1))
+
+
 @pytest.mark.parametrize(
     ("arch", "shape", "options", "route"),
     [
@@ -250,6 +281,12 @@ def _reduced_in_its_turn(pipe, x, layout):
         reduce(Tile.coordinates(layout, "row"), maximum, over="row")
 
 
+def _read_back_in_its_turn(pipe, x, layout):
+    pipe.store(x, Tile.coordinates(layout, "row"))
+    with pipe.matrix_work():
+        load_tile(x.at(row=1), layout)
+
+
 def _unmapped(pipe, x, _):
     pipe.open({"a": lambda step: x.when(step > 0)}, steps=2)
 
@@ -264,6 +301,7 @@ def _unmapped(pipe, x, _):
         (_held_too_late, "the producer is busy with the steps of 'a'"),
         (_steps_from_a_tile, "only the waves that do the math can compute"),
         (_reduced_in_its_turn, "cannot exchange data during their `matrix_work`"),
+        (_read_back_in_its_turn, "cannot exchange data during their `matrix_work`"),
         (_unmapped, "its views need a tensor map"),
         (lambda pipe, x, _: pipe.open({"c": x}, over="row"), "no load 'c'"),
         (lambda pipe, x, _: pipe.open({"a": x}), "how many `steps`"),

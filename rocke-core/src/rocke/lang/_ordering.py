@@ -123,7 +123,20 @@ def order_accesses(kernel: KernelDef, traced: Tracer) -> KernelDef:
     ordering = _Ordering(kernel, traced)
     ops, accesses, _ = ordering.block(kernel.ops, _Context(kernel.threads))
     ordering.require_constant_sources(accesses)
+    _require_free_turns(ops)
     return evolve(kernel, ops=ops)
+
+
+def _require_free_turns(ops: Sequence[Op]) -> None:
+    """A warpgroup that waited for the others in its turn would wait for ever."""
+    has_turn = False
+    for op in walk(ops):
+        has_turn = {"turn_wait": True, "turn_give": False}.get(op.name, has_turn)
+        if has_turn and op.name.startswith("team_"):
+            raise IRError(
+                f"{op.location}: in ping-pong, waves cannot exchange data during their "
+                "`matrix_work`; move this out of it, or mark it as `other_work`"
+            )
 
 
 def _fence(order: str, at: Location | None) -> Op:

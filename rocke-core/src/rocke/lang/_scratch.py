@@ -64,7 +64,8 @@ def place_scratch(kernel: KernelDef, traced: Tracer) -> KernelDef:
     allocation = Op("shared_alloc", (), (placing.base,), {"bytes": size, "align": _ALIGN})
     zero = _constant(0)
     halves = dict.fromkeys(placing.alternating, zero.results[0])
-    rest = placing.rewrite(kernel.ops[first:], halves, 0)
+    *_, apart = 0, *(op.integer("barriers") for op in kernel.ops[:first] if op.name == APART)
+    rest = placing.rewrite(kernel.ops[first:], halves, apart)
     kernel = evolve(kernel, ops=(*kernel.ops[:first], allocation, zero, *rest))
     if kernel.shared_bytes > (cap := traced.target.shared_bytes):
         largest = max(trips, key=lambda trip: trip.integer("bytes"))

@@ -22,7 +22,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from rocke._errors import IRError, SpecError
+from rocke._errors import SpecError
 from rocke.ir import Token
 from rocke.ir._nodes import walk
 from rocke.ir._ops import BARRIER_QUEUE
@@ -70,20 +70,6 @@ class ByNamedBarriers(PingPong):
 
     def give(self) -> None:
         emit("turn_give", (self._own + 1) % self._groups, threads=2 * self._threads)
-
-    @contextlib.contextmanager
-    def marked(self, is_matrix_work: bool) -> Iterator[None]:
-        """A warpgroup that waited for the others in its turn would wait for ever."""
-        block, first, has_turn = tracer().blocks[-1], len(tracer().blocks[-1]), False
-        with super().marked(is_matrix_work):
-            yield
-        for op in walk(block[first:]) if not self._is_marked else ():
-            has_turn = {"turn_wait": True, "turn_give": False}.get(op.name, has_turn)
-            if has_turn and op.name.startswith(("team_", "scratch_")):
-                raise IRError(
-                    f"{op.location}: in ping-pong, waves cannot exchange data during their "
-                    "`matrix_work`; move this out of it, or mark it as `other_work`"
-                )
 
 
 class OneBarrierApart(PingPong):
