@@ -15,6 +15,8 @@ from rocke._bundle._format import checksum
 from rocke._cli.main import main
 from rocke._runtime._serving import serving_now
 from rocke.expr import field
+from rocke.ir import f32, global_ptr, u16
+from rocke.lang import KernelBuilder, store
 from rocke.plugin import Candidate, hookimpl
 from rocke.testing import use_plugins
 from rocke_engine._engine import native
@@ -197,6 +199,28 @@ def test_a_strangers_family_is_bundled_and_its_function_is_frozen(tmp_path):
         ((2, 1, 1), 64),
         ((8, 1, 1), 256),
     ]
+
+
+@pytest.mark.parametrize("binaries", [False, True])
+def test_an_unsigned_parameter_keeps_its_range(tmp_path, monkeypatch, binaries):
+    def build(threads, target):
+        with KernelBuilder("scale", threads=threads, target=target) as builder:
+            store(builder.parameter("x", global_ptr), builder.parameter("size", u16))
+            builder.parameter("factor", f32)
+        return builder.kernel
+
+    monkeypatch.setattr(stranger, "build", build)
+    with use_plugins({"stranger": stranger.Plugin()}):
+        request = stranger.Request(40000, arch="gfx950")
+        bundle = rocke.build_bundle(tmp_path, [request], binaries=binaries)
+        with rocke.serve(bundle):
+            (kernel,) = rocke.dispatch(request).compile().kernels
+    kernel.launch(1, x := np.zeros(1, np.uint16), 65535, 0)
+    assert x[0] == 65535
+    in_c = native().Bundle(str(tmp_path), "gfx950", 0)
+    in_c.select("scale", {"size": 65535})
+    with pytest.raises(RuntimeError, match="size would be 65536; it must be 0 to 65535"):
+        in_c.select("scale", {"size": 65536})
 
 
 def edit(change, *, signed=False):

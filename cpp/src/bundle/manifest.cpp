@@ -107,7 +107,10 @@ StoredKernel::StoredKernel(const Json& json)
       threads(static_cast<uint32_t>(json["threads"].integer(1, INT32_MAX))),
       ir(json["ir"]) {
   for (const Json& parameter : json["parameters"].list()) {
-    parameters.emplace_back(parameter["name"].text(), Type::parse(parameter["type"].text()));
+    std::string type(parameter["type"].text());
+    const bool is_unsigned = type.starts_with('u');
+    if (is_unsigned) type[0] = 'i';
+    parameters.push_back({parameter["name"].text(), Type::parse(type), is_unsigned});
   }
   if (!json["binary"].is_null()) binary.emplace(json["binary"]);
 }

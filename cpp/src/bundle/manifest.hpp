@@ -18,11 +18,17 @@ struct File {
 };
 
 struct StoredKernel {
+  struct Parameter {
+    std::string_view name;
+    Type type;
+    bool is_unsigned;  // The IR has only the signed type of that size.
+  };
+
   explicit StoredKernel(const Json& json);
 
   std::string name;
   uint32_t threads;
-  std::vector<std::pair<std::string_view, Type>> parameters;
+  std::vector<Parameter> parameters;
   File ir;
   std::optional<File> binary;
 };

@@ -177,7 +177,15 @@ uint64_t narrowed(double number, int exponent_bits, int fraction_bits) {
          static_cast<uint64_t>(std::isnan(bits) ? infinite + 1 : std::min(bits, infinite));
 }
 
-uint64_t encoded(const Fact& value, std::string_view name, const Scalar& type) {
+uint64_t encoded(const Fact& value, const StoredKernel::Parameter& parameter) {
+  const std::string_view name = parameter.name;
+  const Scalar& type = *parameter.type.element;
+  if (parameter.is_unsigned) {
+    const Int* number = std::get_if<Int>(&value);
+    const Int most = (Int{1} << type.bits) - 1;
+    if (number && *number >= 0 && *number <= most) return static_cast<uint64_t>(*number);
+    fail(ROCKE_ERROR_UNSUPPORTED, name, " would be ", value, "; it must be 0 to ", Fact{most});
+  }
   if (!type.is_float) {
     const auto most = static_cast<int64_t>((Int{1} << (type.bits - 1)) - 1);
     return static_cast<uint64_t>(integer_of(value, -most - 1, most, name));
@@ -230,11 +238,12 @@ void plan(const Manifest& manifest, const Family& family, const Facts& facts, Se
     }
     integer_of(workgroups, 0, manifest.max_grid_threads / kernel.threads, "the workgroups");
     for (size_t i = 0; i < launch.arguments.size(); ++i) {
-      const auto& [name, type] = kernel.parameters[i];
+      const StoredKernel::Parameter& parameter = kernel.parameters[i];
       const Fact value = launch.arguments[i].evaluate(facts);
       step.arguments.push_back(
-          type.element ? Selection::Argument{encoded(value, name, *type.element), {}}
-                       : Selection::Argument{0, array_named(cat(value), family, facts, chosen)});
+          parameter.type.element
+              ? Selection::Argument{encoded(value, parameter), {}}
+              : Selection::Argument{0, array_named(cat(value), family, facts, chosen)});
     }
     chosen.steps.push_back(std::move(step));
   }

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from rocke._bundle import _format
 from rocke._bundle._rules import stored_fields
@@ -26,7 +26,7 @@ from rocke._runtime._plan import Plan
 from rocke._runtime._serving import remedy_for, require_compiling
 from rocke.expr import Condition, Term, first_failure, from_data
 from rocke.ir import KernelDef, Type, parse
-from rocke.ir._types import parse_type
+from rocke.ir._types import parse_parameter_type, signed
 from rocke.plugin import Launch, Program, Request, Resources, TensorMap
 from rocke.target import Target
 
@@ -172,14 +172,15 @@ class _Kernel:
         return cls(
             entry["name"],
             entry["threads"],
-            tuple((each["name"], parse_type(each["type"])) for each in entry["parameters"]),
+            tuple((x["name"], parse_parameter_type(x["type"])) for x in entry["parameters"]),
             _format.read_file(folder, entry["ir"]),
             entry["binary"] and _format.read_file(folder, entry["binary"]),
             entry["binary"] and Resources(**entry["resources"]),
         )
 
     def build(self) -> KernelDef:
-        return parse(self.ir.decode())
+        unsigned = frozenset(name for name, type in self.parameters if signed(type) is not type)
+        return evolve(parse(self.ir.decode()), unsigned=unsigned)
 
     def loaded(self, target: Target) -> CompiledKernel:
         if not self.binary:

@@ -125,7 +125,7 @@ class _Files:
         entry: dict[str, Any] = {
             "name": kernel.name,
             "threads": kernel.threads,
-            "parameters": [{"name": name, "type": str(v.type)} for name, v in kernel.parameters],
+            "parameters": [{"name": name, "type": str(t)} for name, t in kernel.launch_parameters],
             "ir": self._write(f"{stem}.ir", text),
             "binary": None,
         }

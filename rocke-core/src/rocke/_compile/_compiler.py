@@ -19,7 +19,6 @@ from rocke._runtime._devices import get_target
 from rocke._runtime._kernel import CompiledKernel
 from rocke._runtime._serving import require_compiling
 from rocke.ir import KernelDef, Type
-from rocke.ir._types import unsigned
 from rocke.plugin import Compiler, Resources, Toolchain
 from rocke.target import Target
 
@@ -100,10 +99,7 @@ class Lowered:
     def of(kernel: KernelDef, target: Target, flavor: str) -> Lowered:
         llvm_ir = lower_kernel(kernel, target, flavor, lines=True)
         sites = description_of(kernel)
-        parameters = tuple(
-            (name, unsigned(value.type) if name in kernel.unsigned else value.type)
-            for name, value in (kernel.parameters[:-1] if sites else kernel.parameters)
-        )
+        parameters = kernel.launch_parameters[:-1] if sites else kernel.launch_parameters
         return Lowered(kernel.name, kernel.threads, parameters, llvm_ir, sites)
 
 

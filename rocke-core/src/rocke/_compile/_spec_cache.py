@@ -22,10 +22,8 @@ from rocke._compile._compiler import Lowered
 from rocke._compile._lowering import backend, chosen_engine
 from rocke._compile._namespaces import building_modules, namespace_digest
 from rocke._compile._sources import source_digest
-from rocke._dtypes import scalar_type
 from rocke._registry import registry
-from rocke.ir import Type
-from rocke.ir._types import parse_type
+from rocke.ir._types import parse_parameter_type
 from rocke.plugin import Family
 from rocke.target import Target
 
@@ -39,8 +37,8 @@ def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> l
         modules, digest, rows = json.loads(zlib.decompress(entry))
         if namespace_digest(modules) == digest:
             return [
-                Lowered(name, threads, tuple((n, _type(t)) for n, t in parameters), *texts)
-                for name, threads, parameters, *texts in rows
+                Lowered(name, threads, tuple((n, parse_parameter_type(t)) for n, t in own), *texts)
+                for name, threads, own, *texts in rows
             ]
     launches = family.program(spec, target).launches
     kernels = [Lowered.of(launch.build(), target, flavor) for launch in launches]
@@ -114,8 +112,3 @@ def _plain(value: Any, packages: frozenset[str]) -> object:
     else:
         raise TypeError(kind)
     return kind.__module__, kind.__qualname__, [_plain(part, packages) for part in parts]
-
-
-def _type(text: str) -> Type:
-    """A parameter may be unsigned, which the IR's text cannot say."""
-    return scalar_type(text) if text.startswith("u") else parse_type(text)

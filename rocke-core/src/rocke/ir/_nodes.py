@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attrs import Factory, field, frozen
 
-from rocke.ir._types import Type
+from rocke.ir._types import Type, unsigned
 
 Attribute = int | str | tuple[int, ...]
 
@@ -107,6 +107,14 @@ class KernelDef:
     def walk(self) -> Iterator[Op]:
         """Every op in program order, each before those nested in it."""
         return walk(self.ops)
+
+    @property
+    def launch_parameters(self) -> tuple[tuple[str, Type], ...]:
+        """Each parameter's name, and the type that a launch passes."""
+        return tuple(
+            (name, unsigned(value.type) if name in self.unsigned else value.type)
+            for name, value in self.parameters
+        )
 
     @property
     def cluster(self) -> int:

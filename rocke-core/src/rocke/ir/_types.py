@@ -135,6 +135,11 @@ def parse_type(text: str) -> Type:
     raise IRError(f"unknown type {text!r}; {choices(text, known)}")
 
 
+def parse_parameter_type(text: str) -> Type:
+    """As `parse_type`, for what a launch passes, which may be unsigned."""
+    return next((type for type in _SIGNED if type.name == text), None) or parse_type(text)
+
+
 def element_of(type: Type) -> Scalar | None:
     """A scalar itself, or a vector's element."""
     if isinstance(type, Vector):
