@@ -58,16 +58,27 @@ def _installed():
         yield
 
 
-def test_an_option_may_end_in_number():
-    class Step(Signature):
-        x = In("n", dtype="fp32")
-        step_number = Float(1.0)
-        y = Out("n", dtype="fp32")
+class Step(Signature):
+    x = In("n", dtype="fp32")
+    step_number = Float(1.0)
+    y = Out("n", dtype="fp32")
 
+
+class Stride(Signature):
+    x = In("n", dtype="fp32")
+    length = Float(1.0)
+    y = Out("n", dtype="fp32")
+
+
+def test_an_option_may_end_in_number_and_a_family_may_be_defined_again():
     parts = dict.fromkeys(["spec_fields", "validate", "program", "conformance"])
-    step = rocke.family.family_from("step", Step, **parts)
-    with use_plugins({"step": SimpleNamespace(rocke_families=hookimpl(lambda: [step]))}):
-        assert rocke_torch.run("step", torch.ones(3, device="meta"), step_number=2).shape == (3,)
+    x = torch.ones(3, device="meta")
+    for signature, options in ((Step, {"step_number": 2}), (Stride, {"length": 2})):
+        found = [rocke.family.family_from("step", signature, **parts)]
+        plugin = SimpleNamespace(rocke_families=hookimpl(lambda found=found: found))
+        with use_plugins({"step": plugin}):
+            assert rocke_torch.run("step", x, **options).shape == (3,)
+            assert torch.ops.rocke.step(x, **options).shape == (3,)
 
 
 def test_its_schemas_list_the_signature():

@@ -24,6 +24,7 @@ class _FamilyOps:
 
     def __init__(self, family: str, declared: Any) -> None:
         self._family, self._arguments = family, [each.keyword for each in declared.arguments]
+        self.declared = declared
         tensors: list[In] = sorted(declared.keywords.values(), key=lambda each: each.is_optional)
         inputs = [each for each in tensors if not each.is_output]
         self._required = [each.keyword for each in inputs if not each.is_optional]
@@ -34,10 +35,8 @@ class _FamilyOps:
         options = [f"{_SCHEMA_TYPES[kind]}? {name}" for name, kind in kinds.items()]
         last = [*options, "str? emulate", "str? arch"]
 
-        name = re.sub(r"\W", "_", family)
-        name += "_family" * (
-            hasattr(torch.ops.rocke, name) or hasattr(torch.ops.rocke, f"{name}_out")
-        )
+        name = _OPS[family].name if family in _OPS else _free_name(family)
+        self.name: str = name
         outputs = [each for each in declared.tensors.values() if each.is_output]
         is_variable = any(each.is_optional for each in outputs)
         results = f"({', '.join(['Tensor'] * len(outputs))})" if len(outputs) > 1 else "Tensor"
@@ -77,6 +76,12 @@ class _FamilyOps:
         return tuple(results) if len(results) > 1 else results[0]
 
 
+def _free_name(family: str) -> str:
+    name = re.sub(r"\W", "_", family)
+    is_taken = hasattr(torch.ops.rocke, name) or hasattr(torch.ops.rocke, f"{name}_out")
+    return f"{name}_family" if is_taken else name
+
+
 def _parameter(tensor: In, alias: str = "") -> str:
     return f"Tensor{alias}{'?' * tensor.is_optional} {tensor.keyword}"
 
@@ -87,12 +92,14 @@ def run(family: str, /, *tensors: Tensor | None, **options: Any) -> Any:
     It takes the signature's tensors and options, `arch` and `emulate`. Pass all of the outputs that
     are not optional, or none.
     """
-    if family not in _OPS:
+    if family not in _OPS or not torch.compiler.is_dynamo_compiling():
         if family not in (known := signatures()):
             raise rocke.ArgumentError(
                 f"no family {family!r} has a signature; {choices(family, known)}"
             )
-        _OPS[family] = _FamilyOps(family, known[family].declared)
+        # A program may define a family again, as in a notebook. Its ops are then replaced.
+        if family not in _OPS or _OPS[family].declared is not known[family].declared:
+            _OPS[family] = _FamilyOps(family, known[family].declared)
     return _OPS[family](tensors, options)
 
 
