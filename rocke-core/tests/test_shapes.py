@@ -225,3 +225,9 @@ def test_rows_name_their_family_and_arch_and_options_override_them(read, toy):
 def test_a_file_that_cannot_be_read_rightly_is_refused_with_the_cause(read, content, cause):
     with pytest.raises(rocke.ArgumentError, match=f"shapes: .*{cause}"):
         read(content)
+
+
+def test_a_family_called_sum_is_no_row_of_totals(toy, hooks, read):
+    named = attrs.evolve(rocke.families()["pool"], name="sum")
+    with use_plugins({**toy.plugins, "sum": hooks(families=[named])}, installed=False):
+        assert read("family,rows,row_length\nsum,7,2000\nTotal,7,2000\n") == [Pool(7, 2000)]

@@ -139,7 +139,7 @@ class _Reader:
 
     def _rows(self) -> Iterator[Row]:
         file, columns = self._file, self._columns
-        table = Table(file.text, columns.is_header, columns.is_read, file.note)
+        table = Table(file.text, columns.is_header, columns.is_read, columns.families, file.note)
         for format in (x for fields in columns.families.values() for x in fields.formats):
             found = iter(format.scan(file.text) if format.scan else ())
             if not (first := next(found, None)):

@@ -74,6 +74,7 @@ class Table:
     Args:
         is_header: Whether these columns state a shape.
         is_read: Whether a column is more than a label or a note.
+        families: Their names, which mark no row of totals.
         note: It is told of what is passed over.
     """
 
@@ -82,9 +83,10 @@ class Table:
         text: str,
         is_header: Callable[[Collection[str]], bool],
         is_read: Callable[[str], bool],
+        families: Collection[str],
         note: Callable[[str], None],
     ) -> None:
-        self._lines = text.split("\n")
+        self._lines, self._families = text.split("\n"), families
         self._is_header, self._is_read, self._note = is_header, is_read, note
         top = itertools.takewhile(lambda x: not _OBJECT.search(x), self._lines[:_HEADER_WITHIN])
         self.header = next(filter(None, (self._header(n) for n, _ in enumerate(top, 1))), None)
@@ -129,7 +131,9 @@ class Table:
                     )
                 continue
             is_text = len(filled) == 1 and (filled[0][0].isalpha() or filled[0][:2] == "# ")
-            if _SUMMARY.fullmatch(filled[0]) or (is_text and width > 1):
+            family = dict(zip(names, cells, strict=False)).get("family", "").lower()
+            is_summary = _SUMMARY.fullmatch(filled[0]) and family not in self._families
+            if is_summary or (is_text and width > 1):
                 self._note(f"line {line} is not a shape, and is passed over: {filled[0][:60]!r}")
             else:
                 self._check_width(header, line, cells)
