@@ -69,6 +69,11 @@ def assert_within(got, exact, bound, name=""):
     np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(exact[zeros]), name)
 
 
+def short_form(name):
+    options = {"precise": False} if name in ("sqrt", "log2", "log") else {}
+    return lambda a: getattr(lang, name)(a, **options)
+
+
 def relative(bits):
     return lambda x, y: 2.0**-bits * abs(y)
 
@@ -107,7 +112,7 @@ FUNCTIONS = {
 )
 def test_functions_keep_their_stated_errors(arch, dtype, length):
     x = REALS.astype(dtype)
-    got = apply(arch, lambda a: {f: getattr(lang, f)(a) for f in FUNCTIONS}, x, length=length)
+    got = apply(arch, lambda a: {f: short_form(f)(a) for f in FUNCTIONS}, x, length=length)
     x, limits = x.astype(np.float64), ml_dtypes.finfo(dtype)
     for name, (reference, bound) in FUNCTIONS.items():
         exact = reference(x).astype(np.float64)
@@ -125,12 +130,12 @@ def test_sine_and_cosine_serve_large_angles(arch):
         assert (abs(y[np.isfinite(x)]) <= 1).all()
 
 
-def test_precise_forms_and_fp64_are_correctly_rounded(arch):
+def test_roots_and_logarithms_are_precise_by_default(arch):
     x = np.float32([*REALS, 1e-40, 1e-45])
 
     def functions(a):
         wide = {name: getattr(lang, name)(a.to(f64) / 3) for name in ("sqrt", "floor", "rint")}
-        return {"root": lang.sqrt(a, precise=True), "log": lang.log2(a, precise=True), **wide}
+        return {"root": lang.sqrt(a), "log": lang.log2(a), **wide}
 
     got, wide = apply(arch, functions, x), x.astype(np.float64)
     np.testing.assert_array_equal(got.pop("root"), np.sqrt(x))
@@ -276,6 +281,21 @@ def test_random_numbers_have_their_distributions_and_a_numpy_twin(arch):
         assert abs(np.sort(sample) - np.linspace(0, 1, len(sample))).max() < 1.95 / 2**7
 
 
+def test_every_count_of_a_shift_and_every_divisor_has_a_result(arch):
+    numbers = np.int32([0, 1, -1, 7, -7, 31, 32, 33, 64, 2**31 - 1, -(2**31)])
+    a, b = (grid.ravel() for grid in np.meshgrid(numbers, numbers))
+
+    def results(a, b):
+        shifts = {"left": a << b, "right": a >> b, "far": a << 40, "negative": a >> -1}
+        return {**shifts, "quotient": a // b, "rest": a % b}
+
+    got = apply(arch, lambda a, b: {**results(a, b), "unsigned": a.to(u32) % b.to(u32)}, a, b)
+    divisors = np.where(b, b, 1)
+    exact = {**results(a, b), "quotient": a // divisors}
+    exact["unsigned"] = a.view(np.uint32) % divisors.view(np.uint32)
+    np.testing.assert_equal(got, exact)
+
+
 def test_short_forms_are_as_short_as_stated():
     def count(function):
         with KernelBuilder("count", threads=64, target=rocke.get_target("gfx950")) as builder:
@@ -285,7 +305,7 @@ def test_short_forms_are_as_short_as_stated():
         return len(re.findall(r"^\s+v_\w+_f32", listing, re.MULTILINE))
 
     stated = {"exp": 2, "log2": 1, "sqrt": 1, "rsqrt": 1, "reciprocal": 1, "sigmoid": 4, "sin": 5}
-    assert {name: count(getattr(lang, name)) for name in stated} == stated
+    assert {name: count(short_form(name)) for name in stated} == stated
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from rocke.lang import (
     branch,
     compute,
     const,
+    divmod_unsigned,
     load,
     loop,
     store,
@@ -75,7 +76,12 @@ def test_a_mistake_is_reported_at_the_authors_line(body, message):
 
 
 @pytest.mark.parametrize(
-    "undefined", [lambda n: n << 32, lambda n: n >> -1, lambda n: n // (n * 0)]
+    "undefined",
+    [
+        lambda n: compute("shl", n, const(32, i32)),
+        lambda n: compute("ashr", n, const(-1, i32)),
+        lambda n: divmod_unsigned(n, n * 0)[0],
+    ],
 )
 def test_arithmetic_that_is_certainly_undefined_is_refused(toy, undefined):
     kernel = build(lambda p, n, x: store(p + undefined(n), n & 0xFFFF0000))

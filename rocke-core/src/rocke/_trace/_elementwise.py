@@ -14,7 +14,7 @@ from attrs import evolve
 from rocke import lang
 from rocke._errors import IRError
 from rocke._trace._graph import graph
-from rocke._trace._nodes import Affine, Constant, Map, Node, Shape, Unpack
+from rocke._trace._nodes import Affine, Map, Node, Shape, Unpack
 from rocke._trace._types import (
     DType,
     Narrow,
@@ -28,7 +28,6 @@ from rocke.ir import Scalar, Vector, bf16, f16, f32, i1, i32, i64
 from rocke.lang import Value
 from rocke.lang._lifting import NUMBERS_AS
 from rocke.lang._tracer import ACTIVE, Tracer, fail
-from rocke.lang._value import unify
 from rocke.target import Target
 
 Operand = Node | float
@@ -183,8 +182,6 @@ def _applied(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     name = name if function is getattr(operator, name, None) else f"{name}()"
     if name in ("floordiv", "mod") and widened(nodes[0].dtype).kind == "int":
         function = functools.partial(_divide, function, all(map(_is_natural, operands)))
-    elif name in ("lshift", "rshift") and not _is_small(operands[1], widened(nodes[0].dtype).bits):
-        function = functools.partial(_shift, function)
 
     def bound(*values: Value) -> Any:
         rest = iter(values)
@@ -217,29 +214,12 @@ def _is_natural(operand: Operand) -> bool:
 
 
 def _divide(function: Callable[..., Any], are_natural: bool, a: Any, b: Any) -> Any:
-    """A divisor of 0 counts as 1, or a compiler could drop a later check of the result."""
-    if isinstance(b, Value):
-        b = b + (b == 0).to(b.dtype)
-    is_signed = not are_natural and not (a if isinstance(a, Value) else b).dtype.is_unsigned
-    if is_signed and (isinstance(b, Value) or b == -1):  # The least integer over -1 overflows.
-        a, b = unify(a, b)
-        result = function(a, _where(b == -1, 1, b))
-        return _where(b == -1, -result, result)
+    """Natural numbers divide more cheaply. A divisor of 0 counts as 1, as it does for the rest."""
     if not are_natural or (isinstance(b, int) and b.bit_count() <= 1):
         return function(a, b)
+    if isinstance(b, Value):
+        b = b + (b == 0).to(b.dtype)
     return lang.divmod_unsigned(a, b)[function is operator.mod]
-
-
-def _is_small(count: Operand, bits: int) -> bool:
-    return not isinstance(count, Node) and 0 <= count < bits
-
-
-def _shift(function: Callable[..., Any], a: Any, count: Any) -> Any:
-    """As in NumPy, a negative or large count shifts out every bit. LLVM would give poison."""
-    a, count = unify(a, count)
-    most = a.dtype.bits - 1
-    is_small = count & most == count
-    return _where(is_small, function(a, count & most), function(function(a, most), 1))
 
 
 def _describe(node: Node, function: Callable[..., Any], forms: Sequence[Affine]) -> None:
@@ -309,10 +289,3 @@ def inside(edges: Iterable[Affine]) -> Node | None:
     """The tile of whether each element lies inside those edges, if there are any."""
     tests = [less(node_of(edge.scalar - edge), node_of(edge.scalar)) for edge in edges]
     return functools.reduce(both, tests) if tests else None
-
-
-def constant_of(node: Node) -> float | None:
-    """Its value, if that is known and the same throughout."""
-    if isinstance(node, Constant):
-        return node.value
-    return node.affine.constant if node.affine and not node.affine.terms else None

@@ -18,6 +18,7 @@ from rocke.lang._value import (
     compute,
     const,
     emit,
+    floor_divide,
     require_type,
     traced,
     unify,
@@ -97,12 +98,12 @@ def narrow_finite(a: Value, dtype: Scalar) -> Value:
 @of_one_type
 def ceil_div(a: Value, b: Value | int) -> Value:
     """`a / b` rounded up, for integers of which `b` is positive."""
-    return (a + (b - 1)) // b
+    return floor_divide(a + (b - 1), b)
 
 
 @with_several_results
 def divmod_unsigned(a: Value, b: Value | int) -> tuple[Value, Value]:
-    """`divmod` for operands that are not negative, which is cheaper."""
+    """`divmod` for an `a` that is not negative and a positive `b`, which is cheaper."""
     quotient = arithmetic("udiv", None, a, b)
     return quotient, a - quotient * b
 

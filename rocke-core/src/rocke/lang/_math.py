@@ -92,16 +92,16 @@ def expm1(a: Value) -> Value:
 
 
 @in_f32
-def log2(a: Value, *, precise: bool = False) -> Value:
-    """The binary logarithm, in one instruction. A subnormal number counts as 0, unless `precise`.
+def log2(a: Value, *, precise: bool = True) -> Value:
+    """The binary logarithm, within 2**-22, which is an absolute error for `a` between 1/2 and 2.
 
-    It is within 2**-22, which is an absolute error for `a` between 1/2 and 2.
+    With `precise=False` it is one instruction, and a subnormal number counts as 0.
     """
     return by_element("log2" if precise else "approx_log2", a)
 
 
 @in_f32
-def log(a: Value, *, precise: bool = False) -> Value:
+def log(a: Value, *, precise: bool = True) -> Value:
     """The natural logarithm: `log2`, times a constant. It is within 2**-21, in the same sense."""
     return log2(a, precise=precise) * math.log(2)
 
@@ -112,14 +112,15 @@ def log1p(a: Value) -> Value:
     inverse = reciprocal(2 + a)
     ratio = a * inverse
     series = inverse * _polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
-    return where(abs(a) < 0.375, a * series, log(1 + a))
+    return where(abs(a) < 0.375, a * series, log(1 + a, precise=False))
 
 
 @_in_f32_or_f64
-def sqrt(a: Value, *, precise: bool = False) -> Value:
-    """The square root, within 2**-22, in one instruction. A subnormal number counts as 0.
+def sqrt(a: Value, *, precise: bool = True) -> Value:
+    """The square root, correctly rounded.
 
-    With `precise`, and for f64, it is correctly rounded for every number.
+    With `precise=False`, that of an fp32 is one instruction, within 2**-22, and a subnormal number
+    counts as 0.
     """
     return by_element("sqrt" if precise or a.dtype == f64 else "approx_sqrt", a)
 
@@ -259,7 +260,7 @@ def power(base: Value | float, exponent: Value | float) -> Value:
         if float(exponent).is_integer():
             return _whole_power(base, int(exponent))
         if abs(exponent) == 0.5:
-            return sqrt(base) if exponent > 0 else rsqrt(base)
+            return sqrt(base, precise=False) if exponent > 0 else rsqrt(base)
     like = base if isinstance(base, Value) else traced(exponent, "an exponent")
     if like.dtype.kind == "int":
         fail("an integer's exponent must be a whole constant; use 1 << n, or convert with .to(f32)")
@@ -271,9 +272,9 @@ def power(base: Value | float, exponent: Value | float) -> Value:
     if not isinstance(x, Value) and 0 < x < math.inf and x != 1:
         return exp2(y * math.log2(x)).to(like.dtype)
     if not isinstance(y, Value) and math.isfinite(y):
-        return exp2(log2(x) * y).to(like.dtype)
+        return exp2(log2(x, precise=False) * y).to(like.dtype)
     x, y = unify(x, y)
-    size = where((y == 0) | (abs(x) == 1), 1, exp2(log2(abs(x)) * y))
+    size = where((y == 0) | (abs(x) == 1), 1, exp2(log2(abs(x), precise=False) * y))
     is_whole = floor(y) == y
     signed = where(is_whole & (floor(y * 0.5) != y * 0.5), copysign(size, x), size)
     return where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed).to(like.dtype)

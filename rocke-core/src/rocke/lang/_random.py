@@ -74,5 +74,5 @@ def random_normal(seed: Value | int, counter: Value | int) -> Value:
     """A random f32 of mean 0 and variance 1, by Box and Muller's transform. It is within ±5.77."""
     first, second = map(_fraction, _words(seed, counter)[:2])
     # Near 1, the hardware's logarithm may have either sign.
-    radius = sqrt(abs(log2(1 - first)) * (2 * math.log(2)))
+    radius = sqrt(abs(log2(1 - first, precise=False)) * (2 * math.log(2)), precise=False)
     return radius * by_element("approx_cos", second - 0.5)

@@ -181,6 +181,50 @@ def _operators(for_ints: str | None, for_floats: str | None = None) -> tuple[_Op
     return forward, reflected
 
 
+def _shifts(name: str) -> tuple[_Operator, _Operator]:
+    """A negative or large count shifts out every bit, as in NumPy. LLVM would give poison."""
+
+    def shift(a: Value | float, count: Value | float) -> Value:
+        if not isinstance(count, (Value, _NUMBER)):
+            return NotImplemented
+        a, count = unify(a, count)
+        most = a.dtype.bits - 1
+        if a.dtype.kind == "float" or 0 <= tracer().constants.get(count.ssa, -1) <= most:
+            return arithmetic(name, None, a, count)
+        near = arithmetic(name, None, a, count & most)
+        far = shift(shift(a, most), 1)
+        return compute("select", count & most == count, near, far)
+
+    return shift, lambda count, a: shift(a, count)
+
+
+def floor_divide(a: Value, divisor: Value | float) -> Value:
+    """Rounds down. It is undefined for a divisor of 0, and for the least integer over -1."""
+    if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
+        return a >> divisor.bit_length() - 1
+    quotient = arithmetic("truncdiv", None, a, divisor)
+    if a.dtype.is_unsigned:
+        return quotient
+    remainder = a - quotient * divisor
+    return quotient - ((remainder != 0) & ((remainder ^ divisor) < 0)).to(a.dtype)
+
+
+def _quotient(a: Value, divisor: Value | float) -> tuple[Value, Value | float]:
+    """Gives the divisor too, in which 0 counts as 1. Or a compiler could drop a later check."""
+    known = tracer().constants.get(divisor.ssa) if isinstance(divisor, Value) else divisor
+    if not isinstance(divisor, Value) and divisor == 0:
+        fail("division by zero")
+    if known not in (None, 0, -1):
+        return floor_divide(a, divisor), divisor
+    a, divisor = unify(a, divisor)
+    divisor += (divisor == 0).to(a.dtype)
+    if a.dtype.is_unsigned:
+        return floor_divide(a, divisor), divisor
+    negates = divisor == -1
+    quotient = floor_divide(a, compute("select", negates, const(1, a.type), divisor))
+    return compute("select", negates, -quotient, quotient), divisor
+
+
 def _byte_count(count: Value | float) -> Value:
     if not isinstance(count, Value):
         return const(count, i32 if abs(count) < 2**31 else i64)
@@ -211,8 +255,9 @@ def _math() -> Any:
 class Value:
     """A value that each thread computes. Operators add ops to the kernel being built.
 
-    Python numbers take the other operand's type. `//` and `%` round down, as in Python. Adding to
-    a pointer counts bytes. Integers wrap round, and `>>` keeps the sign of a signed one.
+    Python numbers take the other operand's type. `//` and `%` round down, as in Python, and a
+    run-time divisor of 0 counts as 1. Adding to a pointer counts bytes. Integers wrap round, and
+    `>>` keeps the sign of a signed one.
 
     Attributes:
         type: That of `ssa`, or its unsigned counterpart.
@@ -276,8 +321,8 @@ class Value:
     __and__, __rand__ = _operators("and")
     __or__, __ror__ = _operators("or")
     __xor__, __rxor__ = _operators("xor")
-    __lshift__, __rlshift__ = _operators("shl")
-    __rshift__, __rrshift__ = _operators("ashr")
+    __lshift__, __rlshift__ = _shifts("shl")
+    __rshift__, __rrshift__ = _shifts("ashr")
     __lt__: _Operator = _comparison("slt", "olt")
     __le__: _Operator = _comparison("sle", "ole")
     __gt__: _Operator = _comparison("sgt", "ogt")
@@ -303,22 +348,15 @@ class Value:
             return NotImplemented
         if self.dtype.kind == "float":
             return _math().float_divmod(self, divisor)[0]  # type: ignore[no-any-return]
-        if isinstance(divisor, int) and divisor == 0:
-            fail("division by zero")
-        if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
-            return self >> divisor.bit_length() - 1
-        quotient = arithmetic("truncdiv", None, self, divisor)
-        if self.dtype.is_unsigned:
-            return quotient
-        remainder = self - quotient * divisor
-        return quotient - ((remainder != 0) & ((remainder ^ divisor) < 0)).to(self.dtype)
+        return _quotient(self, divisor)[0]
 
     def __mod__(self, divisor: Value | float) -> Value:
         if not isinstance(divisor, (Value, _NUMBER)):
             return NotImplemented
         if self.dtype.kind == "float":
             return _math().float_divmod(self, divisor)[1]  # type: ignore[no-any-return]
-        return self - self // divisor * divisor
+        quotient, divisor = _quotient(self, divisor)
+        return self - quotient * divisor
 
     def __rfloordiv__(self, dividend: float) -> Value:
         return unify(dividend, self)[0] // self

@@ -95,7 +95,7 @@ class OnlineSoftmax(Generic[Rows]):
     def log_sum_exp(self) -> Rows:
         """The logarithm of the sum of `exp(score)`. For a row that saw nothing, minus infinity."""
         row_sum: Any = self.row_sum
-        result: Rows = self.row_max + log(row_sum)
+        result: Rows = self.row_max + log(row_sum, precise=False)
         return result
 
     @staticmethod

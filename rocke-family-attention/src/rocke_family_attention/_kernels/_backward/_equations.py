@@ -49,7 +49,7 @@ class Equations:
     @staticmethod
     def lse2_of_sum(row_sum: Value) -> Value:
         """A renormalised row's `lse2`, from the sum of its weights below its highest score."""
-        return where(row_sum == 0, math.inf, log2(row_sum))
+        return where(row_sum == 0, math.inf, log2(row_sum, precise=False))
 
     @staticmethod
     def row_max(highest: Value) -> Value:

@@ -123,7 +123,8 @@ class SoftmaxSteps:
         rounded away. It falls only so far that `row_sum` stays below 2 to the `_DEPTH`.
         """
         own_max = reduce_in_threads(scores, maximum, over="k").in_chunks(1)
-        floors = (state.row_sum.map(log2) - _DEPTH).map(fma, 1 / self._rate, state.row_max)
+        bits = log2(state.row_sum, precise=False) - _DEPTH
+        floors = bits.map(fma, 1 / self._rate, state.row_max)
         return self._moved(state, scores, reduce(own_max.map(maximum, floors), maximum, over="k"))
 
     def _moved(self, state: OnlineSoftmax[Tile], scores: Tile, row_max: Tile) -> Scores:
