@@ -365,3 +365,31 @@ def test_slices_fills_and_groups_follow_their_indices(call):
         at(w, n + 1) + w[7] + np.where(n > 9, w, 3),
     ]
     equal(call(windows, x, s, w[::2] | w[1::2] << 4), wanted)
+
+
+def test_an_element_that_does_not_exist_is_not_stored(arch):
+    @rocke.kernel
+    def prefix(x: In["r n"], kept: InOut["r c"], cleared: Out["r c"], padded: Out["r c"]):
+        r, n, c = grid(r=2), whole(n=16), whole(c=16)
+        values = (x[r, n] + 1).rename(n="c")
+        kept[r, c] = cleared[r, c] = values
+        padded[r, c] = values.filled(-1)
+
+    x, kept = np.ones((3, 5), np.float32), np.full((3, 12), 7, np.float32)
+    with guarded(arch) as guards:
+        results = guards.call(prefix, x, kept, arch=arch)
+    for found, rest in zip(results, (7, 0, -1), strict=True):
+        equal(found, np.tile([2] * 5 + [rest] * 7, (3, 1)))
+
+
+def test_a_packed_pair_that_does_not_exist_is_not_stored(arch):
+    @rocke.kernel
+    def prefix(x: In["r n"], kept: InOut["r c", u4]):
+        r, n, c = grid(r=2), whole(n=16), whole(c=16)
+        kept[r, c] = (x[r, n] + 1).rename(n="c")
+
+    with guarded(arch) as guards:
+        found = guards.call(
+            prefix, np.ones((3, 5), np.float32), np.full((3, 6), 0x77, np.uint8), arch=arch
+        )
+    equal(found, np.tile([0x22, 0x22, 0x02, 0x77, 0x77, 0x77], (3, 1)))

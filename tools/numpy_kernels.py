@@ -392,11 +392,8 @@ def kept(new, old):
 
 
 class Tensor:
-    """`known` is false where it was given an element that does not exist, which may be anything."""
-
     def __init__(self, array, dtype, groups):
         self.array, self.dtype, self.groups = array, dtype, groups
-        self.known = np.ones(array.shape, bool)
 
     @property
     def at(self):
@@ -439,13 +436,12 @@ class Elements(NamedTuple):
 
     def store(self, value, *, mask=None, combine=None):
         tensor, value = self.tensor, as_tile(value, self.tensor.dtype)
-        taken, places = self._places(full(1, value, dtype="i1") if combine else mask)
+        taken, places = self._places(full(1 if mask is None else mask, value, dtype="i1"))
         data = value.over(taken.shape)[taken.data]
         if combine:
             combine.at(tensor.array, places, data)
         else:
             tensor.array[places] = data
-        np.logical_and.at(tensor.known, places, value.exists(taken.shape)[taken.data])
 
     atomic_add = functools.partialmethod(store, combine=np.add)
     atomic_min = functools.partialmethod(store, combine=np.minimum)

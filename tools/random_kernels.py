@@ -558,7 +558,7 @@ class Program:
             results = guards.call(self.kernel(), **self.arrays(), **self.options, arch=arch)
         results = results if isinstance(results, tuple) else (results,)
         for (name, wanted), found in zip(self.expected.items(), results, strict=True):
-            wrong = np.argwhere((found != wanted.array) & wanted.known)
+            wrong = np.argwhere(found != wanted.array)
             assert not len(wrong), (
                 f"{name} has {len(wrong)} wrong of {found.size}: {found[*wrong[0]]} at "
                 f"{wrong[0]}, for {wanted.array[*wrong[0]]}"

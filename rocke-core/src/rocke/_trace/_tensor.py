@@ -129,8 +129,9 @@ class _Indexer:
 class Elements:
     """Some elements of a tensor, as `x.at[m, n]` names them.
 
-    Where a `mask` is false, an element is left alone. The atomic operations act once for each
-    element of the indices whose value exists, in no fixed order, and give what the tensor held.
+    Where a `mask` is false, an element is left alone. So it is where the value does not
+    exist. The atomic operations act once for each element of the indices, in no fixed order, and
+    give what the tensor held.
     """
 
     _tensor: Storage
@@ -190,6 +191,16 @@ class Elements:
         lower = [less(-1, x) for x in self._indices if not Affine.of(x).is_natural]
         return [*lower, *(less(index, graph().parameter(axis)) for axis, _, index in self._axes)]
 
+    def _edges(self) -> set[Affine]:
+        """Those that an access keeps within, whatever its mask."""
+        edges = set[Affine]()
+        for axis, group, index in self._axes:
+            own = {own_edge(axis, index), *index.edges}
+            edges |= own
+            if group > 1 and (along := _whole_groups(index, group)):
+                edges |= {coarsened(edge, along, index.shape[along], group) for edge in own}
+        return edges
+
     def _fields(self, mask: Node | None) -> dict[str, Any]:
         active, tensor, axes = graph(), self._tensor, self._axes
         positions = frozenset(
@@ -234,7 +245,7 @@ class Elements:
         tensor, given = self._tensor, operand(value, "what is stored")
         if not tensor.is_output:
             fail(f"{tensor.name} is an input; declare it as Out, or as InOut to update it")
-        dtype = tensor.dtype
+        dtype, chosen = tensor.dtype, self._mask(mask)
         if isinstance(dtype, Narrow) and _is_packed(dtype):
             given, dtype = self._packed(as_node(given), dtype, mask), i8
         is_float = widened(as_node(given).dtype).kind == "float"
@@ -245,11 +256,7 @@ class Elements:
         stored = as_node(given, dtype)
         if atomic and (isinstance(tensor.dtype, Narrow) or held_as(dtype).bits < 16):
             fail(f"{tensor.name} holds {tensor.dtype}, which has no atomic operations")
-        tests = [self._mask(mask)]
-        if atomic:  # As in any reduction, an element that does not exist counts for nothing.
-            tests.append(inside(x for x in stored.edges if x not in joint_edges(self._indices)))
-        chosen = [test for test in tests if test]
-        fields = self._fields(functools.reduce(both, chosen) if chosen else None)
+        fields = self._fields(chosen)
         for axis, extent in stored.shape.items():
             if (wanted := fields["shape"].get(axis)) != extent:
                 has = f"{wanted} along it" if wanted else "no such axis"
@@ -257,6 +264,8 @@ class Elements:
                     f"the tile has {extent} along {axis!r}, but {tensor.name}'s indices have "
                     f"{has}; {_remedy(stored, axis)}"
                 )
+        if exists := inside(x for x in stored.edges if x not in self._edges()):
+            fields = self._fields(both(chosen, exists) if chosen else exists)
         return Tile(graph().add(Store(dtype=dtype, operands=(stored,), atomic=atomic, **fields)))
 
     def _packed(self, numbers: Node, dtype: Narrow, mask: Tile | None) -> Node:
@@ -266,14 +275,16 @@ class Elements:
             fail(
                 f"{dtype} is stored in pairs, so by an unmasked range that starts at an even index"
             )
-        wide = with_edges(broadcast(convert(numbers, f32), index.shape), index.edges)
+        edges = joint_edges([numbers, index])
+        wide = with_edges(broadcast(convert(numbers, f32), index.shape), edges)
         pairs = split(with_edges(filled(wide, [along], 0), ()), along, _INNER, 2)
 
         def pack(low: Value, high: Value) -> Value:
             order = [at + half for at in range(low.length) for half in (0, low.length)]
             return encode(low.pick(order, then=high), dtype.name).to(i8)
 
-        return mapped("pack", pack, i8, take(pairs, _INNER, 0), take(pairs, _INNER, 1))
+        packed = mapped("pack", pack, i8, take(pairs, _INNER, 0), take(pairs, _INNER, 1))
+        return with_edges(packed, (coarsened(x, along, index.shape[along], 2) for x in edges))
 
 
 def _remedy(stored: Node, axis: str) -> str:

@@ -17,8 +17,10 @@ from rocke._trace._elementwise import (
     apply,
     as_node,
     convert,
+    inside,
     less,
     node_of,
+    select,
     with_edges,
 )
 from rocke._trace._graph import graph
@@ -272,6 +274,13 @@ class Tile(Liftable):
         """Each element plus all before it, in at least 32 bits."""
         wide = collectives.for_sums(node(self))
         return Tile(collectives.scan([wide], operator.add, axis_name(axis), reverse, [0])[0])
+
+    def filled(self, value: float) -> Tile:
+        """With `value` for each element that does not exist, so that all of them do."""
+        own = node(self)
+        exists = inside(own.edges)
+        result = select(exists, own, as_node(value, own.dtype)) if exists else own
+        return Tile(with_edges(result, ()))
 
     def top_k(self, axis: str | Range, k: int | Range) -> tuple[Tile, Tile]:
         """The `k` largest, in order, and their places in the tile. NaN is largest.
