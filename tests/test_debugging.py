@@ -20,6 +20,7 @@ from rocke.family import Config, In, Out, Signature, choice, family, hooks
 from rocke.ir import Location, bf16, f32, global_ptr, i32, parse, serialize, u8
 from rocke.lang import KernelBuilder, block_id, const, loop, thread_id, vector, when, while_loop
 from rocke.lang._tracer import at_location
+from rocke.lang._value import compute
 from rocke.layout import Layout, Point
 from rocke.plugin import Pass, hookimpl
 from rocke.testing import use_plugins
@@ -272,7 +273,8 @@ def test_each_stage_is_given_and_dumped_even_if_a_later_one_fails(tmp_path, monk
     def traced(shift):
         with KernelBuilder("first", threads=64, target=rocke.get_target("gfx950")) as builder:
             builder.note_stage("graph", "its own text")
-            rocke.lang.store(builder.parameter("x", global_ptr), thread_id() * 1 << shift)
+            shifted = compute("shl", thread_id() * 1, const(shift, i32))
+            rocke.lang.store(builder.parameter("x", global_ptr), shifted)
         return builder.kernel
 
     monkeypatch.setenv("ROCKE_DUMP_IR", str(tmp_path / "good"))

@@ -170,7 +170,7 @@ def test_a_size_comes_from_broadcasting_a_fact_an_option_an_output_or_the_plan()
         ({"Cos": ones(3)}, "half is 4, but the arrays have 3"),
         ({"seeds": ones(3, 1), "k": 5}, "k is 5, but the arrays have 3"),
         ({"k": -1}, "k is -1; it must be at least 0"),
-        ({"bins": None}, "bin is missing"),
+        ({"bins": None}, "no input has bins's axis 'bin'; pass bins"),
         ({"x": ones(4, 3)}, "does not broadcast"),
     ],
 )
