@@ -18,9 +18,18 @@ from rocke._compile._spec_cache import Lowered
 from rocke.dsl import grid
 from rocke.family import Config, In, Out, Signature, choice, family, hooks
 from rocke.ir import Location, bf16, f32, global_ptr, i32, parse, serialize, u8
-from rocke.lang import KernelBuilder, block_id, const, loop, thread_id, vector, when, while_loop
+from rocke.lang import (
+    KernelBuilder,
+    block_id,
+    compute,
+    const,
+    loop,
+    thread_id,
+    vector,
+    when,
+    while_loop,
+)
 from rocke.lang._tracer import at_location
-from rocke.lang._value import compute
 from rocke.layout import Layout, Point
 from rocke.plugin import Pass, hookimpl
 from rocke.testing import use_plugins

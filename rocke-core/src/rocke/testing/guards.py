@@ -22,7 +22,7 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import rocke
-from rocke._dtypes import numpy_dtype
+from rocke._dtypes import library_name, numpy_dtype
 from rocke._runtime._devices import is_emulated
 from rocke._runtime._interop import convert
 from rocke._runtime._replay import Replayer
@@ -56,7 +56,7 @@ class Guards:
         copy[...] = array
         if self._torch:
             memory = self._torch.from_numpy(memory).to(self._device)
-            dtype = getattr(self._torch, array.dtype.name)
+            dtype = getattr(self._torch, library_name(array.dtype))
             strides = [stride // array.itemsize for stride in array.strides]
             copy = memory.new_empty(0, dtype=dtype).set_(
                 memory.untyped_storage(), first // array.itemsize, array.shape, strides
@@ -71,7 +71,7 @@ class Guards:
         if not self._torch or not isinstance(value, self._torch.Tensor):
             return value
         flat = value.new_empty(value.numel()).copy_(value.reshape(-1))
-        dtype = np.dtype(str(value.dtype).removeprefix("torch."))
+        dtype = numpy_dtype(value.dtype)
         return flat.view(self._torch.uint8).cpu().numpy().view(dtype).reshape(value.shape)
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
