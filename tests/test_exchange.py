@@ -334,6 +334,20 @@ def test_a_reduction_that_half_a_wave_skips_is_reported(arch):
         )
 
 
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1151", "gfx1201"])
+def test_a_reduction_that_only_a_branch_uses_stays_outside_it(arch):
+    target = rocke.get_target(arch)
+    with KernelBuilder("sunk", threads=target.wave_size, target=target) as builder:
+        x = builder.parameter("x", global_ptr)
+        layout = Layout({"c": target.wave_size}, (), steps("c", 1, target.wave_size), ())
+        total = Tile(layout, (vector([load(x + thread_id() * 4, i32)]),)).sum("c")
+        lang.when(thread_id() == 0, lambda: store(x, total.chunks[0][0]))
+    data = np.arange(target.wave_size, dtype=np.int32)
+    wanted = data.sum()
+    rocke.compile_kernel(builder.kernel, arch).launch(1, data)
+    assert data[0] == wanted
+
+
 def test_operators_and_functions_broadcast_from_either_side():
     with Bench("gfx1201", waves=2) as bench:
         layout = bench.layout({"r": 8, "c": 48}, mixed=False)

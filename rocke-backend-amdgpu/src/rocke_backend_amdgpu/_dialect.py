@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rocke.ir import Dialect, Flavor
+from rocke_backend_amdgpu._lanes import pinned_permlanes
 
 TRIPLE = "amdgcn-amd-amdhsa"
 
@@ -93,7 +94,9 @@ _TEMPLATES = {
 }
 
 
-def _flavor(version: int, buffer_flags: int, attributes: str, has_agprs: bool) -> Flavor:
+def _flavor(
+    version: int, lanes: int, buffer_flags: int, attributes: str, has_agprs: bool
+) -> Flavor:
     buffer, suffix, size = (
         ("p8:128:128", "p1", "i32") if version < 22 else ("p8:128:128:128:48", "p8.p1", "i64")
     )
@@ -116,7 +119,8 @@ def _flavor(version: int, buffer_flags: int, attributes: str, has_agprs: bool) -
                 f"$tmp = select i1 $enabled, {size} {_WINDOW_BYTES}, {size} 0\n"
                 f"$out = call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.{suffix}"
                 f"(ptr addrspace(1) $base, i16 0, {size} $tmp, i32 {buffer_flags})"
-            )
+            ),
+            **(pinned_permlanes(lanes) if version < 22 else {}),
         },
     )
 
@@ -156,7 +160,9 @@ def dialect(
         triple=TRIPLE,
         calling_convention="amdgpu_kernel",
         address_spaces={"global": 1, "shared": 3, "window": 8},
-        flavors={f"llvm{v}": _flavor(v, buffer_flags, attributes, has_agprs) for v in versions},
+        flavors={
+            f"llvm{v}": _flavor(v, lanes, buffer_flags, attributes, has_agprs) for v in versions
+        },
         default_flavor="llvm22",
         templates={
             **_TEMPLATES,

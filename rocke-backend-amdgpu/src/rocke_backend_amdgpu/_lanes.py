@@ -6,7 +6,6 @@ LLVM folds a DPP move into the instruction that uses it, and inserts the wait st
 from __future__ import annotations
 
 from rocke.ir import OpDef
-from rocke_backend_amdgpu._target import Instruction
 
 _ROW_SHR, _ROW_ROR, _ROW_XMASK = 0x110, 0x120, 0x160
 _WAVE_ROL, _ROW_MIRROR, _ROW_HALF_MIRROR = 0x134, 0x140, 0x141
@@ -28,7 +27,7 @@ def _from_other_row(low: int, high: int) -> str:
     return f"$out = call i32 @llvm.amdgcn.permlanex16.i32({arguments})"
 
 
-def _exchange(name: str, llvm: str, **attributes: str) -> Instruction:
+def _exchange(name: str, llvm: str, **attributes: str) -> tuple[None, OpDef]:
     return None, OpDef(name, {"a": "i32"}, {"out": "i32"}, llvm, {}, attributes, effect="read")
 
 
@@ -60,7 +59,7 @@ WAVE32_EXCHANGES = (
 )
 
 
-def permlane_swaps() -> list[Instruction]:
+def permlane_swaps() -> list[tuple[None, OpDef]]:
     """`v_permlane16_swap` and `v_permlane32_swap`, with which reductions cross rows of lanes."""
 
     def swap(lanes: int) -> OpDef:
@@ -74,3 +73,17 @@ def permlane_swaps() -> list[Instruction]:
         return OpDef(f"lane_pair_{lanes}", {"a": "i32"}, results, llvm, effect="read")
 
     return [(None, swap(lanes)) for lanes in (16, 32)]
+
+
+def pinned_permlanes(lanes: int) -> dict[str, str]:
+    """Templates for LLVM before 21, in which `permlane` is not convergent once it is selected.
+
+    It sinks into a branch that alone uses it, and there reads inactive lanes. A use holds it back.
+    """
+    own = WAVE32_EXCHANGES if lanes == 32 else permlane_swaps()
+    use = '\ncall void asm sideeffect "", "v"(i32 ${})'
+    return {
+        op.name: op.llvm + "".join(map(use.format, op.results))
+        for _, op in own
+        if op.llvm and "permlane" in op.llvm
+    }
