@@ -168,3 +168,11 @@ def test_ptxas_takes_every_atomic():
         atomic_compare_exchange(out, 0, atomic("exchange", out, const(1, f32)).to(i64))
 
     assert rocke.compile_kernel(build("sm90", body, 1), "sm90").resources.vector_registers
+
+
+@pytest.mark.parametrize(("operation", "dtype"), [("or", "f32"), ("fadd", "i32"), ("add", "i8")])
+def test_the_ir_refuses_an_atomic_that_its_type_lacks(operation, dtype):
+    builder = KernelBuilder("raw", threads=64, target=rocke.get_target("gfx950"))
+    with pytest.raises(rocke.IRError, match="must have that atomic"), builder:
+        address, value = builder.parameter("x", global_ptr), const(1, getattr(rocke.ir, dtype))
+        rocke.lang.compute("atomic", address, value, operation=operation)

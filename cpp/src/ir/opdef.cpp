@@ -30,6 +30,15 @@ bool shuffle_fits(const Op& op, const Kernel& kernel) {
          std::all_of(indices.begin(), indices.end(), exists);
 }
 
+bool atomic_fits(const Op& op, const Kernel& kernel) {
+  const Type& type = result(op, kernel);
+  const std::string& operation = op.get<std::string>("operation");
+  const bool on_floats = operation.rfind('f', 0) == 0;
+  if (is_one_of(type, {"i32", "i64"})) return !on_floats;
+  if (is_one_of(type, {"f32", "f64"})) return on_floats || operation == "xchg";
+  return is_one_of(type, {"f16", "bf16", "f16x2", "bf16x2"}) && operation == "fadd";
+}
+
 bool is_within(const Op& op, std::string_view attribute, Int least, Int most) {
   return op.get<Int>(attribute) >= least && op.get<Int>(attribute) <= most;
 }
@@ -100,6 +109,7 @@ const OpDef::Rule OpDef::kRules[] = {
      "the alignment must be a power of two up to 4096"},
     {"size", [](const Op& op, const Kernel&) { return is_within(op, "bytes", 1, INT32_MAX); },
      "the size must be 1 byte to 2 GiB"},
+    {"atomic", atomic_fits, "the type must have that atomic operation"},
 };
 
 OpDef::OpDef(const Json& json)

@@ -236,6 +236,15 @@ def _shuffle_fits(op: Op) -> bool:
     )
 
 
+def _atomic_fits(op: Op) -> bool:
+    type, operation = str(op.results[0].type), str(op.attributes["operation"])
+    if type in ("i32", "i64"):
+        return not operation.startswith("f")
+    if type in ("f32", "f64"):
+        return operation.startswith("f") or operation == "xchg"
+    return type in ("f16", "bf16", "f16x2", "bf16x2") and operation == "fadd"
+
+
 RULES: Mapping[str, tuple[Callable[[Op], bool], str]] = {
     "same_bits": (lambda op: _growth(op) == 0, "the size must stay the same"),
     "wider": (lambda op: _growth(op) > 0, "the result must be wider"),
@@ -255,4 +264,5 @@ RULES: Mapping[str, tuple[Callable[[Op], bool], str]] = {
         "the alignment must be a power of two up to 4096",
     ),
     "size": (lambda op: 0 < op.integer("bytes") < 2**31, "the size must be 1 byte to 2 GiB"),
+    "atomic": (_atomic_fits, "the type must have that atomic operation"),
 }

@@ -192,9 +192,10 @@ def _between_workgroups() -> Iterator[OpDef]:
     address, number = {"address": "ptr<global>"}, {"T": "number"}
     operations = "add min max umin umax and or xor xchg fadd fmin fmax"
     operation = {"operation": tuple(operations.split())}
-    yield OpDef("atomic", {**address, "value": "T"}, _SAME, None, number, operation, effect="write")
+    given = {**address, "value": "T"}
+    yield OpDef("atomic", given, _SAME, None, number, operation, rules=("atomic",), effect="write")
     compared = {**address, "expected": "T", "value": "T"}
-    yield OpDef("atomic_compare_exchange", compared, _SAME, None, _INT, effect="write")
+    yield OpDef("atomic_compare_exchange", compared, _SAME, None, {"T": "index"}, effect="write")
     yield OpDef("store_wait", effect="write")
     yield OpDef("device_fence", attributes={"order": ("release", "acquire")}, effect="write")
 
