@@ -202,10 +202,13 @@ class Translator:
             return _call(self._writer.intrinsic(symbol, result, types), *arguments)
 
         if isinstance(result, Vector) and result.element == i1:  # clang passes these as integers
-            single = matched(r"(.*)\.v\d+i1", symbol)[0] + ".i1"
-            if any(argument.type != result for argument in arguments):
+            single = re.sub(r"\.v\d+", ".", symbol)
+            each = [
+                x if isinstance(x.type, Vector) else listed([x] * result.length) for x in arguments
+            ]
+            if any(len(self._items(x)) != result.length for x in each):
                 raise Untranslatable
-            return self._each(lambda *row: Expression(applied(single, i1, *row), i1), *arguments)
+            return self._each(lambda *row: Expression(applied(single, i1, *row), i1), *each)
         return self._run(applied(symbol, result, *arguments), result)
 
     def _assembly(self, code: str, rest: str) -> Expression | None:
