@@ -25,6 +25,7 @@ MORE_KINDS = {
     "additive mask": {"inputs": "mask:bf16"},
     "additive mask and fp8": {"inputs": "mask:bf16"} | FP8,
     "biased decode": DECODE | {"inputs": "qq_bias"},
+    "masked decode": DECODE | {"inputs": "mask:bf16"},
     "fp8": PAGED | FP8,
     "decode": DECODE,
     "fp8 decode": DECODE | PAGED | FP8,
