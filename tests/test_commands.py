@@ -58,7 +58,7 @@ def test_a_wrong_result_fails_run_and_selftest(with_gemm_changed, tmp_path):
         options = "--emulate", "--only", "gemm/skinny-m1*", "-o", tmp_path / "report"
         selftest = command("selftest", *options)
     assert run.exit_code == selftest.exit_code == 1
-    assert "FAILED: an error is" in run.stdout
+    assert "FAILED: " in run.stdout and "times its tolerance" in run.stdout
     assert json.loads((tmp_path / "report").read_text())["failed"] == 2
 
 
