@@ -269,7 +269,7 @@ def test_a_plugins_op_needs_only_its_llvm_template():
         "store volatile float $a, ptr addrspace(1) $address, align 4",
         "$tmp = fcmp ult float $a, $a",
         "call void @elsewhere(float $a)",
-        "$tmp = call <2 x i1> @llvm.is.fpclass.v2f32(<2 x float> zeroinitializer, i32 64)",
+        "$tmp = call <2 x i1> @llvm.get.active.lane.mask.v2i1.i32(i32 0, i32 1)",
         "$tmp.i = fptosi float $a to i32\n$tmp = extractelement <2 x i8> <i8 1, i8 2>, i32 $tmp.i",
     ],
 )

@@ -206,7 +206,7 @@ class Translator:
             each = [
                 x if isinstance(x.type, Vector) else listed([x] * result.length) for x in arguments
             ]
-            if any(len(self._items(x)) != result.length for x in each):
+            if {x.type.length for x in arguments if isinstance(x.type, Vector)} != {result.length}:
                 raise Untranslatable
             return self._each(lambda *row: Expression(applied(single, i1, *row), i1), *each)
         return self._run(applied(symbol, result, *arguments), result)
