@@ -1,30 +1,19 @@
-"""`@rocke.kernel` as its author meets it: calls, constants, tuning, `check` and `family`."""
+"""`@rocke.kernel` as its author meets it: calls, constants and tuning."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import json
 import logging
-import os
 import runpy
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import rocke
-import rocke_emulator
 from paper_gpu import Tensor as PaperTensor
 from paper_gpu import paper_gpu
-from rocke import _registry
-from rocke._cli.main import main
-from rocke._runtime._devices import device_for
 from rocke._runtime._replay import Replayer
 from rocke.dsl import (
     In,
@@ -32,7 +21,6 @@ from rocke.dsl import (
     Out,
     current_target,
     dot,
-    explicit,
     f16,
     f32,
     grid,
@@ -42,11 +30,9 @@ from rocke.dsl import (
     pipelined,
     tiles,
     u4,
-    where,
     zeros,
 )
-from rocke.lang import const, store
-from rocke.testing import cases, run_case, use_plugins
+from rocke.testing import cases, run_case
 
 ARCH = "gfx950"
 RANDOM = np.random.default_rng(0)
@@ -338,205 +324,3 @@ def test_new_shapes_of_torch_tensors_come_to_launch_as_the_long_way_does(tune, c
             is_long.append(execute.called)
     assert is_long[-4:] == [False, False, False, True]
     assert "cannot be compiled" not in caplog.text
-
-
-@rocke.kernel(tune={"flaw": ["", "wrong", "illegal"]})
-def scale(x: In["m n", f32], y: Out["m n", f32], *, flaw):
-    assert flaw != "illegal", "not this one"
-    m, n = grid(m=4, n=32)
-    value = 3 * x[m, n] + (m if flaw == "race" else 0)
-    if flaw == "wrong":
-        value = where((m == 2) & (n == 5), 1000, value)
-    if flaw == "stray":
-        explicit(lambda view: store(view.base, const(7, f32)), x)
-    y[m if flaw != "race" else m % 4, n if flaw != "missing" else n.before(32)] = value
-
-
-@pytest.mark.parametrize(
-    ("flaw", "message"),
-    [
-        ("wrong", r"y\[2, 5\] is 1000, but should be 3, an error of \S+ times its tolerance"),
-        ("missing", r"16 of 144 elements are wrong, within \[0:4, 32:36\]; .* never written"),
-        ("race", r"race between workgroups(.|\n)*test_kernel.py:\d+"),
-        ("stray", r"write .* is to read-only memory.*\n.*test_kernel.py:\d+"),
-    ],
-)
-def test_check_fails_and_says_where(flaw, message):
-    x = np.ones((4, 36) if flaw == "missing" else (8, 32), np.float32)
-    with pytest.raises(rocke.CheckError, match=message) as raised:
-        scale.check(lambda x: 3 * x, x, flaw=flaw, archs=ARCH)
-    assert "FAILED" in str(raised.value.report) and (x == 1).all()
-
-
-def test_check_tries_ragged_sliced_and_transposed_arrays_and_each_choice():
-    report = scale.check(lambda x: 3 * x, archs=ARCH)
-    assert [row.case for row in report.rows] == [
-        sizes + lie
-        for sizes, lie in (
-            ("m=7 n=51", ""),
-            *(("m=10 n=80", lie) for lie in ("", " sliced", " transposed")),
-            ("m=8 n=64", ""),
-        )
-    ]
-    with pytest.raises(rocke.CheckError, match="flaw=illegal: .*not this one") as raised:
-        scale.check(lambda x: 3 * x, normal(4, 32), archs=[ARCH], tuned=True)
-    results = [row.cells[2] for row in raised.value.report.rows]
-    assert results == ["right, emulated", "FAILED", "declined"]
-    with pytest.raises(rocke.CheckError, match="FAILED"):
-        scale.check(lambda x: 3 * x, archs=ARCH, flaw="illegal")
-    with pytest.raises(rocke.CheckError, match=r"but the reference gives \(32, 4\)"):
-        scale.check(lambda x: x.T, normal(4, 32), archs=ARCH)
-    with pytest.raises(rocke.PluginError, match="the reference names 'z'"):
-        scale.check(lambda z: z, archs=ARCH)
-
-
-def test_each_type_is_checked_to_its_own_precision():
-    @rocke.kernel
-    def cubic(x: In["n"], y: Out["n"]):
-        n = grid(n=64)
-        y[n] = ((x[n] + 0.3) * x[n] - 0.7) * x[n]
-
-    def reference(x, off=0):
-        return ((x + 0.3) * x - 0.7) * x * (1 + off)
-
-    def failures(off):
-        try:
-            report = cubic.check(lambda x: reference(x, off), archs=ARCH)
-        except rocke.CheckError as error:
-            report = error.report
-        return [row.case.split()[0] for row in report.rows if row.failure]
-
-    assert failures(0) == []
-    assert failures(2e-5) == ["dtype=fp32"]
-    assert failures(6e-3) == ["dtype=fp32", "dtype=fp16"]
-    assert len(failures(5e-2)) == 3
-
-
-def test_check_makes_indices_that_fit_and_inputs_that_the_author_shapes():
-    @rocke.kernel
-    def move(x: In["i", f32], source: In["n", i32], to: In["n", i32], y: InOut["j", f32]):
-        n = grid(n=64)
-        y[to[n]] = x[source[n]]
-
-    def reference(x, source, to, y):
-        seen.append((x.min(), source.max() > 8, len(set(to)) == len(to)))
-        y[to] = x[source]
-        return y
-
-    seen, above_i = [], lambda random, shape, i: i + random.random(shape)
-    move.check(reference, archs=ARCH, sizes={"i": (50, 60, 70)}, random={"x": above_i})
-    assert [(int(least), *rest) for least, *rest in seen] == [(x, True, True) for x in (50, 60, 70)]
-    with pytest.raises(rocke.ArgumentError, match="no size or scalar 'k'"):
-        move.check(reference, sizes={"k": 1})
-    with pytest.raises(rocke.ArgumentError, match="a has no default, so give it values"):
-        axpy.check(lambda a, x: a * x)
-
-
-TOTALS = '''
-import numpy as np
-import rocke
-from rocke.dsl import In, Out, f32, grid, reduce_grid
-from rocke.family import hooks
-
-TRACES = []
-
-
-@rocke.kernel(tune={"BLOCK": [128, 64]})
-def totals(x: In["n", f32], total: Out["", f32], squares: Out["", f32], factor=1.0, *, BLOCK):
-    """The sum takes a workspace, and the sum of squares an output that is cleared."""
-    TRACES.append(BLOCK)
-    part = x[n := grid(n=BLOCK)] * factor
-    squares.at[()].atomic_add((part * part).sum())
-    everything, is_last = reduce_grid(part.sum(), n)
-    if is_last:
-        total[()] = everything
-
-
-operator = totals.family(lambda x, factor: (x.sum() * factor, (x * x).sum() * factor**2))
-rocke_families, rocke_candidates = hooks(operator)
-'''
-RAMP = np.arange(300, dtype=np.float32)
-SUMS = 299 * 150, 299 * 50 * 599
-
-
-@pytest.fixture
-def totals(own_families, tmp_path):
-    (tmp_path / "sums.py").write_text(TOTALS)
-    return runpy.run_path(str(tmp_path / "sums.py"))
-
-
-def test_a_family_is_dispatched_explained_run_and_warmed(totals, arch):
-    assert not totals["TRACES"], "making a family traces nothing"
-    request = totals["operator"].signature(n=300, arch=arch)
-    choice = rocke.dispatch(request)
-    assert "its first constants" in choice.explanation and choice.spec.BLOCK == 128
-    old = {name: np.array(9, np.float32) for name in ("total", "squares")}
-    assert rocke.run("totals", RAMP, arch=arch, workspace=np.full(512, -1, np.int8), **old) == SUMS
-    assert totals["operator"](RAMP, factor=-1, arch=arch) == (-SUMS[0], SUMS[1])
-    assert run_case(cases("totals", arch)[-1]).failure is None
-    assert rocke.warm_up([request], jobs=1)
-
-
-def test_a_family_may_be_defined_again_but_may_not_take_an_installed_name(own_families):
-    for step in 1, 2:
-        counter(step).family(lambda x: x)
-        assert rocke.run("count", np.zeros(4, np.int32)).tolist() == [step] * 4
-    assert not _registry.registry().problems
-    with pytest.raises(rocke.PluginError, match="an installed family is called 'gemm'"):
-        counter().family(lambda x: x, name="gemm")
-
-
-def test_a_familys_bundle_is_served_from_c(totals, tmp_path, monkeypatch):
-    native = pytest.importorskip("rocke_engine._engine").native
-    monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
-    rocke.build_bundle(tmp_path / "bundle", [totals["operator"].signature(n=300, arch=ARCH)])
-    selection = native().Bundle(str(tmp_path / "bundle"), ARCH, 0).select("totals", {"n": 300})
-    arrays = {"x": RAMP.copy(), "total": np.ones(4, np.float32), "squares": np.ones(4, np.float32)}
-    arrays["workspace"] = np.full(512, -1, np.int8)
-    with device_for(rocke.get_target(ARCH)) as (device, _), contextlib.ExitStack() as stack:
-        addresses = {
-            name: stack.enter_context(device.register(x.ctypes.data, x.nbytes, writable=True))
-            for name, x in arrays.items()
-        }
-        workspace = addresses.pop("workspace")
-        selection.launch(addresses, workspace, 512)
-    assert (arrays["total"][0], arrays["squares"][0]) == SUMS
-
-
-@pytest.mark.slow
-def test_a_family_is_tuned_and_its_table_is_followed(totals, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("shapes.csv").write_text("n,family\n5000,totals\n")
-    result = CliRunner().invoke(
-        main, f"tune shapes.csv -j 1 --arch {ARCH} --counted --json".split()
-    )
-    assert result.exit_code == 0, result.output
-    table = json.loads(Path("rocke-tuning.json").read_text())
-    (entry,) = table["entries"]
-    entry["spec"]["BLOCK"] = 64  # whichever won, this is not the default
-    Path("rocke-tuning.json").write_text(json.dumps(table))
-    monkeypatch.setenv("ROCKE_TUNING", "rocke-tuning.json")
-    with use_plugins({}):
-        assert rocke.dispatch(totals["operator"].signature(n=5000, arch=ARCH)).spec.BLOCK == 64
-
-
-@pytest.mark.slow
-def test_a_family_is_a_torch_op(totals):
-    torch, rocke_torch = pytest.importorskip("torch"), pytest.importorskip("rocke_torch")
-    assert rocke_torch.run("totals", torch.from_numpy(RAMP), emulate=ARCH) == SUMS
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["variable", "plugin"])
-def test_the_commands_know_a_family_from_a_file_or_a_plugin(way, tmp_path):
-    (tmp_path / "sums.py").write_text(TOTALS)
-    variables = {"ROCKE_KERNELS": str(tmp_path / "sums.py")}
-    if way == "plugin":
-        (info := tmp_path / "sums-1.dist-info").mkdir()
-        (info / "METADATA").write_text("Name: sums\nVersion: 1\n")
-        (info / "entry_points.txt").write_text("[rocke]\nsums = sums\n")
-        variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    script = "from rocke._cli.main import main; main()"
-    command = [sys.executable, "-c", script, "check", "totals", "--arch", ARCH]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr

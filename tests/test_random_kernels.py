@@ -6,6 +6,7 @@
 import pytest
 
 import random_kernels
+import random_programs
 from rocke_arch_sm90._toolchain import find_ptxas
 
 
@@ -16,25 +17,25 @@ def seeds(usual, every):
 
 @pytest.mark.parametrize("seed", seeds(5, 28))
 def test_a_random_program_agrees_with_numpy_on_wave64_and_wave32(seed):
-    program = random_kernels.program(seed)
-    program.check("gfx950")
-    program.check("gfx1201")
+    program = random_programs.program(seed)
+    random_kernels.check(program, "gfx950")
+    random_kernels.check(program, "gfx1201")
 
 
 @pytest.mark.parametrize("arch", ["sm90"])
 @pytest.mark.parametrize("seed", seeds(5, 28))
 def test_a_random_program_agrees_with_numpy_on_hopper(seed, arch):
-    random_kernels.program(seed).check(arch)
+    random_kernels.check(random_programs.program(seed), arch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1151", "gfx1250"])
 @pytest.mark.parametrize("seed", range(40, 43))
 def test_a_random_program_agrees_on_the_other_targets(seed, arch):
-    random_kernels.program(seed).check(arch)
+    random_kernels.check(random_programs.program(seed), arch)
 
 
 @pytest.mark.skipif(not find_ptxas(), reason="needs ptxas, from nvidia-cuda-nvcc")
 @pytest.mark.parametrize("seed", seeds(1, 5))
 def test_a_random_program_assembles_for_hopper(seed):
-    assert random_kernels.program(3 * seed).build("sm90").vector_registers
+    assert random_kernels.build(random_programs.program(3 * seed), "sm90").vector_registers

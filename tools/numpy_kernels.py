@@ -1,7 +1,7 @@
 """The meaning of `rocke.dsl` in NumPy, written from its docstrings. It imports nothing of rocKE.
 
 A kernel's body runs on these names as plain Python, once for each workgroup. Only what
-`random_kernels.py` writes is here.
+`random_programs.py` writes is here.
 """
 
 import functools
