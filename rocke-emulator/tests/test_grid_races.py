@@ -126,6 +126,15 @@ def test_a_plain_access_races_with_an_atomic(second):
         launch(f"{in_group(0, 'global_atomic_add v1, v2, s[4:5]')}\n{in_group(1, second)}")
 
 
+@pytest.mark.parametrize("other_read", ["", "before", "after"])
+def test_only_the_read_that_starts_a_swap_counts_as_an_atomic(other_read):
+    read = f"global_load_dword v5, v1, s[4:5]\n{WAIT}"
+    swap = "v_mov_b32 v4, 1\nglobal_atomic_cmpswap v1, v[4:5], s[4:5]"
+    lines = [read * (other_read == "before"), read, swap, read * (other_read == "after")]
+    with pytest.raises(KernelFault, match="between") if other_read else contextlib.nullcontext():
+        assert launch("\n".join(lines), waves=2)[0] == 1
+
+
 def test_stores_of_different_values_give_one_report_on_every_run():
     reports = set()
     for _ in range(5):

@@ -1,7 +1,7 @@
 // What counts as an atomic, a release and an acquire on each generation.
 #include "checker/access_log.h"
 
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
 
 namespace emu {
@@ -178,20 +178,30 @@ void AccessLogger::learn(Knowledge& knowledge, u32 wave, Frontier frontier) {
   knowledge.is_shared = false;
 }
 
+// A loop of compare and swap starts with a plain read: the wave's last of that dword before a swap.
 void AccessLogger::excuse_reads_before_swaps() {
-  std::unordered_set<u64> swapped;  // Dwords.
-  for (const u32 index : log_.signals) {
-    const AccessLog::Run& run = log_.runs[index];
-    if (!log_.steps[run.step].site.instruction->op->has(kTwoValues)) continue;
-    for (u64 at = run.begin; at < run.end(); at += 4) swapped.insert(at / 4);
-  }
-  if (swapped.empty()) return;
-  for (AccessLog::Run& run : log_.runs) {
-    if (run.is_atomic || log_.steps[run.step].action != Action::read) continue;
-    run.is_atomic = true;
-    for (u32 piece = 0; piece < run.count; ++piece) {
-      for (u32 at = 0; at < run.size; at += 4)
-        run.is_atomic &= swapped.contains((run.piece(piece) + at) / 4);
+  const auto swaps = [&](const AccessLog::Run& run) {
+    return log_.steps[run.step].site.instruction->op->has(kTwoValues);
+  };
+  if (std::ranges::none_of(log_.signals, [&](u32 index) { return swaps(log_.runs[index]); }))
+    return;
+  // By wave and dword, going backwards: the step that starts the loop, if that has been met.
+  std::vector<std::unordered_map<u64, std::optional<u32>>> starts(clocks_.size());
+  for (auto run = log_.runs.rbegin(); run != log_.runs.rend(); ++run) {
+    const AccessLog::Step& step = log_.steps[run->step];
+    auto& own = starts[step.site.wave];
+    if (swaps(*run)) {
+      for (u64 at = run->begin; at < run->end(); at += 4) own[at / 4].reset();
+    } else if (step.action == Action::read && !step.is_atomic) {
+      bool is_start = true;
+      for (u32 piece = 0; is_start && piece < run->count; ++piece) {
+        for (u32 at = 0; is_start && at < run->size; at += 4) {
+          const auto found = own.find((run->piece(piece) + at) / 4);
+          is_start = found != own.end() && found->second.value_or(run->step) == run->step;
+          if (is_start) found->second = run->step;
+        }
+      }
+      run->is_atomic = is_start;
     }
   }
 }
