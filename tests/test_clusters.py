@@ -125,6 +125,16 @@ def test_the_size_survives_the_text_and_both_engines(monkeypatch):
         rocke.compile_kernel(kernel, "gfx1201")
 
 
+@pytest.mark.parametrize(
+    ("sizes", "words"), [([0], "have 1 to 8"), ([9], "have 1 to 8"), ([2, 4], "cluster once")]
+)
+def test_text_that_states_an_impossible_cluster_is_refused(sizes, words):
+    ops = " ".join(f"cluster[workgroups = {size}]()" for size in sizes)
+    kernel = rocke.ir.parse(f'rocke.ir 1 kernel "k" threads 32 () {{ {ops} }}')
+    with pytest.raises(rocke.IRError, match=words):
+        rocke.compile_kernel(kernel, "sm90")
+
+
 @pytest.mark.skipif(not find_ptxas(), reason="needs ptxas, from nvidia-cuda-nvcc")
 def test_ptxas_takes_the_ops():
     for kernel in build_fold("sm90", 3), build_multicast():

@@ -120,6 +120,19 @@ def require_fit(kernel: KernelDef, target: Target) -> KernelDef:
     return kernel
 
 
+def _require_cluster(kernel: KernelDef, target: Target) -> None:
+    """Text may state any cluster, and LLVM ends the process on one of no workgroups."""
+    stated = [op for op in kernel.walk() if op.name == "cluster"]
+    for op in stated if target.max_cluster > 1 else ():  # Other targets cannot lower the op.
+        if op is not stated[0] or op not in kernel.ops:
+            raise IRError(f"{kernel.name} must state its cluster once, outside loops and branches")
+        if not 1 <= kernel.cluster <= target.max_cluster:
+            raise IRError(
+                f"{kernel.name} has clusters of {kernel.cluster} workgroups, but those of "
+                f"{target.name} have 1 to {target.max_cluster}"
+            )
+
+
 def prepare(kernel: KernelDef, target: Target) -> KernelDef:
     """The kernel after every pass, as it is lowered."""
     return require_fit(optimize(_after_passes(kernel, target), target.op_table), target)
@@ -134,6 +147,7 @@ def _in_python(kernel: KernelDef, target: Target, flavor: str, lines: bool) -> s
 def lower_kernel(kernel: KernelDef, target: Target, flavor: str, *, lines: bool) -> str:
     engine, _ = chosen_engine()
     kernel = _after_passes(kernel, target)
+    _require_cluster(kernel, target)
     if not engine:
         return _in_python(kernel, target, flavor, lines)
     if backend() == "both" and (fault := disagreement(engine, kernel, target, flavor, lines)):
