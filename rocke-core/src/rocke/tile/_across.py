@@ -25,6 +25,7 @@ from rocke.lang import (
     thread_id,
     uniform,
     when,
+    where,
 )
 from rocke.lang._scratch import begin_trip, end_writes, scratch_room
 from rocke.lang._tracer import fail
@@ -34,6 +35,9 @@ from rocke.tile._tile import Tile
 from rocke.tile._view import Size, TensorView, constant, narrow, wide
 
 _ALIGNMENT = 256
+
+_MOST_IN_FLIGHT, _REGISTERS_IN_FLIGHT = 8, 32
+"""The most partial results that are loaded at once, and the registers that they may take."""
 
 
 def arrive(counter: Value, parts: Size, part: Size | None = None) -> Value:
@@ -133,10 +137,18 @@ def reduce_across_workgroups(
         return tuple(partial.restored(load_tile(view, partial.layout)) for partial, view in pairs)
 
     def fold() -> Tiles:
-        def step(part: Value, total: Tiles) -> Tiles:
-            return combined(partials, combine, total, read(part))
+        stop, at_once = narrow(minimum(wide(parts), count)), _parts_in_flight(partials, known)
 
-        return loop(narrow(minimum(wide(parts), count)), step, read(const(0, i32)), start=1)
+        def step(part: Value, total: Tiles) -> Tiles:
+            # Past the end, it reads the last part again, so that `combine` sees only real values.
+            # It drops the result by a select, as LLVM would sink the loads into a branch.
+            later = [minimum(part + ahead, stop - 1) for ahead in range(1, at_once)]
+            for ahead, tiles in enumerate([read(each) for each in (part, *later)]):
+                more = combined(partials, combine, total, tiles)
+                total = _chosen(partials, part + ahead < stop, more, total) if ahead else more
+            return total
+
+        return loop(stop, step, read(const(0, i32)), start=1, step=at_once)
 
     def with_the_others() -> tuple[Tiles, Value]:
         for partial, view in zip(partials, views(narrow(part)), strict=True):
@@ -147,6 +159,18 @@ def reduce_across_workgroups(
     has_counter = (wide(group) >= 0) & (wide(group) < wide(groups))
     is_shared = has_counter & (narrow(parts) > 1)
     return branch(is_shared, with_the_others, lambda: (own, narrow(parts) == 1))
+
+
+def _parts_in_flight(partials: Sequence[Partial], parts: int | None) -> int:
+    """How many partial results the last workgroup loads before it waits for the first of them."""
+    registers = sum(len(x.layout.elements) * -(-x.dtype.bytes // 4) for x in partials)
+    most = min(_MOST_IN_FLIGHT, parts - 1) if parts else _MOST_IN_FLIGHT
+    return max(min(_REGISTERS_IN_FLIGHT // registers, most), 1)
+
+
+def _chosen(partials: Sequence[Partial], condition: Value, first: Tiles, second: Tiles) -> Tiles:
+    triples = zip(partials, first, second, strict=True)
+    return tuple(partial.conformed(where(condition, a, b)) for partial, a, b in triples)
 
 
 def _view(partial: Partial, base: Value) -> TensorView:
