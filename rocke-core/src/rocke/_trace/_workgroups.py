@@ -29,7 +29,9 @@ def _on_tiles(nodes: Sequence[Node], combine: _Combine) -> Callable[[_Tiles, _Ti
     if len(nodes) == 1:
         require_closed(nodes, combine)
         return lambda a, b: (elementwise(combine)(a[0], b[0]),)
-    return lambda a, b: tuple(combine(a, b))
+    if combine is operator.add:  # which would put the tuples end to end
+        return lambda a, b: tuple(map(operator.add, a, b))
+    return combine
 
 
 def _in_one_layout(values: Sequence[Any]) -> _Tiles:
@@ -64,9 +66,10 @@ def reduce_grid(
     It returns `(total, is_last)`. The last workgroup to arrive has the total, so use that under
     `if is_last:`. No workgroup waits, and the order is fixed, so every run gives the same bits.
     An empty axis still has one workgroup, with an empty tile, so a product over it gives zeros.
+    A tile of 1 is a scalar, which cannot be empty, so the kernel then declines an empty axis.
 
     Args:
-        combine: From two partial results to one. By default it adds.
+        combine: From two partial results to one. By default it adds, tile by tile.
     """
     active, nodes = graph(), [convert(x, widened(x.dtype)) for x in nodes_of(tiles)]
     names = axis_names(over.name if isinstance(over, Span) else over)
