@@ -36,7 +36,7 @@ from rocke.tile._view import Size, TensorView, constant, narrow, wide
 
 _ALIGNMENT = 256
 
-_MOST_IN_FLIGHT, _REGISTERS_IN_FLIGHT = 8, 32
+_MOST_IN_FLIGHT, _REGISTERS_IN_FLIGHT = 4, 32
 """The most partial results that are loaded at once, and the registers that they may take."""
 
 
