@@ -323,6 +323,36 @@ def test_a_reduction_within_a_wave_takes_no_trip_through_the_lds(arch):
     assert "ds_" not in listing.replace("lds_", "")
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_within_a_wave_takes_no_trip_through_the_lds(arch, reverse):
+    """Each size of group, between two registers; then lanes in reverse order."""
+    with Bench(arch, waves=1) as bench:
+        lanes, turn = bench.lanes, -1 if reverse else 1
+        layouts = [
+            Layout({"r": lanes // n, "c": 4 * n}, (Point(c=1), Point(c=2 * n)), own, ())
+            for n in (2, 4, 8, 16, 32, 64)[: lanes.bit_length() - 1]
+            for own in [steps("c", 2, 2 * n) + steps("r", 1, lanes // n)]
+        ]
+        across = 16 if arch == "gfx942" else lanes
+        backwards = steps("c", 2, 2 * across)[::-1] + steps("r", 1, lanes // across)
+        shape = {"r": lanes // across, "c": 4 * across}
+        for layout in *layouts, Layout(shape, (Point(c=1), Point(c=2 * across)), backwards, ()):
+            data = bench.data(layout.shape, np.int32)
+            got = scan(bench.tile(data, "rc", layout), operator.add, over="c", reverse=reverse)
+            bench.expect(got, data[:, ::turn].cumsum(1, np.int32)[:, ::turn], "rc")
+    assert "bpermute" not in rocke.compile_kernel(bench.builder.kernel, arch).assembly()
+
+
+@pytest.mark.parametrize("arch", ["gfx950", "gfx1201"])
+def test_a_top_k_within_a_wave_takes_no_trip_through_the_lds(arch):
+    with Bench(arch, waves=1) as bench:
+        layout = bench.rows(1, 4 * bench.lanes)
+        data = bench.data(layout.shape, np.float16, specials=True)
+        _, places = top_k(bench.tile(data, "rc", layout), 8, over="c")
+        bench.expect(places, stable_order(data, 1, True)[:, :8], "rc")
+    assert "bpermute" not in rocke.compile_kernel(bench.builder.kernel, arch).assembly()
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])
 def test_a_reduction_that_half_a_wave_skips_is_reported(arch):
     with pytest.raises(KernelFault, match="reduction"), Bench(arch, waves=1) as bench:

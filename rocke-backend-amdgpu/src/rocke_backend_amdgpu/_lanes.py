@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from rocke.ir import OpDef
 
-_ROW_SHR, _ROW_ROR, _ROW_XMASK = 0x110, 0x120, 0x160
-_WAVE_ROL, _ROW_MIRROR, _ROW_HALF_MIRROR = 0x134, 0x140, 0x141
+_ROW_SHL, _ROW_SHR, _ROW_ROR, _ROW_SHARE, _ROW_XMASK = 0x100, 0x110, 0x120, 0x150, 0x160
+_WAVE_ROL, _WAVE_ROR, _ROW_MIRROR, _ROW_HALF_MIRROR = 0x134, 0x13C, 0x140, 0x141
 _ROW_BCAST_15, _ROW_BCAST_31 = 0x142, 0x143
 
 
@@ -16,9 +16,22 @@ def _quad_xor(mask: int) -> int:
     return sum((lane ^ mask) << 2 * lane for lane in range(4))
 
 
-def _dpp(control: int, source: str = "$a", result: str = "$out") -> str:
-    arguments = f"i32 poison, i32 {source}, i32 {control}, i32 15, i32 15, i1 true"
+def _dpp(
+    control: int, source: str = "$a", result: str = "$out", old: str = "poison", quads: int = 15
+) -> str:
+    """`quads` has a bit for each four lanes of a row. Where that is clear, they keep `old`."""
+    arguments = f"i32 {old}, i32 {source}, i32 {control}, i32 15, i32 {quads}, i1 true"
     return f"{result} = call i32 @llvm.amdgcn.update.dpp.i32({arguments})"
+
+
+def _from_group(size: int, place: int) -> str:
+    """CDNA's name for `row_share` is `row_newbcast`."""
+    if size <= 4:
+        return _dpp(sum((lane & -size | place) << 2 * lane for lane in range(4)))
+    if size == 16:
+        return _dpp(_ROW_SHARE + place)
+    upper = _dpp(_ROW_SHARE + 8 + place, old="$tmp", quads=0b1100)
+    return f"{_dpp(_ROW_SHARE + place, result='$tmp')}\n{upper}"
 
 
 def _from_other_row(low: int, high: int) -> str:
@@ -34,6 +47,12 @@ def _exchange(name: str, llvm: str, **attributes: str) -> tuple[None, OpDef]:
 _READ_LANE = "$out = call i32 @llvm.amdgcn.readlane.i32(i32 $a, i32 $lane)"
 _EVERYWHERE = (
     *(_exchange(f"lane_up_{count}", _dpp(_ROW_SHR + count)) for count in (1, 2, 4, 8)),
+    *(_exchange(f"lane_down_{count}", _dpp(_ROW_SHL + count)) for count in (1, 2, 4, 8)),
+    *(
+        _exchange(f"lane_{place}_of_{size}", _from_group(size, place))
+        for size in (2, 4, 8, 16)
+        for place in (0, size - 1)
+    ),
     _exchange("lane_broadcast", _READ_LANE, lane="int"),
 )
 
@@ -48,6 +67,7 @@ WAVE64_EXCHANGES = (
     _exchange("lane_last_16", _dpp(_ROW_BCAST_15)),
     _exchange("lane_last_32", _dpp(_ROW_BCAST_31)),
     _exchange("lane_rotate", _dpp(_WAVE_ROL)),
+    _exchange("lane_rotate_back", _dpp(_WAVE_ROR)),
     *_EVERYWHERE,
 )
 

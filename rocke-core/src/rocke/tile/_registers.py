@@ -57,6 +57,12 @@ class Registers:
         groups = (indices[at : at + width] for at in range(0, len(indices), width))
         return Registers(tuple(tuple(gather(x, group) for x in columns) for group in groups))
 
+    def split(self, count: int) -> list[Registers]:
+        """Its tiles, in so many equal groups."""
+        size = len(self.rows[0]) // count
+        starts = range(0, size * count, size)
+        return [Registers(tuple(row[at : at + size] for row in self.rows)) for at in starts]
+
     def in_chunks(self, width: int) -> Registers:
         return self if width == self.width else self.take(range(self.count), width)
 

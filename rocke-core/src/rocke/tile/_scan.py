@@ -14,9 +14,8 @@ from typing import Any, overload
 from attrs import frozen
 
 from rocke.lang import lane_id
-from rocke.lang._lanes import CombineRows, Row, choose, from_lane, scan_lanes
+from rocke.lang._lanes import CombineRows, Row, choose, scan_lanes
 from rocke.layout import Layout, Point, span, steps
-from rocke.tile._addressing import linear
 from rocke.tile._convert import convert, in_plain_layout
 from rocke.tile._reduce import Combine, as_rows
 from rocke.tile._registers import Registers, flags
@@ -91,23 +90,18 @@ class _Scan:
     def _in_lanes(
         self, layout: Layout, held: Registers, bits: Sequence[int], exclusive: bool
     ) -> Registers:
+        def scanned(row: Row) -> Row:
+            return sum(scan_lanes(row, self.combine, bits, self.reverse), ())
+
         outer, mask = coarsened(layout, self.over, 1 << len(bits)), sum(bits)
-        others = lane_id() & ~mask
-        carry = sums = held.by_words(lambda row: scan_lanes(row, self.combine, bits, self.reverse))
-        if outer.shape[self.over] > 1:
-            end = 0 if self.reverse else mask
-            last = others | end if any(outer.lane) else end
-            carry = self.run(outer, sums.map(lambda row: from_lane(row, last)), exclusive=True)
-            sums = self._carried(outer, carry, sums)
-        if not exclusive:
-            return sums
-        position = linear(lane_id(), [x[self.over] % (1 << len(bits)) for x in layout.lane])
-        previous = others | linear(position + (1 if self.reverse else -1), bits)
-        shifted = sums.map(lambda row: from_lane(row, previous))
+        inclusive, shifted, totals = held.by_words(scanned).split(3)
+        sums = shifted if exclusive else inclusive
         if outer.shape[self.over] == 1:
-            return shifted
+            return sums
+        carry = self.run(outer, totals, exclusive=True)
+        sums = self._carried(outer, carry, sums)
         is_first = lane_id() & mask == (mask if self.reverse else 0)
-        return carry.map(functools.partial(choose, is_first), shifted)
+        return carry.map(functools.partial(choose, is_first), sums) if exclusive else sums
 
     def _both(self, earlier: Registers, later: Registers) -> Registers:
         return earlier.map(self.combine, later)

@@ -8,7 +8,7 @@ to put its busiest bits in the registers.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from attrs import evolve, frozen
 
@@ -21,7 +21,7 @@ from rocke.tile._convert import convert, convert_layout, in_plain_layout
 from rocke.tile._keys import Order
 from rocke.tile._registers import Registers, flags
 from rocke.tile._rounds import per_thread
-from rocke.tile._subspace import bits_where, from_waves, remapped
+from rocke.tile._subspace import bits_where, from_waves, plain, remapped
 from rocke.tile._tile import Tile, require_axis, require_tile
 
 _STEP_COSTS = {"register": 1, "lane": 2, "wave": 4}
@@ -45,14 +45,15 @@ def sort(keys: Tile, *others: Tile, over: str, descending: bool = False) -> tupl
 def top_k(tile: Tile, k: int, *, over: str) -> tuple[Tile, Tile]:
     """The k largest elements along an axis, the largest first, and their i32 indices.
 
-    Ties go to the lower index, and NaN is the largest. k is a power of two. The layout is the
-    tile's, with the coordinates along `over` taken modulo k. All the threads must take part.
+    Ties go to the lower index, and NaN is the largest. k is a power of two. The threads that
+    held a row have its results, wherever the network leaves them. All the threads must take part.
     """
     require_axis(layout := require_tile(tile, "top_k").layout, over)
     extent = layout.shape[over]
     if not isinstance(k, int) or not 0 < k <= extent or k != span(k):
         fail(f"k must be a power of two of at most {extent}, the extent along {over!r}, not {k!r}")
-    result = remapped(_padded(layout, over), over, k, lambda at: at % k)
+    label = _labels(_padded(plain(layout), over), over, k)
+    result = remapped(_padded(layout, over), over, k, lambda at: label(at) % k)
     values, indices = _first(tile, (), over, k, True, result)
     return values, indices
 
@@ -70,7 +71,8 @@ def _first(
     if padded != layout:
         held = _with_padding(held, layout, padded)
 
-    network = _Network(_relabelled(padded, over, k), held, over, len(packed))
+    relabelled = remapped(padded, over, padded.shape[over], _labels(padded, over, k))
+    network = _Network(relabelled, held, over, len(packed))
     network.keep_first(k)
     found = convert(network.held, network.layout, result).in_chunks(width).tiles(result)
     keys, tags = Tile.lift(ranks.unpack, found[: len(packed)], slice(0))
@@ -114,8 +116,8 @@ def _with_padding(held: Registers, layout: Layout, padded: Layout) -> Registers:
     return Registers((*held.rows, last)).take(indices)
 
 
-def _relabelled(layout: Layout, over: str, k: int) -> Layout:
-    """The same registers, with the bits of `over` in the order that makes the network cheapest."""
+def _labels(layout: Layout, over: str, k: int) -> Callable[[int], int]:
+    """Puts the bits of a coordinate along `over` in the order that makes the network cheapest."""
     registers, lanes, waves = (
         [(kind, basis[over]) for basis in getattr(layout, kind) if over in basis]
         for kind in _STEP_COSTS
@@ -135,8 +137,7 @@ def _relabelled(layout: Layout, over: str, k: int) -> Layout:
         return total
 
     best = min(map(arranged, range(len(registers) + 1)), key=cost)
-    labels = {0: 0} | {old: 1 << bit for bit, (_, old) in enumerate(best)}
-    return remapped(layout, over, layout.shape[over], labels.__getitem__)
+    return lambda at: bits_where(at & old for _, old in best)
 
 
 class _Network:
@@ -177,9 +178,7 @@ class _Network:
             self.held = first.map(kept, second, turned)
             return
         both = first.map(swapped, second, self._parities(size, order[: first.count]))
-        half = len(first.rows[0])
-        sides = (Registers(tuple(row[at : at + half] for row in both.rows)) for at in (0, half))
-        self.held = Registers.joined(list(sides), order)
+        self.held = Registers.joined(both.split(2), order)
 
     def _pairs(self, distance: int) -> tuple[Registers, Registers, list[int] | None]:
         """The two elements of each pair so far apart, and their registers if a thread has both."""
