@@ -25,6 +25,6 @@ def flash_attention(
     softmax, sums = OnlineSoftmax(), zeros(m, d)
     for n in pipelined(n=BN, stop=m.stop):
         scores = where(n <= m, dot(queries, k[b, g, n, d], over=d), -math.inf)
-        weights, decay, softmax = softmax.update(scores, over="n", scale=scale)
+        weights, decay, softmax = softmax.update(scores, over="n", scale=scale, precise=False)
         sums = sums * decay + dot(weights.to(v.dtype), v[b, g, n, d], over=n)
     out[b, h, m, d] = softmax.normalise(sums)

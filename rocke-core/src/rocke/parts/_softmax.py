@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -43,25 +44,31 @@ class OnlineSoftmax(Generic[Rows]):
     output: Rows = _NO_SUM
 
     def update(
-        self, scores: Rows, over: str | None = None, *, scale: Any = 1.0
+        self, scores: Rows, over: str | None = None, *, scale: Any = 1.0, precise: bool = True
     ) -> tuple[Rows, Rows, OnlineSoftmax[Rows]]:
-        """Takes more scores, at one fma and one exp2 each.
+        """Takes more scores, at a subtraction, an fma and an exp2 each.
 
         Args:
             scores: A tile, in which minus infinity hides a score.
             over: The axis along a row. With None, each element is one more score of its own row.
             scale: A positive number or scalar, by which the scores are multiplied.
+            precise: False saves the subtraction. A row's weights and sums then share a relative
+                error of up to `|row_max| * 2**-22`, which only `normalise` cancels.
 
         Returns:
             The scores' weights in fp32; the decay, by which all that was weighted before must be
             multiplied; and the next state, whose `output` has had that decay.
         """
-        if isinstance(scale, int | float) and not 0 < scale < math.inf:
+        if isinstance(scale, numbers.Real) and not 0 < float(scale) < math.inf:
             fail(f"a softmax's scale must be positive, not {scale}; multiply the scores instead")
-        wide = as_f32(scores)
+        wide, before, scale = as_f32(scores), as_f32(self.row_max), as_f32(scale)
         highest = wide if over is None else wide.max(over)
-        row_max, decay, rate, bias = _advance(highest, self.row_max, as_f32(scale))
-        weights = exp2(fma(wide, rate, bias))
+        if precise:
+            row_max, decay, rate, bias = _advance(highest, before, scale)
+            weights = exp2(fma(wide - _shift(highest), rate, bias))
+        else:
+            row_max, decay, rate, bias = _advance_in_one_fma(highest, before, scale)
+            weights = exp2(fma(wide, rate, bias))
         row_sum = fma(decay, self.row_sum, weights if over is None else weights.sum(over))
         output = self.output if self.output is _NO_SUM else decay * self.output
         return weights, decay, OnlineSoftmax(row_max, row_sum, output)
@@ -89,8 +96,7 @@ class OnlineSoftmax(Generic[Rows]):
 
     def softmax(self, scores: Rows) -> Rows:
         """The softmax of some of the scores that it has taken, after scaling, in a second pass."""
-        _, _, rate, bias = _advance(self.row_max, self.row_max, 1.0)
-        return self.normalise(exp2(fma(as_f32(scores), rate, bias)))
+        return self.normalise(exp(_below(as_f32(scores), _shift(self.row_max))))
 
     def log_sum_exp(self) -> Rows:
         """The logarithm of the sum of `exp(score)`. For a row that saw nothing, minus infinity."""
@@ -101,8 +107,8 @@ class OnlineSoftmax(Generic[Rows]):
     @staticmethod
     def of_sink(sink: Rows, zeros: Rows = _NO_SUM) -> OnlineSoftmax[Rows]:
         """The state after one score that has no value: an attention sink. `zeros` is its output."""
-        score: Any = sink
-        return OnlineSoftmax(sink, (score != -math.inf).to(score.dtype), zeros)
+        score = as_f32(sink)
+        return OnlineSoftmax(score, as_f32(score != -math.inf), zeros)
 
 
 @elementwise
@@ -112,13 +118,40 @@ def _drop(own: Value, highest: Value) -> Value:
 
 
 @elementwise
+def _shift(highest: Value) -> Value:
+    """What to subtract from a row's scores, so that hidden ones stay so if all are."""
+    return where(highest == -math.inf, 0, highest)
+
+
+@elementwise
+def _below(score: Value, shift: Value) -> Value:
+    """A tile's `-` could fuse with a product, and so leave the highest score far from 0."""
+    return score - shift
+
+
+@elementwise
 def _share(row_sum: Value, gain: Value | float) -> Value:
     return where(row_sum == 0, 0, gain / row_sum)
 
 
 @with_several_results
 def _advance(highest: Value, before: Value | float, scale: Value | float) -> tuple[Value, ...]:
-    """A row's maximum and decay, and the `rate` and `bias` of its weights' exponents.
+    """A row's maximum and decay, and the `rate` and `bias` for the scores less the `highest`.
+
+    The bias makes up for the rounding of the scaled maximum, unless that is huge.
+    """
+    highest, before, scale = unify(highest, before, scale)
+    own = highest * scale
+    row_max = maximum(before, own)
+    drop = where(abs(row_max) < _HUGE, fma(highest, scale, -row_max), _drop(own, row_max))
+    return row_max, exp(_drop(before, row_max)), scale * LOG2_E, drop * LOG2_E
+
+
+@with_several_results
+def _advance_in_one_fma(
+    highest: Value, before: Value | float, scale: Value | float
+) -> tuple[Value, ...]:
+    """`_advance`, with a `rate` and a `bias` for the scores themselves.
 
     The decay is of the rounded biases, so that their errors cancel. But a huge bias, as under a
     mask that adds -1e9, is too coarse. There the scores are so far apart that only the highest
