@@ -8,7 +8,7 @@ import pytest
 
 import rocke
 from rocke import parts
-from rocke.ir import f32, global_ptr
+from rocke.ir import f32, global_ptr, i8
 from rocke.lang import KernelBuilder, decode, load, loop, store, thread_id
 from rocke.parts import OnlineSoftmax
 from rocke.plugin import numpy_dtype, scalar_type
@@ -136,6 +136,27 @@ def test_quantising_rounds_to_the_nearest_code_and_comes_back(arch):
         np.testing.assert_array_equal(y, (codes - zero) * scale, name)
 
 
+def test_bytes_of_either_sign_are_dequantised_as_their_format(arch):
+    codes = (X * 30).astype(np.int64).astype(np.int8)
+    got = on_tiles(arch, lambda x: {0: parts.dequantise(x, 0.5, "uint8")}, codes)
+    np.testing.assert_array_equal(got[0], codes.view(np.uint8) / 2)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: parts.quantise(x, 0, "fp8"), "must not be 0"),
+        (lambda x: parts.dequantise(x.to(i8), 1, "fp4"), "unpack them"),
+        (lambda x: parts.epilogue(x, scales=x), r"scales=\[scale\]"),
+        (lambda x: parts.epilogue(x, activation=parts.gated_silu), "pass it as up="),
+        (lambda x: OnlineSoftmax().update(x, "col", scale=np.float32(-1)), "must be positive"),
+    ],
+)
+def test_mistakes_name_their_line_and_cause(arch, mistake, message):
+    with pytest.raises(rocke.IRError, match=f"test_parts.py.*{message}"):
+        on_tiles(arch, mistake, X)
+
+
 def test_mx_scales_follow_ocps_rule_or_leave_nothing_clamped(arch):
     amax = np.exp2(X * 6).astype(np.float32)
     amax[0, :10] = 0, 1e-40, 448, 448.0001, 6, 6.000001, 1, 3.4e38, np.inf, np.nan
@@ -170,15 +191,16 @@ def softmax_of(scores, values):
     return means, highest + np.log(sums)
 
 
+@pytest.mark.parametrize("precise", [True, False])
 @pytest.mark.parametrize("scale", [0.3, pytest.param(1.0, marks=pytest.mark.slow)])
-def test_the_online_softmax_serves_masked_rows_and_huge_scores(arch, scale):
+def test_the_online_softmax_serves_masked_rows_and_huge_scores(arch, scale, precise):
     def attend(scores, values):
         layout = coalesced({"row": 16, "col": 8}, scores)
 
         def step(start, carried):
             state, output = carried
             part, more = (load_tile(x.at(col=start), layout) for x in (scores, values))
-            weights, decay, state = state.update(part, over="col", scale=scale)
+            weights, decay, state = state.update(part, over="col", scale=scale, precise=precise)
             return state, output * decay + (weights * more).sum("col")
 
         state, output = loop(32, step, step(0, (OnlineSoftmax(), 0)), start=8, step=8)
@@ -191,6 +213,28 @@ def test_the_online_softmax_serves_masked_rows_and_huge_scores(arch, scale):
     with_sink, _ = softmax_of(np.c_[scaled, [2.5] * 16], np.c_[Y, [0] * 16])
     for result, expected in zip(got.values(), (means, lse, with_sink), strict=True):
         np.testing.assert_allclose(result, expected, 1e-6, 1e-5)
+
+
+def test_the_halves_of_a_row_merge_to_its_softmax_however_large_its_scores(arch):
+    def merged(scores, values):
+        def half(start, scale):
+            part, more = (load_tile(x.at(col=start), layout) for x in (scores, values))
+            weights, _, state = OnlineSoftmax().update(part, over="col", scale=scale)
+            return OnlineSoftmax(state.row_max, state.row_sum, (weights * more).sum("col"))
+
+        layout = coalesced({"row": 16, "col": 16}, scores)
+        states = {scale: half(0, scale).merge(half(16, scale)) for scale in (1, 0.375)}
+        shares = states[1].softmax(load_tile(scores, layout))
+        return {"shares": shares, **{scale: x.normalise() for scale, x in states.items()}}
+
+    scores = masked_scores()
+    scores[10:] += np.float32([-1e4, 1e5, 4e6, -7e6, 3e38, -3e38])[:, None]
+    scores[14:, :16] -= 1e37
+    got, wide = on_views(arch, merged, scores, Y), scores.astype(np.float64)
+    for scale in 1, 0.375:
+        np.testing.assert_allclose(got[scale], softmax_of(wide * scale, Y)[0], 1e-6, 1e-5)
+    shares = [softmax_of(wide, np.eye(32)[column])[0] for column in range(16)]
+    np.testing.assert_allclose(got["shares"], np.hstack(shares), 1e-5, 1e-9)
 
 
 def test_the_online_softmax_takes_one_threads_scores_at_any_scale(arch):

@@ -25,8 +25,8 @@ _RANGES = {"uint4": (0, 15), "int4": (-8, 7)}
 
 def packed_name(dtype: object) -> str | None:
     """The name of a 4-bit type, or None for anything else."""
-    if isinstance(dtype, str) and dtype.lower() in _RANGES:
-        return dtype.lower()
+    if (name := str(dtype).lower()) in _RANGES:
+        return name
     with contextlib.suppress(ArgumentError):
         return FLOAT4_PAIRS if dtype_name(dtype) == FLOAT4_PAIRS else None
     return None

@@ -36,6 +36,9 @@ def epilogue(
         up: A gated activation's second operand, which has had its own scales and bias.
         dtype: Anything that `rocke.lang.encode` rounds to.
     """
+    if not isinstance(scales, Sequence):
+        fail("scales is a sequence of factors; pass one alone as scales=[scale]")
+    activation = next((name for name, x in ACTIVATIONS.items() if x is activation), activation)
     if isinstance(activation, str):
         if activation not in ACTIVATIONS:
             fail(f"no activation {activation!r}; {choices(activation, ACTIVATIONS)}")

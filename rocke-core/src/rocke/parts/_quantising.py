@@ -85,7 +85,9 @@ def quantise(x: Numbers, scale: Any, dtype: object, *, zero_point: Any = None) -
     An 8-bit type gives what its tensors hold. A 4-bit one gives a number for each element, which
     `rocke.lang.encode` packs: i8 for int4, u8 for uint4, and f32 for fp4.
     """
-    name, scaled = _format(dtype), as_f32(x) * (1 / as_f32(scale))
+    if isinstance(scale := as_f32(scale), float) and scale == 0:
+        fail("a scale must not be 0; scale_for() gives one that serves a row of zeros")
+    name, scaled = _format(dtype), as_f32(x) * (1 / scale)
     if zero_point is not None:
         scaled = scaled + as_f32(zero_point)
     result: Numbers = (
@@ -106,7 +108,10 @@ def dequantise(
         return operand.to(to) if hasattr(operand, "to") else operand
 
     name, stored = _format(dtype), cast(Any, codes)
-    are_bytes = name in FLOAT8 and stored.dtype in (i8, u8)
+    are_bytes = stored.dtype in (i8, u8)
+    if are_bytes and name == FLOAT4_PAIRS:
+        fail("the codes of fp4 are floats, not bytes; unpack them with decode()")
+    are_bytes &= not packed_name(name)
     numbers = decode(stored, name, to) if are_bytes else stored.to(to)
     if zero_point is not None:
         numbers = numbers - converted(zero_point)
