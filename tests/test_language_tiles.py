@@ -32,7 +32,7 @@ from rocke.dsl import (
 )
 from rocke.lang import decode
 from rocke.layout import Layout, steps
-from rocke.parts import mx_scale
+from rocke.parts import mx_scale, quantise
 from rocke.testing.guards import guarded
 
 LEAST, MOST = -(2**31), 2**31 - 1
@@ -165,15 +165,30 @@ def test_nan_is_largest_and_a_ragged_rows_end_is_never_picked(call):
     equal(others.T, [x.max(1), x.argmax(1), (x > 9).any(1) + x.argmin(1), np.nanmax(x, 1)])
 
 
+def test_a_top_k_ends_with_its_row_and_clears_nothing_if_that_is_long_enough(call, arch):
+    @rocke.kernel
+    def places(x: In["t e", i32], ids: Out["t k", i32], means: Out["t", f32], k=6):
+        t, e, k = grid(t=4), whole("e"), whole("k")
+        ids[t, k], means[t] = x[t, e].top_k(e, k)[1] + 1, x[t, e].mean(e)
+
+    for length in 3, 60:
+        x = MOST - integers((5, length), np.int32, 0, 9)
+        ids, means = call(places, x)
+        order = np.argsort(-x, kind="stable")[:, :6] + 1
+        equal(ids, np.pad(order, ((0, 0), (0, 6 - order.shape[1]))))
+        np.testing.assert_allclose(means, x.mean(1), 1e-6)
+    assert len(places.plan(x, arch=arch).kernels) == 1
+
+
 def test_a_ragged_row_is_quantised_in_groups_and_read_back(call):
     @rocke.kernel
-    def quantise(x: In["t k", f32], q: Out["t k", fp4], s: Out["t k/32", e8m0], n: Out["t k", i4]):
+    def to_codes(x: In["t k", f32], q: Out["t k", fp4], s: Out["t k/32", e8m0], n: Out["t k", i4]):
         t, k = grid(t=2, k=128)
         groups = x[t, k].split(k, i=32)
         scale = mx_scale(abs(groups).max("i"), "fp4")
         q[t, k] = (groups / scale).merge(k, "i")
         s[t, k] = scale
-        n[t, k] = (groups / scale).merge(k, "i").to(i32)
+        n[t, k] = quantise((groups / scale).to(i32), 1, i4).merge(k, "i")
 
     @rocke.kernel
     def restore(
@@ -188,7 +203,7 @@ def test_a_ragged_row_is_quantised_in_groups_and_read_back(call):
     x = integers((3, 170), np.float32)
     x[:, ::32] = 4
     x *= 2.0 ** integers((3, 6), int).repeat(32, 1)[:, :170]
-    equal(call(restore, *call(quantise, x)), [x, x])
+    equal(call(restore, *call(to_codes, x)), [x, x])
 
 
 def test_what_lies_beyond_a_stop_counts_in_no_product(call):

@@ -216,6 +216,8 @@ class Tile:
     def mean(self, *axes):
         total, count = self.sum(*axes), full(1, self).sum(*axes)
         dtype = total.dtype if is_float(total.dtype) else "f32"
+        if not is_float(total.dtype):
+            total = self.to("f64").sum(*axes)
         quotient = total.to(dtype).data / count.over(total.shape).astype(DTYPES[dtype])
         return Tile(total.shape, quotient, dtype, total.edges)
 

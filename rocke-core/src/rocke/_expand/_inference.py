@@ -132,7 +132,9 @@ class Layouts:
     def _home_of_result(self, result: Node, owner: Node) -> Home:
         if isinstance(owner, nodes.Call) and owner.over:
             layout, firmness = self._fixed(owner.operands[0].shape, owner.operands)
-            return Home(cut(layout, result.shape), firmness)
+            return Home(
+                owner.leaves(layout) if owner.leaves else cut(layout, result.shape), firmness
+            )
         return self._fixed(result.shape, result.operands or owner.operands)
 
     def _home_of(self, node: Node) -> Home | None:

@@ -41,6 +41,7 @@ from rocke.ir._types import with_element
 from rocke.lang import Value
 from rocke.lang._tracer import fail
 from rocke.tile._lookup import look_up
+from rocke.tile._sort import top_k_layout
 
 Combine = Callable[[Any, Any], Any]
 Kind = tuple[DType, Shape, Sequence[Affine]]
@@ -220,23 +221,45 @@ def sort(nodes: Sequence[Node], axis: str, *, descending: bool) -> list[Node]:
 
 
 def top_k(node: Node, axis: str, into: str, size: int, edges: Sequence[Affine]) -> list[Node]:
-    """The `size` largest and their places, along an axis `into` that has those edges too."""
+    """The `size` largest and their places, along an axis `into` that has those edges too.
+
+    Those that a row is too short to have do not exist.
+    """
     _require_power_of_two(node, axis)
-    most = 1 << (size - 1).bit_length()
-    if most > node.shape[axis]:
-        fail(f"a tile of {node.shape[axis]} along {axis!r} has no {size} largest")
-    keys = _ranked(node, axis, descending=True)
-    function = functools.partial(tile.top_k, k=most, over=axis)
-    own = [substituted(edge, axis, along(axis, most)) for edge in keys.edges]
-    kinds = [(dtype, {**keys.shape, axis: most}, own) for dtype in (keys.dtype, i32)]
-    results = call(Call(name="top_k", function=function, operands=(keys,), over=(axis,)), kinds)
+    most, keys = 1 << (size - 1).bit_length(), _ranked(node, axis, descending=True)
+    found = min(most, node.shape[axis])
+    function = functools.partial(tile.top_k, k=found, over=axis)
+    leaves = functools.partial(top_k_layout, k=found, over=axis)
+    own = (substituted(edge, axis, along(axis, found)) for edge in keys.edges)
+    cutting = [edge for edge in own if not _is_outrun(edge, axis, found)]
+    kinds = [(dtype, {**keys.shape, axis: found}, cutting) for dtype in (keys.dtype, i32)]
+    results = call(
+        Call(name="top_k", function=function, leaves=leaves, operands=(keys,), over=(axis,)), kinds
+    )
+    if found < most:
+        ending = Affine.of(found) - along(axis, most)
+        longer = (resized(x, axis, most) for x in results)
+        results = [with_edges(x, (*x.edges, ending)) for x in longer]
     more = [substituted(edge, into, along(into, most)) for edge in edges]
     more.append(Affine.of(size) - along(into, most))
     return [with_edges(x, (*x.edges, *more)) for x in (rename(y, {axis: into}) for y in results)]
 
 
-def shortened(node: Node, axis: str, size: int) -> Node:
-    """Its first elements along the axis, in a tile of just so many."""
+def _is_outrun(edge: Affine, axis: str, count: int) -> bool:
+    """Whether it is the end of a whole axis that has `count` elements, as it fills half its tile.
+
+    The kernel then comes to rely on that, and spares its outputs a mask and their clearing.
+    """
+    active, end = graph(), edge + along(axis, count)
+    for name, (block, _) in active.sizes.blocks.items():
+        if 1 < count <= block // 2 and end == Affine.of(active.parameter(name)):
+            active.least_sizes[name] = max(count, active.least_sizes.get(name, 0))
+            return True
+    return False
+
+
+def resized(node: Node, axis: str, size: int) -> Node:
+    """Its first elements along the axis, in a tile of just so many, which may be longer."""
     edges = [substituted(edge, axis, along(axis, size)) for edge in node.edges]
     return with_edges(take(node, axis, graph().coordinates(axis, size)), edges)
 

@@ -77,6 +77,7 @@ class Graph:
         cluster: So many neighbouring tiles of the grid's last axis form a cluster.
         run: With stream-K, what the workgroup has of the grid's last axis.
         wholes: For each axis that a tile or a cluster must cover, the shortest such.
+        least_sizes: The sizes that it takes some whole axes to reach.
         blocks: For each axis, the longest tile that the grid or a loop takes of it.
         positions: Where the grid's and the loops' tiles start, with the axis that each lies inside.
         ends: For each range that its axis may cut, how far from its start that is.
@@ -93,6 +94,7 @@ class Graph:
         self.run: Run | None = None
         self.exchanges: list[Exchange] = []
         self.wholes: dict[str, int] = {}
+        self.least_sizes: dict[str, int] = {}
         self.sweeps: dict[Node, Sweep] = {}
         self.positions: dict[Affine, str] = {}
         self.ends: set[Affine] = set()

@@ -312,12 +312,14 @@ class Call(Node):
 
     Attributes:
         over: The axes along which it combines elements. Its operands then come in one layout.
+        leaves: Its results' layout from theirs, if that is not just theirs cut to size.
         tensors: The function takes a view of each of these after the operands.
     """
 
     function: Callable[..., Any]
     name: str
     over: tuple[str, ...] = ()
+    leaves: Callable[[Layout], Layout] | None = None
     tensors: tuple[Storage, ...] = ()
     is_pure: bool = True
     results: list[Variable] = Factory(list)

@@ -26,7 +26,7 @@ from rocke._trace._elementwise import (
 from rocke._trace._graph import graph
 from rocke._trace._nodes import Affine, Node, Stated
 from rocke._trace._types import DType, Narrow, as_dtype, widened
-from rocke.ir import f32, i1, i8, i32, i64
+from rocke.ir import f32, f64, i1, i8, i32, i64
 from rocke.lang import Value
 from rocke.lang._lifting import Liftable
 from rocke.lang._tracer import fail
@@ -246,7 +246,8 @@ class Tile(Liftable):
     def mean(self, *axes: str | Range) -> Tile:
         """The mean of the elements that exist, as a float of at least 32 bits."""
         count = as_node(collectives.count(node(self), self._axes(axes)), f32)
-        return self.sum(*axes) / Tile(count)
+        could_wrap = (dtype := widened(self.dtype)).kind == "int" and dtype.bits > 8
+        return (self.to(f64).sum(*axes).to(f32) if could_wrap else self.sum(*axes)) / Tile(count)
 
     def max(self, *axes: str | Range) -> Tile:
         """The largest, a float in at least 32 bits. As `maximum`, it passes over NaN."""
@@ -286,15 +287,14 @@ class Tile(Liftable):
         """The `k` largest, in order, and their places in the tile. NaN is largest.
 
         Of equals the first wins. If `k` is a range, such as `whole("k")`, the results lie along it.
+        Those that a row is too short to have do not exist.
         """
         name, own = axis_name(axis), node(self)
         if isinstance(k, Range) and not Affine.of(node(k.start)).multiple and k.size > 1:
             values, places = collectives.top_k(own, name, k.name, k.size, k.node.edges)
             if k.size < values.shape[k.name]:
-                values, places = (
-                    collectives.shortened(x, k.name, k.size) for x in (values, places)
-                )
-        elif isinstance(k, Range) and k.size == 1:
+                values, places = (collectives.resized(x, k.name, k.size) for x in (values, places))
+        elif isinstance(k, Range) and not Affine.of(node(k.start)).multiple:
             place = self.argmax(name)
             best = self.take(name, place) if name in own.shape else self
             return best.to(widened(self.dtype)), place

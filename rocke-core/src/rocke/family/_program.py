@@ -115,6 +115,8 @@ def _size_conditions(plan: Plan, declared: Declarations) -> Iterator[Condition]:
     for axis, block in graph.wholes.items():
         reason = f"{axis} is {{{axis}}} > a tile of {block}; a longer axis needs a loop of tiles()"
         yield Condition(field(axis) <= block, reason)
+    for axis, least in graph.least_sizes.items():
+        yield Condition(field(axis) >= least, f"{axis} is {{{axis}}} < {least}; use a smaller tile")
     for axis, (block, is_full) in graph.sizes.blocks.items():
         yield from [Condition(field(axis) == block, f"{axis} is {{{axis}}}, not {block}")] * is_full
     if graph.run:

@@ -52,10 +52,14 @@ def top_k(tile: Tile, k: int, *, over: str) -> tuple[Tile, Tile]:
     extent = layout.shape[over]
     if not isinstance(k, int) or not 0 < k <= extent or k != span(k):
         fail(f"k must be a power of two of at most {extent}, the extent along {over!r}, not {k!r}")
-    label = _labels(_padded(plain(layout), over), over, k)
-    result = remapped(_padded(layout, over), over, k, lambda at: label(at) % k)
-    values, indices = _first(tile, (), over, k, True, result)
+    values, indices = _first(tile, (), over, k, True, top_k_layout(layout, k, over=over))
     return values, indices
+
+
+def top_k_layout(layout: Layout, k: int, *, over: str) -> Layout:
+    """The layout of `top_k`'s results, for a tile in this one."""
+    label = _labels(_padded(plain(layout), over), over, k)
+    return remapped(_padded(layout, over), over, k, lambda at: label(at) % k)
 
 
 def _first(
