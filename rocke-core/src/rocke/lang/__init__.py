@@ -10,9 +10,7 @@ from rocke.lang._functions import (
     any_lane,
     barrier,
     block_id,
-    ceil_div,
     current_target,
-    divmod_unsigned,
     fma,
     lane_id,
     load,
@@ -59,6 +57,7 @@ from rocke.lang._math import (
     trunc,
 )
 from rocke.lang._narrow import decode, encode
+from rocke.lang._operators import ceil_div, divmod_unsigned
 from rocke.lang._random import philox, random_bits, random_normal, random_uniform
 from rocke.lang._value import Value, compute, const, emit
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from rocke.ir import Pointer, Scalar, Vector, i1, i32
 from rocke.ir._types import element_of, with_element
 from rocke.lang._footprint import Footprint, Origin
-from rocke.lang._lifting import elementwise, of_one_type, with_several_results
+from rocke.lang._lifting import elementwise, of_one_type
 from rocke.lang._tracer import fail, tracer
 from rocke.lang._value import (
     Value,
@@ -18,7 +18,6 @@ from rocke.lang._value import (
     compute,
     const,
     emit,
-    floor_divide,
     require_type,
     traced,
     unify,
@@ -93,19 +92,6 @@ def narrow_finite(a: Value, dtype: Scalar) -> Value:
         return a.to(dtype)
     words = [compute(name, a[at], a[at + 1]) for at in range(0, a.length, 2)]
     return vector(words).bitcast(Vector(dtype, a.length))
-
-
-@of_one_type
-def ceil_div(a: Value, b: Value | int) -> Value:
-    """`a / b` rounded up, for integers of which `b` is positive."""
-    return floor_divide(a + (b - 1), b)
-
-
-@with_several_results
-def divmod_unsigned(a: Value, b: Value | int) -> tuple[Value, Value]:
-    """`divmod` for an `a` that is not negative and a positive `b`, which is cheaper."""
-    quotient = arithmetic("udiv", None, a, b)
-    return quotient, a - quotient * b
 
 
 def vector(items: Sequence[Value]) -> Value:

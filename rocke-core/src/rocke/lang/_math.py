@@ -17,7 +17,7 @@ from rocke.ir import Vector, f32, f64
 from rocke.lang._functions import fma, maximum, minimum, vector, where
 from rocke.lang._lifting import Elementwise, elementwise, of_one_type
 from rocke.lang._tracer import fail
-from rocke.lang._value import Value, compute, const, traced, unify
+from rocke.lang._value import Value, compute, traced, unify
 
 LOG2_E = math.log2(math.e)
 
@@ -242,51 +242,3 @@ def clamp(a: Value | float, low: Value | float, high: Value | float) -> Value:
         return minimum(maximum(x, low), high)
     x = where(x < low, low, x)
     return where(x > high, high, x)
-
-
-def float_divmod(a: Value, b: Value | float) -> tuple[Value, Value]:
-    """Python's `//` and `%`. They are exact while the quotient is below 2**24, or 2**53 in f64."""
-    x, y = (widened(each, "//", takes_f64=True) for each in unify(a, b))
-    quotient = floor(x / y)
-    rest = where(quotient == 0, x, fma(-quotient, y, x))
-    is_over = (rest < 0) & (y > 0) | (rest > 0) & (y < 0)  # The division rounded up to an integer.
-    quotient, rest = where(is_over, quotient - 1, quotient), where(is_over, rest + y, rest)
-    return quotient.to(a.dtype), copysign(rest, y).to(a.dtype)
-
-
-def power(base: Value | float, exponent: Value | float) -> Value:
-    """Python's `**`: by multiplying for a whole constant exponent, and else by exp2 and log2."""
-    if isinstance(base, Value) and not isinstance(exponent, Value):
-        if float(exponent).is_integer():
-            return _whole_power(base, int(exponent))
-        if abs(exponent) == 0.5:
-            return sqrt(base, precise=False) if exponent > 0 else rsqrt(base)
-    like = base if isinstance(base, Value) else traced(exponent, "an exponent")
-    if like.dtype.kind == "int":
-        fail("an integer's exponent must be a whole constant; use 1 << n, or convert with .to(f32)")
-    if isinstance(base, Value) and isinstance(exponent, Value):
-        base, exponent = unify(base, exponent)
-    x, y = (
-        widened(each, "**") if isinstance(each, Value) else float(each) for each in (base, exponent)
-    )
-    if not isinstance(x, Value) and 0 < x < math.inf and x != 1:
-        return exp2(y * math.log2(x)).to(like.dtype)
-    if not isinstance(y, Value) and math.isfinite(y):
-        return exp2(log2(x, precise=False) * y).to(like.dtype)
-    x, y = unify(x, y)
-    size = where((y == 0) | (abs(x) == 1), 1, exp2(log2(abs(x), precise=False) * y))
-    is_whole = floor(y) == y
-    signed = where(is_whole & (floor(y * 0.5) != y * 0.5), copysign(size, x), size)
-    return where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed).to(like.dtype)
-
-
-def _whole_power(base: Value, exponent: int) -> Value:
-    is_float = base.dtype.kind == "float"
-    if exponent < 0 and not is_float:
-        fail(f"an integer has no power {exponent}; convert it with .to(f32)")
-    result = x = widened(base, "**", takes_f64=True) if is_float else base
-    for bit in f"{abs(exponent):b}"[1:]:
-        result = result * result * x if bit == "1" else result * result
-    if exponent == 0:
-        return const(1, base.type)
-    return (result if exponent > 0 else 1 / result).to(base.dtype)

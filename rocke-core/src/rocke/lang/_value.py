@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import numbers
 import operator
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -181,50 +183,6 @@ def _operators(for_ints: str | None, for_floats: str | None = None) -> tuple[_Op
     return forward, reflected
 
 
-def _shifts(name: str) -> tuple[_Operator, _Operator]:
-    """A negative or large count shifts out every bit, as in NumPy. LLVM would give poison."""
-
-    def shift(a: Value | float, count: Value | float) -> Value:
-        if not isinstance(count, (Value, _NUMBER)):
-            return NotImplemented
-        a, count = unify(a, count)
-        most = a.dtype.bits - 1
-        if a.dtype.kind == "float" or 0 <= tracer().constants.get(count.ssa, -1) <= most:
-            return arithmetic(name, None, a, count)
-        near = arithmetic(name, None, a, count & most)
-        far = shift(shift(a, most), 1)
-        return compute("select", count & most == count, near, far)
-
-    return shift, lambda count, a: shift(a, count)
-
-
-def floor_divide(a: Value, divisor: Value | float) -> Value:
-    """Rounds down. It is undefined for a divisor of 0, and for the least integer over -1."""
-    if isinstance(divisor, int) and divisor > 0 and divisor.bit_count() == 1:
-        return a >> divisor.bit_length() - 1
-    quotient = arithmetic("truncdiv", None, a, divisor)
-    if a.dtype.is_unsigned:
-        return quotient
-    remainder = a - quotient * divisor
-    return quotient - ((remainder != 0) & ((remainder ^ divisor) < 0)).to(a.dtype)
-
-
-def _quotient(a: Value, divisor: Value | float) -> tuple[Value, Value | float]:
-    """Gives the divisor too, in which 0 counts as 1. Or a compiler could drop a later check."""
-    known = tracer().constants.get(divisor.ssa) if isinstance(divisor, Value) else divisor
-    if not isinstance(divisor, Value) and divisor == 0:
-        fail("division by zero")
-    if known not in (None, 0, -1):
-        return floor_divide(a, divisor), divisor
-    a, divisor = unify(a, divisor)
-    divisor += (divisor == 0).to(a.dtype)
-    if a.dtype.is_unsigned:
-        return floor_divide(a, divisor), divisor
-    negates = divisor == -1
-    quotient = floor_divide(a, compute("select", negates, const(1, a.type), divisor))
-    return compute("select", negates, -quotient, quotient), divisor
-
-
 def _byte_count(count: Value | float) -> Value:
     if not isinstance(count, Value):
         return const(count, i32 if abs(count) < 2**31 else i64)
@@ -247,9 +205,22 @@ def _comparison(for_ints: str, for_floats: str) -> Any:
     return compare
 
 
-def _math() -> Any:
-    """The operators that are more than a few ops lie in a module that imports this one."""
-    return importlib.import_module("rocke.lang._math")
+@functools.cache
+def _composite_module() -> ModuleType:
+    """It imports this one, and so is loaded at its first use."""
+    return importlib.import_module("rocke.lang._operators")
+
+
+def _composite(name: str) -> tuple[_Operator, _Operator]:
+    """The operator of that name in `_operators`, and its reflection."""
+
+    def apply(a: Value | float, b: Value | float) -> Value:
+        if not isinstance(a, (Value, _NUMBER)) or not isinstance(b, (Value, _NUMBER)):
+            return NotImplemented
+        result: Value = getattr(_composite_module(), name)(a, b)
+        return result
+
+    return apply, lambda b, a: apply(a, b)
 
 
 class Value:
@@ -321,8 +292,11 @@ class Value:
     __and__, __rand__ = _operators("and")
     __or__, __ror__ = _operators("or")
     __xor__, __rxor__ = _operators("xor")
-    __lshift__, __rlshift__ = _shifts("shl")
-    __rshift__, __rrshift__ = _shifts("ashr")
+    __lshift__, __rlshift__ = _composite("shift_left")
+    __rshift__, __rrshift__ = _composite("shift_right")
+    __floordiv__, __rfloordiv__ = _composite("floor_divide")
+    __mod__, __rmod__ = _composite("modulo")
+    __pow__, __rpow__ = _composite("power")
     __lt__: _Operator = _comparison("slt", "olt")
     __le__: _Operator = _comparison("sle", "ole")
     __gt__: _Operator = _comparison("sgt", "ogt")
@@ -342,35 +316,6 @@ class Value:
 
     def __invert__(self) -> Value:
         return self ^ -1
-
-    def __floordiv__(self, divisor: Value | float) -> Value:
-        if not isinstance(divisor, (Value, _NUMBER)):
-            return NotImplemented
-        if self.dtype.kind == "float":
-            return _math().float_divmod(self, divisor)[0]  # type: ignore[no-any-return]
-        return _quotient(self, divisor)[0]
-
-    def __mod__(self, divisor: Value | float) -> Value:
-        if not isinstance(divisor, (Value, _NUMBER)):
-            return NotImplemented
-        if self.dtype.kind == "float":
-            return _math().float_divmod(self, divisor)[1]  # type: ignore[no-any-return]
-        quotient, divisor = _quotient(self, divisor)
-        return self - quotient * divisor
-
-    def __rfloordiv__(self, dividend: float) -> Value:
-        return unify(dividend, self)[0] // self
-
-    def __rmod__(self, dividend: float) -> Value:
-        return unify(dividend, self)[0] % self
-
-    def __pow__(self, exponent: Value | float) -> Value:
-        if not isinstance(exponent, (Value, _NUMBER)):
-            return NotImplemented
-        return _math().power(self, exponent)  # type: ignore[no-any-return]
-
-    def __rpow__(self, base: float) -> Value:
-        return _math().power(base, self)  # type: ignore[no-any-return]
 
     def to(self, dtype: Scalar) -> Value:
         """Converts it. Floats round to nearest even, integers wrap round, and True is 1.
