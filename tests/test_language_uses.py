@@ -8,16 +8,21 @@ import rocke
 from rocke.dsl import (
     In,
     Out,
+    ceil_div,
+    clamp,
     dot,
     f16,
     f32,
     fp4,
+    full,
     grid,
     i4,
     i32,
     i64,
     size,
     tiles,
+    u8,
+    where,
     whole,
     zeros,
 )
@@ -128,6 +133,62 @@ def test_check_lets_an_integer_be_either_neighbour_of_a_tie_and_nothing_else():
             rounded.check(lambda: np.array(wrong), x, archs="gfx950")  # noqa: B023
 
 
+def test_a_hash_of_an_index_wraps_round_and_numbers_keep_their_values(call):
+    @rocke.kernel
+    def mixed(x: In["n", f16], b: In["n", u8], y: Out["row n", f32], most: int, row=9):
+        n = grid(n=ceil_div(128, 2))
+        hashed = n * 1103515245 + 12345
+        y[0, n], y[1, n] = hashed % 1000, (hashed >> 16) // size("n")
+        y[2, n] = x.at[hashed].load(fill=5)
+        y[3, n], y[4, n] = x[n] / (size("n") << 12), x[n] * 2**17 * 2**-26
+        y[5, n] = b.at[n + 1].load(fill=-1) + b[n].filled(0.5).sum()
+        y[6, n] = (n + 2**30).mean() / 2**30
+        y[7, n] = where(b[n], *divmod(-n, 7))
+        steps = 0
+        for _ in range(0, most, 2**29):
+            steps += 1
+        y[8, n] = steps
+
+    n = np.arange(37, dtype=np.int32)
+    x, b = integers((37,), np.float16, -1, 1) / 4, integers((37,), np.uint8, 0, 2)
+    hashed, wide = n * 1103515245 + 12345, x.astype(np.float32)
+    wanted = [
+        *(hashed % 1000, (hashed >> 16) // 37, 5),
+        *(np.float16(wide / (37 << 12)), wide * 2**-9),
+        np.append(b[1:].astype(int), -1) + int(b.sum()) + 27 / 2,
+        *(1, np.where(b, *divmod(-n, 7)), 4),
+    ]
+    np.testing.assert_allclose(
+        call(mixed, x, b, most=2**31 - 1), np.broadcast_arrays(*wanted), 1e-6
+    )
+
+
+def test_two_tiles_of_one_axis_meet_once_one_is_renamed(call):
+    @rocke.kernel
+    def lower_gram(x: In["t d", f16], y: Out["t", f32]):
+        m, d = grid(t=16), whole("d")
+        for step in tiles(t=16):
+            n = step.rename(t="s")
+            y[m] += where(n <= m, dot(x[m, d], x[n, d], over=d), 0).sum(n)
+
+    x = integers((21, 16), np.float16)
+    equal(call(lower_gram, x), np.tril(np.float32(x) @ x.T).sum(1))
+
+
+@pytest.mark.parametrize(
+    "meet", [lambda x, m, n: n <= m, lambda x, m, n: dot(x[m, :] * 2, x[n, :], over="d")]
+)
+def test_two_tiles_of_one_axis_are_not_paired_off_by_its_name(meet):
+    @rocke.kernel
+    def attention(x: In["t d", f16], y: Out["t", f32]):
+        m = grid(t=16)
+        for n in tiles(t=16):
+            y[m] += meet(x, m, n)
+
+    with pytest.raises(rocke.IRError, match=r"two different tiles of 't'.*rename\(t='j'\)"):
+        attention.plan(np.ones((21, 16), np.float16), arch="gfx950")
+
+
 def test_an_error_in_a_variant_that_is_not_called_harms_no_other():
     @rocke.kernel
     def copy(x: In["n", f32], y: Out["n", f32], backward=False):
@@ -143,7 +204,17 @@ def test_an_error_in_a_variant_that_is_not_called_harms_no_other():
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
-        (lambda x, s, m, n: x[m, n].T, AttributeError, "no attribute 'T'"),
+        (lambda x, s, m, n: x[m, n].T, AttributeError, "no attribute 'T'; its axes match by name"),
+        (lambda x, s, m, n: x[m, n].exp(), rocke.IRError, r"a function, as in exp\(x\)"),
+        (lambda x, s, m, n: x[m, n].atomic_add(1), rocke.IRError, r"y.at\[m, n\].atomic_add"),
+        (lambda x, s, m, n: x.stride(0), rocke.IRError, "it has no pointer or strides"),
+        (lambda x, s, m, n: x == 0, rocke.IRError, "x is a tensor in memory"),
+        (lambda x, s, m, n: x[m, -8:-2], rocke.IRError, r"use size\('n'\) - 8"),
+        (lambda x, s, m, n: x[m, n].take(n, -1), rocke.IRError, "it cannot be -1"),
+        (lambda x, s, m, n: m.start in {0, 4}, rocke.IRError, "no set or dict can look it up"),
+        (lambda x, s, m, n: full(m, n, 1.0), rocke.IRError, r"full\(1.0, m, n\); not 1.0"),
+        (lambda x, s, m, n: clamp(x[m, n], 0, None), rocke.IRError, "of type f32$"),
+        (lambda x, s, m, n: reversed(tiles(n=4)), rocke.IRError, "a plain `for`"),
         (lambda x, s, m, n: zeros((4, 16)), rocke.IRError, r"as in zeros\(m, d=64, dtype=f32\)"),
         (lambda x, s, m, n: zeros(m, n, f32), rocke.IRError, "a type by name"),
         (lambda x, s, m, n: dot(x[m, n], x[m, n], zeros(m)), rocke.IRError, "no accumulator"),

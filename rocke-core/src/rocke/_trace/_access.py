@@ -9,8 +9,9 @@ from typing import Any
 
 from rocke._trace._elementwise import both, inside, joint_edges, joint_shape, node_of
 from rocke._trace._graph import graph
-from rocke._trace._nodes import Affine, Coordinates, Map, Node, Storage
+from rocke._trace._nodes import Affine, Coordinates, Load, Map, Node, Storage
 from rocke.ir import i1
+from rocke.lang._tracer import fail
 from rocke.layout import span
 
 
@@ -41,6 +42,32 @@ def _conjuncts(mask: Node) -> Iterator[Node]:
 def own_edge(axis: str, index: Node) -> Affine:
     """The edge that the size of a tensor's axis puts on its index."""
     return Affine.of(graph().parameter(axis)) - Affine.of(index)
+
+
+def _positions(tile: Node, axis: str) -> set[Affine]:
+    """The starts of the grid's and the loops' tiles along that axis, which it was computed from."""
+    starts, seen, left = set[Affine](), {tile}, [tile]
+    while left:
+        node = left.pop()
+        if isinstance(node, Load):
+            starts |= {Affine.of(node.starts[x]) for x, own in node.ranges.items() if own == axis}
+        elif range_axis(node) == axis:
+            starts.add(Affine.of(node).scalar)
+        elif isinstance(node, Map):
+            left += (fresh := {x for x in node.operands if axis in x.shape} - seen)
+            seen |= fresh
+    return starts & graph().positions.keys()
+
+
+def require_distinct_names(a: Node, b: Node, over: str | None = None) -> None:
+    """Fails if two tiles of one axis, such as queries and keys, would be paired off by its name."""
+    for axis in (x for x in a.shape if x in b.shape and x != over):
+        first, second = _positions(a, axis), _positions(b, axis)
+        if first and second and not first & second:
+            fail(
+                f"these are two different tiles of {axis!r}, and would be matched element by "
+                f"element; to meet every pair, rename one's range, as in j = j.rename({axis}='j')"
+            )
 
 
 def access_fields(

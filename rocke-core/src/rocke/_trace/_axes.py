@@ -17,6 +17,7 @@ from rocke._trace._elementwise import (
     convert,
     copy_of,
     floor_divide,
+    is_never_negative,
     maximum,
     minimum,
     multiply,
@@ -192,13 +193,18 @@ class Steps:
 
     def __iter__(self) -> Iterator[Range]:
         fail(
-            "only a `for` statement can walk this, in a function that has @rocke.kernel or "
-            "@inline, and whose source is in a file or a notebook's cell"
+            "a loop on the GPU is a plain `for` statement, in a function that has @rocke.kernel or "
+            "@inline; no comprehension, enumerate(), zip() or reversed() can walk it"
         )
 
+    __reversed__ = __iter__
 
-def _count(start: Node, stop: Node, step: Node | int) -> Node:
+
+def _count(start: Node, stop: Node, step: Node | int, *, may_be_huge: bool = True) -> Node:
+    """How many steps there are. Rounding a length up may overflow, unless it is of an axis."""
     length = maximum(node_of(Affine.of(stop) - Affine.of(start)), 0)
+    if may_be_huge:
+        return convert(add(floor_divide(add(length, -1), step), 1), i32)
     return convert(floor_divide(add(length, node_of(Affine.of(step) - 1)), step), i32)
 
 
@@ -240,7 +246,8 @@ def tiles(
         first = first if isinstance(start, int) and start >= 0 else maximum(first, 0)
         ends.insert(0, _extent(name))
     last = ends[0] if len(ends) == 1 else minimum(ends[0], maximum(ends[1], 0))
-    count, is_from_zero = _count(first, last, step), not Affine.of(first).multiple
+    count = _count(first, last, step, may_be_huge=is_free)
+    is_from_zero = not Affine.of(first).multiple
 
     def item(counter: Counter) -> Range:
         turn: Node = counter
@@ -251,6 +258,8 @@ def tiles(
         indices = Range(name, step, position, _cutting(ends, first, step))
         if not is_free:
             active.positions[Affine.of(position)] = name
+        elif is_never_negative(Affine.of(first)):
+            active.positions[Affine.of(position)] = None
         if is_from_zero and stop is None:
             active.sweeps[indices.node] = Sweep(name, counter)
         return indices

@@ -14,12 +14,13 @@ from typing import Any
 
 from rocke._errors import SpecError
 from rocke._trace import _debug, _nodes
+from rocke._trace._advice import Missing
 from rocke._trace._axes import Steps, traced_range
 from rocke._trace._collectives import Kind
 from rocke._trace._elementwise import convert, inside, node_of, select
 from rocke._trace._graph import graph
 from rocke._trace._nodes import Affine, Counter, Node, Variable
-from rocke._trace._tile import Missing, Tile
+from rocke._trace._tile import Tile
 from rocke._trace._variables import Path, Snapshot, assign, fitted, is_same, joint_kind
 from rocke.ir import i1, i32, i64
 from rocke.lang import maximum, minimum, where

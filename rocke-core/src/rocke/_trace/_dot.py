@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from rocke._dtypes import dtype_name
+from rocke._trace._access import require_distinct_names
 from rocke._trace._collectives import edges_without, filled, for_sums
 from rocke._trace._elementwise import (
     convert,
@@ -59,6 +60,8 @@ def dot(
     if isinstance(over, Tile) and not isinstance(over, Range):
         fail("dot takes no accumulator; write `acc += dot(a, b)`, which costs no addition")
     shared = [axis for axis in first.shape if axis in second.shape]
+    if len(shared) > 1:
+        require_distinct_names(first, second, None if over is None else axis_name(over))
     if over is None and len(shared) != 1:
         fail(f"the operands share the axes {shared}; name the one to sum along, as in over='k'")
     axis = shared[0] if over is None else axis_name(over)

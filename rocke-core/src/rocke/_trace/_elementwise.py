@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from attrs import evolve
 from rocke import lang
 from rocke._errors import IRError
 from rocke._trace._graph import graph
-from rocke._trace._nodes import Affine, Map, Node, Shape, Unpack
+from rocke._trace._nodes import Affine, Coordinates, Map, Node, Shape, Unpack
 from rocke._trace._types import (
     DType,
     Narrow,
@@ -41,6 +42,9 @@ def rehearsal(target: Target | None, threads: int = 64) -> Iterator[Callable[[DT
     active, numbers = ACTIVE.set(tracer), NUMBERS_AS.set(None)
     try:
         yield lambda dtype: lang.const(0, Vector(held_as(dtype), 2))
+    except IRError as error:  # The author knows the elements' types, and not these vectors'.
+        error.args = (re.sub(r"(?<= )((?:[iuf]|bf)\d+)x2\b", r"\1", str(error)),)
+        raise
     finally:
         ACTIVE.reset(active)
         NUMBERS_AS.reset(numbers)
@@ -144,10 +148,13 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], alike: slice = 
     Where it is not defined for truth values they become integers, and where not for those, floats.
     """
     given = [convert(x, widened(x.dtype)) if isinstance(x, Node) else x for x in operands]
-    common = _promote(given, alike)
-    if common == bf16 and alike == _ALL:  # Some compilers get its constants wrong.
-        result = apply(function, [as_node(x, f32) if isinstance(x, Node) else x for x in given])
-        return convert(result, bf16) if result.dtype == f32 else result
+    if function is _where and isinstance(given[0], Node):
+        given[0] = convert(given[0], i1)
+    exact, common = given[:], _promote(given, alike)
+    # Some compilers get bf16's constants wrong.
+    if alike == _ALL and (common == bf16 or (common == f16 and any(map(_may_exceed_f16, exact)))):
+        result = apply(function, [as_node(x, f32) if isinstance(x, Node) else x for x in exact])
+        return convert(result, common) if result.dtype == f32 else result
     if not any(isinstance(x, Node) for x in given):
         given = [as_node(x) if isinstance(x, int | float) else x for x in given]
     try:
@@ -157,6 +164,15 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], alike: slice = 
             with contextlib.suppress(IRError):
                 return _applied(function, [_at_least(x, wider) for x in given])
         raise
+
+
+def _may_exceed_f16(operand: Any) -> bool:
+    """Whether it is a number or an integer scalar that f16 could turn into infinity or zero."""
+    if isinstance(operand, Node):
+        dtype = widened(operand.dtype)
+        return not operand.shape and dtype.kind == "int" and dtype.bits > 8
+    size = abs(operand) if isinstance(operand, int | float) else 0
+    return 0 < size < 2**-14 or 65504 < size < math.inf
 
 
 def _promote(operands: list[Any], alike: slice) -> Scalar:
@@ -181,7 +197,7 @@ def _applied(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     name = getattr(getattr(function, "func", function), "__name__", "map")
     name = name if function is getattr(operator, name, None) else f"{name}()"
     if name in ("floordiv", "mod") and widened(nodes[0].dtype).kind == "int":
-        function = functools.partial(_divide, function, all(map(_is_natural, operands)))
+        function = _division(function, *operands)
 
     def bound(*values: Value) -> Any:
         rest = iter(values)
@@ -207,25 +223,45 @@ _FUSED = ("add", "sub", "mul")
 """On fp32 these keep their numbers as operands, so that they can become a fused multiply-add."""
 
 
-def _is_natural(operand: Operand) -> bool:
-    if isinstance(operand, Node):
-        return operand.dtype in (i32, i64) and Affine.of(operand).is_natural
-    return operand >= 0
+def is_never_negative(form: Affine) -> bool:
+    """Whether it is natural with no overflow assumed, which a hash of an index is not."""
+    if not form.is_natural or any(term.may_wrap for term, _ in form.terms):
+        return False
+    if [times for _, times in form.terms] == [1] and not form.constant:
+        return True
+    start = Affine() if form.scalar in graph().positions else form.scalar
+    reach = start - ((form - form.scalar) * -1).least
+    is_a_range = all(isinstance(term, Coordinates) for term in form.tiles)
+    return is_a_range and not reach.terms and reach.constant < 2**29
 
 
-def _divide(function: Callable[..., Any], are_natural: bool, a: Any, b: Any) -> Any:
-    """Natural numbers divide more cheaply. A divisor of 0 counts as 1, as it does for the rest."""
-    if not are_natural or (isinstance(b, int) and b.bit_count() <= 1):
-        return function(a, b)
+def _division(function: Callable[..., Any], *operands: Operand) -> Callable[..., Any]:
+    """`//` or `%` for those integers. It is cheaper where they cannot be negative."""
+    if any(x.dtype not in (i32, i64) if isinstance(x, Node) else x < 0 for x in operands):
+        return function
+    a, b = (Affine.of(x if isinstance(x, Node) else int(x)) for x in operands)
+    if not b.is_natural or (not b.terms and b.constant.bit_count() <= 1):
+        return function
+    is_signed = isinstance(operands[0], Node) and not is_never_negative(a)
+    return functools.partial(_divide, function, is_signed)
+
+
+def _divide(function: Callable[..., Any], may_be_negative: bool, a: Any, b: Any) -> Any:
+    """By a natural number. A divisor of 0 counts as 1, as it does for the rest."""
     if isinstance(b, Value):
         b = b + (b == 0).to(b.dtype)
-    return lang.divmod_unsigned(a, b)[function is operator.mod]
+    if not may_be_negative:
+        return lang.divmod_unsigned(a, b)[function is operator.mod]
+    sign = a >> a.dtype.bits - 1
+    quotient = lang.divmod_unsigned(a ^ sign, b)[0] ^ sign  # a // b is ~(~a // b).
+    return a - quotient * b if function is operator.mod else quotient
 
 
 def _describe(node: Node, function: Callable[..., Any], forms: Sequence[Affine]) -> None:
     """Notes what follows from a function of signed integers."""
     a, b = forms[0], forms[-1]
-    are_natural = [form.is_natural for form in forms]
+    if isinstance(function, functools.partial) and function.func is _divide:
+        function = function.args[0]
     if function in (operator.lt, operator.le):
         node.positive = b - a + (function is operator.le)
     elif function in (operator.gt, operator.ge):
@@ -237,20 +273,23 @@ def _describe(node: Node, function: Callable[..., Any], forms: Sequence[Affine])
     elif function is operator.mul and not (a.terms and b.terms):
         node.affine = b * a.constant if b.terms else a * b.constant
     elif function is operator.mul:
-        node.multiple, node.is_natural = a.multiple * b.multiple, all(are_natural)
-    elif function in _EXTREMES:
-        node.multiple = math.gcd(a.multiple, b.multiple)
-        node.is_natural = _EXTREMES[function](are_natural)
-    elif function is operator.and_:
-        node.is_natural = any(are_natural)
-    elif function is operator.rshift or getattr(function, "func", None) is _divide:
-        node.is_natural = all(are_natural)
+        node.multiple = a.multiple * b.multiple
+        node.is_natural, node.may_wrap = a.is_natural and b.is_natural, True
+    elif rule := _NATURAL_IF.get(function):
+        node.multiple = math.gcd(a.multiple, b.multiple) if function in (_minimum, _maximum) else 1
+        node.is_natural = rule([form.is_natural for form in forms])
+        node.may_wrap = not rule(list(map(is_never_negative, forms)))
 
 
 _minimum, _maximum, _where = (
     vars(function)["__wrapped__"] for function in (lang.minimum, lang.maximum, lang.where)
 )
-_EXTREMES = {_minimum: all, _maximum: any}
+_NATURAL_IF: dict[Callable[..., Any], Callable[[list[bool]], bool]] = {
+    **dict.fromkeys((_minimum, operator.rshift, operator.floordiv), all),
+    **dict.fromkeys((_maximum, operator.and_), any),
+    operator.mod: operator.itemgetter(1),
+}
+"""From which operands are natural, whether the result is."""
 
 
 def _binary(function: Callable[..., Any]) -> Callable[[Operand, Operand], Node]:
@@ -273,6 +312,17 @@ def select(condition: Node, a: Operand, b: Operand) -> Node:
         return mapped("where", _where, dtype, condition, as_node(a, dtype), as_node(b, dtype))
     result: Node = apply(_where, (condition, a, b), slice(1, 3))
     return result
+
+
+def filling(exists: Node | None, tile: Node, value: Operand) -> Node:
+    """`value` where `exists` is false. Integers are promoted to hold it; floats keep their type."""
+    if widened(tile.dtype).kind == "float":
+        value = as_node(value, tile.dtype)
+    elif isinstance(value, Node):
+        tile = convert(tile, promoted([tile.dtype, value.dtype]))
+    else:
+        tile = convert(tile, promoted([tile.dtype], [value]))
+    return select(exists, tile, value) if exists else tile
 
 
 def node_of(form: Affine) -> Node:

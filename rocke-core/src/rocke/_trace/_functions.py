@@ -25,10 +25,10 @@ from rocke.lang._tracer import fail
 def full(value: Tile | float, *like: Tile, dtype: object = None, **axes: int) -> Tile:
     """That value, over the axes of some ranges or other tiles, and over any axes given by size."""
     for each in like:
-        if isinstance(each, tuple | list | int | DType):
+        if isinstance(each, tuple | list | str | int | float | DType):
             fail(
                 "a new tile takes ranges, sizes by name and a type by name, as in "
-                f"zeros(m, d=64, dtype=f32); not {each!r:.40}"
+                f"zeros(m, d=64, dtype=f32) or full(1.0, m, n); not {each!r:.40}"
             )
     nodes = [node(each) for each in (*like, *(arange(**{x: size}) for x, size in axes.items()))]
     own = as_node(operand(value), None if dtype is None else as_dtype(dtype))

@@ -79,7 +79,8 @@ class Graph:
         wholes: For each axis that a tile or a cluster must cover, the shortest such.
         least_sizes: The sizes that it takes some whole axes to reach.
         blocks: For each axis, the longest tile that the grid or a loop takes of it.
-        positions: Where the grid's and the loops' tiles start, with the axis that each lies inside.
+        positions: Where the grid's and the loops' tiles start, if that cannot be negative. Each
+            has the axis that it lies inside, if there is one.
         ends: For each range that its axis may cut, how far from its start that is.
         scalar_axes: The integer parameters that it uses as the sizes of axes which no tensor has.
     """
@@ -96,7 +97,7 @@ class Graph:
         self.wholes: dict[str, int] = {}
         self.least_sizes: dict[str, int] = {}
         self.sweeps: dict[Node, Sweep] = {}
-        self.positions: dict[Affine, str] = {}
+        self.positions: dict[Affine, str | None] = {}
         self.ends: set[Affine] = set()
         self.blocks: dict[str, int] = {}
         self.unit_axes: set[str] = set()

@@ -112,6 +112,7 @@ class Node:
             `Coordinates`, with negative factors. The others hold any value, and count for nothing.
         block: Where it was made. None means that it can be had anywhere.
         affine, multiple, is_natural: What is known of an integer.
+        may_wrap: It is natural only if nothing overflowed on the way.
         positive: A comparison holds where this is positive.
     """
 
@@ -125,6 +126,7 @@ class Node:
     affine: Affine | None = None
     multiple: int = 1
     is_natural: bool = False
+    may_wrap: bool = False
     positive: Affine | None = None
 
     @property

@@ -17,7 +17,8 @@ from rocke.layout import Layout, Point
 def require_axis(node: Node, axis: str) -> int:
     """Its extent along that axis."""
     if axis not in node.shape:
-        fail(f"the tile has no axis {axis!r}; {choices(axis, node.shape)}")
+        unit = "a range of size 1 is a scalar, so take 2 or more; or " * (axis in graph().unit_axes)
+        fail(f"the tile has no axis {axis!r}; {unit}{choices(axis, node.shape)}")
     return node.shape[axis]
 
 
@@ -87,6 +88,10 @@ def _relabelled(
 
 
 def rename(node: Node, names: Mapping[str, str]) -> Node:
+    units = {old for old in names if old in graph().unit_axes and old not in node.shape}
+    graph().unit_axes.update(names[old] for old in units)
+    if not (names := {old: new for old, new in names.items() if old not in units}):
+        return node
     sizes = {old: require_axis(node, old) for old in names}
     shape = {names.get(axis, axis): size for axis, size in node.shape.items()}
     if len(shape) < len(node.shape):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
+import numbers
 from typing import Any, NoReturn
 
 from attrs import frozen
 
 from rocke._trace._access import access_fields, own_edge, range_axis
+from rocke._trace._advice import Advising
 from rocke._trace._axes import Span, whole
 from rocke._trace._collectives import filled, take
 from rocke._trace._elementwise import (
@@ -16,8 +19,10 @@ from rocke._trace._elementwise import (
     both,
     broadcast,
     convert,
+    filling,
     floor_divide,
     inside,
+    is_never_negative,
     joint_edges,
     joint_shape,
     less,
@@ -44,13 +49,14 @@ def _is_packed(dtype: DType) -> bool:
     return isinstance(dtype, Narrow) and dtype.per_byte > 1
 
 
-class Tensor:
+class Tensor(Advising):
     """A tensor in global memory. `x[m, n]` loads a tile, and `y[m, n] = tile` stores one.
 
     There is an index for each axis, in the declared order. It is a `Range`, an integer, a slice of
     known length, `:` for the whole axis, or any tile of integers, which gathers or scatters. The
     tile has the axes of the indices. Outside the tensor, loads give 0 and stores do nothing; a
     negative index is outside too. `x.at[m, n]` has the other ways to use those elements.
+    A slice keeps its length, so past the axis's end it has zeros, where a `Range` has no elements.
 
     An axis that is declared as `k/128` is indexed as `k` is, and each element stands for 128.
     """
@@ -80,12 +86,22 @@ class Tensor:
         fail(f"{name} is a tensor in memory; index it for a tile, as in {name}[m, n]")
 
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __iter__ = __neg__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __gt__ = _refuse
-    to = sum = mean = max = min = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __abs__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
-    @property
-    def shape(self) -> NoReturn:
-        fail(f"a tensor's sizes go by the names of its axes, {self.storage.axes}; use size(name)")
+    def __eq__(self, other: object) -> bool:
+        return self._refuse() if isinstance(other, Tile | int | float) else self is other
+
+    __hash__ = object.__hash__
+
+    def _remedy(self, name: str) -> str:
+        if name in ("shape", "size", "numel", "ndim"):
+            return "its sizes go by the names of its axes, so use size(name)"
+        if name in ("stride", "strides", "data_ptr"):
+            return "it has no pointer or strides, so index it, as in x[m, n]"
+        if hasattr(Elements, name):
+            return f"name the elements first, as in x.at[m, n].{name}(...)"
+        return "it is in memory, so index it for a tile, as in x[m, n]"
 
 
 @frozen
@@ -105,15 +121,20 @@ class _Indexer:
             fail(f"{tensor.name} has the axes {axes}, but is indexed by {names}; keep its order")
         return Elements(tensor, tuple(map(self._index, axes, items)))
 
+    def __setitem__(self, *_: object) -> NoReturn:
+        name = self.tensor.name
+        fail(f"store by {name}[m, n] = tile, or by {name}.at[m, n].store(tile, mask=...)")
+
     def _index(self, axis: str, item: Any) -> Node:
         what = f"{self.tensor.name}'s index along {axis!r}"
         if isinstance(item, Span):
             fail(
                 f"{what} is a run of stream-K, of no fixed length; loop from its start to its stop"
             )
+        for given in (item.start, item.stop) if isinstance(item, slice) else (item,):
+            if isinstance(given, numbers.Integral) and (place := int(given)) < 0:
+                fail(f"{what} has {place}; to count from the end, use size({axis!r}) - {-place}")
         if not isinstance(item, slice):
-            if isinstance(item, int) and item < 0:
-                fail(f"{what} is {item}; to count from the end, use size({axis!r}) - {-item}")
             return integer(item, what)
         if item.start is item.stop is item.step is None:
             return node(whole(axis))
@@ -121,12 +142,15 @@ class _Indexer:
         stop = start if item.stop is None else scalar(item.stop, what)
         length = Affine.of(stop) - Affine.of(start)
         if item.step is not None or length.terms or length.constant < 1:
-            fail(f"{what} is a slice with a step, or with no constant length; use a range")
+            fail(
+                f"{what} is a slice with a step, or with no constant length; compute the indices "
+                "from a range, as in 2 * n + 1 or n.before(stop)"
+            )
         return Range(axis, length.constant, start).node
 
 
 @frozen(eq=False)
-class Elements:
+class Elements(Advising):
     """Some elements of a tensor, as `x.at[m, n]` names them.
 
     Where a `mask` is false, an element is left alone. So it is where the value does not
@@ -138,17 +162,20 @@ class Elements:
     _indices: tuple[Node, ...]
 
     def load(self, *, fill: Tile | float = 0, mask: Tile | None = None) -> Tile:
-        """The tile, with `fill` for what is masked or lies outside the tensor."""
+        """The tile, with `fill` for what is masked or lies outside the tensor.
+
+        Integers are promoted if their type cannot hold the `fill`.
+        """
         tensor, chosen = self._tensor, self._mask(mask)
         if tensor.groups:
             result = self._load_groups()
             result = select(chosen, result, graph().constant(0, result.dtype)) if chosen else result
         else:
             result = graph().add(Load(dtype=tensor.dtype, **self._fields(chosen)))
-        if isinstance(fill, Tile) or fill != 0:
+        filler = operand(fill, "the fill")
+        if isinstance(filler, Node) or filler != 0 or math.copysign(1, filler) < 0:
             tests = [*self._bounds(), *filter(None, [chosen, inside(result.edges)])]
-            filler = as_node(operand(fill, "the fill"), result.dtype)
-            result = select(functools.reduce(both, tests), result, filler) if tests else result
+            result = filling(functools.reduce(both, tests) if tests else None, result, filler)
         return Tile(result)
 
     def store(self, value: Tile | float, *, mask: Tile | None = None) -> None:
@@ -188,7 +215,7 @@ class Elements:
         return [(*groups.get(axis, (axis, 1)), index) for axis, index in pairs]
 
     def _bounds(self) -> list[Node]:
-        lower = [less(-1, x) for x in self._indices if not Affine.of(x).is_natural]
+        lower = [less(-1, x) for x in self._indices if not is_never_negative(Affine.of(x))]
         return [*lower, *(less(index, graph().parameter(axis)) for axis, _, index in self._axes)]
 
     def _edges(self) -> set[Affine]:
@@ -259,24 +286,24 @@ class Elements:
         fields = self._fields(chosen)
         for axis, extent in stored.shape.items():
             if (wanted := fields["shape"].get(axis)) != extent:
-                has = f"{wanted} along it" if wanted else "no such axis"
+                remedy = "index both by one range" if wanted else _remedy(stored, axis)
                 fail(
-                    f"the tile has {extent} along {axis!r}, but {tensor.name}'s indices have "
-                    f"{has}; {_remedy(stored, axis)}"
+                    f"the tile has {extent} along {axis!r}, but {tensor.name}'s indices span "
+                    f"{fields['shape']}; {remedy}"
                 )
         if exists := inside(x for x in stored.edges if x not in self._edges()):
             fields = self._fields(both(chosen, exists) if chosen else exists)
         return Tile(graph().add(Store(dtype=dtype, operands=(stored,), atomic=atomic, **fields)))
 
-    def _packed(self, numbers: Node, dtype: Narrow, mask: Tile | None) -> Node:
+    def _packed(self, values: Node, dtype: Narrow, mask: Tile | None) -> Node:
         index = self._indices[-1]
         along = _whole_groups(index, 2)
         if not along or (mask is not None and along in node(mask).shape):
             fail(
                 f"{dtype} is stored in pairs, so by an unmasked range that starts at an even index"
             )
-        edges = joint_edges([numbers, index])
-        wide = with_edges(broadcast(convert(numbers, f32), index.shape), edges)
+        edges = joint_edges([values, index])
+        wide = with_edges(broadcast(convert(values, f32), index.shape), edges)
         pairs = split(with_edges(filled(wide, [along], 0), ()), along, _INNER, 2)
 
         def pack(low: Value, high: Value) -> Value:
@@ -297,7 +324,7 @@ def _remedy(stored: Node, axis: str) -> str:
                     f"{load.tensor.name} gives its element for each of the {group} along {axis!r}, "
                     "so for just one, index it by the range's `.start`; or else reduce the tile"
                 )
-    return "reduce the tile, or rename() its axis"
+    return f"reduce the tile, or rename() its axis, or index by a range along {axis!r}"
 
 
 def _whole_groups(index: Node, group: int) -> str | None:

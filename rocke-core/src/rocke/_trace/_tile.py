@@ -9,18 +9,21 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from rocke import lang
 from rocke._trace import _collectives as collectives
 from rocke._trace import _shapes as shapes
+from rocke._trace._access import require_distinct_names
+from rocke._trace._advice import TILE_HABITS, Advising, Missing
 from rocke._trace._elementwise import (
     Operand,
     add,
     apply,
     as_node,
     convert,
+    filling,
     inside,
     less,
     node_of,
-    select,
     with_edges,
 )
 from rocke._trace._graph import graph
@@ -33,24 +36,7 @@ from rocke.lang._tracer import fail
 from rocke.layout import Layout
 
 _Operator = Callable[["Tile", "Tile | float"], "Tile"]
-
-
-class Missing:
-    """Stands for a variable that has no value here. Any use of it is an error that says why."""
-
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
-
-    def refuse(self, *_: object, **__: object) -> NoReturn:
-        fail(self._reason)
-
-    __getattr__ = __getitem__ = __setitem__ = __call__ = __iter__ = __len__ = refuse
-    __bool__ = __index__ = __float__ = __neg__ = __abs__ = __invert__ = refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = refuse
-    __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __rand__ = __ror__ = refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = refuse
-    __hash__ = object.__hash__
+_ceil_div = vars(lang.ceil_div)["__wrapped__"]
 
 
 def unwrapped(item: Any) -> Any:
@@ -100,13 +86,15 @@ def axis_name(axis: str | Range) -> str:
 
 
 def _operators(function: Callable[[Any, Any], Any]) -> tuple[_Operator, _Operator]:
-    return (
-        lambda self, other: Tile(apply(function, (operand(self), operand(other)))),
-        lambda self, other: Tile(apply(function, (operand(other), operand(self)))),
-    )
+    def binary(a: Tile | float, b: Tile | float) -> Tile:
+        if isinstance(a, Range) and isinstance(b, Range):
+            require_distinct_names(a.node, b.node)
+        return Tile(apply(function, (operand(a), operand(b))))
+
+    return binary, lambda self, other: binary(other, self)
 
 
-class Tile(Liftable):
+class Tile(Liftable, Advising):
     """Elements over named axes, which a whole workgroup holds. With no axes it is a scalar.
 
     Operators work element by element. Axes are matched by name, and a tile that lacks one is
@@ -127,6 +115,8 @@ class Tile(Liftable):
 
     @classmethod
     def lift(cls, function: Callable[..., Any], operands: Sequence[Any], alike: slice) -> Any:
+        if function is _ceil_div and all(type(x) is int for x in operands):
+            return -(-operands[0] // operands[1])  # so that it can be a tile's extent
         tensors = (x for x in operands if hasattr(type(x), "at"))
         for tensor in tensors:
             operand(tensor)
@@ -168,7 +158,12 @@ class Tile(Liftable):
     __le__, __ge__ = _operators(operator.le)
     __eq__: _Operator = _operators(operator.eq)[0]  # type: ignore[assignment]
     __ne__: _Operator = _operators(operator.ne)[0]  # type: ignore[assignment]
-    __hash__ = object.__hash__
+
+    def __divmod__(self, other: Tile | float) -> tuple[Tile, Tile]:
+        return self // other, self % other
+
+    def __pos__(self) -> Tile:
+        return self
 
     def __neg__(self) -> Tile:
         return Tile(apply(operator.neg, [operand(self)]))
@@ -182,8 +177,11 @@ class Tile(Liftable):
     def __bool__(self) -> NoReturn:
         fail(
             "a tile has no truth in Python; use where(), or an `if` in a function that has "
-            "@rocke.kernel or @inline"
+            "@rocke.kernel or @inline; and in place of `in`, use == and |"
         )
+
+    def __hash__(self) -> NoReturn:
+        fail("a tile is not known while the kernel is built, so no set or dict can look it up")
 
     def __index__(self) -> NoReturn:
         fail("a tile is not known while the kernel is built, so it cannot be a Python integer")
@@ -194,6 +192,8 @@ class Tile(Liftable):
             "math's, and x.to(f32) in place of float(x)"
         )
 
+    __round__ = __float__
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         fail("NumPy cannot compute on a tile; use rocke.dsl's functions, or watch() to see it")
 
@@ -203,11 +203,21 @@ class Tile(Liftable):
     def __getitem__(self, _: object) -> NoReturn:
         fail("a tile's axes have names, and broadcast by those; use take(), slice() or rename()")
 
+    def __setitem__(self, *_: object) -> NoReturn:
+        fail("a tile cannot be changed; use where(), or give a tensor all its indices at once")
+
     def __iter__(self) -> NoReturn:
         fail("Python cannot walk a tile; use its methods, such as sum(), or loop over tiles()")
 
     def __matmul__(self, _: object) -> NoReturn:
         fail("a tile's axes have no order; multiply by dot(a, b), along the axis that they share")
+
+    def _remedy(self, name: str) -> str:
+        if name.startswith("atomic_") or name in ("load", "store"):
+            return f"that is for a tensor's elements, as in y.at[m, n].{name}(...)"
+        if name in ("abs", "sort", "dot", *lang.__all__):
+            return f"it is a function, as in {name}(x)"
+        return TILE_HABITS.get(name) or super()._remedy(name)
 
     def to(self, dtype: object) -> Tile:
         """Converts it. Floats round to nearest even, or towards zero to integers."""
@@ -276,12 +286,10 @@ class Tile(Liftable):
         wide = collectives.for_sums(node(self))
         return Tile(collectives.scan([wide], operator.add, axis_name(axis), reverse, [0])[0])
 
-    def filled(self, value: float) -> Tile:
+    def filled(self, value: Tile | float) -> Tile:
         """With `value` for each element that does not exist, so that all of them do."""
         own = node(self)
-        exists = inside(own.edges)
-        result = select(exists, own, as_node(value, own.dtype)) if exists else own
-        return Tile(with_edges(result, ()))
+        return Tile(with_edges(filling(inside(own.edges), own, operand(value)), ()))
 
     def top_k(self, axis: str | Range, k: int | Range) -> tuple[Tile, Tile]:
         """The `k` largest, in order, and their places in the tile. NaN is largest.
@@ -304,9 +312,9 @@ class Tile(Liftable):
             fail(f"k is a positive int, or a range that starts at 0; not {k!r}")
         return Tile(values), Tile(places)
 
-    def rename(self, **names: str) -> Tile:
+    def rename(self, **names: str | Range) -> Tile:
         """With some axes called otherwise: `x.rename(m="n")`. That also transposes."""
-        return Tile(shapes.rename(node(self), names))
+        return Tile(shapes.rename(node(self), {x: axis_name(new) for x, new in names.items()}))
 
     def split(self, axis: str | Range, **inner: int) -> Tile:
         """`x.split("k", i=32)` has groups of 32 neighbours along `k`, and their elements along `i`.
@@ -331,7 +339,9 @@ class Tile(Liftable):
         `index` may be a tile. More than 8 picks from each row go through shared memory, unless this
         tile has over 32 KiB: then each costs a pass along the axis.
         """
-        return Tile(collectives.take(node(self), axis_name(axis), operand(index, "an index")))
+        if isinstance(place := operand(index, "an index"), int) and place < 0:
+            fail(f"an index counts from the tile's start, so it cannot be {place}")
+        return Tile(collectives.take(node(self), axis_name(axis), place))
 
     def slice(self, axis: str | Range, start: int, stop: int) -> Tile:
         """The elements from `start` up to `stop`. An aligned power of two of them is cheapest."""
@@ -373,6 +383,13 @@ class Range(Tile):
     def stop(self) -> Tile:
         """`start + size`."""
         return self.start + self.size
+
+    def rename(self, **names: str | Range) -> Range:
+        """The same indices along another axis, as for the second of two ranges of one axis."""
+        renamed = copy.copy(self)
+        renamed.node = super().rename(**names).node
+        renamed.name = axis_name(names.get(self.name, self.name))
+        return renamed
 
     def before(self, stop: Tile | int) -> Range:
         """Only those of its indices that are below `stop`, as for a sequence's own length."""
