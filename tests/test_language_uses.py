@@ -189,6 +189,17 @@ def test_two_tiles_of_one_axis_are_not_paired_off_by_its_name(meet):
         attention.plan(np.ones((21, 16), np.float16), arch="gfx950")
 
 
+def test_a_groups_scale_is_stored_by_the_threads_that_have_it():
+    @rocke.kernel
+    def scales(x: In["m k", f16], s: Out["m k/128", f32]):
+        m, k = grid(m=8, k=128)
+        s[m, k] = abs(x[m, k]).max(k)
+
+    x = integers((11, 256), np.float16, -99, 99)
+    report = scales.check(lambda x: abs(x).reshape(11, 2, 128).max(2), x, archs="gfx950", waves=2)
+    assert [row.lds_bytes for row in report.rows] == [0]
+
+
 def test_an_error_in_a_variant_that_is_not_called_harms_no_other():
     @rocke.kernel
     def copy(x: In["n", f32], y: Out["n", f32], backward=False):

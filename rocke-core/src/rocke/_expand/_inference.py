@@ -15,6 +15,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
+from attrs import evolve
+
 from rocke._errors import SpecError
 from rocke._expand._layouts import (
     access_layout,
@@ -151,7 +153,11 @@ class Layouts:
                 self.products[node] = chooser.choose(waves, is_free=self._is_free)
                 return Home(self.products[node].mma.sums, Firmness.SUMS)
             case nodes.Access():
+                # An axis of 1, as of one scale for a group, is no reason to move what is stored.
+                long = {axis: size for axis, size in node.shape.items() if size > 1}
                 best = self._best(node.shape, [*node.operands, *node.places])
+                if not best and (best := self._best(long, node.operands)):
+                    best = best._replace(layout=evolve(best.layout, shape=node.shape))
                 layout = access_layout(node, best.layout) if best else own_layout(node)
                 if not (node.tensor.is_written or any(map(self.is_fixed, node.places))):
                     return Home(own_layout(node) if node.width > 1 else layout, Firmness.FREE)
