@@ -112,6 +112,7 @@ def stack(**tiles: Sequence[Tile]) -> Tile:
     """`stack(i=(a, b))` has a new axis `i`, along which it is `a` and then `b`.
 
     `.merge("i", "k")` then puts them end to end along `k`, and `.merge("k", "i")` interleaves them.
+    One part's edges cut the others too, so first give a part that may be shorter `.filled(value)`.
     """
     if len(tiles) != 1 or len(parts := next(iter(tiles.values()))) < 2:
         fail("stack takes one new axis, with two tiles or more, as in stack(i=(a, b))")

@@ -287,9 +287,10 @@ class Elements(Advising):
         for axis, extent in stored.shape.items():
             if (wanted := fields["shape"].get(axis)) != extent:
                 remedy = "index both by one range" if wanted else _remedy(stored, axis)
+                has = f"{wanted} along it" if wanted else f"no such axis in {[*fields['shape']]}"
                 fail(
-                    f"the tile has {extent} along {axis!r}, but {tensor.name}'s indices span "
-                    f"{fields['shape']}; {remedy}"
+                    f"the tile has {extent} along {axis!r}, but {tensor.name}'s indices have "
+                    f"{has}; {remedy}"
                 )
         if exists := inside(x for x in stored.edges if x not in self._edges()):
             fields = self._fields(both(chosen, exists) if chosen else exists)

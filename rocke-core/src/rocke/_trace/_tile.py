@@ -176,15 +176,18 @@ class Tile(Liftable, Advising):
 
     def __bool__(self) -> NoReturn:
         fail(
-            "a tile has no truth in Python; use where(), or an `if` in a function that has "
-            "@rocke.kernel or @inline; and in place of `in`, use == and |"
+            "a tile has no truth in Python, so none for `in`, any() or all(); use where(), & and "
+            "|, or an `if` in a function that has @rocke.kernel or @inline"
         )
 
     def __hash__(self) -> NoReturn:
         fail("a tile is not known while the kernel is built, so no set or dict can look it up")
 
     def __index__(self) -> NoReturn:
-        fail("a tile is not known while the kernel is built, so it cannot be a Python integer")
+        fail(
+            "a tile is not known while the kernel is built, so it cannot be a Python integer; "
+            "convert by .to(i32), pick by where() or take(), or use a constant"
+        )
 
     def __float__(self) -> NoReturn:
         fail(
