@@ -87,6 +87,7 @@ def test_arrays_give_the_sizes_types_and_strides_and_results_are_allocated():
     ("array", "fastest", "vector"),
     [
         (ones(4, 9)[:, :8], 1, 1),
+        (ones(4, 16)[:, ::2], 1, 0),
         (ones(4, 12)[:, :8], 1, 4),
         (ones(8, 4).T, 0, 4),
         (ones(34)[2:].reshape(4, 8), 1, 2),

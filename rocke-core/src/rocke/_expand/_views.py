@@ -52,7 +52,7 @@ class Views:
         return self._scalar(self._plan.graph.parameter(axis))
 
     def _stride(self, tensor: Storage, axis: str) -> Value | int:
-        is_unit = axis == tensor.fastest and tensor.vector > 1
+        is_unit = axis == tensor.fastest and tensor.has_unit_stride
         type = i32 if tensor.near[axis] is None else i64
         return 1 if is_unit else self.parameter(f"{tensor.name}_stride_{axis}", type)
 

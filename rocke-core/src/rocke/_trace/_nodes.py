@@ -205,6 +205,7 @@ class Storage:
         axes: As the signature's problem names them.
         groups: For an axis such as `k/128`, the axis that indexes it and the divisor.
         fastest: The axis along which neighbours are nearest.
+        has_unit_stride: Along that, they are adjacent.
         vector: Along that, so many neighbours are aligned, and lie wholly inside or outside.
         near: For each axis, how many of its indices in a row 32-bit offsets reach. A gather needs
             them all, which is None.
@@ -218,6 +219,7 @@ class Storage:
     axes: tuple[str, ...]
     groups: Mapping[str, tuple[str, int]] = Factory(dict)
     fastest: str = ""
+    has_unit_stride: bool = False
     vector: int = 1
     near: Mapping[str, int | None] = Factory(dict)
     is_mappable: bool = False

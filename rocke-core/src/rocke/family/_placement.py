@@ -3,7 +3,7 @@
 Each is a field of the spec, which a rule infers from the problem:
 
     NAME_fastest    Which of the tensor's axes has a stride of 1, or else its last.
-    NAME_vector     How many neighbours along that axis one access moves.
+    NAME_vector     How many neighbours along that axis one access moves; 0 if its stride is not 1.
     NAME_far        A digit for each axis, from 0 where 32-bit offsets reach all of it to 4.
     AXIS_block      The power of two that a whole axis is rounded up to.
     AXIS_full       Whether that is just its size.
@@ -33,7 +33,9 @@ Rule = tuple[Term, Sequence[Any]]
 def _vector(tensor: In, axis: str) -> Expr:
     others = (tensor.stride(other) for other in tensor.axes if other != axis)
     aligned = gcd(field(f"{tensor.name}_alignment"), ALIGNMENT) // tensor.itemsize
-    return where(tensor.stride(axis) == 1, gcd(maximum(aligned, 1), tensor.size(axis), *others), 1)
+    vector = gcd(maximum(aligned, 1), tensor.size(axis), *others)
+    # Along an axis of one element, any stride serves as 1.
+    return where(tensor.stride(axis) == 1, vector, where(tensor.size(axis) <= 1, 1, 0))
 
 
 def _digit(tensor: In, axis: str) -> Expr:
@@ -53,7 +55,7 @@ def tensor_rules(tensor: In) -> Iterator[tuple[str, Rule]]:
     if not rank:
         return
     fastest: Term = rank - 1
-    vector: Term = 1
+    vector: Term = _vector(tensor, tensor.axes[-1])
     for number, axis in enumerate(tensor.axes):
         is_unit = tensor.stride(axis) == 1
         fastest, vector = (
@@ -67,7 +69,7 @@ def tensor_rules(tensor: In) -> Iterator[tuple[str, Rule]]:
 
     if rank > 1:
         yield f"{name}_fastest", (if_given(fastest, rank - 1), range(rank - 1, -1, -1))
-    yield f"{name}_vector", (if_given(vector, 1), (1, 2, 4, 8, 16))
+    yield f"{name}_vector", (if_given(vector, 0), (0, 1, 2, 4, 8, 16))
     yield f"{name}_far", (if_given(far, 0), range(int("4" * rank), -1, -1))
 
 
@@ -86,13 +88,15 @@ def _digits(tensor: In, fields: Mapping[str, Any]) -> dict[str, int]:
 
 def storage_of(tensor: In, dtype: str, fields: Mapping[str, Any], *, is_written: bool) -> Storage:
     own, digits = tensor.packed or as_dtype(dtype), _digits(tensor, fields)
+    vector = fields.get(f"{tensor.name}_vector", 0)
     return Storage(
         name=tensor.name,
         dtype=own,
         axes=tensor.axes,
         groups=tensor.groups,
         fastest=tensor.axes[fields.get(f"{tensor.name}_fastest", 0)] if tensor.axes else "",
-        vector=min(fields.get(f"{tensor.name}_vector", 1), ALIGNMENT // stored_as(own).bytes),
+        vector=min(max(vector, 1), ALIGNMENT // stored_as(own).bytes),
+        has_unit_stride=vector > 0,
         near={axis: _NEAR[digit] for axis, digit in digits.items()},
         is_mappable=4 not in digits.values(),
         is_output=tensor.is_output,
@@ -103,8 +107,10 @@ def storage_of(tensor: In, dtype: str, fields: Mapping[str, Any], *, is_written:
 
 def conditions_of(tensor: In, storage: Storage, fields: Mapping[str, Any]) -> Iterator[Condition]:
     """What the spec's fields promise of a tensor."""
-    if (vector := storage.vector) > 1:
-        reason = f"{tensor.name} is not aligned to {vector} elements along {storage.fastest}"
+    if storage.has_unit_stride:
+        vector = storage.vector
+        lacks = f"aligned to {vector} elements" if vector > 1 else "contiguous"
+        reason = f"{tensor.name} is not {lacks} along {storage.fastest}"
         yield Condition(_vector(tensor, storage.fastest) >= vector, reason)
     for axis, digit in _digits(tensor, fields).items():
         reason = f"{tensor.name} is empty along {axis}, or reaches further than this spec addresses"
