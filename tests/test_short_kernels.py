@@ -91,6 +91,12 @@ def test_matmul(arch):
     assert is_right(example("matmul"), lambda a, b: a @ b, arch, sizes={"k": (97, 400, 512)})
 
 
+@pytest.mark.parametrize("k", [97, pytest.param(98, marks=pytest.mark.slow)])
+def test_matmul_does_not_spill_where_rows_are_not_aligned(arch, k):
+    a, b = np.ones((131, k), np.float16), np.ones((k, k + 36), np.float16)
+    assert example("matmul").plan(a, b, arch=arch).kernels[-1].resources.spills == 0
+
+
 def test_stream_k_matmul(arch):
     sizes = {"m": (130, 100), "n": (136, 120), "k": (808, 1600)}
     assert is_right(example("stream_k_matmul"), lambda a, b: a @ b, arch, sizes=sizes, dtype="bf16")

@@ -43,6 +43,16 @@ _SEGMENT_BYTES, _SEGMENT_LANES = 64, 8
 
 _NEAR_BYTES = 2**31 - 16
 
+_MANY_ACCESSES, _ROW_LANES = 16, 32
+"""Beyond so many narrow accesses of a thread, only so many lanes stay in one row."""
+
+
+def is_piecemeal(accesses: int, size: int) -> bool:
+    """Whether a thread's accesses are so many and so narrow that their addresses cost more
+    registers than their data, as where rows are not aligned.
+    """
+    return accesses > _MANY_ACCESSES and size <= i32.bytes
+
 
 def coalesced(shape: Mapping[str, int], view: TensorView, *, then: str | None = None) -> Layout:
     """A layout in which neighbouring lanes touch neighbouring vectors of `view`.
@@ -72,7 +82,11 @@ def in_vectors(
         first += steps(then, 1, min(longest, span(shape[then])))
     axes = dict.fromkeys([fastest, *reversed(list(shape))])
     bases = dict.fromkeys([*first, *(b for a in axes for b in steps(a, 1, span(shape[a])))])
-    return dealt(shape, own, [basis for basis in bases if basis not in own])
+    rest = [basis for basis in bases if basis not in own]
+    if then and is_piecemeal(share // width, width * dtype.bytes):
+        # A thread's accesses in one row share an address and a mask, so it takes few rows.
+        rest.sort(key=lambda basis: basis[fastest] >= _ROW_LANES * width)
+    return dealt(shape, own, rest)
 
 
 def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -> Layout:
@@ -84,7 +98,7 @@ def dealt(shape: Mapping[str, int], own: tuple[Point, ...], rest: list[Point]) -
 
 def load_tile(view: TensorView, layout: Layout) -> Tile:
     """The tile at the view's origin. It is zero where the view ends."""
-    access = Access(view, layout)
+    access = Access(view, layout, chains=True)
     access.note(writes=False)
     return assemble(
         layout, access.runs, access.load_all([layout.elements[r[0]] for r in access.runs])
@@ -144,15 +158,26 @@ def _owners(layout: Layout, writes: bool) -> Hashable:
     return (own, bases) if len(own) * threads == math.prod(layout.shape.values()) else None
 
 
-def _words(type: Vector) -> Scalar | Vector:
+def words_of(type: Vector) -> Scalar | Vector:
+    """The type in which an access moves such a vector."""
     return {8: i8, 16: i16, 32: i32}.get(type.bits) or Vector(i32, type.bits // 32)
 
 
 class Access:
-    """The vector accesses with which the threads that hold `layout` cover a view."""
+    """The vector accesses with which the threads that hold `layout` cover a view.
+
+    If it `chains`, each of many rows' offsets follows from the last, so that no scalar register
+    holds a multiple of the stride for it.
+    """
 
     def __init__(
-        self, view: TensorView, layout: Layout, *, only: Value | None = None, limit: int = 0
+        self,
+        view: TensorView,
+        layout: Layout,
+        *,
+        only: Value | None = None,
+        limit: int = 0,
+        chains: bool = False,
     ) -> None:
         require_axes(view, layout.shape)
         limit = min(view.width, (limit or MAX_ACCESS_BYTES) // view.dtype.bytes)
@@ -165,6 +190,8 @@ class Access:
         }
         self._terms: dict[tuple[str, int], tuple[Value, Value, int]] = {}
         self._shared_terms: dict[tuple[str, Value], tuple[Value | None, Value, Value]] = {}
+        self._latest: dict[tuple[str, Value], tuple[int, Value]] = {}
+        self._is_chained = chains and is_piecemeal(len(self.runs), self._type.bits // 8)
         self._pages = view if isinstance(view, PagedView) and view.suits(layout) else None
         places = view.places(layout) if isinstance(view, GatheredView) else ()
         self._places = list(map(by_element, places))
@@ -199,7 +226,7 @@ class Access:
         return self.load_all([element])[0]
 
     def load_all(self, elements: Sequence[Point]) -> list[Value]:
-        type = _words(self._type)  # A compiler would unpack narrow elements at once, and so wait.
+        type = words_of(self._type)  # A compiler would unpack narrow elements at once, and so wait.
 
         def near(window: Value, offset: Value, mask: Value, plus: int) -> Value:
             return compute("window_load", window, offset, mask, type=type, immediate=plus)
@@ -217,7 +244,7 @@ class Access:
     def store(self, element: Point, value: Value) -> None:
         if self._windows:
             window, offset, mask, plus = self.in_window(element)
-            words = value.bitcast(_words(self._type))
+            words = value.bitcast(words_of(self._type))
             emit("window_store", window, offset, mask, words, immediate=plus)
         else:
             address, valid = self.locate(element)
@@ -259,7 +286,11 @@ class Access:
         inside = const(True, i1) if room is None else room > common
         if isinstance(stride, int):
             return offset, inside, (common & within) * stride * view.dtype.bytes
-        return offset + step * (common & within), inside, 0
+        row, offset = self._latest.get((axis, own), (0, offset))
+        offset += step * ((common & within) - row)
+        if self._is_chained:
+            self._latest[axis, own] = common & within, offset
+        return offset, inside, 0
 
     def locate(self, element: Point) -> tuple[Value, Value]:
         """The address of the thread's own element, and whether the view reaches it."""

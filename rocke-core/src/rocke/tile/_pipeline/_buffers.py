@@ -9,9 +9,13 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rocke.lang import afresh, emit, schedule_fence
+from attrs import frozen
+
+from rocke.ir import Vector
+from rocke.lang import Value, afresh, emit, schedule_fence
 from rocke.lang._tracer import fail, tracer
-from rocke.tile._global import load_tile
+from rocke.layout import Layout
+from rocke.tile._global import load_tile, words_of
 from rocke.tile._pipeline._load import Load
 from rocke.tile._pipeline._sources import Found
 from rocke.tile._shared import Pending, SharedTile, Slot, wait
@@ -20,6 +24,37 @@ from rocke.tile._view import TensorView
 
 Operand = Tile | SharedTile
 """A tile that has arrived. `read(reader)` gives its registers, whatever its route."""
+
+_MANY_WORDS = 8
+
+
+@frozen(eq=False)
+class _Words:
+    """A tile of many narrow loads, in the types that those gave, for a loop to carry.
+
+    LLVM would convert each in the loop's header. That is then too long for it to rotate the loop,
+    which keeps two copies of all that it carries.
+    """
+
+    layout: Layout
+    type: Vector
+    words: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, tile: Any) -> Any:
+        """Anything else stays as it is."""
+        if not isinstance(tile, Tile) or len(tile.chunks) < _MANY_WORDS:
+            return tile
+        type = Vector(tile.dtype, tile.width)
+        if not 8 <= type.bits <= 32:
+            return tile
+        return cls(tile.layout, type, tuple(x.bitcast(words_of(type)) for x in tile.chunks))
+
+    @classmethod
+    def undone(cls, own: Any) -> Any:
+        if not isinstance(own, cls):
+            return own
+        return Tile(own.layout, tuple(word.bitcast(own.type) for word in own.words))
 
 
 class Buffers:
@@ -52,11 +87,13 @@ class Buffers:
 
     def save(self) -> Any:
         """What a loop has to carry."""
-        return tuple(self._free), tuple(self._coming), tuple(self._held), self._staged
+        coming = tuple(map(_Words.of, self._coming))
+        return tuple(self._free), coming, tuple(self._held), _Words.of(self._staged)
 
     def restore(self, saved: Any) -> None:
-        self._free, self._coming, self._held = map(list, saved[:3])
-        self._staged = saved[3]
+        free, coming, held, staged = saved
+        self._free, self._held = list(free), list(held)
+        self._coming, self._staged = list(map(_Words.undone, coming)), _Words.undone(staged)
 
     def lacks(self, count: int) -> bool:
         """Whether fewer tiles than that are on their way, and there is room for another."""

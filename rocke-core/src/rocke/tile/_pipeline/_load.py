@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -11,12 +12,12 @@ from attrs import field, frozen
 
 from rocke._errors import SpecError, choices
 from rocke.ir import Scalar
-from rocke.lang import current_target
+from rocke.lang import afresh, current_target
 from rocke.layout import Layout, span
 from rocke.target import Target
 from rocke.tile._addressing import MAX_ACCESS_BYTES
 from rocke.tile._banks import dense, padded, panel_box, panels, swizzled
-from rocke.tile._global import in_vectors, load_tile
+from rocke.tile._global import in_vectors, is_piecemeal, load_tile
 from rocke.tile._paged import PagedView
 from rocke.tile._shared import Pending, Slot, copy_atom
 from rocke.tile._tile import Tile
@@ -156,9 +157,20 @@ class Load:
         """Whether one more tile is on its way in registers."""
         return self.route == "staged" and self.prefetch and not self.lean
 
+    @property
+    def staged_accesses(self) -> int:
+        """How many accesses each thread makes to stage a tile. It needs a kernel's threads."""
+        return max(len(self._staged.elements) * self.dtype.bytes // self._vector_bytes, 1)
+
+    @property
+    def is_piecemeal(self) -> bool:
+        """Whether a tile is staged in so many parts that their addresses are best not kept."""
+        return self.route == "staged" and is_piecemeal(self.staged_accesses, self._vector_bytes)
+
     def stage(self, view: TensorView) -> Tile:
         """Loads a tile into registers, which is the first half of the staged route."""
-        return load_tile(view, self._staged)
+        with afresh() if self.is_piecemeal else contextlib.nullcontext():
+            return load_tile(view, self._staged)
 
     def fill(self, slot: Slot, staged: Tile) -> Pending:
         """Writes a staged tile to shared memory, which is the second half."""
