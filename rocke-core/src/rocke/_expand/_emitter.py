@@ -119,11 +119,9 @@ class Emitter:
         for found in values.bound(node), values.bound(node, SharedTile):
             if isinstance(found, SharedTile):
                 return found
-        # In a loop, every wave must have done with the last step's tile.
-        token, layout = (
-            compute("mark") if tracer().loop_depth else settled(),
-            self._layouts.panels_of(node),
-        )
+        # Every wave must have done with the last step's tile, even after a variable's loop.
+        is_reused = tracer().loop_depth or isinstance(node, nodes.Variable)
+        token, layout = compute("mark") if is_reused else settled(), self._layouts.panels_of(node)
         slot = Slot(self._memory[node], node.size * held_as(node.dtype).bytes, token)
         tile = values.tile(node, self._layouts.home(node))
         (shared,) = wait(slot.fill(tile, layout, for_atoms=True))

@@ -38,7 +38,7 @@ def _covers(block: Block, graph: Graph) -> set[_Cover]:
             covers |= first & second
             for exchange in (x for x in graph.exchanges if x.is_last is node.operands[0]):
                 counters = {axis.counter for axis in graph.grid if axis.name in exchange.axes}
-                covers |= {(tensor, left | counters) for tensor, left in first}
+                covers |= {(x, left | counters) for x, left in first if left.isdisjoint(counters)}
     return covers
 
 

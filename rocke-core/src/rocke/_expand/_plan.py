@@ -47,9 +47,9 @@ class Plan:
         with rehearsal(graph.target, consumers):
             self.layouts.ask_all(streamed.keys())
             self.declared = Declaration(graph, self.live, self.layouts, streamed)
-        computed = (x for x in self.layouts.in_shared_memory if not is_constant_load(x))
-        other_bytes = sum(node.size * held_as(node.dtype).bytes for node in computed)
-        self.pipeline = self.declared.pipeline(consumers, other_bytes)
+            computed = (x for x in self.layouts.in_shared_memory if not is_constant_load(x))
+            other_bytes = sum(node.size * held_as(node.dtype).bytes for node in computed)
+            self.pipeline = self.declared.pipeline(consumers, other_bytes)
 
     def _fitting(self, counts: Sequence[int]) -> tuple[int, Layouts]:
         """The threads of the first of these counts of waves that can take every product."""
@@ -100,6 +100,7 @@ class Plan:
             how = "by TMA" if node in self.mapped else how
             if load := pipeline.loads.get(name_of(node)):
                 how += f" (route {load.route!r}, stages {load.stages})"
+                how += ", with no tile waiting in registers" * load.lean
                 how += f", multicast to {load.sharers}" * (load.sharers > 1)
             verb = "loaded" if isinstance(node, Load) else "stored"
             if atomic := getattr(node, "atomic", None):

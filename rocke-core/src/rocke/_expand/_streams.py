@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from attrs import evolve
@@ -15,9 +15,10 @@ from rocke._expand._spare import needs_guard
 from rocke._trace import _nodes as nodes
 from rocke._trace._graph import Graph
 from rocke._trace._nodes import Access, Affine, Node, ancestors, inputs_of
-from rocke._trace._types import stored_as
+from rocke._trace._types import held_as, stored_as
 from rocke.ir import i1, i32
 from rocke.ir._ops import MAP_RANKS
+from rocke.layout import Layout
 from rocke.tile import Load, Pipeline, Store
 
 _PURE = nodes.Constant, nodes.Coordinates, nodes.Parameter, nodes.Map, nodes.Relabel, nodes.Unpack
@@ -25,6 +26,8 @@ _WORTH_SHARING = 1024
 """A product's tile of fewer bytes, such as one of scales, waits in registers."""
 _SCRATCH_BYTES = 4096
 """What the default count of stages leaves for exchanges."""
+_ADDRESS_REGISTERS, _OPERAND_REGISTERS = 24, 40
+"""What a loop needs beside what it keeps. The second is for operands that are read in turn."""
 
 _STAGES = (
     {"tma": 4, "direct": 3, "staged": 2},
@@ -79,6 +82,16 @@ def _may_be_mapped(access: Access, own: Node | None) -> bool:
     )
 
 
+def _is_alone(store: nodes.Store, every: Sequence[Node]) -> bool:
+    """Whether nothing can meet it, not even itself in another step. TMA keeps no order."""
+    assert store.block
+    tensors = [x.tensor for x in every if isinstance(x, Access) and x is not store]
+    tensors += (tensor for x in every if isinstance(x, nodes.Call) for tensor in x.tensors)
+    steps = {x.counter for x in store.block.owners if isinstance(x, nodes.Loop)}
+    may_alias = any(x is store.tensor or (x.is_written and not x.is_output) for x in tensors)
+    return not may_alias and steps <= ancestors(*store.starts.values())
+
+
 class Declaration:
     """The pipeline of one graph.
 
@@ -99,10 +112,10 @@ class Declaration:
         shared = layouts.in_shared_memory
         self.loops = {x: loop for x, loop in streamed.items() if layouts.wanted[x] or x in shared}
         self.held = [x for x in shared if is_constant_load(x) and x not in self.loops]
-        accesses = [x for x in graph.body.walk() if isinstance(x, Access) and x in live]
+        every = [x for x in graph.body.walk() if x in live]
         self.stores = {
-            x: self._store(x, is_alone=sum(y.tensor is x.tensor for y in accesses) == 1)
-            for x in accesses
+            x: self._store(x, is_alone=_is_alone(x, every))
+            for x in every
             if isinstance(x, nodes.Store) and self._is_of_sums(x)
         }
 
@@ -159,6 +172,22 @@ class Declaration:
                 return evolve(load, multicast=[range(graph.cluster)])
         return load
 
+    def _is_crowded(self, loop: nodes.Loop, consumers: int, staged: int) -> bool:
+        """Whether so many staged words, with what its products keep, leave it too few registers."""
+        kept: dict[Node, int] = {}
+        passing = 0
+        for dot, product in self._layouts.products.items():
+            if dot.block and loop in dot.block.owners:
+                kept[dot] = len(product.mma.sums.elements)
+                for x, place in zip(dot.operands, product.operands, strict=False):
+                    if isinstance(place, Layout) and x.block and loop in x.block.owners:
+                        passing = _OPERAND_REGISTERS
+                    elif isinstance(place, Layout):
+                        kept[x] = len(place.elements) * held_as(x.dtype).bits // 32
+        most, pool = self._target.max_registers, self._target.register_pool
+        most = min(most, pool.registers // consumers) if pool else most
+        return sum(kept.values()) + staged + passing + _ADDRESS_REGISTERS > most
+
     def pipeline(self, consumers: int, other_bytes: int) -> Pipeline:
         """With as many stages as fit, and as leave room for a second workgroup if that helps."""
         limit = self._target.shared_bytes - other_bytes
@@ -177,6 +206,10 @@ class Declaration:
     def _pipeline(self, consumers: int, stages: Mapping[str, int]) -> Pipeline:
         loads = {x: self._multicast(x, self._load(x, stages)) for x in (*self.loops, *self.held)}
         loops = list(dict.fromkeys(self.loops.values()))
+        for loop in loops:
+            own = {x: y for x, y in loads.items() if self.loops.get(x) is loop and y.is_piecemeal}
+            if self._is_crowded(loop, consumers, sum(x.staged_accesses for x in own.values())):
+                loads |= {x: evolve(load, lean=True) for x, load in own.items()}
         are_apart = not self.held and not any(
             x.block and {*x.block.owners} & {*loops} for x in loops
         )

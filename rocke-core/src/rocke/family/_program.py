@@ -62,6 +62,8 @@ def _launch(name: str, plan: Plan, arguments: Mapping[str, Term]) -> tuple[Launc
     count = math.prod(counts[:-1] if graph.run else counts)
     workgroups = minimum(count, plan.workgroups) if graph.is_persistent else count
     maps = {f"map_{name_of(x)}": _tensor_map(x, box) for x, box in plan.mapped.items()}
+    if taken := arguments.keys() & {WORK_TILES, *maps}:
+        fail(f"a kernel has its own {min(taken)!r}; use another name")
     launch = Launch(
         name=name,
         build=functools.partial(build, name, plan),
