@@ -91,10 +91,15 @@ def test_matmul(arch):
     assert is_right(example("matmul"), lambda a, b: a @ b, arch, sizes={"k": (97, 400, 512)})
 
 
-@pytest.mark.parametrize("k", [97, pytest.param(98, marks=pytest.mark.slow)])
-def test_matmul_does_not_spill_where_rows_are_not_aligned(arch, k):
-    a, b = np.ones((131, k), np.float16), np.ones((k, k + 36), np.float16)
-    assert example("matmul").plan(a, b, arch=arch).kernels[-1].resources.spills == 0
+@pytest.mark.parametrize(
+    ("k", "n"),
+    [(333, 135), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(334, 134), (333, 136)])],
+)
+def test_matmul_does_not_spill_where_rows_are_not_aligned(arch, k, n):
+    normal = np.random.default_rng(0).standard_normal
+    a, b = (normal(shape).astype(np.float16) for shape in [(131, k), (k, n)])
+    (row,) = example("matmul").check(lambda a, b: a @ b, a, b, archs=arch).rows
+    assert row.error <= 1 and row.spills == 0
 
 
 def test_stream_k_matmul(arch):
