@@ -1,12 +1,16 @@
 """What the expansion must get right about a kernel's own stores, and the memory that it reuses."""
 
 import re
+import types
 
 import numpy as np
 import pytest
 
 import rocke
+from rocke import family
 from rocke.dsl import In, Out, dot, f16, f32, grid, pipelined, reduce_grid, tiles, whole, zeros
+from rocke.testing import use_plugins
+from rocke.testing.guards import guarded
 
 A, B = np.ones((128, 64), np.float16), np.ones((64, 64), np.float16)
 
@@ -61,3 +65,26 @@ def test_stores_to_one_place_do_not_go_by_tma_which_keeps_no_order(is_repeated):
                 c[m, n] = sums + step
 
     assert ("c is stored by TMA" in products.explain(A, B, steps=2, arch="sm90")) != is_repeated
+
+
+def test_in_place_a_store_waits_for_a_load_of_another_shape(arch):
+    class Shift(family.Signature):
+        x = family.In("n", dtype="fp32")
+        y = family.Out("n", dtype="fp32", in_place=("x",))
+
+    shift = family.family("shift", Shift)
+    shift.candidate(lambda problem, target: family.Config())
+
+    @shift.kernel
+    def kernel(x, y):
+        n = whole(n=2048)
+        y[n] = x[n] - x[0]
+
+    shift.reference(sizes={"n": (5,)})(lambda x: x - x[0])
+
+    x = np.arange(5, 2053, dtype=np.float32)
+    families, candidates = family.hooks(shift)
+    plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
+    with use_plugins({"shift": plugin}), guarded(arch) as guards:
+        guards.call(shift, x, y=x, arch=arch)
+    np.testing.assert_array_equal(x, np.arange(2048))

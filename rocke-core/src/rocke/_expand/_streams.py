@@ -88,7 +88,7 @@ def _is_alone(store: nodes.Store, every: Sequence[Node]) -> bool:
     tensors = [x.tensor for x in every if isinstance(x, Access) and x is not store]
     tensors += (tensor for x in every if isinstance(x, nodes.Call) for tensor in x.tensors)
     steps = {x.counter for x in store.block.owners if isinstance(x, nodes.Loop)}
-    may_alias = any(x is store.tensor or (x.is_written and not x.is_output) for x in tensors)
+    may_alias = any(x is store.tensor or x.name in store.tensor.in_place for x in tensors)
     return not may_alias and steps <= ancestors(*store.starts.values())
 
 

@@ -128,6 +128,7 @@ class Values:
         return [self._as_vector(node, width)] * (len(layout.elements) // width)
 
     def _loaded(self, node: nodes.Load, layout: Layout) -> Tile:
+        self.views.note_aliases(node)
         loaded: Tile = as_loaded(node, load_tile(self.views.of(node), layout))
         return loaded
 

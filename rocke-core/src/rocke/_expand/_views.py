@@ -16,6 +16,8 @@ from rocke._trace._types import stored_as
 from rocke.ir import Type, global_ptr, i1, i32, i64, tensor_map_ptr, u32, u64
 from rocke.ir._ops import MAP_RANKS
 from rocke.lang import KernelBuilder, Value, const, minimum, race_free
+from rocke.lang._footprint import Footprint, Origin
+from rocke.lang._tracer import tracer
 from rocke.layout import Layout
 from rocke.tile import GatheredView, MappedView, TensorView, Tile
 
@@ -106,6 +108,15 @@ class Views:
         if access.places:
             return GatheredView.of(view, functools.partial(self._places, access))
         return evolve(view, mapped=self.in_map(access)) if access in self._mapped else view
+
+    def note_aliases(self, load: Access) -> None:
+        """In place, a load reads an output, whose later stores must then wait for it.
+
+        `order_accesses` sees that for itself only where the two tiles have one shape.
+        """
+        for store in self._plan.accesses:
+            if load.tensor.name in store.tensor.in_place and store.shape != load.shape:
+                tracer().note_access(Footprint(Origin(self._base(store.tensor).ssa), writes=False))
 
     def _origin(self, access: Access, starts: Mapping[str, Value]) -> Value:
         """The address of its first element, if that lies inside the tensor."""

@@ -212,6 +212,7 @@ class Storage:
         is_mappable: Its strides suit a tensor map, if its vectors do.
         is_written: The kernel may write it, under this name or in place under another.
         is_kept: It is an output that starts with the caller's values.
+        in_place: The inputs whose memory it may be.
     """
 
     name: str
@@ -226,6 +227,7 @@ class Storage:
     is_output: bool = False
     is_written: bool = False
     is_kept: bool = False
+    in_place: tuple[str, ...] = ()
 
 
 @frozen(eq=False)

@@ -102,6 +102,7 @@ def storage_of(tensor: In, dtype: str, fields: Mapping[str, Any], *, is_written:
         is_output=tensor.is_output,
         is_written=is_written,
         is_kept=tensor.is_partial,
+        in_place=tensor.in_place,
     )
 
 
