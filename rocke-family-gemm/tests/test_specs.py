@@ -109,3 +109,22 @@ def test_open_fields_are_filled_in_once_and_for_all():
 def test_a_name_stays_text():
     kernel = build_universal_gemm(spec(name='9 "x"() {\n}é'), "gfx950")
     assert rocke.compile_kernel(kernel, "gfx950").name.startswith("_9__x________")
+
+
+PRODUCER = spec((128, 128, 64), (8, 1), pipeline="producer", stages=4)
+
+
+@pytest.mark.parametrize(
+    ("arch", "fields", "epilogue"),
+    [
+        ("sm90", PRODUCER, "engine"),
+        ("sm90", PRODUCER | {"vector_c": 1}, "cshuffle"),
+        ("sm90", PRODUCER | {"vector_c": 1, "stages": 7}, "default"),  # No room is left.
+        ("sm90", PRODUCER | {"split_k": 2}, "default"),  # Four lanes of fp32 pairs fill a sector.
+        ("sm90", PRODUCER | {"epilogue": "default"}, "default"),
+        ("gfx950", spec(atom=(16, 16, 32)), "default"),
+        ("gfx950", spec(atom=(32, 32, 16)), "cshuffle"),
+    ],
+)
+def test_the_pipeline_chooses_how_c_is_stored_unless_the_spec_says(arch, fields, epilogue):
+    assert validate_spec(UniversalGemmSpec(**fields), arch).epilogue == epilogue

@@ -130,7 +130,7 @@ class Declaration:
         is_mapped = is_alone and is_inside and _may_be_mapped(store, None)
         is_mapped &= not needs_guard(self._graph, store)
         dtype, layout = stored_as(store.dtype), self._layouts.home(store)
-        return Store(layout, dtype, store.fastest or "", is_mapped)
+        return Store(layout, dtype, store.fastest or "", is_mapped, width=store.width)
 
     def _load(self, node: Node, stages: Mapping[str, int]) -> Load:
         assert isinstance(node, nodes.Load)
@@ -192,7 +192,7 @@ class Declaration:
         """With as many stages as fit, and as leave room for a second workgroup if that helps."""
         limit = self._target.shared_bytes - other_bytes
         for stages in _STAGES:
-            found = self._pipeline(consumers, stages)
+            found = self._pipeline(consumers, stages, other_bytes)
             room = limit - _SCRATCH_BYTES if stages["tma"] > 2 else limit
             room //= 2 if stages["direct"] > 2 and not found.has_producer else 1
             used = sum(load.tile_bytes * load.stages for load in found.loads.values())
@@ -203,7 +203,7 @@ class Declaration:
             f"{self._target.name}; use smaller tiles or fewer stages"
         )
 
-    def _pipeline(self, consumers: int, stages: Mapping[str, int]) -> Pipeline:
+    def _pipeline(self, consumers: int, stages: Mapping[str, int], other_bytes: int) -> Pipeline:
         loads = {x: self._multicast(x, self._load(x, stages)) for x in (*self.loops, *self.held)}
         loops = list(dict.fromkeys(self.loops.values()))
         for loop in loops:
@@ -224,5 +224,6 @@ class Declaration:
             {name_of(node): load for node, load in loads.items()},
             {name_of(node): store for node, store in self.stores.items()},
             together=list(filter(None, groups)),
+            other_bytes=other_bytes,
             pingpong=any(schedule and schedule.pingpong for schedule in schedules),
         )

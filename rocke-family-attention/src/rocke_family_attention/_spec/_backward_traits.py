@@ -161,7 +161,7 @@ class BackwardTraits:
             loads[name] = self._of_statistics() if name == STATISTICS else self._streamed(x)
         dtype, is_mapped = self.dtype if is_whole else f32, spec.producer and is_whole
         stores = {
-            name: Store(self.result_mmas[x].sums, dtype, x, mapped=is_mapped)
+            name: Store(self.result_mmas[x].sums, dtype, x, mapped=is_mapped, width=spec.vector)
             for x, name in self.results.items()
         }
         threads = self.score_mmas["d"].threads

@@ -95,8 +95,9 @@ class Traits:
         spec, dtype = self.spec, scalar_type(self.spec.out_dtype)
         queries = dict.fromkeys(self.query_slices, self._queries())
         loads = {"k": self._keys(), "v": self._values(), **queries}
-        is_mapped = spec.producer and spec.splits == 1 and dtype.bits == 16
-        stores = {"out": Store(self.pv.sums, dtype, "dv", mapped=is_mapped)}
+        is_mapped = spec.producer and dtype.bits == 16
+        result = Store(self.pv.sums, dtype, "dv", mapped=is_mapped, width=spec.vector)
+        stores = {"out": result} if spec.splits == 1 else {}
         return Pipeline(self.target, self.qk.threads, loads, stores, pingpong=spec.pingpong)
 
     def _queries(self) -> Load:

@@ -85,7 +85,7 @@ class UniversalGemmSpec:
         stages: The buffers of `compv4`, `pingpong` or `producer` [the fewest that work]. More than
             two need `direct_to_lds` or a producer, and `pingpong` with `direct_to_lds` needs three.
         epilogue: How C is stored: `default` from registers, `cshuffle` through LDS, and `engine`
-            by a TMA store, while a producer's workgroup goes on to its next tile.
+            by a TMA store, while a producer's workgroup goes on to its next tile [the best].
         direct_to_lds: Copy from global memory to LDS without passing through registers.
         lds_swizzle: Permute the tiles in LDS to avoid bank conflicts.
         chiplet_swizzle: Give each die a compact block of C, for the sake of its cache.
@@ -115,7 +115,7 @@ class UniversalGemmSpec:
     warp_tile_k: int | None = _field(_count(), None)
     pipeline: str = _field(Word(_PIPELINES), "compv3")
     stages: int | None = _field(_count(at_most=8), None)
-    epilogue: str = _field(_store_path, "default")
+    epilogue: str | None = _field(_store_path, None)
     direct_to_lds: bool = _field(Flag(), False)
     lds_swizzle: bool = _field(Flag(), True)
     chiplet_swizzle: bool = _field(Flag(), False)

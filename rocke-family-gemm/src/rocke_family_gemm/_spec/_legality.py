@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from attrs import evolve
+
 from rocke import ArgumentError, SpecError
 from rocke.layout import span
 from rocke.plugin import dtype_name, scalar_type
@@ -71,14 +73,15 @@ def resolve(fields: Mapping[str, Any], target: Target) -> Traits:
         _check_direct_copies(result)
     _check_threads(result)
     _check_blocks(result)
-    if spec.epilogue == "engine":
-        _check_tma_store(result)
+    if spec.epilogue == "engine" and (reason := result.why_c_has_no_map):
+        raise SpecError(f"epilogue engine {reason}")
     if (needed := result.pipeline.shared_bytes) > target.shared_bytes:
         raise SpecError(
             f"LDS budget {needed} > {target.shared_bytes} cap on {target.name}; "
             "use a smaller tile or fewer stages"
         )
-    return result
+    stored = spec.to_dict() | {"epilogue": result.epilogue}
+    return result if spec.epilogue else evolve(result, spec=UniversalGemmSpec.from_dict(stored))
 
 
 def _operand(name: str, dtype: str, layout: str, vector: int | None) -> Operand:
@@ -181,16 +184,6 @@ def _check_threads(traits: Traits) -> None:
             f"{count} accumulators a thread > {_MAX_ACCUMULATORS} cap; "
             "use more warps or a smaller tile"
         )
-
-
-def _check_tma_store(traits: Traits) -> None:
-    spec, tma = traits.spec, traits.target.tensor_copy
-    if not (tma and traits.schedule.producer):
-        raise SpecError("epilogue engine needs pipeline producer; use default or cshuffle")
-    if spec.split_k > 1 or spec.warp_k > 1:
-        raise SpecError("epilogue engine stores finished tiles; leave split_k and warp_k at 1")
-    if traits.c.vector * traits.c.dtype.bytes < tma.alignment:
-        raise SpecError(f"epilogue engine needs C's rows aligned to {tma.alignment} bytes")
 
 
 def _check_direct_copies(traits: Traits) -> None:

@@ -20,7 +20,8 @@ from rocke_family_gemm._signature._matrices import VECTOR_BYTES
 from rocke_family_gemm._spec._atoms import WIDENED_DTYPE
 from rocke_family_gemm._spec._fields import UniversalGemmSpec
 
-_STORE_PATHS: dict[str, Any] = {"default": "direct", "cshuffle": "lds", "engine": "tma"}
+_PATHS: dict[str, Any] = {"default": "direct", "cshuffle": "lds", "engine": "tma"}
+_EPILOGUES = {path: epilogue for epilogue, path in _PATHS.items()}
 
 
 @frozen
@@ -118,15 +119,33 @@ class Traits:
         a, b = self._load(self.a, "m"), self._load(self.b, "n")
         loads = {"a": a, **dict.fromkeys(("b", "up")[: self.halves], b)}
         result = sums.onto("mn") if spec.warp_k > 1 else sums
+        is_mapped, path = not self.why_c_has_no_map, _PATHS.get(spec.epilogue or "")
         return Pipeline(
             self.target,
             self.mma.threads,
             loads,
-            {"c": Store(result, output.dtype, output.inner, path=_STORE_PATHS[spec.epilogue])},
+            {"c": Store(result, output.dtype, output.inner, is_mapped, path, output.vector)},
             together=[list(loads)],
             scratch_bytes=math.prod(sums.shape.values()) * f32.bytes if spec.warp_k > 1 else 0,
             pingpong=self.schedule.pingpong,
         )
+
+    @property
+    def epilogue(self) -> str:
+        """How C is stored: as the spec says, or else as the pipeline chooses."""
+        return self.spec.epilogue or _EPILOGUES[self.pipeline.paths["c"]]
+
+    @property
+    def why_c_has_no_map(self) -> str | None:
+        """What a TMA store lacks, if anything."""
+        spec, tma = self.spec, self.target.tensor_copy
+        if not (tma and self.schedule.producer):
+            return "needs pipeline producer; use default or cshuffle"
+        if spec.split_k > 1 or spec.warp_k > 1:
+            return "stores finished tiles; leave split_k and warp_k at 1"
+        if self.c.vector * self.c.dtype.bytes < tma.alignment:
+            return f"needs C's rows aligned to {tma.alignment} bytes"
+        return None
 
     def _load(self, operand: Operand, axis: str) -> Load:
         tile, reader, options = (
@@ -140,7 +159,7 @@ class Traits:
     def tma_operands(self) -> tuple[Operand, ...]:
         """The matrices that TMA moves."""
         loaded = (self.a, self.b) if self.schedule.producer else ()
-        return (*loaded, self.c) if self.spec.epilogue == "engine" else loaded
+        return (*loaded, self.c) if self.epilogue == "engine" else loaded
 
     def tile_of(self, operand: Operand) -> dict[str, int]:
         return {axis: self.mma.shape[axis] for axis in (operand.outer, operand.inner)}
@@ -169,7 +188,7 @@ class Traits:
             f"a{spec.warp_tile_m}x{spec.warp_tile_n}x{spec.warp_tile_k}",
             f"v{spec.vector_a}{spec.vector_b}{spec.vector_c}",
             spec.pipeline,
-            spec.epilogue,
+            self.epilogue,
         ]
         parts += (name for name, chosen in options.items() if chosen)
         if spec.inputs or spec.formula:

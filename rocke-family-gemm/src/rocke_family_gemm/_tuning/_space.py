@@ -21,7 +21,7 @@ _Fields = Mapping[str, Term]
 _LEAST_DEPTH = 256
 """The least K that one part of a split takes."""
 _SIZES = ("tile_m", "tile_n", "tile_k", "warp_m", "warp_n", "warp_k")
-_PLAIN: _Fields = {"direct_to_lds": False, "epilogue": "default", "persistent": False}
+_PLAIN: _Fields = {"direct_to_lds": False, "persistent": False}
 
 
 class _Tile(NamedTuple):
@@ -131,8 +131,8 @@ def _with_producer(tile: _Tile, target: Target) -> Iterator[_Fields]:
         yield from ({**each, "chiplet_swizzle": False} for each in rings)
         return
     order = {"persistent": True, "chiplet_swizzle": True}
-    for epilogue in ("engine", "default"):
-        yield {**ring(target.shared_bytes * 6 // 7), **order, "epilogue": epilogue}
+    for stated in {}, {"epilogue": "default"}:
+        yield {**ring(target.shared_bytes * 6 // 7), **order, **stated}
 
 
 def _smaller(request: GemmRequest) -> GemmRequest:

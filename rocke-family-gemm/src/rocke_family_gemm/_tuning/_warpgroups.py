@@ -143,14 +143,12 @@ for tile in _TALL, _LARGE, _WIDE:
     has_room = ~_HAS_BLOCKS | (tile.n <= 128)
     rule("producer", f"{tile.m}x{tile.n}", has_room & is_better, **_layout(tile))
 
-# wgmma's accumulators lie in pairs, so without a TMA store whole rows go out through LDS.
+# wgmma's accumulators lie in pairs, so a C that TMA cannot store needs room in LDS.
 rule = RULES.on(BOTH, HAS_WARPGROUPS)
-_IS_WHOLE = field("spec.persistent") & (_SPLIT == 1)
-_IS_SHUFFLED = _IS_WHOLE & ~_TMA_STORES & (field("bytes_c") < 4)
+_NEEDS_ROOM = field("spec.persistent") & (_SPLIT == 1) & ~_TMA_STORES & (field("bytes_c") < 4)
 _BESIDE_C = field("target.shared_bytes") - 1024 - 2 * _ROWS * _COLUMNS
 _STAGES = minimum(_BESIDE_C // ((_ROWS + _COLUMNS) * _STEP_BYTES), 6)
-rule("producer", "tma-store", _IS_WHOLE & _TMA_STORES, epilogue="engine")
-rule("producer", "shuffled", _IS_SHUFFLED, epilogue="cshuffle", stages=_STAGES)
+rule("producer", "room-for-c", _NEEDS_ROOM, stages=_STAGES)
 # wgmma cannot transpose bytes, nor take what must be widened first.
 rule("producer", "unfit", (BYTES == 1) & ~IS_K_MAJOR | IS_WIDENED, rank=70)
 # Without a producer, eight waves and asynchronous copies keep the operands within the registers.

@@ -105,7 +105,8 @@ class Pipe:
         """
         if name is not None and name not in self._stores:
             fail(f"no store {name!r}; {choices(name, self._stores)}")
-        store = self._stores[name] if name else Store(tile.layout, tile.dtype, view.fastest)
+        plain = Store(tile.layout, tile.dtype, view.fastest, width=view.width)
+        store = self._stores[name] if name else plain
         own = view.limit(**within) if within else view
         if name and name in self._tma_stores:
             mapped = view.mapped or fail(f"{name!r} is stored by TMA, so its view needs a map")
@@ -116,7 +117,7 @@ class Pipe:
                 branch(functools.reduce(Value.__and__, fits), whole, lambda: store_tile(own, tile))
             else:
                 whole()
-        elif store.path == "lds" or (not store.path and self._gains_from_lds(store)):
+        elif store.path_beside(() if self._in_own_memory() else self._memory.scratch) == "lds":
             self.with_scratch(lambda scratch: (None, store_coalesced(own, tile, scratch)))
         else:
             store_tile(own, tile)
@@ -180,10 +181,6 @@ class Pipe:
 
     def _in_own_memory(self) -> list[str]:
         return [name for name in self._open if self._loads[name].route in ("staged", "direct")]
-
-    def _gains_from_lds(self, store: Store) -> bool:
-        has_room = store.tile_bytes <= len(self._memory.scratch) and not self._in_own_memory()
-        return has_room and not store.is_coalesced
 
     def _begin(self, loads: Mapping[str, Load], steps: Steps, is_held: bool) -> Streams:
         def on_close(slots: Collection[Slot]) -> None:

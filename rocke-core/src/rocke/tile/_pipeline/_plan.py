@@ -15,7 +15,7 @@ from rocke.tile._pipeline._memory import Memory
 from rocke.tile._pipeline._pingpong import PingPong, way_to_take_turns
 from rocke.tile._pipeline._pipe import Pipe
 from rocke.tile._pipeline._roles import Roles
-from rocke.tile._pipeline._store import Store, TmaStore
+from rocke.tile._pipeline._store import Store, StorePath, TmaStore
 
 
 @frozen(eq=False)
@@ -30,6 +30,7 @@ class Pipeline:
             a group shares its mbarriers.
         scratch_bytes: What `Pipe.with_scratch` must lend. It is the loads' own memory, unless a
             producer is refilling that.
+        other_bytes: The kernel's other shared memory, which the choice of paths leaves room for.
         pingpong: Whether parts of the workgroup take turns at their `Pipe.matrix_work`.
         producer_registers: The fewest that leave a producer room to work out where its tiles lie.
     """
@@ -40,6 +41,7 @@ class Pipeline:
     stores: Mapping[str, Store] = Factory(dict)
     together: Sequence[Sequence[str]] = field(default=(), kw_only=True)
     scratch_bytes: int = field(default=0, kw_only=True)
+    other_bytes: int = field(default=0, kw_only=True)
     pingpong: bool = field(default=False, kw_only=True)
     producer_registers: int = field(default=32, kw_only=True)
 
@@ -81,6 +83,18 @@ class Pipeline:
         loaded = {name: load.box for name, load in self.loads.items() if load.route == "tma"}
         return {**loaded, **{name: store.box for name, store in self._tma_stores.items()}}
 
+    @property
+    def paths(self) -> dict[str, StorePath]:
+        """Of each store, its stated path or else the best one.
+
+        That is TMA under a producer, if the store is mapped and there is room; else LDS, if the
+        store is not coalesced and the scratch memory holds its tile; else the direct one.
+        """
+        return {
+            name: "tma" if name in self._tma_stores else store.path_beside(self._memory.scratch)
+            for name, store in self.stores.items()
+        }
+
     def run(self, body: Callable[[Pipe], object]) -> None:
         """Traces `body` once, as the rest of a kernel of `threads` threads.
 
@@ -100,10 +114,24 @@ class Pipeline:
             return PingPong
         return way_to_take_turns(self.target, self.consumers, has_producer=self.has_producer)
 
+    def _laid_out(self, *scratch_bytes: int) -> Memory:
+        stated = (store.tile_bytes for store in self.stores.values() if store.path == "lds")
+        scratch = max([self.scratch_bytes, *stated, *scratch_bytes])
+        return Memory(self.target, self.loads, self.together, scratch)
+
     @functools.cached_property
     def _memory(self) -> Memory:
-        staged = (store.tile_bytes for store in self.stores.values() if store.path == "lds")
-        return Memory(self.target, self.loads, self.together, max([self.scratch_bytes, *staged]))
+        """A producer's buffers cannot be lent, so beside them a store may get memory of its own."""
+        room = self.target.shared_bytes - self.other_bytes
+        room -= sum(store.bytes for store in self._tma_stores.values())
+        larger = (
+            self._laid_out(store.tile_bytes)
+            for name, store in self.stores.items()
+            if self.has_producer
+            and not (store.path or name in self._tma_stores or store.is_coalesced)
+        )
+        fitting = (memory for memory in larger if memory.bytes <= room)
+        return max([self._laid_out(), *fitting], key=lambda memory: memory.bytes)
 
     @functools.cached_property
     def _tma_stores(self) -> dict[str, TmaStore]:
@@ -113,7 +141,7 @@ class Pipeline:
             for name, store in self.stores.items()
             if store.path == "tma" or (not store.path and store.mapped and self.has_producer)
         }
-        found, room = {}, self.target.shared_bytes - self._memory.bytes
+        found, room = {}, self.target.shared_bytes - self.other_bytes - self._laid_out().bytes
         for name, x in wanted.items() if room >= 0 else ():
             with contextlib.nullcontext() if x.path else contextlib.suppress(SpecError):
                 share = room // len(wanted)

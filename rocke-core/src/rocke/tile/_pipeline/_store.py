@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Literal, get_args
 
 from attrs import frozen
@@ -22,8 +22,8 @@ from rocke.tile._view import MappedView
 
 StorePath = Literal["direct", "lds", "tma"]
 
-_ROW_LANES = 16
-"""So many neighbouring lanes in one row make a store as good as one through shared memory."""
+_SECTOR_BYTES = 32
+"""The least that a cache writes at once. A shorter run of a row costs as much."""
 
 
 @frozen(eq=False)
@@ -34,8 +34,8 @@ class Store:
         fastest: That of its views. By default the last axis.
         mapped: Whether its views have a tensor map.
         path: `direct` from the registers, through `lds` so that waves write whole rows, or by
-            `tma`. By default it is TMA under a producer, if the result is mapped and fits; else
-            through LDS, if that helps and the loads' memory can hold the tile; else direct.
+            `tma`. By default the `Pipeline` chooses.
+        width: That of its views: the most elements in one access. By default, 16 bytes' worth.
     """
 
     layout: Layout
@@ -43,6 +43,7 @@ class Store:
     fastest: str = ""
     mapped: bool = False
     path: StorePath | None = None
+    width: int = MAX_ACCESS_BYTES
 
     def __attrs_post_init__(self) -> None:
         object.__setattr__(self, "fastest", self.fastest or list(self.layout.shape)[-1])
@@ -55,9 +56,20 @@ class Store:
 
     @property
     def is_coalesced(self) -> bool:
-        """Whether neighbouring lanes hold neighbouring parts of a row."""
-        in_row = sum(1 << bit for bit, basis in enumerate(self.layout.lane) if basis[self.fastest])
-        return in_row % _ROW_LANES == _ROW_LANES - 1 or len(self.layout.shape) == 1
+        """Whether each instruction of a direct store fills the sectors that it touches."""
+        layout, size, run = self.layout, self.dtype.bytes, 1
+        most = min(self.width, MAX_ACCESS_BYTES // size)
+        while run < most and Point(**{self.fastest: run}) in layout.register:
+            run *= 2
+        while Point(**{self.fastest: run}) in layout.lane:
+            run *= 2
+        is_whole = run >= layout.shape[self.fastest] or len(layout.shape) == 1
+        return is_whole or run * size >= _SECTOR_BYTES
+
+    def path_beside(self, scratch: Sized) -> StorePath:
+        """The path that it takes with no TMA, if that shared memory is free."""
+        gains = self.tile_bytes <= len(scratch) and not self.is_coalesced
+        return self.path or ("lds" if gains else "direct")
 
 
 @frozen

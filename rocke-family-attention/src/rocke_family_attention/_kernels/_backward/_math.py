@@ -12,7 +12,7 @@ from attrs import frozen
 from rocke.ir import f32, i32
 from rocke.lang import Value, maximum, schedule_fence, uniform, vector, where
 from rocke.layout import Layout, Point, span, steps
-from rocke.tile import SharedTile, Tile, load_tile, reduce, store_tile
+from rocke.tile import Pipe, SharedTile, Tile, load_tile, reduce
 from rocke_family_attention._kernels._backward import _statistics
 from rocke_family_attention._kernels._backward._equations import NO_ROW_MAX, Equations
 from rocke_family_attention._kernels._backward._renormalise import (
@@ -110,7 +110,7 @@ class Math:
         decay, weights = (below(x, row_max).each(weight) for x in (old.row_max, scores))
         return Normaliser(row_max, old.row_sum * decay + sum_over_keys(weights))
 
-    def settle(self, found: Normaliser) -> None:
+    def settle(self, found: Normaliser, pipe: Pipe) -> None:
         """Completes the statistics of its own queries, and leaves them in the workspace."""
         work, own, pick = self._work, self._own, functools.partial(where, self.is_renormalised)
         lse2 = reduce(found.row_sum, operator.add, over="k").each(Equations.lse2_of_sum)
@@ -118,7 +118,7 @@ class Math:
         own["row_max"] = found.row_max.each(lambda x: pick(Equations.row_max(x), NO_ROW_MAX))
         for name, tile in own.items():
             line = _statistics.part(work.sequence, work.head(), name)
-            store_tile(line.at(q=work.first_row), tile)
+            pipe.store(line.at(q=work.first_row), tile)
 
     def zeros(self) -> Gradients:
         return {x: product.zeros() for x, product in self._traits.result_mmas.items()}

@@ -89,11 +89,10 @@ class _Mainloop:
         with contextlib.ExitStack() as addresses:
             addresses.enter_context(afresh())
             found = self._streams.first_pass(step, self._math.empty_normaliser())
-            if (
-                self._traits.spec.producer
-            ):  # Its consumers have the registers to keep the prologue's.
+            # A producer's consumers have the registers to keep the prologue's addresses.
+            if self._traits.spec.producer:
                 addresses.close()
-            self._math.settle(found)
+            self._math.settle(found, self._pipe)
 
     def step(self, index: Value, accumulators: Gradients, *, masked: bool) -> Gradients:
         traits, math = self._traits, self._math

@@ -9,7 +9,7 @@ from attrs import evolve
 from rocke.ir import bf16
 from rocke.lang import Value, decode, schedule_fence
 from rocke.parts import OnlineSoftmax
-from rocke.tile import Pipe, Product, Tile, store_tile
+from rocke.tile import Pipe, Product, Tile
 from rocke_family_attention._kernels._forward._online_softmax import Scores, SoftmaxSteps
 from rocke_family_attention._kernels._forward._work_tile import WorkTile
 from rocke_family_attention._kernels._partials import partials
@@ -87,11 +87,11 @@ class Math:
         """fp8 stays as it is until it is in registers."""
         return decode(stored, self._spec.kv_dtype, self._traits.dtype)
 
-    def _finish(self, state: OnlineSoftmax[Tile]) -> Tile:
+    def _finish(self, state: OnlineSoftmax[Tile], pipe: Pipe) -> Tile:
         """Writes the log-sum-exp, and gives the result."""
         work, parameters, state = self._work, self._work.parameters, self._whole(state)
         if "lse" in parameters:
-            store_tile(work.rows_of(work.sequence.lse()), state.log_sum_exp())
+            pipe.store(work.rows_of(work.sequence.lse()), state.log_sum_exp())
         return state.normalise(gain=work.sequence.gain).map(lambda x: parameters.stored("out", x))
 
     def write(self, state: OnlineSoftmax[Tile], pipe: Pipe) -> None:
@@ -101,9 +101,9 @@ class Math:
             state = self._whole(state)
             tiles = state.row_max, state.row_sum, state.output
             for view, tile in zip(partials(work.sequence), tiles, strict=True):
-                store_tile(work.rows_of(view.select(split=work.split)), tile)
+                pipe.store(work.rows_of(view.select(split=work.split)), tile)
         else:
-            result = self._finish(state)
+            result = self._finish(state, pipe)
             pipe.store(work.destination("out" in self._traits.pipeline.boxes), result, "out")
 
     def _whole(self, state: OnlineSoftmax[Tile]) -> OnlineSoftmax[Tile]:
