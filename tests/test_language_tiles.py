@@ -138,6 +138,16 @@ def test_a_number_that_no_type_holds_is_refused():
         negative.plan(np.zeros(1, np.uint64), arch="gfx950")
 
 
+def test_a_row_of_nan_has_one_maximum_whether_or_not_it_fills_its_tile(call):
+    @rocke.kernel
+    def extremes(x: In["e", f32], most: Out["part", f32], least: Out["part", f32], part: int):
+        e = grid(e=64)
+        most[e.start // 64], least[e.start // 64] = x[e].max(), x[e].min()
+
+    most, least = call(extremes, np.full(100, np.nan, np.float32), part=2)
+    equal([most, -least], np.full((2, 2), -np.inf))
+
+
 def test_nan_is_largest_and_a_ragged_rows_end_is_never_picked(call):
     @rocke.kernel
     def picks(

@@ -150,8 +150,12 @@ def extreme_of(node: Node, axes: Sequence[str], *, highest: bool) -> Node:
     if dtype == i1:
         return reduce([node], operator.or_ if highest else operator.and_, axes, [not highest])[0]
     function, wide = lang.maximum if highest else lang.minimum, for_sums(node)
-    (result,) = reduce([wide], function, axes, [extreme(dtype, highest=not highest)])
-    return result if dtype.kind == "float" else convert(result, dtype)
+    neutral = extreme(dtype, highest=not highest)
+    (result,) = reduce([wide], function, axes, [neutral])
+    if dtype.kind != "float":
+        return convert(result, dtype)
+    # Or a row of nothing but NaN would give NaN only where it fills its tile.
+    return as_node(apply(function, (result, neutral)))
 
 
 def count(node: Node, axes: Sequence[str]) -> Operand:

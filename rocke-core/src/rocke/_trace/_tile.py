@@ -263,7 +263,7 @@ class Tile(Liftable, Advising):
         return (self.to(f64).sum(*axes).to(f32) if could_wrap else self.sum(*axes)) / Tile(count)
 
     def max(self, *axes: str | Range) -> Tile:
-        """The largest, a float in at least 32 bits. As `maximum`, it passes over NaN."""
+        """The largest, a float in at least 32 bits. It passes over NaN, and of nothing is -inf."""
         return Tile(collectives.extreme_of(node(self), self._axes(axes), highest=True))
 
     def min(self, *axes: str | Range) -> Tile:
