@@ -14,7 +14,19 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 
 import attrs
 
-_LANGUAGE = ("expr", "family", "ir", "lang", "layout", "parts", "target", "tile")
+_LANGUAGE = [
+    "_expand",
+    "_trace",
+    "dsl",
+    "expr",
+    "family",
+    "ir",
+    "lang",
+    "layout",
+    "parts",
+    "target",
+    "tile",
+]
 """The parts of the core that run while a kernel is traced."""
 
 _MEMOS = frozenset({"_INSTANCES", "_CORE"})
