@@ -118,6 +118,9 @@ def test_check_makes_indices_that_fit_and_inputs_that_the_author_shapes():
     seen, above_i = [], lambda random, shape, i: i + random.random(shape)
     move.check(reference, archs=ARCH, sizes={"i": (50, 60, 70)}, random={"x": above_i})
     assert [(int(least), *rest) for least, *rest in seen] == [(x, True, True) for x in (50, 60, 70)]
+    for wrong in lambda shape: 0, lambda random, shape, k: 0, np.zeros(3):
+        with pytest.raises(rocke.ArgumentError, match="'x' must take a generator, a shape"):
+            move.check(reference, random={"x": wrong})
     with pytest.raises(rocke.ArgumentError, match="no size or scalar 'k'"):
         move.check(reference, sizes={"k": 1})
     with pytest.raises(rocke.ArgumentError, match="a has no default, so give it values"):

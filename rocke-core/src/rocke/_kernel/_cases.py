@@ -89,6 +89,18 @@ class Cases:
             raise ArgumentError(
                 f"`random` has {name!r}, which is no input; {choices(name, inputs)}"
             )
+        for name, make in random.items():
+            try:
+                inspect.signature(make).bind("random", "shape", **self._sizes_for(make))
+            except TypeError as error:
+                raise ArgumentError(
+                    f"`random` for {name!r} must take a generator, a shape and any sizes: {error}"
+                ) from None
+
+    def _sizes_for(self, make: Maker) -> dict[str, None]:
+        """The sizes and scalars that a function of `random` names."""
+        known = {*self._declared.fields, *self._declared.facts}
+        return dict.fromkeys(x for x in list(inspect.signature(make).parameters)[2:] if x in known)
 
     @functools.cached_property
     def _graphs(self) -> list[Graph]:
@@ -153,8 +165,7 @@ class Cases:
         arrays, facts = request.sample(random), request.facts()
         for keyword, array in arrays.items():
             if make := self._random.get(keyword):
-                names = list(inspect.signature(make).parameters)[2:]
-                values = make(random, array.shape, **{x: facts[x] for x in names if x in facts})
+                values = make(random, array.shape, **{x: facts[x] for x in self._sizes_for(make)})
             elif index := self._index_inputs.get(self._declared.keywords[keyword].name):
                 count = max(int(facts[index.axis]), 1)
                 count = min(count, np.iinfo(array.dtype).max) if array.dtype.kind in "iu" else 2
