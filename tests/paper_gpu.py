@@ -177,6 +177,7 @@ def paper_gpu(arch):
         empty_strided=gpu.empty,
         cuda=SimpleNamespace(current_stream=gpu.current_stream),
         autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=gpu.note_writes)),
+        compiler=SimpleNamespace(is_compiling=lambda: False),
         log=gpu.log,
         _C=None,
     )

@@ -126,6 +126,24 @@ def test_a_family_is_a_torch_op(totals):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_torch_compile_breaks_its_graph_once_at_a_kernel():
+    torch, graphs, kernel = pytest.importorskip("torch"), [], counter(3)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    @torch.compile(backend=backend)
+    def compiled(x):
+        return torch.from_numpy(kernel((x * 2).numpy(), arch=ARCH)) + 1
+
+    with rocke.emulate():
+        assert compiled(torch.ones(4, dtype=torch.int32)).tolist() == [6] * 4
+    assert len(graphs) == 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["variable", "plugin"])
 def test_the_commands_know_a_family_from_a_file_or_a_plugin(way, tmp_path):
     (tmp_path / "sums.py").write_text(TOTALS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, overload
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from rocke._kernel._calls import Caller
     from rocke._kernel._report import Report
     from rocke._runtime._plan import Plan
+
+_NOT_TRACED = "to keep a rocKE kernel in the graph, make it a family and call rocke_torch.run"
 
 
 class Kernel:
@@ -104,8 +107,14 @@ class Kernel:
         workspace: Any = None,
         **named: Any,
     ) -> Any:
+        torch, call = sys.modules.get("torch"), self._call
+        if torch and torch.compiler.is_compiling():  # Or it would trace all of rocKE, in pieces.
+            call = torch.compiler.disable(call, reason=_NOT_TRACED)
+        return call(arguments, named, arch, stream, workspace)
+
+    def _call(self, arguments: Sequence[Any], named: Mapping[str, Any], *options: Any) -> Any:
         caller, given = self._parted(arguments, named)
-        return caller(given, arch, stream, workspace)
+        return caller(given, *options)
 
     def plan(self, /, *arguments: Any, arch: str | None = None, **named: Any) -> Plan:
         """What a call would run. It has the `spec`, and the `kernels` with their assembly."""
