@@ -30,18 +30,19 @@ def normal(*shape: int) -> torch.Tensor:
 
 
 def softmax() -> Iterator[Case]:
-    for shape in (16384, 4096), (65536, 1000), (2048, 32000), (512, 131072):
+    for shape in (16384, 4096), (65536, 1000), (2048, 32000), (512, 131072), (16384, 4099):
         x = normal(*shape)
         copy = torch.empty_like(x)
         yield str(shape), (x,), x.float().softmax(-1), "a copy", lambda x=x, y=copy: y.copy_(x)
 
 
 def cluster_softmax() -> Iterator[Case]:
-    yield from (case for case in softmax() if case[2].shape[1] > 4096)
+    yield from (case for case in softmax() if case[2].shape[1] > 8192)
 
 
 def matmul() -> Iterator[Case]:
-    for m, n, k, is_turned in (4096, 4096, 4096, 0), (4096, 4096, 4096, 1), (3000, 5120, 2560, 1):
+    shapes = (4096, 4096, 4096, 0), (4096, 4096, 4096, 1), (3000, 5120, 2560, 1)
+    for m, n, k, is_turned in *shapes, (2048, 4099, 2048, 1), (2048, 2048, 4099, 1):
         a, b = normal(m, k), normal(n, k).T if is_turned else normal(k, n)
         name = f"{m}x{n}x{k}{', B by columns' * is_turned}"
         yield name, (a, b), a.float() @ b.float(), "cuBLAS", lambda a=a, b=b: a @ b

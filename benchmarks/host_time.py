@@ -1,6 +1,6 @@
 """The host's time for a call, as a ratio to PyTorch's in the same run.
 
-    python benchmarks/host_time.py [plans] [new] [linear] [training]
+    python benchmarks/host_time.py [plans] [new] [linear] [training] [kernels]
 
 The sides take turns, and medians are reported. Results are checked first. The problems are small,
 so that the GPU keeps up; the time of `training` includes the GPU's, whichever is the longer.
@@ -20,6 +20,7 @@ from torch.nn import functional
 import rocke
 import rocke_family_attention
 import rocke_torch
+from gpu_short_kernels import example
 from rocke_family_gemm import GemmRequest, matmul
 
 SIZE, CALLS, ROUNDS, NEW_SHAPES = 128, 200, 40, 300
@@ -32,6 +33,14 @@ def triton_gemm(a, b, c, m, n, k, BLOCK: tl.constexpr):
     right = tl.load(b + columns[:, None] + columns[None, :] * k)
     product = tl.dot(left, right).to(tl.bfloat16)
     tl.store(c + rows[:, None] * n + columns[None, :], product, rows[:, None] < m)
+
+
+@triton.jit
+def triton_softmax(x, y, length, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    at, exists = tl.program_id(0) * length + columns, columns < length
+    scores = tl.load(x + at, exists, -float("inf")).to(tl.float32)
+    tl.store(y + at, tl.softmax(scores).to(tl.bfloat16), exists)
 
 
 def randn(*shape):
@@ -149,8 +158,26 @@ def plans():
     repeated(f"A product of {SIZE} cubed, repeated", sides)
 
 
+def kernels():
+    def launch_triton(x):
+        y = torch.empty_like(x)
+        triton_softmax[(len(x),)](x, y, x.shape[1], BLOCK=triton.next_power_of_2(x.shape[1]))
+        return y
+
+    softmax, x = example("softmax"), randn(SIZE, 1024)
+    sides = {
+        "@rocke.kernel, tuned": softmax,
+        "@rocke.kernel, with its constants": functools.partial(softmax, BLOCK=1024, waves=4),
+        "Triton": launch_triton,
+        "torch": functools.partial(torch.softmax, dim=-1),
+    }
+    first_calls("A softmax with a new count of rows", sides, lambda rows: (randn(rows, 1024),))
+    first_calls("A softmax with a new length", sides, lambda length: (randn(SIZE, length),))
+    repeated("A softmax, repeated", {name: functools.partial(f, x) for name, f in sides.items()})
+
+
 if __name__ == "__main__":
-    groups = {each.__name__: each for each in (plans, new, linear, training)}
+    groups = {each.__name__: each for each in (plans, new, linear, training, kernels)}
     if unknown := set(sys.argv[1:]) - groups.keys():
         sys.exit(f"unknown group {unknown.pop()!r}; choose from {', '.join(groups)}")
     print(torch.cuda.get_device_name(), torch.__version__)
