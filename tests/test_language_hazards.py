@@ -52,13 +52,13 @@ def test_a_variable_is_not_written_to_shared_memory_while_a_product_may_read_it(
     assert "bar.sync" in after[: re.search(r"store .* addrspace\(3\)", after).start()]
 
 
-@pytest.mark.parametrize("is_repeated", [False, True])
-def test_stores_to_one_place_do_not_go_by_tma_which_keeps_no_order(is_repeated):
+@pytest.mark.parametrize(("is_repeated", "shift"), [(False, 0), (True, 0), (True, 64)])
+def test_stores_to_one_place_do_not_go_by_tma_which_keeps_no_order(is_repeated, shift):
     @rocke.kernel
     def products(a: In["m k", f16], b: In["k n", f16], c: Out["m n", f16], steps: int):
         n = grid(n=64)
-        for m in tiles(m=128):
-            for step in range(steps if is_repeated else 1):
+        for step in range(steps if is_repeated else 1):
+            for m in tiles(m=128, start=step * shift):
                 sums = zeros(m, n)
                 for k in pipelined(k=64):
                     sums += dot(a[m, k], b[k, n])

@@ -87,9 +87,19 @@ def _is_alone(store: nodes.Store, every: Sequence[Node]) -> bool:
     assert store.block
     tensors = [x.tensor for x in every if isinstance(x, Access) and x is not store]
     tensors += (tensor for x in every if isinstance(x, nodes.Call) for tensor in x.tensors)
-    steps = {x.counter for x in store.block.owners if isinstance(x, nodes.Loop)}
+    loops = (x for x in store.block.owners if isinstance(x, nodes.Loop))
     may_alias = any(x is store.tensor or x.name in store.tensor.in_place for x in tensors)
-    return not may_alias and steps <= ancestors(*store.starts.values())
+    return not may_alias and all(_moves_on(store, loop) for loop in loops)
+
+
+def _moves_on(store: nodes.Store, loop: nodes.Loop) -> bool:
+    """Whether each step of the loop moves it by a whole tile along some axis."""
+    for axis, start in store.starts.items():
+        terms = dict(Affine.of(start).terms)
+        stride, extent = terms.pop(loop.counter, 0), store.shape.get(store.ranges.get(axis, ""), 1)
+        if abs(stride) >= extent and not any(x.block and loop in x.block.owners for x in terms):
+            return True
+    return False
 
 
 class Declaration:
