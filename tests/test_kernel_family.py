@@ -141,6 +141,9 @@ def test_torch_compile_breaks_its_graph_once_at_a_kernel():
     with rocke.emulate():
         assert compiled(torch.ones(4, dtype=torch.int32)).tolist() == [6] * 4
     assert len(graphs) == 2
+    whole = torch.compile(lambda x: kernel(x.numpy()), backend=backend, fullgraph=True)
+    with pytest.raises(RuntimeError, match="make it a family"):
+        whole(torch.ones(4, dtype=torch.int32))
 
 
 @pytest.mark.slow

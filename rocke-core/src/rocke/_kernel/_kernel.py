@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from rocke._kernel._report import Report
     from rocke._runtime._plan import Plan
 
-_NOT_TRACED = "to keep a rocKE kernel in the graph, make it a family and call rocke_torch.run"
-
 
 class Kernel:
     """What `@rocke.kernel` makes of a function. Call it as the function is declared.
@@ -107,10 +105,11 @@ class Kernel:
         workspace: Any = None,
         **named: Any,
     ) -> Any:
-        torch, call = sys.modules.get("torch"), self._call
-        if torch and torch.compiler.is_compiling():  # Or it would trace all of rocKE, in pieces.
-            call = torch.compiler.disable(call, reason=_NOT_TRACED)
-        return call(arguments, named, arch, stream, workspace)
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
+            from rocke._kernel._untraced import untraced
+
+            return untraced(self._call, arguments, named, arch, stream, workspace)
+        return self._call(arguments, named, arch, stream, workspace)
 
     def _call(self, arguments: Sequence[Any], named: Mapping[str, Any], *options: Any) -> Any:
         caller, given = self._parted(arguments, named)
