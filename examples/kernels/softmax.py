@@ -4,8 +4,10 @@ import rocke
 from rocke.dsl import In, Out, grid, tiles
 from rocke.parts import OnlineSoftmax
 
+WAVES = {1024: 4, 4096: 4, 8192: 16, 32768: 16}
 
-@rocke.kernel(tune={"BLOCK": [1024, 4096], "waves": [4, 8]})
+
+@rocke.kernel(tune=[{"BLOCK": block, "waves": waves} for block, waves in WAVES.items()])
 def softmax(x: In["... col"], y: Out["... col"], *, BLOCK):
     row, state = grid("rows"), OnlineSoftmax()
     for col in tiles(col=BLOCK):
