@@ -131,14 +131,18 @@ def _combining(
 
 
 def reduce(
-    nodes: Sequence[Node], combine: Combine, axes: Sequence[str], neutral: Sequence[float]
+    nodes: Sequence[Node],
+    combine: Combine,
+    axes: Sequence[str],
+    neutral: Sequence[float],
+    initial: float | None = None,
 ) -> list[Node]:
     alike, axes = _together(nodes, axes)
     if not axes:
-        return alike
+        return alike if initial is None else [apply(combine, (alike[0], initial))]
     operands = tuple(filled(x, axes, value) for x, value in zip(alike, neutral, strict=True))
     shape = {axis: size for axis, size in alike[0].shape.items() if axis not in axes}
-    function = _combining(tile.reduce, operands, combine, over=axes)
+    function = _combining(tile.reduce, operands, combine, over=axes, initial=initial)
     edges = edges_without(alike[0].edges, axes)
     node = Call(name="reduce", function=function, operands=operands, over=axes)
     return call(node, [(x.dtype, shape, edges) for x in operands])
@@ -151,11 +155,10 @@ def extreme_of(node: Node, axes: Sequence[str], *, highest: bool) -> Node:
         return reduce([node], operator.or_ if highest else operator.and_, axes, [not highest])[0]
     function, wide = lang.maximum if highest else lang.minimum, for_sums(node)
     neutral = extreme(dtype, highest=not highest)
-    (result,) = reduce([wide], function, axes, [neutral])
     if dtype.kind != "float":
-        return convert(result, dtype)
-    # Or a row of nothing but NaN would give NaN only where it fills its tile.
-    return as_node(apply(function, (result, neutral)))
+        return convert(reduce([wide], function, axes, [neutral])[0], dtype)
+    # It starts from the neutral value, or a row of NaN would give NaN only where it fills its tile.
+    return reduce([wide], function, axes, [neutral], initial=neutral)[0]
 
 
 def count(node: Node, axes: Sequence[str]) -> Operand:

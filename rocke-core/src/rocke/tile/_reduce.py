@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from attrs import evolve
 
-from rocke.lang import Value
+from rocke.lang import Value, const
 from rocke.lang._lanes import CombineRows, Row, reduce_lanes
 from rocke.lang._tracer import fail
 from rocke.layout import Layout, Point, steps
@@ -27,24 +27,31 @@ _ONE_READ = 4
 
 
 @overload
-def reduce(tile: Tile, combine: Combine, *, over: str | Sequence[str]) -> Tile: ...
+def reduce(
+    tile: Tile, combine: Combine, *, over: str | Sequence[str], initial: float | None = None
+) -> Tile: ...
 @overload
 def reduce(
     tile: Sequence[Tile], combine: CombineRows, *, over: str | Sequence[str]
 ) -> tuple[Tile, ...]: ...
-def reduce(tile: Any, combine: Any, *, over: str | Sequence[str]) -> Any:
+def reduce(
+    tile: Any, combine: Any, *, over: str | Sequence[str], initial: float | None = None
+) -> Any:
     """Combines the elements along an axis, or along several.
 
     `combine` is commutative and associative, and takes two vectors. For a tuple of tiles it takes
     two tuples of vectors, and gives one. The result is in `layout.onto(the other axes)`, and all
     who hold an element have the same bits. All the threads must take part.
+
+    `initial` is a neutral value from which each thread starts. It lets `maximum` pass over NaN in
+    a row that has nothing else.
     """
     tiles, combine = as_rows(tile, combine, "reduce")
     axes, original = require_axes(tiles[0].layout, over), tiles[0].layout
     result = original.onto(axis for axis in original.shape if axis not in axes)
     layout, held = in_plain_layout(tiles)
     if axes:
-        layout, held = _within_waves(layout, held, combine, axes)
+        layout, held = _within_waves(layout, held, combine, axes, initial)
         if layout.shape[axes[0]] > 1:
             gathered = _gathered(layout, axes[0])
             layout, held = _within_waves(gathered, convert(held, layout, gathered), combine, axes)
@@ -100,7 +107,11 @@ def as_rows(
 
 
 def _in_threads(
-    layout: Layout, held: Registers, combine: CombineRows, axes: Sequence[str]
+    layout: Layout,
+    held: Registers,
+    combine: CombineRows,
+    axes: Sequence[str],
+    initial: float | None = None,
 ) -> tuple[Layout, Registers]:
     result = _renumbered(layout, axes, layout.lane)
     terms: defaultdict[Point, list[int]] = defaultdict(list)
@@ -109,17 +120,23 @@ def _in_threads(
     width = min(held.width, 1 << len(result.register))
     rows = [terms[element] for element in result.elements]
     columns = (zip(*rows[at : at + width], strict=True) for at in range(0, len(rows), width))
-    return result, Registers(tuple(_fold(held, combine, list(each)) for each in columns))
+    return result, Registers(tuple(_fold(held, combine, list(each), initial) for each in columns))
 
 
-def _fold(held: Registers, combine: CombineRows, columns: Sequence[tuple[int, ...]]) -> Row:
+def _fold(
+    held: Registers, combine: CombineRows, columns: Sequence[tuple[int, ...]], initial: float | None
+) -> Row:
     """In two chains side by side, which can be packed, or hide each other's latency."""
     width = len(columns[0])
     if len(columns) % 2:
-        return functools.reduce(combine, (held.take(x, width).rows[0] for x in columns))
-    pairs = map(operator.add, columns[::2], columns[1::2])
-    both = functools.reduce(combine, (held.take(x, 2 * width).rows[0] for x in pairs))
-    return combine(*Registers((both,)).in_chunks(width).rows)
+        rows = [held.take(x, width).rows[0] for x in columns]
+    else:
+        pairs = map(operator.add, columns[::2], columns[1::2])
+        both = functools.reduce(combine, (held.take(x, 2 * width).rows[0] for x in pairs))
+        rows = list(Registers((both,)).in_chunks(width).rows)
+    if initial is not None:
+        rows.append(tuple(const(initial, value.type) for value in rows[0]))
+    return functools.reduce(combine, rows)
 
 
 def _renumbered(layout: Layout, axes: Sequence[str], lane: Sequence[Point]) -> Layout:
@@ -140,10 +157,14 @@ def _renumbered(layout: Layout, axes: Sequence[str], lane: Sequence[Point]) -> L
 
 
 def _within_waves(
-    layout: Layout, held: Registers, combine: CombineRows, axes: Sequence[str]
+    layout: Layout,
+    held: Registers,
+    combine: CombineRows,
+    axes: Sequence[str],
+    initial: float | None = None,
 ) -> tuple[Layout, Registers]:
     """Leaves the first of `axes` with one element for each wave along them."""
-    layout, held = _in_threads(layout, held, combine, axes)
+    layout, held = _in_threads(layout, held, combine, axes, initial)
     if mask := bits_where(axes[0] in basis for basis in layout.lane):
         copies = bits_where(not basis for basis in layout.lane)
         reduced = held.by_words(lambda row: reduce_lanes(row, combine, mask, copies))
