@@ -13,7 +13,7 @@ import pytest
 
 import rocke
 import rocke_emulator
-from rocke._runtime._devices import local_devices
+from rocke._runtime._interop import _numbered_device
 from rocke._runtime._plan import Plan
 from rocke._runtime._replay import Replayer
 from rocke_family_gemm import GemmRequest, UniversalGemmSpec, grouped_matmul, matmul
@@ -75,7 +75,7 @@ class Tensor:
 def upload(monkeypatch):
     """New memory is NaN, as the emulator gives it."""
     monkeypatch.setenv("ROCKE_HIP_LIB", str(rocke_emulator.library_path()))
-    (gpu,) = (device for device in local_devices()[0] if device.ordinal == 0)
+    gpu = _numbered_device("the emulator", DLPACK_ROCM, 0)
 
     def empty(shape, *_, dtype, device=None):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
