@@ -15,7 +15,7 @@ from rocke_family_attention._kernels._sequence import Sequence
 from rocke_family_attention._spec._backward import BackwardSpec
 
 
-def partials(sequence: Sequence) -> tuple[TensorView, TensorView, TensorView]:
+def partials(sequence: Sequence, vector: int) -> tuple[TensorView, TensorView, TensorView]:
     """One sequence's maxima, sums and outputs, over its queries, all the heads and the splits."""
     parameters = sequence.parameters
     heads, features, splits = (parameters.fact(x).to(i64) for x in ("nhead_q", "hdim_v", "splits"))
@@ -24,14 +24,15 @@ def partials(sequence: Sequence) -> tuple[TensorView, TensorView, TensorView]:
     extents = {"q": sequence.queries, "h": None, "split": None}
     strides: dict[str, Value | int] = {"q": heads * splits, "h": splits, "split": 1}
     maxima, row_sums = (
-        TensorView(base + (rows * part + first) * f32.bytes, f32, extents, strides)
+        TensorView(base + (rows * (features + part) + first) * f32.bytes, f32, extents, strides)
         for part in (0, 1)
     )
-    outputs = TensorView(
-        base + (rows * 2 + first * features) * f32.bytes,
+    outputs = TensorView(  # They come first, so that their rows are aligned as the result's are.
+        base + first * features * f32.bytes,
         f32,
         {**extents, "dv": features},
         {**{axis: features * stride for axis, stride in strides.items()}, "dv": 1},
+        width=min(vector, 4),
     )
     return maxima, row_sums, outputs
 

@@ -114,7 +114,7 @@ def build_merge(name: str, spec: AttentionSpec, target: Target) -> KernelDef:
             """Past the last, that one is read and dropped: a branch would delay the next load."""
             at = {"q": i, "h": head, "dv": minimum(feature, features - 1)}
             maxima, row_sums, outputs = (
-                view.locate({**at, "split": 0})[0] for view in partials(sequence)
+                view.locate({**at, "split": 0})[0] for view in partials(sequence, spec.vector)
             )
 
             def part(split: Value) -> list[Value]:

@@ -9,6 +9,7 @@ from attrs import evolve
 from rocke.ir import bf16
 from rocke.lang import Value, decode, schedule_fence
 from rocke.parts import OnlineSoftmax
+from rocke.target import SharedMmaAtom
 from rocke.tile import Pipe, Product, Tile
 from rocke_family_attention._kernels._forward._online_softmax import Scores, SoftmaxSteps
 from rocke_family_attention._kernels._forward._work_tile import WorkTile
@@ -100,7 +101,9 @@ class Math:
         if self._spec.splits > 1:
             state = self._whole(state)
             tiles = state.row_max, state.row_sum, state.output
-            for view, tile in zip(partials(work.sequence), tiles, strict=True):
+            # To store wgmma's accumulators in pairs, ptxas copies them, which halves occupancy.
+            vector = 1 if isinstance(self._traits.pv.atom, SharedMmaAtom) else self._spec.vector
+            for view, tile in zip(partials(work.sequence, vector), tiles, strict=True):
                 pipe.store(work.rows_of(view.select(split=work.split)), tile)
         else:
             result = self._finish(state, pipe)
