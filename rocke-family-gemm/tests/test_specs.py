@@ -127,4 +127,5 @@ PRODUCER = spec((128, 128, 64), (8, 1), pipeline="producer", stages=4)
     ],
 )
 def test_the_pipeline_chooses_how_c_is_stored_unless_the_spec_says(arch, fields, epilogue):
+    pytest.importorskip(f"rocke_arch_{arch}")
     assert validate_spec(UniversalGemmSpec(**fields), arch).epilogue == epilogue
