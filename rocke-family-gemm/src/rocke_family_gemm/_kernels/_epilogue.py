@@ -94,7 +94,8 @@ class Epilogue:
             return {name: read(chunk) for name, read in readers.items()}
 
         chunks = [range(at, at + x.width) for at in range(0, len(layout.elements), x.width)]
-        size = x.width * sum(max(view.dtype.bytes, 4 // view.width) for view in matrices.values())
+        # However narrow an access is, its data and its address each take a register.
+        size = x.width * sum(max(view.dtype.bytes, 8 // view.width) for view in matrices.values())
         size = max(size, x.width * f32.bytes * bool(self.traits.spec.activation))
         length = max(_STRIP_BYTES // size, 1) if size else len(chunks)
         accs = list(zip(*(half.chunks for half in halves), strict=True))
