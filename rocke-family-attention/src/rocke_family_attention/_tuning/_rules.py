@@ -76,6 +76,10 @@ rule("tiled", "long-steps", _IS_LONG, tile_k=where(IS_PAGED | HAS_DROPOUT, 64, 1
 rule("wide", "32x32", _CAN_COPY, atom=32, waves=4)
 rule("sparse", "rings", _CAN_COPY & _HAS_LARGE_BLOCKS, **_RINGS)
 
+# With small atoms, only narrow heads and the largest register file leave room for such a tile.
+rule = RULES.on("attention", HAS_RINGS & (field("target.max_registers") >= 1024))
+rule("tiled", "narrow-long-steps", _IS_LONG & ~_IS_LARGE & ~IS_PAGED & ~HAS_DROPOUT, tile_k=128)
+
 # A step has at least the atom's keys, and two waves or more share the work of bringing them.
 rule = RULES.on("attention", field("target.atom_depth") >= 32)
 _MANY = (ROWS > 32) | (field("spec.tile_dv") > 128)
