@@ -109,7 +109,7 @@ def _f8f6f4(
         return MmaAtom(op=op.name, listing=f"v_{stem}", **fields), op
     own = _layouts(size, groups)
     scaling = {"a_scale": own["a"], "b_scale": own["b"]}
-    return ScaledMmaAtom(op=op.name, listing=f"v_{stem}", **fields, **scaling), op
+    return ScaledMmaAtom(op=op.name, listing=f"v_{stem}", may_sink=True, **fields, **scaling), op
 
 
 def _float_bytes(a: str, b: str, sum_error: float) -> dict[str, Any]:

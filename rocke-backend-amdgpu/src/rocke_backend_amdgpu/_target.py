@@ -45,6 +45,8 @@ _THREAD_AFRESH = OpDef(
 # It is no part of every fence, where it would double the time that LLVM's scheduler takes.
 _LOADS_STAY = OpDef("loads_stay", llvm=MAY_WRITE, effect="write")
 
+_PIN = OpDef("pin", {"a": "i32"}, llvm='call void asm sideeffect "", "v"(i32 $a)', effect="write")
+
 Instruction = tuple[MmaAtom | CopyAtom | TransposeAtom | None, OpDef]
 
 
@@ -70,6 +72,13 @@ def amd_target(instructions: Sequence[Instruction], **fields: Any) -> Target:
         scaled_mma_atoms=tuple(atom for atom in atoms if isinstance(atom, ScaledMmaAtom)),
         copy_atoms=tuple(atom for atom in atoms if isinstance(atom, CopyAtom)),
         transpose_atoms=tuple(atom for atom in atoms if isinstance(atom, TransposeAtom)),
-        ops=(_UNIFORM_LOAD, _THREAD_AFRESH, _LOADS_STAY, *_TURNS, *(op for _, op in instructions)),
+        ops=(
+            _UNIFORM_LOAD,
+            _THREAD_AFRESH,
+            _LOADS_STAY,
+            _PIN,
+            *_TURNS,
+            *(op for _, op in instructions),
+        ),
         **fields,
     )

@@ -76,7 +76,7 @@ def wmma(generation: Generation, terms: Terms) -> tuple[MmaAtom, OpDef]:
         f"$out = call ${{out.type}} @llvm.amdgcn.{name.replace('_', '.')}"
         f".${{out.suffix}}.${{a.suffix}}({_arguments(generation, terms)})",
     )
-    kinds: dict[str, Any] = {"dtype": dtype, "acc_dtype": acc_dtype}
+    kinds: dict[str, Any] = {"dtype": dtype, "acc_dtype": acc_dtype, "may_sink": True}
     encoding = _ENCODINGS.get(terms, "")
     return MmaAtom(op=op.name, a=a, b=b, acc=acc, encoding=encoding, listing=name, **kinds), op
 

@@ -73,9 +73,14 @@ class MmaAtom(_ProductAtom):
     """One matrix instruction of a wave: `acc[m, n] += sum over k of a[m, k] * b[n, k]`.
 
     `op` takes a, b and acc, and gives the new acc. Operands are bit-cast to the types it declares.
+
+    Attributes:
+        may_sink: The compiler could move it into a branch that only some lanes take. The target
+            then declares the op `pin`, which uses an i32 where it stands.
     """
 
     b: Layout
+    may_sink: bool = False
 
 
 @frozen(kw_only=True)

@@ -14,6 +14,7 @@ from rocke.ir._types import signed
 from rocke.ir._verify import require_valid
 from rocke.lang._operands import require_fresh_operands
 from rocke.lang._ordering import order_accesses
+from rocke.lang._pinning import pin_products
 from rocke.lang._scratch import place_scratch
 from rocke.lang._tracer import ACTIVE, Tracer, fail
 from rocke.lang._value import Value, require_type
@@ -103,6 +104,7 @@ class KernelBuilder:
             traced = KernelDef(self._name, self._tracer.threads, parameters, ops, self._unsigned)
             history = (*self._history.items(), ("traced", traced))
             kernel = order_accesses(place_scratch(traced, self._tracer), self._tracer)
+            kernel = pin_products(kernel, self._tracer) if self._target else kernel
             kernel = evolve(kernel, history=history)
             require_valid(kernel, self._tracer.ops, traced=True)
             if self._target:
