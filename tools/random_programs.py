@@ -5,8 +5,9 @@ import itertools
 
 import numpy as np
 
-import numpy_kernels as meaning
-from numpy_kernels import UndefinedError, require
+import numpy_kernels
+import numpy_tiles
+from numpy_tiles import UndefinedError, require
 from random_statements import Statements
 
 HEADER = """\
@@ -80,7 +81,7 @@ class Program(Statements):
         tile, total = self.scope[name], f"t{next(self.counter)}"
         like = [x for x, edges in outer.items() if any(y is z for y in edges for z in tile.edges)]
         like += [f"{x}={n}" for x, n in tile.shape.items() if x not in like]
-        dtype, start = meaning.for_sums(tile.dtype), self.pick(0, 0, 1)
+        dtype, start = numpy_tiles.for_sums(tile.dtype), self.pick(0, 0, 1)
         first = f"full({', '.join([str(start), *like, f'dtype={dtype}'])})"
         update = self.pick("{} + {}", "{} + {}", "maximum({}, {})", "{1} - {0}", "{} + {} + 1")
         update = update.format(total, f"{name}.to({dtype})")
@@ -114,7 +115,7 @@ class Program(Statements):
         if function == "pipelined" and self.chance(0.5):
             schedule = f"schedule=Schedule({self.pick(*SCHEDULES)})"
             options.append(self.pick("stages=1", "stages=2", "stages=3", "stages=4", schedule))
-        self.scope[axis] = meaning.Range(axis, block, 0, size)
+        self.scope[axis] = numpy_tiles.Range(axis, block, 0, size)
         step = f"{axis}.start // {block}", size // block + 1
         self.loop(
             f"for {axis} in {function}({', '.join(options)}):", step, axis, function == "tiles"
@@ -122,7 +123,7 @@ class Program(Statements):
 
     def counted_loop(self):
         name, stop = f"c{next(self.counter)}", f"({self.scalar()}) % 4"
-        self.scope[name] = meaning.as_tile(1)
+        self.scope[name] = numpy_tiles.as_tile(1)
         if self.chance(0.3):
             self.write(f"{name} = s * 0")
             self.loop(f"while {name} < {stop}:", (name, 4), ending=f"{name} += 1")
@@ -163,7 +164,7 @@ class Program(Statements):
             self.write(f"{axis} = whole({axis}={self.blocks[axis]})")
         self.ranges = self.grid + self.wholes
         for axis in self.ranges:
-            self.scope[axis] = meaning.Range(axis, self.blocks[axis], 0, self.sizes[axis])
+            self.scope[axis] = numpy_tiles.Range(axis, self.blocks[axis], 0, self.sizes[axis])
         self.steps = [(f"{x}.start // {self.blocks[x]}", 2) for x in self.grid]
         returns = self.chance(0.1)
         if returns:
@@ -197,10 +198,10 @@ class Program(Statements):
         counts, partials = [-(-self.sizes[x] // self.blocks[x]) for x in self.grid], {}
         require(all(counts) or "reduce_grid" not in self.source)
         for place in itertools.product(*map(range, counts)):
-            workgroup = meaning.Workgroup(
+            workgroup = numpy_kernels.Workgroup(
                 self.sizes, dict(zip(self.grid, place, strict=True)), partials
             )
-            exec(code, meaning.names(workgroup) | tensors | {"s": self.scope["s"]})
+            exec(code, numpy_kernels.names(workgroup) | tensors | {"s": self.scope["s"]})
         return {name: tensors[name] for name, x in self.arguments.items() if x.kind != "In"}
 
     def __str__(self):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-import numpy_kernels as meaning
-from numpy_kernels import DTYPES, is_float, require
+import numpy_kernels
+import numpy_tiles
+from numpy_tiles import DTYPES, is_float, require
 
 WILD = [-(2**31), -(2**31) + 1, -(2**30), -1, 2**30, 2**31 - 2, 2**31 - 1]
 MOST_ELEMENTS = 4096
@@ -25,7 +26,7 @@ class Argument(NamedTuple):
 
     def for_numpy(self):
         dtype = {"u4": "i32", "i4": "i32"}.get(self.dtype, self.dtype)
-        return meaning.Tensor(meaning.cast(self.values, dtype), dtype, self.groups)
+        return numpy_kernels.Tensor(numpy_tiles.cast(self.values, dtype), dtype, self.groups)
 
 
 class Statements:
@@ -50,8 +51,10 @@ class Statements:
         waves = min(pick(0, 0, 0, 1, 2, 4), parts[0] * parts[1] if has_dots else 4)
         self.options = {"s": self.random.randint(-2, 40), "waves": waves}
         self.arguments, self.lines, self.counter = {}, [], itertools.count()
-        self.scope = meaning.names(meaning.Workgroup(self.sizes, dict.fromkeys(axes, 0), {}))
-        self.scope["s"] = meaning.as_tile(self.options["s"])
+        self.scope = numpy_kernels.names(
+            numpy_kernels.Workgroup(self.sizes, dict.fromkeys(axes, 0), {})
+        )
+        self.scope["s"] = numpy_tiles.as_tile(self.options["s"])
         self.ranges, self.pool, self.used, self.steps, self.depth = [], [], set(), [], 1
         self.tensor("In", axes, "i8")
 
@@ -242,9 +245,9 @@ class Statements:
         options += [f"maximum({a}, {b})", f"minimum({b}, {a})", f"-{a}", f"abs({a})", f"{a} / 2"]
         options += [f"where({self.condition()}, {a}, {b})", f"{a}.to({self.pick(*DTYPES)})"] * 2
         options += [f"{a} {self.pick('//', '%')} {self.pick(3, 4, -3, '(s | 1)')}", f"{a} ** 2"]
-        if not is_float(meaning.promoted(self.scope[a], eval(str(b), self.scope))):
+        if not is_float(numpy_tiles.promoted(self.scope[a], eval(str(b), self.scope))):
             options += [f"{a} {x} {b}" for x in "&|^"] + [f"~{a}", f"{a} << 2", f"{a} >> 1"]
-        if meaning.for_sums(dtype := self.scope[a].dtype) == dtype:
+        if numpy_tiles.for_sums(dtype := self.scope[a].dtype) == dtype:
             options.append(f"explicit(lambda x: x + x, {a}, like={a})")
         self.define(self.pick(*options))
 
@@ -318,7 +321,7 @@ class Statements:
         if wide[-1] not in self.grid and self.chance(0.7):
             (m, n), k = self.random.sample(wide[:-1], 2), wide[-1]
         dtype = self.pick("f16", "f16", "bf16", "bf16", "i8", "fp8", "bf8", "fp8_fnuz", "f32")
-        self.options["waves"] *= meaning.bits(dtype) > 8  # Their instructions may be larger.
+        self.options["waves"] *= numpy_tiles.bits(dtype) > 8  # Their instructions may be larger.
 
         def operand(axis):
             shape = {x: self.blocks[x] for x in (axis, k)}
