@@ -82,7 +82,7 @@ class Layouts:
         self.wanted = defaultdict[Node, dict[Hashable, Layout]](dict)
         self.in_shared_memory: dict[Node, str] = {}
         self.for_products: set[Node] = set()
-        self._threads = threads
+        self._threads, self._usual = threads, graph.layout
         with rehearsal(graph.target, threads):
             self._settle(graph.body)
 
@@ -91,7 +91,11 @@ class Layouts:
 
     def _best(self, shape: Shape, operands: Iterable[Node]) -> Home | None:
         homes = (self.homes[x] for x in operands if x in self.homes and x.shape == shape)
-        return max(homes, key=_claim, default=None)
+        best = max(homes, key=_claim, default=None)
+        firmness = best.firmness if best else Firmness.FREE
+        if self._usual and self._usual.shape == shape and firmness <= Firmness.FIXED:
+            return Home(self._usual.onto(shape), firmness)
+        return best
 
     def _fixed(self, shape: Shape, operands: Iterable[Node]) -> Home:
         layout, firmness = self._best(shape, operands) or (default_layout(shape), Firmness.FREE)
@@ -160,7 +164,9 @@ class Layouts:
                     best = best._replace(layout=evolve(best.layout, shape=node.shape))
                 layout = access_layout(node, best.layout) if best else own_layout(node)
                 if not (node.tensor.is_written or any(map(self.is_fixed, node.places))):
-                    return Home(own_layout(node) if node.width > 1 else layout, Firmness.FREE)
+                    is_usual = self._usual and self._usual.shape == node.shape
+                    is_own = node.width > 1 and not is_usual
+                    return Home(own_layout(node) if is_own else layout, Firmness.FREE)
                 return Home(layout, Firmness.FIXED)
             case nodes.Relabel() | nodes.Unpack():
                 if not (own := self.homes.get(node.operands[0])):

@@ -14,7 +14,7 @@ from rocke._expand._spare import check_spare_tiles
 from rocke._expand._streams import Declaration, name_of, streamed_loads
 from rocke._trace._elementwise import rehearsal
 from rocke._trace._graph import Graph
-from rocke._trace._nodes import Access, Dot, Load, Stated, inputs_of
+from rocke._trace._nodes import Access, Call, Dot, Load, Stated, inputs_of
 from rocke._trace._types import held_as, stored_as
 
 _USUAL_THREADS, _FEW_ELEMENTS, _MANY_ELEMENTS = 256, 8, 64
@@ -27,6 +27,7 @@ class Plan:
     Attributes:
         written: The tensors of which every element is surely written.
         accesses: Its loads and stores.
+        tensors: Those that it uses.
         used: The nodes whose values something needs.
     """
 
@@ -40,6 +41,8 @@ class Plan:
         self.written = wholly_written(graph, self.live)
         self._nodes = [node for node in graph.body.walk() if node in self.live]
         self.accesses = [node for node in self._nodes if isinstance(node, Access)]
+        passed = (x for node in self._nodes if isinstance(node, Call) for x in node.tensors)
+        self.tensors = list(dict.fromkeys([*(x.tensor for x in self.accesses), *passed]))
         self.used = {each for node in self.live for each in inputs_of(node)}
 
         consumers, self.layouts = self._fitting([waves] if waves else self._wave_counts())
@@ -67,8 +70,9 @@ class Plan:
 
     def _wave_counts(self) -> list[int]:
         target = self.graph.target
-        if stated := next((x for x in self._nodes if isinstance(x, Stated)), None):
-            return [1 << len(stated.layout.wave)]
+        stated = (node.layout for node in self._nodes if isinstance(node, Stated))
+        if layout := next(stated, self.graph.layout):
+            return [1 << len(layout.wave)]
         if dots := [node for node in self._nodes if isinstance(node, Dot)]:
             return wave_counts(dots, target)
         largest = 1 << max((node.size for node in self._nodes), default=1).bit_length() - 1

@@ -40,8 +40,10 @@ class Views:
         self._plan, self._builder, self._scalar, self._tile = plan, builder, scalar, tile
         self._parameters: dict[str, Value] = {}
         self._mapped = plan.mapped
-        for access in plan.accesses:  # With no gaps between them, parameters load together.
-            self.parameter(access.tensor.name, global_ptr)
+        # With no gaps between them, parameters load together.
+        self._pointers = {x.name: self.parameter(x.name, global_ptr) for x in plan.tensors}
+        for name in (x.name for x in plan.tensors if x.is_scratch):
+            self._pointers[name] += self.parameter(f"{name}_offset", i64)
         self.assumed: Mapping[Hashable, bool] = {}
         self.guards: dict[Block | None, Value] = {}
 
@@ -60,7 +62,7 @@ class Views:
 
     def _base(self, tensor: Storage) -> Value:
         """A call's arrays are checked, so an input overlaps no output unless it is declared to."""
-        pointer = self.parameter(tensor.name, global_ptr)
+        pointer = self._pointers[tensor.name]
         return pointer if tensor.is_written else race_free(pointer)
 
     def whole(self, tensor: Storage) -> TensorView:

@@ -25,6 +25,7 @@ from rocke._trace._types import DType
 from rocke.ir import Scalar, i32, i64
 from rocke.ir._nodes import MAX_DEPTH
 from rocke.lang._tracer import fail, here
+from rocke.layout import Layout
 from rocke.target import Target
 
 MAX_NODES = 20_000
@@ -83,6 +84,7 @@ class Graph:
             has the axis that it lies inside, if there is one.
         ends: For each range that its axis may cut, how far from its start that is.
         scalar_axes: The integer parameters that it uses as the sizes of axes which no tensor has.
+        layout: That of every tile of its shape, wherever the tile's tensor lies in memory.
     """
 
     def __init__(self, target: Target | None, sizes: Sizes) -> None:
@@ -102,6 +104,7 @@ class Graph:
         self.blocks: dict[str, int] = {}
         self.unit_axes: set[str] = set()
         self.scalar_axes: set[str] = set()
+        self.layout: Layout | None = None
         self.effects = 0
         self._open, self._count = [self.body], 0
         self._anywhere: dict[object, Node] = {}

@@ -213,6 +213,7 @@ class Storage:
         is_written: The kernel may write it, under this name or in place under another.
         is_kept: It is an output that starts with the caller's values.
         in_place: The inputs whose memory it may be.
+        is_scratch: It lies in the workspace, at the offset that a parameter gives.
     """
 
     name: str
@@ -228,6 +229,7 @@ class Storage:
     is_written: bool = False
     is_kept: bool = False
     in_place: tuple[str, ...] = ()
+    is_scratch: bool = False
 
 
 @frozen(eq=False)

@@ -7,11 +7,12 @@ and a kernel's parameters and views. `family` adds a kernel, its candidates and 
 
 from rocke._registry import signatures
 from rocke.family._binding import Binding, broadcast_shapes, broadcast_to, merge_leading
-from rocke.family._builder import FamilyBuilder, family, family_from, hooks
+from rocke.family._builder import ArrayLike, DTypeLike, FamilyBuilder, family, family_from, hooks
 from rocke.family._config import Choice, Config, choice
 from rocke.family._parameters import Parameters
 from rocke.family._reduction import ReductionWorkspace, StreamK, reduction_workspace, stream_k
 from rocke.family._scalars import (
+    Constant,
     DType,
     Field,
     Flag,
@@ -32,15 +33,17 @@ from rocke.family._tensors import (
     In,
     InOut,
     Out,
+    Scratch,
     is_distinct,
     is_one_of,
     itemsize_of,
 )
 
 __all__ = [
-    "ALIGNMENT", "Binding", "Choice", "Config", "DType", "Declaration", "FamilyBuilder", "Field",
-    "Flag", "Float", "In", "InOut", "Int", "Option", "Out", "Parameters", "ReductionWorkspace",
-    "Signature", "Size", "StreamK", "Text", "Word", "broadcast_shapes", "broadcast_to", "choice",
-    "family", "family_from", "hooks", "is_distinct", "is_one_of", "itemsize_of", "merge_leading",
-    "read_dtype", "read_float", "read_integer", "reduction_workspace", "signatures", "stream_k",
+    "ALIGNMENT", "ArrayLike", "Binding", "Choice", "Config", "Constant", "DType", "DTypeLike",
+    "Declaration", "FamilyBuilder", "Field", "Flag", "Float", "In", "InOut", "Int", "Option", "Out",
+    "Parameters", "ReductionWorkspace", "Scratch", "Signature", "Size", "StreamK", "Text", "Word",
+    "broadcast_shapes", "broadcast_to", "choice", "family", "family_from", "hooks", "is_distinct",
+    "is_one_of", "itemsize_of", "merge_leading", "read_dtype", "read_float", "read_integer",
+    "reduction_workspace", "signatures", "stream_k",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from rocke._errors import PluginError
 from rocke._registry import registry
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
     from rocke.family._specs import Specs
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+ArrayLike: TypeAlias = Any
+"""In a family's functions, a NumPy array or a tensor on a GPU."""
+
+DTypeLike: TypeAlias = Any
+"""In a family's functions, an element type in any spelling."""
 
 
 def family_from(name: str, signature: type[Signature], **parts: Any) -> Family:
@@ -48,14 +54,17 @@ class _TargetFacts:
 
 
 class FamilyBuilder:
-    """A family of one kernel. Its decorators add the parts, and calling it runs the operator."""
+    """A family in `rocke.dsl`. Its decorators add the parts, and calling it runs the operator."""
 
-    def __init__(self, name: str, signature: type[Signature], config: type[Config]) -> None:
+    def __init__(
+        self, name: str, signature: type[Signature], config: type[Config], *, is_pure: bool = False
+    ) -> None:
         self.name, self.signature, self.config = name, signature, config
         if "alignment" in {*signature.declared.fields, *signature.declared.facts}:
             raise PluginError(f"{name}'s problem has its own 'alignment'; use another name")
         self.candidates: list[Candidate] = []
-        self._function: Callable[..., Any] | None = None
+        self._functions: list[Callable[..., Any]] = []
+        self._is_pure = is_pure
         self.conformance: Conformance | None = None
 
     def __call__(self, /, *arrays: Any, **options: Any) -> Any:
@@ -66,23 +75,25 @@ class FamilyBuilder:
         return run(self.name, *arrays, **options)
 
     def kernel(self, function: F) -> F:
-        """Adds the kernel: a function in `rocke.dsl`, as for `@rocke.kernel`.
+        """Adds a kernel: a function in `rocke.dsl`, as for `@rocke.kernel`.
 
         It takes, by their names, whichever of the tensors, the fields and the config's choices it
-        wants. A choice named `waves` states how many waves do the math.
+        wants, or the whole `config`. A choice named `waves` states how many waves do the math.
+        Several kernels run in the order in which they are added. One that stores nothing for some
+        constants is then not launched.
         """
         from rocke._trace._rewrite import inline  # A family with no such kernel need not load it.
 
-        self._function = inline(function)
+        self._functions.append(inline(function))
         return function
 
     @functools.cached_property
     def specs(self) -> Specs:
         from rocke.family._specs import Specs
 
-        if not self._function:
+        if not self._functions:
             raise PluginError(f"the family {self.name} needs a kernel")
-        return Specs(self.name, self.signature, self.config, self._function)
+        return Specs(self.name, self.signature, self.config, self._functions)
 
     def candidate(self, function: Any = None, *, rank: Term = 10) -> Any:
         """Adds a candidate: a function from the signature and the target to a config.
@@ -107,7 +118,12 @@ class FamilyBuilder:
         self.candidates.append(own)
 
     def reference(
-        self, *, sizes: Mapping[str, Sequence[Any]], ulps: float = 1, tolerance: float = 0
+        self,
+        *,
+        sizes: Mapping[str, Sequence[Any]] = {},
+        cases: Sequence[Signature] = (),
+        ulps: float = 1,
+        tolerance: float = 0,
     ) -> Callable[[F], F]:
         """Adds the reference: a function of inputs in float64 and of fields, by their names.
 
@@ -116,20 +132,24 @@ class FamilyBuilder:
         Args:
             sizes: Values to test for each size, and for any other field. The commands take their
                 defaults from the last ones.
+            cases: In place of `sizes`, just the requests to test, where every combination of the
+                words, flags and optional tensors would be too many.
             ulps: How many units in the last place of its type a result may be off.
             tolerance: By what share of the largest result it may be off too, if that is more than
                 arithmetic in fp32 allows.
         """
 
         def add(function: F) -> F:
-            self.conformance = conformance_of(self.signature, function, sizes, ulps, tolerance)
+            self.conformance = conformance_of(
+                self.signature, function, sizes, ulps, tolerance, requests=cases
+            )
             return function
 
         return add
 
     @functools.cached_property
     def family(self) -> Family:
-        if not (self._function and self.conformance and self.candidates):
+        if not (self._functions and self.conformance and self.candidates):
             raise PluginError(f"the family {self.name} needs a kernel, a candidate and a reference")
         return self.family_with(self.conformance)
 
@@ -143,15 +163,22 @@ class FamilyBuilder:
             program=self.specs.program,
             conformance=conformance,
             space=Space(self._space),
+            is_pure=self._is_pure,
         )
 
     def _space(self, request: Any, target: Target) -> Iterator[tuple[str, Mapping[str, Term]]]:
         return ((self.candidates[0].name, fields) for fields in self.config.space())
 
 
-def family(name: str, signature: type[Signature], config: type[Config] = Config) -> FamilyBuilder:
-    """Starts a family. Add its `kernel`, `candidate` and `reference`, and export its `hooks`."""
-    return FamilyBuilder(name, signature, config)
+def family(
+    name: str, signature: type[Signature], config: type[Config] = Config, *, is_pure: bool = False
+) -> FamilyBuilder:
+    """Starts a family. Add its `kernel`, `candidate` and `reference`, and export its `hooks`.
+
+    Args:
+        is_pure: As for `rocke.plugin.Family`: the cache on disk may serve its kernels untraced.
+    """
+    return FamilyBuilder(name, signature, config, is_pure=is_pure)
 
 
 def hooks(*builders: FamilyBuilder) -> tuple[Callable[[], Any], Callable[[], Any]]:

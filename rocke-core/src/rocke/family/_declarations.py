@@ -12,7 +12,7 @@ from typing import Any
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke.expr import Condition, Expr, Term, field
 from rocke.family._scalars import Field, Option, Step, Text
-from rocke.family._tensors import ALIGNMENT, Declaration, In
+from rocke.family._tensors import ALIGNMENT, Declaration, In, Scratch
 from rocke.plugin import Extent, Fact, Input, Problem
 
 Entry = tuple[str, Declaration | In | Option]
@@ -131,6 +131,7 @@ class Declarations:
         facts: The names of the values that follow from those.
         options: The keywords of a call that are not tensors.
         tensors: By the names that kernels and C give them.
+        stored: Those, and the scratch tensors, which only kernels see.
         axes: Those of all the tensors.
         arguments: The tensors that a call may pass by position, in order.
         inputs: The field that lists the optional tensors.
@@ -142,8 +143,9 @@ class Declarations:
             for name, item in entries
             if not (name in hidden and isinstance(item, Option))
         ]
-        self.tensors = {name: item for name, item in self.entries if isinstance(item, In)}
-        self.axes = list(dict.fromkeys(axis for x in self.tensors.values() for axis in x.axes))
+        self.stored = {name: item for name, item in self.entries if isinstance(item, In)}
+        self.tensors = {name: x for name, x in self.stored.items() if not isinstance(x, Scratch)}
+        self.axes = list(dict.fromkeys(axis for x in self.stored.values() for axis in x.axes))
         self.inputs = Inputs(each for each in self.tensors.values() if each.is_optional)
         self._items = list(self._expanded())
         self.fields = {item.name: item for item in self._items if isinstance(item, Field)}

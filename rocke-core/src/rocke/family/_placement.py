@@ -18,7 +18,7 @@ from typing import Any
 from rocke._trace._nodes import Storage
 from rocke._trace._types import as_dtype, stored_as
 from rocke.expr import Condition, Expr, Term, field, gcd, maximum, where
-from rocke.family._tensors import ALIGNMENT, In
+from rocke.family._tensors import ALIGNMENT, In, Scratch
 
 _NEAR_BYTES = 2**31 - 32
 _MAPPED_BYTES = 2**40
@@ -98,11 +98,12 @@ def storage_of(tensor: In, dtype: str, fields: Mapping[str, Any], *, is_written:
         vector=min(max(vector, 1), ALIGNMENT // stored_as(own).bytes),
         has_unit_stride=vector > 0,
         near={axis: _NEAR[digit] for axis, digit in digits.items()},
-        is_mappable=4 not in digits.values(),
+        is_mappable=4 not in digits.values() and not isinstance(tensor, Scratch),
         is_output=tensor.is_output,
         is_written=is_written,
         is_kept=tensor.is_partial,
         in_place=tensor.in_place,
+        is_scratch=isinstance(tensor, Scratch),
     )
 
 

@@ -1,11 +1,11 @@
-"""From a traced kernel to its program: the launches, their arguments, and when they are right."""
+"""From traced kernels to their program: the launches, their arguments, and when they are right."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
@@ -19,14 +19,25 @@ from rocke.expr import Condition, Expr, Term, ceil_div, field, maximum, minimum
 from rocke.family._declarations import Declarations
 from rocke.family._placement import conditions_of
 from rocke.family._reduction import StreamK, reduction_workspace, stream_k
+from rocke.family._tensors import ALIGNMENT, Scratch
 from rocke.family._tracing import recording
-from rocke.ir import i32
+from rocke.ir import Location, i32
 from rocke.ir._ops import MAP_RANKS
-from rocke.lang._tracer import fail
+from rocke.lang._tracer import at_location, fail
 from rocke.plugin import Launch, Program, TensorMap
 
 _CLEARED_BYTES = 4096
 """What one workgroup fills with zeros."""
+
+_Arguments = dict[str, Term]
+
+
+class Stage(NamedTuple):
+    """One of a family's kernels: its function's name and place, and what it is to do."""
+
+    name: str
+    location: Location
+    plan: Plan
 
 
 def _counts(graph: Graph) -> dict[str, Expr | int]:
@@ -89,18 +100,21 @@ def _clearing(tensor: Storage, like: Graph) -> Plan:
 
 
 def _unwritten(
-    declared: Declarations, plan: Plan, tensors: Mapping[str, Storage]
+    declared: Declarations, plans: Sequence[Plan], tensors: Mapping[str, Storage]
 ) -> Iterator[Storage]:
     """The outputs that would hold old memory, were they not cleared first."""
-    nodes = list(plan.graph.body.walk())
+    nodes = [node for plan in plans for node in plan.graph.body.walk()]
     stored = {x.tensor for x in nodes if isinstance(x, Store)}
     stored |= {tensor for x in nodes if isinstance(x, Call) for tensor in x.tensors}
     for name, tensor in tensors.items():
-        if not tensor.is_output or tensor.is_kept or tensor in plan.written:
+        first = next((plan for plan in plans if tensor in plan.tensors), None)
+        if not tensor.is_output or tensor.is_kept or (tensor.is_scratch and not first):
             continue
         if tensor not in stored:
             fail(f"the kernel never writes its output {name}; assign to {name}[...]")
-        if declared.tensors[name].in_place:
+        if declared.stored[name].is_whole or (first and tensor in first.written):
+            continue
+        if tensor.in_place:
             fail(
                 f"{name} may be an input in place, so the kernel must write all of it, by the "
                 "ranges of its own axes; or else declare it without in_place"
@@ -130,37 +144,68 @@ def _size_conditions(plan: Plan, declared: Declarations) -> Iterator[Condition]:
             yield Condition(field(name) > 0, f"{name} is 0, but its tile cannot be empty")
 
 
-def _workspace(name: str, plan: Plan) -> tuple[list[Launch], dict[str, Term], Term]:
-    """For its reductions across the grid: the launches before it, its arguments, and the bytes."""
+def _exchanges(name: str, plan: Plan, start: Expr | int) -> tuple[list[Launch], _Arguments, Any]:
+    """For its reductions across the grid: the launches before it, its arguments, and their end."""
     graph, counts, launches = plan.graph, _counts(plan.graph), []
-    arguments: dict[str, Term] = {}
-    size: Expr | int = 0
+    arguments: _Arguments = {}
     for number, exchange in enumerate(graph.exchanges):
-        own: Any = {"slot_bytes": exchange.bytes, "offset": size, "name": f"{name}_clear_{number}"}
+        own: Any = {"slot_bytes": exchange.bytes, "offset": start, "name": f"{name}_clear_{number}"}
         groups = math.prod(count for axis, count in counts.items() if axis not in exchange.axes)
         own |= {} if graph.run else {"groups": groups, "slots": math.prod(counts.values())}
         needs = _stream_k(plan, **own) if graph.run else reduction_workspace(graph.target, **own)
-        arguments |= {"workspace": "workspace", f"workspace_offset_{number}": size}
+        arguments |= {"workspace": "workspace", f"workspace_offset_{number}": start}
         launches.append(needs.launch)
-        size += needs.bytes
-    return launches, arguments, size
+        start += needs.bytes
+    return launches, arguments, start
+
+
+def _scratch(declared: Declarations, plans: Sequence[Plan]) -> tuple[_Arguments, Any]:
+    """The arguments that place the scratch tensors in the workspace, and where the last ends."""
+    arguments: _Arguments = {}
+    end: Any = 0
+    for name in dict.fromkeys(x.name for plan in plans for x in plan.tensors if x.is_scratch):
+        tensor = declared.stored[name]
+        assert isinstance(tensor, Scratch)
+        arguments |= {name: "workspace", f"{name}_offset": end}
+        end += (tensor.bytes + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
+    return arguments, end
 
 
 def program_of(
     name: str,
-    plan: Plan,
+    stages: Sequence[Stage],
     declared: Declarations,
     fields: Mapping[str, Any],
     tensors: Mapping[str, Storage],
 ) -> Program:
-    conditions = list(_size_conditions(plan, declared))
+    """The last stage's kernel has the name, and the others' have their own after it."""
+    plans = {f"{name}_{x.name}" if x is not stages[-1] else name: x for x in stages}
+    every = [stage.plan for stage in stages]
+    conditions = [each for plan in every for each in _size_conditions(plan, declared)]
     for tensor in tensors.values():
-        conditions += conditions_of(declared.tensors[tensor.name], tensor, fields)
-    launches, arguments, workspace = _workspace(name, plan)
-    cleared = _unwritten(declared, plan, tensors)
-    plans = {f"{name}_clear_{x.name}": _clearing(x, plan.graph) for x in cleared} | {name: plan}
-    for own, each in plans.items():
-        launch, fits = _launch(own, each, declared.launch_arguments | arguments)
-        launches.append(launch)
+        conditions += conditions_of(declared.stored[tensor.name], tensor, fields)
+    shared, workspace = _scratch(declared, every)
+    launches: list[Launch] = []
+    arguments: dict[str, _Arguments] = {}
+    for own, stage in plans.items():
+        before, arguments[own], workspace = _exchanges(own, stage.plan, workspace)
+        launches += (_located(launch, stage.location) for launch in before)
+    cleared = {
+        f"{name}_clear_{x.name}": stages[-1]._replace(plan=_clearing(x, every[-1].graph))
+        for x in _unwritten(declared, every, tensors)
+    }
+    for own, stage in (cleared | plans).items():
+        given = declared.launch_arguments | shared | arguments.get(own, {})
+        launch, fits = _launch(own, stage.plan, given)
+        launches.append(_located(launch, stage.location))
         conditions.append(fits)
-    return Program(launches=(*launches,), conditions=(*conditions,), workspace_bytes=workspace)
+    return Program(
+        launches=(*launches,),
+        conditions=(*conditions,),
+        workspace_bytes=workspace,
+        notes=tuple(note for plan in every for note in plan.notes),
+    )
+
+
+def _located(launch: Launch, location: Location) -> Launch:
+    return evolve(launch, build=at_location(location)(launch.build))

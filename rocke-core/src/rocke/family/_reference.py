@@ -6,6 +6,7 @@ import copy
 import importlib
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,10 +38,11 @@ def conformance_of(
     ulps: float,
     tolerance: float | Callable[[Signature], float] = 0,
     constants: Mapping[str, Any] = {},
+    requests: Sequence[Signature] = (),
 ) -> Conformance:
     """The cases run through `values`, and through every type, word, flag and optional tensor.
 
-    The reference may take any of the `constants` too.
+    Or else they are the `requests`. The reference may take any of the `constants` too.
     """
     declared = signature.declared
     for name in (name for name in values if name not in declared.fields):
@@ -48,7 +50,7 @@ def conformance_of(
             f"there is no size or scalar {name!r}; {choices(name, declared.fields)}"
         )
     for name, field in declared.fields.items():
-        if field.default is None and not field.is_hidden and name not in values:
+        if field.default is None and not (field.is_hidden or name in values or requests):
             raise ArgumentError(f"{name} has no default, so give it values to test in `sizes`")
     groups = (axis for tensor in declared.tensors.values() for axis, _ in tensor.groups.values())
     known = dict.fromkeys(
@@ -57,7 +59,9 @@ def conformance_of(
     compute = _by_name(reference, known, declared.arguments)
 
     def cases(target: Target) -> Iterator[Case]:
-        for fields in _combinations(signature, values):
+        for request in requests:
+            yield Case(name=_name_of(request), request=request.replace(arch=target.name))
+        for fields in () if requests else _combinations(signature, values):
             try:
                 request = signature(**fields, arch=target.name)
             except ArgumentError:  # the signature's own conditions rule it out
@@ -84,8 +88,16 @@ def conformance_of(
             if evaluate(output.is_given, facts)
         ]
 
-    example = signature(**{name: each[-1] for name, each in values.items()})
+    example = requests[-1] if requests else signature(**{x: y[-1] for x, y in values.items()})
     return Conformance(example=example, cases=cases, inputs=signature.sample, expect=expect)
+
+
+def _name_of(request: Signature) -> str:
+    """Its fields that differ from their defaults."""
+    fields, values = request.declared.fields, request.stated
+    own = {name: value for name, value in values.items() if value != fields[name].unset}
+    words = (name if value is True else str(value) for name, value in own.items())
+    return re.sub(r":\w+", "", "-".join(words))
 
 
 def _by_name(
@@ -97,11 +109,13 @@ def _by_name(
         return lambda given: reference(*(given[name] for name in inputs if name in given))
     if not callable(reference):
         raise ArgumentError(f"the reference is a {type(reference).__name__}; pass a function")
-    wanted = inspect.signature(reference).parameters
+    parameters = inspect.signature(reference).parameters
+    wanted = {name: x for name, x in parameters.items() if x.kind is not x.VAR_KEYWORD}
+    taken = wanted if len(wanted) == len(parameters) else known
     for name in (name for name in wanted if name not in known):
         raise PluginError(f"the reference names {name!r}; {choices(name, known)}")
     absent = dict.fromkeys(name for name, x in wanted.items() if x.default is x.empty)
-    return lambda given: reference(**absent | {x: given[x] for x in wanted if x in given})
+    return lambda given: reference(**absent | {x: given[x] for x in taken if x in given})
 
 
 def _combinations(
@@ -112,7 +126,8 @@ def _combinations(
     for name, field in declared.fields.items():
         if isinstance(field, Word | Flag) and not field.is_hidden and name not in values:
             variants[name] = field.words if isinstance(field, Word) else (False, True)
-    if optional := [name for name, x in declared.inputs.tensors.items() if not x.is_hidden]:
+    optional = [name for name, x in declared.inputs.tensors.items() if not x.is_hidden]
+    if optional and "inputs" not in values:
         variants["inputs"] = list(dict.fromkeys(["", *optional, ",".join(optional)]))
     # Types change slowest, so that each meets different sizes.
     names = sorted(variants, key=lambda name: not isinstance(declared.fields[name], DType))

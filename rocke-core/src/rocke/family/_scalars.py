@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
 
@@ -156,6 +158,27 @@ class Size(Int):
 
     def __init__(self, default: Term | None = None, **options: Any) -> None:
         super().__init__(default, **{"at_least": 0, "at_most": 2**30 - 1, **options})
+
+
+class Constant(Int):
+    """An integer for whose value kernels are compiled, such as a head's size. It may be an axis.
+
+    Args:
+        values: All that it may be. By default that is any in its limits.
+    """
+
+    def __init__(
+        self, default: Term | None = None, *, values: Sequence[int] = (), **options: Any
+    ) -> None:
+        super().__init__(default, **{"at_least": 1, "at_most": 2**30 - 1, **options})
+        self.values = tuple(values)
+
+    def steps(self) -> Iterator[Step]:
+        yield from super().steps()
+        if self.values:
+            is_known = functools.reduce(operator.or_, (self == value for value in self.values))
+            known = ", ".join(map(str, self.values))
+            yield Condition(is_known, f"{self.name} is {{{self.name}}}; choose from {known}")
 
 
 class Float(Field[float]):

@@ -85,8 +85,8 @@ class Signature(metaclass=_SignatureType):
 
     The class body is read in order. It may assign:
 
-    - tensors (`In`, `Out`), fields (`Size`, `Int`, `Float`, `Flag`, `Word`, `DType`, `Text`) and
-      a call's other keywords (`Option`);
+    - tensors (`In`, `Out`, `InOut`, `Scratch`), fields (`Size`, `Int`, `Constant`, `Float`, `Flag`,
+      `Word`, `DType`, `Text`) and a call's other keywords (`Option`);
     - an expression or a constant, which becomes a fact of that name;
     - a `Condition`, or a tuple of the steps of a `Problem`.
 

@@ -1,11 +1,11 @@
-"""A family's one kernel as dispatch sees it: the fields of its specs, and what each spec runs."""
+"""A family's kernels as dispatch sees them: the fields of its specs, and what each spec runs."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -18,7 +18,7 @@ from rocke._trace._nodes import Storage
 from rocke.expr import Condition, Term, field
 from rocke.family._config import Config
 from rocke.family._placement import Rule, tensor_rules, whole_rules
-from rocke.family._scalars import Flag, Word
+from rocke.family._scalars import Constant, Field, Flag, Word
 from rocke.family._signature import Signature
 from rocke.family._tracing import (
     definition_of,
@@ -35,7 +35,11 @@ from rocke.target import Target
 WAVES = "waves"
 """The field for the waves that do the math. 0 leaves them to be inferred."""
 
+CONFIG = "config"
+"""The parameter by which a kernel takes all its choices together."""
+
 _Fields = Mapping[str, Any]
+_Function = Callable[..., Any]
 
 
 class _Spec:
@@ -43,9 +47,10 @@ class _Spec:
 
 
 class Specs(Mapping[str, Term]):
-    """The specs of one function. As a mapping, it has the rules that infer their fields.
+    """The specs of some functions that run in turn.
 
-    Those take a trace to find, so that is put off until they are first read.
+    As a mapping, it has the rules that infer their fields. Those take a trace to find, so that is
+    put off until they are first read.
     """
 
     def __init__(
@@ -53,18 +58,20 @@ class Specs(Mapping[str, Term]):
         name: str,
         signature: type[Signature],
         config: type[Config],
-        function: Callable[..., Any],
+        functions: Sequence[_Function],
     ) -> None:
         self._name, self._declared, self._config = name, signature.declared, config
-        declared, self._function = signature.declared, function
-        self._exact = {name: x for name, x in declared.fields.items() if x.kind in (str, bool)}
+        declared, self._functions = signature.declared, functions
+        self._exact = {name: x for name, x in declared.fields.items() if _is_compiled_for(x)}
         self._choices = config.choices()
         groups = (axis for x in declared.tensors.values() for axis, _ in x.groups.values())
-        known = [*declared.keywords, *declared.tensors, *declared.fields, *declared.axes, *groups]
-        require_known_names(function, list(dict.fromkeys([*known, *self._choices])))
+        known = [*declared.keywords, *declared.stored, *declared.fields, *declared.axes, *groups]
+        self._takes_config = CONFIG not in (*known, *self._choices)
+        for function in functions:
+            require_known_names(function, list(dict.fromkeys([*known, *self._choices, CONFIG])))
         for clash in self._choices.keys() & {*declared.fields, *declared.facts, *declared.tensors}:
             raise PluginError(
-                f"{place_of(function)} has {clash!r} both as a constant and in its signature; "
+                f"{place_of(functions[0])} has {clash!r} both as a constant and in its signature; "
                 "rename the constant"
             )
         self.program = functools.lru_cache(maxsize=256)(self._program)
@@ -80,19 +87,17 @@ class Specs(Mapping[str, Term]):
 
     @functools.cached_property
     def _plain_rules(self) -> dict[str, Rule]:
-        rules: dict[str, Rule] = {}
-        for name, each in self._exact.items():
-            words = each.words if isinstance(each, Word) else (False, True) * isinstance(each, Flag)
-            rules[name] = field(name), words
-        tensors = self._declared.tensors.values()
+        rules: dict[str, Rule] = {x: (field(x), _values_of(y)) for x, y in self._exact.items()}
+        tensors = self._declared.stored.values()
         return rules | dict(rule for tensor in tensors for rule in tensor_rules(tensor))
 
     @functools.cached_property
     def _rules(self) -> dict[str, Rule]:
-        """With those for each axis that the function takes whole, in any variant."""
+        """With those for each axis that a function takes whole, in any variant."""
         rules = dict(self._plain_rules)
         for variant in self.variants():
-            self._outline(variant, rules)
+            for function in self._functions:
+                self._outline(function, variant, rules)
         return rules
 
     def variants(self) -> Iterator[_Fields]:
@@ -107,11 +112,12 @@ class Specs(Mapping[str, Term]):
             yield from ({**every, name: x} for x in choice.values[1:] if type(x) is not int)
 
     def outline(self, fields: _Fields) -> Graph:
-        """The function's graph for no shape in particular, with any of a spec's fields."""
+        """The last function's graph for no shape in particular, with any of a spec's fields."""
         rules = dict(self._plain_rules)
-        return self._outline({x: y for x, y in fields.items() if x in self._defaults(rules)}, rules)
+        given = {name: x for name, x in fields.items() if name in self._defaults(rules)}
+        return self._outline(self._functions[-1], given, rules)
 
-    def _outline(self, given: _Fields, rules: dict[str, Rule]) -> Graph:
+    def _outline(self, function: _Function, given: _Fields, rules: dict[str, Rule]) -> Graph:
         """Adds to `rules`. What fails here fails again for a real spec, and is reported then.
 
         It is traced for no target, unless it needs one, and with the first legal constants.
@@ -123,7 +129,7 @@ class Specs(Mapping[str, Term]):
             tensors = storages(self._declared, fields)
             graph = Graph(target, sizes_of(self._declared, fields, tensors))
             try:
-                return self._traced(graph, fields, tensors)
+                return self._traced(function, graph, fields, tensors)
             except UnknownBlock as unknown:
                 rules.update(whole_rules(unknown.axis))
             except SpecError:
@@ -135,9 +141,13 @@ class Specs(Mapping[str, Term]):
             except Exception:  # The author's own, perhaps in a variant that no call asks for.
                 return graph
 
-    def _traced(self, graph: Graph, fields: _Fields, tensors: Mapping[str, Storage]) -> Graph:
+    def _traced(
+        self, function: _Function, graph: Graph, fields: _Fields, tensors: Mapping[str, Storage]
+    ) -> Graph:
         meanings = {name: self._config.meaning(fields[name]) for name in self._choices}
-        trace(self._function, graph, self._declared, {**fields, **meanings}, tensors)
+        if self._takes_config:
+            meanings[CONFIG] = self._config(**{name: fields[name] for name in self._choices})
+        trace(function, graph, self._declared, {**fields, **meanings}, tensors)
         return graph
 
     def _defaults(self, rules: Mapping[str, Rule]) -> dict[str, Any]:
@@ -186,22 +196,23 @@ class Specs(Mapping[str, Term]):
 
     def _program(self, spec: Any, target: Target) -> Program:
         from rocke._expand import Plan  # An installed family that is not used need not load these.
-        from rocke.family._program import program_of
+        from rocke.family._program import Stage, program_of
 
         declared, fields = self._declared, self.fields_of(spec)
         tensors = storages(declared, fields)
-        graph = self._traced(Graph(target, sizes_of(declared, fields, tensors)), fields, tensors)
-        # What no line of the function asked for would be laid at the caller's, and so vary with it.
-        located = functools.partial(at_location, definition_of(self._function))
-        with located():
-            plan = Plan(graph, fields[WAVES])
-            program = program_of(self._kernel_name(fields), plan, declared, fields, tensors)
-        launches = tuple(attrs.evolve(x, build=located()(x.build)) for x in program.launches)
+        sizes, stages = sizes_of(declared, fields, tensors), []
+        for function in self._functions:
+            graph = self._traced(function, Graph(target, sizes), fields, tensors)
+            if graph.effects or len(self._functions) == 1:
+                with at_location(location := definition_of(function)):
+                    stages.append(Stage(function.__name__, location, Plan(graph, fields[WAVES])))
+        # What no line of a function asked for would be laid at the caller's, and so vary with it.
+        with at_location(definition_of(self._functions[-1])):
+            program = program_of(self._kernel_name(fields), stages, declared, fields, tensors)
         exact = (
             Condition(field(x) == fields[x], f"{x} is {{{x}}}, not the spec's") for x in self._exact
         )
-        conditions = *exact, *program.conditions
-        return attrs.evolve(program, launches=launches, conditions=conditions, notes=plan.notes)
+        return attrs.evolve(program, conditions=(*exact, *program.conditions))
 
     def _kernel_name(self, fields: Mapping[str, Any]) -> str:
         """Its words and choices are for people to read, and the digest tells all specs apart."""
@@ -211,6 +222,17 @@ class Specs(Mapping[str, Term]):
             r"\W+|^(?=\d)", "_", "_".join([self._name, *words, *chosen]), flags=re.ASCII
         )
         return f"{readable[:160]}_{hashlib.sha256(repr(fields).encode()).hexdigest()[:8]}"
+
+
+def _is_compiled_for(each: Field[Any]) -> bool:
+    return each.kind in (str, bool) or isinstance(each, Constant)
+
+
+def _values_of(each: Field[Any]) -> Sequence[Any]:
+    """Those that a spec may have for it. Of a text, any is legal."""
+    if isinstance(each, Constant):
+        return each.values or range(each.least, each.most + 1)
+    return each.words if isinstance(each, Word) else (False, True) * isinstance(each, Flag)
 
 
 def _targets() -> Iterator[Target]:

@@ -22,7 +22,7 @@ from rocke._trace._types import Narrow
 from rocke.expr import Expr, Facts, Term, ceil_div, evaluate, field, gcd, maximum, minimum, where
 from rocke.family._scalars import DType, Field, Size, Step, read_dtype
 from rocke.ir import i1
-from rocke.plugin import Array, Axis, Input, Tensor
+from rocke.plugin import Array, Axis, Fact, Input, Tensor
 
 ALIGNMENT = 16
 """The bytes in the longest access, and so the most alignment that matters."""
@@ -97,7 +97,7 @@ class In:
         random: Makes its test values from a generator and a shape. By default they are normal.
     """
 
-    is_output = is_partial = False
+    is_output = is_partial = is_whole = False
     is_written: Term = False
     in_place: tuple[str, ...] = ()
     is_vectorised = True
@@ -188,8 +188,8 @@ class In:
         return read_dtype(f"{self.name}'s dtype", word, self.kinds)
 
     @property
-    def is_given(self) -> Term:
-        """Whether a problem has it."""
+    def is_given(self) -> Any:
+        """Whether a problem has it: an expression if it is optional, and otherwise True."""
         return field(f"inputs.{self.name}") != "" if self.is_optional else True
 
     @property
@@ -258,16 +258,24 @@ class Out(In):
         in_place: The inputs that it may be with no copy, since a thread reads before it writes.
         partial: Kernels may read it, or leave some of it as it is. So a call must pass it, and a
             reference gets it as it was.
+        whole: A promise that kernels write all of it, though their indices do not show that. It is
+            then not cleared first.
         optional: It is written only if a call passes it, or `arrange` asks for it.
     """
 
     is_output = is_written = True
 
     def __init__(
-        self, axes: str, *, in_place: Sequence[str] = (), partial: bool = False, **options: Any
+        self,
+        axes: str,
+        *,
+        in_place: Sequence[str] = (),
+        partial: bool = False,
+        whole: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(axes, **options)
-        self.in_place, self.is_partial = tuple(in_place), partial
+        self.in_place, self.is_partial, self.is_whole = tuple(in_place), partial, whole
 
 
 class InOut(Out):
@@ -275,3 +283,23 @@ class InOut(Out):
 
     def __init__(self, axes: str, **options: Any) -> None:
         super().__init__(axes, partial=True, **options)
+
+
+class Scratch(Out):
+    """A dense tensor in the workspace, in which one kernel leaves results for the next.
+
+    Its axes are earlier sizes or facts. Like an output, it starts as zeros unless the first kernel
+    that uses it writes it all, or it is declared `whole`. It takes no memory if no kernel uses it.
+    """
+
+    def __init__(self, axes: str, *, dtype: DslType | str = "fp32", whole: bool = False) -> None:
+        super().__init__(axes, dtype=dtype, whole=whole)
+
+    @property
+    def bytes(self) -> Any:
+        return functools.reduce(operator.mul, map(self.size, self.axes), self.itemsize)
+
+    def steps(self) -> Iterator[Declaration]:
+        for axis in self.axes:
+            yield Fact(name_of(self.stride(axis)), self.dense_stride(axis))
+        yield Fact(f"{self.name}_alignment", ALIGNMENT)

@@ -17,7 +17,7 @@ from rocke._trace._types import as_dtype
 from rocke.expr import evaluate
 from rocke.family._declarations import Declarations
 from rocke.family._placement import storage_of
-from rocke.family._scalars import DType, Float, Int
+from rocke.family._scalars import Constant, DType, Float, Int
 from rocke.ir import Location, Scalar, f32, i32, i64
 from rocke.lang._lifting import NUMBERS_AS
 from rocke.lang._tracer import location_in
@@ -27,7 +27,7 @@ def storages(declared: Declarations, fields: Mapping[str, Any]) -> dict[str, Sto
     """Those of the tensors that a spec has."""
     given = declared.inputs.parse(fields.get("inputs", ""))
     facts = {**fields, **{f"inputs.{name}": kind for name, kind in given.items()}}
-    tensors = [x for x in declared.tensors.values() if x.name in given or not x.is_optional]
+    tensors = [x for x in declared.stored.values() if x.name in given or not x.is_optional]
     written = {name for x in tensors if x.is_output for name in (x.name, *x.in_place)}
     return {
         x.name: storage_of(x, evaluate(x.dtype, facts), fields, is_written=x.name in written)
@@ -38,7 +38,7 @@ def storages(declared: Declarations, fields: Mapping[str, Any]) -> dict[str, Sto
 def sizes_of(
     declared: Declarations, fields: Mapping[str, Any], tensors: Mapping[str, Storage]
 ) -> Sizes:
-    axes = {*declared.axes, *(x for y in declared.tensors.values() for x, _ in y.groups.values())}
+    axes = {*declared.axes, *(x for y in declared.stored.values() for x, _ in y.groups.values())}
     types: dict[str, Scalar] = dict.fromkeys(axes, i32)
     for name, field in declared.fields.items():
         if isinstance(field, Int):
@@ -52,6 +52,7 @@ def sizes_of(
         multiples[tensor.fastest] = math.lcm(multiples.get(tensor.fastest, 1), tensor.vector)
     whole = [axis for axis in types if f"{axis}_block" in fields and f"{axis}_full" in fields]
     blocks = {axis: (fields[f"{axis}_block"], bool(fields[f"{axis}_full"])) for axis in whole}
+    blocks |= {x: (fields[x], True) for x, y in declared.fields.items() if isinstance(y, Constant)}
     return Sizes(types=types, naturals=frozenset(axes), multiples=multiples, blocks=blocks)
 
 
@@ -77,8 +78,8 @@ def place_of(function: Callable[..., Any]) -> str:
 
 
 def require_known_names(function: Callable[..., Any], known: list[str]) -> None:
-    for name in inspect.signature(function).parameters:
-        if name not in known:
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name not in known and parameter.kind is not parameter.VAR_KEYWORD:
             remedy = choices(name, known)
             raise PluginError(f"{place_of(function)} takes {name!r}, which is undeclared; {remedy}")
 
@@ -90,10 +91,10 @@ def trace(
     fields: Mapping[str, Any],
     tensors: Mapping[str, Storage],
 ) -> None:
-    """Calls it with each of the things that it names."""
+    """Calls it with each of the things that it names. `**others` gets the signature's others."""
 
     def argument(name: str) -> Any:
-        if tensor := declared.keywords.get(name) or declared.tensors.get(name):
+        if tensor := declared.keywords.get(name) or declared.stored.get(name):
             if not (storage := tensors.get(tensor.name)):
                 return None
             is_number = not (tensor.axes or tensor.is_output)
@@ -104,8 +105,15 @@ def trace(
             as_dtype(fields[name]) if isinstance(declared.fields.get(name), DType) else fields[name]
         )
 
+    wanted = inspect.signature(function).parameters.values()
+    names = [each.name for each in wanted if each.kind is not each.VAR_KEYWORD]
+    if len(names) < len(wanted):
+        names += [
+            *declared.stored,
+            *(x for x in declared.fields if x in fields or x in graph.sizes.types),
+        ]
     with recording(graph):
-        result = function(**{x: argument(x) for x in inspect.signature(function).parameters})
+        result = function(**{name: argument(name) for name in dict.fromkeys(names)})
     if result is not None:
         raise IRError(f"{place_of(function)} returns {result!r:.40}; store it in an Out tensor")
     if owner := graph.block.owner:
