@@ -16,8 +16,10 @@ from rocke_torch._attention import (
 )
 from rocke_torch._backend import Backend
 from rocke_torch._backend._report import Decision
-from rocke_torch._families import run
 from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
+
+# isort: split
+from rocke_torch._families import run  # Its ops come last, so that the others keep their names.
 
 __all__ = [
     "Backend",

@@ -13,7 +13,6 @@ from torch import Tensor
 import rocke
 from rocke.family import In, signatures
 from rocke.plugin import choices
-from rocke_torch import _attention_ops, _gemm_ops  # noqa: F401  Their ops keep their names.
 from rocke_torch._op import Op
 
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool", str: "str"}

@@ -30,6 +30,7 @@ _EXACT_TYPES = {
     "float": (float,),
     "bool": (bool,),
     "str": (str,),
+    "ScalarType": (torch.dtype,),
 }
 _KEYS, _KEY = torch._C.DispatchKeySet, torch._C.DispatchKey
 _USUAL_KEYS = (_KEYS(_KEY.BackendSelect) | _KEYS(_KEY.ADInplaceOrView)).raw_repr()

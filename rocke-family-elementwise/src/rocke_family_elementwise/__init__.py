@@ -1,0 +1,1 @@
+"""Activations, rotary embedding, cache writes, gathers and permutations."""

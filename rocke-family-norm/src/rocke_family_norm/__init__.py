@@ -1,0 +1,1 @@
+"""What works along a row: norms, softmax, reductions, cross-entropy, quantising and sampling."""

@@ -1,0 +1,10 @@
+"""Registers the families."""
+
+from rocke.family import hooks
+from rocke_family_norm._norm import norm
+from rocke_family_norm._softmax import softmax
+
+rocke_families, rocke_candidates = hooks(
+    norm,
+    softmax,
+)
