@@ -40,7 +40,7 @@ def run(
     The arch is by default that of the arrays' device.
     """
     plugins = registry()
-    if arrays and type(arrays[0]) is Placeholder:
+    if Placeholder in map(type, arrays[:1] or options.values()):
         return placeholder_results(plugins.get("families", family, "family"), arrays, options)
 
     def run_anew() -> Outcome:
