@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 import memory_bound
+from memory_bound import WIDTHS
 from rocke.plugin import numpy_dtype
 from rocke_tune._benchmark import interleaved
 
 ELEMENTS, ROUNDS = 2**27, 15
-WIDTHS = 128, 768, 2880, 4096, 7168, 16384, 32000, 131072
 
 
 class Tensors:

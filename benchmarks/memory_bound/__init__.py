@@ -10,6 +10,8 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+WIDTHS = 128, 768, 2880, 4096, 7168, 16384, 32000, 131072
+
 
 class Work(NamedTuple):
     """One call.

@@ -376,6 +376,25 @@ def test_counters_add_up_what_the_waves_did():
     assert counters.instructions == 2 * 11
 
 
+def test_traffic_is_counted_for_each_array_and_only_in_its_block():
+    body = """
+        global_load_dwordx2 v[2:3], v255, s[4:5]
+        s_load_dwordx4 s[8:11], s[4:5], 0
+        s_waitcnt vmcnt(0) lgkmcnt(0)
+        s_mov_b64 exec, 7
+        global_store_short v255, v2, s[6:7]
+    """
+    binary, (source, output) = assemble(body, "gfx950"), np.zeros((2, 1024), np.uint32)
+    with rocke_emulator.traffic(source, source[8:], output) as counts:
+        rocke_emulator.run(binary, (1,), (128,), [source, output])
+    rocke_emulator.run(binary, (1,), (128,), [source, output])
+    assert [(x.reads, x.bytes_read, x.writes, x.bytes_written) for x in counts] == [
+        (128 + 2, 128 * 8 + 2 * 16, 0, 0),
+        (120, 120 * 8, 0, 0),
+        (0, 0, 6, 12),
+    ]
+
+
 @pytest.mark.parametrize(
     ("arch", "read", "stride", "conflicts"),
     [

@@ -30,6 +30,16 @@ const char* rocke_emulator_take_fault(const char** kind);
 /* The sums over the launches since the last call. */
 void rocke_emulator_take_counters(rocke_emulator_counters* counters);
 
+/* What kernels moved to and from the bytes from `begin` up to `end`. An access is one lane's, or a
+ * scalar load, and counts where its first byte lies. */
+typedef struct rocke_emulator_traffic {
+  uint64_t begin, end;
+  uint64_t reads, bytes_read, writes, bytes_written;
+} rocke_emulator_traffic;
+
+/* Later launches add to each of these, which must last until the thread's next such call. */
+void rocke_emulator_count_traffic(rocke_emulator_traffic* ranges, size_t count);
+
 /* Both return the previous setting. The defaults come from ROCKE_EMULATOR_CHECK and
  * ROCKE_EMULATOR_INSTRUCTION_LIMIT. The limit is on the instructions that one workgroup executes
  * without reaching new global memory. */

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/fault.h"
+#include "rocke_emulator.h"
 
 namespace emu {
 namespace {
@@ -73,6 +74,15 @@ u64 GlobalPort::update(u64 address, u32 size, AtomicUpdate function, u64 data, u
   changes_ += old != updated;
   if (tape_ == Tape::recording) transfers_.push_back({address, {data, second}, {old, 0}});
   return old;
+}
+
+void GlobalPort::count(u64 address, u32 size, bool writing) const {
+  for (rocke_emulator_traffic* range : space_.counted) {
+    if (address < range->begin || address >= range->end) continue;
+    __atomic_add_fetch(writing ? &range->writes : &range->reads, 1, __ATOMIC_RELAXED);
+    __atomic_add_fetch(writing ? &range->bytes_written : &range->bytes_read, size,
+                       __ATOMIC_RELAXED);
+  }
 }
 
 void GlobalPort::read_taped(u64 address, u32 size, void* to) {

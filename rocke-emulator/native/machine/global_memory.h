@@ -7,6 +7,8 @@
 
 #include "isa/instruction.h"
 
+struct rocke_emulator_traffic;
+
 namespace emu {
 
 struct Range {
@@ -31,6 +33,7 @@ class RangeSet {
 struct AddressSpace {
   RangeSet readable, writable;
   std::vector<std::shared_ptr<void>> allocations;  // Kept alive, should another thread free them.
+  std::vector<rocke_emulator_traffic*> counted;
 
   void add(Range range, bool is_writable) {
     readable.add(range);
@@ -67,6 +70,10 @@ class GlobalPort {
 
   // Returns the old value.
   u64 update(u64 address, u32 size, AtomicUpdate function, u64 data, u64 second);
+
+  // Adds an access to the traffic of each counted range that it starts in.
+  bool counts_traffic() const { return !space_.counted.empty() && tape_ != Tape::replaying; }
+  void count(u64 address, u32 size, bool writing) const;
 
   // Grows whenever this port changes memory.
   u64 changes() const { return changes_; }

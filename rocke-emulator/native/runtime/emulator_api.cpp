@@ -57,6 +57,11 @@ void rocke_emulator_take_counters(rocke_emulator_counters* counters) {
   };
 }
 
+void rocke_emulator_count_traffic(rocke_emulator_traffic* ranges, size_t count) {
+  this_thread().counted.clear();
+  for (size_t i = 0; ranges && i < count; ++i) this_thread().counted.push_back(&ranges[i]);
+}
+
 int rocke_emulator_set_checking(int on) { return std::exchange(this_thread().checking, on != 0); }
 
 uint64_t rocke_emulator_set_instruction_limit(uint64_t limit) {

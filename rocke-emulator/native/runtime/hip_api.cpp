@@ -213,6 +213,7 @@ int hipModuleLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsi
     const auto [object, kernel] = Function(LockedRuntime()->functions.at(function));
     AddressSpace memory = LockedRuntime()->address_space();
     ThreadState& thread = this_thread();
+    memory.counted = thread.counted;
     const InterruptWatch watch;
     thread.counters += run({
         .object = *object,

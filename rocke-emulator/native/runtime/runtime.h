@@ -20,6 +20,7 @@ struct ThreadState {
   bool checking;
   u64 instruction_limit;
   Counters counters;
+  std::vector<rocke_emulator_traffic*> counted;
   std::optional<Fault> fault;
   HipError last_error = hipSuccess;
 };

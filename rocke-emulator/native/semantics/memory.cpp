@@ -39,7 +39,7 @@ class Transfer {
         for (const u32 lane : SetBits{lanes}) update(addresses[lane], data[lane]);
       }
     });
-    count(std::popcount(lanes) * op_.bytes);
+    count(addresses, lanes, op_.bytes);
   }
 
   // For a lane of which only the first dwords are in range. The rest read as zero.
@@ -54,7 +54,7 @@ class Transfer {
       action_ == Action::read ? port.read<4>(address + 4 * i, &data[i])
                               : port.write<4>(address + 4 * i, &data[i]);
     }
-    count(4 * dwords);
+    count(addresses, u64{1} << lane, 4 * dwords);
   }
 
   void to_scratch(const Row& offsets, u64 lanes) {
@@ -108,7 +108,13 @@ class Transfer {
     store(data, wave_.env->global->update(address, op_.bytes, op_.update, value(0), second));
   }
 
-  void count(u64 bytes) {
+  void count(const Addresses& addresses, u64 lanes, u32 size) {
+    const GlobalPort& port = *wave_.env->global;
+    for (const u32 lane : SetBits{port.counts_traffic() ? lanes : 0}) {
+      if (action_ != Action::write) port.count(addresses[lane], size, false);
+      if (action_ != Action::read) port.count(addresses[lane], size, true);
+    }
+    const u64 bytes = std::popcount(lanes) * size;
     if (action_ != Action::write) wave_.env->counters->global_bytes_read += bytes;
     if (action_ != Action::read) wave_.env->counters->global_bytes_written += bytes;
   }

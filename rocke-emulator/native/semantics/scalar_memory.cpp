@@ -20,6 +20,8 @@ void run_scalar_load(Wave& wave, const Instruction& in) {
   }
   wave.env->counters->global_bytes_read += in.op->bytes;
   const u64 address = (base + offset) & ~u64{std::min(in.op->bytes, 4u) - 1};
+  if (const GlobalPort& port = *wave.env->global; port.counts_traffic() && offset < size)
+    port.count(address, in.op->bytes, false);
   if (Checker* checker = wave.env->checker; checker && offset < size) {
     const u32 bytes = std::min<u64>(in.op->bytes, size - offset);
     checker->observe(wave, in, {LdsAccess::Action::read, &address, 1, bytes});

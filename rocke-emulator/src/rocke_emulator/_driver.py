@@ -25,6 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "hipModuleLaunchKernel": (c_int, [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]),
     "hipModuleUnload": (c_int, [c_void_p]),
     "rocke_emulator_argument_size": (c_int64, [c_void_p, c_size_t]),
+    "rocke_emulator_count_traffic": (None, [c_void_p, c_size_t]),
     "rocke_emulator_kernel_name": (c_char_p, [c_void_p, c_size_t]),
     "rocke_emulator_listing": (c_char_p, [c_void_p]),
     "rocke_emulator_load": (c_int, [_HANDLE, c_char_p, c_size_t]),

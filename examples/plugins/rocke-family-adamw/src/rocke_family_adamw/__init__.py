@@ -13,7 +13,7 @@ class AdamWRequest(Signature):
     grad = In("*size", dtype=param.dtype)
     exp_avg = InOut("*size", dtype="fp32")
     exp_avg_sq = InOut("*size", dtype="fp32", random=lambda random, shape: random.random(shape))
-    step = In("", dtype="fp32", random=lambda random, shape: random.integers(1, 9))
+    step = In("", dtype="fp32", random=lambda random, shape: random.integers(1, 9, shape))
     lr = Float(1e-3, at_least=0)
     beta1 = Float(0.9, at_least=0, at_most=1)
     beta2 = Float(0.999, at_least=0, at_most=1)
