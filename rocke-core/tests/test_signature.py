@@ -202,6 +202,24 @@ def test_a_subclass_replaces_and_hides_what_it_inherits():
     assert Pick(3, 8, order="up").order == "up"
 
 
+def test_a_signature_with_two_bases_has_the_declarations_of_both():
+    class Limited(Pick):
+        limit = Size(9)
+        count = Int(3)
+
+    class Shifted(Pick):
+        shift = In("col", dtype="fp32")
+        is_short = Condition(Pick.col < 10, "col is {col}")
+
+    class Both(Limited, Shifted):
+        room = Limited.limit - Limited.count
+
+    assert Both(rows=3, col=8).facts()["room"] == 6
+    assert [*Both(rows=3, col=8).sample(np.random.default_rng(0))] == ["x", "weight", "shift"]
+    with pytest.raises(ArgumentError, match="col is 10"):
+        Both(rows=3, col=10)
+
+
 def test_random_inputs_have_the_requests_shapes_and_types():
     inputs = Pick(3, 8, inputs="bias").sample(np.random.default_rng(0))
     found = {name: (array.shape, array.dtype) for name, array in inputs.items()}

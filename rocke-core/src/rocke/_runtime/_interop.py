@@ -159,6 +159,8 @@ class Torch:
     def native(self, tensor: Tensor) -> Any:
         strides = [stride // tensor.itemsize for stride in tensor.strides]
         plain = self.source.new_empty(0)  # free of autograd's and inference mode's rules
+        if tensor.itemsize == 1:  # A family may take bytes for 8-bit floats.
+            plain = plain.view(sys.modules["torch"].uint8)
         storage, start = self.source.untyped_storage(), self.source.storage_offset()
         return plain.set_(storage, start, tensor.shape, strides)
 

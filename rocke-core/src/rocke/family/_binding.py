@@ -68,6 +68,7 @@ class Binding:
 
     Attributes:
         planned: The request of the plan that was called, if any.
+        arch: The target's name. It is empty for placeholders, so no result's form may depend on it.
         arguments: As they were passed.
         given: Those that are not None, with tensors by their declared names.
         fields: The inputs of the problem so far. Options start as the call's, or the plan's.
@@ -85,7 +86,7 @@ class Binding:
         self, signature: type[Signature], planned: Any, arguments: Mapping[str, Any]
     ) -> None:
         self._signature, self._declared = signature, signature.declared
-        self.planned, self.arguments = planned, arguments
+        self.planned, self.arguments, self.arch = planned, arguments, ""
         keywords, options = self._declared.keywords, self._declared.options
         self.given: dict[str, Any] = {
             keywords[name].name if name in keywords else name: value
@@ -218,6 +219,7 @@ class Binding:
         return merged
 
     def calls(self, arch: str) -> Iterator[Call]:
+        self.arch = arch
         self._signature.arrange(self)
         self._bind_the_rest()
         yield from (self._call(arch, copied) for copied in ((), *self.fallbacks))

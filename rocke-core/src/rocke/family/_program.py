@@ -21,7 +21,7 @@ from rocke.family._placement import conditions_of
 from rocke.family._reduction import StreamK, reduction_workspace, stream_k
 from rocke.family._tensors import ALIGNMENT, Scratch
 from rocke.family._tracing import recording
-from rocke.ir import Location, i32
+from rocke.ir import Location
 from rocke.ir._ops import MAP_RANKS
 from rocke.lang._tracer import at_location, fail
 from rocke.plugin import Launch, Program, TensorMap
@@ -124,7 +124,7 @@ def _unwritten(
 
 def _size_conditions(plan: Plan, declared: Declarations) -> Iterator[Condition]:
     graph = plan.graph
-    facts = {fact for fact in declared.facts if graph.sizes.types.get(fact) == i32}
+    facts = declared.facts & graph.sizes.naturals
     for axis in sorted(facts | graph.scalar_axes):
         fits = (field(axis) >= 0) & (field(axis) < 2**30)
         yield Condition(fits, f"{axis} is {{{axis}}}; it must be 0 to 2**30 - 1")

@@ -12,7 +12,7 @@ import numpy as np
 
 from rocke._errors import ArgumentError
 from rocke.expr import Expr, Facts, evaluate
-from rocke.family._declarations import Body, Declarations
+from rocke.family._declarations import Body, Declarations, Entry
 from rocke.family._scalars import Field
 from rocke.plugin import Array
 
@@ -23,8 +23,11 @@ if TYPE_CHECKING:
 class _SignatureType(type):
     @classmethod
     def __prepare__(cls, name: str, bases: tuple[type, ...], /, **options: Any) -> Body:
-        parents = [base.declared for base in bases if hasattr(base, "declared")]
-        return Body(parents[0].entries if parents else ())
+        entries: list[Entry] = []
+        for parent in (base.declared for base in bases if hasattr(base, "declared")):
+            taken = dict(entries)
+            entries += (entry for entry in parent.entries if entry[0] not in taken)
+        return Body(entries)
 
     def __new__(
         cls,
@@ -91,7 +94,8 @@ class Signature(metaclass=_SignatureType):
     - a `Condition`, or a tuple of the steps of a `Problem`.
 
     Names with a leading underscore are plain Python. A subclass of a signature starts with all of
-    its declarations, and may replace its fields and tensors.
+    its declarations, and may replace its fields and tensors. With several bases it has those of
+    each in turn, and where two have one name, the first's.
 
     Class keywords, each a text of names:
         positional: The fields that a request takes by position.

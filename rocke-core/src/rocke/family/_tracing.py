@@ -39,7 +39,7 @@ def sizes_of(
     declared: Declarations, fields: Mapping[str, Any], tensors: Mapping[str, Storage]
 ) -> Sizes:
     axes = {*declared.axes, *(x for y in declared.stored.values() for x, _ in y.groups.values())}
-    types: dict[str, Scalar] = dict.fromkeys(axes, i32)
+    types: dict[str, Scalar] = dict.fromkeys(axes | declared.facts, i32)
     for name, field in declared.fields.items():
         if isinstance(field, Int):
             fits = field.least >= -(2**31) and field.most < (2**30 if name in axes else 2**31)
