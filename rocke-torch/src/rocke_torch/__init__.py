@@ -17,6 +17,14 @@ from rocke_torch._attention import (
 from rocke_torch._backend import Backend
 from rocke_torch._backend._report import Decision
 from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
+from rocke_torch._rotary import (
+    apply_rotary_pos_emb,
+    apply_rotary_pos_emb_backward,
+    fused_qk_norm_rope,
+    merge_attn_states,
+    reshape_and_cache_flash,
+    rotary_embedding,
+)
 
 # isort: split
 from rocke_torch._families import run  # Its ops come last, so that the others keep their names.
@@ -24,6 +32,8 @@ from rocke_torch._families import run  # Its ops come last, so that the others k
 __all__ = [
     "Backend",
     "Decision",
+    "apply_rotary_pos_emb",
+    "apply_rotary_pos_emb_backward",
     "block_sparse_attention",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -33,9 +43,13 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fp8_attention",
+    "fused_qk_norm_rope",
     "grouped_matmul",
     "linear",
     "matmul",
+    "merge_attn_states",
+    "reshape_and_cache_flash",
+    "rotary_embedding",
     "run",
     "sage_attention",
     "scaled_dot_product_attention",

@@ -1,0 +1,1 @@
+"""The functions that users call, a module for each topic."""

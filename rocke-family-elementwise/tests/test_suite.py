@@ -1,0 +1,23 @@
+"""The conformance suite of each family, with whichever compiler is in use."""
+
+from rocke.testing.suites import FamilySuite
+
+
+class TestApplyRotary(FamilySuite):
+    family = "apply_rotary"
+
+
+class TestCacheWrite(FamilySuite):
+    family = "cache_write"
+
+
+class TestMergeStates(FamilySuite):
+    family = "merge_states"
+
+
+class TestQkNormRope(FamilySuite):
+    family = "qk_norm_rope"
+
+
+class TestRotary(FamilySuite):
+    family = "rotary"
