@@ -418,3 +418,33 @@ def test_a_packed_pair_that_does_not_exist_is_not_stored(arch):
             prefix, np.ones((3, 5), np.float32), np.full((3, 6), 0x77, np.uint8), arch=arch
         )
     equal(found, np.tile([0x22, 0x22, 0x02, 0x77, 0x77, 0x77], (3, 1)))
+
+
+def test_a_gather_of_aligned_runs_moves_vectors_and_stays_inside_its_tensor(arch):
+    @rocke.kernel
+    def runs(x: In["r n", f32], index: In["m", i32], y: Out["m 4", f32]):
+        m, i = grid(m=64), arange(i=4)
+        y[m, i] = x.at[1, 4 * index[m] + i].load(fill=-1)
+
+    index = np.int32([2, 0, -1, 3, 4, 2**28, -(2**28), 1])
+    for length, width in (16, 16), (14, 4):
+        x = np.arange(3 * length, dtype=np.float32).reshape(3, length)
+        places = 4 * index[:, None] + np.arange(4)
+        expected = np.where((places >= 0) & (places < length), length + places, -1)
+        equal(runs(x, index, arch=arch), expected)
+        assert f"x is loaded in accesses of {width} bytes" in runs.explain(x, index, arch=arch)
+
+
+def test_a_scan_across_many_waves_keeps_its_order(arch):
+    @rocke.kernel
+    def last_set(x: In["n", i32], ahead: Out["n", i32], behind: Out["n", i32]):
+        def latest(a, b):
+            return dsl.where(b != 0, b, a)
+
+        ahead[:] = dsl.scan(x[:], latest, "n")
+        behind[:] = dsl.scan(x[:], latest, "n", reverse=True, neutral=0)
+
+    x = np.arange(8192, dtype=np.int32) * (np.random.default_rng(0).random(8192) < 0.002)
+    ahead, behind = last_set(x, waves=16, arch=arch)
+    equal(ahead, np.maximum.accumulate(x))
+    equal(behind, np.minimum.accumulate(np.where(x, x, 8192)[::-1])[::-1] % 8192)

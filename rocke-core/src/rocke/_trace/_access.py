@@ -23,6 +23,20 @@ def range_axis(index: Node) -> str | None:
     return None
 
 
+def _runs(form: Affine, vector: int) -> tuple[str, Node] | None:
+    """If it gathers aligned runs of at most `vector` neighbours: their axis, and their starts.
+
+    The tensor's size is a multiple of its vector, so such a run lies wholly inside it or outside.
+    """
+    for term in form.tiles:
+        if isinstance(term, Coordinates):
+            ((along, length),), first = term.shape.items(), form - Affine.of(term)
+            is_aligned = not (vector % length or first.multiple % length)
+            if is_aligned and first.tiles and along not in first.axes:
+                return along, node_of(first)
+    return None
+
+
 def _limited_axis(edge: Affine | None) -> str | None:
     """The axis of which it keeps a first part, if that is all that it does."""
     match list(edge.tiles.items()) if edge else []:
@@ -84,6 +98,11 @@ def access_fields(
         implied.add(edge := own_edge(axis, index))
         if form.tiles and not (along and form.is_natural and along not in ranges.values()):
             gathers[axis] = index
+            may_run = axis == tensor.fastest and not tensor.is_written
+            run = _runs(form, tensor.vector) if may_run else None
+            if run and sum(run[0] in each.shape for each in indices) == 1:
+                (ranges[axis], gathers[axis]), starts[axis] = run, node_of(Affine())
+                unchecked.add(axis)
             continue
         starts[axis] = node_of(form.scalar)
         if along:

@@ -247,7 +247,7 @@ class Access(Node):
     Attributes:
         starts: The scalar at which it begins, along each of the tensor's axes but the gathered.
         ranges: For those along which it takes neighbours, the tile's axis that counts them.
-        gathers: For the others, the tile of indices.
+        gathers: For the others, the tile of indices. With a range too, those are where runs start.
         trusted: The axes whose start cannot be negative, even by overflow.
         unchecked: Those along which it is known to lie inside the tensor.
         limits: Axes of the tile, each with how many elements it takes at most.
@@ -269,9 +269,8 @@ class Access(Node):
     @property
     def fastest(self) -> str | None:
         """The tile's axis along which neighbours are nearest in memory, if that is known."""
-        if gather := self.gathers.get(self.tensor.fastest):
-            return next(reversed(list(gather.shape)))
-        return self.ranges.get(self.tensor.fastest)
+        along, gather = self.ranges.get(self.tensor.fastest), self.gathers.get(self.tensor.fastest)
+        return next(reversed(list(gather.shape))) if gather and not along else along
 
     @property
     def is_near(self) -> bool:

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, overload
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from rocke.lang import lane_id
 from rocke.lang._lanes import CombineRows, Row, choose, scan_lanes
@@ -22,6 +22,9 @@ from rocke.tile._registers import Registers, flags
 from rocke.tile._rounds import per_thread
 from rocke.tile._subspace import coarsened, from_waves
 from rocke.tile._tile import Tile, require_axis
+
+_FEW_WAVES = 4
+"""So many waves' totals are cheaper for each thread to scan than for its lanes to share."""
 
 
 @overload
@@ -45,6 +48,15 @@ def scan(tile: Any, combine: Any, *, over: str, reverse: bool = False) -> Any:
     return scanned[0] if isinstance(tile, Tile) else scanned
 
 
+def _gathered(layout: Layout, waves: Sequence[Point]) -> Layout:
+    """The layout in which every wave has all these waves' elements. Many go to spare lanes."""
+    gathered, left = from_waves(layout, waves), list(waves)
+    if 1 << len(waves) <= _FEW_WAVES:
+        return gathered
+    lane = [left.pop(0) if left and not basis else basis for basis in layout.lane]
+    return evolve(gathered, register=(*layout.register, *left), lane=lane)
+
+
 @frozen
 class _Scan:
     """An exclusive scan leaves any value in the first element, as there is no identity."""
@@ -59,7 +71,7 @@ class _Scan:
             bits = [1 << layout.lane.index(unit) for unit in lanes]
             return self._in_lanes(layout, held, bits, exclusive)
         if waves := list(itertools.takewhile(layout.wave.__contains__, units)):
-            gathered = from_waves(layout, waves)
+            gathered = _gathered(layout, waves)
             scanned = self.run(gathered, convert(held, layout, gathered), exclusive=exclusive)
             return convert(scanned, gathered, layout)
         count = len(list(itertools.takewhile(layout.register.__contains__, units)))
