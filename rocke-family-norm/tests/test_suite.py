@@ -9,3 +9,11 @@ class TestNorm(FamilySuite):
 
 class TestSoftmax(FamilySuite):
     family = "softmax"
+
+
+class TestMaskLogits(FamilySuite):
+    family = "mask_logits"
+
+
+class TestSample(FamilySuite):
+    family = "sample"

@@ -25,6 +25,13 @@ from rocke_torch._rotary import (
     reshape_and_cache_flash,
     rotary_embedding,
 )
+from rocke_torch._sampling import (
+    apply_min_p,
+    apply_top_k_top_p,
+    sample,
+    top_k_top_p_sampling_from_logits,
+    top_k_top_p_sampling_from_probs,
+)
 
 # isort: split
 from rocke_torch._families import run  # Its ops come last, so that the others keep their names.
@@ -32,8 +39,10 @@ from rocke_torch._families import run  # Its ops come last, so that the others k
 __all__ = [
     "Backend",
     "Decision",
+    "apply_min_p",
     "apply_rotary_pos_emb",
     "apply_rotary_pos_emb_backward",
+    "apply_top_k_top_p",
     "block_sparse_attention",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -52,7 +61,10 @@ __all__ = [
     "rotary_embedding",
     "run",
     "sage_attention",
+    "sample",
     "scaled_dot_product_attention",
     "scaled_matmul",
+    "top_k_top_p_sampling_from_logits",
+    "top_k_top_p_sampling_from_probs",
     "unified_attention",
 ]

@@ -1,0 +1,107 @@
+"""A row's scores and their weights, and the launch that reads them all to summarise them."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from rocke.dsl import (
+    Range,
+    Tile,
+    arange,
+    current_target,
+    exp2,
+    f32,
+    full,
+    grid,
+    log2,
+    maximum,
+    minimum,
+    size,
+    where,
+    whole,
+)
+from rocke.rows import RowTiling
+from rocke_family_norm._sampling._filters import GROUP
+
+_MOST_BLOCKS = 256
+_HUGE = 2.0**100
+"""Temperatures and probabilities are held below it, so that no product or sum is infinite."""
+
+
+def spread(tile: Tile, threads: int, vector: int) -> Tile:
+    """States the layout of a tile of one axis, so that no stride changes the order of a sum."""
+    ((axis, extent),) = tile.shape.items()
+    own = {"elements": extent // threads, "vector": min(vector, extent // threads)}
+    layout = RowTiling(threads=threads, lanes=threads, **own).layout(current_target())
+    return tile.rename(**{axis: "col"}).in_layout(layout).rename(col=axis)
+
+
+class Row:
+    """One row of the result, with its parameters. Its scores are logits or probabilities.
+
+    Attributes:
+        given: The signature's tensors and fields.
+        source: Its row of the logits.
+    """
+
+    def __init__(self, index: Range, given: dict[str, Any]) -> None:
+        self.index, self.given = index, SimpleNamespace(**given)
+        self.is_probs = given.get("from_probs", False)
+        self.source = given["indices"][index] if given.get("indices") else index
+        own = self.parameter("temperature").to(f32) if "temperature" in given else full(1.0)
+        self.is_greedy = ~(own > 0)
+        self._sharpness = where(own > 0, math.log2(math.e) / minimum(own, _HUGE), math.inf)
+
+    def parameter(self, name: str) -> Any:
+        """This row's value, if there is a tensor of them, and otherwise that of all rows."""
+        tensor = getattr(self.given, name)
+        return tensor[self.index] if tensor else getattr(self.given, f"{name}_value")
+
+    def scores(self, col: Tile, *, may_be_outside: bool = True) -> Tile:
+        """In fp32. What cannot be drawn, such as NaN or a column past the end, is -inf."""
+        x = self.given.logits[self.source, col].to(f32)
+        x = where(col < size("col"), x, -math.inf) if may_be_outside else x
+        if self.is_probs:
+            return where(x > 0, minimum(x, _HUGE), -math.inf)
+        return maximum(x, -math.inf)
+
+    def block_scores(self, number: Tile, threads: int, *, may_be_outside: bool = True) -> Tile:
+        """Those of a block, shared by so many threads."""
+        col = number * self.given.block + arange(col=self.given.block)
+        vector = 4 if self.given.dtype == f32 else 8
+        return spread(self.scores(col, may_be_outside=may_be_outside), threads, vector)
+
+    def weights(self, scores: Tile, top: Tile) -> Tile:
+        """In proportion to their probabilities. `top` is a score that none is above."""
+        if self.is_probs:
+            return maximum(scores, 0)
+        # `minimum` drops the NaN of a top that is infinite, or of a temperature of 0.
+        return exp2(minimum((scores - top) * self._sharpness, 0))
+
+    def score_of(self, weight: Tile, top: Tile) -> Tile:
+        """The inverse of `weights`, but never above `top`."""
+        return minimum(weight if self.is_probs else top + log2(weight) / self._sharpness, top)
+
+    def summary(self) -> tuple[Tile, Tile]:
+        """The row's top score, and the sum of the weights in each block."""
+        blocks = whole(blocks=_MOST_BLOCKS)
+        maxes = self.given.block_maxes[self.index, blocks]
+        top, masses = maxes.max(), self.given.block_masses[self.index, blocks]
+        return top, masses if self.is_probs else masses * self.weights(maxes, top)
+
+
+def summarise(block: int, groups: int, **others: Any) -> None:
+    index, number = grid("rows", "blocks")
+    row, threads = Row(index, {"block": block, **others}), max(block // 32, 64)
+    if (number + 1) * block <= size("col"):
+        scores = row.block_scores(number, threads, may_be_outside=False)
+    else:
+        scores = row.block_scores(number, threads)
+    maxes = scores
+    if groups:
+        maxes, count = scores.split("col", i=GROUP).max("i"), block // GROUP
+        row.given.group_maxes[index, number * count + arange(col=count)] = maxes
+    row.given.block_maxes[index, number] = top = maxes.max()
+    row.given.block_masses[index, number] = row.weights(scores, top).sum()
