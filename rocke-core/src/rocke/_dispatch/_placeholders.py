@@ -11,9 +11,11 @@ from rocke.plugin import Family
 
 
 @no_fork()
-def placeholder_results(family: Family, arrays: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    """What `rocke.run` would return. No result's form depends on the arch, so none is named."""
-    call = next(iter(family.bind(None, "", *arrays, **options)))
+def placeholder_results(
+    family: Family, arch: str | None, arrays: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """What `rocke.run` would return. It looks for no device, so only a named arch is known."""
+    call = next(iter(family.bind(None, arch or "", *arrays, **options)))
     for name in sorted(call.outputs):
         if not call.tensors[name].writable:
             raise ArgumentError(f"this call writes {name}, which is read-only here")

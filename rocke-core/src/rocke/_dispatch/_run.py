@@ -41,7 +41,7 @@ def run(
     """
     plugins = registry()
     if Placeholder in map(type, arrays[:1] or options.values()):
-        return placeholder_results(plugins.get("families", family, "family"), arrays, options)
+        return placeholder_results(plugins.get("families", family, "family"), arch, arrays, options)
 
     def run_anew() -> Outcome:
         chosen = plugins.get("families", family, "family")

@@ -66,13 +66,14 @@ def call(node: Call, kinds: Sequence[Kind]) -> list[Node]:
 def filled(node: Node, axes: Sequence[str], value: float) -> Node:
     """With `value` past its edges along those axes."""
     cutting = [edge for edge in node.edges if edge.axes.intersection(axes)]
-    mask = inside(edge for edge in cutting if value != 0 or not _is_zero_past(node, edge))
+    mask = inside(edge for edge in cutting if value != 0 or not is_zero_past(node, edge))
     return select(mask, node, as_node(value, node.dtype)) if mask else node
 
 
-def _is_zero_past(node: Node, edge: Affine) -> bool:
+def is_zero_past(node: Node, edge: Affine) -> bool:
+    """Whether it holds 0 there with no help, as a load does."""
     if isinstance(node, Map) and len(node.operands) == _KEEP_ZERO.get(node.name):
-        return all(_is_zero_past(operand, edge) for operand in node.operands)
+        return all(is_zero_past(operand, edge) for operand in node.operands)
     return isinstance(node, Load) and edge in node.edges and node.dtype != e8m0
 
 

@@ -161,7 +161,10 @@ def _ceil_divided(form: Affine, divisor: int) -> Affine:
     """The divisor must divide the factors of its terms that have axes."""
     if divisor == 1:
         return form
-    count = Affine.of(floor_divide(node_of(form.scalar + (divisor - 1)), divisor))
+    groups = floor_divide(node_of(form.scalar + (divisor - 1)), divisor)
+    if form.scalar.terms and not form.scalar.multiple % divisor:
+        groups.multiple = form.scalar.multiple // divisor
+    count = Affine.of(groups)
     return sum((Affine.of(term) * (n // divisor) for term, n in form.tiles.items()), count)
 
 

@@ -291,8 +291,10 @@ class Tile(Liftable, Advising):
 
     def filled(self, value: Tile | float) -> Tile:
         """With `value` for each element that does not exist, so that all of them do."""
-        own = node(self)
-        return Tile(with_edges(filling(inside(own.edges), own, operand(value)), ()))
+        own, filler = node(self), operand(value)
+        is_zero = type(filler) is int and not filler
+        edges = (x for x in own.edges if not (is_zero and collectives.is_zero_past(own, x)))
+        return Tile(with_edges(filling(inside(edges), own, filler), ()))
 
     def top_k(self, axis: str | Range, k: int | Range) -> tuple[Tile, Tile]:
         """The `k` largest, in order, and their places in the tile. NaN is largest.

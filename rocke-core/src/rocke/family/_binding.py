@@ -68,7 +68,7 @@ class Binding:
 
     Attributes:
         planned: The request of the plan that was called, if any.
-        arch: The target's name. It is empty for placeholders, so no result's form may depend on it.
+        arch: The target's name. It is empty for placeholders, unless their call names one.
         arguments: As they were passed.
         given: Those that are not None, with tensors by their declared names.
         fields: The inputs of the problem so far. Options start as the call's, or the plan's.

@@ -168,7 +168,7 @@ def _scratch(declared: Declarations, plans: Sequence[Plan]) -> tuple[_Arguments,
         assert isinstance(tensor, Scratch)
         arguments |= {name: "workspace", f"{name}_offset": end}
         end += (tensor.bytes + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
-    return arguments, end
+    return arguments, maximum(end, ALIGNMENT) if arguments else 0  # An empty one has no address.
 
 
 def program_of(

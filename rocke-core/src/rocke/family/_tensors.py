@@ -292,7 +292,9 @@ class Scratch(Out):
     that uses it writes it all, or it is declared `whole`. It takes no memory if no kernel uses it.
     """
 
-    def __init__(self, axes: str, *, dtype: DslType | str = "fp32", whole: bool = False) -> None:
+    def __init__(
+        self, axes: str, *, dtype: DType | DslType | str = "fp32", whole: bool = False
+    ) -> None:
         super().__init__(axes, dtype=dtype, whole=whole)
 
     @property

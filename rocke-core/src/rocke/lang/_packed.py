@@ -13,7 +13,7 @@ from rocke._dtypes import FLOAT4_PAIRS, dtype_name
 from rocke._errors import ArgumentError
 from rocke.ir import Scalar, Vector, bf16, f16, f32, f64, i8, i16, i32, u8, u32
 from rocke.ir._types import with_element
-from rocke.lang._functions import maximum, minimum, vector, where
+from rocke.lang._functions import fma, maximum, minimum, vector
 from rocke.lang._tracer import fail, tracer
 from rocke.lang._value import Value, compute, const
 
@@ -102,11 +102,11 @@ def pack(values: Value, name: str) -> Value:
         fail(f"a byte holds two numbers of {name}; pass a vector of even length, not {values.type}")
     numbers, words = values.to(f32), Vector(u32, values.length)
     if name == FLOAT4_PAIRS:
-        size = minimum(abs(numbers), 6)
-        bits = size.bitcast(words) - (126 << 23)
-        normal = bits + ((1 << 21) - 1) + (bits >> 22 & 1) >> 22
-        subnormal = (size + 2.0**22).bitcast(words)  # In this sum the last place is a half.
-        codes = where(size < 1, subnormal, normal) | numbers.bitcast(words) >> 28 & 8
+        # A size's code is the least of a line for each of fp4's steps. Each sum rounds just once.
+        size = abs(numbers)
+        lines = (fma(size, 2.0, ROUNDER), size + (ROUNDER + 2), fma(size, 0.5, ROUNDER + 4))
+        code = minimum(functools.reduce(minimum, lines), ROUNDER + 7)
+        codes = code.bitcast(words) | numbers.bitcast(words) >> 28 & 8
     else:
         least, most = _RANGES[name]
         codes = (minimum(maximum(numbers, least), most) + ROUNDER).bitcast(words)

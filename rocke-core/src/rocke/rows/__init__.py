@@ -8,7 +8,19 @@
 `docs/rows.md` is its manual.
 """
 
-from rocke.rows._quantised import CODES, FLOATS, QuantisedRows, quantised_reference, store_quantised
+from rocke.rows._quantised import (
+    CODES,
+    FLOATS,
+    QuantisedRows,
+    codes_of,
+    limit_of,
+    native_fp8,
+    positive,
+    quantised_reference,
+    quotient,
+    scale_of,
+    store_quantised,
+)
 from rocke.rows._rows import Rows
 from rocke.rows._tiling import RowTiling
 
@@ -18,6 +30,12 @@ __all__ = [
     "QuantisedRows",
     "RowTiling",
     "Rows",
+    "codes_of",
+    "limit_of",
+    "native_fp8",
+    "positive",
     "quantised_reference",
+    "quotient",
+    "scale_of",
     "store_quantised",
 ]

@@ -8,6 +8,7 @@ import numpy as np
 
 from rocke import lang
 from rocke._dtypes import dtype_name
+from rocke._runtime._devices import get_target
 from rocke._trace._axes import arange
 from rocke._trace._tensor import Tensor
 from rocke._trace._tile import Range, Tile
@@ -40,7 +41,12 @@ _FNUZ_LIMIT = 224.0
 """Half of OCP's 448, so that the same bytes serve either format, with half or twice the scale."""
 
 
-def _positive(random: Any, shape: tuple[int, ...]) -> Any:
+_LEAST_AMAX = 2.0**-100
+"""With it, any type's scale is a normal fp32."""
+
+
+def positive(random: Any, shape: tuple[int, ...]) -> Any:
+    """Test values for a tensor of scales or weights."""
     return random.uniform(0.5, 2, shape)
 
 
@@ -49,7 +55,8 @@ class QuantisedRows(Signature):
 
     Then `result * smooth` is about `out * scale`, with a scale for each row, or for each
     `group_size` of a row. A call gives that as `scale`, or else it is found, and is returned as
-    `scales`: `max(min(amax, scale_ub), least_amax) / limit`.
+    `scales`: `max(min(amax, scale_ub), least_amax) / limit`. As in vLLM, `least_amax` is by default
+    1e-10 for a group, and 1/512 for a row of fp8.
     """
 
     rows = Size()
@@ -58,12 +65,13 @@ class QuantisedRows(Signature):
     out_dtype = DType((*FLOATS, *CODES), dtype, option=True, help="Of the result")
     group_size = Constant(0, at_least=0, values=(0, 16, 32, 64, 128, 256), help="0 is a row")
     groups = where(group_size == 0, 1, ceil_div(col, maximum(group_size, 1)))
-    least_amax = Float(1e-10, at_least=2.0**-100, help="So that a scale is never 0")
+    _floor = where(group_size > 0, 1e-10, where(out_dtype == "int8", _LEAST_AMAX, 1 / 512))
+    least_amax = Float(_floor, at_least=_LEAST_AMAX, help="So that a scale is never 0")
     use_ue8m0 = Flag(False, help="Round each scale up to a power of two")
     column_major_scales = Option(bool)
-    smooth = In("col", dtype="fp32", optional=True, random=_positive)
-    scale = In("... groups", dtype="fp32", optional=True, broadcast=True, random=_positive)
-    scale_ub = In("", dtype="fp32", optional=True, broadcast=True, random=_positive)
+    smooth = In("col", dtype="fp32", optional=True, random=positive)
+    scale = In("... groups", dtype="fp32", optional=True, broadcast=True, random=positive)
+    scale_ub = In("", dtype="fp32", optional=True, broadcast=True, random=positive)
     out = Out("... col", dtype=out_dtype)
     scales = Out("... groups", dtype="fp32", optional=True, whole=True)
 
@@ -102,6 +110,39 @@ def limit_of(dtype: Any) -> float:
     return _FNUZ_LIMIT if as_dtype(dtype) is fp8_fnuz else largest(dtype)
 
 
+def native_fp8(arch: str | None) -> str:
+    """The e4m3 format that a target multiplies: `fp8_fnuz`, or else OCP's `fp8`."""
+    is_fnuz = get_target(arch or None).facts[f"target.multiplies_{dtype_name('fp8_fnuz')}"]
+    return dtype_name("fp8_fnuz" if is_fnuz else "fp8")
+
+
+def scale_of(amax: Tile, dtype: Any, least_amax: Tile, use_ue8m0: bool) -> Tile:
+    """`max(amax, least_amax) / limit`, which `use_ue8m0` rounds up to a power of two."""
+    scale: Tile = lang.maximum(amax, least_amax) / limit_of(dtype)
+    return (scale.bitcast(i32) + 0x7FFFFF & 0x7F800000).bitcast(f32) if use_ue8m0 else scale
+
+
+def quotient(values: Tile, scale: Tile, *, is_bounded: bool = False) -> Tile:
+    """`values / scale`, rounded as a division is, by a reciprocal and one step of Newton's.
+
+    Args:
+        is_bounded: The scale was found from these values, so no quotient is infinite.
+    """
+    first = values * (inverse := 1 / scale)
+    error = lang.fma(first, lang.where(lang.isinf(scale), 0, scale), -values)
+    better = lang.fma(-error, inverse, first)
+    result: Tile = better if is_bounded else lang.where(lang.isnan(better), first, better)
+    return result
+
+
+def codes_of(scaled: Tile, dtype: Any) -> Tile:
+    """Clamped to the type's limit, and rounded to nearest even."""
+    limit = limit_of(dtype)
+    return quantise(
+        lang.clamp(scaled, -limit, limit) if limit < largest(dtype) else scaled, 1, dtype
+    )
+
+
 def store_quantised(
     rows: Rows,
     at: tuple[Range, Range],
@@ -116,33 +157,34 @@ def store_quantised(
     group_size: int,
     least_amax: Tile,
     use_ue8m0: bool,
+    divides: bool = False,
     **_: Any,
 ) -> None:
-    """Stores a tile of a `QuantisedRows` result. A kernel passes on its `**others` for the rest."""
+    """Stores a tile of a `QuantisedRows` result. A kernel passes on its `**others` for the rest.
+
+    Args:
+        divides: Round as a division by the scale does, and not as a product by its reciprocal.
+    """
     row, col = at
     if not (scale or scales):
         out[at] = values
         return
-    values, limit = (values * smooth[col] if smooth else values).to(f32), limit_of(out.dtype)
+    values = (values * smooth[col] if smooth else values).to(f32)
     group: Any = col.start // group_size if group_size else 0
+    sizes = abs(values).filled(0)
     if has_groups := 0 < group_size < col.size:
-        values = values.split("col", i=group_size)
+        values, sizes = (each.split("col", i=group_size) for each in (values, sizes))
         group += arange(col=col.size // group_size)
     if scale:
         factor = scale[row, group]
     else:
         assert scales
-        sizes = abs(values)
         amax = sizes.max("i" if has_groups else "col") if group_size else rows.max(sizes)
         amax = amax if scale_ub is None else lang.minimum(amax, scale_ub)
-        factor = lang.maximum(amax, least_amax) / limit
-        if use_ue8m0:
-            factor = (factor.bitcast(i32) + 0x7FFFFF & 0x7F800000).bitcast(f32)
-        scales[row, group] = factor
-    scaled = values * (1 / factor)
-    scaled = scaled.merge("col", "i") if has_groups else scaled
-    is_short = limit < largest(out.dtype)
-    out[at] = quantise(lang.clamp(scaled, -limit, limit) if is_short else scaled, 1, out.dtype)
+        scales[row, group] = factor = scale_of(amax, out.dtype, least_amax, use_ue8m0)
+    is_bounded = not scale and scale_ub is None
+    scaled = quotient(values, factor, is_bounded=is_bounded) if divides else values * (1 / factor)
+    out[at] = codes_of(scaled.merge("col", "i") if has_groups else scaled, out.dtype)
 
 
 def quantised_reference(
@@ -165,7 +207,7 @@ def quantised_reference(
     group = group_size or max(values.shape[1], 1)
     if scale is None:
         padded = np.pad(abs(values), [(0, 0), (0, -max(values.shape[1], 1) % group)])
-        amax = padded.reshape(len(values), -1, group).max(2)
+        amax = padded.reshape(len(values), padded.shape[1] // group, group).max(2)
         scale = amax.clip(None, scale_ub).clip(least_amax) / limit
         scale = np.exp2(np.ceil(np.log2(scale))) if use_ue8m0 else scale
     codes = values / scale.repeat(group, 1)[:, : values.shape[1]]
