@@ -17,3 +17,31 @@ class TestMaskLogits(FamilySuite):
 
 class TestSample(FamilySuite):
     family = "sample"
+
+
+class TestReduce(FamilySuite):
+    family = "reduce"
+
+
+class TestCrossEntropy(FamilySuite):
+    family = "cross_entropy"
+
+
+class TestCrossEntropyBackward(FamilySuite):
+    family = "cross_entropy_backward"
+
+
+class TestQuantise(FamilySuite):
+    family = "quantise"
+
+
+class TestQuantiseTensor(FamilySuite):
+    family = "quantise_tensor"
+
+
+class TestQuantiseBlocks(FamilySuite):
+    family = "quantise_blocks"
+
+
+class TestQuantiseMx(FamilySuite):
+    family = "quantise_mx"

@@ -17,6 +17,17 @@ from rocke_torch._attention import (
 from rocke_torch._backend import Backend
 from rocke_torch._backend._report import Decision
 from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
+from rocke_torch._losses import cross_entropy, cross_entropy_backward
+from rocke_torch._quantising import (
+    mx_quantize,
+    mxfp8_e4m3_quantize,
+    per_block_cast_to_fp8,
+    per_token_group_quant_fp8,
+    per_token_group_quant_int8,
+    scaled_fp8_quant,
+    scaled_int8_quant,
+)
+from rocke_torch._reductions import amax, amin, argmax, argmin, max, mean, min, prod, sum
 from rocke_torch._rotary import (
     apply_rotary_pos_emb,
     apply_rotary_pos_emb_backward,
@@ -39,11 +50,17 @@ from rocke_torch._families import run  # Its ops come last, so that the others k
 __all__ = [
     "Backend",
     "Decision",
+    "amax",
+    "amin",
     "apply_min_p",
     "apply_rotary_pos_emb",
     "apply_rotary_pos_emb_backward",
     "apply_top_k_top_p",
+    "argmax",
+    "argmin",
     "block_sparse_attention",
+    "cross_entropy",
+    "cross_entropy_backward",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -56,14 +73,26 @@ __all__ = [
     "grouped_matmul",
     "linear",
     "matmul",
+    "max",
+    "mean",
     "merge_attn_states",
+    "min",
+    "mx_quantize",
+    "mxfp8_e4m3_quantize",
+    "per_block_cast_to_fp8",
+    "per_token_group_quant_fp8",
+    "per_token_group_quant_int8",
+    "prod",
     "reshape_and_cache_flash",
     "rotary_embedding",
     "run",
     "sage_attention",
     "sample",
     "scaled_dot_product_attention",
+    "scaled_fp8_quant",
+    "scaled_int8_quant",
     "scaled_matmul",
+    "sum",
     "top_k_top_p_sampling_from_logits",
     "top_k_top_p_sampling_from_probs",
     "unified_attention",

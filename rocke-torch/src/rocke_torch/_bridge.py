@@ -24,9 +24,9 @@ def as_array(tensor: Tensor) -> Any:
 
 
 def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
-    """Over the same memory."""
+    """Over the same memory. Pairs of fp4 are a record in NumPy, whose field has the type's name."""
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return bits.view(getattr(torch, array.dtype.name))
+    return bits.view(getattr(torch, (array.dtype.names or [array.dtype.name])[0]))
 
 
 def arch_of(device: torch.device, emulate: str | None) -> str:

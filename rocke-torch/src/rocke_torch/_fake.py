@@ -15,7 +15,7 @@ from torch import Tensor
 import rocke
 from rocke.plugin import Placeholder, dtype_name
 from rocke_torch._arguments import torch_dtype
-from rocke_torch._bridge import require_one_device
+from rocke_torch._bridge import arch_of, require_one_device
 
 _UNKNOWN_SIZE = 128
 _EQUALITIES = (operator.eq, operator.ne)
@@ -144,7 +144,10 @@ class FakeCaller:
 
     def __call__(self, function: Callable[..., Any], first: Tensor, named: dict[str, Any]) -> Any:
         require_one_device(named)
-        del named["emulate"]
+        emulate = named.pop("emulate")
+        if not named.get("arch"):  # A result's type may be the target's own.
+            has_gpu = first.is_cuda and torch.cuda.is_available()
+            named["arch"] = arch_of(first.device, None) if has_gpu else emulate
         sizes = _Size if self.guards_order else _UnorderedSize
         for name, value in named.items():
             if isinstance(value, Tensor):

@@ -15,7 +15,7 @@ from rocke.family import In, signatures
 from rocke.plugin import choices
 from rocke_torch._op import Op
 
-_SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool", str: "str"}
+_SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool", str: "str", tuple: "SymInt[]"}
 
 
 class _FamilyOps:
