@@ -6,6 +6,7 @@ Floats of under 16 bits and truth values are kept as i8, and their name says how
 from __future__ import annotations
 
 import contextlib
+import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,13 @@ _NARROW_ALIASES = {
 }
 _TYPES |= {name: (i8, name) for name in (*_NARROW_ALIASES, "bool")}
 _NAMES |= {alias: name for name, aliases in _NARROW_ALIASES.items() for alias in (name, *aliases)}
+
+
+def is_number(value: object) -> bool:
+    """Whether it is a real number of Python's, NumPy's or ml_dtypes'."""
+    return isinstance(value, numbers.Real) or (
+        isinstance(value, np.generic) and np.can_cast(value.dtype, np.float64)
+    )
 
 
 def dtype_name(dtype: object) -> str:

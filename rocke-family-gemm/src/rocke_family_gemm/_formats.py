@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
-
-import numpy as np
-
 FLOAT16 = ("fp16", "bf16")
 FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 FLOAT4 = "float4_e2m1fn_x2"
@@ -13,13 +9,6 @@ FLOAT4 = "float4_e2m1fn_x2"
 
 INPUT_DTYPES = (*FLOAT16, *FLOAT8, "int8", FLOAT4)
 OUTPUT_DTYPES = (*FLOAT16, "fp32", "int32", *FLOAT8)
-
-
-def is_number(value: object) -> bool:
-    """Whether it is a real number of Python's, NumPy's or ml_dtypes'."""
-    return isinstance(value, numbers.Real) or (
-        isinstance(value, np.generic) and np.can_cast(value.dtype, np.float64)
-    )
 
 
 def result_dtype(dtype: str, *, is_plain: bool) -> str:

@@ -145,7 +145,7 @@ def _traced(epilogue: object, inputs: Sequence[Any]) -> dict[str, Any]:
         )
     if epilogue is not None:
         with no_fork():
-            from rocke_family_gemm._formula._text import formula_of  # Few calls have one.
+            from rocke_family_gemm._formula import formula_of  # Few calls have one.
 
         epilogue = formula_of(epilogue, len(inputs))
     return {"epilogue": epilogue, **dict(zip(FORMULA_INPUTS, inputs, strict=False))}

@@ -7,6 +7,7 @@ and a kernel's parameters and views. `family` adds a kernel, its candidates and 
 
 from rocke._registry import signatures
 from rocke.family._binding import Binding, broadcast_shapes, broadcast_to, merge_leading
+from rocke._dtypes import is_number
 from rocke.family._builder import ArrayLike, DTypeLike, FamilyBuilder, family, family_from, hooks
 from rocke.family._config import Choice, Config, choice
 from rocke.family._parameters import Parameters
@@ -44,6 +45,6 @@ __all__ = [
     "Declaration", "FamilyBuilder", "Field", "Flag", "Float", "In", "InOut", "Int", "Option", "Out",
     "Parameters", "ReductionWorkspace", "Scratch", "Signature", "Size", "StreamK", "Text", "Word",
     "broadcast_shapes", "broadcast_to", "choice", "family", "family_from", "hooks", "is_distinct",
-    "is_one_of", "itemsize_of", "merge_leading", "read_dtype", "read_float", "read_integer",
-    "reduction_workspace", "signatures", "stream_k",
+    "is_number", "is_one_of", "itemsize_of", "merge_leading", "read_dtype", "read_float",
+    "read_integer", "reduction_workspace", "signatures", "stream_k",
 ]  # fmt: skip

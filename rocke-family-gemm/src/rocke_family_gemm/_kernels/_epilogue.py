@@ -15,7 +15,6 @@ from rocke.plugin import scalar_type
 from rocke.tile import TensorView, Tile, is_first_copy, load_tile, tile_loader
 from rocke_family_gemm._formats import FLOAT8
 from rocke_family_gemm._inputs import BEFORE_ACTIVATION, NUMBER, SCALES, Kind
-from rocke_family_gemm._kernels._operations import OPERATIONS
 from rocke_family_gemm._kernels._tensors import declare_batch, projected
 from rocke_family_gemm._spec._traits import Traits
 
@@ -128,7 +127,8 @@ class Epilogue:
             output_scale=inputs.get("output_scale"),
         )
         if spec.formula:
-            from rocke_family_gemm._formula._text import evaluate  # Few kernels have one.
+            from rocke.formula import OPERATIONS  # Few kernels have a formula.
+            from rocke_family_gemm._formula import evaluate
 
             number = functools.partial(const, type=x.type)
             x = evaluate(spec.formula, {**inputs, "x": x}, OPERATIONS, number)

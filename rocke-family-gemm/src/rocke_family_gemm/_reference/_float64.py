@@ -13,7 +13,7 @@ import numpy as np
 
 from rocke.plugin import Array, Expected, dtype_name, numpy_dtype
 from rocke_family_gemm._formats import FLOAT4, FLOAT8
-from rocke_family_gemm._formula._text import evaluate
+from rocke_family_gemm._formula import evaluate
 from rocke_family_gemm._inputs import FORMULA_INPUTS, GATED, Kind
 
 _ROUNDING, _APPROXIMATION, _TINY = 2.0**-24, 2.0**-21, 2.0**-126

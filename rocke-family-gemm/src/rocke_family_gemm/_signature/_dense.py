@@ -154,7 +154,7 @@ def known_formula(epilogue: object, inputs: str | None) -> str | None:
         if own:
             raise ArgumentError(f"there is no epilogue to read {own[0]}; pass one, or leave it out")
         return None
-    from rocke_family_gemm._formula._text import formula_of, inputs_of  # Few requests have one.
+    from rocke_family_gemm._formula import formula_of, inputs_of  # Few requests have one.
 
     formula = formula_of(epilogue, len(own))
     if missing := [name for name in inputs_of(formula) if name not in own]:

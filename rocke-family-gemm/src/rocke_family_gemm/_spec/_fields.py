@@ -57,7 +57,7 @@ def _formula(value: object) -> str | None:
         raise SpecError(f"formula is {value!r:.60}; pass text, as a request's epilogue has it")
     if not value:
         return None
-    from rocke_family_gemm._formula._text import formula_of  # Few specs have one.
+    from rocke_family_gemm._formula import formula_of  # Few specs have one.
 
     return formula_of(value, 0)
 

@@ -1,4 +1,4 @@
-"""A user's epilogue as a formula: text that says what the function computes, and nothing else.
+"""A user's function as a formula: text that says what the function computes, and nothing else.
 
     lambda x, gain: (lambda t: t * sigmoid(t))(x * gain)    is    t0 = x * y0; t0 * sigmoid(t0)
 
@@ -14,89 +14,79 @@ import math
 import operator
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rocke import ArgumentError
-from rocke.plugin import choices
-from rocke_family_gemm._formats import is_number
-from rocke_family_gemm._formula import _traced
-from rocke_family_gemm._formula._traced import Step, Traced, apply, as_traced
-from rocke_family_gemm._inputs import ACTIVATIONS, FORMULA_INPUTS, STORE_PATHS
+from rocke._dtypes import is_number
+from rocke._errors import ArgumentError, choices
+from rocke.formula import _traced
+from rocke.formula._traced import (
+    FUNCTIONS,
+    Dialect,
+    Step,
+    Steps,
+    Traced,
+    apply,
+    as_traced,
+)
 
 MAX_STEPS = 256
 _MAX_TEXT, _MAX_NESTING = 2**14, 16
-_ARGUMENTS = ("x", *FORMULA_INPUTS)
 
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
     "and": "&", "or": "|",
 }  # fmt: skip
-FUNCTIONS = {
-    **dict.fromkeys(("abs", "erf", "exp", "gelu", "gelu_tanh", "log", "relu", "sigmoid"), 1),
-    **dict.fromkeys(("silu", "sqrt", "tanh"), 1),
-    "maximum": 2,
-    "minimum": 2,
-    "clamp": 3,
-    "where": 3,
-}
-"""The functions that a formula may call, and how many operands each takes."""
 
 _Result = TypeVar("_Result")
 
 
-def formula_of(epilogue: object, inputs: int) -> str:
-    """The formula of a function of x and so many inputs, or of a formula in any spelling.
+def trace(dialect: Dialect, function: Any, arguments: Sequence[str], described: str) -> str:
+    """The formula of a function that takes those arguments, or of a formula in any spelling.
 
-    A function is run each time, because what it closes over may have changed.
+    Args:
+        described: The arguments as users know them, should the function not take them.
     """
-    if isinstance(epilogue, str):
-        if (word := epilogue.strip().lower()) in STORE_PATHS:
-            raise ArgumentError(
-                f"this epilogue is a formula in x; {word!r} is a way to store C, "
-                "so give it as the spec's epilogue"
-            )
-        if word in ACTIVATIONS:
-            raise ArgumentError(f"an epilogue is a formula in x; pass {word!r} as the activation")
-        return _spell(steps_of(epilogue))
-    if not callable(epilogue):
-        raise ArgumentError(f"epilogue is {epilogue!r:.60}; pass a function of a traced value")
-    steps: list[Step] = []
+    if isinstance(function, str):
+        return _spell(dialect, steps_of(dialect, function))
+    noun, steps = dialect.noun, Steps(dialect)
+    if not callable(function):
+        raise ArgumentError(f"{noun} is {function!r:.60}; pass a function of a traced value")
     try:
-        result = epilogue(*[Traced(steps, (name,)) for name in _ARGUMENTS[: 1 + inputs]])
+        result = function(*[Traced(steps, (name,)) for name in arguments])
     except Exception as error:
-        raise ArgumentError(_blame(error, inputs)) from error
+        raise ArgumentError(_blame(error, noun, described)) from error
     if not (isinstance(result, Traced) or is_number(result)):
-        raise ArgumentError(f"the epilogue returned {result!r:.60}; return one traced value")
+        raise ArgumentError(f"the {noun} returned {result!r:.60}; return one traced value")
     last = as_traced(steps, result).number
-    return _spell(tuple(steps[: last + 1]))
+    return _spell(dialect, tuple(steps[: last + 1]))
 
 
-def _blame(error: Exception, inputs: int) -> str:
+def _blame(error: Exception, noun: str, described: str) -> str:
     is_ours = isinstance(error, ArgumentError)
     cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
     frames = traceback.extract_tb(error.__traceback__)
     if theirs := [frame for frame in frames if frame.filename not in (__file__, _traced.__file__)]:
-        return f"the epilogue failed at {theirs[0].filename}:{theirs[0].lineno}: {cause}"
-    return cause if is_ours else f"the epilogue cannot take x and {inputs} epilogue_inputs: {cause}"
+        return f"the {noun} failed at {theirs[0].filename}:{theirs[0].lineno}: {cause}"
+    return cause if is_ours else f"the {noun} cannot take {described}: {cause}"
 
 
 @functools.lru_cache(maxsize=1024)
-def _spell(steps: tuple[Step, ...]) -> str:
+def _spell(dialect: Dialect, steps: tuple[Step, ...]) -> str:
     """The text of the last step. Equal steps become one, and what is used twice is named."""
     distinct: dict[Step, int] = {}
     same: list[int] = []
     for name, *rest in steps:
-        operands = [_literal(*rest)] if name == "number" else [same[at] for at in rest]
+        operands = [_literal(dialect, *rest)] if name == "number" else [same[at] for at in rest]
         same.append(distinct.setdefault((name, *operands), len(distinct)))
     merged, uses = list(distinct), Counter([same[-1]])
     for number in range(same[-1], -1, -1):
         if uses[number] and merged[number][0] != "number":
             uses.update(merged[number][1:])
     if (count := len(+uses)) > MAX_STEPS:
-        raise ArgumentError(f"the epilogue has {count} steps > {MAX_STEPS} cap; use fewer")
+        raise ArgumentError(f"the {dialect.noun} has {count} steps > {MAX_STEPS} cap; use fewer")
 
     lines: list[str] = []
     spelt: dict[int, tuple[str, int]] = {}
@@ -124,8 +114,10 @@ def _bare(text: str) -> str:
     return text[1:-1] if text.startswith("(") else text
 
 
-def _literal(bits: str) -> str:
-    """The shortest text that gives the nearest fp32, whatever NumPy's print options are."""
+def _literal(dialect: Dialect, bits: str) -> str:
+    """The shortest text that gives the number, whatever NumPy's print options are."""
+    if not dialect.rounds:
+        return repr(float.fromhex(bits))
     with np.errstate(over="ignore"):
         rounded = np.float32(float.fromhex(bits))
     return repr(float(np.format_float_scientific(rounded, unique=True)))
@@ -140,9 +132,9 @@ _SYNTAX: Mapping[type, Callable[..., Traced]] = {
 
 
 @functools.lru_cache(maxsize=1024)
-def steps_of(formula: str) -> tuple[Step, ...]:
+def steps_of(dialect: Dialect, formula: str) -> tuple[Step, ...]:
     """Parses a formula into its steps, of which the last is the result."""
-    steps: list[Step] = []
+    steps, known = Steps(dialect), [name for name in FUNCTIONS if name not in dialect.lacks]
     names: dict[str, Any] = {"inf": math.inf, "nan": math.nan}
 
     def traced(node: ast.expr) -> Traced:
@@ -152,10 +144,10 @@ def steps_of(formula: str) -> tuple[Step, ...]:
         match node:
             case ast.Constant(int() | float() as number):
                 return number
-            case ast.Name(name) if name in names or name in _ARGUMENTS:
+            case ast.Name(name) if name in names or name in dialect.arguments:
                 return names[name] if name in names else Traced(steps, (name,))
             case ast.Name(name):
-                raise ArgumentError(f"{name!r:.40} is unknown; {choices(name, _ARGUMENTS)}")
+                raise ArgumentError(f"{name!r:.40} is unknown; {choices(name, dialect.arguments)}")
             case ast.UnaryOp(sign, operand) if type(sign) in _SYNTAX:
                 if isinstance(x := value(operand), Traced) or isinstance(sign, ast.Invert):
                     return _SYNTAX[type(sign)](as_traced(steps, x))
@@ -166,15 +158,13 @@ def steps_of(formula: str) -> tuple[Step, ...]:
                 type(sign) in _SYNTAX
             ):
                 return _SYNTAX[type(sign)](traced(left), traced(right))
-            case ast.Call(ast.Name(name), operands, []) if name in FUNCTIONS:
+            case ast.Call(ast.Name(name), operands, []) if name in known:
                 if len(operands) != FUNCTIONS[name]:
                     raise ArgumentError(f"{name} takes {FUNCTIONS[name]}, not {len(operands)}")
                 function = _traced.clamp if name == "clamp" else functools.partial(apply, name)
                 return function(*map(traced, operands))
             case ast.Call(ast.Name(name), _, []):
-                raise ArgumentError(
-                    f"there is no function {name!r:.40}; {choices(name, FUNCTIONS)}"
-                )
+                raise ArgumentError(f"there is no function {name!r:.40}; {choices(name, known)}")
         raise ArgumentError(f"a formula cannot have {ast.unparse(node)!r:.60}")
 
     try:
@@ -193,23 +183,19 @@ def steps_of(formula: str) -> tuple[Step, ...]:
                 raise ArgumentError("it must end in a value")
     except (SyntaxError, ValueError, OverflowError, RecursionError, MemoryError) as error:
         cause = str(error) or "it nests too deeply"
-        raise ArgumentError(f"the epilogue {formula!r:.60} is no formula: {cause}") from None
+        raise ArgumentError(f"the {dialect.noun} {formula!r:.60} is no formula: {cause}") from None
     return tuple(steps[: result.number + 1])
 
 
-def inputs_of(formula: str) -> list[str]:
-    return [name for name in FORMULA_INPUTS if (name,) in steps_of(formula)]
-
-
 def evaluate(
-    formula: str,
+    steps: Sequence[Step],
     arguments: Mapping[str, _Result],
     operations: Mapping[str, Callable[..., _Result]],
     number: Callable[[float], _Result],
 ) -> _Result:
-    """Evaluates a formula with any meaning for its operations: a kernel's, or a reference's."""
+    """Evaluates steps with any meaning for its operations: a kernel's, or a reference's."""
     values: list[_Result] = []
-    for name, *rest in steps_of(formula):
+    for name, *rest in steps:
         if name == "number":
             values.append(number(float.fromhex(*rest)))
         else:
