@@ -162,6 +162,12 @@ class Layouts:
                 best = self._best(node.shape, [*node.operands, *node.places])
                 if not best and (best := self._best(long, node.operands)):
                     best = best._replace(layout=evolve(best.layout, shape=node.shape))
+                usual, may_be_out = (
+                    self._usual,
+                    node.tensor.is_written and not node.tensor.is_output,
+                )
+                if may_be_out and not best and usual and node.shape.items() <= usual.shape.items():
+                    best = Home(usual.onto(node.shape), Firmness.FREE)
                 layout = access_layout(node, best.layout) if best else own_layout(node)
                 if not (node.tensor.is_written or any(map(self.is_fixed, node.places))):
                     is_usual = self._usual and self._usual.shape == node.shape

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from rocke._expand._emitter import Emitter
 from rocke._expand._plan import Plan
 from rocke._expand._values import Values
 from rocke._trace._text import lines
 from rocke.ir import KernelDef, i32
-from rocke.lang import KernelBuilder, Value, ceil_div, divmod_unsigned, maximum, uniform
+from rocke.lang import KernelBuilder, Value, branch, ceil_div, divmod_unsigned, maximum, uniform
 from rocke.tile import Pipe, StreamKScheduler, StreamKTile, TileScheduler, each_index
 
 WORK_TILES = "work_tiles"
@@ -35,13 +38,32 @@ def build(name: str, plan: Plan) -> KernelDef:
             count = values.views.parameter(WORK_TILES, i32)
             emitter = Emitter(plan, values, pipe)
             with emitter.scope(graph.body):
-                _each_tile(plan, values, count, lambda: emitter.block(graph.body))
+                _each_tile(plan, values, count, lambda: _body(plan, values, emitter))
 
         if pipeline.loads or pipeline.stores:
             pipeline.run(run)
         else:
             run(None)
     return builder.kernel
+
+
+def _body(plan: Plan, values: Values, emitter: Emitter) -> None:
+    """Emits a tile's work; twice, if its accesses can be wider where no edge cuts them."""
+    graph, views = plan.graph, values.views
+    if not (uncut := {(access, access.tensor.fastest): True for access in plan.ragged}):
+        emitter.block(graph.body)
+        return
+
+    def arm(assumed: Mapping[Any, bool]) -> None:
+        views.assumed = assumed
+        emitter.block(graph.body)
+
+    is_uncut = (
+        values.scalar(axis.counter) < (views.size(axis.name) // axis.block).to(i32)
+        for axis in graph.grid
+        if any(name == axis.name for _, name in uncut)
+    )
+    branch(functools.reduce(operator.and_, is_uncut), lambda: arm(uncut), lambda: arm({}))
 
 
 def _each_tile(plan: Plan, values: Values, count: Value, body: Callable[[], object]) -> None:

@@ -23,7 +23,7 @@ def default_layout(shape: Shape) -> Layout:
 def own_layout(access: Access) -> Layout:
     """The one in which neighbouring lanes take neighbouring vectors."""
     fastest = access.fastest or list(access.shape)[-1]
-    return in_vectors(access.shape, stored_as(access.dtype), fastest, access.width, then=None)
+    return in_vectors(access.shape, stored_as(access.dtype), fastest, access.uncut_width, then=None)
 
 
 def run_length(bases: tuple[Point, ...], axis: str, extent: int) -> int:

@@ -85,6 +85,14 @@ class Plan:
         return self.graph.target.compute_units // self.graph.cluster * self.graph.cluster
 
     @functools.cached_property
+    def ragged(self) -> list[Access]:
+        """The accesses that are wider in a second body, for the tiles that no edge cuts."""
+        graph, pipeline = self.graph, self.pipeline
+        if pipeline.loads or pipeline.stores or graph.exchanges or graph.cluster > 1:
+            return []
+        return [access for access in self.accesses if access.uncut_width > access.width]
+
+    @functools.cached_property
     def mapped(self) -> dict[Access, tuple[int, ...]]:
         """The accesses that go by TMA, with the box of each."""
         boxes = self.pipeline.boxes
@@ -99,7 +107,9 @@ class Plan:
             waves = " by ".join(f"{n} along {axis}" for axis, n in product.mma.waves.items())
             notes.append(f"{dot.location}: {product.mma.atom.op}, with waves {waves}")
         for node in self.accesses:
-            size = node.width * stored_as(node.dtype).bytes
+            size = (node.uncut_width if node in self.ragged else node.width) * stored_as(
+                node.dtype
+            ).bytes
             how = f"in accesses of {size} bytes" + ", with 64-bit addresses" * (not node.is_near)
             how = "by TMA" if node in self.mapped else how
             if load := pipeline.loads.get(name_of(node)):

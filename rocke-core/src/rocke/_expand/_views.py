@@ -102,7 +102,7 @@ class Views:
             extents,
             {**dict.fromkeys(access.shape, 0), **strides},
             access.fastest or "",
-            access.width,
+            access.uncut_width if (access, tensor.fastest) in self.assumed else access.width,
             access.is_near,
         )
         if tests:

@@ -84,6 +84,14 @@ def require_distinct_names(a: Node, b: Node, over: str | None = None) -> None:
             )
 
 
+def _ends_in_the_grids_tile(tensor: Storage, index: Node) -> bool:
+    """Whether its last axis is the fastest, and has the grid's own range as this index."""
+    active = graph()
+    sweep, own = active.sweeps.get(index), [(x.name, x.counter) for x in active.grid]
+    is_last = tensor.fastest == tensor.axes[-1]
+    return is_last and sweep is not None and (tensor.fastest, sweep.counter) in own
+
+
 def access_fields(
     tensor: Storage, indices: Sequence[Node], mask: Node | None, positions: Set[str]
 ) -> dict[str, Any]:
@@ -120,11 +128,13 @@ def access_fields(
     rest += filter(None, [inside(edge for edge in cutting if not _limited_axis(edge))])
     shape = joint_shape(node.shape for node in (*indices, *tests))
 
-    width, along = 1, ranges.get(tensor.fastest)
+    width, uncut_width, along = 1, 1, ranges.get(tensor.fastest)
     if along and not any(along in node.shape for node in (*gathers.values(), *rest)):
         bounds = [starts[tensor.fastest], *(count for axis, count in limits if axis == along)]
-        multiples = (Affine.of(bound).multiple for bound in bounds)
-        width = math.gcd(tensor.vector, span(shape[along]), *multiples)
+        most = math.gcd(span(shape[along]), *(Affine.of(bound).multiple for bound in bounds))
+        width = uncut_width = math.gcd(tensor.vector, most)
+        if tensor.aligned > tensor.vector and _ends_in_the_grids_tile(tensor, indices[-1]):
+            uncut_width = math.gcd(tensor.aligned, most)
     return {
         "tensor": tensor,
         "shape": shape,
@@ -137,4 +147,5 @@ def access_fields(
         "limits": limits,
         "mask": functools.reduce(both, rest) if rest else None,
         "width": width,
+        "uncut_width": uncut_width,
     }

@@ -28,6 +28,7 @@ from rocke._trace._nodes import Affine, Counter, Node, Pipelining, Sweep
 from rocke._trace._tile import Range, Tile, axis_name, scalar
 from rocke.ir import i32
 from rocke.lang._tracer import fail, here
+from rocke.layout import Layout
 from rocke.target import Target
 from rocke.tile import Schedule, Share
 
@@ -107,7 +108,12 @@ class Span:
 
 
 def grid(
-    *axes: str, persistent: bool = False, stream_k: bool = False, cluster: int = 1, **blocks: int
+    *axes: str,
+    persistent: bool = False,
+    stream_k: bool = False,
+    cluster: int = 1,
+    layout: Layout | None = None,
+    **blocks: int,
 ) -> Any:
     """Gives each workgroup one tile of these axes, and returns its `Range` along each.
 
@@ -123,12 +129,16 @@ def grid(
             target allows, which may be 1. TMA brings once for them all what does not depend on
             that axis, and they can `reduce_cluster`. Tiles past the axis's end fill the last
             cluster; they store nothing.
+        layout: Which thread holds each element, in every tile of that layout's shape.
     """
     active, ranges = graph(), list[Any]()
     if active.grid or active.block is not active.body:
         fail("call grid() once, and outside any loop or branch")
     if type(cluster) is not int or cluster < 1 or (cluster > 1 and stream_k):
         fail(f"a cluster is a positive int, and 1 with stream_k; not {cluster!r}")
+    if not isinstance(layout, Layout | None):
+        fail(f"a grid's layout is a rocke.layout.Layout, not {layout!r:.40}")
+    active.layout = layout or active.layout
     most = active.known_target.max_cluster if active.known_target else cluster
     active.is_persistent, active.cluster = bool(persistent or stream_k), min(cluster, most)
     *_, last = every = _blocks(axes, blocks)

@@ -207,6 +207,7 @@ class Storage:
         fastest: The axis along which neighbours are nearest.
         has_unit_stride: Along that, they are adjacent.
         vector: Along that, so many neighbours are aligned, and lie wholly inside or outside.
+        aligned: Along its last axis so many are aligned, though the last of them may lie outside.
         near: For each axis, how many of its indices in a row 32-bit offsets reach. A gather needs
             them all, which is None.
         is_mappable: Its strides suit a tensor map, if its vectors do.
@@ -223,6 +224,7 @@ class Storage:
     fastest: str = ""
     has_unit_stride: bool = False
     vector: int = 1
+    aligned: int = 0
     near: Mapping[str, int | None] = Factory(dict)
     is_mappable: bool = False
     is_output: bool = False
@@ -252,6 +254,7 @@ class Access(Node):
         unchecked: Those along which it is known to lie inside the tensor.
         limits: Axes of the tile, each with how many elements it takes at most.
         width: How many neighbours along the tensor's fastest axis it may move as one.
+        uncut_width: How many, in a tile of the grid that lies wholly inside that axis.
         sweeps: Its indices, if they are all sweeps of the tensor's own axes.
     """
 
@@ -264,6 +267,7 @@ class Access(Node):
     limits: Sequence[tuple[str, Node]]
     mask: Node | None
     width: int
+    uncut_width: int
     sweeps: Sequence[Sweep] | None
 
     @property

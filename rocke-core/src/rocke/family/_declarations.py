@@ -57,7 +57,7 @@ class Body(dict[str, Any]):
             value = _FactOnClass("field", (name,))
         elif isinstance(value, tuple | list) and all(isinstance(x, Field | Step) for x in value):
             for step in value:
-                self._add(name, step)
+                self._add(step.name if isinstance(step, Field) else name, step)
         super().__setitem__(name, value)
 
     def update_in_order(self, items: Iterable[tuple[str, Any]]) -> None:

@@ -4,6 +4,7 @@ Each is a field of the spec, which a rule infers from the problem:
 
     NAME_fastest    Which of the tensor's axes has a stride of 1, or else its last.
     NAME_vector     How many neighbours along that axis one access moves; 0 if its stride is not 1.
+    NAME_aligned    Of a `ragged` tensor, how many it moves in a tile that the axis does not cut.
     NAME_far        A digit for each axis, from 0 where 32-bit offsets reach all of it to 4.
     AXIS_block      The power of two that a whole axis is rounded up to.
     AXIS_full       Whether that is just its size.
@@ -30,10 +31,10 @@ Rule = tuple[Term, Sequence[Any]]
 """What infers a field, and its legal values, of which the first is always right."""
 
 
-def _vector(tensor: In, axis: str) -> Expr:
+def _vector(tensor: In, axis: str, *, may_be_cut: bool = True) -> Expr:
     others = (tensor.stride(other) for other in tensor.axes if other != axis)
     aligned = gcd(field(f"{tensor.name}_alignment"), ALIGNMENT) // tensor.itemsize
-    vector = gcd(maximum(aligned, 1), tensor.size(axis), *others)
+    vector = gcd(maximum(aligned, 1), tensor.size(axis) if may_be_cut else 0, *others)
     # Along an axis of one element, any stride serves as 1.
     return where(tensor.stride(axis) == 1, vector, where(tensor.size(axis) <= 1, 1, 0))
 
@@ -70,6 +71,9 @@ def tensor_rules(tensor: In) -> Iterator[tuple[str, Rule]]:
     if rank > 1:
         yield f"{name}_fastest", (if_given(fastest, rank - 1), range(rank - 1, -1, -1))
     yield f"{name}_vector", (if_given(vector, 0), (0, 1, 2, 4, 8, 16))
+    if tensor.is_ragged:
+        aligned = _vector(tensor, tensor.axes[-1], may_be_cut=False)
+        yield f"{name}_aligned", (if_given(aligned, 0), (0, 1, 2, 4, 8, 16))
     yield f"{name}_far", (if_given(far, 0), range(int("4" * rank), -1, -1))
 
 
@@ -96,6 +100,7 @@ def storage_of(tensor: In, dtype: str, fields: Mapping[str, Any], *, is_written:
         groups=tensor.groups,
         fastest=tensor.axes[fields.get(f"{tensor.name}_fastest", 0)] if tensor.axes else "",
         vector=min(max(vector, 1), ALIGNMENT // stored_as(own).bytes),
+        aligned=min(fields.get(f"{tensor.name}_aligned", 0), ALIGNMENT // stored_as(own).bytes),
         has_unit_stride=vector > 0,
         near={axis: _NEAR[digit] for axis, digit in digits.items()},
         is_mappable=4 not in digits.values() and not isinstance(tensor, Scratch),
@@ -114,6 +119,10 @@ def conditions_of(tensor: In, storage: Storage, fields: Mapping[str, Any]) -> It
         lacks = f"aligned to {vector} elements" if vector > 1 else "contiguous"
         reason = f"{tensor.name} is not {lacks} along {storage.fastest}"
         yield Condition(_vector(tensor, storage.fastest) >= vector, reason)
+    if storage.aligned > storage.vector:
+        aligned = _vector(tensor, tensor.axes[-1], may_be_cut=False)
+        reason = f"{tensor.name}'s rows do not start at multiples of {storage.aligned} elements"
+        yield Condition(aligned >= storage.aligned, reason)
     for axis, digit in _digits(tensor, fields).items():
         reason = f"{tensor.name} is empty along {axis}, or reaches further than this spec addresses"
         yield from [Condition(_digit(tensor, axis) <= digit, reason)] * (digit < 4)

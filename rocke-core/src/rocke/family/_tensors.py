@@ -92,6 +92,8 @@ class In:
             `rocke.dsl`, the array holds bytes, and its last axis is half as long.
         optional: A call may leave it out. A request's `inputs` lists those that it has.
         broadcast: Its array may lack axes or have one element along them, as NumPy allows.
+        ragged: Its rows often end inside a vector. Then only the grid's last tile along a row takes
+            narrow accesses, rather than all of them, and the kernel's body is compiled twice.
         keyword: What a call names it, if not as kernels and C do.
         hidden: No call passes it. The signature's `arrange` may make it.
         random: Makes its test values from a generator and a shape. By default they are normal.
@@ -113,6 +115,7 @@ class In:
         dtype: Field[Any] | DslType | str | None = None,
         optional: bool = False,
         broadcast: bool = False,
+        ragged: bool = False,
         keyword: str = "",
         hidden: bool = False,
         random: Callable[[np.random.Generator, tuple[int, ...]], Array] | None = None,
@@ -145,7 +148,7 @@ class In:
         self.dtype: Any = self.dtypes[0] if isinstance(dtype, str) else dtype
         """The name of its type, as a field, an expression or text."""
         self.is_optional, self.is_broadcast, self.is_hidden = optional, broadcast, hidden
-        self.name, self.keyword, self._random = "", keyword, random
+        self.name, self.keyword, self._random, self.is_ragged = "", keyword, random, ragged
 
     def __class_getitem__(cls, given: Any) -> Any:
         """`In["m k", f16]` declares a parameter of a `@rocke.kernel`."""
