@@ -194,3 +194,30 @@ def test_an_update_with_an_optional_output_goes_through_the_cases_and_the_comman
         ):
             result = CliRunner().invoke(main, command.split())
             assert result.exit_code == 0, result.output
+
+
+def test_a_ragged_tensor_keeps_its_vectors_but_in_the_last_tile():
+    class Centred(Signature):
+        x = In("m n", dtype="fp32", ragged=True)
+        y = Out("m n", dtype="fp32", ragged=True)
+
+    def centred(x, y):
+        m, n = grid(m=4, n=512)
+        y[m, n] = x[m, n] - x[m, n].max(n)
+
+    made = family("centred", Centred)
+    made.kernel(centred)
+    made.candidate(lambda problem, target: Config())
+    made.reference(sizes={"m": (1,), "n": (1,)})(lambda x: x)
+    families, candidates = hooks(made)
+    x, y = np.random.default_rng(0).random((2, 6, 1032), np.float32)
+    expected = y.copy()
+    for start in range(0, 1027, 512):
+        part = x[:, start : min(start + 512, 1027)]
+        expected[:, start : start + part.shape[1]] = part - part.max(1, keepdims=True)
+    plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
+    with use_plugins({"centred": plugin}):
+        made(x[:, :1027], y[:, :1027], arch="gfx950")
+        assert (y == expected).all()
+        with pytest.raises(rocke.RockeError, match="rows do not start at multiples of 4"):
+            rocke.dispatch(Centred(m=6, n=1027, arch="gfx950"), spec={"x_aligned": 4})

@@ -21,3 +21,15 @@ class TestQkNormRope(FamilySuite):
 
 class TestRotary(FamilySuite):
     family = "rotary"
+
+
+class TestPointwise(FamilySuite):
+    family = "pointwise"
+
+
+class TestGatedActivation(FamilySuite):
+    family = "gated_activation"
+
+
+class TestGatedActivationBackward(FamilySuite):
+    family = "gated_activation_backward"

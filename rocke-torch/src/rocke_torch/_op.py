@@ -29,6 +29,7 @@ _EXACT_TYPES = {
     "SymInt[]": (tuple,),
     "float": (float,),
     "bool": (bool,),
+    "Scalar": (int, float, bool),
     "str": (str,),
     "ScalarType": (torch.dtype,),
 }

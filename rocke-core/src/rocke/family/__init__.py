@@ -5,9 +5,9 @@ that C states, the binding of users' arrays and its checks, the commands' option
 and a kernel's parameters and views. `family` adds a kernel, its candidates and its reference.
 """
 
+from rocke._dtypes import is_number
 from rocke._registry import signatures
 from rocke.family._binding import Binding, broadcast_shapes, broadcast_to, merge_leading
-from rocke._dtypes import is_number
 from rocke.family._builder import ArrayLike, DTypeLike, FamilyBuilder, family, family_from, hooks
 from rocke.family._config import Choice, Config, choice
 from rocke.family._parameters import Parameters

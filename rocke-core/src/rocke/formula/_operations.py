@@ -32,7 +32,7 @@ def _pow(base: Value, exponent: Value) -> Value:
     if base.dtype.kind == "float":
         return base**exponent
 
-    def step(_: Value, state: tuple[Value, ...]) -> tuple[Value, ...]:
+    def step(_: Value, state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
         product, square, bits = state
         return where(bits & 1 != 0, product * square, product), square * square, bits >> 1
 

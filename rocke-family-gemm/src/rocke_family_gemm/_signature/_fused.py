@@ -12,9 +12,8 @@ import numpy as np
 
 from rocke import ArgumentError
 from rocke.expr import Expr, Term, ceil_div, field, gcd, maximum, where
-from rocke.family import ALIGNMENT, Binding, Declaration, broadcast_to, is_one_of
+from rocke.family import ALIGNMENT, Binding, Declaration, broadcast_to, is_number, is_one_of
 from rocke.plugin import Axis, Fact, Input, Tensor, choices, scalar_type
-from rocke.family import is_number
 from rocke_family_gemm._inputs import (
     BEFORE_ACTIVATION,
     GATED,

@@ -1,0 +1,1 @@
+"""The families `gated_activation` and `gated_activation_backward`."""
