@@ -221,7 +221,8 @@ class Emitter:
                 self._assign(results, state)
                 values.bind(node.counter, index)
                 for name, tile in tiles.items():
-                    values.bind(streams[name], as_loaded(streams[name], tile))
+                    load = streams[name]
+                    values.bind(load, as_loaded(load, tile) if load.shape else agreed(tile))
                 return self.block(node.body, results, 1)
 
         state = [self._carried(variable, variable.operands[0]) for variable in results]

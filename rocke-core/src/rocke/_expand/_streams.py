@@ -13,6 +13,7 @@ from rocke._errors import SpecError
 from rocke._expand._inference import Firmness, Layouts, is_constant_load
 from rocke._expand._spare import needs_guard
 from rocke._trace import _nodes as nodes
+from rocke._trace._explicit import scalar_layout
 from rocke._trace._graph import Graph
 from rocke._trace._nodes import Access, Affine, Node, ancestors, inputs_of
 from rocke._trace._types import held_as, stored_as
@@ -60,8 +61,13 @@ def streamed_loads(graph: Graph, live: Set[Node]) -> dict[Node, nodes.Loop]:
                 unknown |= {node, *getattr(node, "results", ())}
             elif of_step.intersection(inputs):
                 of_step.add(node)
-                found |= {node: loop} if isinstance(node, nodes.Load) and node.shape else {}
+                found |= {node: loop} if _is_data(node) else {}
     return found
+
+
+def _is_data(node: Node) -> bool:
+    """Whether it is the load of a tile or of a float. A lone integer is more likely an index."""
+    return isinstance(node, nodes.Load) and bool(node.shape or held_as(node.dtype).kind == "float")
 
 
 def _may_be_mapped(access: Access, own: Node | None) -> bool:
@@ -120,7 +126,11 @@ class Declaration:
     ) -> None:
         self._graph, self._target, self._layouts = graph, graph.target, layouts
         shared = layouts.in_shared_memory
-        self.loops = {x: loop for x, loop in streamed.items() if layouts.wanted[x] or x in shared}
+        self.loops = {
+            x: loop
+            for x, loop in streamed.items()
+            if layouts.wanted[x] or x in shared or not x.shape
+        }
         self.held = [x for x in shared if is_constant_load(x) and x not in self.loops]
         every = [x for x in graph.body.walk() if x in live]
         self.stores = {
@@ -146,7 +156,7 @@ class Declaration:
         assert isinstance(node, nodes.Load)
         layouts, loop, dtype = self._layouts, self.loops.get(node), stored_as(node.dtype)
         stated, rows = loop.pipelining if loop else None, layouts.in_shared_memory.get(node)
-        readers = list(layouts.wanted[node].values())
+        readers = list(layouts.wanted[node].values()) if node.shape else [scalar_layout()]
         promises: dict[str, Any] = {"fastest": node.fastest or "", "width": node.width}
         declare = functools.partial(
             Load, self._target, node.shape, dtype, near=node.is_near, **promises

@@ -337,5 +337,13 @@ def node_of(form: Affine) -> Node:
 
 def inside(edges: Iterable[Affine]) -> Node | None:
     """The tile of whether each element lies inside those edges, if there are any."""
-    tests = [less(node_of(edge.scalar - edge), node_of(edge.scalar)) for edge in edges]
+    tests = list(map(_before, edges))
     return functools.reduce(both, tests) if tests else None
+
+
+def _before(edge: Affine) -> Node:
+    """Where the edge cuts no vector, a vector's elements share one comparison."""
+    places, vector = node_of(edge.scalar - edge), math.gcd(edge.scalar.multiple, 16)
+    test = less(both(places, -vector) if vector > 1 else places, node_of(edge.scalar))
+    test.positive = edge
+    return test

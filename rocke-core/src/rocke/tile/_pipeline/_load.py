@@ -94,8 +94,8 @@ class Load:
         return cls(current_target(), shape, view.dtype, reader, **options)
 
     def __attrs_post_init__(self) -> None:
-        object.__setattr__(self, "fastest", self.fastest or list(self.shape)[-1])
-        if self.fastest not in self.shape:
+        object.__setattr__(self, "fastest", self.fastest or ["", *self.shape][-1])
+        if self.shape and self.fastest not in self.shape:
             raise SpecError(f"the tile has no axis {self.fastest!r}; it has {list(self.shape)}")
         ranks = sorted(rank for group in self.multicast for rank in group)
         if ranks != list(range(len(ranks))) or {*map(len, self.multicast)} - {self.sharers or 1}:
@@ -121,8 +121,10 @@ class Load:
         is_multicast = self.route == "tma" and self.sharers > 1
         if is_multicast and (self.parts > 1 or not self._has_whole_boxes(self.sharers)):
             raise SpecError(f"{self.sharers} workgroups cannot share this tile in whole boxes")
-        plain = self._unswizzled
-        is_reordered = (self._order, self.layout) != (self.fastest, plain)
+        is_reordered = self.layout and (self._order, self.layout) != (
+            self.fastest,
+            self._unswizzled,
+        )
         if self.layout and (self.reader or (self.route == "direct" and is_reordered)):
             raise SpecError("a layout of its own is for a staged tile that has no reader")
 

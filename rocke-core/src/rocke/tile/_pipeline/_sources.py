@@ -117,7 +117,7 @@ class Steps:
         if not isinstance(found, Found) or (isinstance(found, Tile) and load.route != "registers"):
             fail(f"the source of {name!r} gave {found!r:.40}; a {load.route} load needs a view")
 
-        further = {load.fastest: part * load.shape[load.fastest]}
+        further = {load.fastest: part * load.shape[load.fastest]} if load.shape else {}
         if isinstance(found, TensorView):
             if found.dtype != load.dtype:
                 fail(f"the load {name!r} is of {load.dtype}, but its view is of {found.dtype}")
