@@ -154,10 +154,11 @@ class Function {
         fail(ROCKE_ERROR_IR, "the LLVM IR would have more than ", kMaxOutputBytes, " bytes");
       }
     }
+    const bool is_attribute = op.name == "cluster" || op.name == "register_limit";
     for (size_t start = 0, end; start < text_.size(); start = end + 1) {
       end = std::min(text_.find('\n', start), text_.size());
       const std::string_view line = std::string_view(text_).substr(start, end - start);
-      if (!line.empty()) op.name == "cluster" ? write(attributes, " ", line) : emit(op, line);
+      if (!line.empty()) is_attribute ? write(attributes, " ", line) : emit(op, line);
     }
   }
 

@@ -201,6 +201,33 @@ _TEMPLATES = {
         _remote_address("address") + "$tmp = inttoptr i32 $tmp.remote to ptr addrspace(7)\n"
         "$out = load ${out.type}, ptr addrspace(7) $tmp, align $align"
     ),
+    "exchange_init": _on_mbarrier(
+        "{ .reg .pred first; .reg .b32 x; mov.b32 x, %tid.x; setp.eq.u32 first, x, 0; "
+        "@first mbarrier.init.shared::cta.b64 [#0], $waves; }"
+    ),
+    "exchange_begin": asm(
+        "void",
+        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
+        "barrier.cluster.wait;",
+        "",
+    ),
+    "exchange_send": shared_address("address")
+    + _on_mbarrier(
+        "{ .reg .b32 to, at; mapa.shared::cluster.u32 at, #0, #2; "
+        "mapa.shared::cluster.u32 to, #1, #2; "
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], #3, [at]; }",
+        ",r,r,r",
+        *("i32 $tmp.address", "i32 $rank", "i32 $word"),
+    ),
+    # The token of its own arrival tells a wave which phase to wait for.
+    "exchange_end": _on_mbarrier(
+        "{ .reg .pred one, done; .reg .b64 token; bar.warp.sync -1; elect.sync _|one, -1; "
+        "@!one bra past; mbarrier.arrive.expect_tx.shared::cta.b64 token, [#0], #1; "
+        "again: mbarrier.try_wait.acquire.cluster.shared::cta.b64 done, [#0], token; "
+        "@!done bra again; past: bar.warp.sync -1; }",
+        ",r",
+        "i32 $bytes",
+    ),
     "signal_arrive_at": _remote_address("signal")
     + asm(
         "void",

@@ -63,6 +63,14 @@ _SHUFFLES = (
     *(_shuffle("lane_up", "up", count, 0) for count in (1, 2, 4, 8)),
 )
 
+_REGISTER_LIMIT = OpDef(
+    "register_limit",
+    llvm='"nvvm.maxnreg"="$registers"',
+    attributes={"registers": "int"},
+    effect="write",
+    doc="A thread takes no more. As for `cluster`, its template is the function's attributes.",
+)
+
 # LLVM cannot share this reading of the thread's number with another, or move it out of a loop.
 _THREAD_AFRESH = OpDef(
     "thread_afresh",
@@ -110,6 +118,9 @@ TARGET = Target(
         "cp_async": Queue(_WAITS["cp_async"].name, tuple(range(63))),
         "wgmma": Queue(_WAITS["wgmma"].name, tuple(range(8))),
     },
-    ops=(_THREAD_AFRESH, *_SHUFFLES, *OPS, *_NIBBLES, *_WAITS.values(), *(op for _, op in _COPIES)),
+    ops=(
+        *(_REGISTER_LIMIT, _THREAD_AFRESH, *_SHUFFLES, *OPS, *_NIBBLES, *_WAITS.values()),
+        *(op for _, op in _COPIES),
+    ),
     dialect=DIALECT,
 )

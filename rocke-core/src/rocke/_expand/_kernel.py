@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +13,17 @@ from rocke._expand._plan import Plan
 from rocke._expand._values import Values
 from rocke._trace._text import lines
 from rocke.ir import KernelDef, i32
-from rocke.lang import KernelBuilder, Value, branch, ceil_div, divmod_unsigned, maximum, uniform
+from rocke.lang import (
+    KernelBuilder,
+    Value,
+    branch,
+    ceil_div,
+    const,
+    divmod_unsigned,
+    emit,
+    maximum,
+    uniform,
+)
 from rocke.tile import Pipe, StreamKScheduler, StreamKTile, TileScheduler, each_index
 
 WORK_TILES = "work_tiles"
@@ -32,6 +43,8 @@ def build(name: str, plan: Plan) -> KernelDef:
     options = {"threads": pipeline.threads, "target": graph.target, "cluster": graph.cluster}
     with KernelBuilder(name, **options) as builder:  # type: ignore[arg-type]
         builder.note_stage("tiles", _Text(plan))
+        if graph.register_limit and "register_limit" in graph.target.op_table:
+            emit("register_limit", registers=graph.register_limit)
         values = Values(plan, builder)
 
         def run(pipe: Pipe | None) -> None:
@@ -73,6 +86,10 @@ def _each_tile(plan: Plan, values: Values, count: Value, body: Callable[[], obje
     counts = {x.name: ceil_div(values.views.size(x.name), x.block).to(i32) for x in graph.grid}
     for name in (name for exchange in graph.exchanges for name in exchange.axes):
         counts[name] = maximum(counts[name], 1)
+    last, block, _ = graph.grid[-1] if graph.grid else ("", 0, None)
+    is_one_cluster = graph.wholes.get(last, math.inf) <= block * graph.cluster
+    if is_one_cluster:  # A constant spares the divisions.
+        counts[last] = const(graph.cluster, i32)
     # Neighbours along both axes of a product share operands.
     summed = {name for exchange in graph.exchanges for name in exchange.axes}
     order = sorted(axes, key=lambda axis: axis.name not in summed)
@@ -97,7 +114,6 @@ def _each_tile(plan: Plan, values: Values, count: Value, body: Callable[[], obje
             index, places[name] = map(uniform, divmod_unsigned(index, counts[name]))
         at(places | dict.fromkeys(list(counts)[:1], index))
 
-    last = graph.grid[-1].name if graph.grid else ""
     workgroups = plan.workgroups if graph.is_persistent else None
     if graph.run:
         StreamKScheduler(
@@ -109,7 +125,7 @@ def _each_tile(plan: Plan, values: Values, count: Value, body: Callable[[], obje
             count=count,
             swizzle=swizzle,
         ).each(in_run)
-    elif swizzle or graph.cluster > 1:
+    elif swizzle or (graph.cluster > 1 and not is_one_cluster):
         TileScheduler(
             counts, ones, count=count, workgroups=workgroups, swizzle=swizzle, cluster=last
         ).each(lambda work: at(work.origin))

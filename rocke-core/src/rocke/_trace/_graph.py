@@ -85,6 +85,7 @@ class Graph:
         ends: For each range that its axis may cut, how far from its start that is.
         scalar_axes: The integer parameters that it uses as the sizes of axes which no tensor has.
         layout: That of every tile of its shape, wherever the tile's tensor lies in memory.
+        register_limit: The most registers that a thread should take, or 0.
     """
 
     def __init__(self, target: Target | None, sizes: Sizes) -> None:
@@ -105,6 +106,7 @@ class Graph:
         self.unit_axes: set[str] = set()
         self.scalar_axes: set[str] = set()
         self.layout: Layout | None = None
+        self.register_limit = 0
         self.effects = 0
         self._open, self._count = [self.body], 0
         self._anywhere: dict[object, Node] = {}

@@ -129,7 +129,7 @@ class _Function:
         self._define(op.results)
         declared, temporary = self._ops[op.name], functools.partial(self._fresh, "%t")
         lines = self._dialect.expand(op, declared, self._flavor, self._names, temporary)
-        if op.name == "cluster":
+        if op.name in ("cluster", "register_limit"):
             self.attributes += lines
         else:
             self._emit(op, *lines)

@@ -221,6 +221,11 @@ def _clusters() -> Iterator[OpDef]:
     yield OpDef("cluster_barrier", effect="write", queue=BARRIER_QUEUE)
     remote, aligned = {"address": "ptr<shared>", "rank": "i32"}, {"align": "int"}
     yield OpDef("cluster_load", remote, _SAME, None, {"T": "number"}, aligned, ("align",), "read")
+    signal = {"signal": "ptr<shared>"}
+    yield OpDef("exchange_init", signal, attributes={"waves": "int"}, effect="write")
+    yield OpDef("exchange_begin", effect="write")
+    yield OpDef("exchange_send", {**signal, **remote, "word": "i32"}, effect="write")
+    yield OpDef("exchange_end", {**signal, "bytes": "i32"}, effect="write")
     yield OpDef("signal_arrive_at", {"signal": "ptr<shared>", "rank": "i32"}, effect="write")
     for rank in MAP_RANKS:
         box = {"shared": "ptr<shared>", "map": "ptr<tensor_map>"}
@@ -305,6 +310,11 @@ _DOCS = {
     "cluster_rank": "The workgroup's place in its cluster.",
     "cluster_barrier": "Waits for all the cluster's threads, and for their loads and stores.",
     "cluster_load": "Reads that address in the shared memory of the workgroup of that rank.",
+    "exchange_init": "Readies a signal for the exchanges of a workgroup of so many waves.",
+    "exchange_begin": "Waits for all the cluster's threads, but not for their loads and stores.",
+    "exchange_send": "Writes a word at that address in the workgroup of that rank, and counts it "
+    "at that one's signal.",
+    "exchange_end": "Waits for the workgroup's waves, and for the sum of their `bytes` to come.",
     "signal_arrive_at": "The wave arrives at that signal of the workgroup of that rank, to say "
     "that it has finished reading. It publishes no stores to that workgroup.",
     "tensor_multicast_3d": "`tensor_copy_3d` into the same address, and to the same signal, of "

@@ -18,10 +18,27 @@ def cluster_barrier() -> None:
     active = tracer()
     if active.cluster == 1:
         barrier()
-    elif active.team != active.threads:
+    else:
+        _require_every_thread()
+        emit("cluster_barrier")
+
+
+def exchange_signal() -> Value:
+    """The mbarrier of all the kernel's exchanges, which its first instructions set up."""
+    _require_every_thread()
+    active = tracer()
+    if not active.exchange_signal:
+        blocks, active.blocks = active.blocks, [[]]
+        signal = compute("shared_alloc", bytes=8, align=8)
+        emit("exchange_init", signal, waves=active.threads // active.target.wave_size)
+        blocks[0][:0], active.blocks = active.blocks[0], blocks
+        active.exchange_signal = signal.ssa
+    return Value(active.exchange_signal)
+
+
+def _require_every_thread() -> None:
+    if (active := tracer()).team != active.threads:
         fail(
             f"a cluster's barrier needs all {active.threads} threads of each workgroup, but only "
             f"{active.team} run here; use reduce_across_workgroups, which a team can"
         )
-    else:
-        emit("cluster_barrier")

@@ -79,6 +79,7 @@ class Tracer:
         self.threads = threads
         self.team = threads  # those that hold tiles and meet at barriers: the first so many
         self.cluster = 1
+        self.exchange_signal: SSAValue | None = None  # once a cluster's exchange needs it
         self.by_tma: list[tuple[Footprint, Location | None]] = []  # No barrier can order these.
         self.ops = target.op_table if target else CORE_OPS
         self.blocks: list[list[Op]] = [[]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from rocke._errors import SpecError
@@ -14,8 +14,8 @@ from rocke._trace._nodes import Block, Counter, Load, Loop, Node, Variable, inpu
 from rocke._trace._tile import Range, Tile
 from rocke._trace._variables import fitted
 from rocke._trace._workgroups import reduce_cluster
-from rocke.ir import i32
-from rocke.lang import maximum, where
+from rocke.ir import f32, i32
+from rocke.lang import clamp, maximum, reciprocal, where
 from rocke.lang._tracer import fail
 from rocke.rows._tiling import RowTiling
 
@@ -34,12 +34,18 @@ class Rows:
         self._config, active = config, graph()
         if active.known_target:
             active.layout = config.layout(active.known_target)
+        active.register_limit = config.registers
         self._totals: list[Any] = []
         self._asked = 0
         self._loop: Loop | None = None
         self._block = active.block
 
     def __iter__(self) -> Iterator[tuple[Range, Range]]:
+        for row, col in self._tiles():
+            self._count = clamp(size("col") - col.start, 0, col.size)
+            yield row, col
+
+    def _tiles(self) -> Iterator[tuple[Range, Range]]:
         config = self._config
         if config.walk == "streamed":
             yield from self._passes(grid(rows=config.rows))
@@ -47,6 +53,11 @@ class Rows:
             yield grid(rows=config.rows), whole(col=config.block)
         else:
             yield grid(rows=config.rows, col=config.block, cluster=config.cluster)
+
+    def in_parts(self, axis: str) -> tuple[Range, Range]:
+        """In place of the loop, a grid over that axis and `col`, for one that walks many rows."""
+        config = self._config
+        return cast(tuple[Range, Range], grid(axis, col=config.block, cluster=config.cluster))
 
     def reduce(self, parts: Any, combine: Combine = operator.add) -> Any:
         """The row's total, from this tile's: one result, or a tuple, which then takes one exchange.
@@ -75,6 +86,14 @@ class Rows:
     def mean(self, tile: Tile) -> Tile:
         """The mean along the whole row."""
         return self.sum(tile) / size("col")
+
+    def moments(self, tile: Tile) -> tuple[Tile, Tile]:
+        """The mean and the variance along the whole row, in one exchange and with no cancelling."""
+        count = self._count.to(f32)
+        mean = tile.sum("col") / maximum(count, 1)
+        squares = ((tile - mean) * (tile - mean)).sum("col")
+        _, mean, squares = self.reduce((count, mean, squares), _merged_moments)
+        return mean, squares / size("col")
 
     def max(self, tile: Tile) -> Tile:
         """The largest along the whole row. It passes over NaN."""
@@ -117,6 +136,13 @@ class Rows:
             loop.results, nodes, nodes_of(both), kinds, strict=True
         ):
             variable.operands += (fitted(where(is_first, Tile(own), Tile(total)), kind),)
+
+
+def _merged_moments(a: Sequence[Tile], b: Sequence[Tile]) -> tuple[Tile, Tile, Tile]:
+    """Of counts, means, and sums of squares about those (Chan, Golub and LeVeque)."""
+    count, gap = a[0] + b[0], b[1] - a[1]
+    shift = gap * (b[0] * reciprocal(maximum(count, 1)))
+    return count, a[1] + shift, a[2] + b[2] + a[0] * shift * gap
 
 
 def _drop_effects(block: Block) -> None:

@@ -13,8 +13,14 @@ from rocke.layout import Layout, span, steps
 from rocke.target import Target
 
 _POWERS = tuple(1 << bit for bit in range(11))
+_MOST_CLUSTER_LANES = 512
 _LINE_BYTES = 128
 """The threads of a row take at least a cache line at once."""
+
+
+def _vector(length: Expr, itemsize: Any) -> Expr:
+    """The longest that every dense row of that length is aligned to."""
+    return gcd(length, ALIGNMENT // itemsize)
 
 
 class RowTiling(Config):
@@ -28,14 +34,16 @@ class RowTiling(Config):
         elements: How many of a row each of those holds.
         vector: How many of them are neighbours.
         cluster: The workgroups that hold a row together.
+        registers: The most that a thread should take, so that more workgroups fit at once; or 0.
     """
 
     walk = choice("held", "streamed", "tiled")
     threads = choice(256, 64, 128, 512, 1024)
     lanes = choice(256, *(n for n in _POWERS if n != 256))
-    elements = choice(32, 1, 2, 4, 8, 12, 16, 24, 48, 64)
+    elements = choice(32, 1, 2, 4, 8, 12, 16, 20, 24, 28, 40, 48, 56, 64)
     vector = choice(8, 1, 2, 4, 16)
-    cluster = choice(1, 2, 4, 8)
+    cluster = choice(*range(1, 9))
+    registers = choice(0, 64, 80, 128)
 
     @property
     def block(self) -> int:
@@ -63,7 +71,14 @@ class RowTiling(Config):
 
     @classmethod
     def holding(
-        cls, length: Expr, itemsize: Term, target: Any, *, elements: int = 32, group: Term = 0
+        cls,
+        length: Expr,
+        itemsize: Term,
+        target: Any,
+        *,
+        group: Term = 0,
+        elements: int = 32,
+        lanes: Term = 256,
     ) -> Self:
         """For a candidate: rows of that length stay on the chip if they fit there.
 
@@ -71,33 +86,41 @@ class RowTiling(Config):
 
         Args:
             itemsize: The bytes in an element of the main input.
-            elements: How many a thread should hold. Give fewer if the kernel keeps several values
-                for each. It holds up to twice as many, rather than read a row twice.
             group: A power of two, if the kernel splits a tile into groups of so many columns.
+            elements: How many a thread holds in 64 registers. A long row has twice as many in 128.
+            lanes: The threads of a workgroup at which a cluster takes over, where there is one.
+                Several small workgroups on a compute unit overlap their loads and their exchanges.
         """
-        has_clusters = target.max_cluster > 1
-        most_lanes = minimum(where(has_clusters, 512, 1024), target.max_threads)
-        cluster = minimum(
-            cls.cluster.at_least(ceil_div(length, most_lanes * elements)), target.max_cluster
-        )
+        vector = _vector(length, itemsize)
+        # Single elements each take a register while they load, so fewer of those fit.
+        usual = lanes * where(vector > 1, 2 * elements, elements)
+        cluster = minimum(maximum(ceil_div(length, usual), 1), target.max_cluster)
         part = ceil_div(length, cluster)
-        fits = part <= most_lanes * where(has_clusters, elements, 2 * elements)
+        most_lanes = where(part <= usual, lanes, _MOST_CLUSTER_LANES)
+        most_lanes = where(target.max_cluster > 1, most_lanes, target.max_threads)
+        fits = part <= most_lanes * 2 * elements
         part = where(fits, part, most_lanes * elements)
-        shares = cls._shares(part, length, itemsize, elements, most_lanes, group)
-        return cls(walk=where(fits, "held", "streamed"), cluster=where(fits, cluster, 1), **shares)
+        shares = cls._shares(part, vector, itemsize, elements, most_lanes, group)
+        registers = where(shares["elements"] * 4 <= elements * 5, 80, 128)
+        registers = where(shares["elements"] <= elements, 64, registers)
+        return cls(
+            walk=where(fits, "held", "streamed"),
+            cluster=where(fits, cluster, 1),
+            registers=where(vector > 1, registers, 0),
+            **shares,
+        )
 
     @classmethod
     def tiling(cls, length: Expr, itemsize: Term, *, group: Term = 0) -> Self:
         """Likewise, for a kernel that needs no total of a row."""
-        part = minimum(length, 4096)
-        return cls(walk="tiled", **cls._shares(part, length, itemsize, 16, 256, group))
+        part, vector = minimum(length, 4096), _vector(length, itemsize)
+        return cls(walk="tiled", **cls._shares(part, vector, itemsize, 16, 256, group))
 
     @classmethod
     def _shares(
-        cls, part: Expr, length: Expr, itemsize: Any, elements: int, most_lanes: Term, group: Term
-    ) -> dict[str, Term]:
-        """How a workgroup holds `part` columns of rows of that length."""
-        vector = gcd(length, ALIGNMENT // itemsize)
+        cls, part: Expr, vector: Expr, itemsize: Any, elements: int, most_lanes: Term, group: Term
+    ) -> dict[str, Any]:
+        """How a workgroup holds `part` columns."""
         line = maximum(minimum(_LINE_BYTES // itemsize, part), group) // vector
         lanes = minimum(cls.lanes.at_least(maximum(ceil_div(part, elements), line, 2)), most_lanes)
         whole_vectors = ceil_div(maximum(ceil_div(part, lanes), 1), vector) * vector
@@ -112,7 +135,7 @@ class RowTiling(Config):
     def space(cls) -> Iterator[dict[str, Any]]:
         """The walk and the vector stay as the candidate has them."""
         for lanes, elements, cluster in itertools.product(
-            cls.lanes.values, (32, 8, 16, 64), cls.cluster.values
+            cls.lanes.values, (32, 8, 16, 64), (1, 2, 4, 8)
         ):
             if cluster == 1 or lanes >= 128:
                 own = {"lanes": lanes, "elements": elements, "cluster": cluster}

@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from rocke.ir import Vector, i1, i32
-from rocke.lang import Value, cluster_barrier, compute, const, store, when
+from rocke.lang import (
+    Value,
+    cluster_barrier,
+    cluster_rank,
+    compute,
+    const,
+    emit,
+    load,
+    store,
+    wave_id,
+    when,
+    where,
+)
+from rocke.lang._cluster import exchange_signal
 from rocke.lang._scratch import begin_trip
 from rocke.lang._tracer import tracer
 from rocke.layout import Point
@@ -20,6 +35,9 @@ from rocke.tile._addressing import (
 )
 from rocke.tile._partials import Combine, Partial, Tiles, combined, partials_of
 from rocke.tile._tile import Tile, assemble
+
+_FEW_BYTES = 128
+_Both = Callable[[Tiles, Tiles], Tiles]
 
 
 @overload
@@ -37,15 +55,40 @@ def reduce_across_cluster(tile: Tile | Sequence[Tile], combine: Any) -> Tile | T
     partials = partials_of(tile)
     if tracer().cluster == 1:
         return tuple(tile)
+    is_small = partials[-1].end <= _FEW_BYTES and all(x.dtype.bytes >= 4 for x in partials)
+    return (_pushed if is_small else _pulled)(
+        partials, functools.partial(combined, partials, combine)
+    )
+
+
+def _pulled(partials: Sequence[Partial], both: _Both) -> Tiles:
+    """Each workgroup reads the others' memory, between two barriers."""
     memory = begin_trip(partials[-1].end)
     shared = [_InSharedMemory(partial, memory) for partial in partials]
     for each in shared:
         each.write()
     cluster_barrier()
-    by_rank = (tuple(each.read(rank) for each in shared) for rank in range(tracer().cluster))
-    total = functools.reduce(functools.partial(combined, partials, combine), by_rank)
+    by_rank = (tuple(each.read_from(rank) for each in shared) for rank in range(tracer().cluster))
+    total = functools.reduce(both, by_rank)
     cluster_barrier()
     return total
+
+
+def _pushed(partials: Sequence[Partial], both: _Both) -> Tiles:
+    """Each writes into all the others' memory. That needs no fence, which would wait for all its
+    global loads and stores, but it takes memory for every rank.
+    """
+    ranks, each_bytes, signal = range(tracer().cluster), partials[-1].end, exchange_signal()
+    memory = begin_trip(len(ranks) * each_bytes)
+    emit("exchange_begin")
+    for partial in partials:
+        _InSharedMemory(partial, memory + cluster_rank() * each_bytes).send(signal)
+    sent = sum(math.prod(x.layout.shape.values()) * x.dtype.bytes for x in partials) * len(ranks)
+    emit("exchange_end", signal, where(wave_id() == 0, const(sent, i32), 0))
+    slots = (memory + rank * each_bytes for rank in ranks)
+    return functools.reduce(
+        both, ((*(_InSharedMemory(x, at).read() for x in partials),) for at in slots)
+    )
 
 
 class _InSharedMemory:
@@ -63,17 +106,34 @@ class _InSharedMemory:
         self._addresses = [memory + own * size + (partial.start + at * size) for own, at in parts]
 
     def write(self) -> None:
+        self._each_run(lambda address, run: store(address, run, align=self._type.bits // 8))
+
+    def send(self, signal: Value) -> None:
+        """Writes it in every workgroup of the cluster."""
+
+        def send_run(address: Value, run: Value) -> None:
+            words = run.bitcast(Vector(i32, self._type.bits // 32))
+            for rank, at in itertools.product(range(tracer().cluster), range(words.length)):
+                emit("exchange_send", signal, address + 4 * at, const(rank, i32), words[at])
+
+        self._each_run(send_run)
+
+    def _each_run(self, write: Callable[[Value, Value], None]) -> None:
         tile, is_first = self._partial.stored(), is_first_copy(self._partial.layout)
 
         def write_runs() -> None:
             for run, address in zip(self._runs, self._addresses, strict=True):
-                store(address, tile.registers(run), align=self._type.bits // 8)
+                write(address, tile.registers(run))
 
         when(const(True, i1) if is_first is None else is_first, write_runs)
 
-    def read(self, rank: int) -> Tile:
-        load = functools.partial(
-            compute, "cluster_load", type=self._type, align=self._type.bits // 8
-        )
-        vectors = [load(address, const(rank, i32)) for address in self._addresses]
+    def read(self) -> Tile:
+        return self._assembled(lambda at: load(at, self._type, align=self._type.bits // 8))
+
+    def read_from(self, rank: int) -> Tile:
+        remote = functools.partial(compute, "cluster_load", align=self._type.bits // 8)
+        return self._assembled(lambda at: remote(at, const(rank, i32), type=self._type))
+
+    def _assembled(self, read: Callable[[Value], Value]) -> Tile:
+        vectors = list(map(read, self._addresses))
         return self._partial.restored(assemble(self._partial.layout, self._runs, vectors))
