@@ -41,13 +41,16 @@ def checked(case: memory_bound.Case, width: int) -> memory_bound.Work | None:
 
 
 def times(work: memory_bound.Work) -> tuple[float, float]:
-    """Its seconds, and those of a copy."""
-    source, copy = torch.empty(
-        2, (work.read + work.written) // 32 * 16, dtype=torch.uint8, device="cuda"
-    )
-    sides = {"rocKE": work.call, "copy": lambda: copy.copy_(source)}
-    ours, theirs = interleaved(torch, sides, ROUNDS, graph=True).values()
-    return ours, theirs
+    """Its seconds, and those of a copy: the faster of the driver's and a kernel's."""
+    count = (work.read + work.written) // 4
+    source, copy = (torch.empty(count, dtype=torch.bfloat16, device="cuda") for _ in "ab")
+    sides = {
+        "rocKE": work.call,
+        "driver": lambda: copy.copy_(source),
+        "kernel": lambda: torch.neg(source, out=copy),
+    }
+    ours, *theirs = interleaved(torch, sides, ROUNDS, graph=True).values()
+    return ours, min(theirs)
 
 
 def main() -> None:

@@ -7,6 +7,10 @@ class TestNorm(FamilySuite):
     family = "norm"
 
 
+class TestNormBackward(FamilySuite):
+    family = "norm_backward"
+
+
 class TestSoftmax(FamilySuite):
     family = "softmax"
 
@@ -45,3 +49,7 @@ class TestQuantiseBlocks(FamilySuite):
 
 class TestQuantiseMx(FamilySuite):
     family = "quantise_mx"
+
+
+class TestSoftmaxBackward(FamilySuite):
+    family = "softmax_backward"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rocke.dsl import Tensor, Tile, f32, rsqrt
-from rocke.expr import Condition
+from rocke.expr import Condition, where
 from rocke.family import Binding, DType, Flag, Float, In, Option, Out, Word, family
 from rocke.parts import silu
 from rocke.rows import FLOATS, QuantisedRows, Rows, RowTiling, quantised_reference, store_quantised
@@ -20,7 +20,6 @@ class NormRequest(QuantisedRows, arguments="x weight bias"):
     eps = Float(1e-6, at_least=0)
     add_unit_offset = Flag(False, help="Multiply by 1 + weight")
     norm_before_gate = Flag(True, help="Whether silu(gate) multiplies the result, or else x")
-    return_residual = Option(bool)
     return_statistics = Option(bool)
     weight_dtype = DType(FLOATS, QuantisedRows.dtype)
     residual_dtype = DType(FLOATS, QuantisedRows.dtype)
@@ -39,7 +38,9 @@ class NormRequest(QuantisedRows, arguments="x weight bias"):
     def arrange(cls, call: Binding) -> None:
         shape = call.place("x").shape
         super().arrange(call)
-        if call.given.get("return_residual"):
+        if "residual" in call.given and not (
+            call.planned and "residual_out" not in call.planned.inputs
+        ):
             call.result("residual_out", shape, call.place("residual").dtype)
         if call.given.get("return_statistics"):
             for name in ("mean", "rstd")[call.fields.get("kind") != "layer" :]:
@@ -62,15 +63,19 @@ def kernel(
             residual_out[row, col] = h
         if gate and not norm_before_gate:
             h *= silu(gate[row, col].to(f32))
-        if kind == "layer":
-            h -= (centre := rows.mean(h))
-            if mean:
-                mean[row] = centre
-        h *= (factor := rsqrt(rows.mean(h * h) + eps))
+        # Where registers allow, the weight is on its way during the exchange.
+        gain = (
+            weight[col] if weight and not bias and config.block * config.cluster <= 8192 else None
+        )
+        centre, variance = rows.moments(h) if kind == "layer" else (0, rows.mean(h * h))
+        h = (h - centre if kind == "layer" else h) * (factor := rsqrt(variance + eps))
+        if mean:
+            mean[row] = centre
         if rstd:
             rstd[row] = factor
         if weight:
-            h *= weight[col].to(f32) + 1 if add_unit_offset else weight[col]
+            gain = weight[col] if gain is None else gain
+            h *= gain.to(f32) + 1 if add_unit_offset else gain
         if bias:
             h += bias[col]
         if gate and norm_before_gate:
@@ -81,7 +86,10 @@ def kernel(
 @norm.candidate
 def by_length(problem: type[NormRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if it fits."""
-    return RowTiling.holding(problem.col, problem.x.itemsize, target, group=problem.group_size)
+    lanes = where(problem.kind == "layer", 512, 256)  # A cluster slows it most.
+    return RowTiling.holding(
+        problem.col, problem.x.itemsize, target, group=problem.group_size, lanes=lanes
+    )
 
 
 @norm.reference(

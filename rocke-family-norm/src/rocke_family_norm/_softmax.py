@@ -8,17 +8,40 @@ from typing import Any
 import numpy as np
 
 from rocke.dsl import Tensor, Tile, exp, f32, log, maximum, where
-from rocke.family import DType, Flag, In, Out, Signature, family
+from rocke.family import Binding, DType, Flag, In, Option, Out, Signature, family, read_integer
 from rocke.rows import FLOATS, Rows, RowTiling
+
+
+def bind_along_dim(call: Binding, *inputs: str) -> None:
+    """Binds those inputs, which have one shape, and `out`, with the option `dim` as their `col`."""
+    shape = call.array(inputs[0]).shape
+    rank = max(len(shape), 1)
+    dim = read_integer("dim", call.given.get("dim", -1), -rank, rank - 1) % rank
+    for name in inputs:
+        call.tensors[name] = call.shaped(name, *shape)
+    if "out" in call.given:
+        call.array("out")
+    call.result("out", shape, call.fields.get("out_dtype") or call.fields["dtype"])
+    for name, array in call.tensors.items():
+        axes = list(zip(array.shape, array.strides, strict=True)) or [(1, 0)]
+        axes.append(axes.pop(dim))
+        call.tensors[name] = array.view(*zip(*axes, strict=True))
+    *rows, col = call.tensors["out"].shape
+    call.sizes |= {"rows": tuple(rows), "col": col}
 
 
 class SoftmaxRequest(Signature):
     """Softmax and log-softmax along the last axis."""
 
     x = In("... col", dtypes=FLOATS)
+    dim = Option(int)
     logarithm = Flag(False, help="Give the log-softmax")
     out_dtype = DType(FLOATS, x.dtype, option=True, help="Of the result")
     out = Out("... col", dtype=out_dtype, in_place=("x",))
+
+    @classmethod
+    def arrange(cls, call: Binding) -> None:
+        bind_along_dim(call, "x")
 
 
 softmax = family("softmax", SoftmaxRequest, RowTiling, is_pure=True)
@@ -36,6 +59,7 @@ def _merged(a: tuple[Tile, Tile], b: tuple[Tile, Tile]) -> tuple[Tile, Tile]:
 
 def exponentials(rows: Rows, scores: Tile) -> tuple[Tile, Tile, Tile, Tile]:
     """`exp(scores - own_max)` and this tile's `own_max`; and the row's maximum and sum."""
+    scores = scores.filled(-math.inf)
     own_max = scores.max("col")
     weights = exp(scores - _shift(own_max))
     row_max, row_sum = rows.reduce((own_max, weights.sum("col")), _merged)

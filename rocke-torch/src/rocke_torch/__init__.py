@@ -30,6 +30,16 @@ from rocke_torch._gated import (
 )
 from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
 from rocke_torch._losses import cross_entropy, cross_entropy_backward
+from rocke_torch._norms import (
+    fused_add_rms_norm,
+    fused_norm,
+    fused_norm_backward,
+    layer_norm,
+    log_softmax,
+    rms_norm,
+    softmax,
+    softmax_backward,
+)
 from rocke_torch._pointwise import (
     abs,
     add,
@@ -133,6 +143,9 @@ __all__ = [
     "flash_attn_with_kvcache",
     "floor",
     "fp8_attention",
+    "fused_add_rms_norm",
+    "fused_norm",
+    "fused_norm_backward",
     "fused_qk_norm_rope",
     "gated_activation",
     "gated_activation_backward",
@@ -140,11 +153,13 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "grouped_matmul",
+    "layer_norm",
     "leaky_relu",
     "linear",
     "log",
     "log1p",
     "log2",
+    "log_softmax",
     "matmul",
     "max",
     "maximum",
@@ -166,6 +181,7 @@ __all__ = [
     "reciprocal",
     "relu",
     "reshape_and_cache_flash",
+    "rms_norm",
     "rotary_embedding",
     "round",
     "rsqrt",
@@ -182,6 +198,8 @@ __all__ = [
     "silu_and_mul_quant",
     "silu_and_mul_with_clamp",
     "sin",
+    "softmax",
+    "softmax_backward",
     "softplus",
     "sqrt",
     "square",

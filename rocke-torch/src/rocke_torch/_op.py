@@ -136,7 +136,8 @@ class Op:
         if not is_direct or first.is_meta or (needs_gradient and not self._gradient):
             return self._overload(*[named.get(name) for name in self.names])
         if needs_gradient:
-            return self._apply(named, *map(named.get, self._tensors))
+            result = self._apply(named, *map(named.get, self._tensors))
+            return list(result) if self._results == "Tensor[]" else result
         if self._writes and first.is_cpu:  # On a GPU, rocKE does this itself.
             written = [named[x] for x in self._writes if named.get(x) is not None]
             torch.autograd.graph.increment_version(written)
@@ -164,7 +165,7 @@ class Op:
         """The forward pass of the eager path's `autograd.Function`."""
         output = self._run(dict(named), call)
         self._save(ctx, (None, *self._tensors), named, output)
-        return output
+        return tuple(output) if self._results == "Tensor[]" else output
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], named: Named, output: Any) -> None:
         """`inputs` names what autograd was given, in order."""
@@ -180,12 +181,12 @@ class Op:
 
     def _backward(self, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         needed = set(itertools.compress(ctx.inputs, ctx.needs_input_grad))
+        grads = tuple(grads[0]) if isinstance(grads[0], list) else grads
         if self._gradient:
             saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.options)
             found = self._gradient.backward(saved, needed, *grads)
         else:
-            every = grads[0] if self._results == "Tensor[]" else grads
-            refusal = torch.ops.rocke._refuse_gradient(every, self._name)
+            refusal = torch.ops.rocke._refuse_gradient(grads, self._name)
             found = {name: refusal.expand(ctx.shapes[name]) for name in needed}
         return tuple([found[name] if name in needed else None for name in ctx.inputs])
 
