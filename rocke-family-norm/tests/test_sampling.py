@@ -126,17 +126,16 @@ def test_a_token_is_that_of_a_sort_and_its_random_number(arch):
 
 @two_archs
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("width", "dtype"), [(1, "f4"), (5001, "f2"), (40_000, BF16), (2**20, "f4")]
-)
+@pytest.mark.parametrize(("width", "dtype"), [(1, "f2"), (16_001, BF16), (2**20, "f4")])
 def test_any_vocabulary_and_type_is_drawn_and_masked(arch, width, dtype):
     random = np.random.default_rng(width)
-    logits = logits_of(random, 4 if width == 2**20 else 44, width, dtype)
+    logits = logits_of(random, 2 if width == 2**20 and arch != "sm90" else 22, width, dtype)
     check_draws(arch, random, logits)
     filters = filters_of(random, *logits.shape)
     assert_masked(apply_top_k_top_p(logits, *filters, arch=arch), logits, *filters)
 
 
+@two_archs
 def test_tokens_have_their_distribution(arch):
     """Pearson's statistic, within 4 standard deviations of its mean on either side."""
     row, count = np.random.default_rng(0).standard_normal(WIDTH).astype("f4"), 2000

@@ -80,3 +80,13 @@ def test_a_graphs_replays_differ(place):
     first = tokens.clone()
     graph.replay()
     assert (first != tokens).float().mean() > 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["gpu"], indirect=True)
+def test_the_last_rows_of_over_4_gib_give_what_they_do_alone(place):
+    logits, seeds = torch.randn(8500, 128_256, device="cuda"), torch.arange(8500, device="cuda")
+    draw = functools.partial(rocke_torch.sample, top_k=3000, top_p=0.9)
+    assert torch.equal(draw(logits, seed=seeds)[-4:], draw(logits[-4:], seed=seeds[-4:]))
+    mask = functools.partial(rocke_torch.apply_top_k_top_p, k=3000, p=0.9)
+    assert torch.equal(mask(logits)[-4:], mask(logits[-4:]))

@@ -103,8 +103,7 @@ def by_bisection(problem: type[SampleRequest], target: Any) -> Config:
 @sample.reference(
     cases=[
         SampleRequest(
-            rows=5, sources=2, col=77, from_probs=True, joint=True, top_p_value=0.7,
-            index_dtype="int64", inputs="indices,top_k,seed",
+            rows=5, sources=2, col=77, from_probs=True, index_dtype="int64", inputs="indices,seed",
         ),
         SampleRequest(rows=2, col=20_000, dtype="fp32", top_k_value=50, top_p_value=0.9),
     ]

@@ -48,7 +48,7 @@ def shares(random: Any, shape: tuple[int, ...]) -> Any:
 def groups_for(col: Expr, is_searched: Expr) -> Constant:
     """The tile that holds a row's groups. With 0 there is no search, and no memory for one."""
     enough = choice(*_GROUPS).at_least(ceil_div(col, GROUP))
-    return Constant(where(is_searched, enough, 0), at_least=0, values=(*_GROUPS, 0), hidden=True)
+    return Constant(where(is_searched, enough, 0), at_least=0, values=(0, *_GROUPS), hidden=True)
 
 
 class FilteredRows(Signature):

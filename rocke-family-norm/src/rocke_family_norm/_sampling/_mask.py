@@ -66,7 +66,7 @@ def by_bisection(problem: type[MaskRequest], target: Any) -> Config:
 @mask_logits.reference(
     cases=[
         MaskRequest(rows=3, col=77, inputs="min_p"),
-        MaskRequest(rows=2, col=2000, dtype="bf16", top_k_value=500, inputs="top_p"),
+        MaskRequest(rows=4, col=1000, dtype="fp32", inputs="top_k,top_p"),
     ]
 )
 def reference(logits: Any, **given: Any) -> Any:

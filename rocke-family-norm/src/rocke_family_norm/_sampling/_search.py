@@ -33,8 +33,6 @@ from rocke.dsl import (
 from rocke_family_norm._sampling._filters import GROUP
 from rocke_family_norm._sampling._summary import Row, spread
 
-Weigh = Callable[[Tile], Tile]
-
 _LOWEST = -3.4028234663852886e38
 """The bound that keeps all but -inf."""
 
@@ -50,10 +48,6 @@ def first_past(weights: Tile, axis: str, amount: Tile) -> Tile:
     places = arange(**{axis: weights.shape[axis]})
     last = where(weights > 0, places, 0).max()
     return where((weights > 0) & (weights.cumsum(axis) > amount), places, last).min()
-
-
-def _ones(scores: Tile) -> Tile:
-    return zeros(**scores.shape) + 1
 
 
 class Search:
@@ -93,24 +87,24 @@ class Search:
         # The k-th largest of some scores is not above that of them all.
         if self._has_k and (maxes >= bound).sum() >= self._k:
             low = self._key(where(maxes >= bound, maxes, math.inf).min())
-            bound = self._bisect(maxes, _ones, self._k, low, self._key(self._top))
+            bound = self._bisect(maxes, True, self._k, low, self._key(self._top))
         if self._has_p and is_of_whole:  # All that weigh less than this cannot add up to 1 - p.
             light = 0.99 * (1 - self._p) * whole_mass / size("col")
             bound = maximum(bound, self._row.score_of(light, self._top))
         self.length, cut = self._list(group, maxes >= bound, bound)
 
-        if self._has_k and self.length > self._k:
-            cut = self._select(_ones, self._k, cut, self.length)
-        count, mass = self._totals(self.weights, cut)
-        target = mass
-        if self._has_p:
-            target = self._p * where(is_of_whole, whole_mass, mass)
-            cut = self._select(self.weights, target, cut, count)
-            count, mass = self._totals(self.weights, cut)
-        return cut, mass, target
+        # Top-k and then top-p take a turn of one loop, which halves the code.
+        count, mass, target = self.length, whole_mass, self._k
+        for turn in range(1 + self._has_p.to(i32)):
+            if turn == 1:
+                target = self._p * where(is_of_whole, whole_mass, mass)
+            if turn == 1 or (self._has_k and count > self._k):
+                cut = self._select(turn == 0, target, cut, count)
+            count, mass = self._totals(cut)
+        return cut, mass, where(self._has_p, target, mass)
 
     @inline
-    def column_past(self, weigh: Weigh, amount: Tile) -> Tile:
+    def column_past(self, weigh: Callable[[Tile], Tile], amount: Tile) -> Tile:
         """`first_past`, along the list. `weigh` gives 0 for -inf."""
         start, rest = 0, amount
         for at in range(0, self.length, self._tile):
@@ -152,26 +146,29 @@ class Search:
         return self._read(self._given.listed_scores, start, self.length)
 
     @inline
-    def _totals(self, weigh: Weigh, least: Tile) -> tuple[Tile, Tile]:
+    def _totals(self, least: Tile) -> tuple[Tile, Tile]:
         """How many of the listed scores are `least` or more, and the sum of their weights."""
         counts = sums = zeros(place=self._tile)
         for start in range(0, self.length, self._tile):
             is_in = (scores := self._listed(start)) >= least
-            counts, sums = counts + is_in, sums + where(is_in, weigh(scores), 0)
+            counts, sums = counts + is_in, sums + where(is_in, self.weights(scores), 0)
         count, total = reduce((counts, sums), _add, "place", neutral=(0, 0))
         return count.to(i32), total
 
     @inline
-    def _select(self, weigh: Weigh, target: Tile, least: Tile, count: Tile) -> Tile:
-        """The highest cut that keeps `target`, but at least `least`, which keeps `count` scores."""
+    def _select(self, by_count: Tile, target: Tile, least: Tile, count: Tile) -> Tile:
+        """The highest cut that keeps `target`: a count, or else a sum of weights.
+
+        It is at least `least`, which keeps `count` scores.
+        """
         low, high, steps = self._key(least), self._key(self._top), 0
         count_above, above = full(0), full(0.0)
         while count - count_above > self._tile and low < high:
             middle = _middle(low, high)
             if not self._row.is_probs and steps < _EVEN_STEPS:
                 middle = clamp(self._key((self._score(low) + self._score(high)) / 2), low + 1, high)
-            found, total = self._totals(weigh, self._score(middle))
-            if total >= target:
+            found, mass = self._totals(self._score(middle))
+            if (total := where(by_count, found, mass)) >= target:
                 low, count = middle, found
             else:
                 high, count_above, above = middle - 1, found, total
@@ -186,20 +183,17 @@ class Search:
                 self._given.near_scores.at[index, places - 1].store(scores, mask=is_in)
                 length = places.max()
             near, target = self._read(self._given.near_scores, 0, length), target - above
-        return self._bisect(near, weigh, target, low, high)
+        return self._bisect(near, by_count, target, low, high)
 
     @inline
-    def _bisect(self, scores: Tile, weigh: Weigh, target: Tile, low: Tile, high: Tile) -> Tile:
+    def _bisect(self, scores: Tile, by_count: Any, target: Tile, low: Tile, high: Tile) -> Tile:
         """Likewise among the scores of a tile, from the key `low` to `high`."""
-        weights = weigh(scores)
+        weights = where(by_count, 1, self.weights(scores))
         while low < high:
             middle = _middle(low, high)
             total = where(scores >= self._score(middle), weights, 0).sum()
-            low, high = (
-                where(total >= target, middle, low),
-                where(total >= target, high, middle - 1),
-            )
-            if weigh is _ones and total == target:  # Any cut between two scores serves.
+            low, high = (middle, high) if total >= target else (low, middle - 1)
+            if by_count and total == target:  # Any cut between two scores serves.
                 break
         return self._score(low)
 
