@@ -435,6 +435,21 @@ def test_a_gather_of_aligned_runs_moves_vectors_and_stays_inside_its_tensor(arch
         assert f"x is loaded in accesses of {width} bytes" in runs.explain(x, index, arch=arch)
 
 
+def test_a_scatter_of_aligned_runs_is_seen_by_the_loads_that_follow(arch):
+    @rocke.kernel
+    def runs(index: In["m", i32], x: InOut["n", i32], y: Out["n", i32]):
+        places = 4 * index[:] + arange(i=4)
+        x[places] = places
+        y[:] = x[:]
+
+    index, x = (
+        np.random.default_rng(0).permutation(1024).astype(np.int32) - 8,
+        np.full(4000, -1, "i4"),
+    )
+    equal(runs(index, x, arch=arch)[1], np.arange(4000))
+    assert "x is stored in accesses of 16 bytes" in runs.explain(index, x, arch=arch)
+
+
 def test_a_scan_across_many_waves_keeps_its_order(arch):
     @rocke.kernel
     def last_set(x: In["n", i32], ahead: Out["n", i32], behind: Out["n", i32]):

@@ -106,8 +106,7 @@ def access_fields(
         implied.add(edge := own_edge(axis, index))
         if form.tiles and not (along and form.is_natural and along not in ranges.values()):
             gathers[axis] = index
-            may_run = axis == tensor.fastest and not tensor.is_written
-            run = _runs(form, tensor.vector) if may_run else None
+            run = _runs(form, tensor.vector) if axis == tensor.fastest else None
             if run and sum(run[0] in each.shape for each in indices) == 1:
                 (ranges[axis], gathers[axis]), starts[axis] = run, node_of(Affine())
                 unchecked.add(axis)
