@@ -80,7 +80,7 @@ def _share(row: Row) -> Tile:
 
 @sample.kernel
 def draw(**given: Any) -> None:
-    row = Row(grid("rows"), given)
+    row = Row(grid("rows"), given, searches=bool(given["groups"]))
     top, masses = row.summary()
     search, share = Search(row, top), where(top > -math.inf, _share(row), 0)
     if given["groups"] and search.has_filter and not row.is_greedy and top > -math.inf:
@@ -89,7 +89,7 @@ def draw(**given: Any) -> None:
     else:
         block = first_past(masses, "blocks", amount := share * masses.sum())
         amount -= where(arange(blocks=masses.shape["blocks"]) < block, masses, 0).sum()
-        weights = search.weights(row.block_scores(block, search.threads))
+        weights = search.weights(row.block_scores(block))
         token = block * given["block"] + first_past(weights, "col", amount)
     given["tokens"][row.index] = token
 

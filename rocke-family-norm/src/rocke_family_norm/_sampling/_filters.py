@@ -28,6 +28,9 @@ from rocke.rows import FLOATS
 GROUP = 32
 """The neighbouring columns whose maximum is kept, so that the search can pass over them."""
 
+RUN = 4
+"""The neighbouring columns that are listed together."""
+
 _GROUPS = tuple(1 << bit for bit in range(5, 16))
 
 
@@ -69,7 +72,6 @@ class FilteredRows(Signature):
 
     _block: Term = where(col <= 1024, 256, where(col <= 16384, 1024, 4096))
     block = Constant(_block, values=(4096, 1024, 256), hidden=True)
-    elements = Constant(16, values=(16, 8, 32))
     blocks = ceil_div(col, block)
     block_maxes = Scratch("rows blocks", whole=True)
     block_masses = Scratch("rows blocks", whole=True)
@@ -79,7 +81,8 @@ class FilteredRows(Signature):
     live_groups = Scratch("rows groups", dtype=i32, whole=True)
     place = blocks * block
     listed_scores = Scratch("rows place", whole=True)
-    listed_columns = Scratch("rows place", dtype=i32, whole=True)
+    runs = place // RUN
+    listed_columns = Scratch("rows runs", dtype=i32, whole=True)
     near = 2 * block
     near_scores = Scratch("rows near", whole=True)
 

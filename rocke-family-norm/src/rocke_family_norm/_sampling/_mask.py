@@ -38,10 +38,10 @@ mask_logits.kernel(summarise)
 
 @mask_logits.kernel
 def find_cuts(**given: Any) -> None:
-    row = Row(grid("rows"), given)
+    row = Row(grid("rows"), given, searches=bool(given["groups"]))
     top, masses = row.summary()
     search = Search(row, top)
-    cut, first_tie = search.cut, full(0)
+    cut, first_tie = search.min_p_cut, full(0)
     if given["groups"] and search.has_top_k_or_p and top > -math.inf:
         cut, mass, target = search.run(masses.sum())
         # Top-p drops as many of the tokens at its cut as it can spare, from the first column on.

@@ -22,20 +22,12 @@ from rocke.dsl import (
     where,
     whole,
 )
-from rocke.rows import RowTiling
+from rocke.layout import Layout, Point, steps
 from rocke_family_norm._sampling._filters import GROUP
 
 _MOST_BLOCKS = 256
 _HUGE = 2.0**100
 """Temperatures and probabilities are held below it, so that no product or sum is infinite."""
-
-
-def spread(tile: Tile, threads: int, vector: int) -> Tile:
-    """States the layout of a tile of one axis, so that no stride changes the order of a sum."""
-    ((axis, extent),) = tile.shape.items()
-    own = {"elements": extent // threads, "vector": min(vector, extent // threads)}
-    layout = RowTiling(threads=threads, lanes=threads, **own).layout(current_target())
-    return tile.rename(**{axis: "col"}).in_layout(layout).rename(col=axis)
 
 
 class Row:
@@ -44,9 +36,12 @@ class Row:
     Attributes:
         given: The signature's tensors and fields.
         source: Its row of the logits.
+        threads: Those of the workgroup. A search takes more than a block does.
     """
 
-    def __init__(self, index: Range, given: dict[str, Any]) -> None:
+    def __init__(self, index: Range, given: dict[str, Any], *, searches: bool = False) -> None:
+        self._block_threads = max(given["block"] // 32, 64)
+        self.threads = max(given["block"] // 8, 64) if searches else self._block_threads
         self.index, self.given = index, SimpleNamespace(**given)
         self.is_probs = given.get("from_probs", False)
         self.source = given["indices"][index] if given.get("indices") else index
@@ -59,6 +54,18 @@ class Row:
         tensor = getattr(self.given, name)
         return tensor[self.index] if tensor else getattr(self.given, f"{name}_value")
 
+    def spread(self, tile: Tile, vector: int, threads: int = 0) -> Tile:
+        """States which of so many threads hold a tile of one axis. Any others hold copies.
+
+        So neither a stride nor the workgroup's size changes the order of a sum.
+        """
+        ((axis, extent),), threads = tile.shape.items(), threads or self.threads
+        vector, bits = min(vector, extent // threads), current_target().wave_size.bit_length() - 1
+        across = vector * threads
+        own = *steps(axis, 1, vector), *steps(axis, across, extent)
+        bases = *steps(axis, vector, across), *[Point()] * int(math.log2(self.threads // threads))
+        return tile.in_layout(Layout(tile.shape, own, bases[:bits], bases[bits:]))
+
     def scores(self, col: Tile, *, may_be_outside: bool = True) -> Tile:
         """In fp32. What cannot be drawn, such as NaN or a column past the end, is -inf."""
         x = self.given.logits[self.source, col].to(f32)
@@ -67,11 +74,12 @@ class Row:
             return where(x > 0, minimum(x, _HUGE), -math.inf)
         return maximum(x, -math.inf)
 
-    def block_scores(self, number: Tile, threads: int, *, may_be_outside: bool = True) -> Tile:
-        """Those of a block, shared by so many threads."""
+    def block_scores(self, number: Tile, *, may_be_outside: bool = True) -> Tile:
+        """Those of a block, which is what one workgroup summarises."""
         col = number * self.given.block + arange(col=self.given.block)
         vector = 4 if self.given.dtype == f32 else 8
-        return spread(self.scores(col, may_be_outside=may_be_outside), threads, vector)
+        scores = self.scores(col, may_be_outside=may_be_outside)
+        return self.spread(scores, vector, self._block_threads)
 
     def weights(self, scores: Tile, top: Tile) -> Tile:
         """In proportion to their probabilities. `top` is a score that none is above."""
@@ -87,18 +95,19 @@ class Row:
     def summary(self) -> tuple[Tile, Tile]:
         """The row's top score, and the sum of the weights in each block."""
         blocks = whole(blocks=_MOST_BLOCKS)
-        maxes = self.given.block_maxes[self.index, blocks]
-        top, masses = maxes.max(), self.given.block_masses[self.index, blocks]
+        tensors = self.given.block_maxes, self.given.block_masses
+        maxes, masses = (self.spread(x[self.index, blocks], 4, 64) for x in tensors)
+        top = maxes.max()
         return top, masses if self.is_probs else masses * self.weights(maxes, top)
 
 
 def summarise(block: int, groups: int, **others: Any) -> None:
     index, number = grid("rows", "blocks")
-    row, threads = Row(index, {"block": block, **others}), max(block // 32, 64)
+    row = Row(index, {"block": block, **others})
     if (number + 1) * block <= size("col"):
-        scores = row.block_scores(number, threads, may_be_outside=False)
+        scores = row.block_scores(number, may_be_outside=False)
     else:
-        scores = row.block_scores(number, threads)
+        scores = row.block_scores(number)
     maxes = scores
     if groups:
         maxes, count = scores.split("col", i=GROUP).max("i"), block // GROUP
