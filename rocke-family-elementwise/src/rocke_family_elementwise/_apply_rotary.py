@@ -24,7 +24,7 @@ from rocke.family import (
     read_integer,
 )  # fmt: skip
 from rocke.rows import FLOATS
-from rocke_family_elementwise._heads import MOST_HEAD_SIZE, MOST_HEADS, Head, HeadTiling
+from rocke_family_elementwise._heads import MOST_HEAD_SIZE, MOST_HEADS, Head, HeadTiling, heads_per_thread, tiles_of
 
 
 class ApplyRotaryRequest(Signature, arguments="q k cos sin"):
@@ -45,7 +45,8 @@ class ApplyRotaryRequest(Signature, arguments="q k cos sin"):
     q_out = Out("batch seq q_heads head_size", dtype=q.dtype, whole=True)
     k_out = Out("batch seq k_heads head_size", dtype=q.dtype, whole=True)
     tokens = Size(q.size("batch") * q.size("seq"), hidden=True)
-    all_heads = q_heads + k_heads
+    group = heads_per_thread(q_heads, head_size, rotary_dim)
+    head_tiles = tiles_of(group, q_heads, k_heads)
     has_pairs = Condition(
         (rotary_dim % 2 == 0) & (rotary_dim <= head_size),
         "cos and sin have {rotary_dim} columns; they need an even count, up to {head_size}",
@@ -83,10 +84,10 @@ apply_rotary = family("apply_rotary", ApplyRotaryRequest, HeadTiling, is_pure=Tr
 def kernel(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor, seq: Tile,
     q_heads: Tile, k_heads: Tile, head_size: int, rotary_dim: int, is_neox: bool, backward: bool,
-    config: HeadTiling,
+    group: int, config: HeadTiling,
 ) -> None:  # fmt: skip
-    head = Head(config, q.dtype, head_size, rotary_dim, is_neox)
-    first_token, tile = head.grid("all_heads")
+    head = Head(config, q.dtype, head_size, rotary_dim, is_neox, group=group)
+    first_token, tile = head.grid("head_tiles")
 
     def rotate(x: Tensor, out: Tensor, tile: Tile, heads: Tile) -> None:
         token, own = head.locate(first_token, tile, heads)
@@ -97,10 +98,10 @@ def kernel(
         sines = (-sines[1], -sines[0]) if backward else sines
         head.store(out, at, head.rotated(pieces, cosines, sines))
 
-    if tile < q_heads:
+    if tile < (q_tiles := head.tiles(q_heads)):
         rotate(q, q_out, tile, q_heads)
     else:
-        rotate(k, k_out, tile - q_heads, k_heads)
+        rotate(k, k_out, tile - q_tiles, k_heads)
 
 
 @apply_rotary.candidate

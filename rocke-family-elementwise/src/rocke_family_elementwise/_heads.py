@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from rocke import ArgumentError
-from rocke.dsl import Tensor, Tile, arange, current_target, f32, grid, i32, stack, u32
+from rocke.dsl import Tensor, Tile, arange, current_target, f32, full, grid, i32, stack, u32, where
+from rocke import expr
 from rocke.family import ALIGNMENT, Binding, Config, Constant, DType, Signature, Size, choice
 from rocke.layout import Layout, steps
 from rocke.rows import FLOATS
 
 MOST_HEADS, MOST_HEAD_SIZE = 2**20, 8192
+_NO_HEAD = 2**29
 INDICES = ("int64", "int32")
 
 Pair = tuple[Tile, Tile]
@@ -42,20 +44,32 @@ class HeadTiling(Config):
         return cls(waves=128 // target.wave_size, vectors=vectors)
 
 
+def heads_per_thread(heads: Any, head_size: Any, rotary_dim: Any) -> Constant:
+    """Declares how many of a token's heads share one load of its angles, in a thread's registers."""
+    fits = (head_size <= 512) & (rotary_dim * 2 > head_size)
+    usual = expr.where(fits & (heads >= 4), 2, 1)
+    return Constant(usual, values=(1, 2, 4), help="The heads that share their angles")
+
+
+def tiles_of(group: Any, *heads: Any) -> Any:
+    """The length of the grid's second axis, for tensors with those counts of heads."""
+    return sum(expr.ceil_div(count, group) for count in heads)
+
+
 class Head:
     """A head, cut into pieces of one width so that a thread holds both elements of each pair.
 
     A piece is a tile over `rows` and `d`, with zeros past its end. Those that rotate come first.
 
     Attributes:
-        rows: The heads in a tile.
+        rows: The rows in a tile. Each is one head, or else a `group` of one token's heads.
     """
 
     def __init__(
         self, config: HeadTiling, dtype: Any, head_size: int, rotary_dim: int = 0,
-        is_neox: bool = False, offset: int = 0,
+        is_neox: bool = False, offset: int = 0, group: int = 1,
     ) -> None:  # fmt: skip
-        self._half, self._is_neox = rotary_dim // 2, is_neox
+        self._half, self._is_neox, self._group = rotary_dim // 2, is_neox, group
         turning = self._half if is_neox else rotary_dim
         self._width = width = max(_power(turning or head_size), _power(head_size) // 8, 4)
         starts = range(offset, offset + rotary_dim, turning or 1)
@@ -73,13 +87,23 @@ class Head:
         own, tile = grid(**blocks)
         return own.start, tile
 
+    def tiles(self, heads: Tile) -> Tile:
+        """How many tiles a tensor with so many heads has along that axis."""
+        return (heads + (self._group - 1)) // self._group
+
     def locate(self, first_token: Tile, tile: Tile, heads: Tile) -> Pair:
-        """The token and the head of each row, in that tile of a tensor with so many heads."""
-        row = (tile * self.rows + arange(rows=self.rows)).to(u32)
-        token = row // heads.to(u32)
-        return first_token + token.to(i32), (row - token * heads.to(u32)).to(i32)
+        """The token of each row, and its head or heads, in that tile of a tensor with so many."""
+        row, count = (tile * self.rows + arange(rows=self.rows)).to(u32), self.tiles(heads)
+        token = row // count.to(u32)
+        own = (row - token * count.to(u32)).to(i32)
+        if self._group > 1:
+            own = arange(group=self._group) * count + own
+            own = where(own < heads, own, _NO_HEAD)
+        return first_token + token.to(i32), own
 
     def load(self, tensor: Tensor, *at: Tile) -> list[Tile]:
+        """The pieces. The axis that comes first in a load goes to registers, so that is `group`."""
+        at = (full(at[0], at[-1]), *at[1:]) if at else at
         return [tensor.at[(*at, d)].load(mask=mask) for d, mask in self._columns]
 
     def store(self, tensor: Tensor, at: Sequence[Tile], pieces: Sequence[Tile]) -> None:
@@ -111,10 +135,10 @@ class Head:
         """The sum over each head, in an order that no stride changes."""
         first, *others = pieces
         bases = [*steps("d", self._vector, self._width), *steps("rows", 1, self.rows)]
+        bases += steps("group", 1, self._group)
         lanes, threads = (n.bit_length() - 1 for n in (current_target().wave_size, self._threads))
         own = (*steps("d", 1, self._vector), *bases[threads:])
-        shape = {"rows": self.rows, "d": self._width}
-        layout = Layout(shape, own, bases[:lanes], bases[lanes:threads])
+        layout = Layout(first.shape, own, bases[:lanes], bases[lanes:threads])
         return sum(others, first).in_layout(layout).sum("d")
 
 

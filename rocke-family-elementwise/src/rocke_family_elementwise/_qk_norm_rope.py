@@ -11,7 +11,7 @@ from rocke.dsl import Tensor, Tile, f32, rsqrt
 from rocke.expr import Condition, field, where
 from rocke.family import Binding, DType, Flag, Float, In, InOut, Int, family
 from rocke.rows import FLOATS
-from rocke_family_elementwise._heads import MOST_HEADS, Head, HeadTiling, bind_heads
+from rocke_family_elementwise._heads import MOST_HEADS, Head, HeadTiling, bind_heads, heads_per_thread, tiles_of
 from rocke_family_elementwise._paged_cache import (
     PagedCache,
     bind_caches,
@@ -35,7 +35,8 @@ class QkNormRopeRequest(Rotation, PagedCache, arguments="qkv cos_sin_cache posit
     q_weight = In("head_size", dtype=weight_dtype, optional=True)
     k_weight = In("head_size", dtype=weight_dtype, optional=True)
     _has_cache = field("inputs.key_cache") != ""
-    all_heads = qkv_heads - where(_has_cache, 0, num_heads_v)
+    group = heads_per_thread(num_heads_q, Rotation.head_size, Rotation.rotary_dim)
+    head_tiles = tiles_of(group, num_heads_q, PagedCache.num_heads_k, where(_has_cache, num_heads_v, 0))
     has_all_of_a_cache = Condition(
         (PagedCache.value_cache.is_given == _has_cache)
         & (PagedCache.slot_mapping.is_given == _has_cache),
@@ -74,16 +75,16 @@ def kernel(
     cos_sin_cache: Tensor, key_cache: Tensor | None, value_cache: Tensor | None,
     slot_mapping: Tensor, k_scale: Tensor | None, v_scale: Tensor | None, num_heads_q: Tile,
     num_heads_k: Tile, head_size: int, rotary_dim: int, is_neox: bool, eps: Tile,
-    add_unit_offset: bool, config: HeadTiling,
+    add_unit_offset: bool, group: int, config: HeadTiling,
 ) -> None:  # fmt: skip
-    head = Head(config, qkv.dtype, head_size, rotary_dim, is_neox)
-    first_token, tile = head.grid("all_heads")
+    head = Head(config, qkv.dtype, head_size, rotary_dim, is_neox, group=group)
+    first_token, tile = head.grid("head_tiles")
 
     def update(
-        first: Any, heads: Tile, weight: Tensor | None, cache: Tensor | None = None,
+        tile: Tile, first: Any, heads: Tile, weight: Tensor | None, cache: Tensor | None = None,
         scale: Tensor | None = None, rotates: bool = True,
     ) -> None:  # fmt: skip
-        token, own = head.locate(first_token, tile - first, heads)
+        token, own = head.locate(first_token, tile, heads)
         position, pieces = position_ids[token], head.load(qkv, token, first + own)
         if cache:
             slot, divisor = slot_mapping.at[token].load(fill=-1), scale[own] if scale else None
@@ -93,7 +94,7 @@ def kernel(
         cos, sin = head.angles(cos_sin_cache, position)
         if weight:
             wide = [x.to(f32) for x in pieces]
-            factor = rsqrt(head.sum([x * x for x in wide]) / head_size + eps)
+            factor = rsqrt(head.sum([x * x for x in wide]) * (1 / head_size) + eps)
             pieces = [x * factor * gain for x, gain in zip(wide, gains, strict=True)]
         if rotates:
             pieces = [x.to(qkv.dtype) for x in head.rotated(pieces, (cos, cos), (sin, sin))]
@@ -101,12 +102,14 @@ def kernel(
         if cache:
             store_in_cache(head, cache, slot, own, pieces, divisor)
 
-    if tile < num_heads_q:
-        update(0, num_heads_q, q_weight)
-    elif not value_cache or tile < num_heads_q + num_heads_k:
-        update(num_heads_q, num_heads_k, k_weight, key_cache, k_scale)
+    q_tiles, k_tiles = head.tiles(num_heads_q), head.tiles(num_heads_k)
+    if tile < q_tiles:
+        update(tile, 0, num_heads_q, q_weight)
+    elif not value_cache or tile < q_tiles + k_tiles:
+        update(tile - q_tiles, num_heads_q, num_heads_k, k_weight, key_cache, k_scale)
     else:
-        update(num_heads_q + num_heads_k, num_heads_k, None, value_cache, v_scale, rotates=False)
+        tile, first = tile - q_tiles - k_tiles, num_heads_q + num_heads_k
+        update(tile, first, num_heads_k, None, value_cache, v_scale, rotates=False)
 
 
 @qk_norm_rope.candidate

@@ -11,7 +11,7 @@ from rocke.dsl import Tensor, Tile
 from rocke.expr import Condition
 from rocke.family import Binding, Constant, DType, Flag, In, InOut, Size, family
 from rocke.rows import FLOATS
-from rocke_family_elementwise._heads import INDICES, MOST_HEADS, Head, Heads, HeadTiling, bind_heads
+from rocke_family_elementwise._heads import INDICES, MOST_HEADS, Head, Heads, HeadTiling, bind_heads, heads_per_thread, tiles_of
 
 
 class Rotation(Heads):
@@ -39,7 +39,8 @@ class RotaryRequest(Rotation, arguments="positions query key cos_sin_cache"):
     positions = In("*tokens", dtype=Rotation.positions_dtype)
     query = InOut("tokens q_heads head_size", dtype=Heads.dtype)
     key = InOut("tokens k_heads head_size", dtype=Heads.dtype, optional=True)
-    all_heads = q_heads + k_heads
+    group = heads_per_thread(q_heads, Rotation.rotary_dim, Rotation.rotary_dim)
+    head_tiles = tiles_of(group, q_heads, k_heads)
     is_inside = Condition(
         rope_dim_offset + Rotation.rotary_dim <= Heads.head_size,
         "{rotary_dim} columns from the rope_dim_offset {rope_dim_offset} pass a head's {head_size}",
@@ -62,10 +63,10 @@ rotary = family("rotary", RotaryRequest, HeadTiling, is_pure=True)
 def kernel(
     positions: Tensor, query: Tensor, key: Tensor | None, cos_sin_cache: Tensor, q_heads: Tile,
     k_heads: Tile, rotary_dim: int, rope_dim_offset: int, is_neox: bool, inverse: bool,
-    config: HeadTiling,
+    group: int, config: HeadTiling,
 ) -> None:  # fmt: skip
-    head = Head(config, query.dtype, rotary_dim, rotary_dim, is_neox, rope_dim_offset)
-    first_token, tile = head.grid("all_heads")
+    head = Head(config, query.dtype, rotary_dim, rotary_dim, is_neox, rope_dim_offset, group)
+    first_token, tile = head.grid("head_tiles")
 
     def rotate(x: Tensor, tile: Tile, heads: Tile) -> None:
         at = head.locate(first_token, tile, heads)
@@ -74,10 +75,10 @@ def kernel(
         sin = -sin if inverse else sin
         head.store(x, at, head.rotated(pieces, (cos, cos), (sin, sin)))
 
-    if tile < q_heads:
+    if tile < (q_tiles := head.tiles(q_heads)):
         rotate(query, tile, q_heads)
     elif key:
-        rotate(key, tile - q_heads, k_heads)
+        rotate(key, tile - q_tiles, k_heads)
 
 
 @rotary.candidate
