@@ -12,8 +12,9 @@ from llvmlite import binding
 from rocke import CompileError
 from rocke_backend_amdgpu._dialect import TRIPLE
 from rocke_backend_amdgpu._link import link
+from rocke_backend_amdgpu._negation import fenced
 
-_REVISION = 1
+_REVISION = 2
 """Part of the cache key. Raise it when the options below or the linker change the output."""
 
 
@@ -59,4 +60,6 @@ class Embedded:
         options = binding.create_pipeline_tuning_options(speed_level=3)
         passes = binding.create_pass_builder(machine, options)
         passes.getModulePassManager().run(module, passes)
+        if repaired := fenced(str(module)):
+            module = binding.parse_assembly(repaired, binding.create_context())
         return module, machine
