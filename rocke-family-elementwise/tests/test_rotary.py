@@ -135,6 +135,8 @@ def test_the_form_of_transformers_and_its_gradient(
         q[1].swapaxes(0, 1), k[1].swapaxes(0, 1), cos[1], sin[1], -2, is_neox=is_neox, arch=arch
     )
     assert_same_bits(packed[0], results[0][1].swapaxes(0, 1))
+    shared = function(q, k, cos[1], sin[1], 0, is_neox=is_neox, arch=arch)
+    assert_same_bits(shared[1][1], results[1][1])
 
 
 def written(cache, x, slots):

@@ -54,11 +54,14 @@ class ApplyRotaryRequest(Signature, arguments="q k cos sin"):
 
     @classmethod
     def arrange(cls, call: Binding) -> None:
-        q, given = call.array("q"), call.given.get("unsqueeze_dim", -2)
-        if (rank := len(q.shape)) not in (3, 4):
-            raise ArgumentError(f"q has the shape {q.shape}; it needs 3 or 4 axes")
-        if (axis := read_integer("unsqueeze_dim", given, -rank, rank - 1) % rank) == rank - 1:
-            raise ArgumentError(f"unsqueeze_dim is {given}; it must be the axis of q's heads")
+        q, cos = call.array("q"), call.array("cos")
+        rank, given = len(q.shape), call.given.get("unsqueeze_dim", -2)
+        if rank not in (3, 4) or not 0 < len(cos.shape) < rank:
+            raise ArgumentError(f"q is {q.shape} and cos {cos.shape}; q needs 3 or 4 axes, cos fewer")
+        spread = len(cos.shape) + 1
+        axis = read_integer("unsqueeze_dim", given, -spread, spread - 1) % spread + rank - spread
+        if axis == rank - 1:
+            raise ArgumentError(f"unsqueeze_dim is {given}; it must give cos the axis of q's heads")
         order = [*(n for n in range(rank - 1) if n != axis), axis, rank - 1]
         k = call.shaped("k", *(None if n == axis else size for n, size in enumerate(q.shape)))
         arrays = {"q": q, "k": k}
@@ -69,7 +72,7 @@ class ApplyRotaryRequest(Signature, arguments="q k cos sin"):
         for name, x in arrays.items():
             call.tensors[name] = x.view([x.shape[n] for n in order], [x.strides[n] for n in order])
         *lead, q_heads, head_size = call.tensors["q"].shape
-        rotary_dim = (1, *call.array("cos").shape)[-1]
+        rotary_dim = call.shaped("sin", *cos.shape).shape[-1]
         for name in "cos", "sin":
             call.tensors[name] = broadcast_to(name, call.array(name), (*lead, rotary_dim))
         call.sizes |= dict(zip(("batch", "seq"), (1, *lead)[-2:], strict=True))

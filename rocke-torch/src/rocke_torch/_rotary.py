@@ -37,12 +37,12 @@ def _backward(saved: Named, needed: Collection[str], *given: Tensor | None) -> N
     found = dict(zip("qk", _BACKWARD(grad_q=grads[0], grad_k=grads[1], **options), strict=True))
     for name in (name for name in ("cos", "sin") if name in needed):
         table, axis, parts = saved[name], saved["unsqueeze_dim"], []
+        axis = axis % (table.dim() + 1) - (table.dim() + 1)
         for x, grad in zip((saved["q"], saved["k"]), grads, strict=True):
             own = x[..., : table.shape[-1]].float()
             own = own if name == "cos" else _rotate_half(own, saved["is_neox"])
             parts.append((own * grad[..., : table.shape[-1]]).sum(axis))
-        total = (parts[0] + parts[1])[(None,) * (table.dim() - parts[0].dim())]
-        found[name] = total.sum_to_size(table.shape).to(table.dtype)
+        found[name] = (parts[0] + parts[1]).sum_to_size(table.shape).to(table.dtype)
     return found
 
 
@@ -55,12 +55,13 @@ _FORWARD: Op = op_of(family.apply_rotary_pos_emb, gradient=Gradient(_save, _back
 _BACKWARD: Op = op_of(family.apply_rotary_pos_emb_backward)
 
 
-def _in_layout_of_q(q: Tensor, k: Tensor, unsqueeze_dim: int, **others: Any) -> Any:
+def _in_layout_of_q(q: Tensor, k: Tensor, cos: Tensor, unsqueeze_dim: int, **others: Any) -> Any:
     """Heads that lie within tokens stay so, and attention's result then needs no copy after it."""
-    require_tensors(q=q, k=k)
-    if not (q.dim() == k.dim() == 4 and unsqueeze_dim == 1 and q.stride(1) < q.stride(2)):
-        return _FORWARD(q=q, k=k, unsqueeze_dim=unsqueeze_dim, **others)
-    q, k = _FORWARD(q=q.transpose(1, 2), k=k.transpose(1, 2), unsqueeze_dim=2, **others)
+    require_tensors(q=q, k=k, cos=cos)
+    is_usual = (q.dim(), k.dim(), cos.dim(), unsqueeze_dim) == (4, 4, 3, 1)
+    if not (is_usual and q.stride(1) < q.stride(2)):
+        return _FORWARD(q=q, k=k, cos=cos, unsqueeze_dim=unsqueeze_dim, **others)
+    q, k = _FORWARD(q=q.transpose(1, 2), k=k.transpose(1, 2), cos=cos, unsqueeze_dim=2, **others)
     return q.transpose(1, 2), k.transpose(1, 2)
 
 

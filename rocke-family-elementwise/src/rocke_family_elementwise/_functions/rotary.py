@@ -60,7 +60,7 @@ def apply_rotary_pos_emb(
         q, k: `[B, heads, S, D]` with any strides, or any 3 or 4 axes that end in `D`.
         cos, sin: They broadcast to `q`'s shape without its heads, as `[B, S, D]` or `[1, S, D]`
             do. If they have fewer columns than `D`, the rest of each head is copied.
-        unsqueeze_dim: The axis of the heads.
+        unsqueeze_dim: Where `cos` and `sin` lack the axis of the heads.
         is_neox: If False, `rotate_half` pairs column 2i with 2i + 1, as Cohere's does.
 
     Raises:
