@@ -21,20 +21,6 @@ E4M3, E4M3_FNUZ = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
 E5M2, E5M2_FNUZ = ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz
 
 
-@pytest.fixture(
-    params=[
-        "gfx950",
-        "sm90",
-        *(
-            pytest.param(x, marks=pytest.mark.slow)
-            for x in ("gfx942", "gfx1151", "gfx1201", "gfx1250")
-        ),
-    ]
-)
-def arch(request):
-    return request.param
-
-
 @pytest.fixture
 def random():
     return np.random.default_rng(19)

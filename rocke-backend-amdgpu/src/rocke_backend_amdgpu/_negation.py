@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import re
 
-_NAME = r'%[-\w.$]+'
+_NAME = r"%[-\w.$]+"
 _NEGATION = re.compile(
-    rf"^  (?P<out>{_NAME}) = fneg (?P<type><(?P<count>\d+) x (?P<element>\w+)>) (?P<a>{_NAME})", re.M
+    rf"^  (?P<out>{_NAME}) = fneg (?P<type><(?P<count>\d+) x (?P<element>\w+)>) (?P<a>{_NAME})",
+    re.M,
 )
 _SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
 _MOVES = ("bitcast", "shufflevector", "insertelement", "extractelement", "freeze")

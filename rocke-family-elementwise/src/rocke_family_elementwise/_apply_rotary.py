@@ -24,7 +24,14 @@ from rocke.family import (
     read_integer,
 )  # fmt: skip
 from rocke.rows import FLOATS
-from rocke_family_elementwise._heads import MOST_HEAD_SIZE, MOST_HEADS, Head, HeadTiling, heads_per_thread, tiles_of
+from rocke_family_elementwise._heads import (
+    MOST_HEAD_SIZE,
+    MOST_HEADS,
+    Head,
+    HeadTiling,
+    heads_per_thread,
+    tiles_of,
+)
 
 
 class ApplyRotaryRequest(Signature, arguments="q k cos sin"):
@@ -57,7 +64,9 @@ class ApplyRotaryRequest(Signature, arguments="q k cos sin"):
         q, cos = call.array("q"), call.array("cos")
         rank, given = len(q.shape), call.given.get("unsqueeze_dim", -2)
         if rank not in (3, 4) or not 0 < len(cos.shape) < rank:
-            raise ArgumentError(f"q is {q.shape} and cos {cos.shape}; q needs 3 or 4 axes, cos fewer")
+            raise ArgumentError(
+                f"q is {q.shape} and cos {cos.shape}; q needs 3 or 4 axes, cos fewer"
+            )
         spread = len(cos.shape) + 1
         axis = read_integer("unsqueeze_dim", given, -spread, spread - 1) % spread + rank - spread
         if axis == rank - 1:

@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
-from rocke import ArgumentError
+from rocke import ArgumentError, expr
 from rocke.dsl import Tensor, Tile, arange, current_target, f32, full, grid, i32, stack, u32, where
-from rocke import expr
 from rocke.family import ALIGNMENT, Binding, Config, Constant, DType, Signature, Size, choice
 from rocke.layout import Layout, steps
 from rocke.rows import FLOATS
@@ -45,7 +44,7 @@ class HeadTiling(Config):
 
 
 def heads_per_thread(heads: Any, head_size: Any, rotary_dim: Any) -> Constant:
-    """Declares how many of a token's heads share one load of its angles, in a thread's registers."""
+    """Declares how many of a token's heads a thread takes, with one load of their angles."""
     fits = (head_size <= 512) & (rotary_dim * 2 > head_size)
     usual = expr.where(fits & (heads >= 4), 2, 1)
     return Constant(usual, values=(1, 2, 4), help="The heads that share their angles")

@@ -11,7 +11,14 @@ from rocke.dsl import Tensor, Tile, f32, rsqrt
 from rocke.expr import Condition, field, where
 from rocke.family import Binding, DType, Flag, Float, In, InOut, Int, family
 from rocke.rows import FLOATS
-from rocke_family_elementwise._heads import MOST_HEADS, Head, HeadTiling, bind_heads, heads_per_thread, tiles_of
+from rocke_family_elementwise._heads import (
+    MOST_HEADS,
+    Head,
+    HeadTiling,
+    bind_heads,
+    heads_per_thread,
+    tiles_of,
+)
 from rocke_family_elementwise._paged_cache import (
     PagedCache,
     bind_caches,
@@ -36,7 +43,9 @@ class QkNormRopeRequest(Rotation, PagedCache, arguments="qkv cos_sin_cache posit
     k_weight = In("head_size", dtype=weight_dtype, optional=True)
     _has_cache = field("inputs.key_cache") != ""
     group = heads_per_thread(num_heads_q, Rotation.head_size, Rotation.rotary_dim)
-    head_tiles = tiles_of(group, num_heads_q, PagedCache.num_heads_k, where(_has_cache, num_heads_v, 0))
+    head_tiles = tiles_of(
+        group, num_heads_q, PagedCache.num_heads_k, where(_has_cache, num_heads_v, 0)
+    )
     has_all_of_a_cache = Condition(
         (PagedCache.value_cache.is_given == _has_cache)
         & (PagedCache.slot_mapping.is_given == _has_cache),

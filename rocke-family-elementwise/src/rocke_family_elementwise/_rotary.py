@@ -11,7 +11,16 @@ from rocke.dsl import Tensor, Tile
 from rocke.expr import Condition
 from rocke.family import Binding, Constant, DType, Flag, In, InOut, Size, family
 from rocke.rows import FLOATS
-from rocke_family_elementwise._heads import INDICES, MOST_HEADS, Head, Heads, HeadTiling, bind_heads, heads_per_thread, tiles_of
+from rocke_family_elementwise._heads import (
+    INDICES,
+    MOST_HEADS,
+    Head,
+    Heads,
+    HeadTiling,
+    bind_heads,
+    heads_per_thread,
+    tiles_of,
+)
 
 
 class Rotation(Heads):
