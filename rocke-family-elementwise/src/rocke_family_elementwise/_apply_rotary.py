@@ -119,7 +119,7 @@ def kernel(
 @apply_rotary.candidate
 def by_heads(problem: type[ApplyRotaryRequest], target: Any) -> HeadTiling:
     """Takes tiles of whole heads."""
-    return HeadTiling.usual(target)
+    return HeadTiling.usual(problem.head_size)
 
 
 @apply_rotary.reference(

@@ -54,7 +54,7 @@ def kernel(
 @cache_write.candidate
 def by_heads(problem: type[CacheWriteRequest], target: Any) -> HeadTiling:
     """Takes tiles of whole heads."""
-    return HeadTiling.usual(target)
+    return HeadTiling.usual(problem.head_size)
 
 
 @cache_write.reference(

@@ -2,7 +2,7 @@
 
 A tile's rows are neighbouring heads, which run on from one token to the next. So `rows` tokens make
 as many tiles as a token has heads, and each tile is full, whether there is one head or 71. One grid
-serves several tensors: its second axis counts the heads of them all.
+serves several tensors: its second axis counts the tiles of them all.
 """
 
 from __future__ import annotations
@@ -34,20 +34,20 @@ class Heads(Signature):
 class HeadTiling(Config):
     """`vectors` is how many accesses of 16 bytes a thread makes to each tensor, at least."""
 
-    waves = choice(4, 1, 2, 8)
+    waves = choice(2, 1, 4, 8)
     vectors = choice(2, 1, 4, 8)
 
     @classmethod
-    def usual(cls, target: Any, vectors: Any = 2) -> Self:
+    def usual(cls, head_size: Any) -> Self:
         """For a candidate. It reads no count of tokens, so one kernel serves prefill and decode."""
-        return cls(waves=128 // target.wave_size, vectors=vectors)
+        return cls(waves=expr.where(head_size > 1024, 8, 2))
 
 
 def heads_per_thread(heads: Any, head_size: Any, rotary_dim: Any) -> Constant:
     """Declares how many of a token's heads a thread takes, with one load of their angles."""
     fits = (head_size <= 512) & (rotary_dim * 2 > head_size)
-    usual = expr.where(fits & (heads >= 4), 2, 1)
-    return Constant(usual, values=(1, 2, 4), help="The heads that share their angles")
+    usual = expr.where(fits & (heads > 1), 2, 1)
+    return Constant(usual, values=(1, 2), option=False, help="The heads that share their angles")
 
 
 def tiles_of(group: Any, *heads: Any) -> Any:

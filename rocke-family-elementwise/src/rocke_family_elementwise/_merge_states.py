@@ -75,7 +75,7 @@ def kernel(
 @merge_states.candidate
 def by_heads(problem: type[MergeStatesRequest], target: Any) -> HeadTiling:
     """Takes tiles of whole heads."""
-    return HeadTiling.usual(target)
+    return HeadTiling.usual(problem.head_size)
 
 
 @merge_states.reference(

@@ -124,7 +124,7 @@ def kernel(
 @qk_norm_rope.candidate
 def by_heads(problem: type[QkNormRopeRequest], target: Any) -> HeadTiling:
     """Takes tiles of whole heads."""
-    return HeadTiling.usual(target)
+    return HeadTiling.usual(problem.head_size)
 
 
 @qk_norm_rope.reference(

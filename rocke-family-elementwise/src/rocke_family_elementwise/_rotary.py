@@ -93,7 +93,7 @@ def kernel(
 @rotary.candidate
 def by_heads(problem: type[RotaryRequest], target: Any) -> HeadTiling:
     """Takes tiles of whole heads."""
-    return HeadTiling.usual(target)
+    return HeadTiling.usual(problem.head_size)
 
 
 def rotated_reference(x: Any, positions: Any, table: Any, is_neox: bool, offset: int = 0) -> Any:
