@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 import rocke_family_elementwise as ops
-from memory_bound import Arrays, Case, Work
+from memory_bound import Arrays, Work
 
 CONTEXT, BLOCK_SIZE = 8192, 16
 
 
-def by_heads(case: Callable[[Arrays, int, int, int], Work | None]) -> Case:
+def by_heads(case: Callable[..., Work]) -> Callable[..., Work | None]:
     """It gets a count of heads and their size: the most usual one that divides the width."""
 
     @functools.wraps(case)
-    def by_width(new: Arrays, rows: int, width: int) -> Work | None:
+    def by_width(new: Arrays, rows: int, width: int, **options: Any) -> Work | None:
         size = next((size for size in (128, 64, 96, 80, 256, 32) if width % size == 0), None)
-        return case(new, rows, width // size, size) if size else None
+        return case(new, rows, width // size, size, **options) if size else None
 
     return by_width
 
@@ -62,7 +62,7 @@ def rotary(new: Arrays, rows: int, heads: int, size: int, is_neox: bool = True) 
 
 
 def rotary_interleaved(new: Arrays, rows: int, width: int) -> Work | None:
-    return by_heads(functools.partial(vars(rotary)["__wrapped__"], is_neox=False))(new, rows, width)
+    return rotary(new, rows, width, is_neox=False)
 
 
 @by_heads
@@ -83,7 +83,6 @@ def apply_rotary(new: Arrays, rows: int, heads: int, size: int) -> Work:
 
 @by_heads
 def cache_write(new: Arrays, rows: int, heads: int, size: int, dtype: str = "bf16") -> Work:
-    rows = -(-rows // (2 * BLOCK_SIZE)) * BLOCK_SIZE if rows >= 2 * BLOCK_SIZE else rows
     kv, scale = new.normal(rows, 2, heads, size), new.of(np.float32([0.5]))
     *caches, slots = _caches(new, rows, heads, size, dtype)
     kind = "auto" if dtype == "bf16" else dtype
@@ -98,9 +97,7 @@ def cache_write(new: Arrays, rows: int, heads: int, size: int, dtype: str = "bf1
 
 
 def cache_write_fp8(new: Arrays, rows: int, width: int) -> Work | None:
-    return by_heads(functools.partial(vars(cache_write)["__wrapped__"], dtype="fp8"))(
-        new, rows, width
-    )
+    return cache_write(new, rows, width, dtype="fp8")
 
 
 @by_heads

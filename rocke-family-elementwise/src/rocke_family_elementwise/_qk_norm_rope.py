@@ -25,7 +25,7 @@ from rocke_family_elementwise._paged_cache import (
     cache_reference,
     store_in_cache,
 )
-from rocke_family_elementwise._rotary import Rotation, rotated_reference
+from rocke_family_elementwise._rotation import Rotation, rotated_reference
 
 
 class QkNormRopeRequest(Rotation, PagedCache, arguments="qkv cos_sin_cache position_ids"):
