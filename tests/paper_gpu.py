@@ -76,7 +76,7 @@ class Tensor:
     def storage_offset(self):
         return 0
 
-    def new_empty(self, _):
+    def new_empty(self, _, dtype):
         return SimpleNamespace(
             set_=lambda *form: Tensor(self.address, form[2], self.dtype, form[3])
         )

@@ -9,7 +9,8 @@ from click.testing import CliRunner
 
 import rocke
 from rocke._cli.main import main
-from rocke.dsl import grid, i8, rint, where, whole
+from rocke.dsl import grid, i8, rint, size, where, whole
+from rocke.expr import Condition
 from rocke.family import Config, DType, Flag, Float, In, Out, Signature, Size, choice, family, hooks
 from rocke.testing import cases, run_case, use_plugins
 
@@ -221,3 +222,35 @@ def test_a_ragged_tensor_keeps_its_vectors_but_in_the_last_tile():
         assert (y == expected).all()
         with pytest.raises(rocke.RockeError, match="rows do not start at multiples of 4"):
             rocke.dispatch(Centred(m=6, n=1027, arch="gfx950"), spec={"x_aligned": 4})
+
+
+class Mirror(Signature):
+    x = In("n", dtype="fp32")
+    last = x.size("n") - 1
+    y = Out("n", dtype="fp32")
+
+
+class Limited(Config):
+    longest = choice(8, 4)
+
+    def conditions(self):
+        yield Condition(Mirror.n <= self.longest, f"n is {{n}}, not up to {self.longest}")
+
+
+def test_a_kernel_reads_a_fact_as_a_size_and_a_config_has_conditions():
+    mirror = family("mirror", Mirror, Limited)
+
+    @mirror.kernel
+    def kernel(x, y):
+        n = grid(n=64)
+        y[n] = x[size("last") - n]
+
+    mirror.candidate(lambda problem, target: Limited())
+    mirror.reference(sizes={"n": (5,)})(lambda x: x[::-1])
+    families, candidates = hooks(mirror)
+    plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
+    with use_plugins({"mirror": plugin}):
+        x = np.arange(5, dtype=np.float32)
+        assert mirror(x, arch="gfx950").tolist() == [4, 3, 2, 1, 0]
+        with pytest.raises(rocke.RockeError, match="n is 5, not up to 4"):
+            mirror(x, spec={"longest": 4}, arch="gfx950")

@@ -63,7 +63,7 @@ class Tensor:
     def storage_offset(self):
         return 0
 
-    def new_empty(self, _):
+    def new_empty(self, _, dtype):
         def view(_, __, shape, strides):
             strides = [stride * self.array.itemsize for stride in strides]
             return Tensor(np.lib.stride_tricks.as_strided(self.array, shape, strides))

@@ -57,6 +57,10 @@ def read_argument(name: str, value: Any, kind: str, like: Tensor, may_be_number:
         return value
     if kind == "ScalarType":
         return torch_dtype(value)
+    if kind == "SymInt[]":
+        if not isinstance(value, list | tuple | range):
+            raise rocke.ArgumentError(f"{name} is {value!r:.40}; pass a sequence of integers")
+        return tuple(integer(name, each) for each in value)
     readers = {"SymInt": integer, "float": scalar, "bool": flag}
     return readers[kind](name, value) if kind in readers else value
 

@@ -123,7 +123,9 @@ class _Storage:
 
     def allocate(self, shape: tuple[int, ...], dtype: str, transposed: bool) -> Placeholder:
         turned = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
-        made = self.source.new_empty([*map(_symbol, turned)], dtype=torch_dtype(dtype))
+        is_own = f"torch.{dtype}" == str(self.source.dtype)  # rocKE may have no name for it.
+        kind = None if is_own else torch_dtype(dtype)
+        made = self.source.new_empty([*map(_symbol, turned)], dtype=kind)
         return _Storage(made.mT if transposed else made, self.sizes).placeholder()
 
     def native(self, tensor: Any) -> Any:

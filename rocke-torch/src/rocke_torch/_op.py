@@ -48,8 +48,10 @@ def is_unwatched() -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values. The dispatcher works out lazy negations and zeros."""
-    return type(tensor) in _PLAIN_TYPES and not (tensor.is_neg() or tensor._is_zerotensor())
+    """Whether its memory holds its values. The dispatcher works out what torch has put off."""
+    return type(tensor) in _PLAIN_TYPES and not (
+        tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    )
 
 
 class Gradient(NamedTuple):

@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -107,6 +107,15 @@ def _name(dtype: object) -> str:
         return str(dtype).removeprefix("torch.")
 
 
+def _own_or(find: Callable[[str], Any], dtype: str, like: Any) -> Any:
+    """The library's type of that name. That of the array `like` need not be one that rocKE has."""
+    return like.dtype if dtype == _name(getattr(like, "dtype", None)) else find(dtype)
+
+
+def _torch_dtype(dtype: str) -> Any:
+    return getattr(sys.modules["torch"], library_name(dtype))
+
+
 def _allocate(empty: Any, shape: tuple[int, ...], transposed: bool, **options: object) -> Any:
     if not transposed:
         return empty(shape, **options)
@@ -119,7 +128,8 @@ class _Host:
     device = None
 
     def allocate(self, shape: tuple[int, ...], dtype: str, transposed: bool) -> Tensor:
-        return _from_numpy("", _allocate(np.empty, shape, transposed, dtype=numpy_dtype(dtype)))
+        kind = _own_or(numpy_dtype, dtype, self.source)
+        return _from_numpy("", _allocate(np.empty, shape, transposed, dtype=kind))
 
     def native(self, tensor: Tensor) -> Any:
         low, high = tensor.bounds
@@ -153,16 +163,17 @@ class Torch:
 
     def allocate(self, shape: tuple[int, ...], dtype: str, transposed: bool) -> Tensor:
         torch = sys.modules["torch"]
-        options = {"dtype": getattr(torch, library_name(dtype)), "device": self.source.device}
+        options = {"dtype": _own_or(_torch_dtype, dtype, self.source), "device": self.source.device}
         return _from_torch("", _allocate(torch.empty, shape, transposed, **options))
 
     def native(self, tensor: Tensor) -> Any:
         strides = [stride // tensor.itemsize for stride in tensor.strides]
-        plain = self.source.new_empty(0)  # free of autograd's and inference mode's rules
-        if tensor.itemsize == 1:  # A family may take bytes for 8-bit floats.
-            plain = plain.view(sys.modules["torch"].uint8)
-        storage, start = self.source.untyped_storage(), self.source.storage_offset()
-        return plain.set_(storage, start, tensor.shape, strides)
+        # A family may have retyped it, and torch cannot copy every 8-bit float.
+        source, dtype = self.source, "uint8" if tensor.itemsize == 1 else tensor.dtype
+        kind = _own_or(_torch_dtype, dtype, source)
+        plain = source.new_empty(0, dtype=kind)  # free of autograd's and inference mode's rules
+        start = source.storage_offset() * source.element_size() // tensor.itemsize
+        return plain.set_(source.untyped_storage(), start, tensor.shape, strides)
 
 
 def note_writes(tensors: Iterable[Tensor]) -> None:
@@ -178,6 +189,8 @@ def _from_torch(name: str, tensor: Any) -> Tensor:
         )
     if tensor.layout != sys.modules["torch"].strided or tensor.is_neg():
         raise ArgumentError(f"{name} is sparse or lazily negated; pass a plain, strided tensor")
+    if "complex" in str(tensor.dtype) and tensor.is_conj():
+        raise ArgumentError(f"{name} is lazily conjugated; pass {name}.resolve_conj()")
     if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
         raise ArgumentError(f"{name} has no memory of its own: it is fake, freed or a wrapper")
     return Tensor(
@@ -205,7 +218,9 @@ class _Foreign:
         if not (empty := getattr(library, "empty", None)):
             raise ArgumentError(f"rocKE cannot allocate a {self._kind}; pass out= and workspace=")
         with self.device.activate():
-            array = _allocate(empty, shape, transposed, dtype=numpy_dtype(dtype))
+            array = _allocate(
+                empty, shape, transposed, dtype=_own_or(numpy_dtype, dtype, self.source)
+            )
         tensor = _from_foreign("the result", array, self._stream)
         if tensor.storage.device is not self.device:
             raise ArgumentError(f"a new {self._kind} is on another GPU; pass out= and workspace=")

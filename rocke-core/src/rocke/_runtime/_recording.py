@@ -117,6 +117,8 @@ def record(execution: Execution, *, keeps_distances: bool = True) -> Recording |
     storages = list(dict.fromkeys(tensor.storage for tensor in every))
     if call.before or call.after or not all(isinstance(each, Torch) for each in storages):
         return None
+    if any("complex" in tensor.dtype for tensor in given):  # A replay would miss a lazy conjugate.
+        return None
 
     numbers = {name: storages.index(tensor.storage) for name, tensor in tensors.items()}
     spans = {name: t.bounds[1] - t.address for name, t in tensors.items() if t.size}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 from rocke._errors import PluginError
 from rocke._registry import registry
@@ -95,6 +95,10 @@ class FamilyBuilder:
             raise PluginError(f"the family {self.name} needs a kernel")
         return Specs(self.name, self.signature, self.config, self._functions)
 
+    @overload
+    def candidate(self, function: F, *, rank: Term = 10) -> F: ...
+    @overload
+    def candidate(self, *, rank: Term) -> Callable[[F], F]: ...
     def candidate(self, function: Any = None, *, rank: Term = 10) -> Any:
         """Adds a candidate: a function from the signature and the target to a config.
 

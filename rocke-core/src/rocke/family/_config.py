@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self, overload
 
 from rocke._errors import PluginError, choices
-from rocke.expr import Expr, Term, where
+from rocke.expr import Condition, Expr, Term, where
 
 
 class Choice:
@@ -54,6 +54,10 @@ class Config:
             ):
                 raise PluginError(f"{name} is {value!r}; {choices(value, known[name].values)}")
         vars(self).update(fields)
+
+    def conditions(self) -> Iterable[Condition]:
+        """A hook: what a problem must satisfy, where the kernels rely on more than they show."""
+        return ()
 
     @classmethod
     def choices(cls) -> dict[str, Choice]:

@@ -212,7 +212,8 @@ class Specs(Mapping[str, Term]):
         exact = (
             Condition(field(x) == fields[x], f"{x} is {{{x}}}, not the spec's") for x in self._exact
         )
-        return attrs.evolve(program, conditions=(*exact, *program.conditions))
+        own = self._config(**{name: fields[name] for name in self._choices}).conditions()
+        return attrs.evolve(program, conditions=(*exact, *own, *program.conditions))
 
     def _kernel_name(self, fields: Mapping[str, Any]) -> str:
         """Its words and choices are for people to read, and the digest tells all specs apart."""

@@ -11,6 +11,7 @@ from rocke.tile._drawing import draw
 from rocke.tile._gathered import GatheredView
 from rocke.tile._global import coalesced, load_tile, store_tile, tile_loader
 from rocke.tile._keys import argmax, argmin
+from rocke.tile._lookup import look_up
 from rocke.tile._mma import Mma, Product
 from rocke.tile._pacing import Deferred
 from rocke.tile._paged import PagedView
@@ -39,7 +40,7 @@ __all__ = [
     "StreamKScheduler", "StreamKTile", "Streams", "TensorView", "Tile", "TileScheduler", "WorkTile",
     "argmax", "argmin", "arrive", "atomic_tile", "coalesced", "convert_layout", "copy_atom",
     "debug_assert", "debug_print", "dense", "draw", "each_index", "is_first_copy", "load_tile",
-    "padded", "panel_box", "panels", "partial_bytes", "pipeline", "raster", "reduce",
+    "look_up", "padded", "panel_box", "panels", "partial_bytes", "pipeline", "raster", "reduce",
     "reduce_across_cluster", "reduce_across_waves", "reduce_across_workgroups", "reduce_in_threads",
     "relayout", "scan", "shared_memory", "sort", "store_coalesced", "store_tile", "swizzled",
     "tile_loader", "top_k", "wait", "watch",
