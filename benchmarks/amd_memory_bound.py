@@ -52,6 +52,14 @@ class Arrays:
         return self.made[-1]
 
 
+class _Blanks(Arrays):
+    """Its arrays are only for their sizes."""
+
+    def normal(self, *shape: int, dtype: str = "bf16") -> np.ndarray:
+        self.made.append(np.zeros(shape, numpy_dtype(dtype)))
+        return self.made[-1]
+
+
 class Count(NamedTuple):
     """One call's reads, as shares of the bytes that it must read, and what else is wrong."""
 
@@ -91,7 +99,7 @@ def count(case: memory_bound.Case, arch: str, rows: int, width: int) -> Count | 
     """None for a width that the case cannot have."""
     if not (work := case(new := Arrays(), rows, width)):
         return None
-    case(taller := Arrays(), 2 * rows, width)
+    case(taller := _Blanks(), 2 * rows + 128, width)  # A case may round its rows up.
     growing = [x for x, y in zip(new.made, taller.made, strict=True) if x.size != y.size]
     with _launches() as (kernels, moved):
         work.call(arch=arch)
@@ -106,6 +114,7 @@ def count(case: memory_bound.Case, arch: str, rows: int, width: int) -> Count | 
             narrowest = min(narrowest, mean := own.bytes_read / own.reads)
             if mean < math.gcd(16, width * array.itemsize):
                 misses.append(f"it reads {array.dtype} in accesses of {mean:.3g} bytes")
+    rows = max(rows, *(array.size // width for array in growing))
     times, fits = (read["input"] + read["own"]) / work.read, work.read <= rows * ROW_BYTES
     if fits and times > 1:
         misses.append(f"it reads {times:.3f} times what it must")

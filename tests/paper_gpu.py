@@ -17,6 +17,7 @@ from rocke.ir import f32, global_ptr, i64, tensor_map_ptr
 from rocke.plugin import TensorMap
 
 ITEMSIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8, "int8": 1}
+ITEMSIZES |= {"int16": 2, "uint8": 1}
 
 
 class DType(str):

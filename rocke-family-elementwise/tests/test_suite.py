@@ -33,3 +33,11 @@ class TestGatedActivation(FamilySuite):
 
 class TestGatedActivationBackward(FamilySuite):
     family = "gated_activation_backward"
+
+
+class TestEmbedding(FamilySuite):
+    family = "embedding"
+
+
+class TestPermute(FamilySuite):
+    family = "permute"

@@ -12,6 +12,7 @@ from rocke_family_elementwise._functions.gated import (
     silu_and_mul_with_clamp,
     swigluoai_and_mul,
 )
+from rocke_family_elementwise._functions.moving import embedding, permute, transpose
 from rocke_family_elementwise._functions.pointwise import (
     abs,
     add,
@@ -70,6 +71,7 @@ __all__ = [
     "clamp",
     "cos",
     "div",
+    "embedding",
     "erf",
     "exp",
     "exp2",
@@ -92,6 +94,7 @@ __all__ = [
     "mul",
     "mul_and_silu",
     "neg",
+    "permute",
     "pointwise",
     "pow",
     "reciprocal",
@@ -112,6 +115,7 @@ __all__ = [
     "sub",
     "swigluoai_and_mul",
     "tanh",
+    "transpose",
     "trunc",
     "where",
 ]

@@ -30,6 +30,7 @@ from rocke_torch._gated import (
 )
 from rocke_torch._gemm import grouped_matmul, linear, matmul, scaled_matmul
 from rocke_torch._losses import cross_entropy, cross_entropy_backward
+from rocke_torch._moving import embedding, permute, transpose
 from rocke_torch._norms import (
     fused_add_rms_norm,
     fused_norm,
@@ -129,6 +130,7 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_backward",
     "div",
+    "embedding",
     "erf",
     "exp",
     "exp2",
@@ -175,6 +177,7 @@ __all__ = [
     "per_block_cast_to_fp8",
     "per_token_group_quant_fp8",
     "per_token_group_quant_int8",
+    "permute",
     "pointwise",
     "pow",
     "prod",
@@ -209,6 +212,7 @@ __all__ = [
     "tanh",
     "top_k_top_p_sampling_from_logits",
     "top_k_top_p_sampling_from_probs",
+    "transpose",
     "trunc",
     "unified_attention",
     "where",

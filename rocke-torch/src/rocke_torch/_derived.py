@@ -58,7 +58,7 @@ def derived(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return namesake(function, op_of(function, **options))
 
 
-def with_destination(function: Callable[..., Any], out: str) -> Callable[..., Any]:
+def with_destination(function: Callable[..., Any], out: str, **options: Any) -> Callable[..., Any]:
     """The namesake of one whose first result is its argument `out`, if that is not None.
 
     That takes a second op, `<its name>_out`, which returns only the other results.
@@ -70,7 +70,7 @@ def with_destination(function: Callable[..., Any], out: str) -> Callable[..., An
         return results[1] if others == 1 else results[1:] if others else None
 
     results = "Tensor" if others == 1 else f"({', '.join(['Tensor'] * others)})"
-    allocating = op_of(function, without=[out])
+    allocating = op_of(function, without=[out], **options)
     writing = op_of(function, writes=[out], results=results, call=write, suffix="_out")
 
     def body(**named: Any) -> Any:

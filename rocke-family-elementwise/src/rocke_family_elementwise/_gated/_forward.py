@@ -50,7 +50,7 @@ def in_tiles(problem: type[GatedRequest], target: Any) -> RowTiling:
 _NEEDS_THE_ROW = GatedRequest.scales.is_given & (GatedRequest.group_size == 0)
 
 
-@gated.candidate(rank=where(_NEEDS_THE_ROW, 5, 20))  # type: ignore[untyped-decorator]
+@gated.candidate(rank=where(_NEEDS_THE_ROW, 5, 20))
 def by_length(problem: type[GatedRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if it fits, to find its scale."""
     return RowTiling.holding(problem.col, problem.x.itemsize, target, group=problem.group_size)

@@ -1,0 +1,1 @@
+"""Operators that only move elements, of any type: embedding and permutation."""
