@@ -20,6 +20,9 @@ BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
 E4M3, E4M3_FNUZ = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
 E5M2, E5M2_FNUZ = ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz
 
+# For what is alike on every target: one with waves of 64, one with waves of 32, and the GPU.
+on_three = pytest.mark.parametrize("arch", ["gfx950", "gfx1201", "sm90"])
+
 
 @pytest.fixture
 def random():
@@ -67,6 +70,7 @@ def some(*cases):
         (9, 6, 1, True, True, F32, F16),
     ),
 )
+@on_three
 def test_queries_and_keys_are_rotated_in_their_qkv_tensor(
     arch, random, size, rotary_dim, offset, is_neox, inverse, dtype, table_dtype
 ):
@@ -81,6 +85,7 @@ def test_queries_and_keys_are_rotated_in_their_qkv_tensor(
         assert_same_bits(qkv[..., -k_heads:, :], before[..., -k_heads:, :])
 
 
+@on_three
 def test_a_position_outside_the_table_gives_zeros_and_there_may_be_no_key(arch, random):
     q, table = normal(random, 4, 2, 8)[::-1, :, ::-1], normal(random, 3, 2)
     before, positions = q.copy(), np.int64([-1, 3, 2**32 + 1, 2])
@@ -99,6 +104,7 @@ def rotate_half(x, is_neox):
     ("size", "rotary_dim", "is_neox", "table_dtype"),
     some((96, 96, True, BF16), (80, 20, False, F32)),
 )
+@on_three
 def test_the_form_of_transformers_and_its_gradient(
     arch, random, size, rotary_dim, is_neox, table_dtype
 ):
@@ -133,6 +139,7 @@ def written(cache, x, slots):
     return cache
 
 
+@on_three
 def test_keys_and_values_go_to_their_slots_and_nowhere_else(arch, random):
     for heads, block_size, is_hnd in (3, 16, False), (2, 5, True), (40, 7, False):
         key, value = normal(random, 45, 3, heads, 80).swapaxes(0, 1)[1:]
@@ -164,6 +171,7 @@ def test_an_8_bit_cache_gets_every_number_over_its_scale_clamped(arch, kind, for
             np.testing.assert_array_equal(cache.view(dtype).astype(F32).reshape(x.shape), right)
 
 
+@on_three
 def test_tensors_may_reach_past_4_gib(arch, random):
     if arch == "sm90":
         pytest.skip("a host array would be copied whole; rocke-torch tests this on a GPU")
@@ -211,6 +219,7 @@ def test_the_fused_kernel_norms_rotates_and_caches(
             assert_same_bits(cache, written(caches[1, 0], codes, slots))
 
 
+@on_three
 def test_a_tokens_bits_depend_on_neither_its_batch_nor_its_strides(arch, random):
     qkv, table, weight = (normal(random, *x, dtype=F32) for x in ((40, 5, 64), (40, 64), (64,)))
     alone = np.zeros((64, 5, 2), F32).T[1:]
@@ -221,6 +230,7 @@ def test_a_tokens_bits_depend_on_neither_its_batch_nor_its_strides(arch, random)
 
 
 @pytest.mark.parametrize(("size", "dtype"), some((128, BF16), (9, F32)))
+@on_three
 def test_merged_states_are_those_of_attention_over_all_keys(arch, random, size, dtype):
     for tokens, heads in (37, 3), (5, 40):
         sides = normal(random, 2, tokens, heads, size, dtype=dtype)
