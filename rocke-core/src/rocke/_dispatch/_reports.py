@@ -12,11 +12,15 @@ from rocke._registry import registry
 from rocke.plugin import Candidate, Family, Request
 
 
-def plugin_problems() -> list[str]:
-    """The registry's problems, wrong names in rules, and the rules that fail for an example."""
+def plugin_problems(only: str | None = None) -> list[str]:
+    """The registry's problems, wrong names in rules, and the rules that fail for an example.
+
+    Args:
+        only: The one family whose rules are tried, which takes a trace for each target.
+    """
     plugins = registry()
     problems = [*plugins.problems, *homeless_entries(plugins)]
-    for family in plugins.all("families"):
+    for family in (each for each in plugins.all("families") if only in (None, each.name)):
         rules, example = checked_rules(plugins, family.name), family.conformance.example
         try:
             family_of(example)

@@ -43,9 +43,9 @@ def _running(target: Target, *, copy: bool = False) -> contextlib.AbstractContex
     return rocke.emulate(check=True, copy=copy)
 
 
-def _problems_of(distribution: str) -> list[str]:
+def _problems_of(distribution: str, family: str | None = None) -> list[str]:
     is_own = re.compile(rf"(^| and ){re.escape(distribution)}[ ']").search
-    return list(filter(is_own, plugin_problems()))
+    return list(filter(is_own, plugin_problems(family)))
 
 
 def _serves(request: Request) -> bool:
@@ -71,7 +71,7 @@ class FamilySuite:
 
     def test_its_plugin_loads_and_its_example_is_served_where_it_has_cases(self) -> None:
         example = registry().get("families", self.family, "family").conformance.example
-        assert not _problems_of(registry().owner("families", self.family))
+        assert not _problems_of(registry().owner("families", self.family), self.family)
         served = [arch for arch in rocke.targets() if _serves(attrs.evolve(example, arch=arch))]
         assert served, "it serves its example on no installed arch"
         tested = [arch for arch in rocke.targets() if cases(self.family, arch)]
