@@ -6,7 +6,6 @@ from ml_dtypes import bfloat16
 
 import rocke
 import rocke_family_norm as norm
-from rocke_family_norm._reduce import ReduceRequest
 
 
 def normal(*shape, dtype=np.float32):
@@ -34,7 +33,7 @@ def test_extremes_take_the_first_tie_and_any_nan(arch):
     x = normal(6, 9000, dtype=np.float16).clip(-2, 2)
     x[1, [8500, 8700]], x[1, 5], x[2], x[3], x[3, 0] = np.nan, np.inf, -np.inf, 0.0, -0.0
     x[4], x[5, -1] = np.nan, 3
-    values, indices = norm.max(x, 1, arch=arch)
+    values, indices = norm.max(x.T.copy(), 0, arch=arch)
     np.testing.assert_array_equal(values, x.max(1), strict=True)
     np.testing.assert_array_equal(indices, x.argmax(1), strict=True)
 
@@ -79,8 +78,8 @@ def test_random_views_agree_with_numpy(arch, seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx942", "sm90"])
 def test_three_kernels_serve_the_longest_columns(arch):
-    x = normal(2**19 + 77, 17)
-    plan = rocke.dispatch(ReduceRequest(rows=1, col=2**33, inputs="values", arch=arch))
+    x = normal(2**20 + 77, 17)
+    plan = rocke.dispatch(norm.ReduceRequest(rows=1, col=2**33, inputs="values", arch=arch))
     assert len(plan.compile().kernels) == 3
     assert (norm.argmin(x, 0, arch=arch) == x.argmin(0)).all()
 
@@ -92,6 +91,13 @@ def test_integers_are_summed_in_64_bits_and_dtype_converts_first():
     )
     halves = np.full((2, 4), 1.5, np.float32)
     assert norm.sum(halves, 1, dtype=np.int32, arch="gfx950").tolist() == [4, 4]
+
+
+@pytest.mark.slow
+def test_an_extreme_needs_no_particular_shape_or_order_of_axes():
+    x = normal(3, 2)
+    assert (norm.argmin(x, 1, arch="gfx950") == x.argmin(1)).all()
+    assert norm.min(x.T, arch="gfx950") == x.min()
 
 
 def test_empty_axes_are_as_in_torch():

@@ -1,5 +1,7 @@
 """What works along a row: norms, softmax, reductions, cross-entropy, quantising and sampling."""
 
+from rocke_family_norm._cross_entropy import CrossEntropyRequest
+from rocke_family_norm._cross_entropy_backward import CrossEntropyBackwardRequest
 from rocke_family_norm._functions.losses import cross_entropy, cross_entropy_backward
 from rocke_family_norm._functions.norms import (
     fused_add_rms_norm,
@@ -38,15 +40,27 @@ from rocke_family_norm._functions.sampling import (
 from rocke_family_norm._functions.softmax import log_softmax, softmax, softmax_backward
 from rocke_family_norm._norm import NormRequest
 from rocke_family_norm._norm_backward import NormBackwardRequest
+from rocke_family_norm._quantise._blocks import QuantiseBlocksRequest
+from rocke_family_norm._quantise._mx import QuantiseMxRequest
+from rocke_family_norm._quantise._rows import QuantiseRequest
+from rocke_family_norm._quantise._tensor import QuantiseTensorRequest
+from rocke_family_norm._reduce import ReduceRequest
 from rocke_family_norm._sampling._draw import SampleRequest
 from rocke_family_norm._sampling._mask import MaskRequest
 from rocke_family_norm._softmax import SoftmaxRequest
 from rocke_family_norm._softmax_backward import SoftmaxBackwardRequest
 
 __all__ = [
+    "CrossEntropyBackwardRequest",
+    "CrossEntropyRequest",
     "MaskRequest",
     "NormBackwardRequest",
     "NormRequest",
+    "QuantiseBlocksRequest",
+    "QuantiseMxRequest",
+    "QuantiseRequest",
+    "QuantiseTensorRequest",
+    "ReduceRequest",
     "SampleRequest",
     "SoftmaxBackwardRequest",
     "SoftmaxRequest",

@@ -8,8 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from rocke import ArgumentError
-from rocke.dsl import Tensor, Tile, f32, full, grid, isfinite, log, size, tiles, where, zeros
+from rocke import ArgumentError, expr
+from rocke.dsl import (
+    Tensor,
+    Tile,
+    arange,
+    f32,
+    full,
+    grid,
+    i32,
+    isnan,
+    log,
+    size,
+    tiles,
+    where,
+    zeros,
+)
 from rocke.expr import Condition, ceil_div
 from rocke.family import (
     Binding,
@@ -23,14 +37,15 @@ from rocke.family import (
     Scratch,
     Signature,
     Word,
+    choice,
     family,
 )
 from rocke.parts import OnlineSoftmax
 from rocke.plugin import Tensor as Array
 from rocke.rows import FLOATS, Rows, RowTiling, positive
 
-_BLOCK = 2048
-"""The rows whose losses one workgroup adds."""
+_BLOCK, _FEW = 2048, 8192
+"""The rows whose losses a workgroup adds; and so few that a single one adds them all."""
 
 
 class Classified(Signature):
@@ -79,14 +94,13 @@ class CrossEntropyRequest(Classified, arguments="input target weight"):
 
     return_statistics = Option(bool)
     out_dtype = DType(FLOATS, Classified.logits.dtype, option=True, help="Of the loss")
-    losses = Out("...", dtype=out_dtype, optional=True)
+    losses = Out("...", dtype=out_dtype, optional=True, whole=True)
     loss = Out("", dtype=out_dtype, optional=True)
     statistics = Out("... 2", dtype="fp32", optional=True, whole=True)
     total_weight = Out("", dtype="fp32", optional=True)
     blocks = ceil_div(Classified.logits.size("rows"), _BLOCK)
-    row_losses = Scratch("rows")
-    block_losses = Scratch("blocks", whole=True)
-    block_weights = Scratch("blocks", whole=True)
+    of_rows = Scratch("rows 2", whole=True)  # The losses, and the targets' weights
+    of_blocks = Scratch("blocks 2", whole=True)
     has_loss = Condition(
         ((Classified.reduction == "none") == losses.is_given) & (losses.is_given != loss.is_given),
         "a reduction of 'none' gives losses, and any other gives loss",
@@ -103,65 +117,86 @@ class CrossEntropyRequest(Classified, arguments="input target weight"):
             call.result("total_weight", (), "fp32")
 
 
-cross_entropy = family("cross_entropy", CrossEntropyRequest, RowTiling, is_pure=True)
+class Tiling(RowTiling):
+    """The last kernel `adds` the rows' losses, or else the sums of blocks of them."""
+
+    adds = choice("blocks", "rows")
+
+
+cross_entropy = family("cross_entropy", CrossEntropyRequest, Tiling, is_pure=True)
+
+
+def _below(highest: Tile, scores: Tile) -> Tile:
+    """How far they are below it. Hidden ones are infinitely far, even where all are hidden."""
+    gap: Tile = where(highest == -math.inf, 0, highest) - scores
+    return gap
 
 
 def _merged(a: tuple[Tile, ...], b: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """Of a maximum, its sum of exponentials, and the target's score.
+
+    With smoothing, then come the sums of the weights, and of the weighted gaps below the maximum.
+    """
     both = OnlineSoftmax(*a[:2]).merge(OnlineSoftmax(*b[:2]))
-    return both.row_max, both.row_sum, *map(operator.add, a[2:], b[2:])
+    sums = list(map(operator.add, a[2:], b[2:]))
+    for part in (a, b) if len(sums) > 1 else ():
+        sums[2] += where(part[0] == -math.inf, 0, both.row_max - part[0]) * part[3]
+    return both.row_max, both.row_sum, *sums
 
 
 @cross_entropy.kernel
 def each_row(
     logits: Tensor, labels: Tensor, weight: Tensor | None, losses: Tensor | None,
-    statistics: Tensor | None, row_losses: Tensor, ignore_index: Tile, label_smoothing: Tile,
-    smooths: bool, config: RowTiling,
+    statistics: Tensor | None, total_weight: Tensor | None, of_rows: Tensor, ignore_index: Tile,
+    label_smoothing: Tile, smooths: bool, config: Tiling,
 ) -> None:  # fmt: skip
     for row, col in (rows := Rows(config)):
-        scores, label = logits[row, col].to(f32), labels[row]
-        chosen, own = logits[row, label].to(f32), OnlineSoftmax[Tile]().update(scores, "col")[2]
-        parts = [own.row_max, own.row_sum]
-        if smooths:  # Scores are summed from the target's, so that a common offset loses no bits.
-            pivot = where(isfinite(chosen), chosen, 0)
+        scores, label = logits[row, col], labels[row]
+        *_, own = OnlineSoftmax[Tile]().update(every := scores.filled(-math.inf).to(f32), "col")
+        vector, place = divmod(label.to(i32) - col.start, config.vector)
+        chosen = every.split("col", i=config.vector).take("i", place).take("col", vector)
+        parts = [own.row_max, own.row_sum, chosen]
+        if smooths:
             weights = weight[col].to(f32) if weight else full(1.0, col)
-            parts += [((pivot - scores) * weights).sum("col"), weights.sum("col")]
-        row_max, row_sum, *sums = rows.reduce(tuple(parts), _merged)
-        mass = label_weight(label, weight, ignore_index)
+            parts += [weights.sum("col"), (_below(own.row_max, scores) * weights).sum("col")]
+        row_max, row_sum, chosen, *sums = rows.reduce(tuple(parts), _merged)
+        mass = own_weight = label_weight(label, weight, ignore_index)
         loss = mass * (row_max - chosen + log(row_sum))
         if smooths:
             each = label_smoothing / size("col")
-            spread = sums[0] + sums[1] * (row_max - pivot + log(row_sum))
+            spread = sums[1] + sums[0] * log(row_sum)
             loss = loss * (1 - label_smoothing) + spread * each
-            mass = mass * (1 - label_smoothing) + sums[1] * each
-        (losses or row_losses)[row] = where(label == ignore_index, 0, loss)
+            mass = mass * (1 - label_smoothing) + sums[0] * each
+        loss = where(label == ignore_index, 0, loss)
+        if losses:
+            losses[row] = loss
+        if total_weight or not losses:  # A wild target spoils the loss, but not others' gradients.
+            of_rows[row, 0], of_rows[row, 1] = loss, where(isnan(own_weight), 0, own_weight)
         if statistics:
             statistics[row, 0] = row_max
             statistics[row, 1] = where(label == ignore_index, 0, mass / row_sum)
 
 
 @cross_entropy.kernel
-def each_block(
-    labels: Tensor, weight: Tensor | None, loss: Tensor | None, total_weight: Tensor | None,
-    row_losses: Tensor, block_losses: Tensor, block_weights: Tensor, ignore_index: Tile,
-) -> None:  # fmt: skip
-    row = grid(rows=_BLOCK)
-    if loss:
-        block_losses[row.start // _BLOCK] = row_losses[row].sum()
-    if loss or total_weight:
-        weights = label_weight(labels[row], weight, ignore_index)
-        block_weights[row.start // _BLOCK] = where(weights == weights, weights, 0).sum()
+def each_block(of_rows: Tensor, of_blocks: Tensor, adds: str, **others: Any) -> None:
+    if adds == "blocks" and (others["loss"] or others["total_weight"]):
+        row, both = grid(rows=_BLOCK), arange(i=2)
+        of_blocks[row.start // _BLOCK, both] = of_rows[row, both].sum("rows")
 
 
 @cross_entropy.kernel
 def total(
-    loss: Tensor | None, total_weight: Tensor | None, block_losses: Tensor, block_weights: Tensor,
-    reduction: str,
+    loss: Tensor | None, total_weight: Tensor | None, of_rows: Tensor, of_blocks: Tensor,
+    reduction: str, adds: str,
 ) -> None:  # fmt: skip
     if loss or total_weight:
-        losses = weights = zeros()
-        for block in tiles(blocks=512):
-            losses += block_losses[block].sum() if loss else 0
-            weights += block_weights[block].sum()
+        terms, steps = (
+            (of_rows, tiles(rows=_FEW // 2)) if adds == "rows" else (of_blocks, tiles(blocks=512))
+        )
+        sums = zeros(i=2)
+        for part in steps:
+            sums += terms[part, arange(i=2)].sum(part)
+        losses, weights = sums.take("i", 0), sums.take("i", 1)
         if loss:
             loss[()] = losses / weights if reduction == "mean" else losses
         if total_weight:
@@ -169,9 +204,11 @@ def total(
 
 
 @cross_entropy.candidate
-def by_length(problem: type[CrossEntropyRequest], target: Any) -> RowTiling:
+def by_length(problem: type[CrossEntropyRequest], target: Any) -> Tiling:
     """Holds a row on the chip if it fits."""
-    return RowTiling.holding(problem.logits.size("col"), problem.logits.itemsize, target)
+    logits = problem.logits
+    adds = expr.where(logits.size("rows") <= _FEW, "rows", "blocks")
+    return Tiling(**vars(RowTiling.holding(logits.size("col"), logits.itemsize, target)), adds=adds)
 
 
 def distribution(

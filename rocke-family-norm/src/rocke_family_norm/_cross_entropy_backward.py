@@ -52,7 +52,7 @@ def kernel(
 @cross_entropy_backward.candidate
 def tiled(problem: type[CrossEntropyBackwardRequest], target: Any) -> RowTiling:
     """Each tile has a workgroup of its own."""
-    return RowTiling.tiling(problem.logits.size("col"), problem.logits.itemsize)
+    return RowTiling.tiling(problem.logits.size("col"), problem.logits.itemsize, elements=32)
 
 
 @cross_entropy_backward.reference(

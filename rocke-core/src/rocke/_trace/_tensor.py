@@ -305,7 +305,11 @@ class Elements(Advising):
             )
         edges = joint_edges([values, index])
         wide = with_edges(broadcast(convert(values, f32), index.shape), edges)
-        pairs = split(with_edges(filled(wide, [along], 0), ()), along, _INNER, 2)
+        cuts_a_pair = any(
+            x.scalar.multiple % 2 or len(x.tiles) > 1 for x in edges if along in x.axes
+        )
+        wide = filled(wide, [along], 0) if cuts_a_pair else wide
+        pairs = split(with_edges(wide, ()), along, _INNER, 2)
 
         def pack(low: Value, high: Value) -> Value:
             order = [at + half for at in range(low.length) for half in (0, low.length)]

@@ -305,6 +305,7 @@ class Scratch(Out):
         return functools.reduce(operator.mul, map(self.size, self.axes), self.itemsize)
 
     def steps(self) -> Iterator[Declaration]:
-        for axis in self.axes:
-            yield Fact(name_of(self.stride(axis)), self.dense_stride(axis))
+        for axis in self.axes:  # As in a call's arrays, an axis of one element has no stride.
+            stride = where(self.size(axis) > 1, self.dense_stride(axis), 0)
+            yield Fact(name_of(self.stride(axis)), stride)
         yield Fact(f"{self.name}_alignment", ALIGNMENT)

@@ -20,6 +20,8 @@ from rocke.lang._value import Value, compute, const
 ROUNDER = 1.5 * 2**23
 """Added to a small fp32, it rounds that to the nearest integer, which the sum's last bits hold."""
 
+_ROUNDER_BITS = 0x4B400000
+
 _RANGES = {"uint4": (0, 15), "int4": (-8, 7)}
 
 
@@ -101,17 +103,26 @@ def pack(values: Value, name: str) -> Value:
     if not isinstance(values.type, Vector) or values.length % 2:
         fail(f"a byte holds two numbers of {name}; pass a vector of even length, not {values.type}")
     numbers, words = values.to(f32), Vector(u32, values.length)
+    runs = [range(at, min(at + 8, values.length)) for at in range(0, values.length, 8)]
     if name == FLOAT4_PAIRS:
         # A size's code is the least of a line for each of fp4's steps. Each sum rounds just once.
         size = abs(numbers)
         lines = (fma(size, 2.0, ROUNDER), size + (ROUNDER + 2), fma(size, 0.5, ROUNDER + 4))
-        code = minimum(functools.reduce(minimum, lines), ROUNDER + 7)
-        codes = code.bitcast(words) | numbers.bitcast(words) >> 28 & 8
+        least = functools.reduce(minimum, (line.bitcast(words) for line in lines))
+        codes, bits = minimum(least, _ROUNDER_BITS + 7) - _ROUNDER_BITS, numbers.bitcast(words)
+        packed = [_float4_word([(codes[at], bits[at]) for at in run]) for run in runs]
     else:
-        least, most = _RANGES[name]
-        codes = (minimum(maximum(numbers, least), most) + ROUNDER).bitcast(words)
-    shifted = [(code & 15) << 4 * (at % 8) for at, code in enumerate(codes)]
-    starts = range(0, values.length, 8)
-    whole = vector([functools.reduce(operator.or_, shifted[at : at + 8]) for at in starts])
-    byte = i8 if name == FLOAT4_PAIRS else u8
+        lowest, most = _RANGES[name]
+        codes = (minimum(maximum(numbers, lowest), most) + ROUNDER).bitcast(words)
+        shifted = [(code & 15) << 4 * (at % 8) for at, code in enumerate(codes)]
+        packed = [functools.reduce(operator.or_, (shifted[at] for at in run)) for run in runs]
+    whole, byte = vector(packed), i8 if name == FLOAT4_PAIRS else u8
     return whole.bitcast(Vector(byte, 4 * whole.length)).pick(range(values.length // 2))
+
+
+def _float4_word(numbers: list[tuple[Value, Value]]) -> Value:
+    """From each one's code with no sign, and its bits in fp32. Each step is one instruction."""
+    sizes, signs = numbers[-1][0], numbers[-1][1] >> 28
+    for code, bits in numbers[-2::-1]:
+        sizes, signs = sizes * 16 + code, signs << 4 | bits >> 28
+    return sizes | signs & 0x88888888

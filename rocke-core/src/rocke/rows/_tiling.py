@@ -111,10 +111,10 @@ class RowTiling(Config):
         )
 
     @classmethod
-    def tiling(cls, length: Expr, itemsize: Term, *, group: Term = 0) -> Self:
+    def tiling(cls, length: Expr, itemsize: Term, *, group: Term = 0, elements: int = 16) -> Self:
         """Likewise, for a kernel that needs no total of a row."""
         part, vector = minimum(length, 4096), _vector(length, itemsize)
-        return cls(walk="tiled", **cls._shares(part, vector, itemsize, 16, 256, group))
+        return cls(walk="tiled", **cls._shares(part, vector, itemsize, elements, 256, group))
 
     @classmethod
     def _shares(

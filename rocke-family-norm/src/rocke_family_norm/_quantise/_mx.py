@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rocke import ArgumentError
-from rocke.dsl import Tensor, e8m0, f32, fp4, i32
+from rocke.dsl import Tensor, e8m0, f32, fp4, i32, u8
 from rocke.expr import Condition
 from rocke.family import Binding, DType, Flag, In, Option, Out, Signature, family
 from rocke.parts import largest, mx_scale
@@ -65,7 +65,8 @@ def kernel(
         # As integers, NaN is the largest, so a block that has one gets a scale of NaN.
         amax = (blocks.bitcast(i32) & 0x7FFFFFFF).max("i").bitcast(f32)
         scale = mx_scale(amax, codes.dtype, round_up=round_up)
-        scaled = (blocks * (1 / scale)).merge("col", "i")
+        inverse = (254 - scale.bitcast(u8).to(i32) << 23).bitcast(f32)
+        scaled = (blocks * inverse).merge("col", "i")
         codes[row, col] = scaled if pairs else codes_of(scaled, codes.dtype)
         scales[row, col] = scale if scales.dtype == e8m0 else scale.bitcast(scales.dtype)
 
@@ -73,7 +74,7 @@ def kernel(
 @quantise_mx.candidate
 def tiled(problem: type[QuantiseMxRequest], target: Any) -> RowTiling:
     """Each tile has a workgroup of its own."""
-    return RowTiling.tiling(problem.x.size("col"), problem.x.itemsize, group=_BLOCK)
+    return RowTiling.tiling(problem.x.size("col"), problem.x.itemsize, group=_BLOCK, elements=32)
 
 
 @quantise_mx.reference(

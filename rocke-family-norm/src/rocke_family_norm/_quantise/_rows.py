@@ -102,7 +102,7 @@ def kernel(
 def by_length(problem: type[QuantiseRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if its scale depends on all of it, and otherwise takes tiles."""
     row, group = (problem.col, problem.x.itemsize), problem.group_size
-    held, tiled = RowTiling.holding(*row, target), RowTiling.tiling(*row, group=group)
+    held, tiled = RowTiling.holding(*row, target), RowTiling.tiling(*row, group=group, elements=32)
     is_local = (group > 0) | problem.scale.is_given
     fields = RowTiling.choices()
     return RowTiling(**{x: where(is_local, getattr(tiled, x), getattr(held, x)) for x in fields})

@@ -31,6 +31,25 @@ from rocke_family_norm._reduce._tiling import ReduceTiling, by_strides, spread
 reduction = family("reduce", ReduceRequest, ReduceTiling, is_pure=True)
 reduction.candidate(by_strides)
 
+_RUN = 4
+
+
+def _neutral(op: str, dtype: Any) -> float:
+    """What changes no result, and so may fill a tile past its edges."""
+    if op not in ("max", "min"):
+        return int(op == "prod")
+    beyond = math.inf if dtype.kind == "float" else 2 ** (dtype.bits - 1)
+    return -beyond if op == "max" else beyond - 1
+
+
+def _first(is_best: Tile, axis: str) -> Tile:
+    """The place of the first that is true. Within a thread's run, each place is a constant."""
+    block = is_best.shape[axis]
+    run = min(block // 2, _RUN)
+    within = where(is_best.split(axis, i=run), arange(i=run), block).min("i")
+    first: Tile = (arange(**{axis: block // run}) * run + within).min(axis)
+    return first
+
 
 def _pairwise(tile: Tile, axis: str, op: str) -> Tile:
     """Neighbours first, then neighbouring pairs, and so on: one order for every tiling."""
@@ -44,11 +63,21 @@ def _extreme(tile: Tile, axis: str, op: str) -> Tile:
     """It is NaN if any element is."""
     if tile.dtype != f32:
         return tile.max(axis) if op == "max" else tile.min(axis)
-    pick, neutral = (maximum, -math.inf) if op == "max" else (minimum, math.inf)
-    best: Tile = reduce(
-        tile, lambda a, b: where(isnan(a) | isnan(b), math.nan, pick(a, b)), axis, neutral=neutral
+    pick, neutral = maximum if op == "max" else minimum, _neutral(op, f32)
+    # A sum of sizes is NaN only if one of them is, and costs less than a test of each.
+    best, sizes = reduce(
+        (tile, abs(tile)), lambda a, b: (pick(a[0], b[0]), a[1] + b[1]), axis, neutral=(neutral, 0)
     )
-    return best
+    result: Tile = where(isnan(sizes), math.nan, best)
+    return result
+
+
+def _is_best(tile: Tile, best: Tile, stored: Any) -> Tile:
+    """Whether each element equals it or is NaN. For floats of 16 bits, that is one comparison."""
+    if stored.bits > 16 or tile.dtype != f32:
+        return (tile == best) | (tile != tile)
+    wanted = where(isnan(best), 1 + 2.0**-20, best)  # No element is that.
+    return ~((tile < wanted) | (tile > wanted))
 
 
 def _level(level: int, config: ReduceTiling, op: str, chunk: int, **named: Any) -> None:
@@ -65,14 +94,13 @@ def _level(level: int, config: ReduceTiling, op: str, chunk: int, **named: Any) 
     at, col = (ranges["batch"], ranges["rows"]), whole(**{axis: block}) if is_last else ranges[axis]
 
     tile, picks = source[(col, *at) if level else (*at, col)], op in ("max", "min")
-    tile = spread(tile if picks else tile.filled(int(op == "prod")), source, axis, config.elements)
+    tile = spread(tile.filled(_neutral(op, tile.dtype)), source, axis, config.elements)
     tile = (tile if level else tile.to(named["out_dtype"])).to(named["wide_dtype"])
     total = (_extreme if picks else _pairwise)(tile, axis, op)
     to = ("part_", "last_")[level] if not is_last else ""
     place = at if is_last else ((col.start // block).to(i32), *at)
     if named["indices"]:
-        is_best = (tile == total) | (tile != tile)
-        first = col.start + where(is_best, arange(**{axis: block}), block).min(axis)
+        first = col.start + _first(_is_best(tile, total, source.dtype), axis)
         earlier = named[("indices", "part_indices", "last_indices")[level]]
         named[f"{to}indices"][place] = earlier[(first, *at)] if level else first.to(i64)
     if is_last and op in ("sum", "mean"):  # Adding 0 hides how many zeros filled the tiles.
@@ -99,7 +127,7 @@ def last_parts(config: ReduceTiling, **others: Any) -> None:
 @reduction.reference(
     cases=[
         ReduceRequest(batch=3, rows=5, col=7, dtype="int32", op="prod", inputs="values"),
-        ReduceRequest(rows=2, col=9000, dtype="fp32", op="min", inputs="values,indices"),
+        ReduceRequest(rows=2, col=17_000, dtype="fp32", op="min", inputs="values,indices"),
         ReduceRequest(rows=8, col=4096, dtype="bf16", inputs="values"),
     ]
 )

@@ -26,8 +26,10 @@ from rocke.plugin import Tensor
 from rocke.rows import FLOATS
 
 INTEGERS = ("int32", "int64")
-POWERS = choice(*(1 << bit for bit in range(15)))
-TILE_BYTES, LINE_BYTES = 16 * 1024, 128
+POWERS = choice(*(1 << bit for bit in range(16)))
+LINE_BYTES = 128
+_LONGEST_BYTES = 64 * 1024
+"""The largest tile. A further kernel costs more time than a large workgroup does."""
 MOST_PARTS = 4096
 """The partial results that one tile of a later kernel combines."""
 
@@ -61,8 +63,8 @@ class ReduceRequest(Signature, arguments="input"):
     # A tile takes `chunk` columns. Where rows are neighbours, it takes a cache line of those.
     is_by_rows = (x.stride("rows") == 1) & (x.stride("col") != 1) & (col <= 2**30)
     _itemsize: Any = x.itemsize
-    _line = where(is_by_rows, minimum(POWERS.at_least(x.size("rows")), LINE_BYTES // _itemsize), 1)
-    _most = TILE_BYTES // _itemsize // _line
+    line = where(is_by_rows, minimum(POWERS.at_least(x.size("rows")), LINE_BYTES // _itemsize), 1)
+    _most = _LONGEST_BYTES // _itemsize // line
     chunk = Constant(POWERS.at_least(maximum(minimum(col, _most), 2)), at_least=2, hidden=True)
     parts = ceil_div(col, chunk)
     last_parts = ceil_div(parts, MOST_PARTS)
@@ -80,6 +82,9 @@ class ReduceRequest(Signature, arguments="input"):
         x, given = call.array("x"), call.given
         reduced = _axes(given.get("dim", -1), len(x.shape))
         kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
+        picks = call.fields.get("op") in ("max", "min")
+        if picks and not ("indices" in given or given.get("return_indices")):  # Any order serves.
+            reduced.sort(key=lambda axis: -abs(x.strides[axis]))
         order = (*kept, *reduced)
         turned = x.view([x.shape[n] for n in order], [x.strides[n] for n in order])
         splits = [(n, len(kept)) for n in range(max(len(kept), 1))]
@@ -93,7 +98,7 @@ class ReduceRequest(Signature, arguments="input"):
         shape = tuple(
             size if n in kept else 1 for n, size in enumerate(x.shape) if n in kept or keeps
         )
-        widens = x.dtype in INTEGERS and call.fields.get("op") not in ("max", "min")
+        widens = x.dtype in INTEGERS and not picks
         dtypes = {"values": call.fields.get("out_dtype") or ("int64" if widens else x.dtype)}
         dtypes["indices"] = "int64"
         if "values" in given:

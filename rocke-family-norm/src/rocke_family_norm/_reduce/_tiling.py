@@ -15,10 +15,10 @@ from rocke_family_norm._reduce._signature import (
     LINE_BYTES,
     MOST_PARTS,
     POWERS,
-    TILE_BYTES,
     ReduceRequest,
 )
 
+_TILE_BYTES = 16 * 1024
 _LATER_ELEMENTS = 4096
 """Those in a tile of partial results."""
 
@@ -53,9 +53,9 @@ class ReduceTiling(Config):
 
 
 def by_strides(problem: type[ReduceRequest], target: Any) -> ReduceTiling:
-    """Tiles of 16 KiB, which take whole cache lines."""
+    """Tiles of at least 16 KiB, which take whole cache lines."""
     itemsize: Any = problem.x.itemsize
-    room, parts = maximum(TILE_BYTES // itemsize // problem.chunk, 1), problem.parts
+    room, parts = maximum(_TILE_BYTES // itemsize // problem.chunk, problem.line), problem.parts
     is_flat = (problem.batch == 1) & (parts <= 1)
     row_block = where(is_flat, room, minimum(POWERS.at_least(problem.x.size("rows")), room))
     return ReduceTiling(
@@ -63,7 +63,7 @@ def by_strides(problem: type[ReduceRequest], target: Any) -> ReduceTiling:
         batch_block=where(problem.batch == 1, 1, room // row_block),
         row_block=row_block,
         parts_block=ReduceTiling.parts_block.at_least(parts),
-        elements=where(itemsize > 4, 16, 32),
+        elements=where(itemsize > 4, 16, where(room * problem.chunk > 2**14, 64, 32)),
     )
 
 
