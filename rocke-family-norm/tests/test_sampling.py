@@ -54,7 +54,7 @@ def filters_of(random, rows, width):
     return top_k, np.choose(random.integers(0, 3, rows), [*shares, wild]).astype(np.float32)
 
 
-def kept(row, k, p, *, min_p=0, temperature=1, splits_ties=False, joint=False, slack=0):
+def kept(row, k, p, *, min_p=0, temperature=1, splits_ties=False, slack=0):
     """A row's weights, and 0 for what is dropped. It follows vLLM's steps, in ascending order."""
     row = np.nan_to_num(row.astype(np.float64), nan=-INF, neginf=-INF)
     order = np.argsort(row, kind="stable")
@@ -65,7 +65,7 @@ def kept(row, k, p, *, min_p=0, temperature=1, splits_ties=False, joint=False, s
     keep = (ascending > -INF) & ~(weights < min(min_p * (1 - 4 * slack), 1))
     if 0 < k < len(row):
         keep &= ascending >= ascending[-k]
-    sums = (weights * (keep | joint)).cumsum()
+    sums = (weights * keep).cumsum()
     last = np.arange(len(row)) if splits_ties else ascending.searchsorted(ascending, "right") - 1
     if p < 1:
         keep &= (sums[last] > (1 - float(p) - slack) * sums[-1]) | (last == len(row) - 1)
@@ -80,16 +80,28 @@ def assert_masked(got, logits, ks, ps, **options):
         equal(own, np.where((own > -INF) & maybe | surely | np.isnan(row), row, -INF), f"{k} {p}")
 
 
-def assert_drawn(token, share, row, k, p, **options):
-    """It is kept, and lies where the running sum of the weights passes that share."""
-    (surely, _), (maybe, is_kept) = (kept(row, k, p, slack=x, **options) for x in (-SLACK, SLACK))
-    assert is_kept[token] or (token == 0 and not is_kept.any())
-    slack = SLACK * maybe.sum() + (maybe - surely).sum()
-    assert maybe[:token].sum() - slack <= share * maybe.sum() <= maybe[: token + 1].sum() + slack
+def tokens_at(share, weights, slack):
+    """Those at which the running sum may pass that share."""
+    sums = weights.cumsum()
+    return (sums - weights - slack <= share * sums[-1]) & (share * sums[-1] <= sums + slack)
 
 
-def shares_of(seed, offset, row):
-    bits = numpy_random.philox(seed, seed >> 32, offset, offset >> 32, row, 0)[0]
+def assert_drawn(token, shares, row, k, p, *, min_p, temperature):
+    """It is kept, and is where docs/sampling.md says that those random numbers lead."""
+    options = {"min_p": min_p, "temperature": temperature}
+    (least, surely), (most, maybe) = (kept(row, k, p, slack=x, **options) for x in (-SLACK, SLACK))
+    assert maybe[token] or (token == 0 and not maybe.any())
+    if 0.5 <= p < 1 and not (0 < k < len(row) or min_p > 0):
+        whole = kept(row, 0, 1, **options)[0]
+        for share in shares[1:]:
+            if (tried := tokens_at(share, whole, SLACK * whole.sum()))[token]:
+                return
+            assert not surely[tried].all()
+    assert tokens_at(shares[0], most, SLACK * most.sum() + (most - least).sum())[token]
+
+
+def shares_of(seed, offset, row, attempt=0):
+    bits = numpy_random.philox(seed, seed >> 32, offset, offset >> 32, row, attempt)[0]
     return (bits >> 8) / 2**24
 
 
@@ -108,9 +120,9 @@ def check_draws(arch, random, logits):
     seeds, offsets = random.integers(-(2**63), 2**63, (2, rows))
     own = {"min_p": min_ps, "temperature": temperatures}
     tokens = sample_rows(arch, logits, top_k=ks, top_p=ps, seed=seeds, offset=offsets, **own)
-    for n, share in enumerate(shares_of(seeds, offsets, 0)):
+    for n, shares in enumerate(shares_of(seeds, offsets, 0, np.c_[:5]).T):
         options = {name: float(values[n]) for name, values in own.items()}
-        assert_drawn(tokens[n], share, logits[n], ks[n], ps[n], **options)
+        assert_drawn(tokens[n], shares, logits[n], ks[n], ps[n], **options)
 
 
 def test_a_mask_is_that_of_a_sort(arch):
@@ -139,7 +151,7 @@ def test_any_vocabulary_and_type_is_drawn_and_masked(arch, width, dtype):
 def test_tokens_have_their_distribution(arch):
     """Pearson's statistic, within 4 standard deviations of its mean on either side."""
     row, count = np.random.default_rng(0).standard_normal(WIDTH).astype("f4"), 2000
-    for filters in {"top_k": 0, "top_p": 1}, {"top_k": 60, "top_p": 0.8}:
+    for filters in ({"top_k": k, "top_p": p} for k, p in [(0, 1), (60, 0.8), (0, 0.5)]):
         logits, step = np.tile(row, (count, 1)), np.arange(count)
         tokens = sample_rows(arch, logits, temperature=0.7, seed=5, offset=step, **filters)
         weights, is_kept = kept(row, *filters.values(), temperature=0.7)

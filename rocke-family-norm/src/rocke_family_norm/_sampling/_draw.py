@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rocke import ArgumentError
-from rocke.dsl import Tile, arange, grid, i64, philox, u32, where
+from rocke.dsl import Tensor, Tile, arange, full, grid, i32, i64, philox, u32, where
 from rocke.expr import Condition
 from rocke.family import Binding, Config, DType, Flag, Float, In, Int, Out, Size, family
 from rocke.lang import numpy_random
@@ -21,6 +21,9 @@ from rocke_family_norm._sampling._filters import (
 )
 from rocke_family_norm._sampling._search import Search, first_past
 from rocke_family_norm._sampling._summary import Row, summarise
+
+_LIKELY, _ATTEMPTS = 0.5, 4
+"""With only a top-p, and one as high as that, so many draws from the whole row are tried first."""
 
 
 class SampleRequest(FilteredRows, arguments="logits"):
@@ -70,28 +73,45 @@ sample = family("sample", SampleRequest, is_pure=True)
 sample.kernel(summarise)
 
 
-def _share(row: Row) -> Tile:
-    """A uniform number in [0, 1), or 0 for a greedy row."""
+def _share(row: Row, attempt: Tile | int) -> Tile:
+    """A uniform number in [0, 1)."""
     key, counter = (row.parameter(name).to(i64) for name in ("seed", "offset"))
-    words = key, key >> 32, counter, counter >> 32, row.index * row.given.row_step
-    bits = philox(*(word.to(u32) for word in words), 0)[0]
-    return where(row.is_greedy, 0, (bits >> 8) * 2.0**-24)
+    words = key, key >> 32, counter, counter >> 32, row.index * row.given.row_step, full(attempt)
+    share: Tile = (philox(*(word.to(u32) for word in words))[0] >> 8) * 2.0**-24
+    return share
+
+
+def _unfiltered(row: Row, top: Tile, masses: Tile, amount: Tile) -> Tile:
+    """The token at which the whole row's weights pass `amount`: first its block, then in that."""
+    block = first_past(masses, "blocks", amount)
+    amount -= where(arange(blocks=masses.shape["blocks"]) < block, masses, 0).sum()
+    weights = row.weights(row.block_scores(block), top)
+    token: Tile = block * row.given.block + first_past(weights, "col", amount)
+    return token
 
 
 @sample.kernel
-def draw(**given: Any) -> None:
-    row = Row(grid("rows"), given, searches=bool(given["groups"]))
+def draw(groups: int, joint: bool, tokens: Tensor, **others: Any) -> None:
+    row = Row(grid("rows"), {"groups": groups, **others}, searches=groups > 0)
     top, masses = row.summary()
-    search, share = Search(row, top), where(top > -math.inf, _share(row), 0)
-    if given["groups"] and search.has_filter and not row.is_greedy and top > -math.inf:
-        cut, mass, _ = search.run(masses.sum(), joint=given["joint"])
-        token = search.column_past(lambda x: where(x >= cut, search.weights(x), 0), share * mass)
-    else:
-        block = first_past(masses, "blocks", amount := share * masses.sum())
-        amount -= where(arange(blocks=masses.shape["blocks"]) < block, masses, 0).sum()
-        weights = search.weights(row.block_scores(block))
-        token = block * given["block"] + first_past(weights, "col", amount)
-    given["tokens"][row.index] = token
+    search, whole_mass = Search(row, top), masses.sum()
+    is_random = ~row.is_greedy & (top > -math.inf)
+    is_filtered = is_random & search.has_filter if groups else full(False)
+    # Most draws from the whole row pass a high top-p, and to check one is cheaper than to search.
+    tries = is_filtered & search.has_only_top_p & (search.top_p >= _LIKELY)
+    token, is_done = full(0), False
+    for attempt in range(is_filtered.to(i32), where(tries, 1 + _ATTEMPTS, 1)):
+        share = where(is_random, _share(row, attempt), 0)
+        token, is_done = _unfiltered(row, top, masses, share * whole_mass), True
+        if groups and tries:
+            is_done = row.mass_above(row.scores(token), top) < search.top_p * whole_mass
+        if is_done:
+            break
+    if groups and not is_done:
+        cut, mass, _ = search.run(whole_mass, joint=joint)
+        amount = _share(row, 0) * mass
+        token = search.column_past(lambda x: where(x >= cut, search.weights(x), 0), amount)
+    tokens[row.index] = token
 
 
 @sample.candidate
@@ -115,8 +135,18 @@ def reference(logits: Any, from_probs: bool, joint: bool, row_step: int, **given
         weights = scores.clip(0) / top
     else:
         weights = np.exp((scores - top) / np.maximum(temperature, 1e-200))
-    sums = weights * kept_by_sorting(scores, weights, given, splits_ties=False, joint=joint)
-    sums = sums.cumsum(1)
-    key, counter, number = of_rows("seed", given), of_rows("offset", given), np.c_[: len(scores)]
-    bits = numpy_random.philox(key, key >> 32, counter, counter >> 32, number * row_step, 0)[0]
-    return (sums > (bits >> 8) * 2.0**-24 * (temperature > 0) * sums[:, -1:]).argmax(1)
+    kept = kept_by_sorting(scores, weights, given, splits_ties=False, joint=joint)
+    k, p, min_p = (of_rows(name, given) for name in ("top_k", "top_p", "min_p"))
+    tries = ((k <= 0) | (k >= scores.shape[1])) & (min_p <= 0) & (p >= _LIKELY) & (p < 1)
+    key, counter = of_rows("seed", given), of_rows("offset", given)
+    words = key, key >> 32, counter, counter >> 32, np.c_[: len(scores)] * row_step
+
+    def drawn(sums: Any, attempt: int) -> Any:
+        share = (numpy_random.philox(*words, attempt)[0] >> 8) * 2.0**-24 * (temperature > 0)
+        return (sums > share * sums[:, -1:]).argmax(1, keepdims=True)
+
+    tokens = drawn((weights * kept).cumsum(1), 0)
+    for attempt in range(_ATTEMPTS, 0, -1):
+        tried = drawn(weights.cumsum(1), attempt)
+        tokens = np.where(tries & np.take_along_axis(kept, tried, 1), tried, tokens)
+    return tokens[:, 0]

@@ -51,13 +51,14 @@ class Search:
     def __init__(self, row: Row, top: Tile) -> None:
         self._row, self._given, self._top = row, row.given, top
         self._tile = 2 * row.given.block
-        k, self._p = row.parameter("top_k"), row.parameter("top_p").to(f32)
-        self._k, self._has_k, self._has_p = k.to(f32), (k > 0) & (k < size("col")), self._p < 1
+        k, self.top_p = row.parameter("top_k"), row.parameter("top_p").to(f32)
+        self._k, self._has_k, self._has_p = k.to(f32), (k > 0) & (k < size("col")), self.top_p < 1
         min_p = row.parameter("min_p").to(f32)
         self._has_min_p = min_p > 0
         least = row.score_of(min_p * self.weights(top), top)
         self.min_p_cut = where(self._has_min_p, maximum(least, _LOWEST), _LOWEST)
         self.has_top_k_or_p = self._has_k | self._has_p
+        self.has_only_top_p = self._has_p & ~(self._has_k | self._has_min_p)
         self.has_filter = self.has_top_k_or_p | self._has_min_p
 
     def weights(self, scores: Tile) -> Tile:
@@ -69,11 +70,11 @@ class Search:
         group = arange(groups=self._given.groups)
         maxes = self._given.group_maxes[self._row.index, group]
         maxes = where(group * GROUP < size("col"), maxes, -math.inf)
-        bound, is_of_whole = self.min_p_cut, ~(self._has_k | self._has_min_p) | joint
+        bound, is_of_whole = self.min_p_cut, self.has_only_top_p | joint
         if self._has_k:  # The k-th largest of some scores is not above that of them all.
             bound = self._kth_largest(maxes, bound)
         if self._has_p and is_of_whole:  # All that weigh less than this cannot add up to 1 - p.
-            light = 0.99 * (1 - self._p) * whole_mass / size("col")
+            light = 0.99 * (1 - self.top_p) * whole_mass / size("col")
             bound = maximum(bound, self._row.score_of(light, self._top))
         cut, kept = self._list(group, maxes >= bound, bound)
 
@@ -81,7 +82,7 @@ class Search:
         target, has_too_many = self._k, self._has_k & (kept.number > self._k)
         for turn in range(1 - has_too_many.to(i32), 1 + self._has_p.to(i32)):
             if turn == 1:
-                target = self._p * where(is_of_whole, whole_mass, kept.mass)
+                target = self.top_p * where(is_of_whole, whole_mass, kept.mass)
             bracket = Bracket(self._row, cut, self._top, kept, target, by_number=turn == 0)
             self._narrow(bracket)
             cut, kept = bracket.cut, bracket.kept

@@ -15,12 +15,14 @@ from rocke.dsl import (
     f32,
     full,
     grid,
+    inline,
     log2,
     maximum,
     minimum,
     size,
     where,
     whole,
+    zeros,
 )
 from rocke.layout import Layout, Point, steps
 from rocke_family_norm._sampling._filters import GROUP
@@ -43,6 +45,7 @@ class Row:
         self._block_threads = max(given["block"] // 32, 64)
         self.threads = max(given["block"] // 8, 64) if searches else self._block_threads
         self.index, self.given = index, SimpleNamespace(**given)
+        self._vector = 4 if self.given.dtype == f32 else 8
         self.is_probs = given.get("from_probs", False)
         self.source = given["indices"][index] if given.get("indices") else index
         own = self.parameter("temperature").to(f32) if "temperature" in given else full(1.0)
@@ -77,9 +80,8 @@ class Row:
     def block_scores(self, number: Tile, *, may_be_outside: bool = True) -> Tile:
         """Those of a block, which is what one workgroup summarises."""
         col = number * self.given.block + arange(col=self.given.block)
-        vector = 4 if self.given.dtype == f32 else 8
         scores = self.scores(col, may_be_outside=may_be_outside)
-        return self.spread(scores, vector, self._block_threads)
+        return self.spread(scores, self._vector, self._block_threads)
 
     def weights(self, scores: Tile, top: Tile) -> Tile:
         """In proportion to their probabilities. `top` is a score that none is above."""
@@ -91,6 +93,16 @@ class Row:
     def score_of(self, weight: Tile, top: Tile) -> Tile:
         """The inverse of `weights`, but never above `top`."""
         return minimum(weight if self.is_probs else top + log2(weight) / self._sharpness, top)
+
+    @inline
+    def mass_above(self, score: Tile, top: Tile) -> Tile:
+        """The sum of the weights of all the higher scores."""
+        sums, step = zeros(col=2 * self.given.block), 2 * self.given.block
+        for start in range(0, where(score < top, size("col"), 0), 2 * step):
+            for col in start + arange(col=step), start + step + arange(col=step):
+                scores = self.spread(self.scores(col), self._vector)
+                sums += where(scores > score, self.weights(scores, top), 0)
+        return sums.sum()
 
     def summary(self) -> tuple[Tile, Tile]:
         """The row's top score, and the sum of the weights in each block."""
