@@ -29,8 +29,8 @@ def mul_column(new: Arrays, rows: int, width: int) -> Work:
     return _work(ew.mul, (x, y), x.nbytes, lambda torch: x.float() * y)
 
 
-def mul_odd_count(new: Arrays, rows: int, width: int) -> Work:
-    x = new.normal(rows | 1, width | 1)
+def mul_number(new: Arrays, rows: int, width: int) -> Work:
+    x = new.normal(rows, width)
     return _work(ew.mul, (x, 0.3), x.nbytes, lambda torch: x.float() * 0.3, x.nbytes)
 
 
@@ -108,6 +108,6 @@ def silu_and_mul_backward(new: Arrays, rows: int, width: int) -> Work:
 
 
 CASES = [
-    add, add_row, mul_column, mul_odd_count, gelu, cast_to_fp32, users_function, silu_and_mul,
+    add, add_row, mul_column, mul_number, gelu, cast_to_fp32, users_function, silu_and_mul,
     swigluoai_and_mul, silu_and_mul_fp8_rows, silu_and_mul_fp8_groups, silu_and_mul_backward,
 ]  # fmt: skip

@@ -32,7 +32,7 @@ _from_text = functools.lru_cache(maxsize=1024)(family.pointwise)
 
 @functools.cache
 def _keywords(call: str) -> dict[str, str]:
-    return dict(item.split("=") for item in call.split(","))
+    return dict(item.partition("=")[::2] for item in call.split(","))
 
 
 def _bound(call: str, operands: Named) -> Named:
@@ -44,7 +44,7 @@ def _run(*, function: str, call: str | None = None, out_dtype: Any = None, **nam
     operands = {x: value for x in _OPERANDS if (value := named.pop(x, None)) is not None}
     for name in _NUMBERS:  # Only the kind of a symbolic number matters to the result's form.
         if not isinstance(operands.get(name, 0), int | float):
-            operands[name] = 0.0 if isinstance(operands[name], torch.SymFloat) else 0
+            operands[name] = 1.0 if isinstance(operands[name], torch.SymFloat) else 1
     if call is None:
         return _from_text(function)(*operands.values(), out_dtype=out_dtype, **named)
     named |= {"dtype": out_dtype} if function == "cast" else {}
@@ -71,7 +71,8 @@ def _formula(function: str, call: str) -> str:
 def _save(tensors: Named, options: Named, result: Tensor) -> None:
     """Keeps only the tensors that a derivative reads."""
     text, call, power = options["function"], options.get("call"), options.get("n0")
-    if (text, call) == ("pow", "input=x0,exponent=n0") and type(power) is int and 0 < power < 4:
+    is_plain = type(power) in (int, float) and power in (2, 3, 0.5, -0.5, -1, -2)
+    if is_plain and (text, call) == ("pow", "input=x0,exponent=n0"):
         text = f"x0 ** {power}"
     elif call:
         text = _formula(text, call)
@@ -148,11 +149,17 @@ def _applied(out: Tensor | None, **named: Any) -> Any:
 def _namesake(function: Callable[..., Any]) -> Callable[..., Any]:
     name, parameters = function.__name__, inspect.signature(function).parameters
     words = [x for x in parameters if parameters[x].annotation.startswith("str") and x != "arch"]
+    names_in_order, optional = (
+        list(parameters),
+        [x for x in parameters if parameters[x].default is None],
+    )
 
     def body(*, out: Any, arch: Any, emulate: Any, dtype: Any = None, **given: Any) -> Any:
         if any(isinstance(value, Traced) for value in given.values()):
             return function(**given)
-        known = [x for x in parameters if given.get(x) is not None]
+        known = [
+            x for x in names_in_order if x in given and (given[x] is not None or x not in optional)
+        ]
         names = [x for x in known if x not in words]
         operands = _placed([given[x] for x in names], [_kind(x, given[x]) for x in names])
         call = [f"{x}={own}" for x, own in zip(names, operands, strict=True)]

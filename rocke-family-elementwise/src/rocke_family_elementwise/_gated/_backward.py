@@ -67,7 +67,8 @@ def kernel(
         if grad_up:
             grad_x[row, col], grad_up[row, col] = d_gate, d_up
         elif order == "interleaved":
-            grad_x[row, common.pairs_of(col)] = stack(i=(d_gate, d_up)).merge("col", "i")
+            pairs = stack(i=(d_gate, d_up)).merge("col", "i")
+            grad_x[row, common.pairs_of(col)] = common.in_pairs(pairs, config)
         else:
             first, second = common.halves_of(col, order)
             grad_x[row, first], grad_x[row, second] = d_gate, d_up

@@ -69,6 +69,16 @@ def pairs_of(col: Range) -> Tile:
     return indices
 
 
+def in_pairs(tile: Tile, config: RowTiling) -> Tile:
+    """The tile of interleaved operands, with each pair in the thread that has its column."""
+    own = config.layout(current_target())
+    register, lane, wave = (
+        [Point(**{**at, "col": 2 * at["col"]}) for at in bases]
+        for bases in (own.register, own.lane, own.wave)
+    )
+    return tile.in_layout(Layout(tile.shape, [Point(col=1), *register], lane, wave))
+
+
 def halves_of(col: Range, order: str) -> tuple[Tile, Tile]:
     """The indices of the gate and of the up projection, where each is a half of a row."""
     return (col, col + size("col")) if order == "gate_up" else (col + size("col"), col)
@@ -83,14 +93,7 @@ def load_operands(
     if order != "interleaved":
         first, second = (x[row, half].to(f32) for half in halves_of(col, order))
         return first, second
-    own = config.layout(current_target())
-    register, lane, wave = (
-        [Point(**{**at, "col": 2 * at["col"]}) for at in x]
-        for x in (own.register, own.lane, own.wave)
-    )
-    shape = {**own.shape, "col": 2 * col.size}
-    layout = Layout(shape, [Point(col=1), *register], lane, wave)  # A thread loads its own pairs.
-    pairs = x[row, pairs_of(col)].in_layout(layout).to(f32).split("col", i=2)
+    pairs = in_pairs(x[row, pairs_of(col)], config).to(f32).split("col", i=2)
     return pairs.take("i", 0), pairs.take("i", 1)
 
 

@@ -17,7 +17,7 @@ from rocke.formula import OPERATIONS, evaluate, steps_of
 from rocke.lang import Value, const
 from rocke.layout import Layout, steps
 from rocke.plugin import dtype_name
-from rocke_family_elementwise._pointwise._axes import AXES, OUTER
+from rocke_family_elementwise._pointwise._axes import AXES
 from rocke_family_elementwise._pointwise._signature import REPEATS, PointwiseRequest
 from rocke_family_elementwise._pointwise._types import DIALECT, NUMBERS, TENSORS, working_type
 
@@ -55,12 +55,14 @@ pointwise = family("pointwise", PointwiseRequest, Tiling, is_pure=True)
 
 @pointwise.kernel
 def kernel(
-    out: Tensor, formula: str, numbers: str, outer_axes: int, config: Tiling, **others: Any
+    out: Tensor, formula: str, numbers: str, rank: int, config: Tiling, **others: Any
 ) -> None:
-    outer = OUTER[len(OUTER) - outer_axes :]
-    layout = config.layout(current_target().wave_size)
-    ranges = grid(*outer, rows=config.height, col=config.width, layout=layout)
-    at = dict.fromkeys(AXES, 0) | dict(zip((*outer, "rows", "col"), ranges, strict=True))
+    if rank == 1 and config.height > 1:
+        raise SpecError(f"one axis has no tiles of {config.height} rows")
+    tile = dict.fromkeys(AXES, 1) | {"rows": config.height, "col": config.width}
+    blocks: dict[str, Any] = {axis: tile[axis] for axis in AXES[-rank:]}
+    ranges = grid(**blocks, layout=config.layout(current_target().wave_size))
+    at = dict.fromkeys(AXES, 0) | dict(zip(blocks, ranges if rank > 1 else [ranges], strict=True))
     operands: dict[str, Tile] = {}
     for name in TENSORS:
         if others[name]:

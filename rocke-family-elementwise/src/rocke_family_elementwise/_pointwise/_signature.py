@@ -72,12 +72,12 @@ class Operand(_OverAllAxes):
         )
 
 
-def _outer_axes() -> Term:
-    """How many there are, up to the first that has other than one element."""
-    count: Term = 0
-    for number, axis in enumerate(reversed(OUTER)):
-        count = where(field(axis) != 1, number + 1, count)
-    return count
+def _rank() -> Term:
+    """How many axes there are from the first that has other than one element, and at least 1."""
+    rank: Term = 1
+    for number, axis in enumerate(AXES[-2::-1]):
+        rank = where(field(axis) != 1, number + 2, rank)
+    return rank
 
 
 class PointwiseRequest(Signature):
@@ -89,8 +89,8 @@ class PointwiseRequest(Signature):
     outer = tuple(Size(1).named(axis) for axis in OUTER)
     rows = Size(1)
     col = Size(at_most=2**40)
-    outer_axes = Constant(_outer_axes(), at_least=0, at_most=len(OUTER), hidden=True)
-    has_axes = Condition(outer_axes >= _outer_axes(), "outer_axes leaves out an axis")
+    rank = Constant(_rank(), at_most=len(AXES), hidden=True)
+    has_axes = Condition(rank >= _rank(), "a rank of {rank} leaves out an axis")
     repeats = tuple(
         Word(tuple(REPEATS), option=False, help="Where it is broadcast").named(f"{x}_repeats")
         for x in TENSORS
@@ -134,7 +134,7 @@ class PointwiseRequest(Signature):
 
         tensors = [out, *(broadcast_to(name, x, shape) for name, x in operands.items())]
         # A plan for several axes is tiled for just those, and a placeholder is never walked.
-        is_fixed = call.planned and (call.planned.rows != 1 or call.planned.outer_axes)
+        is_fixed = call.planned and call.planned.rank > 1
         axes = axes_of(tensors) if is_fixed or isinstance(out, Placeholder) else coalesced(tensors)
         call.tensors |= zip(("out", *operands), viewed(tensors, axes), strict=True)
         call.sizes |= zip(AXES, call.tensors["out"].shape, strict=True)

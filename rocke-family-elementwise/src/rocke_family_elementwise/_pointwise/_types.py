@@ -78,7 +78,8 @@ def working_type(formula: str, tensors: Collection[str], numbers: str, result: s
     """The type that the formula is computed in: one of 32 or 64 bits that holds the operands."""
     used = _operations(steps_of(DIALECT, formula))
     if used <= _ON_INTEGERS and "float" not in numbers and max(map(category, tensors)) < 2:
-        is_wide = "int64" in (*tensors, result) or (result == "bool" and numbers)
+        compares_a_number = numbers and used & {*_TRUTHS, "minimum", "maximum"}
+        is_wide = "int64" in (*tensors, result) or compares_a_number
         return "int64" if is_wide else "int32"
     if used <= _ON_FP64:
         return "fp64" if "fp64" in (*tensors, result) else "fp32"
