@@ -90,7 +90,8 @@ def test_scales_are_found_for_each_row_or_group(arch, width, group):
     x[1] = 0
     codes, scales = ew.gated_activation(x, out_dtype="fp8", group_size=group, arch=arch)
     exact = swiglu(x).reshape(2, -1, group or width)
-    np.testing.assert_allclose(scales, abs(exact).max(2).clip(1e-10) / 448, 2**-18)
+    least = 1e-10 if group else 1 / 512  # vLLM's
+    np.testing.assert_allclose(scales, abs(exact).max(2).clip(least) / 448, 2**-18)
     codes = codes.astype(np.float64).reshape(exact.shape)
     np.testing.assert_allclose(codes, exact / scales[..., None], 2**-4 + 2**-16, 2**-10)
 

@@ -10,6 +10,7 @@ from typing import Any
 from attrs import evolve
 
 from rocke._expand._inference import Firmness, is_constant_load
+from rocke._expand._layouts import in_whole_sectors
 from rocke._expand._plan import Plan
 from rocke._expand._splitting import Stretch, stretches
 from rocke._expand._streams import name_of
@@ -162,6 +163,8 @@ class Emitter:
             with afresh():
                 self.pipe.store(values.views.of(node), tile, name_of(node))
         else:
+            if layout and not (self._pipe or node.places):
+                tile = convert_layout(tile, in_whole_sectors(node, layout))
             store_tile(values.views.of(node), tile)
 
     def _call(self, node: nodes.Call) -> None:

@@ -41,6 +41,21 @@ def access_layout(access: Access, wanted: Layout) -> Layout:
     return wanted if run * size >= min(_SECTOR_BYTES, span(extent) * size) else own_layout(access)
 
 
+def in_whole_sectors(store: Access, layout: Layout) -> Layout:
+    """That layout; but if a thread's run takes several stores, neighbouring lanes trade halves.
+
+    Otherwise each store would fill only half of each sector that it touches, as after widening.
+    """
+    axis, width = store.fastest, store.uncut_width
+    if not axis or 2 * width * stored_as(store.dtype).bytes != _SECTOR_BYTES:
+        return layout
+    run, second = run_length(layout.register, axis, store.shape[axis]), Point(**{axis: width})
+    if run <= width or layout.lane[0] != Point(**{axis: run}):
+        return layout
+    register = [layout.lane[0] if basis == second else basis for basis in layout.register]
+    return Layout(layout.shape, register, [second, *layout.lane[1:]], layout.wave)
+
+
 def holders(layout: Layout) -> Hashable:
     """It is equal for layouts that give each thread the same elements."""
     return frozenset(layout.shape.items()), layout.lane, layout.wave, frozenset(layout.register)
