@@ -79,6 +79,7 @@ class RowTiling(Config):
         group: Term = 0,
         elements: int = 32,
         lanes: Term = 256,
+        is_heavy: bool = False,
     ) -> Self:
         """For a candidate: rows of that length stay on the chip if they fit there.
 
@@ -90,10 +91,12 @@ class RowTiling(Config):
             elements: How many a thread holds in 64 registers. A long row has twice as many in 128.
             lanes: The threads of a workgroup at which a cluster takes over, where there is one.
                 Several small workgroups on a compute unit overlap their loads and their exchanges.
+            is_heavy: An element takes much arithmetic, which only more threads overlap with loads.
+                So a thread holds twice `elements` only where a cluster cannot hold the row without.
         """
         vector = _vector(length, itemsize)
         # Single elements each take a register while they load, so fewer of those fit.
-        usual = lanes * where(vector > 1, 2 * elements, elements)
+        usual = lanes * where(vector > 1, elements if is_heavy else 2 * elements, elements)
         cluster = minimum(maximum(ceil_div(length, usual), 1), target.max_cluster)
         part = ceil_div(length, cluster)
         most_lanes = where(part <= usual, lanes, _MOST_CLUSTER_LANES)

@@ -53,7 +53,9 @@ _NEEDS_THE_ROW = GatedRequest.scales.is_given & (GatedRequest.group_size == 0)
 @gated.candidate(rank=where(_NEEDS_THE_ROW, 5, 20))
 def by_length(problem: type[GatedRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if it fits, to find its scale."""
-    return RowTiling.holding(problem.col, problem.x.itemsize, target, group=problem.group_size)
+    return RowTiling.holding(
+        problem.col, problem.x.itemsize, target, group=problem.group_size, is_heavy=True
+    )
 
 
 @gated.reference(

@@ -109,11 +109,14 @@ def by_strides(problem: type[PointwiseRequest], target: Any) -> Tiling:
         is_transposed |= is_read & (x.stride("col") != 1) & (x.stride("rows") == 1)
     elements = where(most > 4, 2048, 4096)
     is_run = (problem.rows == 1) | (col > 2**17) | ((problem.rows < 8) & (col >= elements))
-    width = where(
-        is_run, elements, where(is_transposed, 64, Tiling.width.at_least(minimum(col, 256)))
-    )
     vector = gcd(ALIGNMENT // least, aligned, where(is_run, 0, col), elements // 256)
-    return Tiling(height=elements // width, width=width, vector=vector)
+    # Each row costs a thread an address, which weighs more the narrower its accesses are.
+    is_narrow = (vector == 1) & ~(is_run | is_transposed)
+    width = Tiling.width.at_least(minimum(col, where(is_narrow, 512, 256)))
+    width = where(is_run, elements, where(is_transposed, 64, width))
+    elements = where(is_narrow & (width < 512), 2048, elements)
+    threads = where(is_narrow, 128, 256)
+    return Tiling(threads=threads, height=elements // width, width=width, vector=vector)
 
 
 def _sigmoid(x: Any) -> Any:
