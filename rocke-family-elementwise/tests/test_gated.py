@@ -11,6 +11,9 @@ import rocke_family_elementwise as ew
 
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 
+# For what is alike on every target: one with waves of 64, one with waves of 32, and the GPU.
+on_three = pytest.mark.parametrize("arch", ["gfx950", "gfx1201", "sm90"])
+
 
 def normal(*shape, dtype=np.float32):
     return (np.random.default_rng(shape).standard_normal(shape) * 4).astype(dtype)
@@ -43,6 +46,7 @@ VLLM = {
 
 
 @pytest.mark.parametrize("name", VLLM)
+@on_three
 def test_vllms_functions_follow_their_formulas(arch, name):
     (arguments, formula), x, out = VLLM[name], normal(2, 3, 48), np.empty((2, 3, 24), np.float32)
     x[0, :, :2], x[1, :, 24] = (
@@ -56,12 +60,14 @@ def test_vllms_functions_follow_their_formulas(arch, name):
         np.testing.assert_allclose(out, formula(*halves), 2**-18, 2**-15)
 
 
+@on_three
 def test_a_limit_is_not_dropped(arch):
     out = np.empty((1, 24), np.float32)
     ew.silu_and_mul_with_clamp(out, np.full((1, 48), 20, np.float32), 10, arch=arch)
     np.testing.assert_allclose(out, 99.99546, 1e-6)
 
 
+@on_three
 def test_the_activation_is_rounded_before_it_is_multiplied(arch):
     x = normal(9, 2 * 4104, dtype=BF16)
     gate, up = np.split(x, 2, -1)
@@ -72,6 +78,7 @@ def test_the_activation_is_rounded_before_it_is_multiplied(arch):
 
 
 @pytest.mark.parametrize("width", [1, 4099])
+@on_three
 def test_any_width_and_strides(arch, width):
     x, out = normal(2 * width, 6, dtype=np.float16).T[::-2], np.ones((3, 2 * width), np.float16)
     ew.silu_and_mul(out[:, ::2], x, arch=arch)
@@ -79,6 +86,7 @@ def test_any_width_and_strides(arch, width):
     assert (out[:, 1::2] == 1).all()
 
 
+@on_three
 def test_empty_arrays(arch):
     assert ew.gated_activation(normal(0, 48), arch=arch).shape == (0, 24)
     assert ew.gated_activation(normal(3, 0), arch=arch).shape == (3, 0)

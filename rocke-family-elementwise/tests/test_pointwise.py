@@ -15,6 +15,9 @@ BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 0.5, 2.5, 1e-3, 30, -30, 1e30]
 erf = np.vectorize(math.erf)
 
+# For what is alike on every target: one with waves of 64, one with waves of 32, and the GPU.
+on_three = pytest.mark.parametrize("arch", ["gfx950", "gfx1201", "sm90"])
+
 
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
@@ -91,6 +94,7 @@ def scattered(random, shape):
 
 
 @pytest.mark.parametrize("rank", [3, 8])
+@on_three
 def test_operands_broadcast_with_any_strides(arch, rank):
     random = np.random.default_rng(rank)
     for _ in range(2):
@@ -108,6 +112,7 @@ def test_operands_broadcast_with_any_strides(arch, rank):
     ],
     ids=["row", "outer", "transposed"],
 )
+@on_three
 def test_usual_layouts_move_in_whole_vectors(arch, a, b):
     assert_same(ew.mul(a, b, arch=arch), a * b)
 
@@ -120,6 +125,7 @@ def test_an_odd_count_is_one_run_of_whole_vectors(arch):
     assert choice.explanation.count("in accesses of 16 bytes") == 2
 
 
+@on_three
 def test_numbers_are_given_at_run_time(arch):
     x, numbers = normal(64), (0.1, -0.0, math.inf, math.nan, 1e-42, 1e300, np.float16(3))
     for number in numbers:
@@ -146,6 +152,7 @@ def test_a_cast_rounds_clamps_or_wraps(arch):
     assert_same(ew.pointwise(lambda x: (x > 0) & (x < 20))(x, arch=arch), (x > 0) & (x < 20))
 
 
+@on_three
 def test_out_may_overlap_the_operands_in_any_way(arch):
     x, y = normal(5008), normal(5008, seed=1)
     expected = x + y
@@ -158,6 +165,7 @@ def test_out_may_overlap_the_operands_in_any_way(arch):
     assert_same(ew.add(rows, rows[3], out=rows, arch=arch), expected)
 
 
+@on_three
 def test_empty_arrays_and_those_with_no_axes(arch):
     assert ew.add(normal(3, 0, 2), normal(2), arch=arch).shape == (3, 0, 2)
     assert_same(
@@ -165,6 +173,7 @@ def test_empty_arrays_and_those_with_no_axes(arch):
     )
 
 
+@on_three
 def test_tensors_over_4_gib(arch):
     if arch == "sm90":
         pytest.skip("the host's array would be copied whole")
@@ -175,6 +184,7 @@ def test_tensors_over_4_gib(arch):
     assert rocke.dispatch(PointwiseRequest(col=2**33 + 1, arch=arch)).spec.vector == 8
 
 
+@on_three
 def test_a_bundle_serves_any_function_with_its_formula(arch, tmp_path):
     request = PointwiseRequest(
         rows=64, col=256, dtype="fp32", inputs="x1:fp32", x1_repeats="rows", numbers="float",

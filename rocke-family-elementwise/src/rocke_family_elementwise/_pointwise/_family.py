@@ -11,7 +11,7 @@ import numpy as np
 
 from rocke import SpecError
 from rocke.dsl import Tensor, Tile, current_target, f32, f64, grid, i1, i32, i64
-from rocke.expr import Term, gcd, maximum, minimum, where
+from rocke.expr import field, gcd, minimum, where
 from rocke.family import ALIGNMENT, Config, choice, family
 from rocke.formula import OPERATIONS, evaluate, steps_of
 from rocke.lang import Value, const
@@ -88,31 +88,21 @@ def _name(dtype: object) -> str:
     return "bool" if dtype is i1 else dtype_name(dtype)
 
 
-def _aligned(x: Any) -> Term:
-    """The elements at multiples of which its rows start, or 0 if they are all fully aligned."""
-    bytes_ = gcd(x.alignment, *(x.stride(axis) * x.itemsize for axis in AXES[:-1]))
-    return where(bytes_ == ALIGNMENT, 0, bytes_ // x.itemsize)
-
-
 @pointwise.candidate
 def by_strides(problem: type[PointwiseRequest], target: Any) -> Tiling:
     """Takes a run of one long axis, or some rows; or a square, if an operand is transposed."""
-    out, col = problem.out, problem.col
-    least: Any = out.itemsize
-    most: Any = out.itemsize
-    aligned, is_transposed = _aligned(out), col < 0
-    for x in (problem.x0, problem.x1, problem.x2, problem.x3):
-        is_read = (x.stride("col") != 0) & x.is_given
-        least = where(is_read, minimum(least, x.itemsize), least)
-        most = where(is_read, maximum(most, x.itemsize), most)
-        aligned = where(is_read & (x.stride("col") == 1), gcd(aligned, _aligned(x)), aligned)
-        is_transposed |= is_read & (x.stride("col") != 1) & (x.stride("rows") == 1)
-    elements = where(most > 4, 2048, 4096)
+    col, is_transposed = problem.col, field("is_transposed")
+    elements = where(field("most_itemsize") > 4, 2048, 4096)
     is_run = (problem.rows == 1) | (col > 2**17) | ((problem.rows < 8) & (col >= elements))
-    vector = gcd(ALIGNMENT // least, aligned, where(is_run, 0, col), elements // 256)
+    vector = gcd(
+        ALIGNMENT // field("least_itemsize"),
+        field("row_alignment"),
+        elements // 256,
+        where(is_run, 0, col),
+    )
     # Each row costs a thread an address, which weighs more the narrower its accesses are.
     is_narrow = (vector == 1) & ~(is_run | is_transposed)
-    width = Tiling.width.at_least(minimum(col, where(is_narrow, 512, 256)))
+    width = minimum(Tiling.width.at_least(col), where(is_narrow, 512, 256))
     width = where(is_run, elements, where(is_transposed, 64, width))
     elements = where(is_narrow & (width < 512), 2048, elements)
     threads = where(is_narrow, 128, 256)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rocke import ArgumentError
-from rocke.expr import Condition, Facts, Term, field, where
+from rocke.expr import Condition, Facts, Term, field, gcd, maximum, minimum, where
 from rocke.family import (
+    ALIGNMENT,
     Binding,
     Constant,
+    Declaration,
     DType,
     In,
     Int,
@@ -24,7 +27,7 @@ from rocke.family import (
     broadcast_to,
 )
 from rocke.formula import steps_of, trace
-from rocke.plugin import Array, Placeholder
+from rocke.plugin import Array, Fact, Placeholder
 from rocke_family_elementwise._pointwise._axes import AXES, OUTER, axes_of, coalesced, viewed
 from rocke_family_elementwise._pointwise._types import (
     DIALECT,
@@ -46,6 +49,15 @@ class _OverAllAxes(In):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(" ".join(AXES), ragged=True, **options)
+
+    @property
+    def itemsize(self) -> Term:
+        """A fact, since every rule for each of its axes would otherwise list all the types."""
+        return field(f"{self.name}_itemsize")
+
+    def steps(self) -> Iterator[Declaration]:
+        yield Fact(f"{self.name}_itemsize", super().itemsize)
+        yield from super().steps()
 
     def own_size(self, axis: str) -> Any:
         return self.size(axis)
@@ -80,6 +92,29 @@ def _rank() -> Term:
     return rank
 
 
+def _aligned(x: In) -> Term:
+    """The elements at multiples of which its rows start, or 0 if they are all fully aligned."""
+    size: Any = x.itemsize
+    elements = gcd(x.alignment // size, *map(x.stride, AXES[:-1]))
+    return where((x.stride("col") != 1) | (elements * size == ALIGNMENT), 0, elements)
+
+
+def _tiling_facts(out: In, *operands: In) -> tuple[Fact, ...]:
+    """What the candidate reads, of the tensors that step along `col`. An absent one does not."""
+    steps = [(x.stride("col") != 0) & x.is_given for x in operands]
+    pairs = list(zip(steps, operands, strict=True))
+    sizes = [where(has, x.itemsize, out.itemsize) for has, x in pairs]
+    turned = (has & (x.stride("col") != 1) & (x.stride("rows") == 1) for has, x in pairs)
+    return (
+        Fact("least_itemsize", minimum(out.itemsize, *sizes)),
+        Fact("most_itemsize", maximum(out.itemsize, *sizes)),
+        Fact(
+            "row_alignment", gcd(_aligned(out), *(where(has, _aligned(x), 0) for has, x in pairs))
+        ),
+        Fact("is_transposed", functools.reduce(operator.or_, turned)),
+    )
+
+
 class PointwiseRequest(Signature):
     """A formula of the elements of up to four tensors, and of up to four numbers."""
 
@@ -102,6 +137,7 @@ class PointwiseRequest(Signature):
     x2 = Operand(dtypes=DTYPES, optional=True)
     x3 = Operand(dtypes=DTYPES, optional=True)
     out = Result(dtype=out_dtype, in_place=TENSORS, whole=True)
+    tiling = _tiling_facts(out, x0, x1, x2, x3)
 
     @classmethod
     def normalise(cls, fields: dict[str, Any]) -> None:
