@@ -11,7 +11,21 @@ import rocke
 from rocke._cli.main import main
 from rocke.dsl import grid, i8, rint, size, where, whole
 from rocke.expr import Condition
-from rocke.family import Config, DType, Flag, Float, In, Out, Signature, Size, choice, family, hooks
+from rocke.family import (
+    Config,
+    Constant,
+    DType,
+    Flag,
+    Float,
+    In,
+    Out,
+    Scratch,
+    Signature,
+    Size,
+    choice,
+    family,
+    hooks,
+)
 from rocke.testing import cases, run_case, use_plugins
 
 
@@ -254,3 +268,42 @@ def test_a_kernel_reads_a_fact_as_a_size_and_a_config_has_conditions():
         assert mirror(x, arch="gfx950").tolist() == [4, 3, 2, 1, 0]
         with pytest.raises(rocke.RockeError, match="n is 5, not up to 4"):
             mirror(x, spec={"longest": 4}, arch="gfx950")
+
+
+class Share(Signature):
+    x = In("n", dtype="fp32")
+    block = Constant(64, values=(64, 256))
+    is_plain = Flag(False)
+    total = Scratch("")
+    y = Out("n", dtype="fp32")
+
+
+share = family("share", Share)
+share.add_candidate("only", "the one way", {}, 10)
+share.reference(cases=[Share(n=300)])(lambda x: x / (x * x).sum())
+
+
+@share.kernel
+def add_up(x, total, block, is_plain):
+    if not is_plain:
+        part = x[grid(n=block)]
+        total.at[()].atomic_add((part * part).sum())
+
+
+@share.kernel
+def divide(x, y, total, **others):
+    n = grid(n=others["block"])
+    y[n] = x[n] if others["is_plain"] else x[n] / total[()]
+
+
+def test_kernels_run_in_turn_and_a_scratch_tensor_starts_as_zeros(arch):
+    families, candidates = hooks(share)
+    plugin = types.SimpleNamespace(rocke_families=families, rocke_candidates=candidates)
+    x, workspace = np.full(1024, 2, np.float32), np.full(64, -1, np.int8)
+    with use_plugins({"share": plugin}):
+        assert (share(x, block=256, arch=arch, workspace=workspace) == 2 / 4096).all()
+        both, plain = (rocke.dispatch(Share(n=9, is_plain=x, arch=arch)) for x in (False, True))
+        assert (len(both.build()), len(plain.build())) == (3, 1)
+        assert not plain.compile().workspace_bytes
+        with pytest.raises(rocke.ArgumentError, match="block is 100; choose from 64, 256"):
+            share(x, block=100)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rocke.dsl import Tensor, Tile, f32, rsqrt
-from rocke.expr import Condition, where
+from rocke.expr import Condition, ceil_div, where
 from rocke.family import Binding, DType, Flag, Float, In, Option, Out, Word, family
 from rocke.parts import silu
 from rocke.rows import FLOATS, QuantisedRows, Rows, RowTiling, quantised_reference, store_quantised
@@ -86,7 +86,8 @@ def kernel(
 @norm.candidate
 def by_length(problem: type[NormRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if it fits."""
-    lanes = where(problem.kind == "layer", 512, 256)  # A cluster slows it most.
+    # With a bias to load too, one large workgroup beats a cluster of two.
+    lanes = where((problem.kind == "layer") & (ceil_div(problem.col, 16384) == 2), 512, 256)
     return RowTiling.holding(
         problem.col, problem.x.itemsize, target, group=problem.group_size, lanes=lanes
     )

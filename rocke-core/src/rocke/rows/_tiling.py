@@ -104,7 +104,8 @@ class RowTiling(Config):
         fits = part <= most_lanes * 2 * elements
         part = where(fits, part, most_lanes * elements)
         shares = cls._shares(part, vector, itemsize, elements, most_lanes, group)
-        registers = where(shares["elements"] * 4 <= elements * 5, 80, 128)
+        squeezed = where(shares["lanes"] > 256, 64, 80)  # for one more workgroup than at 128
+        registers = where(shares["elements"] * 4 <= elements * 5, squeezed, 128)
         registers = where(shares["elements"] <= elements, 64, registers)
         return cls(
             walk=where(fits, "held", "streamed"),
