@@ -190,7 +190,8 @@ class Op:
         else:
             refusal = torch.ops.rocke._refuse_gradient(grads, self._name)
             found = {name: refusal.expand(ctx.shapes[name]) for name in needed}
-        return tuple([found[name] if name in needed else None for name in ctx.inputs])
+        inputs = ctx.inputs[: len(ctx.needs_input_grad)]  # The dispatcher drops last defaults.
+        return tuple([found[name] if name in needed else None for name in inputs])
 
 
 def _refuse_gradient(gradients: list[Tensor], name: str) -> Tensor:
