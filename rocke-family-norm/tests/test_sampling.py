@@ -91,7 +91,7 @@ def assert_drawn(token, shares, row, k, p, *, min_p, temperature):
     options = {"min_p": min_p, "temperature": temperature}
     (least, surely), (most, maybe) = (kept(row, k, p, slack=x, **options) for x in (-SLACK, SLACK))
     assert maybe[token] or (token == 0 and not maybe.any())
-    if 0.5 <= p < 1 and not (0 < k < len(row) or min_p > 0):
+    if 0.75 <= p < 1 and not (0 < k < len(row) or min_p > 0):
         whole = kept(row, 0, 1, **options)[0]
         for share in shares[1:]:
             if (tried := tokens_at(share, whole, SLACK * whole.sum()))[token]:
@@ -151,7 +151,7 @@ def test_any_vocabulary_and_type_is_drawn_and_masked(arch, width, dtype):
 def test_tokens_have_their_distribution(arch):
     """Pearson's statistic, within 4 standard deviations of its mean on either side."""
     row, count = np.random.default_rng(0).standard_normal(WIDTH).astype("f4"), 2000
-    for filters in ({"top_k": k, "top_p": p} for k, p in [(0, 1), (60, 0.8), (0, 0.5)]):
+    for filters in ({"top_k": k, "top_p": p} for k, p in [(0, 1), (60, 0.8), (0, 0.75)]):
         logits, step = np.tile(row, (count, 1)), np.arange(count)
         tokens = sample_rows(arch, logits, temperature=0.7, seed=5, offset=step, **filters)
         weights, is_kept = kept(row, *filters.values(), temperature=0.7)

@@ -22,7 +22,7 @@ from rocke_family_norm._sampling._filters import (
 from rocke_family_norm._sampling._search import Search, first_past
 from rocke_family_norm._sampling._summary import Row, summarise
 
-_LIKELY, _ATTEMPTS = 0.5, 4
+_LIKELY, _ATTEMPTS = 0.75, 4
 """With only a top-p, and one as high as that, so many draws from the whole row are tried first."""
 
 
