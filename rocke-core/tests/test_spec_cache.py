@@ -20,7 +20,8 @@ import pytest
 
 import rocke
 from rocke._compile import _sources
-from rocke._registry import Registry, Source, using
+from rocke._plugins import Source
+from rocke._registry import Registry, using
 from rocke.plugin import Engine, Pass
 from rocke.testing import use_plugins
 

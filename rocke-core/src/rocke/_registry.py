@@ -4,71 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import logging
 import os
 import runpy
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Real
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import importlib_metadata
-import pluggy
-from attrs import Factory, evolve, frozen
+from attrs import evolve
 
 from rocke._errors import ArgumentError, PluginError, choices
 from rocke._fork import no_fork
-from rocke.expr import Condition, Expr
-from rocke.ir import CORE_OPS
-from rocke.plugin import Candidate, Heuristic, Pass, hookimpl, tuning_table
-from rocke.plugin._hooks import API_VERSION, KINDS, PROJECT, Hooks
+from rocke._plugins import Plugin, Source, collect
+from rocke.plugin import Heuristic, hookimpl, tuning_table
+from rocke.plugin._hooks import KINDS, PROJECT
 from rocke.target import Target
 
 _log = logging.getLogger("rocke")
+_DEFERRABLE = ("families", "candidates")
 
 
 @functools.lru_cache(maxsize=4096)
 def warn_once(message: str) -> None:
     _log.warning("rocke: %s", message)
-
-
-@frozen
-class Source:
-    """Where a plugin comes from. Its metadata is slow to parse, and only messages need it."""
-
-    name: str
-    load: Callable[[], object]
-    _metadata: importlib_metadata.Distribution | None = None
-
-    @property
-    def distribution(self) -> str:
-        return self._metadata.name if self._metadata else self.name
-
-    @property
-    def package(self) -> str:
-        """The top-level package of an installed plugin. It is empty for any other."""
-        return self.name.partition(":")[0].partition(".")[0].strip() if self._metadata else ""
-
-    @property
-    def version(self) -> str:
-        return self._metadata.version if self._metadata else "0"
-
-
-@frozen
-class Plugin:
-    """What a plugin declared, by kind and name, or why it could not."""
-
-    source: Source
-    declared: Mapping[str, Mapping[str, Any]] = Factory(dict)
-    error: str | None = None
-
-    @property
-    def distribution(self) -> str:
-        return self.source.distribution
 
 
 def installed_sources() -> list[Source]:
@@ -113,8 +75,12 @@ def add_own_family(name: str, plugin: object) -> None:
 
 
 def _entry_point_sources() -> list[Source]:
-    entries = importlib_metadata.entry_points(group=PROJECT)
-    return [Source(entry.value, entry.load, entry.dist) for entry in entries]
+    entries = importlib_metadata.entry_points()
+    return [
+        Source(entry.value, entry.load, entry.dist, is_deferred=group != PROJECT)
+        for group in (PROJECT, f"{PROJECT}.families")
+        for entry in entries.select(group=group)
+    ]
 
 
 @no_fork()
@@ -153,133 +119,135 @@ def _table_sources() -> list[Source]:
     return [Source(str(path), functools.partial(load, n)) for n, path in enumerate(paths)]
 
 
-def _understood(plugin: object) -> object:
-    """pluggy would pass over a hook that is not marked, and name no remedy for a misspelt one."""
-    if (version := getattr(plugin, "ROCKE_API", 1)) not in range(1, API_VERSION + 1):
-        raise PluginError(
-            f"it was written for plugin API {version!r}, and this rocKE has {API_VERSION}; "
-            "upgrade rocKE, or install another release of the plugin"
-        )
-    hooks = [f"{PROJECT}_{kind}" for kind in KINDS]
-    for name in dir(plugin):
-        member = getattr(plugin, name, None)
-        is_marked = inspect.isroutine(member) and hasattr(member, f"{PROJECT}_impl")
-        if name in hooks and not is_marked:
-            raise PluginError(f"{name} is not marked with @hookimpl")
-        if is_marked and name not in hooks:
-            raise PluginError(f"there is no hook {name!r}; {choices(name, hooks)}")
-    return plugin
-
-
-def _malformed(item: object) -> Iterator[str]:
-    """What would make sorting or evaluating it fail for every plugin, or be silently true."""
-    rules: dict[str, object] = {}
-    if isinstance(item, Candidate):
-        if not isinstance(item.spec, Mapping):
-            yield "spec must be a mapping"
-        if not isinstance(item.conditions, tuple | list) or not all(
-            isinstance(each, Condition) for each in item.conditions
-        ):
-            yield "conditions must be a tuple of Condition"
-        else:
-            rules = {"rank": item.rank} | {repr(c.reason): c.holds for c in item.conditions}
-    elif isinstance(item, Heuristic):
-        rules = {"when": item.when, "rank": 0 if item.rank is None else item.rank}
-        if not isinstance(item.priority, Real):
-            yield "priority must be a number"
-        if not (isinstance(item.spec, Mapping) or callable(item.spec)):
-            yield "spec must be a mapping or a function"
-    elif isinstance(item, Pass) and not isinstance(item.order, Real):
-        yield "order must be a number"
-    for name, rule in rules.items():
-        if not isinstance(rule, Expr | Real):
-            yield f"{name} must be a number or a rocke.expr rule, not {rule!r}"
-
-
-def _collect(source: Source) -> Plugin:
-    # A manager of its own for each plugin, so that every fault is laid at the right door.
-    manager = pluggy.PluginManager(PROJECT)
-    manager.add_hookspecs(Hooks)
-    declared: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    try:
-        manager.register(_understood(source.load()), source.name)
-        manager.check_pending()
-        for kind in KINDS:
-            expected: type[Any] = KINDS[kind]
-            for item in (i for found in getattr(manager.hook, f"rocke_{kind}")() for i in found):
-                if not isinstance(item, expected):
-                    raise PluginError(f"rocke_{kind} gave {item!r}, not a {expected.__name__}")
-                name = f"{item.family}.{item.name}" if kind == "candidates" else item.name
-                if fault := next(_malformed(item), None):
-                    raise PluginError(f"rocke_{kind} gave {name!r}, whose {fault}")
-                if name in declared[kind] or (kind == "ops" and name in CORE_OPS):
-                    raise PluginError(f"rocke_{kind} gave the name {name!r}, which is taken")
-                declared[kind][name] = item
-    except (Exception, SystemExit) as error:  # whatever it raises, the others must keep working
-        return Plugin(source, {}, f"{type(error).__name__}: {error}")
-    return Plugin(source, dict(declared))
-
-
 def _names(name: str, item: object) -> tuple[str, ...]:
     return (name, *item.aliases) if isinstance(item, Target) else (name,)
 
 
+def _without(plugin: Plugin, families: Collection[str]) -> Plugin:
+    """A deferred plugin, less those families and their candidates."""
+    declared = {
+        kind: {name: x for name, x in items.items() if getattr(x, "family", name) not in families}
+        for kind, items in plugin.declared.items()
+    }
+    return evolve(plugin, declared=declared)
+
+
 class Registry:
-    """The declarations of some plugins. A name that two of them take belongs to neither."""
+    """The declarations of some plugins. A name that two of them take belongs to neither.
+
+    A deferred plugin's family yields to another's of that name, so loading it changes no answer.
+
+    Attributes:
+        loaded: The plugins so far.
+    """
 
     def __init__(self, sources: Iterable[Source]) -> None:
-        self.plugins = [_collect(s) for s in sorted(sources, key=lambda s: s.name)]
+        every = sorted(sources, key=lambda source: source.name)
+        self.loaded = [collect(source) for source in every if not source.is_deferred]
+        self._deferred = [source for source in every if source.is_deferred]
         self._refused: dict[str, str] = {}
-        for own in [plugin for plugin in self.plugins if plugin.source in _own.values()]:
+        self._shadowed: dict[str, str] = {}
+        if owns := [plugin for plugin in self.loaded if plugin.source in _own.values()]:
+            self._load_deferred()
+            self._deferred = []
+        for own in owns:
             self._yield_to_installed(own)
-        self._items: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
-        self._clashes: dict[tuple[str, str], str] = {}
+        self._index()
+
+    def _load_deferred(self) -> None:
+        installed = [plugin for plugin in self.loaded if plugin.source not in _own.values()]
+        taken = {name: x for x in installed for name in x.declared.get("families", ())}
+        plugins = list(map(collect, self._deferred))
+        for plugin in plugins:
+            for name in taken.keys() & plugin.declared.get("families", {}).keys():
+                self._shadowed[name] = (
+                    f"{taken[name].distribution} has a family {name!r}, so {plugin.distribution}'s "
+                    "is not in use; rename or uninstall the first"
+                )
+        kept = (_without(plugin, self._shadowed) for plugin in plugins)
+        self.loaded = sorted([*self.loaded, *kept], key=lambda plugin: plugin.source.name)
+
+    def _complete(self) -> None:
+        with no_fork(), _lock:
+            if self._deferred:
+                self._load_deferred()
+                self._index()
+                self._deferred = []
+
+    def _index(self) -> None:
+        items: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+        clashes: dict[tuple[str, str], str] = {}
         owners: defaultdict[tuple[str, str], list[Plugin]] = defaultdict(list)
-        for plugin in self.plugins:
-            for kind, items in plugin.declared.items():
-                for name in {n for key, item in items.items() for n in _names(key, item)}:
+        for plugin in self.loaded:
+            for kind, declared in plugin.declared.items():
+                for name in {n for key, item in declared.items() for n in _names(key, item)}:
                     owners[kind, name].append(plugin)
         for (kind, name), plugins in sorted(owners.items()):
             if len(plugins) > 1:
                 both = " and ".join(plugin.distribution for plugin in plugins)
-                self._clashes[kind, name] = f"{both} both declare {name!r} in {kind}; uninstall one"
+                clashes[kind, name] = f"{both} both declare {name!r} in {kind}; uninstall one"
             elif name in plugins[0].declared[kind]:
-                self._items[kind][name] = plugins[0].declared[kind][name]
-        self._owners = dict(owners)
+                items[kind][name] = plugins[0].declared[kind][name]
+        self._items, self._clashes, self._owners = items, clashes, dict(owners)
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        """All of them."""
+        self._complete()
+        return self.loaded
 
     def _yield_to_installed(self, own: Plugin) -> None:
         """An installed plugin may export the same family, or have another of its name."""
         others = [
-            plugin.declared.get("families", {}) for plugin in self.plugins if plugin is not own
+            plugin.declared.get("families", {}) for plugin in self.loaded if plugin is not own
         ]
         for name, family in own.declared.get("families", {}).items():
             if taken := next((each[name] for each in others if name in each), None):
-                self.plugins = [plugin for plugin in self.plugins if plugin is not own]
+                self.loaded = [plugin for plugin in self.loaded if plugin is not own]
                 if taken is not family:
                     reason = f"an installed family is called {name!r}; pass family() another `name`"
                     self._refused[name] = reason
 
-    def require_own(self, family: str) -> None:
-        """Raises if this program's family of that name lost it to an installed one."""
+    def require_own(self, family: str, signature: type | None = None) -> None:
+        """Raises if this program's family of that name, or a deferred one, lost it to another."""
         if family in self._refused:
             raise PluginError(self._refused[family])
+        found = self._items["families"].get(family)
+        if found and signature and found.signature is not signature:
+            self._complete()
+            if family in self._shadowed:
+                raise PluginError(self._shadowed[family])
 
     @property
     def problems(self) -> list[str]:
-        broken = [f"{p.distribution} is not in use: {p.error}" for p in self.plugins if p.error]
-        return [*broken, *self._clashes.values(), *self._refused.values()]
+        """Those of the plugins that are loaded."""
+        broken = [f"{p.distribution} is not in use: {p.error}" for p in self.loaded if p.error]
+        return [*broken, *self._clashes.values(), *self._refused.values(), *self._shadowed.values()]
 
     def owner(self, kind: str, name: str) -> str:
         """The distribution that declares it."""
-        return self._owners[kind, name][0].distribution
+        return self.declarer(kind, name).distribution
+
+    def declarer(self, kind: str, name: str) -> Plugin:
+        self.is_taken(kind, name)
+        return self._owners[kind, name][0]
 
     def is_taken(self, kind: str, name: str) -> bool:
+        if kind in _DEFERRABLE and (kind, name) not in self._owners:
+            self._complete()
         return (kind, name) in self._owners
 
     def all(self, kind: str) -> list[Any]:
+        if kind in _DEFERRABLE:
+            self._complete()
+        return self.so_far(kind)
+
+    def so_far(self, kind: str) -> list[Any]:
+        """Those of the plugins that are loaded. With a family, that is all its candidates."""
         return list(self._items[kind].values())
 
     def get(self, kind: str, name: str, noun: str) -> Any:
+        self.is_taken(kind, name)
         if (kind, name) in self._clashes:
             raise PluginError(self._clashes[kind, name])
         if name not in self._items[kind]:

@@ -23,7 +23,7 @@ NO_FAMILY = (
 
 def require_families() -> None:
     """Ends a command that needs a family, with the remedy, if none is installed."""
-    if not registry().all("families"):
+    if not (registry().so_far("families") or registry().all("families")):
         raise click.ClickException("\n".join([NO_FAMILY, *registry().problems]))
 
 

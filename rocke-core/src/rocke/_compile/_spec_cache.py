@@ -61,22 +61,27 @@ def lowered_kernels(family: Family, spec: Any, target: Target, flavor: str) -> l
 
 
 def _package_of(family: Family) -> str:
-    owners = (p for p in registry().plugins if family.name in p.declared.get("families", ()))
-    return next(owners).source.package
+    return registry().declarer("families", family.name).source.package
 
 
 def _key(family: Family, spec: Any, target: Target, flavor: str) -> str | None:
     engine, _ = chosen_engine()
-    plugins = [p for p in registry().plugins if any(map(p.declared.get, _BUILDING))]
+    # Whether other deferred plugins are loaded must not change the key.
+    own = [
+        p
+        for p in registry().loaded
+        if not p.source.is_deferred or family.name in p.declared.get("families", ())
+    ]
+    plugins = [p for p in own if any(map(p.declared.get, _BUILDING))]
     if (
         backend() == "both"  # The user asks for the engines to be compared.
         or not family.is_pure
         or registry().all("passes")
         or not all(plugin.source.package for plugin in plugins)
-        or family not in registry().all("families")
+        or family not in registry().so_far("families")
     ):
         return None
-    packages = frozenset({"rocke", *(p.source.package for p in registry().plugins)} - {""})
+    packages = frozenset({"rocke", *(p.source.package for p in own)} - {""})
     try:
         plain = _plain(spec, packages)
     except TypeError:

@@ -147,7 +147,9 @@ def family_of(request: object) -> Family:
 
 @functools.lru_cache(maxsize=256)
 def _family_for(plugins: Registry, kind: type) -> Family:
-    installed: list[Family] = plugins.all("families")
+    installed: list[Family] = plugins.so_far("families")
+    if not any(family.request is kind for family in installed):
+        installed = plugins.all("families")
     for ancestor in kind.__mro__:
         found = [family for family in installed if family.request is ancestor]
         if len(found) > 1:

@@ -45,7 +45,7 @@ class CheckedRules:
     def __init__(self, plugins: Registry, family: str) -> None:
         self._plugins = plugins
         self._family: Family = plugins.get("families", family, "family")
-        self._own = [each for each in plugins.all("candidates") if each.family == family]
+        self._own = [each for each in plugins.so_far("candidates") if each.family == family]
         self._fields: set[str] = set()
         self._sound: set[Expr] = set()
         self.faults: dict[_Item, str] = {}

@@ -174,7 +174,7 @@ class Search:
         lower = graph.lowering(
             lambda name: graph.hole(name) if name.startswith("spec.") else facts.get(name, FAIL)
         )
-        own = (x for x in selector.plugins.all("candidates") if x.family == selector.family.name)
+        own = (x for x in selector.plugins.so_far("candidates") if x.family == selector.family.name)
         return [_Bounds(selector, graph, lower, each) for each in own]
 
     def run(self) -> Found:

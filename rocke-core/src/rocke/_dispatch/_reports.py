@@ -19,8 +19,9 @@ def plugin_problems(only: str | None = None) -> list[str]:
         only: The one family whose rules are tried, which takes a trace for each target.
     """
     plugins = registry()
+    families = [each for each in plugins.all("families") if only in (None, each.name)]
     problems = [*plugins.problems, *homeless_entries(plugins)]
-    for family in (each for each in plugins.all("families") if only in (None, each.name)):
+    for family in families:
         rules, example = checked_rules(plugins, family.name), family.conformance.example
         try:
             family_of(example)

@@ -71,7 +71,7 @@ class FamilyBuilder:
         """Dispatches, compiles and launches, as `rocke.run` does."""
         from rocke._dispatch._run import run  # Dispatch alone should not pay for all that.
 
-        registry().require_own(self.name)
+        registry().require_own(self.name, self.signature)
         return run(self.name, *arrays, **options)
 
     def kernel(self, function: F) -> F:

@@ -10,7 +10,8 @@ import numpy as np
 from attrs import frozen
 
 from rocke._dispatch._choice import Choice, dispatch, family_of
-from rocke._registry import Registry, Source, installed_sources, registry, using
+from rocke._plugins import Source
+from rocke._registry import Registry, installed_sources, registry, using
 from rocke._runtime._comparison import run_plan
 from rocke._runtime._devices import get_target
 from rocke.plugin import Case
