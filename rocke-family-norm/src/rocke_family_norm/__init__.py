@@ -1,7 +1,6 @@
 """What works along a row: norms, softmax, reductions, cross-entropy, quantising and sampling."""
 
-from rocke_family_norm._cross_entropy import CrossEntropyRequest
-from rocke_family_norm._cross_entropy_backward import CrossEntropyBackwardRequest
+from rocke_family_norm._cross_entropy import CrossEntropyBackwardRequest, CrossEntropyRequest
 from rocke_family_norm._functions.losses import cross_entropy, cross_entropy_backward
 from rocke_family_norm._functions.norms import (
     fused_add_rms_norm,

@@ -1,8 +1,7 @@
 """Registers the families."""
 
 from rocke.family import hooks
-from rocke_family_norm._cross_entropy import cross_entropy
-from rocke_family_norm._cross_entropy_backward import cross_entropy_backward
+from rocke_family_norm._cross_entropy import cross_entropy, cross_entropy_backward
 from rocke_family_norm._norm import norm
 from rocke_family_norm._norm_backward import norm_backward
 from rocke_family_norm._quantise import quantise, quantise_blocks, quantise_mx, quantise_tensor

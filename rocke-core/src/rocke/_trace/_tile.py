@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -292,9 +293,13 @@ class Tile(Liftable, Advising):
     def filled(self, value: Tile | float) -> Tile:
         """With `value` for each element that does not exist, so that all of them do."""
         own, filler = node(self), operand(value)
+        edges = [edge for edge in own.edges if not collectives.is_zero_past(own, edge)]
+        is_infinity = type(filler) is float and math.isinf(filler) and own.dtype == f32
+        if is_infinity and not edges and (exists := inside(own.edges)):
+            # A vector shares one term, and an addition may be cheaper than a selection.
+            return Tile(with_edges(own, ())) + Tile(filling(exists, as_node(-0.0, f32), filler))
         is_zero = type(filler) is int and not filler
-        edges = (x for x in own.edges if not (is_zero and collectives.is_zero_past(own, x)))
-        return Tile(with_edges(filling(inside(edges), own, filler), ()))
+        return Tile(with_edges(filling(inside(edges if is_zero else own.edges), own, filler), ()))
 
     def top_k(self, axis: str | Range, k: int | Range) -> tuple[Tile, Tile]:
         """The `k` largest, in order, and their places in the tile. NaN is largest.

@@ -116,16 +116,21 @@ class RowTiling(Config):
 
     @classmethod
     def tiling(cls, length: Expr, itemsize: Term, *, group: Term = 0, elements: int = 16) -> Self:
-        """Likewise, for a kernel that needs no total of a row."""
+        """Likewise, for a kernel that needs no total of a row.
+
+        More `elements` spread a thread's fixed costs. Over 32 take half lines of a short row.
+        """
         part, vector = minimum(length, 4096), _vector(length, itemsize)
-        return cls(walk="tiled", **cls._shares(part, vector, itemsize, elements, 256, group))
+        line = _LINE_BYTES // 2 if elements > 32 else _LINE_BYTES
+        return cls(walk="tiled", **cls._shares(part, vector, itemsize, elements, 256, group, line))
 
     @classmethod
     def _shares(
-        cls, part: Expr, vector: Expr, itemsize: Any, elements: int, most_lanes: Term, group: Term
-    ) -> dict[str, Any]:
+        cls, part: Expr, vector: Expr, itemsize: Any, elements: int, most_lanes: Term, group: Term,
+        line_bytes: int = _LINE_BYTES,
+    ) -> dict[str, Any]:  # fmt: skip
         """How a workgroup holds `part` columns."""
-        line = maximum(minimum(_LINE_BYTES // itemsize, part), group) // vector
+        line = maximum(minimum(line_bytes // itemsize, part), group) // vector
         lanes = minimum(cls.lanes.at_least(maximum(ceil_div(part, elements), line, 2)), most_lanes)
         whole_vectors = ceil_div(maximum(ceil_div(part, lanes), 1), vector) * vector
         return {

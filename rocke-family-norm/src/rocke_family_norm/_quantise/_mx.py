@@ -74,7 +74,7 @@ def kernel(
 @quantise_mx.candidate
 def tiled(problem: type[QuantiseMxRequest], target: Any) -> RowTiling:
     """Each tile has a workgroup of its own."""
-    return RowTiling.tiling(problem.x.size("col"), problem.x.itemsize, group=_BLOCK, elements=32)
+    return RowTiling.tiling(problem.x.size("col"), problem.x.itemsize, group=_BLOCK, elements=48)
 
 
 @quantise_mx.reference(

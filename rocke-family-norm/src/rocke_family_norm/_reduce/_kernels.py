@@ -12,6 +12,7 @@ from rocke.dsl import (
     Tile,
     arange,
     f32,
+    full,
     grid,
     i32,
     i64,
@@ -46,7 +47,9 @@ def _first(is_best: Tile, axis: str) -> Tile:
     """The place of the first that is true. Within a thread's run, each place is a constant."""
     block = is_best.shape[axis]
     run = min(block // 2, _RUN)
-    within = where(is_best.split(axis, i=run), arange(i=run), block).min("i")
+    runs, within = is_best.split(axis, i=run), full(block)
+    for place in reversed(range(run)):
+        within = where(runs.take("i", place), place, within)
     first: Tile = (arange(**{axis: block // run}) * run + within).min(axis)
     return first
 
@@ -94,8 +97,8 @@ def _level(level: int, config: ReduceTiling, op: str, chunk: int, **named: Any) 
     at, col = (ranges["batch"], ranges["rows"]), whole(**{axis: block}) if is_last else ranges[axis]
 
     tile, picks = source[(col, *at) if level else (*at, col)], op in ("max", "min")
-    tile = spread(tile.filled(_neutral(op, tile.dtype)), source, axis, config.elements)
     tile = (tile if level else tile.to(named["out_dtype"])).to(named["wide_dtype"])
+    tile = spread(tile.filled(_neutral(op, tile.dtype)), source, axis, config.share(level))
     total = (_extreme if picks else _pairwise)(tile, axis, op)
     to = ("part_", "last_")[level] if not is_last else ""
     place = at if is_last else ((col.start // block).to(i32), *at)

@@ -29,7 +29,7 @@ INTEGERS = ("int32", "int64")
 POWERS = choice(*(1 << bit for bit in range(16)))
 LINE_BYTES = 128
 _LONGEST_BYTES = 64 * 1024
-"""The largest tile. A further kernel costs more time than a large workgroup does."""
+"""The largest tile. A further kernel costs more than a large workgroup that finds no index."""
 MOST_PARTS = 4096
 """The partial results that one tile of a later kernel combines."""
 
@@ -64,7 +64,8 @@ class ReduceRequest(Signature, arguments="input"):
     is_by_rows = (x.stride("rows") == 1) & (x.stride("col") != 1) & (col <= 2**30)
     _itemsize: Any = x.itemsize
     line = where(is_by_rows, minimum(POWERS.at_least(x.size("rows")), LINE_BYTES // _itemsize), 1)
-    _most = _LONGEST_BYTES // _itemsize // line
+    _is_heavy = indices.is_given & ~is_by_rows & (col > _LONGEST_BYTES // 2 // _itemsize)
+    _most = _LONGEST_BYTES // _itemsize // where(_is_heavy, 4, line)
     chunk = Constant(POWERS.at_least(maximum(minimum(col, _most), 2)), at_least=2, hidden=True)
     parts = ceil_div(col, chunk)
     last_parts = ceil_div(parts, MOST_PARTS)

@@ -44,7 +44,11 @@ class ReduceTiling(Config):
         if not level:
             return self.batch_block, self.row_block, chunk
         parts = self.parts_block if level + 1 == self.levels == 2 else MOST_PARTS
-        return 1, min(_LATER_ELEMENTS // parts, 64), parts
+        return 1, min(_LATER_ELEMENTS // parts, 1024), parts
+
+    def share(self, level: int) -> int:
+        """A thread's elements. Later kernels are small, so many threads shorten them."""
+        return 8 if level else int(self.elements)
 
     @classmethod
     def space(cls) -> Iterator[dict[str, Any]]:
@@ -58,12 +62,15 @@ def by_strides(problem: type[ReduceRequest], target: Any) -> ReduceTiling:
     room, parts = maximum(_TILE_BYTES // itemsize // problem.chunk, problem.line), problem.parts
     is_flat = (problem.batch == 1) & (parts <= 1)
     row_block = where(is_flat, room, minimum(POWERS.at_least(problem.x.size("rows")), room))
+    # Each exchange that finds an index should serve many elements.
+    is_wide = (itemsize == 2) & (problem.chunk > 2**9) & (problem.chunk < 2**14)
+    is_long = (room * problem.chunk > 2**14) | (problem.indices.is_given & is_wide)
     return ReduceTiling(
         levels=where(parts <= 1, 1, where(parts <= MOST_PARTS, 2, 3)),
         batch_block=where(problem.batch == 1, 1, room // row_block),
         row_block=row_block,
         parts_block=ReduceTiling.parts_block.at_least(parts),
-        elements=where(itemsize > 4, 16, where(room * problem.chunk > 2**14, 64, 32)),
+        elements=where(itemsize > 4, 16, where(is_long, 64, 32)),
     )
 
 
@@ -75,7 +82,7 @@ def spread(tile: Tile, source: Tensor, over: str, elements: int) -> Tile:
     storage, shape, target = source.storage, tile.shape, current_target()
     fastest = storage.fastest if storage.fastest in shape else over
     order = dict.fromkeys([fastest, over, *reversed(shape)])
-    size, itemsize = math.prod(shape.values()), cast(Scalar, tile.dtype).bytes
+    size, itemsize = math.prod(shape.values()), cast(Scalar, source.dtype).bytes
     threads = min(max(size // elements, target.wave_size), target.max_threads)
     if size < 2 * threads:
         return tile

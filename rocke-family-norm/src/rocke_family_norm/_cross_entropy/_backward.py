@@ -9,7 +9,12 @@ import numpy as np
 from rocke.dsl import Tensor, Tile, exp, f32, i32, size, where
 from rocke.family import Binding, In, Out, family
 from rocke.rows import FLOATS, Rows, RowTiling, positive
-from rocke_family_norm._cross_entropy import Classified, classes_last, distribution, label_weight
+from rocke_family_norm._cross_entropy._targets import (
+    Classified,
+    classes_last,
+    distribution,
+    label_weight,
+)
 
 
 class CrossEntropyBackwardRequest(Classified, arguments="input target"):
