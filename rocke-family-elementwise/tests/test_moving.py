@@ -65,9 +65,7 @@ def test_any_strides_are_read_and_written_and_nothing_beside_them(seed):
     assert_same(owner, expected)
 
 
-@pytest.mark.parametrize(
-    "spec", [BOXES | {"depth": 2}, BOXES | {"depth": 2, "turns": 2}, {"method": "tiles"}]
-)
+@pytest.mark.parametrize("spec", [BOXES | {"depth": 8}, {"method": "tiles"}])
 def test_a_spec_changes_no_bit(spec):
     x = bits(np.random.default_rng(0), (7, 1000, 3), "f2")
     result = rocke.run("permute", x, dims=(0, 2, 1), spec=spec, arch=ARCH)
@@ -174,3 +172,25 @@ X, INDICES = np.zeros((2, 3), np.float16), np.zeros(4, np.int64)
 def test_bad_arguments_are_refused_by_name(call, message):
     with pytest.raises((rocke.ArgumentError, rocke.UnsupportedError), match=message):
         call(arch=ARCH)
+
+
+def test_a_box_fits_its_room_and_its_vectors_are_whole():
+    """The rules alone, for many more shapes than could be compiled."""
+    random = np.random.default_rng(0)
+    for _ in range(150):
+        sizes = random.choice([1, 1, 2, 3, 4, 7, 8, 10, 48, 224], 8)
+        places, dtype = random.permutation(8), random.choice(["int8", "int16", "int32", "int64"])
+        fields = {f"d{n}": int(size) for n, size in enumerate(sizes)}
+        order = int("".join(map(str, places)))
+        facts = PermuteRequest(**fields, order=order, dtype=str(dtype)).facts()
+        box = np.array([facts[f"box_d{n}"] for n in range(8)])
+        assert ((box >= 1) & (box <= sizes)).all()
+        assert box.prod() <= min(4096, 16384 // np.dtype(dtype).itemsize)
+        for name, slowest_first in ("input", np.argsort(places)), ("out", np.arange(8)):
+            lengths, extents = sizes[slowest_first], box[slowest_first]
+            strides, run = np.cumprod([1, *lengths[:0:-1]])[::-1], facts[f"{name}_run"]
+            indices = np.indices(extents).reshape(8, -1).T + (lengths - 1) // extents * extents
+            vectors = (indices @ strides).reshape(-1, run)
+            assert (vectors == vectors[:, :1] // run * run + np.arange(run)).all()
+            is_inside = (indices < lengths).all(1).reshape(-1, run)
+            assert (is_inside == is_inside[:, :1]).all()

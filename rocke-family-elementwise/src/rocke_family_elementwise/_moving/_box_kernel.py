@@ -9,19 +9,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from attrs import evolve
 
-from rocke import SpecError, dsl
-from rocke.ir import Vector, i32, i64, u32
+from rocke import dsl
+from rocke.ir import Scalar, Vector, i32, i64, u32
 from rocke.lang import (
     Value,
+    branch,
     const,
     count_leading_zeros,
     divmod_unsigned,
     lane_id,
-    loop,
     minimum,
     mul_high,
     race_free,
@@ -54,11 +55,32 @@ def _dot(indices: Sequence[Value], steps: Sequence[Any], dtype: Any = i32) -> An
     return sum(x.to(dtype) * (y if isinstance(y, int) else y.to(dtype)) for x, y in pairs)
 
 
-def _indices(axes: Sequence[_Axis], tensor: str, number: Value) -> list[Value]:
-    """Within a box, those of the element that has this number for that tensor."""
-    fractions = (getattr(axis, f"{tensor}_fraction").to(u32) * (2**32 // ONE) for axis in axes)
-    pairs = zip(fractions, axes, strict=True)
-    return [mul_high(number.to(u32) * fraction, axis.box.to(u32)) for fraction, axis in pairs]
+_Sum = tuple[Tile, Sequence[Any], Scalar]
+"""The numbers of some elements, a step for each axis, and a type."""
+
+
+def _weighed(axes: Sequence[_Axis], tensor: str, wanted: Sequence[_Sum]) -> Any:
+    """For the elements that have those numbers for a tensor, their indices times the steps.
+
+    An index is `floor(box * frac(number / (inner * box)))`, which takes two multiplications.
+    """
+
+    def add(number: int, totals: list[Tile]) -> list[Tile]:
+        axis = axes[number]
+        fraction = getattr(axis, f"{tensor}_fraction").to(u32) * (2**32 // ONE)
+
+        def term(numbers: Tile, steps: Sequence[Any], dtype: Scalar) -> Tile:
+            indices = numbers.each(lambda x: mul_high(x.to(u32) * fraction, axis.box.to(u32)))
+            return indices.each(lambda x: _dot([x], [steps[number]], dtype))
+
+        return [total + term(*each) for total, each in zip(totals, wanted, strict=True)]
+
+    totals = [Tile.full(numbers.layout, 0, dtype, 1) for numbers, _, dtype in wanted]
+    for number, axis in enumerate(axes):
+        adding = partial(add, number, totals)
+        # Of many axes, a box spans only a few.
+        totals = branch(axis.box > 1, adding, totals.copy) if len(axes) > 3 else adding()
+    return totals
 
 
 def _origin(axes: Sequence[_Axis], lead: Value, box: Value) -> list[Value]:
@@ -85,6 +107,7 @@ class _Work:
     Attributes:
         units: The lowest bit of each field.
         carries: The spare bits.
+        past: The word of an element that lies outside the box.
         bias: Added to such a word, it sets one of those if the element lies outside the tensor.
     """
 
@@ -96,13 +119,14 @@ class _Work:
         shifts = itertools.accumulate((n + 1 for n in bits[:-1]), initial=const(0, i32))
         self.units = [1 << shift for shift in shifts]
         self.carries: Any = sum(unit << n for unit, n in zip(self.units, bits, strict=True))
+        self.past = axes[-1].box * self.units[-1]
         left = [minimum(x.size - at, x.box) for x, at in zip(axes, self.origin, strict=True)]
         self.bias = self.carries - where(box < boxes, _dot(left, self.units), 0)
 
 
-def _of_lane(value: Value, lane: Value) -> Value:
+def _of_lane(value: Value, lane: int) -> Value:
     """An integer of one lane, as one that the whole wave holds."""
-    words = read_lane(value, lane).bitcast(Vector(i32, value.dtype.bits // 32))
+    words = read_lane(value, const(lane, i32)).bitcast(Vector(i32, value.dtype.bits // 32))
     return vector([uniform(word) for word in words]).bitcast(value.type)
 
 
@@ -112,6 +136,7 @@ class _Side:
     Attributes:
         layout: Over a box's vectors, `run`, and their elements.
         numbered: The same, over the elements' numbers.
+        sources: For the output, a tile of the numbers that its elements have for the input.
     """
 
     def __init__(self, name: str, whole: TensorView, work: _Work, width: int) -> None:
@@ -120,7 +145,7 @@ class _Side:
         self._starts = _dot(work.origin, steps, i64) * whole.dtype.bytes
         elements = min(TILE_BYTES // whole.dtype.bytes, ELEMENTS)
         volume: Any = math.prod(axis.box for axis in axes)
-        extents, strides = {"run": volume // width, "i": None}, {"run": 0, "i": 1}
+        extents, strides = {"run": None, "i": None}, {"run": 0, "i": 1}
         self._view = TensorView(whole.base, whole.dtype, extents, strides, "i", width, work.is_near)
         self.layout = own = coalesced({"run": elements // width, "i": width}, self._view)
         register, lane, wave = (
@@ -130,10 +155,14 @@ class _Side:
         self.numbered = Layout({"i": elements}, register, lane, wave)
         numbers = Tile.coordinates(own.onto(["run"]), "run") * width
         dtype = i32 if work.is_near else i64
-        self._offsets = numbers.each(lambda x: _dot(_indices(axes, name, x), steps, dtype))
-        self._words = numbers.each(lambda x: _dot(_indices(axes, name, x), work.units))
+        wanted: list[_Sum] = [(numbers, steps, dtype), (numbers, work.units, i32)]
+        if name == "out":
+            every = Tile.coordinates(self.numbered, "i")
+            wanted.append((every, [axis.input_inner for axis in axes], u32))
+        self._offsets, words, *self.sources = _weighed(axes, name, wanted)
+        self._words = where(numbers < volume, words, work.past)
 
-    def box(self, number: Value) -> TensorView:
+    def box(self, number: int) -> TensorView:
         """The workgroup's box of that number."""
         start = race_free(self._view.base + _of_lane(self._starts, number))
         is_inside = (self._words + _of_lane(self._work.bias, number)) & self._work.carries == 0
@@ -141,32 +170,21 @@ class _Side:
 
 
 def copy_boxes(source: dsl.Tensor, target: dsl.Tensor, config: Any) -> None:
-    """In each of its `turns`, a workgroup has the loads of `depth` boxes in flight."""
-    names, count = AXES[-config.rank :], config.depth * config.turns
-    if count > (lanes := dsl.current_target().wave_size):
-        raise SpecError(f"depth times turns is {count}; keep it to the {lanes} lanes of a wave")
+    """A workgroup moves `depth` boxes, and works out where they go while it loads them."""
+    names = AXES[-config.rank :]
     sizes = (x if y == "size" else f"{y}_{x}" for x in names for y in _Axis._fields[1:])
 
     def body(x: Any, y: Any, first: Value, boxes: Value, lead: Value, *values: Value) -> None:
         each = iter(values)
         axes = [_Axis(name, *(next(each) for _ in _Axis._fields[1:])) for name in names]
         work = _Work(axes, lead, first + lane_id(), boxes, is_near=config.offset_bits == 32)
-
-        def turn(start: Value, _: None = None) -> None:
-            reads, own = _Side("input", x, work, config.reads), range(config.depth)
-            held = [load_tile(reads.box(start + n), reads.layout) for n in own]
-            writes = _Side("out", y, work, config.writes)
-            places = Tile.coordinates(writes.numbered, "i").each(
-                lambda i: _dot(_indices(axes, "out", i), [x.input_inner for x in axes], u32)
-            )
-            for n, tile in enumerate(held):
-                moved = look_up(Tile(reads.numbered, tile.chunks), places, over="i", staggered=True)
-                store_tile(writes.box(start + n), Tile(writes.layout, moved.chunks))
-
-        if config.turns > 1:
-            loop(minimum(boxes - first, count), turn, None, step=config.depth)
-        else:
-            turn(const(0, i32))
+        reads = _Side("input", x, work, config.reads)
+        held = [load_tile(reads.box(n), reads.layout) for n in range(config.depth)]
+        writes = _Side("out", y, work, config.writes)
+        for n, tile in enumerate(held):
+            table = Tile(reads.numbered, tile.chunks)
+            moved = look_up(table, writes.sources[0], over="i", staggered=True)
+            store_tile(writes.box(n), Tile(writes.layout, moved.chunks))
 
     numbers = map(dsl.size, ["boxes", "box_lead", *sizes])
-    dsl.explicit(body, source, target, dsl.grid(boxes=count).start, *numbers)
+    dsl.explicit(body, source, target, dsl.grid(boxes=config.depth).start, *numbers)

@@ -13,7 +13,19 @@ import numpy as np
 from rocke import SpecError
 from rocke.dsl import Tensor, current_target, grid
 from rocke.expr import Condition, Expr, Facts, Term, field, maximum, minimum, where
-from rocke.family import Binding, Config, In, Int, Option, Out, Signature, Size, choice, family
+from rocke.family import (
+    ALIGNMENT,
+    Binding,
+    Config,
+    In,
+    Int,
+    Option,
+    Out,
+    Signature,
+    Size,
+    choice,
+    family,
+)
 from rocke.layout import Layout, Point, steps
 from rocke.plugin import Fact, Placeholder
 from rocke_family_elementwise._moving._axes import AXES, RANK, coalesced, order_of, padded, permuted
@@ -115,7 +127,7 @@ class Tiling(Config):
         across: The axis, other than the last, along which the input steps least.
         tile_last, tile_across, tile_other: A tile's extents, along those and the last other axis.
         reads, writes: The elements in one access to a box.
-        depth, turns: A workgroup loads `depth` boxes at once, in each of its turns.
+        depth: The boxes of a workgroup.
         offset_bits: Of the offsets within a box.
     """
 
@@ -129,7 +141,6 @@ class Tiling(Config):
     reads = choice(1, 2, 4, 8, 16)
     writes = choice(1, 2, 4, 8, 16)
     depth = choice(1, 2, 4, 8)
-    turns = choice(1, 2, 4, 8, 16)
     offset_bits = choice(64, 32)
 
     def conditions(self) -> Iterator[Condition]:
@@ -144,7 +155,7 @@ class Tiling(Config):
     @classmethod
     def space(cls) -> Iterator[dict[str, Any]]:
         """The method, and what follows from the strides, stay as the candidate has them."""
-        yield from ({"depth": a, "turns": b} for a in (1, 2, 4) for b in (1, 4))
+        yield from ({"depth": depth} for depth in cls.depth.values)
         sides = 64, 128, 256
         yield from ({"tile_last": a, "tile_across": b} for a in sides for b in sides)
 
@@ -188,13 +199,15 @@ def kernel(input: Tensor, out: Tensor, config: Tiling) -> None:
 
 
 def _tiles(problem: Any) -> dict[str, Any]:
-    """A tile has long runs of both tensors, and the longer of the output, which is the dearer."""
+    """A tile has long runs of both tensors, and the longest of the output."""
     itemsize, across, up = problem.input.itemsize, field("input_next"), Tiling.tile_last.at_least
     stays, vector = problem.input.stride(AXES[-1]) == 1, minimum(*map(field, _RUNS))
     room = minimum(where(stays, TILE_BYTES, 2 * TILE_BYTES) // itemsize, 32 * _THREADS * vector)
     long: Any = up(_picked(_SIZES, across))
     third: Any = up(where(across == 6, _SIZES[5], _SIZES[6]))
-    wanted = minimum(long, where(stays, 4, where(itemsize <= 2, 128, 64)), room // 128)
+    # Where the output's rows are not aligned, the ends of a run write parts of sectors.
+    least_run = where(field("out_run") * itemsize < ALIGNMENT, 256, 128)
+    wanted = minimum(long, where(stays, 4, where(itemsize <= 2, 128, 64)), room // least_run)
     side = where(stays, maximum(8 * LINE_BYTES // itemsize, room // long // third), room // wanted)
     last = minimum(up(_SIZES[-1]), side)
     along = minimum(long, room // last, maximum(wanted, room // last // where(stays, third, 1)))
@@ -204,12 +217,15 @@ def _tiles(problem: Any) -> dict[str, Any]:
 
 def _boxes(problem: Any, target: Any) -> dict[str, Any]:
     """Several boxes share a thread's offsets, if there are enough to fill the GPU even so."""
+    itemsize = problem.input.itemsize
+    is_narrow = (itemsize <= 2) & (minimum(*map(field, _RUNS)) * itemsize < ALIGNMENT)
     is_large = field("boxes") >= 32 * target.compute_units
     return {
         "method": "boxes",
+        "waves": where(is_narrow, 2, 1) * _THREADS // target.wave_size,
         "reads": field("input_run"),
         "writes": field("out_run"),
-        "depth": where(is_large, 4, 1),
+        "depth": where(is_large, where((itemsize == 1) | is_narrow, 8, 4), 1),
         "offset_bits": where(field("box_is_near"), 32, 64),
     }
 
@@ -217,15 +233,17 @@ def _boxes(problem: Any, target: Any) -> dict[str, Any]:
 @permute.candidate
 def by_axes(problem: Any, target: Any) -> Tiling:
     """Tiles where the fastest axes are long, and otherwise boxes."""
-    tiles, boxes = _tiles(problem), _boxes(problem, target)
+    tiles, boxes = (
+        _tiles(problem) | {"waves": _THREADS // target.wave_size},
+        _boxes(problem, target),
+    )
     fields = {
         name: where(
             field("suits_tiles"), *(x.get(name, getattr(Tiling(), name)) for x in (tiles, boxes))
         )
         for name in tiles | boxes
     }
-    rank = Tiling.rank.at_least(field("axes"))
-    return Tiling(waves=_THREADS // target.wave_size, rank=rank, **fields)
+    return Tiling(rank=Tiling.rank.at_least(field("axes")), **fields)
 
 
 @permute.reference(
