@@ -23,7 +23,7 @@ class CacheWriteRequest(PagedCache, arguments="key value key_cache value_cache s
     num_heads_k = Size(at_most=MOST_HEADS)
     key_cache = InOut(CACHE_AXES, dtype=PagedCache.cache_dtype)
     value_cache = InOut(CACHE_AXES, dtype=PagedCache.cache_dtype)
-    slot_mapping = In("slots", dtype=PagedCache.slots_dtype, random=random_slots)
+    slot_mapping = In("slots", dtype=PagedCache.slots_dtype, random=random_slots, vectors=False)
     key = In("tokens num_heads_k head_size", dtype=PagedCache.dtype)
     value = In("tokens num_heads_k head_size", dtype=PagedCache.dtype)
 

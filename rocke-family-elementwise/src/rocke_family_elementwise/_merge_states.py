@@ -27,12 +27,12 @@ class MergeStatesRequest(Heads):
         2**30, at_least=0, at_most=2**30, help="Later tokens have an empty prefix"
     )
     prefix_output = In(_AXES, dtype=Heads.dtype)
-    prefix_lse = In("heads tokens", dtype="fp32")
+    prefix_lse = In("heads tokens", dtype="fp32", vectors=False)
     suffix_output = In(_AXES, dtype=Heads.dtype)
-    suffix_lse = In("heads tokens", dtype="fp32")
+    suffix_lse = In("heads tokens", dtype="fp32", vectors=False)
     output = Out(_AXES, dtype=out_dtype, whole=True, in_place=("prefix_output", "suffix_output"))
     output_lse = Out(
-        "heads tokens", dtype="fp32", optional=True, whole=True,
+        "heads tokens", dtype="fp32", optional=True, whole=True, vectors=False,
         in_place=("prefix_lse", "suffix_lse"),
     )  # fmt: skip
     output_scale = In("", dtype="fp32", optional=True, broadcast=True, random=random_scales)

@@ -47,7 +47,7 @@ class PagedCache(Heads):
     kv_cache_dtype = Option(str)
     key_cache = InOut(CACHE_AXES, dtype=cache_dtype, optional=True)
     value_cache = InOut(CACHE_AXES, dtype=cache_dtype, optional=True)
-    slot_mapping = In("slots", dtype=slots_dtype, optional=True, random=random_slots)
+    slot_mapping = In("slots", dtype=slots_dtype, optional=True, random=random_slots, vectors=False)
     k_scale = In("num_heads_k", dtype="fp32", optional=True, broadcast=True, random=random_scales)
     v_scale = In("num_heads_k", dtype="fp32", optional=True, broadcast=True, random=random_scales)
     has_tokens = Condition(

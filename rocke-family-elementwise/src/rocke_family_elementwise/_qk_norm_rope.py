@@ -38,7 +38,7 @@ class QkNormRopeRequest(Rotation, PagedCache, arguments="qkv cos_sin_cache posit
     weight_dtype = DType(FLOATS, Rotation.dtype)
     qkv_heads = num_heads_q + PagedCache.num_heads_k + num_heads_v
     qkv = InOut("tokens qkv_heads head_size", dtype=Rotation.dtype)
-    position_ids = In("*tokens", dtype=Rotation.positions_dtype)
+    position_ids = In("*tokens", dtype=Rotation.positions_dtype, vectors=False)
     q_weight = In("head_size", dtype=weight_dtype, optional=True)
     k_weight = In("head_size", dtype=weight_dtype, optional=True)
     _has_cache = field("inputs.key_cache") != ""

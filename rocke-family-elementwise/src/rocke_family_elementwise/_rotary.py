@@ -29,7 +29,7 @@ class RotaryRequest(Rotation, arguments="positions query key cos_sin_cache"):
     k_heads = Size(0, at_most=MOST_HEADS)
     rope_dim_offset = Constant(0, at_least=0, help="The first column that rotates")
     inverse = Flag(False, help="Rotate the other way")
-    positions = In("*tokens", dtype=Rotation.positions_dtype)
+    positions = In("*tokens", dtype=Rotation.positions_dtype, vectors=False)
     query = InOut("tokens q_heads head_size", dtype=Heads.dtype)
     key = InOut("tokens k_heads head_size", dtype=Heads.dtype, optional=True)
     group = heads_per_thread(q_heads, Rotation.rotary_dim, Rotation.rotary_dim)

@@ -30,8 +30,8 @@ class NormRequest(QuantisedRows, arguments="x weight bias"):
     gate = In("... col", dtype=QuantisedRows.dtype, optional=True)
     out = Out("... col", dtype=QuantisedRows.out_dtype, in_place=("x",))
     residual_out = Out("... col", dtype=residual_dtype, optional=True, in_place=("residual",))
-    mean = Out("...", dtype="fp32", optional=True)
-    rstd = Out("...", dtype="fp32", optional=True)
+    mean = Out("...", dtype="fp32", optional=True, vectors=False)
+    rstd = Out("...", dtype="fp32", optional=True, vectors=False)
     has_mean = Condition((kind == "layer") | ~mean.is_given, "RMSNorm has no mean to save")
 
     @classmethod

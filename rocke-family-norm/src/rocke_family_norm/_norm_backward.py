@@ -28,7 +28,7 @@ from rocke.dsl import (
 from rocke.expr import Condition, maximum, minimum, where
 from rocke.family import Binding, DType, Flag, In, Out, Scratch, Signature, choice, family
 from rocke.parts import silu
-from rocke.rows import FLOATS, Rows, RowTiling
+from rocke.rows import FLOATS, Rows, RowTiling, vector_of
 
 
 class NormBackwardRequest(Signature, arguments="grad x rstd mean weight bias"):
@@ -41,8 +41,8 @@ class NormBackwardRequest(Signature, arguments="grad x rstd mean weight bias"):
     weight_dtype = DType(FLOATS, x.dtype)
     gate_dtype = DType(FLOATS, x.dtype)
     grad = In("... col", dtype=grad_dtype)
-    rstd = In("...", dtype="fp32")
-    mean = In("...", dtype="fp32", optional=True)
+    rstd = In("...", dtype="fp32", vectors=False)
+    mean = In("...", dtype="fp32", optional=True, vectors=False)
     weight = In("col", dtype=weight_dtype, optional=True)
     bias = In("col", dtype=weight_dtype, optional=True)
     gate = In("... col", dtype=gate_dtype, optional=True)
@@ -55,7 +55,7 @@ class NormBackwardRequest(Signature, arguments="grad x rstd mean weight bias"):
 
     parts = minimum((x.size("rows") + 7) // 8, 2**23 // maximum(x.size("col"), 1) + 1, 512)
     """The most workgroups among which the rows are shared."""
-    row_totals = Scratch("rows 2", whole=True)
+    row_totals = Scratch("rows 2", whole=True, vectors=False)
     weight_parts = Scratch("parts col", whole=True)
     bias_parts = Scratch("parts col", whole=True)
 
@@ -175,13 +175,17 @@ def down_columns(config: RowTiling, **others: Any) -> None:
 @norm_backward.candidate
 def by_length(problem: type[NormBackwardRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if it fits. A thread keeps six values for each element."""
-    held = RowTiling.holding(problem.col, problem.x.itemsize, target, elements=8, lanes=512)
-    cluster = choice(1, 2, 4, 8).at_least(held.cluster)
-    part = where(held.walk == "held", (problem.col + cluster - 1) // cluster, 4096)
-    lanes = RowTiling.lanes.at_least(maximum((part + 15) // 16, minimum(held.lanes, 8)))
-    elements = where(part <= lanes * 8, 8, 16)
-    own = {"threads": maximum(lanes, 256), "lanes": lanes, "elements": elements, "cluster": cluster}
-    return RowTiling(walk=held.walk, vector=held.vector, registers=128, **own)
+    col, has_clusters = problem.col, target.max_cluster > 1
+    most_lanes = where(has_clusters, 512, target.max_threads)
+    fits = col <= most_lanes * 16 * target.max_cluster
+    cluster = where(fits & has_clusters, choice(1, 2, 4, 8).at_least((col + 8191) // 8192), 1)
+    enough = RowTiling.lanes.at_least(maximum((col + 15) // 16, minimum(col // 8, 8), 1))
+    lanes = where(fits, minimum(enough, most_lanes), 256)
+    return RowTiling(
+        walk=where(fits, "held", "streamed"), threads=maximum(lanes, 256), lanes=lanes,
+        elements=where(col <= lanes * 8, 8, 16), vector=vector_of(col, problem.x.itemsize),
+        cluster=cluster, registers=128,
+    )  # fmt: skip
 
 
 @norm_backward.reference(

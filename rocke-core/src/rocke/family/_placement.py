@@ -68,9 +68,10 @@ def tensor_rules(tensor: In) -> Iterator[tuple[str, Rule]]:
     def if_given(term: Term, otherwise: int) -> Term:
         return where(tensor.is_given, term, otherwise) if tensor.is_optional else term
 
-    if rank > 1:
+    if rank > 1 and tensor.is_vectorised:
         yield f"{name}_fastest", (if_given(fastest, rank - 1), range(rank - 1, -1, -1))
-    yield f"{name}_vector", (if_given(vector, 0), (0, 1, 2, 4, 8, 16))
+    if tensor.is_vectorised:
+        yield f"{name}_vector", (if_given(vector, 0), (0, 1, 2, 4, 8, 16))
     if tensor.is_ragged:
         aligned = _vector(tensor, tensor.axes[-1], may_be_cut=False)
         yield f"{name}_aligned", (if_given(aligned, 0), (0, 1, 2, 4, 8, 16))
@@ -98,7 +99,7 @@ def storage_of(tensor: In, dtype: str, fields: Mapping[str, Any], *, is_written:
         dtype=own,
         axes=tensor.axes,
         groups=tensor.groups,
-        fastest=tensor.axes[fields.get(f"{tensor.name}_fastest", 0)] if tensor.axes else "",
+        fastest=tensor.axes[fields.get(f"{tensor.name}_fastest", -1)] if tensor.axes else "",
         vector=min(max(vector, 1), ALIGNMENT // stored_as(own).bytes),
         aligned=min(fields.get(f"{tensor.name}_aligned", 0), ALIGNMENT // stored_as(own).bytes),
         has_unit_stride=vector > 0,

@@ -92,6 +92,9 @@ class In:
             `rocke.dsl`, the array holds bytes, and its last axis is half as long.
         optional: A call may leave it out. A request's `inputs` lists those that it has.
         broadcast: Its array may lack axes or have one element along them, as NumPy allows.
+        vectors: With False it moves element by element, and no kernel is compiled for its strides
+            or its alignment. That suits a few values for each row: a new count of rows then
+            compiles nothing.
         ragged: Its rows often end inside a vector. Then only the grid's last tile along a row takes
             narrow accesses, rather than all of them, and the kernel's body is compiled twice.
         keyword: What a call names it, if not as kernels and C do.
@@ -116,6 +119,7 @@ class In:
         optional: bool = False,
         broadcast: bool = False,
         ragged: bool = False,
+        vectors: bool = True,
         keyword: str = "",
         hidden: bool = False,
         random: Callable[[np.random.Generator, tuple[int, ...]], Array] | None = None,
@@ -148,6 +152,7 @@ class In:
         self.dtype: Any = self.dtypes[0] if isinstance(dtype, str) else dtype
         """The name of its type, as a field, an expression or text."""
         self.is_optional, self.is_broadcast, self.is_hidden = optional, broadcast, hidden
+        self.is_vectorised &= vectors
         self.name, self.keyword, self._random, self.is_ragged = "", keyword, random, ragged
 
     def __class_getitem__(cls, given: Any) -> Any:
@@ -296,9 +301,14 @@ class Scratch(Out):
     """
 
     def __init__(
-        self, axes: str, *, dtype: DType | DslType | str = "fp32", whole: bool = False
+        self,
+        axes: str,
+        *,
+        dtype: DType | DslType | str = "fp32",
+        whole: bool = False,
+        vectors: bool = True,
     ) -> None:
-        super().__init__(axes, dtype=dtype, whole=whole)
+        super().__init__(axes, dtype=dtype, whole=whole, vectors=vectors)
 
     @property
     def bytes(self) -> Any:

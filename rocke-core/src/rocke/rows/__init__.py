@@ -22,7 +22,7 @@ from rocke.rows._quantised import (
     store_quantised,
 )
 from rocke.rows._rows import Rows
-from rocke.rows._tiling import RowTiling
+from rocke.rows._tiling import RowTiling, vector_of
 
 __all__ = [
     "CODES",
@@ -38,4 +38,5 @@ __all__ = [
     "quotient",
     "scale_of",
     "store_quantised",
+    "vector_of",
 ]

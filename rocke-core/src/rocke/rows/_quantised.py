@@ -70,10 +70,12 @@ class QuantisedRows(Signature):
     use_ue8m0 = Flag(False, help="Round each scale up to a power of two")
     column_major_scales = Option(bool)
     smooth = In("col", dtype="fp32", optional=True, random=positive)
-    scale = In("... groups", dtype="fp32", optional=True, broadcast=True, random=positive)
+    scale = In(
+        "... groups", dtype="fp32", optional=True, broadcast=True, random=positive, vectors=False
+    )
     scale_ub = In("", dtype="fp32", optional=True, broadcast=True, random=positive)
     out = Out("... col", dtype=out_dtype)
-    scales = Out("... groups", dtype="fp32", optional=True, whole=True)
+    scales = Out("... groups", dtype="fp32", optional=True, whole=True, vectors=False)
 
     _is_quantised = is_one_of(out_dtype, map(dtype_name, CODES))
     _finds_scales = scales.is_given

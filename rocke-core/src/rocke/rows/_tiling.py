@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from rocke._errors import SpecError
-from rocke.expr import Expr, Term, ceil_div, gcd, maximum, minimum, where
+from rocke.expr import Expr, Term, gcd, maximum, minimum, where
 from rocke.family import ALIGNMENT, Config, choice
 from rocke.layout import Layout, span, steps
 from rocke.target import Target
@@ -18,9 +18,22 @@ _LINE_BYTES = 128
 """The threads of a row take at least a cache line at once."""
 
 
-def _vector(length: Expr, itemsize: Any) -> Expr:
-    """The longest that every dense row of that length is aligned to."""
+def vector_of(length: Expr, itemsize: Any) -> Expr:
+    """The longest vector that every dense row of that length is aligned to."""
     return gcd(length, ALIGNMENT // itemsize)
+
+
+def _parts(length: Expr, size: Expr | int) -> Expr:
+    """How many of that size cover it, and at least 1. A bundle stores a rule as a tree, so this
+    reads each operand once.
+    """
+    return maximum(length - 1, 0) // size + 1
+
+
+def _shares(lanes: Expr, each: Expr, vector: Expr) -> dict[str, Term]:
+    step = maximum(vector, 4)
+    own = {"lanes": lanes, "elements": _parts(each, step) * step, "vector": vector}
+    return {"threads": maximum(lanes, 128), **own}
 
 
 class RowTiling(Config):
@@ -40,7 +53,7 @@ class RowTiling(Config):
     walk = choice("held", "streamed", "tiled")
     threads = choice(256, 64, 128, 512, 1024)
     lanes = choice(256, *(n for n in _POWERS if n != 256))
-    elements = choice(32, 1, 2, 4, 8, 12, 16, 20, 24, 28, 40, 48, 56, 64)
+    elements = choice(32, *(n for n in range(4, 65, 4) if n != 32))
     vector = choice(8, 1, 2, 4, 16)
     cluster = choice(*range(1, 9))
     registers = choice(0, 64, 80, 128)
@@ -59,8 +72,6 @@ class RowTiling(Config):
         """That of a tile over `rows` and `col`."""
         if self.elements % self.vector:
             raise SpecError(f"{self.elements} elements are no whole vectors of {self.vector}")
-        if self.block < 2:
-            raise SpecError("a tile needs two columns or more")
         if self.cluster > target.max_cluster:
             raise SpecError(f"{target.name} has no clusters of {self.cluster}")
         across, bits = self.vector * self.lanes, target.wave_size.bit_length() - 1
@@ -94,24 +105,22 @@ class RowTiling(Config):
             is_heavy: An element takes much arithmetic, which only more threads overlap with loads.
                 So a thread holds twice `elements` only where a cluster cannot hold the row without.
         """
-        vector = _vector(length, itemsize)
-        # Single elements each take a register while they load, so fewer of those fit.
-        usual = lanes * where(vector > 1, elements if is_heavy else 2 * elements, elements)
-        cluster = minimum(maximum(ceil_div(length, usual), 1), target.max_cluster)
-        part = ceil_div(length, cluster)
-        most_lanes = where(part <= usual, lanes, _MOST_CLUSTER_LANES)
+        # An odd row's elements each take a register while they load, so fewer of those fit.
+        is_even = length % 2 == 0
+        usual = lanes * where(is_even, elements if is_heavy else 2 * elements, elements)
+        cluster = minimum(_parts(length, usual), target.max_cluster)
+        most_lanes = where(length <= usual * target.max_cluster, lanes, _MOST_CLUSTER_LANES)
         most_lanes = where(target.max_cluster > 1, most_lanes, target.max_threads)
-        fits = part <= most_lanes * 2 * elements
-        part = where(fits, part, most_lanes * elements)
-        shares = cls._shares(part, vector, itemsize, elements, most_lanes, group)
-        squeezed = where(shares["lanes"] > 256, 64, 80)  # for one more workgroup than at 128
-        registers = where(shares["elements"] * 4 <= elements * 5, squeezed, 128)
-        registers = where(shares["elements"] <= elements, 64, registers)
+        fits = length <= most_lanes * target.max_cluster * 2 * elements
+        own = minimum(cls._lanes(length, itemsize, elements, group, _LINE_BYTES), most_lanes)
+        each = where(fits, _parts(_parts(length, cluster), own), elements)
+        squeezed = where(most_lanes > 256, 64, 80)  # for one more workgroup than at 128
+        registers = where(each <= elements, 64, where(each * 4 <= elements * 5, squeezed, 128))
         return cls(
             walk=where(fits, "held", "streamed"),
             cluster=where(fits, cluster, 1),
-            registers=where(vector > 1, registers, 0),
-            **shares,
+            registers=where(is_even, registers, 0),
+            **_shares(own, each, vector_of(length, itemsize)),
         )
 
     @classmethod
@@ -120,25 +129,20 @@ class RowTiling(Config):
 
         More `elements` spread a thread's fixed costs. Over 32 take half lines of a short row.
         """
-        part, vector = minimum(length, 4096), _vector(length, itemsize)
-        line = _LINE_BYTES // 2 if elements > 32 else _LINE_BYTES
-        return cls(walk="tiled", **cls._shares(part, vector, itemsize, elements, 256, group, line))
+        part, line = minimum(length, 4096), _LINE_BYTES // 2 if elements > 32 else _LINE_BYTES
+        lanes = minimum(
+            cls._lanes(length, itemsize, elements, group, line), 4096 // min(elements, 32), 256
+        )
+        return cls(walk="tiled", **_shares(lanes, _parts(part, lanes), vector_of(length, itemsize)))
 
     @classmethod
-    def _shares(
-        cls, part: Expr, vector: Expr, itemsize: Any, elements: int, most_lanes: Term, group: Term,
-        line_bytes: int = _LINE_BYTES,
-    ) -> dict[str, Any]:  # fmt: skip
-        """How a workgroup holds `part` columns."""
-        line = maximum(minimum(line_bytes // itemsize, part), group) // vector
-        lanes = minimum(cls.lanes.at_least(maximum(ceil_div(part, elements), line, 2)), most_lanes)
-        whole_vectors = ceil_div(maximum(ceil_div(part, lanes), 1), vector) * vector
-        return {
-            "threads": maximum(lanes, 128),
-            "lanes": lanes,
-            "elements": cls.elements.at_least(whole_vectors),
-            "vector": vector,
-        }
+    def _lanes(
+        cls, length: Expr, itemsize: Any, elements: int, group: Any, line_bytes: int
+    ) -> Term:
+        """So many that each has at most `elements`, and that they span a line and a group."""
+        vector = vector_of(length, itemsize)
+        line = minimum(minimum(line_bytes // itemsize, length) // vector, 16)
+        return cls.lanes.at_least(maximum(_parts(length, elements), line, group // vector, 2))
 
     @classmethod
     def space(cls) -> Iterator[dict[str, Any]]:

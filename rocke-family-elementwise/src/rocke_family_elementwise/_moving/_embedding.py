@@ -42,7 +42,10 @@ class EmbeddingRequest(Signature):
     index_dtype = DType(("int64", "int32"), help="Of the indices")
     padding_idx = Option(int)
     input = In(
-        "...", dtype=index_dtype, random=lambda random, shape: random.integers(-2, 52, shape)
+        "...",
+        dtype=index_dtype,
+        vectors=False,
+        random=lambda random, shape: random.integers(-2, 52, shape),
     )
     weight = In("entries col", dtype=dtype, random=random_bits)
     out = Out("... col", dtype=dtype)

@@ -84,7 +84,9 @@ class PermuteRequest(Signature):
     """A dense copy of a tensor with its axes in another order."""
 
     dtype = word_type()
-    d0, d1, d2, d3, d4, d5, d6, d7 = (Size(1, help=f"The result's axis {n}") for n in range(RANK))
+    d0, d1, d2, d3, d4, d5, d6, d7 = (
+        Size(1 if n < RANK - 1 else None, help=f"The result's axis {n}") for n in range(RANK)
+    )
     order = Int(
         1234567, at_least=0, at_most=76543210, option=False,
         help="A digit for each of the result's axes: the input's axis that it is",

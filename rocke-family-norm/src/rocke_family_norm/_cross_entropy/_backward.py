@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rocke.dsl import Tensor, Tile, exp, f32, i32, size, where
+from rocke.expr import Condition
 from rocke.family import Binding, In, Out, family
 from rocke.rows import FLOATS, Rows, RowTiling, positive
 from rocke_family_norm._cross_entropy._targets import (
@@ -20,14 +21,20 @@ from rocke_family_norm._cross_entropy._targets import (
 class CrossEntropyBackwardRequest(Classified, arguments="input target"):
     """The gradient of cross-entropy with respect to its logits."""
 
-    grad_output = In("...", dtypes=FLOATS, broadcast=True)
-    statistics = In("... 2", dtype="fp32", random=positive)
-    total_weight = In("", dtype="fp32", random=positive)
+    grad_output = In("...", dtypes=FLOATS, broadcast=True, vectors=False)
+    statistics = In("... 2", dtype="fp32", random=positive, vectors=False)
+    total_weight = In("", dtype="fp32", optional=True, random=positive)
+    has_total = Condition(
+        total_weight.is_given == (Classified.reduction == "mean"),
+        "a mean takes total_weight, and no other reduction does",
+    )
     out = Out("... col", dtype=Classified.logits.dtype, in_place=("logits",))
 
     @classmethod
     def arrange(cls, call: Binding) -> None:
         super().arrange(call)
+        if call.fields.get("reduction", "mean") != "mean":
+            call.given.pop("total_weight", None)
         logits = call.array("logits")
         call.tensors["out"] = classes_last(call.result("out", logits.shape, logits.dtype))
 
@@ -66,7 +73,7 @@ def tiled(problem: type[CrossEntropyBackwardRequest], target: Any) -> RowTiling:
             rows=70, col=11, dtype="fp32", reduction="none", ignore_index=3, label_smoothing=0.25,
             inputs="weight:bf16",
         ),
-        CrossEntropyBackwardRequest(rows=8, col=4096, dtype="bf16"),
+        CrossEntropyBackwardRequest(rows=8, col=4096, dtype="bf16", inputs="total_weight"),
     ]
 )  # fmt: skip
 def reference(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -28,12 +28,11 @@ from rocke.dsl import (
 )
 from rocke.expr import ceil_div
 from rocke.family import (
-    ALIGNMENT,
     choice,
     family,
 )
 from rocke.parts import OnlineSoftmax
-from rocke.rows import Rows, RowTiling
+from rocke.rows import Rows, RowTiling, vector_of
 from rocke_family_norm._cross_entropy._signature import BLOCK, CrossEntropyRequest
 from rocke_family_norm._cross_entropy._targets import distribution, label_weight
 
@@ -142,15 +141,15 @@ def total(
 @cross_entropy.candidate
 def by_length(problem: type[CrossEntropyRequest], target: Any) -> Tiling:
     """A thread takes up to four steps along a row, or more along a long one, with no exchange."""
-    length, itemsize = problem.logits.size("col"), cast(Any, problem.logits.itemsize)
-    vector = expr.gcd(length, ALIGNMENT // itemsize)
+    length = problem.logits.size("col")
+    vector = vector_of(length, problem.logits.itemsize)
     most = expr.where(vector > 1, 32, 16)
     lanes = Tiling.lanes.at_least(expr.maximum(ceil_div(length, 4 * most), 32 // vector))
     lanes = expr.minimum(lanes, 256)
     share = ceil_div(expr.maximum(length, 1), lanes * vector) * vector
     return Tiling(
         walk=expr.where(share > most, "streamed", "held"), threads=expr.maximum(lanes, 128),
-        lanes=lanes, elements=Tiling.elements.at_least(expr.minimum(share, most)), vector=vector,
+        lanes=lanes, elements=(expr.minimum(share, most) + 3) // 4 * 4, vector=vector,
         registers=expr.where(problem.smooths == 1, 128, 64),
         adds=expr.where(problem.logits.size("rows") <= _FEW, "rows", "blocks"),
     )  # fmt: skip

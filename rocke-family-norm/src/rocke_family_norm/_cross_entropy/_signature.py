@@ -22,9 +22,9 @@ class CrossEntropyRequest(Classified, arguments="input target weight"):
 
     return_statistics = Option(bool)
     out_dtype = DType(FLOATS, Classified.logits.dtype, option=True, help="Of the loss")
-    losses = Out("...", dtype=out_dtype, optional=True, whole=True)
+    losses = Out("...", dtype=out_dtype, optional=True, whole=True, vectors=False)
     loss = Out("", dtype=out_dtype, optional=True)
-    statistics = Out("... 2", dtype="fp32", optional=True, whole=True)
+    statistics = Out("... 2", dtype="fp32", optional=True, whole=True, vectors=False)
     total_weight = Out("", dtype="fp32", optional=True)
     blocks = ceil_div(Classified.logits.size("rows"), BLOCK)
     of_rows = Scratch("rows 2", whole=True)  # The losses, and the targets' weights

@@ -38,7 +38,7 @@ class Classified(Signature):
     smooths = Flag(label_smoothing > 0, hidden=True)
     is_consistent = Condition((smooths == 1) | (label_smoothing == 0), "smoothing needs smooths")
     logits = In("... col", dtypes=FLOATS, keyword="input")
-    labels = In("...", dtypes=("int64", "int32"), keyword="target")
+    labels = In("...", dtypes=("int64", "int32"), keyword="target", vectors=False)
     weight = In("col", dtypes=FLOATS, optional=True, random=positive)
 
     @classmethod

@@ -38,8 +38,8 @@ class QuantiseRequest(QuantisedRows, arguments="x"):
     tokens = Size(QuantisedRows.rows, help="The input's rows. The others are taken as zeros")
     x = In("*tokens col", dtype=QuantisedRows.dtype)
     out = Out("... col", dtype=out_dtype)
-    azp = In("... 1", dtype="int32", optional=True, broadcast=True)
-    azps = Out("... 1", dtype="int32", optional=True, whole=True)
+    azp = In("... 1", dtype="int32", optional=True, broadcast=True, vectors=False)
+    azps = Out("... 1", dtype="int32", optional=True, whole=True, vectors=False)
     _is_plain = ~(QuantisedRows.scale_ub.is_given | (QuantisedRows.use_ue8m0 == 1))
     has_whole_rows = Condition(
         ~(azp.is_given | azps.is_given)

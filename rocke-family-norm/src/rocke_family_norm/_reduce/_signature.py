@@ -47,8 +47,8 @@ class ReduceRequest(Signature, arguments="input"):
     x = In("batch rows col", dtypes=(*FLOATS, *INTEGERS), keyword="input")
     _picks, _is_integer = is_one_of(op, ("max", "min")), is_one_of(x.dtype, INTEGERS)
     out_dtype = DType(x.dtypes, where(_is_integer & ~_picks, "int64", x.dtype), option=True)
-    values = Out("batch rows", dtype=out_dtype, optional=True)
-    indices = Out("batch rows", dtype="int64", optional=True)
+    values = Out("batch rows", dtype=out_dtype, optional=True, vectors=False)
+    indices = Out("batch rows", dtype="int64", optional=True, vectors=False)
 
     has_result = Condition(values.is_given | indices.is_given, "ask for values or indices")
     has_element = Condition(
@@ -72,10 +72,10 @@ class ReduceRequest(Signature, arguments="input"):
     _wide = where(is_one_of(out_dtype, FLOATS), "fp32", out_dtype)
     wide_dtype = DType(("fp32", *INTEGERS), _wide, hidden=True)
     is_wide = Condition(wide_dtype == _wide, "{out_dtype} is not computed in {wide_dtype}")
-    part_values = Scratch("parts batch rows", dtype=wide_dtype, whole=True)
-    part_indices = Scratch("parts batch rows", dtype="int64", whole=True)
-    last_values = Scratch("last_parts batch rows", dtype=wide_dtype, whole=True)
-    last_indices = Scratch("last_parts batch rows", dtype="int64", whole=True)
+    part_values = Scratch("parts batch rows", dtype=wide_dtype, whole=True, vectors=False)
+    part_indices = Scratch("parts batch rows", dtype="int64", whole=True, vectors=False)
+    last_values = Scratch("last_parts batch rows", dtype=wide_dtype, whole=True, vectors=False)
+    last_indices = Scratch("last_parts batch rows", dtype="int64", whole=True, vectors=False)
 
     @classmethod
     def arrange(cls, call: Binding) -> None:

@@ -38,11 +38,17 @@ class SampleRequest(FilteredRows, arguments="logits"):
     index_dtype = DType(("int32", "int64"), help="Of the indices and the tokens")
     sources = Size(FilteredRows.rows, help="The rows of the logits, if there are indices")
     logits = In("*sources col", dtype=FilteredRows.dtype)
-    indices = In("...", dtype=index_dtype, optional=True, random=lambda r, n: r.integers(0, 2, n))
+    indices = In(
+        "...",
+        dtype=index_dtype,
+        optional=True,
+        random=lambda r, n: r.integers(0, 2, n),
+        vectors=False,
+    )
     temperature = PerRow(float, random=shares)
     seed = PerRow(int, "int64", "uint64")
     offset = PerRow(int, "int64", "uint64")
-    tokens = Out("...", dtype=index_dtype)
+    tokens = Out("...", dtype=index_dtype, vectors=False)
     has_tokens = Condition(FilteredRows.col > 0, "a row has no token to draw")
     has_rows = Condition(
         indices.is_given | (sources == FilteredRows.rows),

@@ -39,7 +39,9 @@ class PerRow(In):
 
     def __init__(self, number: type, *dtypes: str, **options: Any) -> None:
         dtypes = dtypes or (("int32", "int64") if number is int else ("fp32", "fp16", "bf16"))
-        super().__init__("...", dtypes=dtypes, optional=True, broadcast=True, **options)
+        super().__init__(
+            "...", dtypes=dtypes, optional=True, broadcast=True, vectors=False, **options
+        )
         self.number = number
 
 

@@ -27,8 +27,8 @@ class MaskRequest(FilteredRows, arguments="logits k p"):
     top_k = PerRow(int, keyword="k")
     top_p = PerRow(float, keyword="p", random=shares)
     groups = groups_for(FilteredRows.col, FilteredRows.has_top_k_or_p)
-    cuts = Scratch("rows")
-    first_ties = Scratch("rows", dtype=i32)
+    cuts = Scratch("rows", vectors=False)
+    first_ties = Scratch("rows", dtype=i32, vectors=False)
     out = Out("... col", dtype=FilteredRows.dtype, in_place=("logits",))
 
 
