@@ -235,6 +235,22 @@ def test_flashinfers_functions_draw_from_the_rows_that_indices_name(arch, order)
 
 
 @two_archs
+@pytest.mark.parametrize(
+    ("indices", "is_greedy", "greedy_tokens"),
+    [([1, 0], [1, 0], [0, 1]), ([1, 0, 0], [1, 0], [0, 1, 1]), ([0, 0, 1], [1, 0, 1], [1, 0, 1])],
+)
+def test_thresholds_follow_the_rows_that_indices_name(arch, indices, is_greedy, greedy_tokens):
+    """As in FlashInfer. Only where there are as many as the tokens alone are they the tokens'."""
+    probs = np.full((2, 1000), 1, np.float32)
+    probs[:, 7] = 1.001
+    off = np.full(len(is_greedy), 1000, np.int32), np.ones(len(is_greedy), np.float32)
+    on = np.where(is_greedy, 1, off[0]), np.where(is_greedy, 0, off[1])
+    for k, p in (on[0], off[1]), (off[0], on[1]):
+        tokens = top_k_top_p_sampling_from_probs(probs, k, p, np.int32(indices), seed=1, arch=arch)
+        equal(tokens == 7, greedy_tokens)
+
+
+@two_archs
 def test_min_p_masks_what_is_less_likely_than_its_share_of_the_likeliest(arch):
     logits = np.log(np.tile([0.1, 0.5, 0.15, 0.25], (4, 1))).astype(np.float16)
     masked = apply_min_p(logits, np.float32([0, 0.25, 0.4, 1]), arch=arch)

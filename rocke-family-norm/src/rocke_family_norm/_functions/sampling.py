@@ -85,8 +85,9 @@ def top_k_top_p_sampling_from_logits(
     """`sample`, with FlashInfer's arguments. Both filters keep the ties at their cuts.
 
     Args:
-        indices: For each token, its row of `logits`. The tokens then have its shape and its type,
-            and the other arrays have a value for each token.
+        indices: For each token, its row of `logits`. The tokens then have its shape and its type.
+            As in FlashInfer, `top_k` and `top_p` have a value for each row of `logits`. They may
+            have one for each token if that is another count, and `seed` and `offset` always do.
         filter_apply_order: With "joint", `top_p` is a share of the whole row, not of its top k.
         deterministic, max_top_k: Hints, which change nothing.
         generator, check_nan: Refused. Only the namesake in rocke-torch takes a generator.

@@ -37,6 +37,9 @@ class SampleRequest(FilteredRows, arguments="logits"):
     row_step = Int(1, at_least=0, at_most=1, help="With 0, a row's number is no part of its draw")
     index_dtype = DType(("int32", "int64"), help="Of the indices and the tokens")
     sources = Size(FilteredRows.rows, help="The rows of the logits, if there are indices")
+    thresholds = Size(sources, help="Of top_k and top_p: one for each source, or else each token")
+    top_k = PerRow(int, axes="*thresholds")
+    top_p = PerRow(float, axes="*thresholds", random=shares)
     logits = In("*sources col", dtype=FilteredRows.dtype)
     indices = In(
         "...",
@@ -54,6 +57,10 @@ class SampleRequest(FilteredRows, arguments="logits"):
         indices.is_given | (sources == FilteredRows.rows),
         "sources is {sources}, but rows is {rows}; pass indices",
     )
+    has_thresholds = Condition(
+        (thresholds == sources) | (thresholds == FilteredRows.rows),
+        "thresholds is {thresholds}, but there are {sources} sources and {rows} rows",
+    )
     has_no_temperature = Condition(
         (from_probs == 0) | (~temperature.is_given & (temperature_value == 1)),
         "probabilities take no temperature",
@@ -69,8 +76,12 @@ class SampleRequest(FilteredRows, arguments="logits"):
         except ArgumentError as error:
             name = "probs" if call.fields.get("from_probs") else "logits"
             raise ArgumentError(str(error).replace("logits", name)) from None
+        call.sizes["thresholds"] = lead = shape[:-1]
         if "indices" not in call.given:
-            call.sizes["rows"] = shape[:-1]
+            call.sizes["rows"] = lead
+        elif math.prod(tokens := call.place("indices").shape) != math.prod(lead):
+            own = (call.array(name).shape for name in ("top_k", "top_p") if name in call.given)
+            call.sizes["thresholds"] = tokens if any(x == tokens for x in own) else lead
         if "seed" in call.given and "row_step" not in call.fields:
             call.fields["row_step"] = 1 if call.array("seed").size == 1 else 0
 
@@ -136,6 +147,8 @@ def by_bisection(problem: type[SampleRequest], target: Any) -> Config:
 )  # fmt: skip
 def reference(logits: Any, from_probs: bool, joint: bool, row_step: int, **given: Any) -> Any:
     scores = logits[given["indices"]] if "indices" in given else logits
+    for name in {"top_k", "top_p"} & given.keys() if "indices" in given else ():
+        given[name] = given[name][given["indices"] if len(given[name]) == len(logits) else ...]
     top, temperature = scores.max(1, keepdims=True), of_rows("temperature", given)
     if from_probs:
         weights = scores.clip(0) / top

@@ -37,10 +37,10 @@ _GROUPS = tuple(1 << bit for bit in range(5, 16))
 class PerRow(In):
     """A parameter with a value for each row. A number in its place goes to `NAME_value`."""
 
-    def __init__(self, number: type, *dtypes: str, **options: Any) -> None:
+    def __init__(self, number: type, *dtypes: str, axes: str = "...", **options: Any) -> None:
         dtypes = dtypes or (("int32", "int64") if number is int else ("fp32", "fp16", "bf16"))
         super().__init__(
-            "...", dtypes=dtypes, optional=True, broadcast=True, vectors=False, **options
+            axes, dtypes=dtypes, optional=True, broadcast=True, vectors=False, **options
         )
         self.number = number
 

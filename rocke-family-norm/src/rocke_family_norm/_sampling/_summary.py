@@ -54,8 +54,11 @@ class Row:
 
     def parameter(self, name: str) -> Any:
         """This row's value, if there is a tensor of them, and otherwise that of all rows."""
-        tensor = getattr(self.given, name)
-        return tensor[self.index] if tensor else getattr(self.given, f"{name}_value")
+        if not (tensor := getattr(self.given, name)):
+            return getattr(self.given, f"{name}_value")
+        if name in ("top_k", "top_p") and getattr(self.given, "indices", None):
+            return tensor[where(size("thresholds") == size("sources"), self.source, self.index)]
+        return tensor[self.index]
 
     def spread(self, tile: Tile, vector: int, threads: int = 0) -> Tile:
         """States which of so many threads hold a tile of one axis. Any others hold copies.
