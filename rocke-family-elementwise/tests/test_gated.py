@@ -118,6 +118,8 @@ X = normal(2, 8)
     [
         (lambda: ew.silu_and_mul(X[:, :3], X[:, :7]), "input has 7 along its last axis"),
         (lambda: ew.silu_and_mul(X, X), r"out has the shape \(2, 8\), but needs \(2, 4\)"),
+        (lambda: ew.silu_and_mul(X[:, :4].astype(FP8), X), "which needs a scale"),
+        (lambda: ew.silu_and_mul_quant(X[:, :4].astype(np.int8), X, None), "which needs a scale"),
         (lambda: ew.gated_activation(X, X[:1]), "up has the shape"),
         (lambda: ew.gated_activation(X, X.astype(BF16)), "x is fp32 and up is bf16"),
         (lambda: ew.gated_activation(X, X, order="interleaved"), "not with up"),

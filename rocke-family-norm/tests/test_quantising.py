@@ -212,6 +212,7 @@ ONE = np.ones(1, F32)
         (lambda x: norm.scaled_fp8_quant(x, scale_ub=ONE), "scale_ub needs use_per_token"),
         (lambda x: norm.scaled_fp8_quant(x, np.ones(2, F32)), r"scale has the shape \(2,\)"),
         (lambda x: norm.scaled_fp8_quant(x, np.ones((2, 5), F32)), "5 columns"),
+        (lambda x: norm.scaled_fp8_quant(x, x[:1].astype(F32)), "a column for each 1 of a row"),
         (lambda x: norm.scaled_fp8_quant(x[0], None, 4), "num_token_padding needs"),
         (lambda x: norm.scaled_int8_quant(x, ONE, symmetric=False), "pass azp if"),
         (lambda x: norm.per_block_cast_to_fp8(x, (96, 96)), "block_size has 96 rows"),

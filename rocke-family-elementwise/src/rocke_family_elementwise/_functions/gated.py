@@ -95,7 +95,7 @@ def _into(out: ArrayLike, input: ArrayLike, **options: Any) -> None:
     if out is None:
         raise ArgumentError("out is None; pass an array, or call gated_activation to allocate one")
     try:
-        rocke.run("gated_activation", input, out=out, **options)
+        rocke.run("gated_activation", input, out=out, drops_scales=True, **options)
     except ArgumentError as error:
         error.args = (re.sub(r"\bx\b", "input", str(error)),)
         raise

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from rocke import ArgumentError
 from rocke.dsl import Tensor, f32
 from rocke.expr import where
-from rocke.family import Binding, In, family
+from rocke.family import Binding, In, Option, family
 from rocke.rows import QuantisedRows, Rows, RowTiling, quantised_reference, store_quantised
 from rocke_family_elementwise._gated import _common as common
 
@@ -16,13 +17,20 @@ class GatedRequest(QuantisedRows, arguments="x up"):
 
     up = In("... col", dtype=QuantisedRows.dtype, optional=True)
     options = common.options(up.is_given)
+    drops_scales = Option(bool)
     width = where(up.is_given, QuantisedRows.col, 2 * QuantisedRows.col)
     x = In("... width", dtype=QuantisedRows.dtype)
 
     @classmethod
     def arrange(cls, call: Binding) -> None:
+        """A caller that `drops_scales` could make nothing of codes whose scales were found."""
         common.place_operands(call)
         super().arrange(call)
+        if call.given.get("drops_scales") and "scales" in call.results:
+            raise ArgumentError(
+                f"out is {call.array('out').dtype}, which needs a scale; pass one to "
+                "silu_and_mul_quant, or let gated_activation find them"
+            )
 
 
 gated = family("gated_activation", GatedRequest, RowTiling, is_pure=True)

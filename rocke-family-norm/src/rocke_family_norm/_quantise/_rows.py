@@ -62,7 +62,12 @@ class QuantiseRequest(QuantisedRows, arguments="x"):
         if "scale" in call.given and len(shape := call.array("scale").shape) > 1 and shape[-1] > 1:
             if "group_size" not in call.fields and width % shape[-1]:
                 raise ArgumentError(f"scale has {shape[-1]} columns, which do not divide {width}")
-            call.fields.setdefault("group_size", int(width // shape[-1]))
+            group = call.fields.setdefault("group_size", int(width // shape[-1]))
+            if group not in cls.group_size.values:
+                raise ArgumentError(
+                    f"scale has a column for each {group} of a row; its groups must be a power of "
+                    "two from 16 to 256, or else whole rows"
+                )
         group = call.fields.get("group_size")
         call.sizes["groups"] = groups = (width + group - 1) // group if group else 1
         if "scale" not in call.given:
