@@ -50,6 +50,7 @@ def times(work: memory_bound.Work) -> tuple[float, float]:
         "kernel": lambda: torch.neg(source, out=copy),
     }
     ours, *theirs = interleaved(torch, sides, ROUNDS, graph=True).values()
+    torch.cuda.empty_cache()  # Each graph has a pool of its own.
     return ours, min(theirs)
 
 

@@ -25,11 +25,15 @@ WMMA = ("gfx1151", "gfx1201", "gfx1250")
 
 
 def conformance_cases():
-    """Each WMMA target takes another third of its cases, and the rest of them are slow."""
+    """The WMMA targets take a family's cases in turn, and the rest of theirs are slow. So does
+    gfx942, for the families that use no matrix instruction.
+    """
     for arch in ("gfx950", "gfx942", *WMMA):
-        for family in rocke.families():
-            for index, case in enumerate(cases(family, arch)):
-                is_slow = arch in WMMA and arch != WMMA[index % len(WMMA)]
+        for number, family in enumerate(rocke.families()):
+            has_products = "gemm" in family or "attention" in family
+            sharing, first = (WMMA, 0) if has_products else (("gfx942", *WMMA), number)
+            for index, case in enumerate(cases(family, arch), first):
+                is_slow = arch in sharing and arch != sharing[index % len(sharing)]
                 marks = [pytest.mark.slow] * is_slow
                 yield pytest.param(case, id=f"{arch}-{family}-{case.name}", marks=marks)
 

@@ -20,12 +20,14 @@ class Work(NamedTuple):
         call: Makes it, with any keywords such as `arch`, and gives one of its results.
         read, written: The bytes that it must move, not counting what all the rows share.
         expected: From the module torch, that result in fp32. It is asked for before any call.
+        kept: The bytes of sums that stay on the chip beside a row.
     """
 
     call: Callable[..., Any]
     read: int
     written: int
     expected: Callable[[Any], Any]
+    kept: int = 0
 
 
 class Arrays(Protocol):

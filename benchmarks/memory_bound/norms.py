@@ -75,7 +75,8 @@ def _norm_backward(new: Arrays, rows: int, width: int, *, is_centred: bool) -> W
     def expected(torch: Any) -> Any:
         return (grad * (x - mean[:, None] if is_centred else x.float()) * rstd[:, None]).sum(0)
 
-    return Work(call, 2 * x.nbytes + rstd.nbytes * (1 + is_centred), x.nbytes, expected)
+    statistics, sums = (each * (1 + is_centred) for each in (rstd.nbytes, 4 * width))
+    return Work(call, 2 * x.nbytes + statistics, x.nbytes, expected, kept=sums)
 
 
 def rms_norm_backward(new: Arrays, rows: int, width: int) -> Work:
