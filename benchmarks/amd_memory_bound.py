@@ -7,9 +7,9 @@ read of the input that has the narrowest. These are counts, and not times. It is
 to read more than once, in less than the 16 bytes that a row's alignment allows, or with spills.
 A row that does not fit on the chip is marked `~`, and may be read again.
 
-Each array is counted by itself. Those that all rows share, such as weights, and those with a few
-values for a row, such as indices, stay in the cache. They are left out, and the last column gives
-the most that lanes read from them, over the bytes that must be read.
+Each array is counted by itself. Those that all rows share, such as weights, those with a few values
+for a row, such as indices, and partial sums stay in the cache. They are left out, and the last
+column gives the most that lanes read from them, over the bytes that must be read.
 """
 
 from __future__ import annotations
@@ -32,9 +32,11 @@ from rocke.plugin import numpy_dtype
 
 ELEMENTS = 2**16
 ROW_BYTES = 2**17
-"""The most of a row's inputs that fits on the chip: in fp32, half of a workgroup's registers."""
+"""The most of a row's inputs and sums that fits on the chip: half of a workgroup's registers."""
 SMALL = 1 / 8
 """An array with under this share of the largest input's bytes has only a few values for a row."""
+PARTIAL = 1 / 2
+"""A workspace that is read for under this share of the input holds partial sums."""
 
 
 class Arrays:
@@ -108,14 +110,16 @@ def count(case: memory_bound.Case, arch: str, rows: int, width: int) -> Count | 
     least = SMALL * max(x.nbytes for x, y in moved if y.reads and id(x) not in shared)
     read, narrowest, misses = Counter[str](), 16.0, []
     for array, own in ((x, y) for x, y in moved if y.reads):
-        is_cached = id(array) in shared or array.nbytes < least
+        is_partial = id(array) not in inputs and own.bytes_read < PARTIAL * work.read
+        is_cached = id(array) in shared or array.nbytes < least or is_partial
         read["cached" if is_cached else "input" if id(array) in inputs else "own"] += own.bytes_read
         if not is_cached:
             narrowest = min(narrowest, mean := own.bytes_read / own.reads)
             if mean < math.gcd(16, width * array.itemsize):
                 misses.append(f"it reads {array.dtype} in accesses of {mean:.3g} bytes")
     rows = max(rows, *(array.size // width for array in growing))
-    times, fits = (read["input"] + read["own"]) / work.read, work.read <= rows * ROW_BYTES
+    times = (read["input"] + read["own"]) / work.read
+    fits = work.read / rows + work.kept <= ROW_BYTES
     if fits and times > 1:
         misses.append(f"it reads {times:.3f} times what it must")
     if read["input"] < (1 - 2 * SMALL) * work.read:

@@ -154,6 +154,11 @@ def test_the_longest_row_is_updated_in_place_and_a_mean_far_from_zero_costs_noth
     assert abs(layer_norm(far, None, None, 0, arch=arch) - (far - 1e4)).max() < 0.01
 
 
+def test_a_layer_norm_of_equal_elements_is_zero(arch):
+    for length in 777, 300_000:
+        assert not layer_norm(np.full(length, 1000.1, np.float32), None, None, arch=arch).any()
+
+
 def test_rows_over_4_gib_apart(arch):
     if arch == "sm90":
         pytest.skip("a GPU would get a dense copy; rocke-torch tests it there")

@@ -133,7 +133,8 @@ def along_rows(config: RowTiling, **others: Any) -> None:
     of_weight: Any = 0
     of_bias: Any = 0
     steps = ceil_div(ceil_div(size("rows"), config.rows) - part, parts)
-    has_room = config.cluster == 1 and not (t.mean or t.bias or t.gate or t.grad_residual)
+    is_plain = not (t.mean or t.bias or t.gate or t.grad_residual)
+    has_room = is_plain and config.cluster == 1 and config.elements <= 16
     for step in pipelined("step", stop=steps, stages=3 if has_room else 2):
         row = (step * parts + part) * config.rows + arange(rows=config.rows)
         normal, factor, grad_y, grad_normal = terms = _terms(row, col, gain, **others)
@@ -176,14 +177,14 @@ def down_columns(config: RowTiling, **others: Any) -> None:
 def by_length(problem: type[NormBackwardRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if it fits. A thread keeps six values for each element."""
     col, has_clusters = problem.col, target.max_cluster > 1
-    most_lanes = where(has_clusters, 512, target.max_threads)
-    fits = col <= most_lanes * 16 * target.max_cluster
+    fits = col <= 512 * where(has_clusters, 16 * target.max_cluster, 32)
     cluster = where(fits & has_clusters, choice(1, 2, 4, 8).at_least((col + 8191) // 8192), 1)
     enough = RowTiling.lanes.at_least(maximum((col + 15) // 16, minimum(col // 8, 8), 1))
-    lanes = where(fits, minimum(enough, most_lanes), 256)
+    lanes = where(fits, minimum(enough, 512), 256)
+    elements = where(fits & ~has_clusters & (col > 8192), 32, where(col <= lanes * 8, 8, 16))
     return RowTiling(
         walk=where(fits, "held", "streamed"), threads=maximum(lanes, 256), lanes=lanes,
-        elements=where(col <= lanes * 8, 8, 16), vector=vector_of(col, problem.x.itemsize),
+        elements=elements, vector=vector_of(col, problem.x.itemsize),
         cluster=cluster, registers=128,
     )  # fmt: skip
 

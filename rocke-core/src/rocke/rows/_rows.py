@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from rocke._errors import SpecError
 from rocke._trace._axes import grid, size, tiles, whole
-from rocke._trace._functions import as_tiles, nodes_of
+from rocke._trace._functions import as_tiles, nodes_of, reduce
 from rocke._trace._graph import graph
 from rocke._trace._nodes import Block, Counter, Load, Loop, Node, Variable, inputs_of
 from rocke._trace._tile import Range, Tile
@@ -89,10 +89,12 @@ class Rows:
 
     def moments(self, tile: Tile) -> tuple[Tile, Tile]:
         """The mean and the variance along the whole row, in one exchange and with no cancelling."""
-        count = self._count.to(f32)
-        mean = tile.sum("col") / maximum(count, 1)
-        squares = ((tile - mean) * (tile - mean)).sum("col")
-        _, mean, squares = self.reduce((count, mean, squares), _merged_moments)
+        share = reciprocal(maximum(count := self._count.to(f32), 1))
+        gaps = tile - (rough := tile.sum("col") * share)
+        # The gaps' own mean mends the first one's rounding, so equal elements have no variance.
+        error, squares = reduce((gaps, gaps * gaps), _added, "col", neutral=(0, 0))
+        own = count, rough + error * share, abs(squares - error * error * share)
+        _, mean, squares = self.reduce(own, _merged_moments)
         return mean, squares / size("col")
 
     def max(self, tile: Tile) -> Tile:
@@ -136,6 +138,10 @@ class Rows:
             loop.results, nodes, nodes_of(both), kinds, strict=True
         ):
             variable.operands += (fitted(where(is_first, Tile(own), Tile(total)), kind),)
+
+
+def _added(a: Any, b: Any) -> tuple[Any, Any]:
+    return a[0] + b[0], a[1] + b[1]
 
 
 def _merged_moments(a: Sequence[Tile], b: Sequence[Tile]) -> tuple[Tile, Tile, Tile]:
