@@ -224,3 +224,19 @@ def test_every_new_shape_is_recorded_while_that_is_asked_for(tmp_path, monkeypat
         for call in growing(matmul, (121, 122)):
             call()
     assert [json.loads(line)["M"] for line in path.read_text().splitlines()] == [121, 122]
+
+
+@pytest.mark.parametrize(("key_start", "way"), [(4096, "template"), (4032, "refused")])
+def test_slices_of_one_tensor_take_a_template_unless_they_overlap(key_start, way):
+    table = Tensor(2 << 44, (8192, 128), "bfloat16")
+
+    def rotating(tokens):
+        q, k = (
+            Tensor((1 << 44) + 2 * start, (tokens, width), "bfloat16", (6144, 1))
+            for start, width in ((0, 4096), (key_start, 1024))
+        )
+        positions = Tensor(3 << 44, (tokens,), "int64")
+        return functools.partial(rocke.run, "rotary", positions, q, k, table, head_size=128)
+
+    with paper_gpu("gfx950") as gpu:
+        assert compare(gpu, map(rotating, range(100, 120)))[way] >= 15

@@ -95,13 +95,31 @@ class Recording:
         for first, second, safe in outline.apart:
             distance = starts[first] - starts[second]
             if -spans[first] < distance < spans[second] and distance not in safe:
-                return None
+                pair = (tensors[outline.filled[at]] for at in (first, second))
+                if not _are_side_by_side(*pair, distance=distance):
+                    return None
         if len(self.prepared) >= _MAX_ADDRESSES:
             self.prepared.clear()
         with outline.device.activate():
             launches = self.launches_at(*addresses)
         self.prepared[addresses] = launches if addresses in self.prepared else None
         return launches
+
+
+def _are_side_by_side(a: Any, b: Any, *, distance: int) -> bool:
+    """Whether torch tensors keep to their own columns of a wider one, as Q and K of a QKV do."""
+
+    def steps(tensor: Any) -> list[int]:
+        return [stride * tensor.element_size() for stride in tensor.stride()]
+
+    def width(tensor: Any, period: int) -> Any:
+        axes = zip(tensor.shape, steps(tensor), strict=True)
+        return tensor.element_size() + sum(
+            (size - 1) * step for size, step in axes if step % period
+        )
+
+    periods = (step for step in steps(a) if step > 0)
+    return any(width(b, x) <= distance % x <= x - width(a, x) for x in periods)
 
 
 def record(execution: Execution, *, keeps_distances: bool = True) -> Recording | None:

@@ -13,7 +13,7 @@ from rocke.layout import Layout, span, steps
 from rocke.target import Target
 
 _POWERS = tuple(1 << bit for bit in range(11))
-_MOST_CLUSTER_LANES = 512
+_MOST_CLUSTER_LANES, _LONGEST_TILE = 512, 4096
 _LINE_BYTES = 128
 """The threads of a row take at least a cache line at once."""
 
@@ -129,10 +129,10 @@ class RowTiling(Config):
 
         More `elements` spread a thread's fixed costs. Over 32 take half lines of a short row.
         """
-        part, line = minimum(length, 4096), _LINE_BYTES // 2 if elements > 32 else _LINE_BYTES
-        lanes = minimum(
-            cls._lanes(length, itemsize, elements, group, line), 4096 // min(elements, 32), 256
-        )
+        part = _parts(length, _parts(length, _LONGEST_TILE))
+        line = _LINE_BYTES // 2 if elements > 32 else _LINE_BYTES
+        most_lanes = min(_LONGEST_TILE // min(elements, 32), 256)
+        lanes = minimum(cls._lanes(length, itemsize, elements, group, line), most_lanes)
         return cls(walk="tiled", **_shares(lanes, _parts(part, lanes), vector_of(length, itemsize)))
 
     @classmethod

@@ -71,8 +71,8 @@ def kernel(
 
 @quantise_tensor.candidate
 def tiled(problem: type[QuantiseTensorRequest], target: Any) -> RowTiling:
-    """Each tile has a workgroup of its own."""
-    return RowTiling.tiling(problem.x.size("col"), problem.x.itemsize)
+    """Each tile has a workgroup of its own. They are large, as each takes an atomic."""
+    return RowTiling.tiling(problem.x.size("col"), problem.x.itemsize, elements=32)
 
 
 @quantise_tensor.reference(
