@@ -7,9 +7,9 @@ read of the input that has the narrowest. These are counts, and not times. It is
 to read more than once, in less than the 16 bytes that a row's alignment allows, or with spills.
 A row that does not fit on the chip is marked `~`, and may be read again.
 
-Each array is counted by itself. Those that all rows share, such as weights, those with a few values
-for a row, such as indices, and partial sums stay in the cache. They are left out, and the last
-column gives the most that lanes read from them, over the bytes that must be read.
+Each array is counted by itself. Those that rows or heads share, such as weights and angles, those
+with a few values for a row, such as indices, and partial sums stay in the cache. They are left out,
+and the last column gives the most that lanes read from them, over the bytes that must be read.
 """
 
 from __future__ import annotations
@@ -32,7 +32,10 @@ from rocke.plugin import numpy_dtype
 
 ELEMENTS = 2**16
 ROW_BYTES = 2**17
-"""The most of a row's inputs and sums that fits on the chip: half of a workgroup's registers."""
+"""What fits on the chip: a row's sums, and its inputs or the row in fp32, whichever is more.
+
+It is a quarter of a CDNA workgroup's registers. With twice as much, LLVM spills most kernels.
+"""
 SMALL = 1 / 8
 """An array with under this share of the largest input's bytes has only a few values for a row."""
 PARTIAL = 1 / 2
@@ -107,6 +110,8 @@ def count(case: memory_bound.Case, arch: str, rows: int, width: int) -> Count | 
         work.call(arch=arch)
 
     inputs, shared = {*map(id, growing)}, {*map(id, new.made)} - {*map(id, growing)}
+    shared |= {*map(id, work.shared)}
+    work = work._replace(read=work.read - sum(array.nbytes for array in work.shared))
     least = SMALL * max(x.nbytes for x, y in moved if y.reads and id(x) not in shared)
     read, narrowest, misses = Counter[str](), 16.0, []
     for array, own in ((x, y) for x, y in moved if y.reads):
@@ -119,7 +124,7 @@ def count(case: memory_bound.Case, arch: str, rows: int, width: int) -> Count | 
                 misses.append(f"it reads {array.dtype} in accesses of {mean:.3g} bytes")
     rows = max(rows, *(array.size // width for array in growing))
     times = (read["input"] + read["own"]) / work.read
-    fits = work.read / rows + work.kept <= ROW_BYTES
+    fits = max(work.read / rows, 4 * width) + work.kept <= ROW_BYTES
     if fits and times > 1:
         misses.append(f"it reads {times:.3f} times what it must")
     if read["input"] < (1 - 2 * SMALL) * work.read:

@@ -21,6 +21,7 @@ class Work(NamedTuple):
         read, written: The bytes that it must move, not counting what all the rows share.
         expected: From the module torch, that result in fp32. It is asked for before any call.
         kept: The bytes of sums that stay on the chip beside a row.
+        shared: The inputs that a row's heads all read, as all rows do a weight.
     """
 
     call: Callable[..., Any]
@@ -28,6 +29,7 @@ class Work(NamedTuple):
     written: int
     expected: Callable[[Any], Any]
     kept: int = 0
+    shared: Sequence[Any] = ()
 
 
 class Arrays(Protocol):

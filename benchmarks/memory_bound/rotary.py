@@ -77,7 +77,7 @@ def apply_rotary(new: Arrays, rows: int, heads: int, size: int) -> Work:
     moved = q.nbytes + k.nbytes
     return Work(
         lambda **more: ops.apply_rotary_pos_emb(q, k, cos, sin, 2, **more)[0],
-        moved + 2 * cos.nbytes, moved, expected,
+        moved + 2 * cos.nbytes, moved, expected, shared=(cos, sin),
     )  # fmt: skip
 
 
