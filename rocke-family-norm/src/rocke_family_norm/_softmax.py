@@ -80,7 +80,7 @@ def kernel(x: Tensor, out: Tensor, logarithm: bool, config: RowTiling) -> None:
 @softmax.candidate
 def by_length(problem: type[SoftmaxRequest], target: Any) -> RowTiling:
     """Holds a row on the chip if it fits."""
-    return RowTiling.holding(problem.col, problem.x.itemsize, target)
+    return RowTiling.holding(problem.col, problem.x.itemsize, target, is_lean=~problem.logarithm)
 
 
 @softmax.reference(

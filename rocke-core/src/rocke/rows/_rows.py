@@ -91,8 +91,9 @@ class Rows:
         """The mean and the variance along the whole row, in one exchange and with no cancelling."""
         share = reciprocal(maximum(count := self._count.to(f32), 1))
         gaps = tile - (rough := tile.sum("col") * share)
-        # The gaps' own mean mends the first one's rounding, so equal elements have no variance.
         error, squares = reduce((gaps, gaps * gaps), _added, "col", neutral=(0, 0))
+        # Where the mean is far from 0 the gaps are exact, and their own mean mends its rounding.
+        error = where(squares * share < rough * rough, error, 0)
         own = count, rough + error * share, abs(squares - error * error * share)
         _, mean, squares = self.reduce(own, _merged_moments)
         return mean, squares / size("col")

@@ -91,6 +91,7 @@ class RowTiling(Config):
         elements: int = 32,
         lanes: Term = 256,
         is_heavy: bool = False,
+        is_lean: Term = False,
     ) -> Self:
         """For a candidate: rows of that length stay on the chip if they fit there.
 
@@ -104,6 +105,8 @@ class RowTiling(Config):
                 Several small workgroups on a compute unit overlap their loads and their exchanges.
             is_heavy: An element takes much arithmetic, which only more threads overlap with loads.
                 So a thread holds twice `elements` only where a cluster cannot hold the row without.
+            is_lean: A thread keeps one value for an element, and loads no other array. With no
+                cluster, only then do twice `elements` fit the largest workgroup without spills.
         """
         # An odd row's elements each take a register while they load, so fewer of those fit.
         is_even = length % 2 == 0
@@ -111,9 +114,10 @@ class RowTiling(Config):
         cluster = minimum(_parts(length, usual), target.max_cluster)
         most_lanes = where(length <= usual * target.max_cluster, lanes, _MOST_CLUSTER_LANES)
         most_lanes = where(target.max_cluster > 1, most_lanes, target.max_threads)
-        fits = length <= most_lanes * target.max_cluster * 2 * elements
+        most = where((target.max_cluster > 1) | is_lean, 2 * elements, elements)
+        fits = length <= most_lanes * target.max_cluster * most
         own = minimum(cls._lanes(length, itemsize, elements, group, _LINE_BYTES), most_lanes)
-        each = where(fits, _parts(_parts(length, cluster), own), elements)
+        each = where(fits, _parts(_parts(length, cluster), own), elements // 2)
         squeezed = where(most_lanes > 256, 64, 80)  # for one more workgroup than at 128
         registers = where(each <= elements, 64, where(each * 4 <= elements * 5, squeezed, 128))
         return cls(
