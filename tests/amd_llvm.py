@@ -12,6 +12,7 @@ from rocke import CompileError
 from rocke.plugin import Compiler, hookimpl
 from rocke_backend_amdgpu._dialect import TRIPLE
 from rocke_backend_amdgpu._link import link
+from rocke_backend_amdgpu._negation import with_scalar_negations
 from rocke_backend_amdgpu._toolchain import serving
 
 AGGRESSIVE, PIC, DEFAULT_MODEL = 3, 2, 0
@@ -47,7 +48,7 @@ class AmdLlvm:
         return f"AMD's LLVM {self.llvm_major}, {self.path}"
 
     def translate(self, llvm_ir, assembly):
-        call, text, triple = self.call, llvm_ir.encode(), TRIPLE.encode()
+        call, triple = self.call, TRIPLE.encode()
         module, target, output, message = c_void_p(), c_void_p(), c_void_p(), c_char_p()
 
         def require(name, *arguments):
@@ -60,15 +61,20 @@ class AmdLlvm:
                 stack.callback(call, dispose, handle := call(create, *arguments))
                 return handle
 
-            context = own("ContextCreate", "ContextDispose")
-            source = call("CreateMemoryBufferWithMemoryRangeCopy", text, c_size_t(len(text)), b"")
-            require("ParseIRInContext", context, source, byref(module), byref(message))
+            def parse(text):
+                context, size = own("ContextCreate", "ContextDispose"), c_size_t(len(text))
+                source = call("CreateMemoryBufferWithMemoryRangeCopy", text, size, b"")
+                require("ParseIRInContext", context, source, byref(module), byref(message))
+
+            parse(llvm_ir.encode())
             require("GetTargetFromTriple", triple, byref(target), byref(message))
             settings = (triple, self.processor.encode(), b"", AGGRESSIVE, PIC, DEFAULT_MODEL)
             machine = own("CreateTargetMachine", "DisposeTargetMachine", target, *settings)
             options = own("CreatePassBuilderOptions", "DisposePassBuilderOptions")
             call("PassBuilderOptionsSetSLPVectorization", options, 1)
             assert not call("RunPasses", module, b"default<O3>", machine, options)
+            optimized = ctypes.string_at(own("PrintModuleToString", "DisposeMessage", module))
+            parse(with_scalar_negations(optimized.decode()).encode())
             kind, results = ASSEMBLY if assembly else OBJECT, (byref(message), byref(output))
             require("TargetMachineEmitToMemoryBuffer", machine, module, kind, *results)
             stack.callback(call, "DisposeMemoryBuffer", output)

@@ -23,6 +23,7 @@ static void save(const char* name, const void* data, word size) {
 """
 
 # Whatever it is asked to compile, it writes that to `given.ll`, and answers with the file `made`.
+# Asked to optimise, it answers with the file `optimized`, or else with what it was given.
 _COMGR = {
     "get_version": "(word* major, word* minor) { *major = 3; *minor = 0; return 0; }",
     "get_isa_count": "(word* count) { *count = 1; return 0; }",
@@ -32,12 +33,17 @@ _COMGR = {
         save("given.ll", data, size);
         return 0;
     }""",
+    "action_info_set_option_list": """(word, const char** options, word count) {
+        if (count && !strcmp(options[count - 1], "-S")) setenv("STUB_ASKED", "text", 1);
+        return 0;
+    }""",
     "get_data": """(word, word* size, char* data) {
         static char answer[1 << 20] = "";
-        if (strcmp(getenv("STUB_ASKED"), "code")) {
+        if (!strcmp(getenv("STUB_ASKED"), "version")) {
           *size = sprintf(answer, "\\nllvm 22\\n");
         } else {
-          FILE* file = fopen("made", "rb");
+          const char* text = access("optimized", R_OK) ? "given.ll" : "optimized";
+          FILE* file = fopen(strcmp(getenv("STUB_ASKED"), "text") ? "made" : text, "rb");
           *size = fread(answer, 1, sizeof answer, file);
           fclose(file);
         }

@@ -8,6 +8,7 @@ import amd_llvm
 import rocke
 import test_atomics
 import test_errata as errata
+import test_negated_vectors
 import test_workgroups
 from rocke._compile._compiler import find_toolchain
 from rocke.testing import cases, run_case, use_plugins
@@ -78,6 +79,11 @@ def test_atomics_and_fences_keep_their_meaning(name):
         pytest.skip(f"a comgr with this LLVM is refused for {name}")
     test_atomics.test_every_operation_on_every_type(name)
     test_workgroups.test_groups_of_different_sizes_with_tiles_of_several_layouts_and_types(name)
+
+
+@pytest.mark.parametrize("element", test_negated_vectors.ELEMENTS, ids=str)
+def test_a_negated_vector_changes_every_sign(element):
+    test_negated_vectors.test_every_element_changes_its_sign("gfx950", element)
 
 
 @pytest.mark.parametrize("case", list(conformance_cases()))

@@ -6,6 +6,7 @@
 
 #include "rocm/errata.hpp"
 #include "rocm/library.hpp"
+#include "rocm/negation.hpp"
 
 namespace rocke::comgr {
 namespace {
@@ -155,10 +156,12 @@ std::string compile(std::string_view llvm_ir, std::string_view triple, std::stri
          ", and gfx1250 needs AMD's 23; install a newer ROCm, or use the bundle's code objects");
   }
   const auto build = [&](std::string_view module) {
+    const std::string optimized = comgr.run(isa, module, "kernel.ll", comgr.numbering.llvm_ir,
+                                            {{kToBitcode, kBitcode, {"-O3", "-nogpulib", "-S"}}});
     return comgr.run(
-        isa, module, "kernel.ll", comgr.numbering.llvm_ir,
-        {{kToBitcode, kBitcode, {"-O3", "-nogpulib", "-Xclang", "-disable-llvm-passes"}},
-         {comgr.numbering.to_relocatable, kRelocatable, {"-O3"}},
+        isa, with_scalar_negations(optimized), "kernel.ll", comgr.numbering.llvm_ir,
+        {{kToBitcode, kBitcode, {"-O3", "-Xclang", "-disable-llvm-passes", "-nogpulib"}},
+         {comgr.numbering.to_relocatable, kRelocatable, {"-O3", "-Xclang", "-disable-llvm-passes"}},
          {comgr.numbering.to_executable, kExecutable, {}}});
   };
   if (processor != errata::kProcessor) return build(llvm_ir);

@@ -16,6 +16,7 @@ from attrs import frozen
 
 from rocke import CompileError, UnsupportedError
 from rocke_backend_amdgpu._dialect import TRIPLE
+from rocke_backend_amdgpu._negation import with_scalar_negations
 
 _Handle = c_uint64  # each of the header's handles is a struct of one uint64_t
 
@@ -58,6 +59,9 @@ NUMBERINGS = {2: Numbering(5, 6, 7, 9), 3: Numbering(4, 4, 5, 7)}
 FIRST_LLVM = {"gfx1250": 23}
 """AMD's LLVM 22 predates LLVM's release 22, and knows that chip only in part: its int8 WMMA takes
 other operands, and it switches banks of registers in a way that the emulator cannot check."""
+
+_REVISION = 2
+"""Part of the cache key. Raise it when the steps of `Comgr.translate` change the output."""
 
 _lock = threading.Lock()  # comgr drives LLVM through global options
 
@@ -184,13 +188,19 @@ class Comgr:
     def translate(self, llvm_ir: str, assembly: bool) -> bytes:
         library = _library(self.path)
         numbers = library.numbering
-        steps = [(ACTION_TO_BC, KIND_BC, ["-O3", "-nogpulib", "-Xclang", "-disable-llvm-passes"])]
+
+        def run(text: str, *steps: tuple[int, int, Sequence[str]]) -> bytes:
+            return library.run(self.processor, text.encode(), "kernel.ll", numbers.llvm_ir, steps)
+
+        optimized = run(llvm_ir, (ACTION_TO_BC, KIND_BC, ["-O3", "-nogpulib", "-S"])).decode()
+        as_it_is = ["-O3", "-Xclang", "-disable-llvm-passes"]
+        steps = [(ACTION_TO_BC, KIND_BC, [*as_it_is, "-nogpulib"])]
         if assembly:
-            steps += [(numbers.to_assembly, KIND_SOURCE, ["-O3"])]
+            steps += [(numbers.to_assembly, KIND_SOURCE, as_it_is)]
         else:
-            steps += [(numbers.to_relocatable, KIND_RELOCATABLE, ["-O3"])]
+            steps += [(numbers.to_relocatable, KIND_RELOCATABLE, as_it_is)]
             steps += [(numbers.to_executable, KIND_EXECUTABLE, [])]
-        return library.run(self.processor, llvm_ir.encode(), "kernel.ll", numbers.llvm_ir, steps)
+        return run(with_scalar_negations(optimized), *steps)
 
 
 @functools.cache
@@ -200,4 +210,6 @@ def _identity(path: str) -> str:
     stamp = (
         f", {file.stat().st_size} bytes of {int(file.stat().st_mtime)}" if file.is_file() else ""
     )
-    return f"comgr {library.version}, LLVM {library.llvm_major}, {file}{stamp}"
+    return (
+        f"comgr {library.version}, LLVM {library.llvm_major}, {file}{stamp}, revision {_REVISION}"
+    )

@@ -12,9 +12,9 @@ from llvmlite import binding
 from rocke import CompileError
 from rocke_backend_amdgpu._dialect import TRIPLE
 from rocke_backend_amdgpu._link import link
-from rocke_backend_amdgpu._negation import fenced
+from rocke_backend_amdgpu._negation import with_scalar_negations
 
-_REVISION = 2
+_REVISION = 3
 """Part of the cache key. Raise it when the options below or the linker change the output."""
 
 
@@ -60,6 +60,6 @@ class Embedded:
         options = binding.create_pipeline_tuning_options(speed_level=3)
         passes = binding.create_pass_builder(machine, options)
         passes.getModulePassManager().run(module, passes)
-        if repaired := fenced(str(module)):
+        if (repaired := with_scalar_negations(text := str(module))) != text:
             module = binding.parse_assembly(repaired, binding.create_context())
         return module, machine
